@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use segment_store::{Batch, Snapshot, Space};
 
+use crate::admin::Admin;
 use crate::audit::Audit;
 use crate::dispatch::Queues;
 use crate::journal::Gate;
@@ -248,6 +249,12 @@ impl Broker {
     pub fn queues(&mut self, now: Instant) -> Queues<'_> {
         self.state.clock.advance(now);
         Queues { state: &mut self.state, scratch: &mut self.scratch }
+    }
+
+    /// The clients, sessions, backlogs and retained messages, as of `now`.
+    pub fn admin(&mut self, now: Instant) -> Admin<'_> {
+        self.state.clock.advance(now);
+        Admin { state: &mut self.state, scratch: &mut self.scratch, audit: &mut self.audit }
     }
 
     /// The counters. This takes time in proportion to the number of sessions.

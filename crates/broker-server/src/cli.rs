@@ -1,5 +1,6 @@
 //! The `broker-server` command: its arguments, and how they combine with the environment and files.
 
+mod admin;
 mod allocator;
 mod import;
 mod serve;
@@ -39,8 +40,8 @@ enum Command {
     ImportMmmq(import::Options),
     #[command(hide = true)]
     Passwd(NotBuilt),
-    #[command(hide = true)]
-    Admin(NotBuilt),
+    /// Look into a running broker, and act on its clients, sessions and messages
+    Admin(admin::Options),
 }
 
 #[derive(Args)]
@@ -135,7 +136,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Some(Command::Store(command)) => return store::run(command),
         Some(Command::ImportMmmq(options)) => return import::run(options),
         Some(Command::Passwd(_)) => "passwd",
-        Some(Command::Admin(_)) => "admin",
+        Some(Command::Admin(options)) => return admin::run(options),
     };
     bail!("the {not_built} command is not built yet")
 }

@@ -2,8 +2,10 @@
 //!
 //! A [`Config`] starts as the defaults, and each source in turn changes what it mentions.
 
+mod bridge_keys;
 mod dispatch_keys;
 mod hrotti;
+mod http_keys;
 mod keys;
 mod source;
 #[cfg(test)]

@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+pub mod auth;
+pub mod bridge;
 mod broker;
 mod cli;
 mod config;
@@ -15,6 +17,7 @@ mod listener;
 mod local;
 mod logging;
 mod shutdown;
+mod tls;
 mod websocket;
 
 pub use broker::Broker;

@@ -4,6 +4,7 @@
 
 mod harness;
 
+mod admin;
 mod chaos;
 mod conformance;
 mod connect;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use broker_core::WhenFull;
 
+use super::http_keys::HTTP;
 use super::value::{Checked, Value, show_choice, show_duration, show_path, show_size};
 use super::{Config, Listener};
 use crate::logging::{LogFormat, LogLevel, Targets};
@@ -211,31 +212,6 @@ const LOG: Section<Config> = Section {
         },
     ],
     not_built: &[],
-};
-
-const HTTP: Section<Config> = Section {
-    name: "http",
-    keys: &[
-        Key {
-            name: "listen",
-            read: |config, value| {
-                let off = value.choice(&[("off", ())]).is_ok();
-                config.http = if off { None } else { Some(value.endpoint()?) };
-                Ok(())
-            },
-            show: |config| {
-                Some(config.http.as_ref().map_or("off".into(), ToString::to_string).into())
-            },
-        },
-        Key {
-            name: "allow_anonymous",
-            read: |config, value| {
-                value.boolean().map(|allow| config.http_settings.allow_anonymous = allow)
-            },
-            show: |config| config.http_settings.allow_anonymous.then_some(true.into()),
-        },
-    ],
-    not_built: &["admin_token_file", "cert", "key"],
 };
 
 pub(super) const LISTENER: Section<Listener> = Section {

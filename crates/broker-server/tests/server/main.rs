@@ -1,6 +1,8 @@
 //! The broker as its users run it: the real binary, and the library inside a program. Every port is
 //! a free one on loopback.
 
+mod admin;
+mod bridge;
 mod check;
 mod closing;
 mod embedded;
@@ -17,6 +19,7 @@ mod mqtt;
 mod packet_size;
 mod packets;
 mod process;
+mod secure;
 #[cfg(target_os = "linux")]
 mod slow_client;
 mod storage;

@@ -2,9 +2,9 @@
 
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use broker_core::{BrokerStats, Persistence, Settings};
+use broker_core::{Broker, BrokerStats, Persistence, Settings};
 use mqtt_codec::Version;
 use segment_store::Offset;
 
@@ -50,6 +50,12 @@ impl Rig {
 
     pub(crate) fn stats(&self) -> BrokerStats {
         self.0.borrow().broker.stats()
+    }
+
+    /// Acts on the broker itself, as its driver would.
+    #[allow(dead_code)]
+    pub(crate) fn broker<T>(&self, act: impl FnOnce(&mut Broker, Instant) -> T) -> T {
+        self.step(|driver| act(&mut driver.broker, driver.now))
     }
 
     pub(crate) fn store(&self) -> Ref<'_, Store> {

@@ -1,0 +1,1 @@
+//! Store-and-forward links to other brokers.

@@ -1,0 +1,1 @@
+//! The API, the metrics and the `admin` command.

@@ -1,0 +1,1 @@
+//! TLS, passwords, ACLs, limits and reloading.
