@@ -15,7 +15,7 @@ use segment_store::Offset;
 pub(crate) use self::holder::Holder;
 use crate::WhenFull;
 use crate::fetch::{Purpose, Query, Size, Span};
-use crate::snapshot::PRESSED_SNAPSHOTS;
+use crate::snapshot::{PRESSED_SNAPSHOTS, Snapshots};
 use crate::state::State;
 use crate::time::Timestamp;
 
@@ -94,6 +94,18 @@ pub(crate) struct Audit {
 }
 
 impl Audit {
+    pub(crate) fn handle_measure(&mut self, snapshots: &Snapshots) {
+        self.note_measure(snapshots.taken());
+    }
+
+    pub(crate) fn begin_if_due(&mut self, state: &mut State, snapshots: &Snapshots) {
+        self.handle_tick(state, snapshots.begun());
+    }
+
+    pub(crate) fn handle_survey(&mut self, state: &mut State, _: &Snapshots, sizes: Vec<Size>) {
+        self.handle_sizes(state, &sizes);
+    }
+
     /// The store has been measured after this many snapshots.
     pub(crate) fn note_measure(&mut self, snapshots: u64) {
         self.measured_snapshots = snapshots;

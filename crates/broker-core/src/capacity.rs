@@ -85,6 +85,10 @@ impl Capacity {
         }
     }
 
+    pub(crate) fn note_misfit(&mut self, journal: &Journal) {
+        self.note_refusal(journal);
+    }
+
     pub(crate) fn note_refused(&mut self, connection: ConnectionId) {
         self.refused.push(connection);
     }

@@ -85,7 +85,24 @@ pub struct Fetched {
     pub(crate) page: Page,
 }
 
+/// Records that were read for a session or a group.
+pub(crate) type Read = Fetched;
+
+/// What a fetch has brought.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    Read(Read),
+    Survey(Vec<Size>),
+}
+
 impl Fetched {
+    pub(crate) fn into_outcome(self) -> Outcome {
+        match self.purpose {
+            Purpose::Audit => Outcome::Survey(self.page.sizes),
+            _ => Outcome::Read(self),
+        }
+    }
+
     /// The memory that it holds.
     pub fn len_bytes(&self) -> usize {
         self.page.len_bytes()

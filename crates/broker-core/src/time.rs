@@ -4,8 +4,12 @@
 //! nothing. The wall clock serves only to measure how long the broker was down. The timeline
 //! never runs backwards, and an unset or rewound wall clock makes things expire late, not early.
 
+mod marks;
+
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
+
+pub(crate) use self::marks::{Mark, Marks};
 
 /// A wall clock that is this far from where it was noted has been stepped.
 const STEP_MS: i64 = 1_000;
