@@ -7,7 +7,7 @@ mod segment;
 use std::error::Error;
 use std::ops::{ControlFlow, Range};
 
-use segment_store::{Batch, Corruption, Offset, QueueId, Record, Snapshot, Space};
+use segment_store::{Backup, Batch, Corruption, Offset, QueueId, Record, Snapshot, Space};
 
 pub use self::contract::check_contract;
 pub use self::memory::MemoryPersistence;
@@ -52,6 +52,14 @@ pub trait Persistence: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// Starts a copy of the store, if it can make one, with every batch committed so far.
+    ///
+    /// It is called from any thread, and all else goes on while the copy is read. A failure costs
+    /// only the backup.
+    fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
+        Ok(None)
+    }
+
     /// The broker has stopped cleanly, and makes no further call.
     fn close(&self) -> Result<(), PersistenceError> {
         Ok(())
@@ -91,6 +99,10 @@ impl<P: Persistence + ?Sized> Persistence for Box<P> {
 
     fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
         P::maintain(self)
+    }
+
+    fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
+        P::backup(self)
     }
 
     fn close(&self) -> Result<(), PersistenceError> {

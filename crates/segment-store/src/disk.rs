@@ -6,6 +6,7 @@
 mod os;
 #[cfg(feature = "sim")]
 mod sim;
+mod unmapped;
 
 use std::borrow::Cow;
 use std::ffi::OsString;
@@ -16,6 +17,7 @@ use std::path::Path;
 pub(crate) use os::OsDisk;
 #[cfg(feature = "sim")]
 pub use sim::{Fault, SimDisk};
+pub use unmapped::UnmappedDisk;
 
 /// A file system.
 pub trait Disk: Send + Sync + 'static {

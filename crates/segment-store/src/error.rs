@@ -119,6 +119,12 @@ pub enum Error {
         /// The snapshot's first offset.
         start: Offset,
     },
+    /// A backup was read so slowly that the log ran out of room for the files that it kept for it.
+    #[error("{path:?} was freed before the backup had copied it, because the log needed the space")]
+    BackupOvertaken {
+        /// The file that is gone.
+        path: PathBuf,
+    },
     /// A message is lost. Those after it can still be read.
     #[error(transparent)]
     Corrupt(#[from] Corruption),

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod backup;
 mod batch;
 mod corruption;
 pub mod disk;
@@ -16,6 +17,7 @@ mod segment;
 mod snapshot;
 mod store;
 
+pub use backup::{Backup, BackupFile};
 pub use batch::Batch;
 pub use corruption::{Corruption, Damage};
 pub use error::Error;

@@ -2,6 +2,7 @@
 //!
 //! They meet only in the catalog. Locks are taken in the order reclaimer, writer, catalog.
 
+mod backup;
 mod catalog;
 mod plan;
 mod reclaim;
@@ -27,7 +28,7 @@ pub use self::space::Space;
 use self::writer::Writer;
 use crate::disk::{Disk, OsDisk};
 use crate::folder::Folder;
-use crate::{Batch, Corruption, Error, Offset, QueueId, Record, Snapshot, segment};
+use crate::{Backup, Batch, Corruption, Error, Offset, QueueId, Record, Snapshot, segment};
 
 /// Half of what a segment can hold. The other half is for what is in it before the batch comes.
 pub(crate) const MAX_BATCH_BYTES: u64 = segment::MAX_BYTES / 2;
@@ -149,12 +150,36 @@ impl Log {
         catalog.check_writable()?;
         catalog.sync_if_due(MAINTENANCE_PERIOD)?;
         catalog.finish_sealing();
+        catalog.sweep_retired()?;
         let space = catalog.space()?;
         if !catalog.budget().claim_reserve(catalog.folder(), space)? {
-            catalog.sweep(0)?;
+            catalog.make_room()?;
             catalog.budget().claim_reserve(catalog.folder(), space)?;
         }
         Ok(space)
+    }
+
+    /// Starts a copy of the log as it is now. All else goes on while the copy is read.
+    ///
+    /// Files that the log is done with are kept until the backup has passed them, unless their
+    /// space is needed. Then reading fails, with [`Error::BackupOvertaken`] as its cause. It also
+    /// fails once the log is dropped.
+    ///
+    /// ```
+    /// # use std::{fs, io};
+    /// # use segment_store::{Log, Options};
+    /// # let (dir, copy) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    /// let log = Log::open(&dir, Options::default())?;
+    /// for file in log.backup()? {
+    ///     let mut file = file?;
+    ///     let mut target = fs::File::create(copy.path().join(file.name()))?;
+    ///     io::copy(&mut file, &mut target)?;
+    /// }
+    /// assert_eq!(Log::open(&copy, Options::default())?.next_offset(), log.next_offset());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn backup(&self) -> Result<Backup, Error> {
+        backup::start(&self.catalog)
     }
 
     /// Makes every batch durable now, whatever [`Options::sync_interval`] is.

@@ -10,7 +10,7 @@ use crate::segment::Extent;
 use crate::{Error, Offset};
 
 const MAGIC: Magic = *b"HOLDFMAN";
-const COPIES: [u8; 2] = [0, 1];
+pub(crate) const COPIES: [u8; 2] = [0, 1];
 
 /// Flags.
 const LAST_IS_OPEN: u64 = 1;
@@ -74,7 +74,7 @@ impl Manifest {
 
     /// Writes both copies beside those in force. A failure here changes nothing.
     pub(crate) fn draft<'a>(&self, folder: &'a Folder) -> Result<Drafts<'a>, Error> {
-        let bytes = header::encode(MAGIC, self.to_words());
+        let bytes = self.to_bytes();
         for copy in COPIES {
             let file = folder.create(Name::Draft(copy))?;
             file.write_at(&bytes, 0)?;
@@ -85,6 +85,10 @@ impl Manifest {
 
     pub(crate) fn extents(&self) -> impl Iterator<Item = &Extent> {
         self.sealed.iter().chain(&self.open)
+    }
+
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        header::encode(MAGIC, self.to_words())
     }
 
     fn to_words(&self) -> impl Iterator<Item = u64> {

@@ -9,6 +9,7 @@ mod tail;
 use std::borrow::Cow;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 
 pub(crate) use open::{OpenSegment, Published, Spare};
 pub(crate) use scan::{Found, Window, scan};
@@ -45,6 +46,14 @@ pub(crate) struct Extent {
 pub(crate) struct Lease {
     pub(crate) id: u64,
     path: PathBuf,
+    /// Shared with each loan.
+    borrowers: Arc<()>,
+}
+
+/// A backup's claim on a segment's files. Unlike a lease, it gives way when space is needed.
+pub(crate) struct Loan {
+    lease: Weak<Lease>,
+    _borrower: Arc<()>,
 }
 
 /// What a reader is given for each record.
@@ -72,9 +81,24 @@ impl Extent {
     }
 }
 
+impl Loan {
+    /// Keeps the files in place for a while, unless they have been given up.
+    pub(crate) fn hold(&self) -> Option<Arc<Lease>> {
+        self.lease.upgrade()
+    }
+}
+
 impl Lease {
     pub(crate) fn new(folder: &Folder, id: u64) -> Self {
-        Self { id, path: folder.path_of(Name::Segment(id)) }
+        Self { id, path: folder.path_of(Name::Segment(id)), borrowers: Arc::default() }
+    }
+
+    pub(crate) fn lend(self: &Arc<Self>) -> Loan {
+        Loan { lease: Arc::downgrade(self), _borrower: Arc::clone(&self.borrowers) }
+    }
+
+    pub(crate) fn is_lent(&self) -> bool {
+        Arc::strong_count(&self.borrowers) > 1
     }
 
     pub(crate) fn lost(&self, offsets: Range<Offset>, cause: Damage) -> Corruption {

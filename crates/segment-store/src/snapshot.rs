@@ -61,9 +61,18 @@ impl Pins {
             || self.singles.contains(&(queue, offset))
     }
 
+    /// What [`Pins::keep_from`] was given, in any order: the lowest offset for each queue.
+    pub fn tails(&self) -> impl Iterator<Item = (QueueId, Offset)> {
+        self.tails.iter().map(|(queue, offset)| (*queue, *offset))
+    }
+
+    /// What [`Pins::keep`] was given, in any order.
+    pub fn singles(&self) -> impl Iterator<Item = (QueueId, Offset)> {
+        self.singles.iter().copied()
+    }
+
     /// No record below this offset is kept.
     pub(crate) fn lowest(&self) -> Offset {
-        let singles = self.singles.iter().map(|(_, offset)| offset);
-        self.tails.values().chain(singles).min().copied().unwrap_or(Offset::MAX)
+        self.tails().chain(self.singles()).map(|(_, offset)| offset).min().unwrap_or(Offset::MAX)
     }
 }

@@ -24,7 +24,7 @@ use self::schedule::Schedule;
 pub use self::topic_queue::{Checkpoint, TopicQueue};
 use self::topics::Topics;
 use crate::disk::Disk;
-use crate::{Batch, Corruption, Error, Log, Offset, Options, Snapshot, Space};
+use crate::{Backup, Batch, Corruption, Error, Log, Offset, Options, Snapshot, Space};
 
 /// A full log frees what one snapshot lets go of at the second after it.
 const SNAPSHOTS_TO_FREE: usize = 3;
@@ -94,6 +94,11 @@ impl Store {
     /// reserve against other programs.
     pub fn maintain(&self) -> Result<Space, Error> {
         self.shared.log.maintain()
+    }
+
+    /// [`Log::backup`]. The copy has every offer and commit that has returned.
+    pub fn backup(&self) -> Result<Backup, Error> {
+        self.shared.log.backup()
     }
 
     /// Marks a clean stop. From then on, in every clone, writes and waits give [`Error::Closed`].

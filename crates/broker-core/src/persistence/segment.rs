@@ -3,7 +3,9 @@
 use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
-use segment_store::{Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot, Space};
+use segment_store::{
+    Backup, Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot, Space,
+};
 
 use super::{Persistence, PersistenceError};
 
@@ -63,6 +65,10 @@ impl Persistence for SegmentPersistence {
 
     fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
         self.log.maintain().map(Some).map_err(PersistenceError::store)
+    }
+
+    fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
+        self.log.backup().map(Some).map_err(PersistenceError::store)
     }
 
     fn close(&self) -> Result<(), PersistenceError> {

@@ -54,13 +54,19 @@ impl Index {
         frames: Option<&Handle>,
         extent: &Extent,
     ) -> Result<Self, Error> {
+        let index = Self::build(frames, extent)?;
+        save(folder, extent, [index.rows().as_chunks().0], &index.holes);
+        Ok(index)
+    }
+
+    /// Makes the index anew from the segment's frames, in memory alone.
+    pub(crate) fn build(frames: Option<&Handle>, extent: &Extent) -> Result<Self, Error> {
         let (mut rows, mut holes) = (Vec::new(), Vec::new());
         scan(frames, extent, |found| match found {
             Found::Frame(frame, bytes) => Posting::push_all(frame.record, bytes, &mut rows),
             Found::Hole(hole) => holes.push(hole),
         })?;
         sort(&mut rows);
-        save(folder, extent, [rows.as_slice()], &holes);
         Ok(Self { rows: Rows::InMemory(rows), holes })
     }
 
@@ -76,6 +82,14 @@ impl Index {
 
     pub(crate) fn holes(&self) -> &[Hole] {
         &self.holes
+    }
+
+    /// What its file holds.
+    pub(crate) fn to_bytes(&self, extent: &Extent) -> Vec<u8> {
+        let (rows, holes) = (self.rows(), Vec::from_iter(self.holes.iter().flat_map(Hole::to_row)));
+        let checksum = crc32c_append(crc32c_append(0, &rows), &holes);
+        let header = encode_header(extent, rows.len() + holes.len(), self.holes.len(), checksum);
+        [&header, &*rows, &holes].concat()
     }
 
     /// Checks with plain reads, since a bad sector under a mapping would end the process.
@@ -135,12 +149,15 @@ pub(crate) fn save<'a>(
         }
         rows.extend(holes.iter().map(Hole::to_row));
         write(&rows)?;
-        let counts = [body_bytes / ROW_BYTES - holes.len(), holes.len()].map(|count| count as u64);
-        let words = extent.to_words().into_iter().chain(counts).chain([checksum.into()]);
-        file.write_at(&header::encode(MAGIC, words), 0)
+        file.write_at(&encode_header(extent, body_bytes, holes.len(), checksum), 0)
     });
     if let Err(error) = saved {
         tracing::warn!(%error, "an index was not saved, and will be rebuilt when it is needed");
         let _ = folder.remove(Name::Index(extent.id));
     }
+}
+
+fn encode_header(extent: &Extent, body_bytes: usize, holes: usize, checksum: u32) -> Vec<u8> {
+    let counts = [body_bytes / ROW_BYTES - holes, holes].map(|count| count as u64);
+    header::encode(MAGIC, extent.to_words().into_iter().chain(counts).chain([checksum.into()]))
 }

@@ -4,8 +4,8 @@
 //! once it is in neither.
 
 use std::mem;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Guard};
@@ -26,7 +26,7 @@ pub(super) struct Catalog {
     stopped: OnceLock<Error>,
     next_id: AtomicU64,
     rotation_wanted: AtomicBool,
-    /// Segments that are not in the manifest, and wait for their last reader.
+    /// Segments that are not in the manifest, and wait for their last reader or backup.
     retired: Mutex<Vec<Arc<Lease>>>,
     spares: Mutex<Vec<Spare>>,
     /// The segment that was sealed last, until somebody finishes it.
@@ -36,7 +36,7 @@ pub(super) struct Catalog {
     /// When the oldest append was made that no sync has begun to cover.
     unsynced_since: Mutex<Option<Instant>>,
     /// Last, so that its lock outlasts the mappings.
-    folder: Folder,
+    folder: Arc<Folder>,
 }
 
 impl Catalog {
@@ -59,12 +59,20 @@ impl Catalog {
             budget,
             sync_interval,
             unsynced_since: Mutex::default(),
-            folder,
+            folder: Arc::new(folder),
         }
     }
 
     pub(super) fn folder(&self) -> &Folder {
         &self.folder
+    }
+
+    pub(super) fn weak_folder(&self) -> Weak<Folder> {
+        Arc::downgrade(&self.folder)
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        *self.generation.lock()
     }
 
     pub(super) fn segment_max_bytes(&self) -> u64 {
@@ -80,8 +88,17 @@ impl Catalog {
         let spares: u64 = self.spares.lock().iter().map(|spare| len_bytes(spare.id)).sum();
         let (open_file, open_used) = (self.view().open.as_ref())
             .map_or((0, 0), |open| (len_bytes(open.extent.id), open.sealed_bytes()));
-        let used = space::kept_bytes(&self.folder).saturating_sub(spares + open_file) + open_used;
+        let yielding = spares + open_file + self.lent_bytes();
+        let used = space::kept_bytes(&self.folder).saturating_sub(yielding) + open_used;
         self.budget.measure(&self.folder, used)
+    }
+
+    /// What the files take that are kept for backups alone.
+    fn lent_bytes(&self) -> u64 {
+        let retired = self.retired.lock();
+        let ids = retired.iter().filter(|lease| lease.is_lent()).map(|lease| lease.id);
+        let names = ids.flat_map(|id| [Name::Segment(id), Name::Index(id)]);
+        names.map(|name| self.folder.quota().len_bytes(name)).sum()
     }
 
     /// The most that a rewrite may take, so that appends can go on beside it.
@@ -194,18 +211,43 @@ impl Catalog {
     }
 
     /// Frees the retired segments that no reader holds, keeping up to `max_spares` for reuse.
-    /// Returns whether that was all of them.
-    ///
-    /// The folder is not synced: a file that comes back is not listed, and goes at the next opening.
+    /// Returns whether readers hold none. Those on loan stay while they fit outside the reserve.
     pub(super) fn sweep(&self, max_spares: usize) -> Result<bool, Error> {
+        let lent_bytes = self.lent_bytes();
+        self.free(max_spares, lent_bytes == 0 || lent_bytes <= self.space()?.room_bytes)
+    }
+
+    /// Sweeps up what readers and backups have let go of since the last reclaim.
+    pub(super) fn sweep_retired(&self) -> Result<(), Error> {
+        let spares = self.spares.lock().len();
+        self.sweep(spares).map(drop)
+    }
+
+    /// Frees every file that the log can do without, at the cost of any backup that wanted one.
+    pub(super) fn make_room(&self) -> Result<(), Error> {
+        self.finish_sealing();
+        self.free(0, false).map(drop)
+    }
+
+    /// The folder is not synced: a file that comes back is not listed, and goes at the next opening.
+    fn free(&self, max_spares: usize, keeps_loans: bool) -> Result<bool, Error> {
         let retired = mem::take(&mut *self.retired.lock());
         // After a failure, the manifest in force may list what this process has just retired.
         self.check_writable()?;
-        let mut free = Vec::new();
+        let (mut free, mut is_all) = (Vec::new(), true);
         for lease in retired {
-            match Arc::try_unwrap(lease) {
+            // In this order, because whoever shares the lease may still lend it.
+            let is_shared = Arc::strong_count(&lease) > 1;
+            fence(Ordering::Acquire);
+            let is_on_loan = keeps_loans && lease.is_lent();
+            let unwrapped =
+                if is_shared || is_on_loan { Err(lease) } else { Arc::try_unwrap(lease) };
+            match unwrapped {
                 Ok(lease) => free.push(lease.id),
-                Err(held) => self.retire(held),
+                Err(held) => {
+                    is_all &= is_on_loan;
+                    self.retire(held);
+                }
             }
         }
         for id in free {
@@ -222,7 +264,7 @@ impl Catalog {
             spares.split_off(kept)
         };
         surplus.into_iter().try_for_each(|spare| self.folder.remove(Name::Segment(spare.id)))?;
-        Ok(self.retired.lock().is_empty())
+        Ok(is_all)
     }
 
     /// A short file would save little, and one that held a huge batch would waste space.

@@ -62,7 +62,7 @@ impl Reclaimer {
             });
             // The rewrites count on the new replay start.
             if let Err(Error::Full { .. }) = replaced {
-                return catalog.sweep(0).map(drop);
+                return catalog.make_room();
             }
             replaced?;
         }

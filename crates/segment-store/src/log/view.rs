@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::folder::{Folder, Name};
 use crate::manifest::Manifest;
-use crate::segment::{Found, Lease, Published, SealedSegment, Visited, scan};
+use crate::segment::{Extent, Found, Lease, Published, SealedSegment, Visited, scan};
 use crate::{Error, Offset, QueueId};
 
 #[derive(Clone)]
@@ -38,6 +38,12 @@ impl View {
             sealed: self.sealed.iter().map(|segment| segment.extent.clone()).collect(),
             open: self.open.as_ref().map(|open| open.extent.clone()),
         }
+    }
+
+    /// Every segment, in order of offset.
+    pub(super) fn segments(&self) -> impl Iterator<Item = (&Extent, &Arc<Lease>)> {
+        let sealed = self.sealed.iter().map(|sealed| (&sealed.extent, &sealed.lease));
+        sealed.chain(self.open.iter().map(|open| (&open.extent, &open.lease)))
     }
 
     /// The sealed segments that have no record at `offset` or later.
@@ -79,11 +85,7 @@ impl View {
         mut visit: impl FnMut(Visited<'_>),
     ) -> Result<(), Error> {
         let range = self.replay_start..self.next;
-        let sealed =
-            self.sealed_from(range.start).iter().map(|sealed| (&sealed.extent, &sealed.lease));
-        for (extent, lease) in
-            sealed.chain(self.open.iter().map(|open| (&open.extent, &open.lease)))
-        {
+        for (extent, lease) in self.segments().skip(self.sealed_below(range.start).len()) {
             scan(folder.open(Name::Segment(extent.id))?.as_ref(), extent, |found| match found {
                 Found::Frame(frame, _) if frame.record.offset() < range.start => {}
                 Found::Frame(frame, _) => visit(Ok(frame.record)),

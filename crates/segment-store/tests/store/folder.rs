@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use segment_store::{Error, Log, Options, Store};
 use tempfile::TempDir;
 
-use crate::rig::{A, fill, replay};
+use crate::rig::{A, ALL, fill, options, read, replay};
 
 fn open(dir: &Path) -> Result<Log, Error> {
     Log::open(dir, Options::default())
@@ -102,4 +102,13 @@ fn segments_without_any_manifest_are_refused_rather_than_cleared_away() {
 fn a_store_refuses_the_log_of_another_program() {
     let dir = closed_log();
     assert!(matches!(Store::open(dir.path(), Options::default()), Err(Error::NotAStore { .. })));
+}
+
+#[test]
+fn the_unmapped_disk_has_the_same_files_as_the_real_one() {
+    let dir = tempfile::tempdir().unwrap();
+    fill(&Log::open(&dir, options(1000)).unwrap(), A, 20);
+    let log = Log::open_on(segment_store::disk::UnmappedDisk, &dir, options(1000)).unwrap();
+    fill(&log, A, 20);
+    assert_eq!(read(&log, &[A], ALL).intact(), Vec::from_iter(0..40));
 }

@@ -1,5 +1,6 @@
 //! The crate as its users see it, on real folders and on the simulated disk.
 
+mod backup;
 mod crash;
 mod damage;
 mod fixture;
