@@ -9,6 +9,7 @@
 //! 2. [`Lease::read`] brings its next message from the log.
 //! 3. [`Queues::finish`] takes the consumer's answer.
 
+mod bridge;
 mod dead_letter;
 mod dispatcher;
 mod import;
@@ -24,6 +25,8 @@ use std::time::Duration;
 use mqtt_codec::{Topic, TopicBuf};
 use segment_store::{Offset, Pins, QueueId};
 
+pub(crate) use self::bridge::BridgeChange;
+pub use self::bridge::{BRIDGE_PREFIX, FarSession, bridge_client_id};
 use self::dead_letter::DeadLetters;
 pub use self::dead_letter::{DeadLetter, Letters, LettersPage, LettersRead};
 pub(crate) use self::dead_letter::{LetterList, StoredLetter};
@@ -57,6 +60,7 @@ pub enum Event {
 pub(crate) struct Dispatching {
     topics: TopicQueues,
     dispatchers: Dispatchers,
+    bridges: bridge::Bridges,
     dead_letters: DeadLetters,
     retention: Retention,
     imports: import::Imports,
@@ -138,6 +142,18 @@ impl Dispatching {
         }
     }
 
+    #[allow(dead_code)]
+    pub(crate) fn replay_bridge(
+        &mut self,
+        raw: segment_store::Record<'_>,
+        change: BridgeChange<'_>,
+    ) {
+        match change {
+            BridgeChange::FarSession(name, far) => self.bridges.apply(name, far),
+            BridgeChange::DeadLetter(..) => self.dead_letters.add(raw.queues(), raw.offset()),
+        }
+    }
+
     /// Lets go of the posts that have passed `retention`. Returns how many, and where they began.
     pub(crate) fn expire(
         &mut self,
@@ -179,6 +195,28 @@ impl Dispatching {
             (reader.checkpoint, reader.nacks) = (reader.checkpoint.max(end), 0);
             self.topics.note_progress(queue);
         }
+    }
+
+    /// Moves a reader up to its first message, which leaves nothing to record.
+    pub(crate) fn close_up(&mut self, id: DispatcherId, queue: QueueId, first: Offset) {
+        if let Some(reader) = self.topics.get_mut(queue).and_then(|topic| topic.reader(id)) {
+            reader.checkpoint = reader.checkpoint.max(first);
+        }
+    }
+
+    pub(crate) fn find_dispatcher(&self, name: &str) -> Option<DispatcherId> {
+        self.dispatchers.find(name).map(|dispatcher| dispatcher.id())
+    }
+
+    /// A reader's dispatcher, and its topic unless it reads replayed dead letters.
+    pub(crate) fn name_reader(
+        &self,
+        id: DispatcherId,
+        queue: QueueId,
+    ) -> (&str, Option<&TopicBuf>) {
+        let dispatcher = self.dispatchers.iter().find(|dispatcher| dispatcher.id() == id);
+        let name = dispatcher.map_or("", |dispatcher| &dispatcher.definition.name);
+        (name, self.topics.get(queue).and_then(|topic| topic.name()))
     }
 
     pub(crate) fn describe_reader(&self, id: DispatcherId, queue: QueueId) -> String {

@@ -29,7 +29,7 @@ pub struct Queues<'a> {
 
 /// Stands for every change made before it was taken, for [`Queues::is_durable`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Receipt(Gate);
+pub struct Receipt(pub(crate) Gate);
 
 /// Why a request was refused. It has changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -120,6 +120,18 @@ impl Queues<'_> {
         Ok(id)
     }
 
+    /// Stops a dispatcher, which then only collects messages until it is registered again. Its turns
+    /// under way are void, and must not be finished.
+    pub fn unregister(&mut self, dispatcher: DispatcherId) {
+        let Dispatching { dispatchers, topics, .. } = &mut self.state.dispatching;
+        if let Some(own) = dispatchers.get_mut(dispatcher) {
+            (own.settings, own.schedule) = Default::default();
+        }
+        for reader in topics.iter_mut().filter_map(|(_, topic)| topic.reader(dispatcher)) {
+            (reader.activity, reader.nacks, reader.failures) = (Activity::Suspended, 0, 0);
+        }
+    }
+
     /// Drops the checkpoints that a dispatcher only keeps its place with, and so the messages that
     /// wait behind them. One that is not running is forgotten altogether.
     pub fn drop_checkpoints(&mut self, name: &str) -> Result<Receipt, QueueError> {
@@ -183,6 +195,13 @@ impl Queues<'_> {
     /// Ends a topic's turn.
     pub fn finish(&mut self, turn: Turn, answer: Answer) {
         lease::finish(self.state, &turn, answer);
+    }
+
+    /// The names that dead letters are kept under: each dispatcher's, and each bridge's session's.
+    pub fn letter_owners(&self) -> Vec<String> {
+        let Dispatching { dispatchers, bridges, .. } = &self.state.dispatching;
+        let dispatchers = dispatchers.iter().map(|own| own.definition.name.clone());
+        dispatchers.chain(bridges.names().map(super::bridge_client_id)).collect()
     }
 
     /// How many letters a list has, counting any that are not durable yet.

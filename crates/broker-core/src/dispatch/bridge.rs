@@ -1,0 +1,48 @@
+//! What a bridge needs of the core, beyond its session.
+
+use std::collections::BTreeMap;
+
+use mqtt_codec::{FilterBuf, Properties};
+
+use super::StoredLetter;
+
+/// What the client id of each bridge's session starts with. No client may publish under it.
+pub const BRIDGE_PREFIX: &str = "$bridge/";
+
+/// The client id of the session of the bridge called `name`. Its dead letters are kept under it too.
+pub fn bridge_client_id(name: &str) -> String {
+    format!("{BRIDGE_PREFIX}{name}")
+}
+
+/// What is known of a bridge's session at the far end.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FarSession {
+    /// Whether every QoS 2 packet id that it holds is one that this store gave out.
+    pub has_own_ids: bool,
+    /// Every filter that it may be subscribed to.
+    pub filters: Vec<FilterBuf>,
+}
+
+/// What bridges write to the log, besides their sessions.
+#[derive(Debug, Clone, PartialEq)]
+#[allow(dead_code)]
+pub(crate) enum BridgeChange<'a> {
+    FarSession(&'a str, FarSession),
+    /// In its bridge's list, and in that of each dead-letter queue attached.
+    DeadLetter(StoredLetter<'a>, Properties<'a>),
+}
+
+/// Every bridge that has run on this store, by name.
+#[derive(Debug, Default)]
+pub(super) struct Bridges(BTreeMap<String, FarSession>);
+
+impl Bridges {
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    pub(super) fn apply(&mut self, name: &str, far: FarSession) {
+        self.0.insert(name.into(), far);
+    }
+}
