@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use segment_store::{Batch, Snapshot, Space};
 
+use crate::access::{Authorizer, Login};
 use crate::admin::Admin;
 use crate::audit::Audit;
 use crate::dispatch::Queues;
@@ -66,14 +68,30 @@ impl Broker {
 
     /// Takes on a new connection. `peer` is for logs, and is none for a client in this process.
     pub fn accept(&mut self, peer: Option<SocketAddr>, now: Instant) -> ConnectionId {
-        let State { clock, connections, settings, .. } = &mut self.state;
+        let State { clock, connections, settings, stats, .. } = &mut self.state;
         clock.advance(now);
+        stats.connections_opened += 1;
         let id = connections.insert(peer, clock.now());
         connections.set_deadline(id, Some(clock.now().after(settings.connect_timeout)));
         if self.is_stopped {
             protocol::close(&mut self.state, id, Cause::Stopping);
         }
         id
+    }
+
+    /// Says who the client is, before its CONNECT is handled. Otherwise it is [`Login::Unchecked`].
+    pub fn handle_login(&mut self, id: ConnectionId, login: Login) {
+        self.state.connections[id].login = login;
+    }
+
+    /// Puts rules in force, at once and for every client. With none, all topics are open.
+    pub fn set_authorizer(&mut self, authorizer: Option<Arc<dyn Authorizer>>) {
+        protocol::set_authorizer(&mut self.state, authorizer);
+    }
+
+    /// Closes the connections whose login `is_revoked`, and returns how many. Their sessions stay.
+    pub fn disconnect_logins(&mut self, is_revoked: impl FnMut(&Login) -> bool) -> usize {
+        protocol::disconnect_logins(&mut self.state, is_revoked)
     }
 
     /// Applies everything that one read brought.
@@ -92,6 +110,8 @@ impl Broker {
         } else {
             state.connections[id].paused_until = Gate::OPEN;
         }
+        state.connections.set_unfinished(id, packets.unfinished_bytes);
+        protocol::enforce_memory_limits(state);
     }
 
     /// The client will send no more. What is queued for it may still be written.
@@ -219,6 +239,8 @@ impl Broker {
         }
         self.scratch.trim();
         protocol::handle_deadlines(state);
+        protocol::enforce_memory_limits(state);
+        protocol::announce_changes(state, &mut self.scratch);
         self.audit.handle_tick(state, self.snapshots.begun());
         if state.clock.now() >= self.progress_due {
             self.progress_due = state.clock.now().after(PROGRESS_INTERVAL);
@@ -257,21 +279,9 @@ impl Broker {
         Admin { state: &mut self.state, scratch: &mut self.scratch, audit: &mut self.audit }
     }
 
-    /// The counters. This takes time in proportion to the number of sessions.
+    /// The counters.
     pub fn stats(&self) -> BrokerStats {
-        let State { stats, sessions, retained, router, groups, dispatching, clock, .. } =
-            &self.state;
-        let clients_total = sessions.len() as u64;
-        BrokerStats {
-            clients_total,
-            clients_disconnected: clients_total - stats.clients_connected,
-            messages_inflight: sessions.inflight_count() as u64,
-            retained_messages: retained.len() as u64,
-            subscriptions: router.subscription_count() - groups.in_grace_count() as u64,
-            topic_queues: dispatching.topic_count() as u64,
-            uptime: clock.uptime(),
-            ..stats.clone()
-        }
+        self.state.stats()
     }
 }
 

@@ -5,6 +5,8 @@
 mod aliases;
 mod outbox;
 mod outgoing;
+mod pool;
+mod rate;
 mod table;
 mod terms;
 
@@ -14,19 +16,22 @@ use std::num::NonZeroU16;
 use mqtt_codec::{Packet, PacketId};
 use segment_store::Offset;
 
+use self::rate::Rate;
 use self::aliases::{BrokerAliases, ClientAliases, Naming};
 pub use self::outbox::Transmit;
-use self::outbox::{BufferPool, Load, Outbox};
+use self::outbox::{Load, Outbox};
+use self::pool::BufferPool;
 pub(crate) use self::outgoing::{EncodeBuffers, Outgoing};
 pub(crate) use self::table::Connections;
 pub use self::table::{ConnectionId, Status};
 pub(crate) use self::terms::Terms;
+use crate::access::{Login, Rights};
 use crate::fetch::Ticket;
 use crate::journal::Gate;
 use crate::message::Grant;
 use crate::session::SessionId;
 use crate::time::Timestamp;
-use crate::{BrokerStats, Settings};
+use crate::BrokerStats;
 
 /// With this many bytes of replies unread, a client is not read either.
 const MAX_REPLY_BYTES: usize = 1 << 20;
@@ -47,7 +52,13 @@ pub(crate) struct Connection {
     pub(crate) terms: Terms,
     /// None for a client in this process.
     pub(crate) peer: Option<SocketAddr>,
+    pub(crate) login: Login,
+    pub(crate) rights: Rights,
+    /// A publish that it had no right to has been logged.
+    pub(crate) has_trespassed: bool,
+    pub(crate) opened_at: Timestamp,
     pub(crate) last_heard: Timestamp,
+    pub(crate) rate: Rate,
     /// Input is not read until this gate opens, because the disk is behind.
     pub(crate) paused_until: Gate,
     /// QoS 2 publishes on this connection that await their PUBREL.
@@ -64,6 +75,8 @@ pub(crate) struct Connection {
     pub(crate) outbox: Outbox,
     broker_aliases: Option<Box<BrokerAliases>>,
     deadline: Option<Timestamp>,
+    /// What its driver holds of a packet that has begun to arrive.
+    pub(crate) unfinished_bytes: u32,
     is_listed_ready: bool,
     is_listed_gated: bool,
 }
@@ -74,7 +87,12 @@ impl Connection {
             phase: Phase::AwaitingConnect,
             terms: Terms::UNSTATED,
             peer,
+            login: Login::Unchecked,
+            rights: Rights::default(),
+            has_trespassed: false,
+            opened_at: now,
             last_heard: now,
+            rate: Rate::default(),
             paused_until: Gate::OPEN,
             unreleased: 0,
             fetch: None,
@@ -85,25 +103,10 @@ impl Connection {
             outbox: Outbox::default(),
             broker_aliases: None,
             deadline: None,
+            unfinished_bytes: 0,
             is_listed_ready: false,
             is_listed_gated: false,
         }
-    }
-
-    /// Whether a live QoS 0 message may be queued.
-    #[inline]
-    pub(crate) fn has_droppable_room(&self, settings: &Settings) -> bool {
-        let load = self.outbox.load();
-        let is_deep = |depth| load.droppable_messages as usize >= usize::from(depth);
-        load.droppable_messages == 0
-            || (load.droppable_bytes < settings.max_pending_bytes
-                && !(self.is_blocked && settings.max_queue_depth.is_some_and(is_deep)))
-    }
-
-    /// Whether a message that could wait in the log may be queued.
-    #[inline]
-    pub(crate) fn has_paced_room(&self, settings: &Settings) -> bool {
-        self.outbox.load().paced_bytes < settings.max_pending_bytes.max(1)
     }
 
     /// Encodes `outgoing` for this client, and returns whether the client accepts a packet of that
@@ -140,6 +143,7 @@ impl Connection {
             Phase::Abandoned => Status::Closed,
             Phase::Closing if self.outbox.is_empty() => Status::Closed,
             _ if !self.paused_until.is_open(durable) => Status::Paused,
+            Phase::Open(_) if self.rate.is_throttled => Status::Paused,
             _ if self.outbox.load().reply_bytes > MAX_REPLY_BYTES => Status::Paused,
             _ => Status::Reading,
         }
@@ -173,7 +177,7 @@ impl Writer<'_> {
         }
         tracing::trace!(target: "protocol", peer = %Peer(*peer), "sending {packet}");
         let load = Load { reply_bytes: buffer.len() - start, ..Load::default() };
-        outbox.appended(load, None);
+        outbox.appended(load, None, self.pool);
         self.stats.messages_sent += 1;
     }
 
@@ -186,7 +190,7 @@ impl Writer<'_> {
             ..Load::default()
         };
         if self.connection.outbox.is_deferring() {
-            self.connection.outbox.defer(gate, load, outgoing.parts());
+            self.connection.outbox.defer(gate, load, outgoing.parts(), self.pool);
             self.count(outgoing, None);
         } else {
             self.publish(gate, outgoing, None, load);
@@ -215,8 +219,9 @@ impl Writer<'_> {
     ) {
         let outbox = &mut self.connection.outbox;
         outbox.hold(gate);
-        let shared = outgoing.write(id, outbox.buffer(self.pool));
-        outbox.appended(load, shared);
+        let is_whole = outgoing.write(id, outbox.buffer(self.pool));
+        let shared = (!is_whole).then(|| outgoing.share_payload(self.pool));
+        outbox.appended(load, shared, self.pool);
         self.count(outgoing, id);
     }
 
@@ -224,6 +229,7 @@ impl Writer<'_> {
     fn count(&mut self, outgoing: &Outgoing<'_>, packet_id: Option<PacketId>) {
         self.stats.messages_sent += 1;
         self.stats.publishes_sent += 1;
+        self.stats.publish_bytes_sent += outgoing.message.payload.len() as u64;
         tracing::trace!(
             target: "protocol",
             peer = %Peer(self.connection.peer),

@@ -27,6 +27,8 @@ pub struct Packets<'a> {
     /// What was wrong with the bytes after the last packet.
     pub(crate) error: Option<Violation>,
     pub(crate) read_bytes: usize,
+    /// What is kept of the packet after the last.
+    pub(crate) unfinished_bytes: usize,
 }
 
 impl Inbound {
@@ -49,8 +51,9 @@ impl Inbound {
             joined.extend_from_slice(bytes);
             &joined
         };
-        let mut packets = Packets { list: Vec::new(), error: None, read_bytes: bytes.len() };
+        let mut packets = Packets { list: Vec::new(), error: None, read_bytes: bytes.len(), unfinished_bytes: 0 };
         let rest = self.decode(input, &mut packets);
+        packets.unfinished_bytes = rest.len();
         let result = handle(&packets);
         // A long packet is gathered in place: copying it at each read would take quadratic time.
         self.unfinished = if packets.list.is_empty() && rest.len() == joined.len() {

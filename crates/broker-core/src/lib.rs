@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+pub mod access;
 pub mod admin;
 mod audit;
 mod broker;
@@ -23,6 +24,7 @@ mod shared_group;
 mod snapshot;
 mod state;
 mod stats;
+mod system;
 mod time;
 mod will;
 
@@ -34,4 +36,4 @@ pub use persistence::{
     MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, check_contract,
 };
 pub use settings::{Settings, WhenFull};
-pub use stats::BrokerStats;
+pub use stats::{BrokerStats, Drops};

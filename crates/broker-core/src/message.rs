@@ -74,6 +74,28 @@ impl FromIterator<NonZeroU32> for SubscriptionIds {
     }
 }
 
+/// How one subscription wants its messages.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Wish {
+    pub(crate) options: SubscribeOptions,
+    pub(crate) id: Option<NonZeroU32>,
+    pub(crate) raises_from: Option<QoS>,
+}
+
+impl Wish {
+    /// Whether a message published at `qos` may wait in the log for this subscription.
+    #[inline]
+    pub(crate) fn waits_at(self, qos: QoS) -> bool {
+        qos > QoS::AtMostOnce || self.raises_from == Some(QoS::AtMostOnce)
+    }
+
+    #[inline]
+    fn delivery_qos(self, published: QoS) -> QoS {
+        let is_raised = self.raises_from.is_some_and(|from| from <= published);
+        if is_raised { self.options.qos } else { self.options.qos.min(published) }
+    }
+}
+
 /// What the matching subscriptions of one session make of a message.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Grant {
@@ -88,17 +110,14 @@ impl Grant {
     #[inline]
     pub(crate) fn new(
         message: &Message<'_>,
-        subscriptions: impl IntoIterator<Item = (SubscribeOptions, Option<NonZeroU32>), IntoIter: Clone>,
+        wishes: impl IntoIterator<Item = Wish, IntoIter: Clone>,
     ) -> Self {
-        let subscriptions = subscriptions.into_iter();
-        let options = subscriptions.clone().map(|(options, _)| options);
+        let wishes = wishes.into_iter();
+        let levels = wishes.clone().map(|wish| wish.delivery_qos(message.qos));
         Self {
-            qos: options
-                .clone()
-                .fold(QoS::AtMostOnce, |most, own| most.max(own.qos))
-                .min(message.qos),
-            retain: message.retain && options.clone().any(|own| own.retain_as_published),
-            subscription_ids: subscriptions.filter_map(|(_, id)| id).collect(),
+            qos: levels.fold(QoS::AtMostOnce, QoS::max),
+            retain: message.retain && wishes.clone().any(|wish| wish.options.retain_as_published),
+            subscription_ids: wishes.filter_map(|wish| wish.id).collect(),
         }
     }
 }

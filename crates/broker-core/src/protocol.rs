@@ -3,12 +3,15 @@
 //! Every event is applied at once and in full. What must be durable before it is seen leaves
 //! behind a gate.
 
+mod access;
 mod acknowledge;
+mod announce;
 mod backlog;
 mod close;
 mod connect;
 mod deliver;
 mod group;
+mod memory;
 mod publish;
 mod route;
 mod subscribe;
@@ -17,8 +20,11 @@ mod violation;
 
 use mqtt_codec::{Packet, PropertiesBuf};
 
+pub(crate) use self::access::{disconnect_logins, set_authorizer};
+pub(crate) use self::announce::announce_changes;
 pub(crate) use self::backlog::pump;
-pub(crate) use self::close::{Cause, close};
+pub(crate) use self::memory::enforce_memory_limits;
+pub(crate) use self::close::{Cause, close, end_session};
 pub(crate) use self::group::pump as pump_group;
 pub(crate) use self::publish::post;
 use self::route::RouteBuffers;
@@ -101,7 +107,7 @@ fn handle_packet(
         Packet::PubRec(ack) => acknowledge::handle_pubrec(state, client, ack)?,
         Packet::PubRel(ack) => acknowledge::handle_pubrel(state, client, ack),
         Packet::PubComp(ack) => acknowledge::handle_pubcomp(state, client, ack)?,
-        Packet::Subscribe(request) => subscribe::handle_subscribe(state, client, request),
+        Packet::Subscribe(request) => subscribe::handle_subscribe(state, scratch, client, request),
         Packet::Unsubscribe(request) => subscribe::handle_unsubscribe(state, client, request),
         Packet::PingReq => state.writer(connection).reply(Gate::OPEN, &Packet::PingResp),
         Packet::Disconnect(disconnect) => close::handle_disconnect(state, client, disconnect)?,

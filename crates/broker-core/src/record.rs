@@ -11,6 +11,7 @@ use mqtt_codec::{PacketId, Topic};
 use segment_store::{Offset, QueueId};
 
 use self::field::{Field, tagged, untagged};
+use crate::access::Owner;
 use crate::dispatch::{
     Change, Checkpoint, Definition, ImportMark, LetterList, Period, Retention, StoredLetter,
     TopicProgress,
@@ -27,7 +28,8 @@ use crate::will::{Will, WillChange};
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Record<'a> {
     Message(StoredMessage<'a>),
-    SessionOpened(SessionNumber, &'a str),
+    /// Also says again whose a session is, when that changes.
+    SessionOpened(SessionNumber, &'a str, Owner),
     SessionEnded(SessionNumber),
     Session(SessionNumber, SessionChange),
     /// Only in a snapshot. Otherwise the message's own record says that it is retained.
@@ -78,7 +80,7 @@ impl<'a> Record<'a> {
 tagged! {
     Record<'a> {
         1 => Message(message),
-        2 => SessionOpened(number, client_id),
+        2 => SessionOpened(number, client_id, owner),
         3 => SessionEnded(number),
         4 => Session(number, change),
         5 => Retained(topic, message),
@@ -107,6 +109,7 @@ tagged! {
         2 => Retained(offset),
         3 => Group(queue, offset),
     }
+    Owner { 0 => Anybody, 1 => User(name), 2 => Program, 3 => Bridge, }
     Stage { 0 => ToResend, 1 => Published, 2 => Released, }
     WillChange { 0 => Cleared, 1 => Set(will), 2 => DueAt(due), }
     Change<'a> {
@@ -125,13 +128,13 @@ untagged! {
     StoredMessage<'a> { origin, publisher, message }
     Message<'a> { qos, retain, expires_at, topic, properties, payload }
     Presence { expiry_secs, closed_at }
-    Subscription { filter, options, id, span, retained }
+    Subscription { filter, options, id, raises_from, span, retained }
     RetainedCursor { as_of, after }
     Progress { checkpoint, qos2_end, next_sequence, deliveries }
     Delivery { sequence, stage, source, grant }
     Grant { qos, retain, subscription_ids }
     RetainedMessage { offset, expires_at }
-    Will { qos, retain, delay_secs, expiry_secs, topic, properties, payload }
+    Will { owner, qos, retain, delay_secs, expiry_secs, topic, properties, payload }
     GroupProgress { filter, checkpoint, unsettled, handed_over }
     ClockNote { now, wall_ahead_ms }
     TopicProgress { queue, name, start, end, posted_end, checkpoints }

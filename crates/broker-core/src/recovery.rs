@@ -8,10 +8,12 @@ use std::time::{Instant, SystemTime};
 use foldhash::HashMap;
 use segment_store::Offset;
 
+use crate::access::Owner;
 use crate::dispatch::Dispatching;
 use crate::journal::{Gate, Journal};
 use crate::record::{Origin, Record, StoredMessage};
 use crate::retained::Retained;
+use crate::router::Keeps;
 use crate::session::{Presence, Session, SessionChange, SessionId, SessionNumber, Sessions};
 use crate::shared_group::SharedGroups;
 use crate::snapshot::Snapshots;
@@ -47,6 +49,7 @@ pub(crate) fn recover(
     let Replay { sessions, retained, wills, groups, dispatching, clock_note, .. } = replay;
     let mut state = State {
         settings,
+        rules: Default::default(),
         clock: Clock::start(now, wall, clock_note),
         journal: Journal::new(end),
         capacity: Default::default(),
@@ -59,6 +62,7 @@ pub(crate) fn recover(
         groups,
         dispatching,
         fetches: Default::default(),
+        system: Default::default(),
         // What the last run let go of is not known.
         oldest_released: if end > Offset::ZERO { Offset::ZERO } else { Offset::MAX },
         released_bytes: u64::MAX,
@@ -67,6 +71,7 @@ pub(crate) fn recover(
         state.capacity.update(space, &state.journal);
     }
     resume_service(&mut state);
+    state.stats.messages_inflight = state.sessions.inflight_count() as u64;
     tracing::info!(sessions = state.sessions.len(), retained = state.retained.len(), "recovered");
     let snapshots = Snapshots::new(&state, persistence.snapshot_interval_bytes(), replayed_bytes);
     Ok((state, snapshots))
@@ -91,7 +96,7 @@ impl Replay {
                 self.dispatching.replay_message(raw, &stored, settings.retention);
             }
             Record::Dispatch(change) => self.dispatching.replay(raw, change),
-            Record::SessionOpened(number, client_id) => self.open_session(number, client_id),
+            Record::SessionOpened(number, client_id, owner) => self.open_session(number, client_id, owner),
             Record::SessionEnded(number) => self.end_session(number),
             Record::Session(number, change) => {
                 if let Some(session) = self.session(number) {
@@ -123,13 +128,14 @@ impl Replay {
     }
 
     /// A session that is restated keeps what it had, in case damage has taken part of the snapshot.
-    fn open_session(&mut self, number: SessionNumber, client_id: &str) {
-        if self.numbers.contains_key(&number) {
+    fn open_session(&mut self, number: SessionNumber, client_id: &str, owner: Owner) {
+        if let Some(session) = self.session(number) {
+            session.owner = owner;
             return;
         }
         let old = self.sessions.find(client_id).and_then(|id| self.sessions[id].number);
         old.into_iter().for_each(|old| self.end_session(old));
-        let id = self.sessions.insert(Session::new(client_id.into(), Some(number)));
+        let id = self.sessions.insert(Session::new(client_id.into(), owner, Some(number)));
         self.numbers.insert(number, id);
     }
 
@@ -162,9 +168,10 @@ fn resume_service(state: &mut State) {
             session.change(journal, SessionChange::Presence(presence));
         }
         for (_, subscription) in session.subscriptions().iter() {
-            let route = router.add(&subscription.filter, subscription.is_durable(true));
+            let route = router.add(&subscription.filter, subscription.keeps(true));
             router[route].end = end;
             if subscription.is_shared() {
+                router.members.join(subscription.queue(), id);
                 // It exists, unless damage took its records.
                 groups.open(journal, &subscription.filter, subscription.span.start);
             }
@@ -172,7 +179,7 @@ fn resume_service(state: &mut State) {
         sessions.schedule_expiry(id, settings.session_expiry);
     }
     for filter in groups.start_grace(now.after(settings.will_grace)) {
-        let route = router.add(filter, false);
+        let route = router.add(filter, Keeps::Nothing);
         router[route].end = end;
     }
     wills.start_grace(now, settings.will_grace, |client_id| {

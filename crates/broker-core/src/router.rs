@@ -3,20 +3,22 @@
 //! There is a route for each filter that any session has. It lists the subscribers that are online
 //! and only counts the rest, so a message costs nothing for the sessions that are away.
 
+mod members;
 mod online;
 mod trie;
 
-use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut, Range};
 
 use foldhash::HashMap;
-use mqtt_codec::{Filter, FilterBuf, SubscribeOptions, Topic};
+use mqtt_codec::{Filter, FilterBuf, QoS, Topic};
 use segment_store::{Offset, QueueId};
 use slab::Slab;
 
+use self::members::Members;
 use self::online::Online;
 use self::trie::Trie;
 use crate::connection::ConnectionId;
+use crate::message::Wish;
 use crate::session::{SessionId, Subscription, Subscriptions};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -27,9 +29,17 @@ pub(crate) struct RouteId(u32);
 pub(crate) struct Subscriber {
     pub(crate) connection: ConnectionId,
     pub(crate) session: SessionId,
-    pub(crate) options: SubscribeOptions,
-    pub(crate) id: Option<NonZeroU32>,
+    pub(crate) wish: Wish,
     pub(crate) is_paced: bool,
+}
+
+/// The messages that must be on disk for a subscription.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Keeps {
+    Nothing,
+    /// Those at QoS 1 and 2.
+    Acknowledged,
+    Everything,
 }
 
 #[derive(Debug)]
@@ -43,12 +53,23 @@ pub(crate) struct Route {
     turn: u32,
     subscriptions: u32,
     durable_subscriptions: u32,
+    /// Those of them that keep QoS 0 too.
+    qos0_subscriptions: u16,
 }
 
 impl Route {
-    /// Whether a QoS 1 or 2 message on this route must be on disk before it is acknowledged.
-    pub(crate) fn is_durable(&self) -> bool {
-        self.is_shared || self.durable_subscriptions > 0
+    /// Whether a message at `qos` on this route must be stored, and be on disk before any
+    /// acknowledgement.
+    #[inline]
+    pub(crate) fn keeps(&self, qos: QoS) -> bool {
+        match qos {
+            QoS::AtMostOnce => self.qos0_subscriptions > 0,
+            _ => self.is_shared || self.durable_subscriptions > 0,
+        }
+    }
+
+    pub(crate) fn subscription_count(&self) -> usize {
+        self.subscriptions as usize
     }
 
     #[inline]
@@ -86,6 +107,7 @@ pub(crate) struct Router {
     /// The filters that are not simply the topic they match.
     patterns: Trie,
     subscriptions: u64,
+    pub(crate) members: Members,
 }
 
 impl Router {
@@ -168,7 +190,7 @@ impl Router {
     }
 
     /// Counts a subscription, making its route if it is the first.
-    pub(crate) fn add(&mut self, filter: &FilterBuf, is_durable: bool) -> RouteId {
+    pub(crate) fn add(&mut self, filter: &FilterBuf, keeps: Keeps) -> RouteId {
         let id = self.find(filter).unwrap_or_else(|| {
             let index = self.routes.insert(Route {
                 queue: QueueId::named(filter.as_str()),
@@ -178,6 +200,7 @@ impl Router {
                 turn: 0,
                 subscriptions: 0,
                 durable_subscriptions: 0,
+qos0_subscriptions: 0,
             });
             let id = RouteId(index.try_into().expect("fewer than 2^32 filters"));
             self.by_filter.insert(filter.clone(), id);
@@ -188,16 +211,18 @@ impl Router {
         });
         self.subscriptions += 1;
         self[id].subscriptions += 1;
-        self[id].durable_subscriptions += u32::from(is_durable);
+        self[id].durable_subscriptions += u32::from(keeps != Keeps::Nothing);
+self[id].qos0_subscriptions += u16::from(keeps == Keeps::Everything);
         id
     }
 
     /// Undoes [`Self::add`], and returns whether that was the end of the route.
-    pub(crate) fn remove(&mut self, filter: &FilterBuf, is_durable: bool) -> bool {
+    pub(crate) fn remove(&mut self, filter: &FilterBuf, keeps: Keeps) -> bool {
         let Some(id) = self.find(filter) else { return false };
         self.subscriptions -= 1;
         self[id].subscriptions -= 1;
-        self[id].durable_subscriptions -= u32::from(is_durable);
+        self[id].durable_subscriptions -= u32::from(keeps != Keeps::Nothing);
+self[id].qos0_subscriptions -= u16::from(keeps == Keeps::Everything);
         if self[id].subscriptions > 0 {
             return false;
         }
@@ -217,9 +242,8 @@ impl Router {
         subscription: &Subscription,
     ) {
         let Some(route) = self.find(&subscription.filter) else { return };
-        let Subscription { options, id, .. } = *subscription;
-        let is_paced = subscription.is_paced();
-        self[route].online.insert(Subscriber { connection, session, options, id, is_paced });
+        let (wish, is_paced) = (subscription.wish(), subscription.is_paced());
+        self[route].online.insert(Subscriber { connection, session, wish, is_paced });
     }
 
     pub(crate) fn detach(&mut self, connection: ConnectionId, subscription: &Subscription) {

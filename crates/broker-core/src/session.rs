@@ -18,6 +18,7 @@ use self::inflight::Inflight;
 pub(crate) use self::inflight::{Delivery, Sequence, Source, Stage};
 pub(crate) use self::subscription::{Subscription, Subscriptions};
 pub(crate) use self::table::{SessionId, Sessions};
+use crate::access::Owner;
 use crate::audit::Tally;
 use crate::connection::ConnectionId;
 use crate::fetch::Position;
@@ -76,6 +77,7 @@ pub(crate) struct Progress {
 #[derive(Debug)]
 pub(crate) struct Session {
     pub(crate) client_id: Arc<str>,
+    pub(crate) owner: Owner,
     /// None for a session that is not in the log, because it ends with its connection.
     pub(crate) number: Option<SessionNumber>,
     pub(crate) connection: Option<ConnectionId>,
@@ -97,9 +99,10 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(client_id: Arc<str>, number: Option<SessionNumber>) -> Self {
+    pub(crate) fn new(client_id: Arc<str>, owner: Owner, number: Option<SessionNumber>) -> Self {
         Self {
             client_id,
+            owner,
             number,
             connection: None,
             position: number.map_or(Position::Live, |number| Position::Behind(number.0)),
@@ -113,6 +116,17 @@ impl Session {
             reservation: Default::default(),
             expires_at: None,
             has_unrecorded_progress: false,
+        }
+    }
+
+    pub(crate) fn user(&self) -> Option<&str> {
+        self.owner.user()
+    }
+
+    pub(crate) fn pass_to(&mut self, journal: &mut Journal, owner: Owner) {
+        if self.owner != owner {
+            self.owner = owner;
+            self.record_opening(journal);
         }
     }
 
@@ -242,7 +256,7 @@ impl Session {
     /// Twice, since replay can make nothing of the session's other records if damage takes this.
     fn record_opening(&self, journal: &mut Journal) {
         for number in [self.number; 2].into_iter().flatten() {
-            journal.append(&Record::SessionOpened(number, &self.client_id));
+            journal.append(&Record::SessionOpened(number, &self.client_id, self.owner.clone()));
         }
     }
 

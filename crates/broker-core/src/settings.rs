@@ -1,6 +1,6 @@
 //! The limits and timeouts that a broker runs with.
 
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 /// The limits and timeouts that a broker runs with. Start from the default and change fields.
@@ -18,6 +18,17 @@ pub struct Settings {
     pub max_pending_bytes: usize,
     /// QoS 0 messages that wait for a client whose socket is full.
     pub max_queue_depth: Option<NonZeroUsize>,
+    /// Bytes that wait in memory for all clients together. Past half of it each client may add only
+    /// to its share of the rest, and past all of it the clients that hold the most are closed.
+    pub max_total_pending_bytes: usize,
+    /// Bytes of packets that have begun to arrive, from all clients together. Past it the clients
+    /// that hold the most are closed. One packet always fits.
+    pub max_total_unfinished_bytes: usize,
+    /// Subscriptions in one session.
+    pub max_subscriptions: usize,
+    /// Publishes a second on one connection, with a second's worth allowed at once. A client that
+    /// is faster is read more slowly, and one that gets ten seconds ahead is closed.
+    pub max_publish_rate: Option<NonZeroU32>,
     /// Levels in a topic or filter.
     pub max_topic_levels: NonZeroUsize,
     /// Topic aliases on each MQTT 5 connection, in each direction.
@@ -35,6 +46,11 @@ pub struct Settings {
     pub when_full: WhenFull,
     /// The most that waits in the log for one session. Past it, the oldest messages are dropped.
     pub max_backlog_bytes: Option<u64>,
+    /// How often the figures under `$SYS` are brought up to date. With none, there are none.
+    pub sys_interval: Option<Duration>,
+    /// Makes CONNACK, SUBACK and the answer to every publish wait for a commit, even if they need
+    /// nothing stored. For a replicated log, where only a commit shows that this broker still leads.
+    pub acknowledges_only_by_commit: bool,
 }
 
 /// What gives way when the store fills up.
@@ -56,6 +72,10 @@ impl Default for Settings {
             receive_maximum: const { NonZeroU16::new(1024).unwrap() },
             max_pending_bytes: 8 << 20,
             max_queue_depth: None,
+            max_total_pending_bytes: 1 << 30,
+            max_total_unfinished_bytes: 512 << 20,
+            max_subscriptions: 100_000,
+            max_publish_rate: None,
             max_topic_levels: const { NonZeroUsize::new(256).unwrap() },
             topic_alias_maximum: 64,
             connect_timeout: Duration::from_secs(10),
@@ -64,6 +84,8 @@ impl Default for Settings {
             retention: Some(Duration::from_secs(7 * 24 * 3600)),
             when_full: WhenFull::Refuse,
             max_backlog_bytes: None,
+            sys_interval: Some(Duration::from_secs(10)),
+            acknowledges_only_by_commit: false,
         }
     }
 }

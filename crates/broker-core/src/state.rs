@@ -4,21 +4,25 @@ use std::fmt::Display;
 
 use segment_store::{Corruption, Offset};
 
+use crate::access::Rules;
 use crate::capacity::Capacity;
 use crate::connection::{ConnectionId, Connections, Writer};
 use crate::dispatch::Dispatching;
 use crate::fetch::{Fetches, Page};
-use crate::journal::Journal;
+use crate::journal::{Gate, Journal};
+use crate::record::Record;
 use crate::retained::Retained;
 use crate::router::Router;
 use crate::session::{Sessions, Source};
 use crate::shared_group::SharedGroups;
+use crate::system::System;
 use crate::time::Clock;
 use crate::will::Wills;
 use crate::{BrokerStats, Settings};
 
 pub(crate) struct State {
     pub(crate) settings: Settings,
+    pub(crate) rules: Rules,
     pub(crate) clock: Clock,
     pub(crate) journal: Journal,
     pub(crate) capacity: Capacity,
@@ -31,6 +35,7 @@ pub(crate) struct State {
     pub(crate) groups: SharedGroups,
     pub(crate) dispatching: Dispatching,
     pub(crate) fetches: Fetches,
+    pub(crate) system: System,
     /// The oldest record that a reader has let go of since the last snapshot began.
     pub(crate) oldest_released: Offset,
     /// How much readers have let go of since then, as far as it has been counted.
@@ -41,6 +46,35 @@ impl State {
     #[inline]
     pub(crate) fn writer(&mut self, connection: ConnectionId) -> Writer<'_> {
         self.connections.writer(connection, &mut self.stats)
+    }
+
+    /// The gate for an acknowledgement that itself depends only on `gate`.
+    #[inline]
+    pub(crate) fn acknowledgement_gate(&mut self, gate: Gate) -> Gate {
+        if !self.settings.acknowledges_only_by_commit {
+            return gate;
+        }
+        if !self.journal.has_open_records() {
+            self.journal.append(&Record::Clock(self.clock.note()));
+        }
+        self.journal.gate()
+    }
+
+    pub(crate) fn stats(&self) -> BrokerStats {
+        let Self { stats, connections, sessions, retained, router, groups, dispatching, .. } = self;
+        debug_assert_eq!(stats.messages_inflight, sessions.inflight_count() as u64);
+        let clients_total = sessions.len() as u64;
+        BrokerStats {
+            pending_bytes: connections.pending_bytes() as u64,
+            unfinished_bytes: connections.unfinished_bytes() as u64,
+            clients_total,
+            clients_disconnected: clients_total - stats.clients_connected,
+            retained_messages: retained.len() as u64,
+            subscriptions: router.subscription_count() - groups.in_grace_count() as u64,
+            topic_queues: dispatching.topic_count() as u64,
+            uptime: self.clock.uptime(),
+            ..stats.clone()
+        }
     }
 
     /// A delivery no longer needs its message.

@@ -13,6 +13,19 @@ pub struct BrokerStats {
     pub bytes_received: u64,
     /// MQTT bytes written to clients.
     pub bytes_sent: u64,
+    /// Connections opened, whether or not their CONNECT came.
+    pub connections_opened: u64,
+    /// CONNECT packets accepted.
+    pub logins_accepted: u64,
+    /// CONNECT packets refused for their login, or for asking for another user's session.
+    pub logins_refused: u64,
+    /// Connections closed for their publish rate, or for holding too much of the memory for
+    /// unfinished packets or pending output.
+    pub connections_shed: u64,
+    /// Bytes that wait in memory to be written to clients.
+    pub pending_bytes: u64,
+    /// Bytes of packets that have begun to arrive.
+    pub unfinished_bytes: u64,
     /// Clients connected now.
     pub clients_connected: u64,
     /// Persistent sessions whose client is away.
@@ -37,11 +50,22 @@ pub struct BrokerStats {
     pub publishes_received: u64,
     /// PUBLISH packets queued for clients.
     pub publishes_sent: u64,
-    /// Deliveries given up: QoS 0 for a slow client, a message that expired while it waited, one
-    /// larger than its client accepts, or one cut from a backlog.
+    /// Payload bytes of the PUBLISH packets received.
+    pub publish_bytes_received: u64,
+    /// Payload bytes of the PUBLISH packets queued for clients.
+    pub publish_bytes_sent: u64,
+    /// Deliveries given up, for any cause.
     pub publishes_dropped: u64,
+    /// The same, by cause.
+    pub drops: Drops,
     /// Publishes and posts that were refused because storage was full.
     pub publishes_refused: u64,
+    /// Publishes and wills that their client had no right to.
+    pub publishes_forbidden: u64,
+    /// Messages that matched a subscription of a client with no right to read them.
+    pub deliveries_forbidden: u64,
+    /// Subscriptions refused for a limit.
+    pub subscriptions_refused: u64,
     /// Topics with a retained message.
     pub retained_messages: u64,
     /// Subscriptions of all sessions.
@@ -56,4 +80,27 @@ pub struct BrokerStats {
     pub corrupt_records: u64,
     /// Time since the start.
     pub uptime: Duration,
+}
+
+/// Deliveries given up, by cause.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drops {
+    /// QoS 0 for a client that reads too slowly.
+    pub slow_client: u64,
+    /// Larger than its client accepts.
+    pub too_large: u64,
+    /// Expired while it waited.
+    pub expired: u64,
+    /// Cut from a backlog, by `max_backlog_bytes` or to make room in a full store.
+    pub backlog_cut: u64,
+    /// Its record was damaged.
+    pub damaged: u64,
+}
+
+impl BrokerStats {
+    pub(crate) fn count_drops(&mut self, cause: fn(&mut Drops) -> &mut u64, count: u64) {
+        *cause(&mut self.drops) += count;
+        self.publishes_dropped += count;
+    }
 }

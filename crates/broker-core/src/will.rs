@@ -10,6 +10,7 @@ use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use mqtt_codec::{PropertiesBuf, Property, QoS, TopicBuf};
 
+use crate::access::Owner;
 use crate::journal::Journal;
 use crate::message::Message;
 use crate::record::Record;
@@ -17,6 +18,8 @@ use crate::time::{Deadlines, Timestamp};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Will {
+    /// Whose rights it is published with, as they are by then.
+    pub(crate) owner: Owner,
     pub(crate) topic: TopicBuf,
     pub(crate) qos: QoS,
     pub(crate) retain: bool,
@@ -28,7 +31,7 @@ pub(crate) struct Will {
 }
 
 impl Will {
-    pub(crate) fn new(will: &mqtt_codec::Will<'_>) -> Self {
+    pub(crate) fn new(will: &mqtt_codec::Will<'_>, owner: Owner) -> Self {
         let mqtt_codec::Will { topic, qos, retain, payload, .. } = *will;
         let (mut delay_secs, mut expiry_secs, mut properties) = (0, None, PropertiesBuf::new());
         for property in will.properties.iter() {
@@ -40,7 +43,7 @@ impl Will {
         }
         Message::keep_forwarded(will.properties, &mut properties);
         let (topic, payload) = (topic.to_buf(), payload.into());
-        Self { topic, qos, retain, delay_secs, expiry_secs, properties, payload }
+        Self { owner, topic, qos, retain, delay_secs, expiry_secs, properties, payload }
     }
 
     pub(crate) fn message(&self, now: Timestamp) -> Message<'_> {

@@ -5,14 +5,16 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 use segment_store::Offset;
 
+use super::pool::{BufferPool, SharedPayload};
 use crate::journal::Gate;
 
 /// A run is closed at this size, so that buffers stay small enough to reuse.
-const RUN_BYTES: usize = 56 << 10;
+pub(super) const RUN_BYTES: usize = 56 << 10;
 /// A transmit is closed at this size, so that a slow client's room returns a piece at a time.
 const TRANSMIT_BYTES: usize = 256 << 10;
 const MAX_TRANSMIT_RUNS: usize = 16;
@@ -30,7 +32,7 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.droppable_bytes + self.paced_bytes + self.reply_bytes
     }
 }
@@ -60,7 +62,7 @@ struct Run {
     gate: Gate,
     bytes: Vec<u8>,
     /// The last packet's payload, if it is large enough to be shared among its recipients.
-    shared: Option<Bytes>,
+    shared: Option<Arc<SharedPayload>>,
     load: Load,
 }
 
@@ -72,6 +74,8 @@ pub(crate) struct Outbox {
     deferred: Option<Box<Run>>,
     /// Everything above, and the transmit that is being written.
     load: Load,
+    /// The part of that which is not in shared payloads.
+    buffered_bytes: usize,
 }
 
 impl Outbox {
@@ -102,7 +106,8 @@ impl Outbox {
     }
 
     #[inline]
-    pub(crate) fn appended(&mut self, load: Load, shared: Option<Bytes>) {
+    pub(crate) fn appended(&mut self, load: Load, shared: Option<Arc<SharedPayload>>, pool: &mut BufferPool) {
+        self.count_in(load.bytes() - shared.as_ref().map_or(0, |own| own.bytes.len()), pool);
         self.load += load;
         self.open.load += load;
         if shared.is_some() || self.open.bytes.len() >= RUN_BYTES {
@@ -119,7 +124,8 @@ impl Outbox {
         self.deferred.get_or_insert_default();
     }
 
-    pub(crate) fn defer(&mut self, gate: Gate, load: Load, parts: [&[u8]; 2]) {
+    pub(crate) fn defer(&mut self, gate: Gate, load: Load, parts: [&[u8]; 2], pool: &mut BufferPool) {
+        self.count_in(load.bytes(), pool);
         let run = self.deferred.get_or_insert_default();
         run.gate = run.gate.max(gate);
         parts.iter().for_each(|part| run.bytes.extend_from_slice(part));
@@ -135,10 +141,19 @@ impl Outbox {
         }
     }
 
-    pub(crate) fn drop_deferred(&mut self) {
+    pub(super) fn drop_deferred(&mut self, pool: &mut BufferPool) {
         if let Some(run) = self.deferred.take() {
             self.load -= run.load;
+            self.count_out(run.bytes.len(), pool);
         }
+    }
+
+    /// Gives up all output. A transmit that is out may still come back.
+    pub(super) fn abandon(&mut self, pool: &mut BufferPool) {
+        self.drop_deferred(pool);
+        self.close_run();
+        std::mem::take(&mut self.closed).into_iter().for_each(|run| self.load -= run.load);
+        self.count_out(self.buffered_bytes, pool);
     }
 
     /// The gate of the next bytes to leave, if there are any.
@@ -166,9 +181,22 @@ impl Outbox {
     pub(crate) fn sent(&mut self, transmit: Transmit, pool: &mut BufferPool) -> usize {
         for run in transmit.runs {
             self.load -= run.load;
+            self.count_out(run.bytes.len(), pool);
             pool.give(run.bytes);
         }
         transmit.total_bytes
+    }
+
+    #[inline]
+    fn count_in(&mut self, bytes: usize, pool: &mut BufferPool) {
+        self.buffered_bytes += bytes;
+        pool.buffered_bytes += bytes;
+    }
+
+    fn count_out(&mut self, bytes: usize, pool: &mut BufferPool) {
+        let bytes = bytes.min(self.buffered_bytes);
+        self.buffered_bytes -= bytes;
+        pool.buffered_bytes -= bytes;
     }
 
     fn runs(&self) -> impl Iterator<Item = &Run> {
@@ -201,7 +229,7 @@ pub struct Transmit {
 impl Transmit {
     fn unwritten(&self) -> impl Iterator<Item = &[u8]> {
         let mut skip = self.written_bytes;
-        let parts = self.runs.iter().flat_map(|run| [Some(&*run.bytes), run.shared.as_deref()]);
+        let parts = self.runs.iter().flat_map(|run| [Some(&*run.bytes), run.shared.as_ref().map(|own| &*own.bytes)]);
         parts.flatten().filter_map(move |part| {
             let skipped = skip.min(part.len());
             skip -= skipped;
@@ -227,33 +255,5 @@ impl Buf for Transmit {
     fn advance(&mut self, count: usize) {
         assert!(count <= self.remaining(), "advanced past the end of a transmit");
         self.written_bytes += count;
-    }
-}
-
-/// Output buffers between uses, so that a busy broker allocates none and an idle one keeps none.
-#[derive(Debug, Default)]
-pub(crate) struct BufferPool {
-    buffers: Vec<Vec<u8>>,
-    /// How many buffers nobody has taken since the last trim.
-    unused: usize,
-}
-
-impl BufferPool {
-    pub(crate) fn trim(&mut self) {
-        self.buffers.drain(..self.unused);
-        self.unused = self.buffers.len();
-    }
-
-    fn take(&mut self) -> Vec<u8> {
-        let buffer = self.buffers.pop().unwrap_or_default();
-        self.unused = self.unused.min(self.buffers.len());
-        buffer
-    }
-
-    fn give(&mut self, mut buffer: Vec<u8>) {
-        if buffer.capacity() <= 2 * RUN_BYTES {
-            buffer.clear();
-            self.buffers.push(buffer);
-        }
     }
 }

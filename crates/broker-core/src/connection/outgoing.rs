@@ -1,6 +1,7 @@
 //! One message on its way to any number of connections, encoded as seldom as possible.
 
-use bytes::Bytes;
+use std::sync::{Arc, Weak};
+
 use foldhash::HashMap;
 use mqtt_codec::{
     Delivery, EncodeError, PacketId, Properties, PropertiesBuf, Property, Publish, QoS, Version,
@@ -8,6 +9,7 @@ use mqtt_codec::{
 use segment_store::Offset;
 
 use super::aliases::Naming;
+use super::pool::{BufferPool, SharedPayload};
 use crate::message::{Grant, Message};
 use crate::time::Timestamp;
 
@@ -20,13 +22,13 @@ pub(crate) struct EncodeBuffers {
     head: Vec<u8>,
     properties: PropertiesBuf,
     /// Large payloads from the log that are still on their way to somebody, for the next to share.
-    payloads: HashMap<Offset, Bytes>,
+    payloads: HashMap<Offset, Weak<SharedPayload>>,
     trim_at: usize,
 }
 
 impl EncodeBuffers {
     pub(crate) fn trim(&mut self) {
-        self.payloads.retain(|_, payload| !payload.is_unique());
+        self.payloads.retain(|_, payload| payload.strong_count() > 0);
         self.trim_at = 2 * self.payloads.len() + 1;
     }
 }
@@ -58,7 +60,7 @@ pub(crate) struct Outgoing<'a> {
     offset: Option<Offset>,
     shape: Shape,
     packet_id_at: Option<usize>,
-    shared_payload: Option<Bytes>,
+    shared_payload: Option<Arc<SharedPayload>>,
 }
 
 impl<'a> Outgoing<'a> {
@@ -111,31 +113,33 @@ impl<'a> Outgoing<'a> {
         [&self.buffers.head, self.message.payload]
     }
 
-    /// Appends the packet to `out`, or all but a large payload, which it then returns.
+    /// Appends the packet to `out`, and returns true, or else all but a payload that is to be shared.
     #[inline]
-    pub(super) fn write(&mut self, id: Option<PacketId>, out: &mut Vec<u8>) -> Option<Bytes> {
+    pub(super) fn write(&mut self, id: Option<PacketId>, out: &mut Vec<u8>) -> bool {
         let start = out.len();
         out.extend_from_slice(&self.buffers.head);
         if let (Some(id), Some(at)) = (id, self.packet_id_at) {
             out[start + at..][..2].copy_from_slice(&id.get().to_be_bytes());
         }
-        let payload = self.message.payload;
-        if payload.len() < SHARED_PAYLOAD_BYTES {
-            out.extend_from_slice(payload);
-            return None;
+        let is_whole = self.message.payload.len() < SHARED_PAYLOAD_BYTES;
+        if is_whole {
+            out.extend_from_slice(self.message.payload);
         }
-        Some(self.share_payload())
+        is_whole
     }
 
-    fn share_payload(&mut self) -> Bytes {
+    pub(super) fn share_payload(&mut self, pool: &BufferPool) -> Arc<SharedPayload> {
+        let copy = || pool.share(self.message.payload);
+        let Some(offset) = self.offset else {
+            return self.shared_payload.get_or_insert_with(copy).clone();
+        };
         if self.buffers.payloads.len() >= self.buffers.trim_at {
             self.buffers.trim();
         }
-        let copy = || Bytes::copy_from_slice(self.message.payload);
-        match self.offset {
-            Some(offset) => self.buffers.payloads.entry(offset).or_insert_with(copy).clone(),
-            None => self.shared_payload.get_or_insert_with(copy).clone(),
-        }
+        let known = self.buffers.payloads.entry(offset).or_default();
+        let payload = known.upgrade().unwrap_or_else(copy);
+        *known = Arc::downgrade(&payload);
+        payload
     }
 
     #[inline(never)]

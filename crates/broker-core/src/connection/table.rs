@@ -7,9 +7,10 @@ use std::ops::{Index, IndexMut};
 use segment_store::Offset;
 use slab::Slab;
 
-use super::outbox::{BufferPool, Transmit};
-use super::{Connection, Writer};
-use crate::BrokerStats;
+use super::outbox::Transmit;
+use super::pool::BufferPool;
+use super::{Connection, Phase, Writer};
+use crate::{BrokerStats, Settings};
 use crate::time::{Deadlines, Timestamp};
 
 /// Names a connection from [`Broker::accept`](crate::Broker::accept) until
@@ -29,7 +30,8 @@ impl ConnectionId {
 pub enum Status {
     /// Read from it.
     Reading,
-    /// Do not read from it for now: the disk is behind, or the client leaves its replies unread.
+    /// Do not read from it for now: the disk is behind, or the client publishes too fast or leaves
+    /// its replies unread.
     Paused,
     /// Close it, and release the connection.
     Closed,
@@ -42,8 +44,11 @@ pub(crate) struct Connections {
     ready: VecDeque<ConnectionId>,
     /// Connections that wait for a gate, to write or to read.
     gated: Vec<ConnectionId>,
+    /// Connections that are not read because they publish too fast.
+    throttled: Vec<ConnectionId>,
     deadlines: Deadlines<ConnectionId>,
     pool: BufferPool,
+    unfinished_bytes: usize,
 }
 
 impl Connections {
@@ -54,7 +59,98 @@ impl Connections {
 
     pub(crate) fn remove(&mut self, id: ConnectionId) {
         self.set_deadline(id, None);
+        self.let_go(id);
         self.slots.remove(id.index());
+    }
+
+    /// Has a connection that is closing closed at once, without its last output.
+    pub(crate) fn abandon(&mut self, id: ConnectionId) {
+        self[id].phase = Phase::Abandoned;
+        self.let_go(id);
+        self.mark_ready(id);
+    }
+
+    fn let_go(&mut self, id: ConnectionId) {
+        self.set_unfinished(id, 0);
+        self.slots[id.index()].outbox.abandon(&mut self.pool);
+    }
+
+    pub(crate) fn drop_deferred(&mut self, id: ConnectionId) {
+        self.slots[id.index()].outbox.drop_deferred(&mut self.pool);
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ConnectionId, &Connection)> {
+        self.slots.iter().map(|(index, connection)| (ConnectionId(index as u32), connection))
+    }
+
+    #[inline]
+    pub(crate) fn pending_bytes(&self) -> usize {
+        self.pool.pending_bytes()
+    }
+
+    #[inline]
+    pub(crate) fn unfinished_bytes(&self) -> usize {
+        self.unfinished_bytes
+    }
+
+    #[inline]
+    pub(crate) fn set_unfinished(&mut self, id: ConnectionId, bytes: usize) {
+        let bytes = u32::try_from(bytes).expect("no packet is that large");
+        let before = std::mem::replace(&mut self[id].unfinished_bytes, bytes);
+        self.unfinished_bytes = self.unfinished_bytes + bytes as usize - before as usize;
+    }
+
+    /// Whether a live QoS 0 message may be queued.
+    #[inline]
+    pub(crate) fn has_droppable_room(&self, id: ConnectionId, settings: &Settings) -> bool {
+        let load = self[id].outbox.load();
+        let is_deep = |depth| load.droppable_messages as usize >= usize::from(depth);
+        load.droppable_messages == 0
+            || (load.droppable_bytes < self.allowance(settings)
+                && !(self[id].is_blocked && settings.max_queue_depth.is_some_and(is_deep)))
+    }
+
+    /// Whether a message that could wait in the log may be queued.
+    #[inline]
+    pub(crate) fn has_paced_room(&self, id: ConnectionId, settings: &Settings) -> bool {
+        self[id].outbox.load().paced_bytes < self.allowance(settings).max(1)
+    }
+
+    /// What one client may have pending. Slow clients can take half of the memory for that, and
+    /// then each, fast or slow, still has its share of the other half.
+    #[inline]
+    fn allowance(&self, settings: &Settings) -> usize {
+        let half_bytes = settings.max_total_pending_bytes / 2;
+        if self.pending_bytes() < half_bytes {
+            return settings.max_pending_bytes;
+        }
+        settings.max_pending_bytes.min(half_bytes / self.slots.len())
+    }
+
+    /// Stops reading a client that is ahead of its publish rate.
+    pub(crate) fn throttle(&mut self, id: ConnectionId, now: Timestamp) {
+        let rate = &mut self[id].rate;
+        if rate.is_ahead(now) && !std::mem::replace(&mut rate.is_throttled, true) {
+            self.throttled.push(id);
+        }
+    }
+
+    pub(crate) fn end_throttles(&mut self, now: Timestamp) {
+        let mut throttled = std::mem::take(&mut self.throttled);
+        throttled.retain(|&id| {
+            let Some(connection) = self.get_mut(id).filter(|own| own.rate.is_throttled) else {
+                return false;
+            };
+            // A client that is not read is not silent.
+            connection.last_heard = now;
+            let is_throttled = connection.rate.is_ahead(now);
+            connection.rate.is_throttled = is_throttled;
+            if !is_throttled {
+                self.mark_ready(id);
+            }
+            is_throttled
+        });
+        self.throttled = throttled;
     }
 
     pub(crate) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
@@ -62,7 +158,7 @@ impl Connections {
     }
 
     pub(crate) fn ids(&self) -> Vec<ConnectionId> {
-        self.slots.iter().map(|(index, _)| ConnectionId(index as u32)).collect()
+        self.iter().map(|(id, _)| id).collect()
     }
 
     #[inline]

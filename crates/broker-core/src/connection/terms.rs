@@ -6,6 +6,7 @@ use std::time::Duration;
 use mqtt_codec::{Connect, PropertiesBuf, Property, Version};
 
 use crate::Settings;
+use crate::access::Login;
 
 /// More than a packet with a reason string needs besides the text.
 const EXPLAINED_PACKET_BYTES: usize = 16;
@@ -21,7 +22,7 @@ pub(crate) struct Terms {
     /// The largest packet that the client accepts.
     pub(crate) max_packet_bytes: u32,
     pub(crate) topic_aliases: Option<NonZeroU16>,
-    keep_alive_secs: u16,
+    pub(crate) keep_alive_secs: u16,
     wants_problems: bool,
 }
 
@@ -37,11 +38,15 @@ impl Terms {
         keep_alive_secs: 0,
     };
 
-    pub(crate) fn new(connect: &Connect<'_>, settings: &Settings) -> Self {
+    pub(crate) fn new(connect: &Connect<'_>, login: &Login, settings: &Settings) -> Self {
+        let window = match login {
+ Login::Bridge(terms) => terms.window,
+ _ => settings.max_inflight,
+ };
         let mut terms = Self {
             version: connect.version,
             bridge: connect.bridge,
-            window: settings.max_inflight.get(),
+            window: window.get(),
             keep_alive_secs: connect.keep_alive_secs,
             ..Self::UNSTATED
         };

@@ -7,6 +7,7 @@ use mqtt_codec::{Properties, Property};
 use segment_store::{Offset, QueueId};
 use serde_json::{Value, json};
 
+use crate::access::Owner;
 use crate::dispatch::{Change, TopicProgress};
 use crate::record::{Origin, Record, StoredMessage};
 use crate::session::{Delivery, SessionChange, Source, Subscription};
@@ -16,9 +17,10 @@ use crate::will::WillChange;
 pub(super) fn record(record: &Record<'_>) -> Value {
     match record {
         Record::Message(stored) => message(stored),
-        Record::SessionOpened(number, client_id) => {
-            json!({"kind": "session_opened", "session": number.0.get(), "client_id": client_id})
-        }
+        Record::SessionOpened(number, client_id, whose) => json!({
+            "kind": "session_opened", "session": number.0.get(), "client_id": client_id,
+            "owner": owner(whose),
+        }),
         Record::SessionEnded(number) => json!({"kind": "session_ended", "session": number.0.get()}),
         Record::Session(number, change) => with(session(change), "session", number.0.get()),
         Record::Retained(topic, message) => json!({
@@ -81,8 +83,17 @@ fn session(change: &SessionChange) -> Value {
     }
 }
 
+fn owner(owner: &Owner) -> Value {
+    match owner {
+        Owner::Anybody => Value::Null,
+        Owner::User(name) => json!({"user": **name}),
+        Owner::Program => "program".into(),
+        Owner::Bridge => "bridge".into(),
+    }
+}
+
 fn subscribed(subscription: &Subscription) -> Value {
-    let Subscription { filter, options, id, span, retained, .. } = subscription;
+    let Subscription { filter, options, id, raises_from, span, retained } = subscription;
     let cursor = retained.as_ref().map(|cursor| {
         let after = cursor.after.as_ref().map(|topic| topic.as_str());
         json!({"as_of": cursor.as_of.get(), "after": after})
@@ -92,7 +103,7 @@ fn subscribed(subscription: &Subscription) -> Value {
         "queue": queue(QueueId::named(filter.as_str())), "no_local": options.no_local,
         "retain_as_published": options.retain_as_published,
         "retain_handling": options.retain_handling as u8, "id": id, "span": range(span),
-        "retained_cursor": cursor,
+        "raises_from_qos": raises_from.map(|qos| qos as u8), "retained_cursor": cursor,
     })
 }
 
@@ -119,7 +130,7 @@ fn will(change: &WillChange) -> Value {
             let object = json!({
                 "kind": "will", "topic": will.topic.as_str(), "qos": will.qos as u8,
                 "retain": will.retain, "delay_secs": will.delay_secs,
-                "expiry_secs": will.expiry_secs,
+                "expiry_secs": will.expiry_secs, "owner": owner(&will.owner),
                 "properties": properties(will.properties.as_properties()),
             });
             with_bytes(object, "payload", &will.payload)

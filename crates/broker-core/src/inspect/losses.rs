@@ -76,7 +76,7 @@ impl Owners {
 
     fn learn(&mut self, raw: segment_store::Record<'_>, record: &Record<'_>) {
         match record {
-            Record::SessionOpened(number, client_id) => {
+            Record::SessionOpened(number, client_id, _) => {
                 self.client_ids.insert(*number, (*client_id).into());
             }
             Record::SessionEnded(number) => drop(self.client_ids.remove(number)),

@@ -8,7 +8,7 @@ use mqtt_codec::{Ack, Packet, QoS, Version};
 use segment_store::{Offset, QueueId};
 use smallvec::SmallVec;
 
-use super::{Cause, Client, Violation, close, deliver, group};
+use super::{Cause, Client, Violation, access, close, deliver, group};
 use crate::connection::{ConnectionId, EncodeBuffers, Outgoing, Phase};
 use crate::fetch::{self, Found, Need, Page, Position, Purpose, Query};
 use crate::journal::Gate;
@@ -91,7 +91,7 @@ fn next_read(state: &mut State, client: Client) -> Option<(Need, Query)> {
 fn resend_room(state: &State, client: Client) -> usize {
     let connection = &state.connections[client.connection];
     let room = state.sessions[client.session].inflight.resend_room(connection.terms.window);
-    if connection.has_paced_room(&state.settings) { room } else { 0 }
+    if state.connections.has_paced_room(client.connection, &state.settings) { room } else { 0 }
 }
 
 fn resend_read(state: &State, client: Client) -> Option<(Need, Query)> {
@@ -116,20 +116,23 @@ fn resend(
         if resend_room(state, client) == 0 {
             return;
         }
-        let inflight = &mut state.sessions[client.session].inflight;
-        let Some(delivery) = inflight.get(sequence).filter(|own| own.stage == Stage::ToResend)
-        else {
+        let delivery = state.sessions[client.session].inflight.get(sequence);
+        let Some(delivery) = delivery.filter(|own| own.stage == Stage::ToResend).cloned() else {
             continue;
         };
         let Some(Found { stored, .. }) = found else {
-            state.stats.publishes_dropped += 1;
+            state.stats.count_drops(|drops| &mut drops.damaged, 1);
             give_up(state, client, sequence);
             continue;
         };
+        if !access::check_read(state, client, stored.message.topic) {
+            give_up(state, client, sequence);
+            continue;
+        }
         let mut outgoing =
             Outgoing::new(stored.message, buffers, state.clock.now()).stored_at(offset).duplicate();
         if state.connections[client.connection].prepare(&mut outgoing, &delivery.grant) {
-            inflight.set_stage(sequence, Stage::Published);
+            state.sessions[client.session].inflight.set_stage(sequence, Stage::Published);
             let packet_id = Some(sequence.packet_id());
             state.writer(client.connection).publish_paced(Gate::OPEN, &mut outgoing, packet_id);
         } else {
@@ -151,6 +154,7 @@ fn give_up(state: &mut State, client: Client, sequence: Sequence) {
         state.writer(client.connection).reply(gate, &pubrel);
     } else {
         session.inflight.remove(sequence);
+        state.stats.messages_inflight -= 1;
         state.sessions.note_progress(client.session);
     }
 }
@@ -197,6 +201,7 @@ fn send_backlog(state: &mut State, buffers: &mut EncodeBuffers, client: Client, 
         session.tally.pass(found.record);
         match owed_grant(session, found) {
             Some(_) if found.stored.message.has_expired(now) => expired += 1,
+            Some(_) if !access::check_read(state, client, found.stored.message.topic) => {}
             Some((queue, grant)) => {
                 let outgoing =
                     &mut Outgoing::new(found.stored.message, buffers, now).stored_at(offset);
@@ -224,11 +229,13 @@ fn owed_grant(session: &Session, found: Found<'_>) -> Option<(QueueId, Grant)> {
         .filter_map(|queue| Some((queue, session.subscriptions().get(queue)?)))
         .filter(|(_, own)| own.span.start <= offset && !own.is_shared())
         .filter(|(_, own)| !(is_own && own.options.no_local))
+        // QoS 0 may be in the queue for a bridge that has the same filter.
+        .filter(|(_, own)| own.wish().waits_at(message.qos))
         // A queue id is only a hash of its filter.
         .filter(|(_, own)| own.filter.as_filter().matches(message.topic))
         .collect();
     let (queue, _) = matching.iter().find(|(_, own)| own.span.contains(&offset))?;
-    let grant = Grant::new(message, matching.iter().map(|(_, own)| (own.options, own.id)));
+    let grant = Grant::new(message, matching.iter().map(|(_, own)| own.wish()));
     let is_repeat = grant.qos == QoS::ExactlyOnce && session.has_had_at_qos2(offset);
     (!is_repeat).then_some((*queue, grant))
 }
@@ -263,8 +270,9 @@ fn send_retained(
             && state.retained.is_current(&topic, offset)
             && !stored.message.has_expired(now)
             && !(subscription.options.no_local && stored.publisher == Some(&client_id))
+            && access::check_read(state, client, stored.message.topic)
         {
-            let grant = Grant::new(&stored.message, [(subscription.options, subscription.id)]);
+            let grant = Grant::new(&stored.message, [subscription.wish()]);
             // [MQTT-3.3.1-8]
             let grant = Grant { retain: true, ..grant };
             let outgoing = &mut Outgoing::new(stored.message, buffers, now).stored_at(offset);

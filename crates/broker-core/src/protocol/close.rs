@@ -28,6 +28,10 @@ pub(crate) enum Cause {
     KeepAliveTimeout,
     #[error("another connection took over the session")]
     TakenOver,
+    #[error("the client's login is no longer valid")]
+    Revoked,
+    #[error("an administrator closed the connection")]
+    Administrator,
     #[error("storage has room again: reconnect, and send again what was refused")]
     RoomReturned,
     #[error("the broker is stopping")]
@@ -43,6 +47,8 @@ impl Cause {
             Self::Disconnected { .. } | Self::Lost | Self::ConnectTimeout => None,
             Self::KeepAliveTimeout => Some(ReasonCode::KEEP_ALIVE_TIMEOUT),
             Self::TakenOver => Some(ReasonCode::SESSION_TAKEN_OVER),
+            Self::Revoked => Some(ReasonCode::NOT_AUTHORIZED),
+            Self::Administrator => Some(ReasonCode::ADMINISTRATIVE_ACTION),
             Self::RoomReturned => Some(ReasonCode::QUOTA_EXCEEDED),
             Self::Stopping => Some(ReasonCode::SERVER_SHUTTING_DOWN),
             Self::Violation(violation) => Some(violation.reason()),
@@ -79,7 +85,7 @@ pub(crate) fn close(state: &mut State, id: ConnectionId, cause: Cause) {
         Phase::Closing | Phase::Abandoned => return,
     };
     connection.phase = Phase::Closing;
-    connection.outbox.drop_deferred();
+    state.connections.drop_deferred(id);
     log(state, id, session, &cause);
     say_farewell(state, id, session.is_some(), &cause);
     state.connections.set_deadline(id, Some(state.clock.now().after(LINGER)));
@@ -100,6 +106,8 @@ fn log(state: &State, id: ConnectionId, session: Option<SessionId>, cause: &Caus
         session.map(|session| tracing::field::debug(&state.sessions[session].client_id));
     let dropped = Some(state.connections[id].dropped).filter(|count| *count > 0);
     match cause {
+        // Logged already, with the name that was tried.
+        Cause::Violation(Violation::Login(_) | Violation::AnothersSession) => {}
         Cause::Violation(_) => tracing::warn!(%peer, client_id, dropped, %cause, "closed"),
         // Such as a load balancer's check of the port.
         Cause::Lost if session.is_none() => tracing::debug!(%peer, %cause, "closed"),
@@ -137,6 +145,7 @@ fn detach(state: &mut State, client: Client) -> Vec<segment_store::QueueId> {
     session.inflight.suspend(|queue, offset| {
         groups.take_back(queue, offset);
         affected.push(queue);
+        stats.messages_inflight -= 1;
     });
     session.record_progress(journal);
     stats.clients_connected -= 1;
@@ -175,13 +184,16 @@ fn leave(state: &mut State, id: SessionId, cause: &Cause) {
 }
 
 /// Ends a session that is offline, with all that waits for it.
-pub(super) fn end_session(state: &mut State, id: SessionId) {
+pub(crate) fn end_session(state: &mut State, id: SessionId) {
     let session = state.sessions.end(&mut state.journal, id);
     for (_, subscription) in session.subscriptions().iter() {
         subscribe::give_up_backlog(state, subscription, session.position);
-        subscribe::forget(state, subscription, session.is_persistent());
+        subscribe::forget(state, id, subscription, session.is_persistent());
     }
     session.inflight.iter().for_each(|delivery| state.note_delivered(delivery.source));
+    state.stats.messages_inflight -= session.inflight.len() as u64;
+    // A group may have been waiting for this very member.
+    session.subscriptions().groups().for_each(|queue| group::pump(state, queue));
     // A will's delay ends with its session [MQTT5-3.1.2-8].
     if state.wills.is_delayed(&session.client_id) {
         publish::publish_will(state, &session.client_id);

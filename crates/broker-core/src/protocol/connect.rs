@@ -11,6 +11,7 @@ use mqtt_codec::{
 use super::close::{Cause, close, end_session};
 use super::{Client, Violation, backlog, publish};
 use crate::Settings;
+use crate::access::{Login, Owner};
 use crate::connection::{ConnectionId, Peer, Phase, Terms};
 use crate::journal::Gate;
 use crate::session::{NEVER_EXPIRES, Presence, SessionChange, SessionId, Stage};
@@ -27,8 +28,9 @@ pub(super) fn handle(
     connection: ConnectionId,
     connect: &Connect<'_>,
 ) -> Result<(), Violation> {
-    let terms = Terms::new(connect, &state.settings);
+    let terms = Terms::new(connect, &state.connections[connection].login, &state.settings);
     state.connections[connection].terms = terms;
+    let owner = admit(state, connection, connect)?;
     check(connect, &state.settings)?;
     let assigned = connect.client_id.is_empty().then(|| assign_client_id(state));
     let client_id = assigned.as_deref().unwrap_or(connect.client_id);
@@ -45,16 +47,18 @@ pub(super) fn handle(
     }
 
     let first_record = state.journal.next_offset();
-    let resumed = claim(state, client_id, connect.clean_start);
+    let resumed = claim(state, client_id, &owner, connect.clean_start);
     let session = resumed.unwrap_or_else(|| {
-        state.sessions.open(&mut state.journal, client_id.into(), expiry_secs > 0)
+        state.sessions.open(&mut state.journal, client_id.into(), owner.clone(), expiry_secs > 0)
     });
+    state.sessions[session].pass_to(&mut state.journal, owner.clone());
+    state.connections[connection].rights = state.rules.rights(&owner, client_id);
     let client = Client { connection, session };
     attach(state, client, expiry_secs);
     // A client that returns in time is not announced as gone [MQTT5-3.1.3-9].
     match &connect.will {
         Some(will) => {
-            let change = WillChange::Set(Arc::new(Will::new(will)));
+            let change = WillChange::Set(Arc::new(Will::new(will, owner.clone())));
             state.wills.change(&mut state.journal, client_id, change);
         }
         None => publish::withdraw_will(state, client_id),
@@ -63,15 +67,39 @@ pub(super) fn handle(
     let has_recorded = state.journal.next_offset() > first_record;
     let gate =
         if has_recorded { state.journal.gate() } else { state.sessions.ending_gate(client_id) };
+    let gate = state.acknowledgement_gate(gate);
     let session_present = resumed.is_some();
     let connack = ConnAck { session_present, reason: ReasonCode::SUCCESS, properties };
     state.writer(connection).reply(gate, &Packet::ConnAck(connack));
     let peer = Peer(state.connections[connection].peer);
-    tracing::info!(%peer, ?client_id, version = %terms.version, session_present, "connected");
+    let user = owner.user().map(tracing::field::debug);
+    tracing::info!(%peer, ?client_id, user, version = %terms.version, session_present, "connected");
 
     resend_pubrels(state, client);
     backlog::pump(state, connection);
     Ok(())
+}
+
+/// Returns whose the session will be. It comes first, so that a stranger learns and changes nothing.
+fn admit(
+    state: &mut State,
+    connection: ConnectionId,
+    connect: &Connect<'_>,
+) -> Result<Owner, Violation> {
+    let (login, client_id) = (&state.connections[connection].login, connect.client_id);
+    let session = state.sessions.find(client_id).map(|id| &state.sessions[id].owner);
+    // After a restart a will may be all that is left of a client.
+    let owner = session.or(state.wills.get(client_id).map(|will| &will.owner));
+    let violation = match login {
+        Login::Refused(refusal) => Violation::Login(*refusal),
+        _ if owner.is_some_and(|owner| !login.may_claim(owner)) => Violation::AnothersSession,
+        _ => return Ok(login.owner(connect.username)),
+    };
+    state.stats.logins_refused += 1;
+    let (peer, user) = (Peer(state.connections[connection].peer), connect.username);
+    let user = user.map(tracing::field::debug);
+    tracing::warn!(%peer, ?client_id, user, cause = %violation, "refusing a login");
+    Err(violation)
 }
 
 fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
@@ -145,14 +173,16 @@ fn connack_properties(
 }
 
 /// Frees `client_id` for a new connection, and returns the session to resume if there is one.
-fn claim(state: &mut State, client_id: &str, clean_start: bool) -> Option<SessionId> {
+fn claim(state: &mut State, client_id: &str, owner: &Owner, clean_start: bool) -> Option<SessionId> {
     // [MQTT-3.1.4-2] [MQTT5-3.1.4-3]
     if let Some(old) = state.sessions[state.sessions.find(client_id)?].connection {
         close(state, old, Cause::TakenOver);
     }
     let session = state.sessions.find(client_id)?;
     let has_expired = state.sessions[session].has_expired(state.clock.now());
-    if clean_start || has_expired {
+    // What a client has subscribed to under a bridge's name must not go over the link.
+    let is_squatted = *owner == Owner::Bridge && state.sessions[session].owner != Owner::Bridge;
+    if clean_start || has_expired || is_squatted {
         state.stats.sessions_expired += u64::from(has_expired);
         end_session(state, session);
         return None;
@@ -175,6 +205,7 @@ fn attach(state: &mut State, client: Client, expiry_secs: u32) {
     connection.phase = Phase::Open(client.session);
     let deadline = connection.terms.max_silence().map(|silence| state.clock.now().after(silence));
     connections.set_deadline(client.connection, deadline);
+    stats.logins_accepted += 1;
     stats.clients_connected += 1;
     stats.clients_maximum = stats.clients_maximum.max(stats.clients_connected);
 }

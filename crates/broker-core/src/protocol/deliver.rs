@@ -12,11 +12,10 @@ use crate::state::State;
 /// How many new messages that could wait in the log may go to `client` now.
 #[inline]
 pub(super) fn room(state: &State, client: Client) -> usize {
-    let connection = &state.connections[client.connection];
-    if !connection.has_paced_room(&state.settings) {
+    if !state.connections.has_paced_room(client.connection, &state.settings) {
         return 0;
     }
-    state.sessions[client.session].inflight.room(connection.terms.window)
+    state.sessions[client.session].inflight.room(state.connections[client.connection].terms.window)
 }
 
 /// Sends a message for which `client` has room, or drops one that is too large for it.
@@ -51,6 +50,7 @@ pub(super) fn send_prepared(
     let session = &mut state.sessions[client.session];
     let (packet_id, id_gate) = session.start_delivery(&mut state.journal, grant, source);
     state.sessions.note_progress(client.session);
+    state.stats.messages_inflight += 1;
     state.writer(client.connection).publish_paced(gate.max(id_gate), outgoing, Some(packet_id));
 }
 
@@ -63,10 +63,10 @@ pub(super) fn send_droppable(
     grant: &Grant,
     gate: Gate,
 ) {
-    let connection = &mut state.connections[client.connection];
-    if !connection.has_droppable_room(&state.settings) {
+    if !state.connections.has_droppable_room(client.connection, &state.settings) {
         return drop_for_slowness(state, client);
     }
+    let connection = &mut state.connections[client.connection];
     let fits = if connection.outbox.is_deferring() {
         connection.prepare_unaliased(outgoing, grant)
     } else {
@@ -82,7 +82,7 @@ pub(super) fn send_droppable(
 /// Logs a connection's first such drop. The total is logged when it closes.
 #[cold]
 fn drop_for_slowness(state: &mut State, client: Client) {
-    state.stats.publishes_dropped += 1;
+    state.stats.count_drops(|drops| &mut drops.slow_client, 1);
     let dropped = &mut state.connections[client.connection].dropped;
     *dropped += 1;
     if *dropped == 1 {
@@ -94,7 +94,7 @@ fn drop_for_slowness(state: &mut State, client: Client) {
 /// [MQTT5-3.1.2-25]
 #[cold]
 pub(super) fn drop_too_large(state: &mut State, client: Client, message: &Message<'_>) {
-    state.stats.publishes_dropped += 1;
+    state.stats.count_drops(|drops| &mut drops.too_large, 1);
     tracing::warn!(
         client_id = ?state.sessions[client.session].client_id,
         topic = ?message.topic.as_str(),
@@ -106,7 +106,7 @@ pub(super) fn drop_too_large(state: &mut State, client: Client, message: &Messag
 /// Counts and logs the messages that expired while they waited for `reader` [MQTT5-3.3.2-5].
 pub(super) fn report_expired(state: &mut State, reader: &str, count: u64) {
     if count > 0 {
-        state.stats.publishes_dropped += count;
+        state.stats.count_drops(|drops| &mut drops.expired, count);
         tracing::info!(?reader, count, "dropping messages that expired while they waited");
     }
 }

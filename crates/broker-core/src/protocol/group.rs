@@ -1,6 +1,6 @@
 //! Handing a shared group's messages to its members, in turn among those that have room.
 
-use mqtt_codec::{FilterBuf, QoS};
+use mqtt_codec::{FilterBuf, QoS, Topic};
 use segment_store::{Offset, QueueId};
 
 use super::{Client, deliver};
@@ -46,13 +46,16 @@ pub(crate) fn pump(state: &mut State, queue: QueueId) {
     if group.is_caught_up() {
         return;
     }
-    let too_small_bytes = group.too_small_bytes;
+    let (too_small_bytes, has_returned) = (group.too_small_bytes, group.returned().next().is_some());
 
-    // If the members that were large enough have left, the message is read again to be dropped.
-    let is_awaited = too_small_bytes > 0 && has_larger_member(state, route, too_small_bytes);
-    let members = state.router[route].online().iter();
-    let members =
-        members.filter(|member| !is_awaited || max_packet_bytes(state, member) > too_small_bytes);
+    // If the members that could take the next message have left, it is read again to be dropped.
+    let restricted = state.router.members.restricted(queue);
+    let topic = (restricted.filter(|(offset, _)| has_returned || *offset >= checkpoint))
+        .map(|(_, topic)| topic.as_topic())
+        .filter(|topic| has_reader(state, route, *topic));
+    let is_awaited = too_small_bytes > 0 && has_larger_member(state, route, topic, too_small_bytes);
+    let members = readers(state, route, topic)
+        .filter(|member| !is_awaited || max_packet_bytes(state, member) > too_small_bytes);
     let rooms =
         members.map(|member| deliver::room(state, Client::from(member))).filter(|room| *room > 0);
     let room = rooms.take(fetch::MAX_MESSAGES).sum::<usize>().min(fetch::MAX_MESSAGES);
@@ -124,14 +127,20 @@ fn offer(
     mut gate: Gate,
 ) -> bool {
     let queue = state.router[route].queue;
-    let mut too_small: Option<Subscriber> = None;
+    let topic = outgoing.message.topic;
+    let (mut too_small, mut is_restricted) = (None::<Subscriber>, false);
+    state.router.members.set_restricted(queue, None);
     for _ in 0..state.router[route].online().len() {
         let member = state.router[route].next_member();
         let client = Client::from(&member);
+        if !may_read(state, &member, topic) {
+            is_restricted = true;
+            continue;
+        }
         if deliver::room(state, client) == 0 {
             continue;
         }
-        let grant = Grant::new(&outgoing.message, [(member.options, member.id)]);
+        let grant = Grant::new(&outgoing.message, [member.wish]);
         if !state.connections[client.connection].prepare(outgoing, &grant) {
             too_small = too_small
                 .into_iter()
@@ -151,9 +160,17 @@ fn offer(
         deliver::send_prepared(state, client, outgoing, grant, Source::Group(queue, offset), gate);
         return true;
     }
+    if is_restricted {
+        if !has_reader(state, route, topic) {
+            state.stats.deliveries_forbidden += 1;
+            state.groups.note_progress(queue);
+            return true;
+        }
+        state.router.members.set_restricted(queue, Some((offset, topic.to_buf())));
+    }
     let Some(member) = too_small else { return false };
     let too_small_bytes = max_packet_bytes(state, &member);
-    let must_wait = has_larger_member(state, route, too_small_bytes);
+    let must_wait = has_larger_member(state, route, Some(topic), too_small_bytes);
     set_too_small_bytes(state, queue, if must_wait { too_small_bytes } else { 0 });
     if !must_wait {
         deliver::drop_too_large(state, Client::from(&member), &outgoing.message);
@@ -163,21 +180,51 @@ fn offer(
 
 /// QoS 0 goes to the next member that can queue it, and waits for none.
 fn offer_droppable(state: &mut State, route: RouteId, outgoing: &mut Outgoing<'_>, gate: Gate) {
-    for left in (0..state.router[route].online().len()).rev() {
+    let mut chosen = None;
+    for _ in 0..state.router[route].online().len() {
         let member = state.router[route].next_member();
-        let grant = Grant::new(&outgoing.message, [(member.options, member.id)]);
-        let connection = &state.connections[member.connection];
-        if left == 0
-            || (connection.has_droppable_room(&state.settings)
-                && connection.prepare_unaliased(outgoing, &grant))
-        {
-            return deliver::send_droppable(state, Client::from(&member), outgoing, &grant, gate);
+        if !may_read(state, &member, outgoing.message.topic) {
+            continue;
         }
+        let grant = Grant::new(&outgoing.message, [member.wish]);
+        let has_room = state.connections.has_droppable_room(member.connection, &state.settings)
+            && state.connections[member.connection].prepare_unaliased(outgoing, &grant);
+        chosen = Some((Client::from(&member), grant));
+        if has_room {
+            break;
+        }
+    }
+    // If none had room, this counts the drop.
+    if let Some((client, grant)) = chosen {
+        deliver::send_droppable(state, client, outgoing, &grant, gate);
     }
 }
 
-fn has_larger_member(state: &State, route: RouteId, bytes: u32) -> bool {
-    state.router[route].online().iter().any(|member| max_packet_bytes(state, member) > bytes)
+fn may_read(state: &State, member: &Subscriber, topic: Topic<'_>) -> bool {
+    state.connections[member.connection].rights.may_read(topic)
+}
+
+/// The members that are online and may read `topic`, if there is one to ask about.
+fn readers<'a>(
+    state: &'a State,
+    route: RouteId,
+    topic: Option<Topic<'a>>,
+) -> impl Iterator<Item = &'a Subscriber> {
+    let online = state.router[route].online().iter();
+    online.filter(move |member| topic.is_none_or(|topic| may_read(state, member, topic)))
+}
+
+/// Whether any member may read `topic`, be it online, away, or yet to return after a restart.
+fn has_reader(state: &State, route: RouteId, topic: Topic<'_>) -> bool {
+    let members = || state.router.members.of(state.router[route].queue);
+    let mut away = members().map(|id| &state.sessions[id]).filter(|own| own.connection.is_none());
+    readers(state, route, Some(topic)).next().is_some()
+        || away.any(|own| state.rules.rights(&own.owner, &own.client_id).may_read(topic))
+        || members().count() < state.router[route].subscription_count()
+}
+
+fn has_larger_member(state: &State, route: RouteId, topic: Option<Topic<'_>>, bytes: u32) -> bool {
+    readers(state, route, topic).any(|member| max_packet_bytes(state, member) > bytes)
 }
 
 fn max_packet_bytes(state: &State, member: &Subscriber) -> u32 {

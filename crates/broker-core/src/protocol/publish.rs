@@ -1,6 +1,6 @@
 //! Where messages come from: PUBLISH with its acknowledgement, wills, and posts.
 
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
 use mqtt_codec::{
@@ -9,7 +9,7 @@ use mqtt_codec::{
 };
 
 use super::route::{Publisher, RouteBuffers, route};
-use super::{Client, Scratch, Violation};
+use super::{Client, Scratch, Violation, access};
 use crate::journal::Gate;
 use crate::message::Message;
 use crate::state::State;
@@ -26,6 +26,10 @@ pub(super) fn handle(
     publish: &Publish<'_>,
 ) -> Result<(), Violation> {
     state.stats.publishes_received += 1;
+    state.stats.publish_bytes_received += publish.payload.len() as u64;
+    if let Some(per_sec) = state.settings.max_publish_rate {
+ check_rate(state, client, per_sec)?;
+}
     let sorted = sort_properties(publish.properties, &mut scratch.properties)?;
     let aliased =
         sorted.alias.map(|alias| resolve_alias(state, client, alias, publish)).transpose()?;
@@ -45,14 +49,16 @@ pub(super) fn handle(
 
     let buffers = &mut scratch.route;
     let Some(packet_id) = publish.delivery.packet_id() else {
-        route(state, buffers, message, Publisher::Client(client.session, None));
+        if access::check_publish(state, client, topic) {
+            route(state, buffers, message, Publisher::Client(client.session, None));
+        }
         return Ok(());
     };
     let receipt = (message.qos == QoS::ExactlyOnce).then_some(packet_id);
     let session = &state.sessions[client.session];
     // A repeat is acknowledged and goes no further [MQTT-4.3.3-2], even when storage is full.
     if receipt.is_some_and(|id| session.holds_receipt(id)) {
-        let gate = session.gate();
+        let gate = state.acknowledgement_gate(session.gate());
         state.writer(client.connection).reply(gate, &Packet::PubRec(Ack::new(packet_id)));
         return Ok(());
     }
@@ -61,6 +67,15 @@ pub(super) fn handle(
     if state.connections[client.connection].is_refused {
         state.stats.publishes_refused += 1;
         refuse(state, client, message.qos, packet_id);
+        return Ok(());
+    }
+    if !access::check_publish(state, client, topic) {
+        // MQTT 3 has no way to say it but closing, after which the client would only send the same
+        // again. So there it is acknowledged, as a message that nobody wants is [MQTT-3.3.5-2].
+        let ack = Ack { reason: ReasonCode::NOT_AUTHORIZED, ..Ack::new(packet_id) };
+        let is_v5 = state.connections[client.connection].terms.version == Version::V5;
+        let ack = if is_v5 { ack } else { Ack::new(packet_id) };
+        state.writer(client.connection).reply(Gate::OPEN, &answer(message.qos, ack));
         return Ok(());
     }
     let Some(gate) = route(state, buffers, message, Publisher::Client(client.session, receipt))
@@ -88,6 +103,11 @@ pub(crate) fn post(state: &mut State, scratch: &mut Scratch, message: Message<'_
 pub(super) fn publish_will(state: &mut State, client_id: &str) {
     let Some(will) = state.wills.get(client_id).cloned() else { return };
     let (now, message) = (state.clock.now(), will.message(state.clock.now()));
+    if !state.rules.rights(&will.owner, client_id).may_publish(message.topic) {
+        tracing::warn!(?client_id, topic = ?will.topic.as_str(), "discarding a forbidden will");
+        state.stats.publishes_forbidden += 1;
+        return withdraw_will(state, client_id);
+    }
     if !state.capacity.admit(&state.journal, message.len_bytes()) {
         return state.wills.apply(client_id, &WillChange::DueAt(now.after(WILL_RETRY)));
     }
@@ -149,6 +169,16 @@ fn resolve_alias(
         aliases.set(alias, topic);
     }
     aliases.get(alias).cloned().ok_or(Violation::TopicAliasUnset(alias.get()))
+}
+
+fn check_rate(state: &mut State, client: Client, per_sec: NonZeroU32) -> Result<(), Violation> {
+    let (now, connection) = (state.clock.now(), &mut state.connections[client.connection]);
+    if !connection.login.is_trusted() && !connection.rate.admit(per_sec, now) {
+        state.stats.connections_shed += 1;
+        return Err(Violation::PublishRate);
+    }
+    state.connections.throttle(client.connection, now);
+    Ok(())
 }
 
 /// [MQTT5-3.3.4-7]. A PUBACK that only waits for the disk is not held against the client: with

@@ -3,7 +3,7 @@
 use mqtt_codec::{PacketId, Properties, QoS};
 use segment_store::{Offset, QueueId};
 
-use super::{Client, deliver, group};
+use super::{Client, access, deliver, group};
 use crate::connection::{EncodeBuffers, Outgoing};
 use crate::fetch::Position;
 use crate::journal::Gate;
@@ -36,13 +36,15 @@ pub(super) enum Publisher<'a> {
     /// The broker, for the client with this id.
     Will(&'a str),
     Post,
+    /// The broker itself, whose messages are never stored.
+    System,
 }
 
 impl Publisher<'_> {
     /// Whether No Local keeps the message from a subscription [MQTT5-3.8.3-3].
     #[inline]
     fn is_echo(self, subscriber: &Subscriber) -> bool {
-        subscriber.options.no_local
+        subscriber.wish.options.no_local
             && matches!(self, Self::Client(own, _) if own == subscriber.session)
     }
 }
@@ -60,7 +62,7 @@ pub(super) fn route(
     state.router.find_matches(message.topic, matches);
     *is_queued = matches!(publisher, Publisher::Post) || state.dispatching.wants(message.topic);
     let mut entry =
-        Entry { message, publisher, matches, is_queued: *is_queued, queues, offset: None };
+        Entry { message, publisher, matches, is_queued: *is_queued, may_wait: true, queues, offset: None };
     let mut durable_gate = Gate::OPEN;
     if !state.capacity.has_room(&state.journal, message.len_bytes()) && entry.is_refused(state) {
         state.capacity.note_refusal(&state.journal);
@@ -69,6 +71,7 @@ pub(super) fn route(
         if message.qos > QoS::AtMostOnce {
             return None;
         }
+        entry.may_wait = false;
         // The value that it replaces must not outlive it [MQTT-3.3.1-7].
         if message.retain && state.retained.has(message.topic) {
             let message = Message { payload: &[], properties: Properties::EMPTY, ..message };
@@ -78,30 +81,21 @@ pub(super) fn route(
         entry.store(state);
         durable_gate = state.journal.gate();
     }
+    if message.qos > QoS::AtMostOnce {
+        durable_gate = state.acknowledgement_gate(durable_gate);
+    }
     // If a crash undid it, its publisher would send it again and it would arrive twice.
     let gate = if message.qos == QoS::ExactlyOnce { durable_gate } else { Gate::OPEN };
-
-    let mut outgoing = Outgoing::new(message, encode, state.clock.now());
-    for subscribers in matches.by_session() {
-        match subscribers {
-            [only] if publisher.is_echo(only) => {}
-            // Spelled out, so that the usual case compiles to no loops.
-            [only] => entry.offer(state, &mut outgoing, std::iter::once(only), gate),
-            _ => entry.offer(
-                state,
-                &mut outgoing,
-                subscribers.iter().filter(|own| !publisher.is_echo(own)),
-                gate,
-            ),
-        }
-    }
-    // Groups come second: a delivery may record its session's progress as past this message.
-    for &route in &matches.routes {
-        if state.router[route].is_shared {
-            group::offer_live(state, route, &mut outgoing, entry.offset, gate);
-        }
-    }
+    entry.hand_out(state, encode, gate);
     Some(durable_gate)
+}
+
+/// Gives a QoS 0 message of the broker's own to whoever is there.
+pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: Message<'_>) {
+    let RouteBuffers { matches, queues, encode, .. } = buffers;
+    state.router.find_matches(message.topic, matches);
+    let (publisher, is_queued, may_wait) = (Publisher::System, false, false);
+    Entry { message, publisher, matches, is_queued, may_wait, queues, offset: None }.hand_out(state, encode, Gate::OPEN);
 }
 
 #[inline]
@@ -119,6 +113,8 @@ struct Entry<'a> {
     matches: &'a Matches,
     /// Whether it enters its topic queue.
     is_queued: bool,
+    /// Whether it may enter the queues of filters.
+    may_wait: bool,
     queues: &'a mut Vec<QueueId>,
     offset: Option<Offset>,
 }
@@ -129,9 +125,31 @@ impl Entry<'_> {
         let Publisher::Client(session, _) = self.publisher else { return true };
         self.message.retain
             || self.is_queued
-            || (self.message.qos > QoS::AtMostOnce
-                && (self.matches.routes.iter().any(|route| state.router[*route].is_durable())
-                    || state.sessions[session].is_persistent()))
+            || self.matches.routes.iter().any(|route| state.router[*route].keeps(self.message.qos))
+            || (self.message.qos > QoS::AtMostOnce && state.sessions[session].is_persistent())
+    }
+
+    #[inline]
+    fn hand_out(&mut self, state: &mut State, encode: &mut EncodeBuffers, gate: Gate) {
+        let Self { message, publisher, matches, .. } = *self;
+        let mut outgoing = Outgoing::new(message, encode, state.clock.now());
+        for subscribers in matches.by_session() {
+            match subscribers {
+                [only] if publisher.is_echo(only) => {}
+                // Spelled out, so that the usual case compiles to no loops.
+                [only] => self.offer(state, &mut outgoing, std::iter::once(only), gate),
+                _ => {
+                    let others = subscribers.iter().filter(|own| !publisher.is_echo(own));
+                    self.offer(state, &mut outgoing, others, gate);
+                }
+            }
+        }
+        // Groups come second: a delivery may record its session's progress as past this message.
+        for &route in &matches.routes {
+            if state.router[route].is_shared {
+                group::offer_live(state, route, &mut outgoing, self.offset, gate);
+            }
+        }
     }
 
     /// Gives the message to one session, for its matching `subscribers`, or leaves it in the log.
@@ -144,10 +162,14 @@ impl Entry<'_> {
         gate: Gate,
     ) {
         let Some(client) = subscribers.clone().next().map(Client::from) else { return };
-        let is_paced =
-            self.message.qos > QoS::AtMostOnce && subscribers.clone().any(|own| own.is_paced);
-        let grant = Grant::new(&self.message, subscribers.map(|own| (own.options, own.id)));
+        if !access::check_read(state, client, self.message.topic) {
+            return;
+        }
+        let is_paced = self.may_wait
+            && subscribers.clone().any(|own| own.is_paced && own.wish.waits_at(self.message.qos));
+        let mut grant = Grant::new(&self.message, subscribers.map(|own| own.wish));
         if !is_paced {
+            grant.qos = QoS::AtMostOnce;
             deliver::send_droppable(state, client, outgoing, &grant, gate);
         } else if can_take_directly(state, client) {
             deliver::send(state, client, outgoing, grant, self.source(), gate);
@@ -188,11 +210,12 @@ impl Entry<'_> {
             self.is_queued.then(|| state.dispatching.open_queue(&mut state.journal, message.topic));
         let offset = *self.offset.insert(state.journal.next_offset());
         self.queues.clear();
-        // QoS 0 waits for nobody.
-        if message.qos > QoS::AtMostOnce {
-            for &route in &matches.routes {
-                state.router[route].end = offset.next();
-                self.queues.push(state.router[route].queue);
+        for &route in &matches.routes {
+            let route = &mut state.router[route];
+            // QoS 0 waits for nobody but a bridge.
+            if self.may_wait && (message.qos > QoS::AtMostOnce || route.keeps(message.qos)) {
+                route.end = offset.next();
+                self.queues.push(route.queue);
             }
         }
         if message.retain {
@@ -204,6 +227,7 @@ impl Entry<'_> {
         self.queues.extend(topic_queue);
         let (origin, publisher) = match publisher {
             Publisher::Post => (Origin::Posted(state.clock.now()), None),
+            Publisher::System => (Origin::Plain, None),
             Publisher::Will(client_id) => (Origin::Will(client_id), Some(client_id)),
             Publisher::Client(session, receipt) => {
                 let session = &state.sessions[session];

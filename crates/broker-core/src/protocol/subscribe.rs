@@ -6,28 +6,36 @@
 use std::num::NonZeroU32;
 
 use mqtt_codec::{
-    Filter, Packet, Properties, PropertiesBuf, Property, ReasonCode, RetainHandling, SubAck,
+    Filter, Packet, Properties, PropertiesBuf, Property, QoS, ReasonCode, RetainHandling, SubAck,
     Subscribe, SubscribeOptions, Unsubscribe,
 };
 use segment_store::QueueId;
 
-use super::{Client, backlog, group};
+use super::{Client, Scratch, announce, backlog, group};
+use crate::connection::Phase;
 use crate::fetch::Position;
 use crate::retained::RetainedCursor;
-use crate::session::{SessionChange, Subscription};
+use crate::session::{SessionChange, SessionId, Subscription};
 use crate::state::State;
 
 const TOO_DEEP: &str = "the filter has more levels than max_topic_levels allows";
 
-pub(super) fn handle_subscribe(state: &mut State, client: Client, request: &Subscribe<'_>) {
+pub(super) fn handle_subscribe(state: &mut State, scratch: &mut Scratch, client: Client, request: &Subscribe<'_>) {
     let id = request.properties.iter().find_map(|property| match property {
         Property::SubscriptionIdentifier(id) => Some(id),
         _ => None,
     });
     state.sessions[client.session].record_progress(&mut state.journal);
-    let filters = request.filters.iter();
-    let reasons = filters.map(|&(filter, options)| subscribe(state, client, filter, options, id));
-    let reasons: Vec<_> = reasons.collect();
+    let (mut reasons, mut system) = (Vec::new(), Vec::new());
+    for &(filter, options) in &request.filters {
+        let queue = QueueId::named(filter.as_str());
+        let wants_figures = filter.as_str().starts_with("$SYS/")
+            && wants_retained(options, state.sessions[client.session].subscriptions().get(queue));
+        let reason = subscribe(state, client, filter, options, id);
+        state.stats.subscriptions_refused += u64::from(reason.is_error());
+        system.extend((wants_figures && !reason.is_error()).then_some(queue));
+        reasons.push(reason);
+    }
     let properties = if reasons.contains(&ReasonCode::TOPIC_FILTER_INVALID) {
         state.connections[client.connection].terms.explain_problem(TOO_DEEP, reasons.len())
     } else {
@@ -36,6 +44,13 @@ pub(super) fn handle_subscribe(state: &mut State, client: Client, request: &Subs
     let suback =
         SubAck { packet_id: request.packet_id, properties: properties.as_properties(), reasons };
     reply(state, client, &Packet::SubAck(suback));
+    for queue in system {
+        if state.connections[client.connection].phase == Phase::Open(client.session)
+            && let Some(new) = state.sessions[client.session].subscriptions().get(queue).cloned()
+        {
+            announce::greet(state, scratch, client, &new);
+        }
+    }
 }
 
 pub(super) fn handle_unsubscribe(state: &mut State, client: Client, request: &Unsubscribe<'_>) {
@@ -47,11 +62,13 @@ pub(super) fn handle_unsubscribe(state: &mut State, client: Client, request: &Un
 }
 
 /// Takes out of the router a subscription that has ended, and ends its group if it was the last.
-pub(super) fn forget(state: &mut State, subscription: &Subscription, is_persistent: bool) {
-    let was_last =
-        state.router.remove(&subscription.filter, subscription.is_durable(is_persistent));
-    if was_last && subscription.is_shared() {
-        group::end(state, &subscription.filter);
+pub(super) fn forget(state: &mut State, session: SessionId, subscription: &Subscription, is_persistent: bool) {
+    let was_last = state.router.remove(&subscription.filter, subscription.keeps(is_persistent));
+    if subscription.is_shared() {
+        state.router.members.leave(subscription.queue(), session);
+        if was_last {
+            group::end(state, &subscription.filter);
+        }
     }
 }
 
@@ -63,7 +80,7 @@ pub(super) fn give_up_backlog(state: &mut State, subscription: &Subscription, po
 }
 
 fn reply(state: &mut State, client: Client, packet: &Packet<'_>) {
-    let gate = state.sessions[client.session].gate();
+    let gate = state.acknowledgement_gate(state.sessions[client.session].gate());
     state.writer(client.connection).reply(gate, packet);
     // At once, since the next packet of this read may be a message for the new subscription.
     backlog::pump(state, client.connection);
@@ -87,6 +104,15 @@ fn subscribe(
     }
     let (session, now) = (&state.sessions[client.session], state.journal.next_offset());
     let old = session.subscriptions().get(QueueId::named(filter.as_str())).cloned();
+    let login = &state.connections[client.connection].login;
+    if old.is_none()
+        && session.subscriptions().len() >= state.settings.max_subscriptions
+        && !login.is_trusted()
+    {
+        let (client_id, cause) = (&session.client_id, "the session is at max_subscriptions");
+        tracing::warn!(?client_id, cause, "refusing a subscription");
+        return ReasonCode::QUOTA_EXCEEDED;
+    }
     let is_recorded = session.is_persistent() || filter.shared().is_some();
     if old.is_none() && is_recorded && !state.capacity.admit(&state.journal, filter.as_str().len())
     {
@@ -96,19 +122,21 @@ fn subscribe(
         filter: state.router.intern(filter),
         options,
         id,
+        raises_from: login.raises_from().filter(|_| session.is_persistent() && filter.shared().is_none() && options.qos > QoS::AtMostOnce),
         span: Subscription::span(old.as_ref(), options.qos, session.position, now),
         retained: retained_cursor(state, filter, options, old.as_ref()),
     };
 
     // The new one is counted first, so that replacing a subscription never ends its route.
     let is_persistent = session.is_persistent();
-    state.router.add(&new.filter, new.is_durable(is_persistent));
+    state.router.add(&new.filter, new.keeps(is_persistent));
     if let Some(old) = &old {
         state.router.detach(client.connection, old);
-        forget(state, old, is_persistent);
+        forget(state, client.session, old, is_persistent);
     }
     state.router.attach(client.connection, client.session, &new);
     if new.is_shared() {
+        state.router.members.join(new.queue(), client.session);
         state.groups.open(&mut state.journal, &new.filter, now);
     }
     state.sessions[client.session].change(&mut state.journal, SessionChange::Subscribed(new));
@@ -122,15 +150,23 @@ fn retained_cursor(
     options: SubscribeOptions,
     old: Option<&Subscription>,
 ) -> Option<Box<RetainedCursor>> {
-    // [MQTT-3.8.4-3] [MQTT5-3.3.1-9] [MQTT5-3.3.1-10] [MQTT5-3.3.1-11]
-    match (options.retain_handling, old) {
-        _ if filter.shared().is_some() => None,
-        (RetainHandling::Always, _) | (RetainHandling::IfNew, None) => {
-            let cursor = RetainedCursor { as_of: state.journal.next_offset(), after: None };
-            let first = state.retained.step(filter, &cursor, 1, state.clock.now());
-            first.resume_after.is_some().then(|| Box::new(cursor))
-        }
-        (RetainHandling::IfNew | RetainHandling::Never, old) => old?.retained.clone(),
+    if filter.shared().is_some() {
+        return None;
+    }
+    if !wants_retained(options, old) {
+        return old?.retained.clone();
+    }
+    let cursor = RetainedCursor { as_of: state.journal.next_offset(), after: None };
+    let first = state.retained.step(filter, &cursor, 1, state.clock.now());
+    first.resume_after.is_some().then(|| Box::new(cursor))
+}
+
+/// [MQTT-3.8.4-3] [MQTT5-3.3.1-9] [MQTT5-3.3.1-10] [MQTT5-3.3.1-11]
+fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool {
+    match options.retain_handling {
+        RetainHandling::Always => true,
+        RetainHandling::IfNew => old.is_none(),
+        RetainHandling::Never => false,
     }
 }
 
@@ -144,7 +180,7 @@ fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonC
     let (is_persistent, position) = (session.is_persistent(), session.position);
     give_up_backlog(state, &old, position);
     state.router.detach(client.connection, &old);
-    forget(state, &old, is_persistent);
+    forget(state, client.session, &old, is_persistent);
     // A group may have been waiting for this very member.
     group::pump(state, queue);
     ReasonCode::SUCCESS

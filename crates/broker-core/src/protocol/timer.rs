@@ -1,11 +1,12 @@
 //! What falls due with time: silent connections, wills, sessions, posts and groups.
 
-use segment_store::Offset;
+use segment_store::{Offset, QueueId};
 
 use super::close::{Cause, close, end_session};
 use super::{group, publish};
 use crate::connection::{ConnectionId, Phase};
 use crate::journal::Gate;
+use crate::router::Keeps;
 use crate::state::State;
 
 /// Of each kind, at most this many are dealt with at a time, so that the expiry of a whole fleet
@@ -14,6 +15,7 @@ const MAX_AT_ONCE: usize = 4096;
 
 pub(crate) fn handle_deadlines(state: &mut State) {
     let now = state.clock.now();
+    state.connections.end_throttles(now);
     for _ in 0..MAX_AT_ONCE {
         let Some(connection) = state.connections.pop_due(now) else { break };
         check_connection(state, connection);
@@ -37,9 +39,11 @@ pub(crate) fn handle_deadlines(state: &mut State) {
         state.note_released(Offset::ZERO);
     }
     for filter in state.groups.end_grace(now) {
-        if state.router.remove(&filter, false) {
+        if state.router.remove(&filter, Keeps::Nothing) {
             group::end(state, &filter);
-        }
+        } else {
+ group::pump(state, QueueId::named(filter.as_str()));
+}
     }
 }
 
@@ -62,9 +66,6 @@ fn check_connection(state: &mut State, id: ConnectionId) {
                 deadline => state.connections.set_deadline(id, deadline),
             }
         }
-        Phase::Closing | Phase::Abandoned => {
-            connection.phase = Phase::Abandoned;
-            state.connections.mark_ready(id);
-        }
+        Phase::Closing | Phase::Abandoned => state.connections.abandon(id),
     }
 }

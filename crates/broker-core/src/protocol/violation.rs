@@ -2,6 +2,8 @@
 
 use mqtt_codec::{DecodeError, PacketId, ReasonCode};
 
+use crate::access::Refusal;
+
 /// No message quotes the client's text, so each is safe to log and to send back.
 #[derive(Debug, Clone, thiserror::Error)]
 pub(crate) enum Violation {
@@ -37,6 +39,16 @@ pub(crate) enum Violation {
     LateSessionExpiry,
     #[error("storage is full")]
     StorageFull,
+    #[error(transparent)]
+    Login(Refusal),
+    #[error("the client id belongs to another user")]
+    AnothersSession,
+    #[error("the client publishes faster than max_publish_rate allows")]
+    PublishRate,
+    #[error("unfinished packets are past max_total_unfinished_bytes, and this is among the largest")]
+    UnfinishedMemory,
+    #[error("output is past max_total_pending_bytes, and this client has left the most unread")]
+    PendingMemory,
 }
 
 impl Violation {
@@ -48,7 +60,11 @@ impl Violation {
             Self::NoRoomForConnAck => ReasonCode::PACKET_TOO_LARGE,
             Self::TooManyLevels => ReasonCode::TOPIC_NAME_INVALID,
             Self::TopicAliasTooHigh(_) => ReasonCode::TOPIC_ALIAS_INVALID,
-            Self::StorageFull => ReasonCode::QUOTA_EXCEEDED,
+            Self::StorageFull | Self::UnfinishedMemory | Self::PendingMemory => ReasonCode::QUOTA_EXCEEDED,
+            Self::Login(Refusal::BadCredentials) => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
+            Self::Login(Refusal::NotAuthorized) | Self::AnothersSession => ReasonCode::NOT_AUTHORIZED,
+            Self::Login(Refusal::Busy) => ReasonCode::SERVER_BUSY,
+            Self::PublishRate => ReasonCode::MESSAGE_RATE_TOO_HIGH,
             Self::ReceiveMaximumExceeded => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,
             Self::Tls
             | Self::Http
@@ -67,6 +83,8 @@ impl Violation {
             self,
             Self::EmptyClientId
                 | Self::StorageFull
+                | Self::Login(_)
+                | Self::AnothersSession
                 | Self::Malformed(DecodeError::UnsupportedVersion { .. })
         )
     }

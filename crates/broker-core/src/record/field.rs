@@ -113,6 +113,7 @@ converted! {
     Box<[u8]> as &[u8]: |bytes| (&bytes[..]), |raw| Some(raw.into());
     &'a str as &[u8]: |text| text.as_bytes(), |raw| str::from_utf8(raw).ok();
     String as &str: |text| text.as_str(), |raw| Some(raw.into());
+    Arc<str> as &str: |text| (&**text), |raw| Some(raw.into());
     Pattern as &str: |pattern| pattern.as_str(), |raw| Some(Pattern::new(raw));
     Topic<'a> as &str: |topic| topic.as_str(), |raw| Topic::new(raw).ok();
     TopicBuf as &str: |topic| topic.as_str(), |raw| raw.parse().ok();

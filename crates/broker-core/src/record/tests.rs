@@ -51,6 +51,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         ],
     };
     let will = Will {
+        owner: Owner::User("u".into()),
         topic: topic.to_buf(),
         qos: QoS::AtMostOnce,
         retain: false,
@@ -74,7 +75,10 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
             stored(Origin::Will("c"), None),
             b"\x01\x02\x01c\0\x01\x01\x01\x80\x01\x03a/b\x02\x01\x01\x02hi",
         ),
-        (Record::SessionOpened(NUMBER, "c"), b"\x02\xac\x02\x01c"),
+        (Record::SessionOpened(NUMBER, "c", Owner::Anybody), b"\x02\xac\x02\x01c\0"),
+        (Record::SessionOpened(NUMBER, "c", Owner::User("u".into())), b"\x02\xac\x02\x01c\x01\x01u"),
+        (Record::SessionOpened(NUMBER, "c", Owner::Program), b"\x02\xac\x02\x01c\x02"),
+        (Record::SessionOpened(NUMBER, "c", Owner::Bridge), b"\x02\xac\x02\x01c\x03"),
         (Record::SessionEnded(NUMBER), b"\x03\xac\x02"),
         (session(SessionChange::Presence(presence)), b"\x04\xac\x02\x01\x3c\x01\x02"),
         (
@@ -106,7 +110,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         (Record::Will("c", WillChange::Cleared), b"\x06\x01c\0"),
         (
             Record::Will("c", WillChange::Set(Arc::new(will))),
-            b"\x06\x01c\x01\0\0\x03\x01\x04\x03a/b\x02\x01\x01\x02hi",
+            b"\x06\x01c\x01\x01\x01u\0\0\x03\x01\x04\x03a/b\x02\x01\x01\x02hi",
         ),
         (Record::Will("c", WillChange::DueAt(Timestamp(2))), b"\x06\x01c\x02\x02"),
         (Record::Group(group), b"\x07\x0a$share/g/a\x09\x01\x09\0"),

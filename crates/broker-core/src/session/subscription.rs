@@ -10,13 +10,17 @@ use mqtt_codec::{FilterBuf, QoS, SubscribeOptions};
 use segment_store::{Offset, QueueId};
 
 use crate::fetch::Position;
+use crate::message::Wish;
 use crate::retained::RetainedCursor;
+use crate::router::Keeps;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Subscription {
     pub(crate) filter: FilterBuf,
     pub(crate) options: SubscribeOptions,
     pub(crate) id: Option<NonZeroU32>,
+    /// For a bridge: messages at this QoS or above are sent at the subscription's own.
+    pub(crate) raises_from: Option<QoS>,
     /// The part of the filter's queue that this subscription takes: all from when it was made. At
     /// QoS 0 it is empty, and messages come live or not at all, once any backlog has drained.
     pub(crate) span: Range<Offset>,
@@ -33,9 +37,16 @@ impl Subscription {
         self.filter.as_filter().shared().is_some()
     }
 
-    /// Whether its messages must be on disk before they are acknowledged.
-    pub(crate) fn is_durable(&self, is_session_persistent: bool) -> bool {
-        is_session_persistent && self.options.qos > QoS::AtMostOnce
+    pub(crate) fn wish(&self) -> Wish {
+        Wish { options: self.options, id: self.id, raises_from: self.raises_from }
+    }
+
+    pub(crate) fn keeps(&self, is_session_persistent: bool) -> Keeps {
+        match self.raises_from {
+            _ if !is_session_persistent || self.options.qos == QoS::AtMostOnce => Keeps::Nothing,
+            Some(QoS::AtMostOnce) => Keeps::Everything,
+            _ => Keeps::Acknowledged,
+        }
     }
 
     /// Whether QoS 1 and 2 messages wait in the log for it when its client has no room.
@@ -84,6 +95,10 @@ struct Special {
 }
 
 impl Subscriptions {
+    pub(crate) fn len(&self) -> usize {
+        self.by_queue.len()
+    }
+
     pub(crate) fn get(&self, queue: QueueId) -> Option<&Subscription> {
         self.by_queue.get(&queue)
     }

@@ -9,6 +9,7 @@ use segment_store::Offset;
 use slab::Slab;
 
 use super::{NEVER_EXPIRES, Session, SessionNumber};
+use crate::access::Owner;
 use crate::journal::{Gate, Journal};
 use crate::record::Record;
 use crate::time::{Deadlines, Timestamp};
@@ -69,10 +70,11 @@ impl Sessions {
         &mut self,
         journal: &mut Journal,
         client_id: Arc<str>,
+        owner: Owner,
         persistent: bool,
     ) -> SessionId {
         let number = persistent.then(|| SessionNumber(journal.next_offset()));
-        let session = Session::new(client_id, number);
+        let session = Session::new(client_id, owner, number);
         session.record_opening(journal);
         self.insert(session)
     }
@@ -120,6 +122,7 @@ impl Sessions {
     /// Schedules or cancels a session's expiry, by its presence and the broker's `cap`.
     pub(crate) fn schedule_expiry(&mut self, id: SessionId, cap: Option<Duration>) {
         let session = &mut self.slots[id.0 as usize];
+        let cap = cap.filter(|_| session.owner != Owner::Bridge);
         let asked = Some(session.presence.expiry_secs).filter(|secs| *secs != NEVER_EXPIRES);
         let lifetime =
             asked.map(|secs| Duration::from_secs(secs.into())).into_iter().chain(cap).min();

@@ -1,0 +1,61 @@
+//! The memory that output takes: buffers to reuse, payloads to share, and how much is in use.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::outbox::RUN_BYTES;
+
+/// Keeps output buffers between uses, so that a busy broker allocates none and an idle one keeps none.
+#[derive(Debug, Default)]
+pub(crate) struct BufferPool {
+    buffers: Vec<Vec<u8>>,
+    /// How many buffers nobody has taken since the last trim.
+    unused: usize,
+    /// Output in the buffers that are out.
+    pub(super) buffered_bytes: usize,
+    shared_bytes: Arc<AtomicUsize>,
+}
+
+impl BufferPool {
+    /// All output that has not been written, with a shared payload counted once.
+    #[inline]
+    pub(super) fn pending_bytes(&self) -> usize {
+        self.buffered_bytes + self.shared_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.buffers.drain(..self.unused);
+        self.unused = self.buffers.len();
+    }
+
+    pub(super) fn take(&mut self) -> Vec<u8> {
+        let buffer = self.buffers.pop().unwrap_or_default();
+        self.unused = self.unused.min(self.buffers.len());
+        buffer
+    }
+
+    pub(super) fn give(&mut self, mut buffer: Vec<u8>) {
+        if buffer.capacity() <= 2 * RUN_BYTES {
+            buffer.clear();
+            self.buffers.push(buffer);
+        }
+    }
+
+    pub(super) fn share(&self, payload: &[u8]) -> Arc<SharedPayload> {
+        self.shared_bytes.fetch_add(payload.len(), Ordering::Relaxed);
+        Arc::new(SharedPayload { bytes: payload.into(), total: self.shared_bytes.clone() })
+    }
+}
+
+/// A large payload, which counts as pending until its last recipient has been sent it.
+#[derive(Debug)]
+pub(crate) struct SharedPayload {
+    pub(super) bytes: Box<[u8]>,
+    total: Arc<AtomicUsize>,
+}
+
+impl Drop for SharedPayload {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes.len(), Ordering::Relaxed);
+    }
+}

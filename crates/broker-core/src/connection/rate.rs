@@ -1,0 +1,45 @@
+//! How far a client's publishing is ahead of `max_publish_rate`.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use crate::time::Timestamp;
+
+/// What a client may be ahead and still be read.
+const BURST: Duration = Duration::from_secs(1);
+/// One read may bring much more. Past this the client would wait so long to be read again that its
+/// pings and acknowledgements would seem lost.
+const MAX_LEAD: Duration = Duration::from_secs(10);
+
+const NANOS_PER_MILLI: u64 = 1_000_000;
+
+#[derive(Debug, Default)]
+pub(crate) struct Rate {
+    /// When all its publishes so far would have been allowed, in nanoseconds on the timeline.
+    paid_at: u64,
+    pub(super) is_throttled: bool,
+}
+
+impl Rate {
+    /// Counts one publish, unless the client is already too far ahead.
+    pub(crate) fn admit(&mut self, per_sec: NonZeroU32, now: Timestamp) -> bool {
+        let is_admitted = self.lead(now) < MAX_LEAD;
+        if is_admitted {
+            let cost = 1000 * NANOS_PER_MILLI / u64::from(per_sec.get());
+            self.paid_at = self.paid_at.max(nanos(now)).saturating_add(cost);
+        }
+        is_admitted
+    }
+
+    pub(super) fn is_ahead(&self, now: Timestamp) -> bool {
+        self.lead(now) > BURST
+    }
+
+    fn lead(&self, now: Timestamp) -> Duration {
+        Duration::from_nanos(self.paid_at.saturating_sub(nanos(now)))
+    }
+}
+
+fn nanos(time: Timestamp) -> u64 {
+    time.0.saturating_mul(NANOS_PER_MILLI)
+}

@@ -1,0 +1,72 @@
+//! Holding clients to their rights, and changing those while they are connected.
+
+use std::sync::Arc;
+
+use mqtt_codec::Topic;
+
+use super::{Cause, Client, close, pump};
+use crate::access::{Authorizer, Login, Refusal};
+use crate::connection::Phase;
+use crate::state::State;
+
+pub(crate) fn set_authorizer(state: &mut State, authorizer: Option<Arc<dyn Authorizer>>) {
+    state.rules.0 = authorizer;
+    let ids = state.connections.ids();
+    for &id in &ids {
+        if let Phase::Open(session) = state.connections[id].phase {
+            let session = &state.sessions[session];
+            state.connections[id].rights = state.rules.rights(&session.owner, &session.client_id);
+        }
+    }
+    // A group may have waited for a member with the right to its next message.
+    ids.into_iter().for_each(|id| pump(state, id));
+}
+
+pub(crate) fn disconnect_logins(
+    state: &mut State,
+    mut is_revoked: impl FnMut(&Login) -> bool,
+) -> usize {
+    let mut count = 0;
+    for id in state.connections.ids() {
+        let connection = &mut state.connections[id];
+        match connection.phase {
+            Phase::AwaitingConnect if is_revoked(&connection.login) => {
+                connection.login = Login::Refused(Refusal::NotAuthorized);
+            }
+            Phase::Open(_) if is_revoked(&connection.login) => close(state, id, Cause::Revoked),
+            _ => continue,
+        }
+        count += 1;
+    }
+    count
+}
+
+/// Counts the message if `client` may not be sent it.
+#[inline]
+pub(super) fn check_read(state: &mut State, client: Client, topic: Topic<'_>) -> bool {
+    let is_allowed = state.connections[client.connection].rights.may_read(topic);
+    state.stats.deliveries_forbidden += u64::from(!is_allowed);
+    is_allowed
+}
+
+/// Counts the message if `client` may not publish it, and warns of a connection's first.
+#[inline]
+pub(super) fn check_publish(state: &mut State, client: Client, topic: Topic<'_>) -> bool {
+    let is_allowed = state.connections[client.connection].rights.may_publish(topic);
+    if !is_allowed {
+        report_trespass(state, client, topic.as_str());
+    }
+    is_allowed
+}
+
+#[cold]
+fn report_trespass(state: &mut State, client: Client, topic: &str) {
+    state.stats.publishes_forbidden += 1;
+    let session = &state.sessions[client.session];
+    let (client_id, user) = (&session.client_id, session.user().map(tracing::field::debug));
+    if std::mem::replace(&mut state.connections[client.connection].has_trespassed, true) {
+        tracing::debug!(?client_id, user, ?topic, "discarding a forbidden publish");
+    } else {
+        tracing::warn!(?client_id, user, ?topic, "discarding a forbidden publish");
+    }
+}

@@ -1,0 +1,74 @@
+//! The bounds on the memory that all connections hold together.
+//!
+//! It is the largest holders that are closed, not whoever comes next, so a few clients cannot shut
+//! out the rest. Nothing acknowledged is lost by it: that is in the log.
+
+use std::cmp::Reverse;
+
+use super::{Cause, Violation, close};
+use crate::connection::{Connection, ConnectionId, Phase};
+use crate::state::State;
+
+#[inline]
+pub(crate) fn enforce_memory_limits(state: &mut State) {
+    if state.connections.unfinished_bytes() > state.settings.max_total_unfinished_bytes {
+        shed_unfinished(state);
+    }
+    if state.connections.pending_bytes() > state.settings.max_total_pending_bytes {
+        shed_pending(state);
+    }
+}
+
+#[cold]
+fn shed_unfinished(state: &mut State) {
+    let holders = largest_first(state, |own| own.unfinished_bytes as usize);
+    let target_bytes = relief(state.settings.max_total_unfinished_bytes);
+    // The last is spared, so that one packet always fits.
+    for &id in holders.split_last().map_or(&[][..], |(_, others)| others) {
+        if state.connections.unfinished_bytes() <= target_bytes {
+            break;
+        }
+        if state.connections[id].phase == Phase::Closing {
+            state.connections.abandon(id);
+        }
+        shed(state, id, Violation::UnfinishedMemory);
+        state.connections.set_unfinished(id, 0);
+    }
+}
+
+#[cold]
+fn shed_pending(state: &mut State) {
+    // Output that only waits for its gate or its turn is on its way out.
+    let holders = largest_first(state, |own| usize::from(own.is_blocked) * own.outbox.load().bytes());
+    let mut excess_bytes =
+        state.connections.pending_bytes() - relief(state.settings.max_total_pending_bytes);
+    for &id in holders.split_last().map_or(&[][..], |(_, others)| others) {
+        let held_bytes = state.connections[id].outbox.load().bytes();
+        shed(state, id, Violation::PendingMemory);
+        state.connections.abandon(id);
+        excess_bytes = excess_bytes.saturating_sub(held_bytes);
+        if excess_bytes == 0 {
+            break;
+        }
+    }
+}
+
+/// Well below the limit, since finding the largest holders takes a look at every connection.
+fn relief(limit_bytes: usize) -> usize {
+    limit_bytes / 4 * 3
+}
+
+fn largest_first(state: &State, held_bytes: impl Fn(&Connection) -> usize) -> Vec<ConnectionId> {
+    let clients = (state.connections.iter())
+        .filter(|(_, own)| !own.login.is_trusted() && own.phase != Phase::Abandoned);
+    let mut holders: Vec<_> = clients.filter(|(_, own)| held_bytes(own) > 0).collect();
+    holders.sort_by_key(|(_, own)| Reverse(held_bytes(own)));
+    holders.into_iter().map(|(id, _)| id).collect()
+}
+
+fn shed(state: &mut State, id: ConnectionId, violation: Violation) {
+    if matches!(state.connections[id].phase, Phase::AwaitingConnect | Phase::Open(_)) {
+        state.stats.connections_shed += 1;
+        close(state, id, Cause::Violation(violation));
+    }
+}

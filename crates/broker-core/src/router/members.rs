@@ -1,0 +1,50 @@
+//! The sessions in each shared group, online or not.
+//!
+//! A message that no member who is online may read waits if one who is away may, and otherwise is
+//! passed over. Were it always passed over, anybody could empty a group by joining it.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+use mqtt_codec::TopicBuf;
+use segment_store::{Offset, QueueId};
+
+use crate::session::SessionId;
+
+#[derive(Debug, Default)]
+pub(crate) struct Members(HashMap<QueueId, Group>);
+
+#[derive(Debug, Default)]
+struct Group {
+    sessions: BTreeSet<SessionId>,
+    /// The message that the group waits at, if some member may not read it.
+    restricted: Option<(Offset, TopicBuf)>,
+}
+
+impl Members {
+    pub(crate) fn join(&mut self, queue: QueueId, session: SessionId) {
+        self.0.entry(queue).or_default().sessions.insert(session);
+    }
+
+    pub(crate) fn leave(&mut self, queue: QueueId, session: SessionId) {
+        let Some(group) = self.0.get_mut(&queue) else { return };
+        group.sessions.remove(&session);
+        if group.sessions.is_empty() {
+            self.0.remove(&queue);
+        }
+    }
+
+    pub(crate) fn of(&self, queue: QueueId) -> impl Iterator<Item = SessionId> {
+        self.0.get(&queue).into_iter().flat_map(|group| &group.sessions).copied()
+    }
+
+    pub(crate) fn restricted(&self, queue: QueueId) -> Option<&(Offset, TopicBuf)> {
+        self.0.get(&queue)?.restricted.as_ref()
+    }
+
+    pub(crate) fn set_restricted(&mut self, queue: QueueId, message: Option<(Offset, TopicBuf)>) {
+        if let Some(group) = self.0.get_mut(&queue) {
+            group.restricted = message;
+        }
+    }
+}
