@@ -11,6 +11,7 @@ use crate::access::{Authorizer, Login};
 use crate::admin::Admin;
 use crate::audit::Audit;
 use crate::dispatch::Queues;
+use crate::fetch::Outcome;
 use crate::journal::Gate;
 use crate::protocol::{self, Cause, Scratch};
 use crate::record::Record;
@@ -168,6 +169,9 @@ impl Broker {
         if !state.journal.has_open_records() {
             return None;
         }
+        if let Some(marks) = state.marks.note_batch(state.journal.open_offset(), state.clock.now()) {
+            state.journal.append(&Record::Marks(marks));
+        }
         if state.clock.is_note_stale() {
             state.journal.append(&Record::Clock(state.clock.note()));
         }
@@ -201,7 +205,10 @@ impl Broker {
     /// A read has been done.
     pub fn handle_fetched(&mut self, fetched: Fetched, now: Instant) {
         self.state.clock.advance(now);
-        protocol::handle_fetched(&mut self.state, &mut self.scratch, &mut self.audit, fetched);
+        match fetched.into_outcome() {
+ Outcome::Read(read) => protocol::handle_read(&mut self.state, &mut self.scratch, read),
+ Outcome::Survey(survey) => self.audit.handle_survey(&mut self.state, &self.snapshots, survey),
+}
     }
 
     /// A snapshot that has become durable. A later one makes it unnecessary.
@@ -218,7 +225,7 @@ impl Broker {
                 protocol::close(state, id, Cause::RoomReturned);
             }
         }
-        self.audit.note_measure(self.snapshots.taken());
+        self.audit.handle_measure(&self.snapshots);
     }
 
     /// Whether messages that need the store are being refused.
@@ -241,7 +248,7 @@ impl Broker {
         protocol::handle_deadlines(state);
         protocol::enforce_memory_limits(state);
         protocol::announce_changes(state, &mut self.scratch);
-        self.audit.handle_tick(state, self.snapshots.begun());
+        self.audit.begin_if_due(state, &self.snapshots);
         if state.clock.now() >= self.progress_due {
             self.progress_due = state.clock.now().after(PROGRESS_INTERVAL);
             state.sessions.record_progress(&mut state.journal);

@@ -66,6 +66,11 @@ impl Journal {
         Gate(self.open.first_offset().next())
     }
 
+    /// The offset at which the open batch starts.
+    pub(crate) fn open_offset(&self) -> Offset {
+ self.open.first_offset()
+}
+
     /// The offset that the next record will get.
     pub(crate) fn next_offset(&self) -> Offset {
         self.open.next_offset()

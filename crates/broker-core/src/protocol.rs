@@ -30,9 +30,9 @@ pub(crate) use self::publish::post;
 use self::route::RouteBuffers;
 pub(crate) use self::timer::handle_deadlines;
 pub(crate) use self::violation::Violation;
-use crate::audit::{Audit, Holder};
+use crate::audit::Holder;
 use crate::connection::{ConnectionId, Peer, Phase};
-use crate::fetch::{Fetched, Need, Purpose};
+use crate::fetch::{Need, Purpose, Read};
 use crate::inbound::Packets;
 use crate::journal::Gate;
 use crate::router::Subscriber;
@@ -122,13 +122,8 @@ fn handle_packet(
     Ok(())
 }
 
-pub(crate) fn handle_fetched(
-    state: &mut State,
-    scratch: &mut Scratch,
-    audit: &mut Audit,
-    fetched: Fetched,
-) {
-    let Fetched { ticket, purpose, page } = fetched;
+pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read) {
+    let Read { ticket, purpose, page } = read;
     for damage in &page.damage {
         let cost = describe_loss(state, &purpose);
         report_damage(&mut state.stats, damage, cost);
@@ -138,7 +133,7 @@ pub(crate) fn handle_fetched(
     }
     let buffers = &mut scratch.route.encode;
     match purpose {
-        Purpose::Audit => audit.handle_sizes(state, &page.sizes),
+        
         Purpose::Session(connection, need) => {
             if let Some(found) = state.connections.get_mut(connection)
                 && found.fetch.take_if(|own| *own == ticket).is_some()
@@ -156,6 +151,7 @@ pub(crate) fn handle_fetched(
                 group::pump(state, queue);
             }
         }
+        _ => {}
     }
 }
 
@@ -167,7 +163,7 @@ fn describe_loss(state: &mut State, purpose: &Purpose) -> String {
             _ => None,
         },
         Purpose::Group(queue) => Some(Holder::Group(queue)),
-        Purpose::Audit => None,
+        _ => None,
     };
     reader.map_or("a message".into(), |reader| format!("a message for {}", reader.describe(state)))
 }

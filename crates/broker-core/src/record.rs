@@ -22,7 +22,7 @@ use crate::session::{
     Delivery, Presence, Progress, SessionChange, SessionNumber, Source, Stage, Subscription,
 };
 use crate::shared_group::GroupProgress;
-use crate::time::{ClockNote, Timestamp};
+use crate::time::{ClockNote, Mark, Timestamp};
 use crate::will::{Will, WillChange};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -41,6 +41,8 @@ pub(crate) enum Record<'a> {
     GroupEnded(QueueId),
     Clock(ClockNote),
     Dispatch(Change<'a>),
+    /// When parts of the log were written: one as it is made, and all of them in a snapshot.
+    Marks(Vec<Mark>),
 }
 
 /// A message. It names the queue of every filter that it matched, then the retained messages' if it
@@ -90,6 +92,7 @@ tagged! {
         9 => GroupEnded(queue),
         10 => Clock(note),
         11 => Dispatch(change),
+        12 => Marks(marks),
     }
     Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), }
     SessionChange {
@@ -136,6 +139,7 @@ untagged! {
     RetainedMessage { offset, expires_at }
     Will { owner, qos, retain, delay_secs, expiry_secs, topic, properties, payload }
     GroupProgress { filter, checkpoint, unsettled, handed_over }
+    Mark { offset, at }
     ClockNote { now, wall_ahead_ms }
     TopicProgress { queue, name, start, end, posted_end, checkpoints }
     Checkpoint { dispatcher, offset }

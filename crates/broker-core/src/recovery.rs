@@ -18,7 +18,7 @@ use crate::session::{Presence, Session, SessionChange, SessionId, SessionNumber,
 use crate::shared_group::SharedGroups;
 use crate::snapshot::Snapshots;
 use crate::state::{State, report_damage};
-use crate::time::{Clock, ClockNote};
+use crate::time::{Clock, ClockNote, Marks};
 use crate::will::{WillChange, Wills};
 use crate::{BrokerStats, Persistence, PersistenceError, Settings};
 
@@ -46,11 +46,12 @@ pub(crate) fn recover(
         return Err(PersistenceError::UnknownRecord { offset });
     }
 
-    let Replay { sessions, retained, wills, groups, dispatching, clock_note, .. } = replay;
+    let Replay { sessions, retained, wills, groups, dispatching, marks, clock_note, .. } = replay;
     let mut state = State {
         settings,
         rules: Default::default(),
         clock: Clock::start(now, wall, clock_note),
+        marks,
         journal: Journal::new(end),
         capacity: Default::default(),
         stats,
@@ -85,6 +86,7 @@ struct Replay {
     wills: Wills,
     groups: SharedGroups,
     dispatching: Dispatching,
+    marks: Marks,
     clock_note: Option<ClockNote>,
 }
 
@@ -108,6 +110,7 @@ impl Replay {
             Record::Group(progress) => self.groups.apply(&progress),
             Record::GroupHandover(queue, offset) => self.groups.apply_handover(queue, offset),
             Record::GroupEnded(queue) => drop(self.groups.apply_end(queue)),
+            Record::Marks(marks) => self.marks.apply(&marks),
             Record::Clock(note) => self.clock_note = Some(note),
         }
     }

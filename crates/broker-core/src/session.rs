@@ -138,6 +138,10 @@ impl Session {
         self.presence
     }
 
+    pub(crate) fn expires_at(&self) -> Option<Timestamp> {
+ self.expires_at
+}
+
     pub(crate) fn has_expired(&self, now: Timestamp) -> bool {
         self.expires_at.is_some_and(|at| at <= now)
     }

@@ -16,7 +16,7 @@ use crate::router::Router;
 use crate::session::{Sessions, Source};
 use crate::shared_group::SharedGroups;
 use crate::system::System;
-use crate::time::Clock;
+use crate::time::{Clock, Marks};
 use crate::will::Wills;
 use crate::{BrokerStats, Settings};
 
@@ -24,6 +24,7 @@ pub(crate) struct State {
     pub(crate) settings: Settings,
     pub(crate) rules: Rules,
     pub(crate) clock: Clock,
+    pub(crate) marks: Marks,
     pub(crate) journal: Journal,
     pub(crate) capacity: Capacity,
     pub(crate) stats: BrokerStats,

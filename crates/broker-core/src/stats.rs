@@ -104,3 +104,12 @@ impl BrokerStats {
         self.publishes_dropped += count;
     }
 }
+
+impl Drops {
+    /// Each count with the name of its field.
+    pub fn by_cause(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        let Self { slow_client, too_large, expired, backlog_cut, damaged } = *self;
+        let names = ["slow_client", "too_large", "expired", "backlog_cut", "damaged"];
+        names.into_iter().zip([slow_client, too_large, expired, backlog_cut, damaged])
+    }
+}

@@ -8,13 +8,16 @@ mod lock;
 mod queues;
 mod socket;
 mod storage;
+mod timings;
 mod worker;
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant, SystemTime};
 
+use broker_core::access::Login;
 use broker_core::{BrokerStats, Persistence, Settings};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
@@ -22,6 +25,7 @@ use tokio::runtime::Handle;
 pub(crate) use self::link::Link;
 use self::lock::{CoreLock, Phase};
 use self::storage::Storage;
+pub(crate) use self::timings::{Reading, Timings};
 use self::worker::Worker;
 use crate::Error;
 
@@ -86,13 +90,32 @@ impl Engine {
         workers[spawned.fetch_add(1, Ordering::Relaxed) % workers.len()].spawn(task);
     }
 
-    /// Speaks MQTT on `stream` until either end closes.
+    /// Speaks MQTT on `stream`, of which `first_bytes` have been read, until either end closes.
+    ///
+    /// The core has the login and those bytes by the time that this returns.
     pub(crate) fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
         peer: SocketAddr,
+        login: Login,
+        first_bytes: Vec<u8>,
     ) -> impl Future<Output = ()> + use<S> {
-        socket::Connection::new(stream, self.link(Some(peer)), peer)
+        let mut link = self.link(Some(peer));
+        link.log_in(login);
+        link.receive(&first_bytes, &Context::from_waker(Waker::noop()));
+        socket::Connection::new(stream, link, peer)
+    }
+
+    /// Runs `action` under the core's lock, unless the broker is stopping.
+    pub(crate) fn core<T>(&self, action: impl FnOnce(&mut broker_core::Broker) -> T) -> Result<T, Error> {
+        self.0.core.with(|locked| match locked.phase {
+            Phase::Running => Ok(action(&mut locked.core)),
+            Phase::Stopping | Phase::Ended => Err(Error::Stopped),
+        })
+    }
+
+    pub(crate) fn timings(&self) -> &Timings {
+        &self.0.core.timings
     }
 
     pub(crate) fn link(&self, peer: Option<SocketAddr>) -> Link {

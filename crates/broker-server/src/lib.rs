@@ -23,7 +23,7 @@ mod websocket;
 pub use broker::Broker;
 pub use broker_core::dispatch::Start;
 pub use broker_core::{
-    BrokerStats, MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, Settings,
+    BrokerStats, Drops, MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, Settings,
     WhenFull,
 };
 pub use cli::run_command_line;
@@ -39,6 +39,6 @@ pub use mqtt_codec::{QoS, TopicError};
 pub mod persistence {
     pub use broker_core::check_contract;
     pub use segment_store::{
-        Batch, Corruption, Damage, Offset, Options, Pins, QueueId, Record, Snapshot, Space,
+        Backup, BackupFile, Batch, Corruption, Damage, Offset, Options, Pins, QueueId, Record, Snapshot, Space,
     };
 }

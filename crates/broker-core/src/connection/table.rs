@@ -79,6 +79,15 @@ impl Connections {
         self.slots[id.index()].outbox.drop_deferred(&mut self.pool);
     }
 
+    /// Slots are numbered from zero to here, and a connection keeps its slot.
+    pub(crate) fn slot_count(&self) -> usize {
+        self.slots.capacity()
+    }
+
+    pub(crate) fn at(&self, index: usize) -> Option<&Connection> {
+        self.slots.get(index)
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (ConnectionId, &Connection)> {
         self.slots.iter().map(|(index, connection)| (ConnectionId(index as u32), connection))
     }

@@ -39,6 +39,10 @@ pub(super) fn record(record: &Record<'_>) -> Value {
         Record::Clock(note) => {
             json!({"kind": "clock", "now": note.now.0, "wall_ahead_ms": note.wall_ahead_ms})
         }
+        Record::Marks(marks) => {
+ let marks = marks.iter().map(|mark| json!({"offset": mark.offset.get(), "at": mark.at.0}));
+ json!({"kind": "marks", "marks": Value::from_iter(marks)})
+}
         Record::Dispatch(change) => dispatch(change),
     }
 }

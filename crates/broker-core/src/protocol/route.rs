@@ -65,7 +65,7 @@ pub(super) fn route(
         Entry { message, publisher, matches, is_queued: *is_queued, may_wait: true, queues, offset: None };
     let mut durable_gate = Gate::OPEN;
     if !state.capacity.has_room(&state.journal, message.len_bytes()) && entry.is_refused(state) {
-        state.capacity.note_refusal(&state.journal);
+        state.capacity.note_misfit(&state.journal);
         state.stats.publishes_refused += 1;
         // QoS 0 cannot be refused, so it still goes to whoever is there.
         if message.qos > QoS::AtMostOnce {

@@ -38,6 +38,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
             ..SubscribeOptions::new(QoS::AtLeastOnce)
         },
         id: NonZeroU32::new(5),
+        raises_from: Some(QoS::AtMostOnce),
         span: AT..Offset::MAX,
         retained: Some(Box::new(RetainedCursor { as_of: AT, after: Some(topic.to_buf()) })),
     };
@@ -83,7 +84,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         (session(SessionChange::Presence(presence)), b"\x04\xac\x02\x01\x3c\x01\x02"),
         (
             session(SessionChange::Subscribed(subscription)),
-            b"\x04\xac\x02\x02\x03a/+\x01\x01\0\x02\x01\x05\
+            b"\x04\xac\x02\x02\x03a/+\x01\x01\0\x02\x01\x05\x01\0\
               \x09\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01\x01\x09\x01\x03a/b",
         ),
         (
@@ -116,6 +117,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         (Record::Group(group), b"\x07\x0a$share/g/a\x09\x01\x09\0"),
         (Record::GroupHandover(QUEUE, AT), b"\x08\x01\x02\x03\x04\x05\x06\x07\x08\x09"),
         (Record::GroupEnded(QUEUE), b"\x09\x01\x02\x03\x04\x05\x06\x07\x08"),
+        (Record::Marks(vec![Mark { offset: AT, at: Timestamp(2) }]), b"\x0c\x01\x09\x02"),
         (Record::Clock(ClockNote { now: Timestamp(2), wall_ahead_ms: 3 }), b"\x0a\x02\x03"),
     ]
 }

@@ -99,6 +99,10 @@ impl Subscriptions {
         self.by_queue.len()
     }
 
+    pub(crate) fn at(&self, index: usize) -> Option<&Subscription> {
+ self.by_queue.get_index(index).map(|(_, own)| own)
+}
+
     pub(crate) fn get(&self, queue: QueueId) -> Option<&Subscription> {
         self.by_queue.get(&queue)
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Context;
 use std::time::Instant;
 
+use broker_core::access::Login;
 use broker_core::{ConnectionId, Inbound, Settings, Status, Transmit};
 use bytes::Buf;
 
@@ -36,6 +37,11 @@ impl Link {
         });
         let output = Output { id, status: Status::Reading, transmit: None };
         Self { core, inbound: Inbound::new(settings), is_socket, output }
+    }
+
+    /// Before the CONNECT.
+    pub(crate) fn log_in(&mut self, login: Login) {
+        self.core.with(|locked| locked.core.handle_login(self.output.id, login));
     }
 
     /// Applies what the client sent. It is decoded before the lock is taken.

@@ -14,6 +14,7 @@ use broker_core::ConnectionId;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::SetOnce;
 
+use super::Timings;
 use crate::Error;
 
 thread_local! {
@@ -34,6 +35,7 @@ pub(super) struct CoreLock {
     locked: Mutex<Locked>,
     no_sockets: Condvar,
     stopping: SetOnce<()>,
+    pub(super) timings: Timings,
 }
 
 pub(super) struct Locked {
@@ -42,6 +44,8 @@ pub(super) struct Locked {
     /// The storage threads, while they have nothing to do.
     pub(super) idle_committer: Option<Waker>,
     pub(super) idle_fetcher: Option<Waker>,
+    /// When the open batch got its first record.
+    pub(super) batch_opened_at: Option<Instant>,
     /// Connections that come through a socket.
     pub(super) sockets: usize,
     /// By connection: its task, unless that has been woken and has not come back yet.
@@ -74,6 +78,7 @@ impl CoreLock {
             phase: Phase::Running,
             idle_committer: None,
             idle_fetcher: None,
+            batch_opened_at: None,
             sockets: 0,
             tasks: Vec::new(),
             watchers: Vec::new(),
@@ -84,7 +89,7 @@ impl CoreLock {
             held: tracing::enabled!(target: "lock", tracing::Level::DEBUG)
                 .then_some(Duration::ZERO),
         };
-        Self { locked: Mutex::new(locked), no_sockets: Condvar::new(), stopping: SetOnce::new() }
+        Self { locked: Mutex::new(locked), no_sockets: Condvar::new(), stopping: SetOnce::new(), timings: Timings::default() }
     }
 
     #[inline]
@@ -204,8 +209,11 @@ impl Locked {
 
     fn take_wakers(&mut self) -> Vec<Waker> {
         let mut wakers = Vec::new();
+        if self.batch_opened_at.is_none() && self.core.has_batch() {
+            self.batch_opened_at = Some(Instant::now());
+        }
         // First, so that the disk is at work while this turn's deliveries are written.
-        let committer = self.idle_committer.take_if(|_| self.core.has_batch());
+        let committer = self.idle_committer.take_if(|_| self.batch_opened_at.is_some());
         let fetcher = self.idle_fetcher.take_if(|_| self.core.has_fetch());
         for waker in [committer, fetcher].into_iter().flatten() {
             self.send(waker, self.current_worker, &mut wakers);

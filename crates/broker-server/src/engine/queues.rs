@@ -15,10 +15,7 @@ impl Engine {
     /// Runs `action` under the core's lock, unless the broker is stopping.
     pub(crate) fn queues<T>(&self, action: impl FnOnce(&mut Queues<'_>) -> T) -> Result<T, Error> {
         let now = Instant::now();
-        self.0.core.with(|locked| match locked.phase {
-            Phase::Running => Ok(action(&mut locked.core.queues(now))),
-            Phase::Stopping | Phase::Ended => Err(Error::Stopped),
-        })
+        self.core(|core| action(&mut core.queues(now)))
     }
 
     /// Runs `poll` under the core's lock, now and after each commit or tick, until it finds

@@ -105,15 +105,22 @@ fn commit(
     persistence: &dyn Persistence,
     snapshots: &mpsc::Sender<Snapshot>,
 ) -> Result<(), PersistenceError> {
-    let next_batch = |locked: &mut Locked, cx: &Context<'_>| match locked.core.poll_batch() {
-        None if locked.phase == Phase::Running => {
-            locked.idle_committer = Some(cx.waker().clone());
-            Poll::Pending
+    let next_batch = |locked: &mut Locked, cx: &Context<'_>| {
+        let opened_at = locked.batch_opened_at.take();
+        match locked.core.poll_batch() {
+            None if locked.phase == Phase::Running => {
+                locked.idle_committer = Some(cx.waker().clone());
+                Poll::Pending
+            }
+            batch => Poll::Ready(batch.map(|batch| (batch, opened_at))),
         }
-        batch => Poll::Ready(batch),
     };
-    while let Some(batch) = wait(core, next_batch) {
+    while let Some((batch, opened_at)) = wait(core, next_batch) {
+        let started_at = Instant::now();
         commit_when_possible(core, persistence, &batch)?;
+        let now = Instant::now();
+        core.timings.sync.observe(now - started_at);
+        core.timings.acknowledgement.observe(now - opened_at.unwrap_or(started_at));
         let snapshot = core.with(|locked| {
             locked.core.handle_durable(batch);
             locked.has_news = true;

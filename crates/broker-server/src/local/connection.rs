@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 
 use broker_core::Status;
+use broker_core::access::Login;
 use bytes::BufMut;
 use mqtt_codec::{
     Connect, Disconnect, Packet, PacketId, Properties, PropertiesBuf, Property, ReasonCode, Version,
@@ -52,7 +53,8 @@ impl LocalConnection {
             password: None,
             properties: properties.as_properties(),
         };
-        let link = engine.link(None);
+        let mut link = engine.link(None);
+ link.log_in(Login::Embedded);
         let mut connection =
             Self { link, messages: VecDeque::new(), has_reply: false, refusal: None };
         connection.request(&Packet::Connect(Box::new(connect)), true).await?;
