@@ -5,10 +5,11 @@
 //! So a change of rules also covers what is already queued or retained.
 
 use std::fmt;
-use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use mqtt_codec::{QoS, Topic};
+
+use crate::dispatch::BRIDGE_PREFIX;
 
 /// Who is at the other end of a connection, for [`Broker::handle_login`](crate::Broker::handle_login).
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -54,12 +55,12 @@ pub struct BridgeTerms {
     /// Whether the subscriptions made on it keep QoS 0 messages too. If not, those stay at QoS 0.
     pub keeps_qos0: bool,
     /// In place of `max_inflight`. A lower Receive Maximum still applies.
-    pub window: NonZeroU16,
+    pub window: u16,
 }
 
 impl BridgeTerms {
     /// Terms that keep QoS 0.
-    pub fn new(window: NonZeroU16) -> Self {
+    pub fn new(window: u16) -> Self {
         Self { keeps_qos0: true, window }
     }
 }
@@ -165,9 +166,11 @@ impl Rights {
     #[inline]
     pub(crate) fn may_publish(&self, topic: Topic<'_>) -> bool {
         match self {
+            _ if topic.as_str().starts_with(BRIDGE_PREFIX) => false,
             Self::Unbounded => true,
-            Self::Open => !is_brokers_own(topic),
-            Self::Ruled(permissions) => !is_brokers_own(topic) && permissions.may_publish(topic),
+            _ if is_brokers_own(topic) => false,
+            Self::Open => true,
+            Self::Ruled(permissions) => permissions.may_publish(topic),
         }
     }
 

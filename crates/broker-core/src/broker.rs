@@ -169,7 +169,8 @@ impl Broker {
         if !state.journal.has_open_records() {
             return None;
         }
-        if let Some(marks) = state.marks.note_batch(state.journal.open_offset(), state.clock.now()) {
+        if let Some(marks) = state.marks.note_batch(state.journal.open_offset(), state.clock.now())
+        {
             state.journal.append(&Record::Marks(marks));
         }
         if state.clock.is_note_stale() {
@@ -206,9 +207,11 @@ impl Broker {
     pub fn handle_fetched(&mut self, fetched: Fetched, now: Instant) {
         self.state.clock.advance(now);
         match fetched.into_outcome() {
- Outcome::Read(read) => protocol::handle_read(&mut self.state, &mut self.scratch, read),
- Outcome::Survey(survey) => self.audit.handle_survey(&mut self.state, &self.snapshots, survey),
-}
+            Outcome::Read(read) => protocol::handle_read(&mut self.state, &mut self.scratch, read),
+            Outcome::Survey(survey) => {
+                self.audit.handle_survey(&mut self.state, &self.snapshots, survey)
+            }
+        }
     }
 
     /// A snapshot that has become durable. A later one makes it unnecessary.

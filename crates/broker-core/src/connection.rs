@@ -16,22 +16,22 @@ use std::num::NonZeroU16;
 use mqtt_codec::{Packet, PacketId};
 use segment_store::Offset;
 
-use self::rate::Rate;
 use self::aliases::{BrokerAliases, ClientAliases, Naming};
 pub use self::outbox::Transmit;
 use self::outbox::{Load, Outbox};
-use self::pool::BufferPool;
 pub(crate) use self::outgoing::{EncodeBuffers, Outgoing};
+use self::pool::BufferPool;
+use self::rate::Rate;
 pub(crate) use self::table::Connections;
 pub use self::table::{ConnectionId, Status};
 pub(crate) use self::terms::Terms;
+use crate::BrokerStats;
 use crate::access::{Login, Rights};
 use crate::fetch::Ticket;
 use crate::journal::Gate;
 use crate::message::Grant;
 use crate::session::SessionId;
 use crate::time::Timestamp;
-use crate::BrokerStats;
 
 /// With this many bytes of replies unread, a client is not read either.
 const MAX_REPLY_BYTES: usize = 1 << 20;

@@ -51,7 +51,8 @@ impl Inbound {
             joined.extend_from_slice(bytes);
             &joined
         };
-        let mut packets = Packets { list: Vec::new(), error: None, read_bytes: bytes.len(), unfinished_bytes: 0 };
+        let mut packets =
+            Packets { list: Vec::new(), error: None, read_bytes: bytes.len(), unfinished_bytes: 0 };
         let rest = self.decode(input, &mut packets);
         packets.unfinished_bytes = rest.len();
         let result = handle(&packets);

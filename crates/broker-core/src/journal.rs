@@ -68,8 +68,8 @@ impl Journal {
 
     /// The offset at which the open batch starts.
     pub(crate) fn open_offset(&self) -> Offset {
- self.open.first_offset()
-}
+        self.open.first_offset()
+    }
 
     /// The offset that the next record will get.
     pub(crate) fn next_offset(&self) -> Offset {

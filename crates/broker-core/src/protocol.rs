@@ -23,9 +23,9 @@ use mqtt_codec::{Packet, PropertiesBuf};
 pub(crate) use self::access::{disconnect_logins, set_authorizer};
 pub(crate) use self::announce::announce_changes;
 pub(crate) use self::backlog::pump;
-pub(crate) use self::memory::enforce_memory_limits;
 pub(crate) use self::close::{Cause, close, end_session};
 pub(crate) use self::group::pump as pump_group;
+pub(crate) use self::memory::enforce_memory_limits;
 pub(crate) use self::publish::post;
 use self::route::RouteBuffers;
 pub(crate) use self::timer::handle_deadlines;
@@ -133,7 +133,6 @@ pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read) 
     }
     let buffers = &mut scratch.route.encode;
     match purpose {
-        
         Purpose::Session(connection, need) => {
             if let Some(found) = state.connections.get_mut(connection)
                 && found.fetch.take_if(|own| *own == ticket).is_some()

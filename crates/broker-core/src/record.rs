@@ -13,8 +13,8 @@ use segment_store::{Offset, QueueId};
 use self::field::{Field, tagged, untagged};
 use crate::access::Owner;
 use crate::dispatch::{
-    Change, Checkpoint, Definition, ImportMark, LetterList, Period, Retention, StoredLetter,
-    TopicProgress,
+    BridgeChange, Change, Checkpoint, Definition, FarSession, ImportMark, LetterList, Period,
+    Retention, StoredLetter, TopicProgress,
 };
 use crate::message::{Grant, Message};
 use crate::retained::{RetainedCursor, RetainedMessage};
@@ -43,6 +43,7 @@ pub(crate) enum Record<'a> {
     Dispatch(Change<'a>),
     /// When parts of the log were written: one as it is made, and all of them in a snapshot.
     Marks(Vec<Mark>),
+    Bridge(BridgeChange<'a>),
 }
 
 /// A message. It names the queue of every filter that it matched, then the retained messages' if it
@@ -93,6 +94,7 @@ tagged! {
         10 => Clock(note),
         11 => Dispatch(change),
         12 => Marks(marks),
+        13 => Bridge(change),
     }
     Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), }
     SessionChange {
@@ -115,6 +117,7 @@ tagged! {
     Owner { 0 => Anybody, 1 => User(name), 2 => Program, 3 => Bridge, }
     Stage { 0 => ToResend, 1 => Published, 2 => Released, }
     WillChange { 0 => Cleared, 1 => Set(will), 2 => DueAt(due), }
+    BridgeChange<'a> { 1 => FarSession(name, far), 2 => DeadLetter(letter, properties), }
     Change<'a> {
         1 => Topic(progress),
         2 => TopicEnded(queue),
@@ -148,5 +151,6 @@ untagged! {
     LetterList { range, count, removed }
     Retention { horizon, periods }
     Period { ends_at, end, posts, bytes }
+    FarSession { has_own_ids, filters }
     ImportMark { position, fingerprint }
 }

@@ -98,7 +98,10 @@ impl Replay {
                 self.dispatching.replay_message(raw, &stored, settings.retention);
             }
             Record::Dispatch(change) => self.dispatching.replay(raw, change),
-            Record::SessionOpened(number, client_id, owner) => self.open_session(number, client_id, owner),
+            Record::Bridge(change) => self.dispatching.replay_bridge(raw, change),
+            Record::SessionOpened(number, client_id, owner) => {
+                self.open_session(number, client_id, owner)
+            }
             Record::SessionEnded(number) => self.end_session(number),
             Record::Session(number, change) => {
                 if let Some(session) = self.session(number) {

@@ -200,7 +200,7 @@ impl Router {
                 turn: 0,
                 subscriptions: 0,
                 durable_subscriptions: 0,
-qos0_subscriptions: 0,
+                qos0_subscriptions: 0,
             });
             let id = RouteId(index.try_into().expect("fewer than 2^32 filters"));
             self.by_filter.insert(filter.clone(), id);
@@ -212,7 +212,7 @@ qos0_subscriptions: 0,
         self.subscriptions += 1;
         self[id].subscriptions += 1;
         self[id].durable_subscriptions += u32::from(keeps != Keeps::Nothing);
-self[id].qos0_subscriptions += u16::from(keeps == Keeps::Everything);
+        self[id].qos0_subscriptions += u16::from(keeps == Keeps::Everything);
         id
     }
 
@@ -222,7 +222,7 @@ self[id].qos0_subscriptions += u16::from(keeps == Keeps::Everything);
         self.subscriptions -= 1;
         self[id].subscriptions -= 1;
         self[id].durable_subscriptions -= u32::from(keeps != Keeps::Nothing);
-self[id].qos0_subscriptions -= u16::from(keeps == Keeps::Everything);
+        self[id].qos0_subscriptions -= u16::from(keeps == Keeps::Everything);
         if self[id].subscriptions > 0 {
             return false;
         }

@@ -139,8 +139,8 @@ impl Session {
     }
 
     pub(crate) fn expires_at(&self) -> Option<Timestamp> {
- self.expires_at
-}
+        self.expires_at
+    }
 
     pub(crate) fn has_expired(&self, now: Timestamp) -> bool {
         self.expires_at.is_some_and(|at| at <= now)
@@ -148,6 +148,10 @@ impl Session {
 
     pub(crate) fn subscriptions(&self) -> &Subscriptions {
         &self.subscriptions
+    }
+
+    pub(crate) fn receipts(&self) -> impl Iterator<Item = PacketId> {
+        self.receipts.iter().copied()
     }
 
     pub(crate) fn holds_receipt(&self, packet_id: PacketId) -> bool {

@@ -90,10 +90,18 @@ impl Engine {
         workers[spawned.fetch_add(1, Ordering::Relaxed) % workers.len()].spawn(task);
     }
 
+    pub(crate) fn serve<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        stream: S,
+        peer: SocketAddr,
+    ) -> impl Future<Output = ()> + use<S> {
+        self.serve_as(stream, peer, Login::Unchecked, Vec::new())
+    }
+
     /// Speaks MQTT on `stream`, of which `first_bytes` have been read, until either end closes.
     ///
     /// The core has the login and those bytes by the time that this returns.
-    pub(crate) fn serve<S: AsyncRead + AsyncWrite + Unpin>(
+    pub(crate) fn serve_as<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
         peer: SocketAddr,
@@ -107,7 +115,10 @@ impl Engine {
     }
 
     /// Runs `action` under the core's lock, unless the broker is stopping.
-    pub(crate) fn core<T>(&self, action: impl FnOnce(&mut broker_core::Broker) -> T) -> Result<T, Error> {
+    pub(crate) fn core<T>(
+        &self,
+        action: impl FnOnce(&mut broker_core::Broker) -> T,
+    ) -> Result<T, Error> {
         self.0.core.with(|locked| match locked.phase {
             Phase::Running => Ok(action(&mut locked.core)),
             Phase::Stopping | Phase::Ended => Err(Error::Stopped),

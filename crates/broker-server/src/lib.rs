@@ -23,8 +23,8 @@ mod websocket;
 pub use broker::Broker;
 pub use broker_core::dispatch::Start;
 pub use broker_core::{
-    BrokerStats, Drops, MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, Settings,
-    WhenFull,
+    BrokerStats, Drops, MemoryPersistence, Persistence, PersistenceError, SegmentPersistence,
+    Settings, WhenFull,
 };
 pub use cli::run_command_line;
 pub use dispatcher::{AckBy, Dispatcher};
@@ -39,6 +39,7 @@ pub use mqtt_codec::{QoS, TopicError};
 pub mod persistence {
     pub use broker_core::check_contract;
     pub use segment_store::{
-        Backup, BackupFile, Batch, Corruption, Damage, Offset, Options, Pins, QueueId, Record, Snapshot, Space,
+        Backup, BackupFile, Batch, Corruption, Damage, Offset, Options, Pins, QueueId, Record,
+        Snapshot, Space,
     };
 }

@@ -64,7 +64,7 @@ pub(crate) fn listen(engine: &Engine, url: &ListenUrl) -> Result<SocketAddr, Lis
 /// An idle connection costs this future and its socket, so nothing else may be held across the await.
 async fn serve_tcp(engine: Engine, socket: Accepted, peer: SocketAddr) {
     let Some(stream) = socket.register(peer) else { return };
-    engine.serve(stream, peer, Default::default(), Vec::new()).await;
+    engine.serve(stream, peer).await;
 }
 
 async fn serve_websocket(engine: Engine, socket: Accepted, peer: SocketAddr, path: Option<String>) {
@@ -75,7 +75,7 @@ async fn serve_websocket(engine: Engine, socket: Accepted, peer: SocketAddr, pat
             Ok(stream) => stream,
             Err(cause) => return warn!(%peer, %cause, "WebSocket handshake failed"),
         };
-    engine.serve(stream, peer, Default::default(), Vec::new()).await;
+    engine.serve(stream, peer).await;
 }
 
 /// A socket that is bound and listening, and belongs to no runtime yet.
@@ -185,7 +185,7 @@ mod tests {
         let connect = || Accepted(net::TcpStream::connect(peer).unwrap());
 
         let task = serve_tcp(broker.engine().clone(), connect(), peer);
-        let connection = broker.engine().serve(TcpStream::connect(peer).await.unwrap(), peer, Default::default(), Vec::new());
+        let connection = broker.engine().serve(TcpStream::connect(peer).await.unwrap(), peer);
 
         let (task, connection) = (size_of_val(&task), size_of_val(&connection));
         assert!(task <= connection + 96, "{task} bytes of task for {connection} of connection");

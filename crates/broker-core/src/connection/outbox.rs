@@ -106,7 +106,12 @@ impl Outbox {
     }
 
     #[inline]
-    pub(crate) fn appended(&mut self, load: Load, shared: Option<Arc<SharedPayload>>, pool: &mut BufferPool) {
+    pub(crate) fn appended(
+        &mut self,
+        load: Load,
+        shared: Option<Arc<SharedPayload>>,
+        pool: &mut BufferPool,
+    ) {
         self.count_in(load.bytes() - shared.as_ref().map_or(0, |own| own.bytes.len()), pool);
         self.load += load;
         self.open.load += load;
@@ -124,7 +129,13 @@ impl Outbox {
         self.deferred.get_or_insert_default();
     }
 
-    pub(crate) fn defer(&mut self, gate: Gate, load: Load, parts: [&[u8]; 2], pool: &mut BufferPool) {
+    pub(crate) fn defer(
+        &mut self,
+        gate: Gate,
+        load: Load,
+        parts: [&[u8]; 2],
+        pool: &mut BufferPool,
+    ) {
         self.count_in(load.bytes(), pool);
         let run = self.deferred.get_or_insert_default();
         run.gate = run.gate.max(gate);
@@ -229,7 +240,10 @@ pub struct Transmit {
 impl Transmit {
     fn unwritten(&self) -> impl Iterator<Item = &[u8]> {
         let mut skip = self.written_bytes;
-        let parts = self.runs.iter().flat_map(|run| [Some(&*run.bytes), run.shared.as_ref().map(|own| &*own.bytes)]);
+        let parts = self
+            .runs
+            .iter()
+            .flat_map(|run| [Some(&*run.bytes), run.shared.as_ref().map(|own| &*own.bytes)]);
         parts.flatten().filter_map(move |part| {
             let skipped = skip.min(part.len());
             skip -= skipped;

@@ -10,8 +10,8 @@ use slab::Slab;
 use super::outbox::Transmit;
 use super::pool::BufferPool;
 use super::{Connection, Phase, Writer};
-use crate::{BrokerStats, Settings};
 use crate::time::{Deadlines, Timestamp};
+use crate::{BrokerStats, Settings};
 
 /// Names a connection from [`Broker::accept`](crate::Broker::accept) until
 /// [`Broker::release`](crate::Broker::release), after which it may name another.

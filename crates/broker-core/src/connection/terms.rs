@@ -40,13 +40,13 @@ impl Terms {
 
     pub(crate) fn new(connect: &Connect<'_>, login: &Login, settings: &Settings) -> Self {
         let window = match login {
- Login::Bridge(terms) => terms.window,
- _ => settings.max_inflight,
- };
+            Login::Bridge(terms) => terms.window,
+            _ => settings.max_inflight.get(),
+        };
         let mut terms = Self {
             version: connect.version,
             bridge: connect.bridge,
-            window: window.get(),
+            window,
             keep_alive_secs: connect.keep_alive_secs,
             ..Self::UNSTATED
         };

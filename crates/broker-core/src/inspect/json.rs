@@ -8,7 +8,7 @@ use segment_store::{Offset, QueueId};
 use serde_json::{Value, json};
 
 use crate::access::Owner;
-use crate::dispatch::{Change, TopicProgress};
+use crate::dispatch::{BridgeChange, Change, TopicProgress};
 use crate::record::{Origin, Record, StoredMessage};
 use crate::session::{Delivery, SessionChange, Source, Subscription};
 use crate::time::Timestamp;
@@ -40,9 +40,17 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             json!({"kind": "clock", "now": note.now.0, "wall_ahead_ms": note.wall_ahead_ms})
         }
         Record::Marks(marks) => {
- let marks = marks.iter().map(|mark| json!({"offset": mark.offset.get(), "at": mark.at.0}));
- json!({"kind": "marks", "marks": Value::from_iter(marks)})
-}
+            let marks =
+                marks.iter().map(|mark| json!({"offset": mark.offset.get(), "at": mark.at.0}));
+            json!({"kind": "marks", "marks": Value::from_iter(marks)})
+        }
+        Record::Bridge(BridgeChange::FarSession(name, far)) => json!({
+            "kind": "far_session", "bridge": name, "has_own_ids": far.has_own_ids,
+            "filters": Value::from_iter(far.filters.iter().map(|own| own.as_str())),
+        }),
+        Record::Bridge(BridgeChange::DeadLetter(letter, list)) => {
+            with(dispatch(&Change::DeadLetter(*letter)), "properties", properties(*list))
+        }
         Record::Dispatch(change) => dispatch(change),
     }
 }

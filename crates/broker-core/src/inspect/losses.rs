@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use segment_store::{Error, Finding, Inspection, Loss, Offset, QueueId};
 
-use crate::dispatch::Change;
+use crate::dispatch::{BridgeChange, Change};
 use crate::record::Record;
 use crate::retained;
 use crate::session::{SessionChange, SessionNumber};
@@ -101,7 +101,8 @@ impl Owners {
                 self.queues.entry(progress.queue).and_modify(|known| *known = owner);
             }
             Record::Dispatch(Change::Letters(queue, _)) => self.learn_letters(*queue),
-            Record::Dispatch(Change::DeadLetter(_)) => {
+            Record::Dispatch(Change::DeadLetter(_))
+            | Record::Bridge(BridgeChange::DeadLetter(..)) => {
                 raw.queues().for_each(|queue| self.learn_letters(queue));
             }
             _ => {}

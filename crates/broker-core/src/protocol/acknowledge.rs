@@ -45,7 +45,7 @@ pub(super) fn handle_pubrec(
         if ack.reason.is_error() {
             // A refused message counts as acknowledged [MQTT5-4.4.0-2].
             session.change(&mut state.journal, SessionChange::Completed(delivery.sequence));
-state.stats.messages_inflight -= 1;
+            state.stats.messages_inflight -= 1;
         } else if delivery.stage != Stage::Released {
             session.change(&mut state.journal, SessionChange::Released(delivery.sequence));
         }
@@ -84,7 +84,7 @@ pub(super) fn handle_pubcomp(
         return Err(Violation::WrongAcknowledgement("PUBCOMP", ack.packet_id));
     }
     session.change(&mut state.journal, SessionChange::Completed(delivery.sequence));
-state.stats.messages_inflight -= 1;
+    state.stats.messages_inflight -= 1;
     state.sessions.note_progress(client.session);
     Ok(())
 }

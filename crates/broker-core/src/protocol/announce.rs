@@ -31,7 +31,8 @@ pub(super) fn greet(state: &mut State, scratch: &mut Scratch, client: Client, ne
         {
             let grant = Grant::new(&message, [new.wish()]);
             let grant = Grant { qos: QoS::AtMostOnce, retain: true, ..grant };
-            let outgoing = &mut Outgoing::new(message, &mut scratch.route.encode, state.clock.now());
+            let outgoing =
+                &mut Outgoing::new(message, &mut scratch.route.encode, state.clock.now());
             deliver::send_droppable(state, client, outgoing, &grant, Gate::OPEN);
         }
     }

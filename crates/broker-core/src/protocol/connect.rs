@@ -173,7 +173,12 @@ fn connack_properties(
 }
 
 /// Frees `client_id` for a new connection, and returns the session to resume if there is one.
-fn claim(state: &mut State, client_id: &str, owner: &Owner, clean_start: bool) -> Option<SessionId> {
+fn claim(
+    state: &mut State,
+    client_id: &str,
+    owner: &Owner,
+    clean_start: bool,
+) -> Option<SessionId> {
     // [MQTT-3.1.4-2] [MQTT5-3.1.4-3]
     if let Some(old) = state.sessions[state.sessions.find(client_id)?].connection {
         close(state, old, Cause::TakenOver);

@@ -46,7 +46,8 @@ pub(crate) fn pump(state: &mut State, queue: QueueId) {
     if group.is_caught_up() {
         return;
     }
-    let (too_small_bytes, has_returned) = (group.too_small_bytes, group.returned().next().is_some());
+    let (too_small_bytes, has_returned) =
+        (group.too_small_bytes, group.returned().next().is_some());
 
     // If the members that could take the next message have left, it is read again to be dropped.
     let restricted = state.router.members.restricted(queue);

@@ -39,7 +39,8 @@ fn shed_unfinished(state: &mut State) {
 #[cold]
 fn shed_pending(state: &mut State) {
     // Output that only waits for its gate or its turn is on its way out.
-    let holders = largest_first(state, |own| usize::from(own.is_blocked) * own.outbox.load().bytes());
+    let holders =
+        largest_first(state, |own| usize::from(own.is_blocked) * own.outbox.load().bytes());
     let mut excess_bytes =
         state.connections.pending_bytes() - relief(state.settings.max_total_pending_bytes);
     for &id in holders.split_last().map_or(&[][..], |(_, others)| others) {

@@ -28,8 +28,8 @@ pub(super) fn handle(
     state.stats.publishes_received += 1;
     state.stats.publish_bytes_received += publish.payload.len() as u64;
     if let Some(per_sec) = state.settings.max_publish_rate {
- check_rate(state, client, per_sec)?;
-}
+        check_rate(state, client, per_sec)?;
+    }
     let sorted = sort_properties(publish.properties, &mut scratch.properties)?;
     let aliased =
         sorted.alias.map(|alias| resolve_alias(state, client, alias, publish)).transpose()?;

@@ -61,8 +61,15 @@ pub(super) fn route(
     let RouteBuffers { matches, queues, is_queued, encode } = buffers;
     state.router.find_matches(message.topic, matches);
     *is_queued = matches!(publisher, Publisher::Post) || state.dispatching.wants(message.topic);
-    let mut entry =
-        Entry { message, publisher, matches, is_queued: *is_queued, may_wait: true, queues, offset: None };
+    let mut entry = Entry {
+        message,
+        publisher,
+        matches,
+        is_queued: *is_queued,
+        may_wait: true,
+        queues,
+        offset: None,
+    };
     let mut durable_gate = Gate::OPEN;
     if !state.capacity.has_room(&state.journal, message.len_bytes()) && entry.is_refused(state) {
         state.capacity.note_misfit(&state.journal);
@@ -95,7 +102,11 @@ pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: M
     let RouteBuffers { matches, queues, encode, .. } = buffers;
     state.router.find_matches(message.topic, matches);
     let (publisher, is_queued, may_wait) = (Publisher::System, false, false);
-    Entry { message, publisher, matches, is_queued, may_wait, queues, offset: None }.hand_out(state, encode, Gate::OPEN);
+    Entry { message, publisher, matches, is_queued, may_wait, queues, offset: None }.hand_out(
+        state,
+        encode,
+        Gate::OPEN,
+    );
 }
 
 #[inline]

@@ -20,7 +20,12 @@ use crate::state::State;
 
 const TOO_DEEP: &str = "the filter has more levels than max_topic_levels allows";
 
-pub(super) fn handle_subscribe(state: &mut State, scratch: &mut Scratch, client: Client, request: &Subscribe<'_>) {
+pub(super) fn handle_subscribe(
+    state: &mut State,
+    scratch: &mut Scratch,
+    client: Client,
+    request: &Subscribe<'_>,
+) {
     let id = request.properties.iter().find_map(|property| match property {
         Property::SubscriptionIdentifier(id) => Some(id),
         _ => None,
@@ -62,7 +67,12 @@ pub(super) fn handle_unsubscribe(state: &mut State, client: Client, request: &Un
 }
 
 /// Takes out of the router a subscription that has ended, and ends its group if it was the last.
-pub(super) fn forget(state: &mut State, session: SessionId, subscription: &Subscription, is_persistent: bool) {
+pub(super) fn forget(
+    state: &mut State,
+    session: SessionId,
+    subscription: &Subscription,
+    is_persistent: bool,
+) {
     let was_last = state.router.remove(&subscription.filter, subscription.keeps(is_persistent));
     if subscription.is_shared() {
         state.router.members.leave(subscription.queue(), session);
@@ -122,7 +132,9 @@ fn subscribe(
         filter: state.router.intern(filter),
         options,
         id,
-        raises_from: login.raises_from().filter(|_| session.is_persistent() && filter.shared().is_none() && options.qos > QoS::AtMostOnce),
+        raises_from: login.raises_from().filter(|_| {
+            session.is_persistent() && filter.shared().is_none() && options.qos > QoS::AtMostOnce
+        }),
         span: Subscription::span(old.as_ref(), options.qos, session.position, now),
         retained: retained_cursor(state, filter, options, old.as_ref()),
     };

@@ -42,8 +42,8 @@ pub(crate) fn handle_deadlines(state: &mut State) {
         if state.router.remove(&filter, Keeps::Nothing) {
             group::end(state, &filter);
         } else {
- group::pump(state, QueueId::named(filter.as_str()));
-}
+            group::pump(state, QueueId::named(filter.as_str()));
+        }
     }
 }
 

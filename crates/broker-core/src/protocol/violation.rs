@@ -45,7 +45,9 @@ pub(crate) enum Violation {
     AnothersSession,
     #[error("the client publishes faster than max_publish_rate allows")]
     PublishRate,
-    #[error("unfinished packets are past max_total_unfinished_bytes, and this is among the largest")]
+    #[error(
+        "unfinished packets are past max_total_unfinished_bytes, and this is among the largest"
+    )]
     UnfinishedMemory,
     #[error("output is past max_total_pending_bytes, and this client has left the most unread")]
     PendingMemory,
@@ -60,9 +62,13 @@ impl Violation {
             Self::NoRoomForConnAck => ReasonCode::PACKET_TOO_LARGE,
             Self::TooManyLevels => ReasonCode::TOPIC_NAME_INVALID,
             Self::TopicAliasTooHigh(_) => ReasonCode::TOPIC_ALIAS_INVALID,
-            Self::StorageFull | Self::UnfinishedMemory | Self::PendingMemory => ReasonCode::QUOTA_EXCEEDED,
+            Self::StorageFull | Self::UnfinishedMemory | Self::PendingMemory => {
+                ReasonCode::QUOTA_EXCEEDED
+            }
             Self::Login(Refusal::BadCredentials) => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
-            Self::Login(Refusal::NotAuthorized) | Self::AnothersSession => ReasonCode::NOT_AUTHORIZED,
+            Self::Login(Refusal::NotAuthorized) | Self::AnothersSession => {
+                ReasonCode::NOT_AUTHORIZED
+            }
             Self::Login(Refusal::Busy) => ReasonCode::SERVER_BUSY,
             Self::PublishRate => ReasonCode::MESSAGE_RATE_TOO_HIGH,
             Self::ReceiveMaximumExceeded => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,

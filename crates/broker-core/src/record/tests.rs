@@ -77,7 +77,10 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
             b"\x01\x02\x01c\0\x01\x01\x01\x80\x01\x03a/b\x02\x01\x01\x02hi",
         ),
         (Record::SessionOpened(NUMBER, "c", Owner::Anybody), b"\x02\xac\x02\x01c\0"),
-        (Record::SessionOpened(NUMBER, "c", Owner::User("u".into())), b"\x02\xac\x02\x01c\x01\x01u"),
+        (
+            Record::SessionOpened(NUMBER, "c", Owner::User("u".into())),
+            b"\x02\xac\x02\x01c\x01\x01u",
+        ),
         (Record::SessionOpened(NUMBER, "c", Owner::Program), b"\x02\xac\x02\x01c\x02"),
         (Record::SessionOpened(NUMBER, "c", Owner::Bridge), b"\x02\xac\x02\x01c\x03"),
         (Record::SessionEnded(NUMBER), b"\x03\xac\x02"),
@@ -135,6 +138,7 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     };
     let (patterns, filters) = (vec![Pattern::new("a.*")], vec!["#".parse().unwrap()]);
     let definition = Definition { id, name: "d".into(), seed: 7, patterns, filters };
+    let far = FarSession { has_own_ids: true, filters: vec!["#".parse().unwrap()] };
     let letter = StoredLetter {
         dispatcher: "d",
         cause: "no",

@@ -100,8 +100,8 @@ impl Subscriptions {
     }
 
     pub(crate) fn at(&self, index: usize) -> Option<&Subscription> {
- self.by_queue.get_index(index).map(|(_, own)| own)
-}
+        self.by_queue.get_index(index).map(|(_, own)| own)
+    }
 
     pub(crate) fn get(&self, queue: QueueId) -> Option<&Subscription> {
         self.by_queue.get(&queue)

@@ -89,7 +89,12 @@ impl CoreLock {
             held: tracing::enabled!(target: "lock", tracing::Level::DEBUG)
                 .then_some(Duration::ZERO),
         };
-        Self { locked: Mutex::new(locked), no_sockets: Condvar::new(), stopping: SetOnce::new(), timings: Timings::default() }
+        Self {
+            locked: Mutex::new(locked),
+            no_sockets: Condvar::new(),
+            stopping: SetOnce::new(),
+            timings: Timings::default(),
+        }
     }
 
     #[inline]

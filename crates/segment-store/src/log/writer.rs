@@ -35,8 +35,7 @@ impl Writer {
         let written = match self.write(catalog, batch) {
             // Files that wait to be trimmed, reused or removed may hold the space that is missing.
             Err(Error::Full { .. }) => {
-                catalog.finish_sealing();
-                catalog.sweep(0).and_then(|_| self.write(catalog, batch))
+                catalog.make_room().and_then(|()| self.write(catalog, batch))
             }
             written => written,
         };
@@ -51,7 +50,7 @@ impl Writer {
             Err(Error::Closed { .. }) => return Ok(()),
             writable => writable?,
         }
-        catalog.sweep(0)?;
+        catalog.make_room()?;
         if self.open.is_some() {
             self.replace_open(catalog, None)?;
         }
