@@ -1,6 +1,7 @@
 //! What can go wrong for a program that embeds the broker.
 
-use std::io;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 use broker_core::PersistenceError;
 use mqtt_codec::TopicError;
@@ -17,6 +18,17 @@ pub enum Error {
     /// A listener could not be opened.
     #[error(transparent)]
     Listen(#[from] ListenError),
+    /// A file of passwords, ACLs, certificates or keys cannot be used.
+    #[error("{}{}: {reason}", path.display(), line.map(|line| format!(":{line}")).unwrap_or_default())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The line that is at fault, from 1, if one is.
+        line: Option<usize>,
+        /// What is wrong, which never quotes a secret.
+        reason: String,
+    },
     /// The system would not give the broker its threads.
     #[error("cannot start the broker's threads")]
     Threads(#[source] io::Error),
@@ -50,6 +62,15 @@ pub enum Error {
         /// What is wrong.
         reason: String,
     },
+    /// A bridge cannot start as it is described.
+    #[error("cannot add the bridge {name:?}: {reason}")]
+    #[non_exhaustive]
+    InvalidBridge {
+        /// Its name.
+        name: String,
+        /// What is wrong, which never quotes a secret.
+        reason: String,
+    },
     /// The broker turned down an in-process request, as it would have a client's.
     #[error("the broker refused: {reason}")]
     #[non_exhaustive]
@@ -67,4 +88,10 @@ pub enum Error {
     /// gives the cause.
     #[error("the broker has stopped")]
     Stopped,
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, reason: impl fmt::Display) -> Self {
+        Self::File { path: path.into(), line: None, reason: reason.to_string() }
+    }
 }
