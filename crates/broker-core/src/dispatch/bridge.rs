@@ -18,6 +18,8 @@ pub fn bridge_client_id(name: &str) -> String {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FarSession {
+    /// Its name there.
+    pub client_id: String,
     /// Whether every QoS 2 packet id that it holds is one that this store gave out.
     pub has_own_ids: bool,
     /// Every filter that it may be subscribed to.

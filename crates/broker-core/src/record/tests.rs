@@ -1,7 +1,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use mqtt_codec::{PropertiesBuf, Property, QoS, RetainHandling, SubscribeOptions};
+use mqtt_codec::{Properties, PropertiesBuf, Property, QoS, RetainHandling, SubscribeOptions};
 
 use super::*;
 use crate::dispatch::{DispatcherId, Pattern};
@@ -138,7 +138,11 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     };
     let (patterns, filters) = (vec![Pattern::new("a.*")], vec!["#".parse().unwrap()]);
     let definition = Definition { id, name: "d".into(), seed: 7, patterns, filters };
-    let far = FarSession { has_own_ids: true, filters: vec!["#".parse().unwrap()] };
+    let far = FarSession {
+        client_id: "c".into(),
+        has_own_ids: true,
+        filters: vec!["#".parse().unwrap()],
+    };
     let letter = StoredLetter {
         dispatcher: "d",
         cause: "no",
@@ -173,7 +177,15 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     ];
     let post = Record::Message(StoredMessage { origin, publisher: None, message });
     let changes = changes.into_iter().map(|(change, bytes)| (Record::Dispatch(change), bytes));
-    changes.chain([(post, &b"\x01\x03\x03\0\x01\0\0\x03a.b\0\x02hi"[..])]).collect()
+    let others: [(_, &[u8]); _] = [
+        (post, b"\x01\x03\x03\0\x01\0\0\x03a.b\0\x02hi"),
+        (Record::Bridge(BridgeChange::FarSession("b", far)), b"\x0d\x01\x01b\x01c\x01\x01\x01#"),
+        (
+            Record::Bridge(BridgeChange::DeadLetter(letter, Properties::EMPTY)),
+            b"\x0d\x02\x01d\x02no\x03\x04\x03a.b\x02hi\0",
+        ),
+    ];
+    changes.chain(others).collect()
 }
 
 fn properties() -> PropertiesBuf {

@@ -272,3 +272,25 @@ fn when_the_disk_falls_behind_only_those_who_feed_it_are_paused_and_they_do_not_
     (0..2).for_each(|_| rig.advance(secs(15)));
     writer.expect_closed();
 }
+
+#[test]
+fn over_a_replicated_log_every_acknowledgement_waits_for_a_commit() {
+    let rig = Rig::with(|settings| settings.acknowledges_only_by_commit = true);
+    rig.hold_syncs();
+    let after_a_commit = |client: &Client| {
+        client.expect_nothing();
+        rig.sync();
+    };
+    let client = rig.dial(v3("c"));
+    after_a_commit(&client);
+    let client = client.accepted();
+    client.send(Subscribe(1, vec![filter("a", 2)]));
+    after_a_commit(&client);
+    client.expect(SubAck(1, vec![Reason::GRANTED_QOS_2]));
+    client.send(qos1("unwanted", ""));
+    after_a_commit(&client);
+    client.expect(PubAck(1, OK));
+    client.send(qos2("a", "once"));
+    after_a_commit(&client);
+    assert_eq!(client.message().payload, "once");
+}

@@ -4,7 +4,9 @@
 
 mod harness;
 
+mod access;
 mod admin;
+mod bridge_session;
 mod chaos;
 mod conformance;
 mod connect;
@@ -17,6 +19,7 @@ mod flow_control;
 mod full;
 mod gates;
 mod keep_alive;
+mod limits;
 mod properties;
 mod publish;
 mod retained;
@@ -26,6 +29,7 @@ mod slow_client;
 mod snapshot;
 mod stats;
 mod subscribe;
+mod system;
 mod topic_alias;
 mod traps;
 mod violation;

@@ -114,6 +114,7 @@ impl Driver {
 
     pub(super) fn close(&mut self, link: &mut Link) {
         if let Some(id) = link.id.take() {
+            link.blocked = None;
             self.links.remove(&id);
             self.broker.release(id, self.now);
         }

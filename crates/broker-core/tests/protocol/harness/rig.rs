@@ -4,7 +4,7 @@ use std::cell::{Ref, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
-use broker_core::{Broker, BrokerStats, Persistence, Settings};
+use broker_core::{Broker, BrokerStats, Persistence, Settings, access};
 use mqtt_codec::Version;
 use segment_store::Offset;
 
@@ -53,7 +53,6 @@ impl Rig {
     }
 
     /// Acts on the broker itself, as its driver would.
-    #[allow(dead_code)]
     pub(crate) fn broker<T>(&self, act: impl FnOnce(&mut Broker, Instant) -> T) -> T {
         self.step(|driver| act(&mut driver.broker, driver.now))
     }
@@ -73,6 +72,19 @@ impl Rig {
     /// A client that has sent its CONNECT.
     pub(crate) fn dial(&self, login: Login) -> Client {
         let client = self.open(login.version);
+        client.send(login);
+        client
+    }
+
+    /// A connection that the driver has found to be `who`'s.
+    pub(crate) fn open_as(&self, who: access::Login, version: Version) -> Client {
+        let link = self.step(|driver| driver.accept(version));
+        self.broker(|broker, _| broker.handle_login(link.borrow().id.unwrap(), who));
+        Client::new(self.clone(), link)
+    }
+
+    pub(crate) fn dial_as(&self, who: access::Login, login: Login) -> Client {
+        let client = self.open_as(who, login.version);
         client.send(login);
         client
     }

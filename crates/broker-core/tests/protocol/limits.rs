@@ -1,0 +1,135 @@
+//! What one client, and all together, may take of the broker.
+
+use broker_core::access::Login as Who;
+use mqtt_codec::Version;
+
+use crate::harness::*;
+
+const KIB: usize = 1024;
+
+#[test]
+fn a_session_at_its_limit_gets_no_new_subscription_but_may_change_or_replace_one() {
+    let rig = Rig::with(|settings| settings.max_subscriptions = 2);
+    let client = rig.connect(v5("c"));
+    client.send(Subscribe(1, ["a", "b", "c", "a"].map(|name| filter(name, 0)).into()));
+    client.expect(SubAck(1, vec![OK, OK, Reason::QUOTA_EXCEEDED, OK]));
+    client.unsubscribe("b");
+    client.subscribe("c", 0);
+    assert_eq!(rig.stats().subscriptions_refused, 1);
+}
+
+fn ten_a_second() -> Rig {
+    Rig::with(|settings| settings.max_publish_rate = Some(nonzero(10)))
+}
+
+#[test]
+fn a_fast_publisher_is_read_at_its_rate_and_loses_nothing() {
+    let rig = ten_a_second();
+    let (watcher, client) = (rig.subscriber(v3("w"), "a", 1), rig.connect(v3("c").keep_alive(1)));
+    client.publish_all(numbered("a", 1, 0..10));
+    assert!(!client.is_paused());
+    client.publish_all(numbered("a", 1, 10..50));
+    for _ in 0..39 {
+        rig.advance(millis(100));
+        assert!(client.is_paused());
+    }
+    rig.advance(millis(100));
+    assert!(!client.is_paused());
+    client.ping();
+    assert_eq!(watcher.drain_payloads(), numbers(0..50));
+}
+
+#[test]
+fn a_flood_is_cut_off_and_what_is_past_the_cut_is_not_acknowledged() {
+    let rig = ten_a_second();
+    let client = rig.connect(v5("c"));
+    client.send_all((1..=200).map(|id| qos1("a", id).id(id)));
+    (1..=100).for_each(|id| client.expect(PubAck(id, Reason::NO_MATCHING_SUBSCRIBERS)));
+    client.expect_disconnect(Reason::MESSAGE_RATE_TOO_HIGH);
+
+    let program = rig.dial_as(Who::Embedded, v5("")).accepted();
+    program.publish_all(numbered("a", 1, 0..200));
+    assert!(!program.is_paused());
+}
+
+/// A client that has sent the first `sent_bytes` of a large packet, and the rest of that.
+fn begin_packet(rig: &Rig, name: &str, sent_bytes: usize) -> (Client, Vec<u8>) {
+    let client = rig.connect(v5(name));
+    let mut bytes = Publish(qos1("a", "x".repeat(200 * KIB))).to_bytes(Version::V5);
+    let rest = bytes.split_off(sent_bytes);
+    client.send_bytes(&bytes);
+    (client, rest)
+}
+
+#[test]
+fn the_largest_unfinished_packets_give_way_and_not_the_latest() {
+    let rig = Rig::with(|settings| settings.max_total_unfinished_bytes = 100 * KIB);
+    let (hog, _) = begin_packet(&rig, "hog", 90 * KIB);
+    let modest = ["a", "b"].map(|name| begin_packet(&rig, name, 6 * KIB));
+    hog.expect_disconnect(Reason::QUOTA_EXCEEDED);
+    assert_eq!(rig.stats().unfinished_bytes, 12 * KIB as u64);
+
+    for (client, rest) in modest {
+        client.send_bytes(&rest);
+        client.expect(PubAck(1, Reason::NO_MATCHING_SUBSCRIBERS));
+    }
+    assert_eq!((rig.stats().unfinished_bytes, rig.stats().connections_shed), (0, 1));
+}
+
+#[test]
+fn one_packet_always_fits() {
+    let rig = Rig::with(|settings| settings.max_total_unfinished_bytes = KIB);
+    let (client, rest) = begin_packet(&rig, "c", 150 * KIB);
+    client.send_bytes(&rest);
+    client.expect(PubAck(1, Reason::NO_MATCHING_SUBSCRIBERS));
+}
+
+fn stalled(rig: &Rig, login: Login, topic: &str, qos: u8) -> Client {
+    let client = rig.subscriber(login, topic, qos);
+    client.stop_reading();
+    client
+}
+
+#[test]
+fn stalled_clients_together_stay_within_the_total_and_starve_nobody() {
+    for qos in [0, 1] {
+        let rig = Rig::with(|settings| settings.max_total_pending_bytes = 200 * KIB);
+        let slow = Vec::from_iter((0..10).map(|_| stalled(&rig, v5(""), "a", qos)));
+        let (quick, publisher) = (rig.subscriber(v5("quick"), "a", qos), rig.connect(v5("p")));
+        for _ in 0..100 {
+            publisher.publish(Message::new("a", "x".repeat(KIB), qos));
+            assert_eq!(quick.drain().len(), 1);
+            assert!(rig.stats().pending_bytes <= 200 * KIB as u64);
+        }
+        for client in slow {
+            client.read_again();
+            assert_eq!(client.drain().len() == 100, qos == 1);
+        }
+        assert_eq!(rig.stats().pending_bytes, 0);
+    }
+}
+
+#[test]
+fn a_payload_that_many_wait_for_counts_once() {
+    let rig = Rig::with(|settings| settings.max_total_pending_bytes = 200 * KIB);
+    let slow = Vec::from_iter((0..10).map(|_| stalled(&rig, v5(""), "a", 0)));
+    rig.publish(qos0("a", "x".repeat(100 * KIB)));
+    assert_eq!(rig.stats().pending_bytes / KIB as u64, 100);
+    slow.iter().for_each(Client::read_again);
+    assert!(slow.iter().all(|client| client.messages().len() == 1));
+}
+
+#[test]
+fn stalled_clients_with_one_large_message_each_are_closed_and_get_it_later() {
+    let rig = Rig::with(|settings| settings.max_total_pending_bytes = 200 * KIB);
+    let names = numbers(0..10);
+    let _slow = Vec::from_iter(names.iter().map(|name| {
+        let client = stalled(&rig, v3(name).persistent(), name, 1);
+        rig.publish(qos1(name, "x".repeat(60 * KIB)));
+        rig.advance(millis(100));
+        assert!(rig.stats().pending_bytes <= 200 * KIB as u64);
+        client
+    }));
+    assert!(rig.stats().connections_shed >= 7);
+    assert!(names.iter().all(|name| rig.resume(v3(name).persistent()).drain().len() == 1));
+}
