@@ -1,14 +1,219 @@
 //! What an operator can see of a broker, and do to it.
+//!
+//! Every call is brief, however large the broker. So lists come a page at a time, and the sizes of
+//! backlogs are counted in the background: about once a second, for two minutes after any call
+//! that gives a [`Backlog`].
 
-use crate::audit::Audit;
-use crate::protocol::Scratch;
+mod backlog;
+mod client;
+mod retained;
+
+use std::fmt;
+
+use mqtt_codec::{Topic, TopicBuf};
+
+pub use self::backlog::{Backlog, Backlogs, Group, Reader};
+pub use self::client::{Client, Session, Subscription};
+pub use self::retained::{RetainedMessage, RetainedRead, Topics};
+use crate::audit::{Audit, Holder};
+use crate::dispatch::{Queues, Receipt};
+use crate::protocol::{self, Cause, Scratch};
+use crate::session::SessionId;
 use crate::state::State;
+
+/// The most items on a page.
+const MAX_ITEMS: usize = 256;
+/// The most entries that are looked at for one page, whether or not they are on it.
+const MAX_LOOKED_AT: usize = 2048;
 
 /// A broker's clients, sessions, backlogs and retained messages, from
 /// [`Broker::admin`](crate::Broker::admin).
-#[allow(dead_code)]
+///
+/// A change is made at once, and may be reported as done when its [`Receipt`] is durable.
 pub struct Admin<'a> {
     pub(crate) state: &'a mut State,
     pub(crate) scratch: &'a mut Scratch,
     pub(crate) audit: &'a mut Audit,
+}
+
+/// One page of a list, of 256 items at most. It may be short or empty, and yet not the last.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Listing<T, C> {
+    /// What is on the page.
+    pub items: Vec<T>,
+    /// The cursor for the next page, unless this is the last. A numeric cursor starts at zero.
+    pub next: Option<C>,
+}
+
+/// The store, as it was last measured.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Storage {
+    /// What it takes.
+    pub used_bytes: u64,
+    /// What it may still take for messages.
+    pub room_bytes: u64,
+    /// The share that is used, which is 100 while it is full. The log warns from 80.
+    pub used_percent: u8,
+    /// Whether messages that need it are being refused.
+    pub is_full: bool,
+}
+
+impl Admin<'_> {
+    /// The connected clients whose ids start with `prefix`. One that stays connected while the pages
+    /// are read is on exactly one of them.
+    pub fn clients(&self, prefix: &str, cursor: u64, limit: usize) -> Listing<Client, u64> {
+        let connections = &self.state.connections;
+        list(cursor, connections.slot_count(), limit, |index| {
+            Client::new(self.state, connections.at(index)?, prefix)
+        })
+    }
+
+    /// The client with this id, if it is connected.
+    pub fn client(&self, client_id: &str) -> Option<Client> {
+        let connection = self.state.sessions[self.state.sessions.find(client_id)?].connection?;
+        Client::new(self.state, &self.state.connections[connection], "")
+    }
+
+    /// The sessions, connected or not, whose client ids start with `prefix`. One that lasts while the
+    /// pages are read is on exactly one of them.
+    pub fn sessions(&mut self, prefix: &str, cursor: u64, limit: usize) -> Listing<Session, u64> {
+        self.are_backlogs_current();
+        list(cursor, self.state.sessions.slot_count(), limit, |index| {
+            let id = self.state.sessions.id_at(index)?;
+            self.state.sessions[id].client_id.starts_with(prefix).then(|| self.session_at(id))
+        })
+    }
+
+    /// The session of this client id.
+    pub fn session(&mut self, client_id: &str) -> Option<Session> {
+        self.are_backlogs_current();
+        self.state.sessions.find(client_id).map(|id| self.session_at(id))
+    }
+
+    /// The subscriptions of this client id's session. An unsubscription between two pages may move
+    /// another to a page that has been read.
+    pub fn subscriptions(
+        &self,
+        client_id: &str,
+        cursor: u64,
+        limit: usize,
+    ) -> Option<Listing<Subscription, u64>> {
+        let all = self.state.sessions[self.state.sessions.find(client_id)?].subscriptions();
+        Some(list(cursor, all.len(), limit, |index| all.at(index).map(Subscription::new)))
+    }
+
+    /// The shared groups. The end of one between two pages may move another to a page that has been
+    /// read.
+    pub fn groups(&mut self, cursor: u64, limit: usize) -> Listing<Group, u64> {
+        self.are_backlogs_current();
+        list(cursor, self.state.groups.len(), limit, |index| Group::at(self.state, index))
+    }
+
+    /// What waits for a dispatcher, in all its topics.
+    pub fn dispatcher_backlog(&mut self, name: &str) -> Backlog {
+        self.are_backlogs_current();
+        let found = self.audit.findings().zip(self.state.dispatching.find_dispatcher(name));
+        let figures = found.and_then(|(findings, id)| findings.dispatchers.get(&id));
+        figures.map(|figures| Backlog::new(self.state, figures)).unwrap_or_default()
+    }
+
+    /// The sum of all backlogs, and the largest.
+    pub fn backlogs(&mut self) -> Backlogs {
+        self.are_backlogs_current();
+        self.audit.findings().map(|found| Backlogs::new(self.state, found)).unwrap_or_default()
+    }
+
+    /// Has backlogs counted for the next two minutes. Gives false until that has been done once, and
+    /// so while their figures are missing or date from when somebody last looked.
+    pub fn are_backlogs_current(&mut self) -> bool {
+        self.audit.watch(self.state.clock.now())
+    }
+
+    /// The topics that have a retained message, in order, from the first past `after`.
+    pub fn retained(
+        &self,
+        topics: Topics<'_>,
+        after: Option<Topic<'_>>,
+        limit: usize,
+    ) -> Listing<TopicBuf, TopicBuf> {
+        topics.list(self.state, after, limit.clamp(1, MAX_ITEMS))
+    }
+
+    /// A read of a topic's retained message, if it has one.
+    pub fn read_retained(&mut self, topic: Topic<'_>) -> Option<RetainedRead> {
+        let receipt = self.receipt();
+        RetainedRead::new(self.state, topic, receipt)
+    }
+
+    /// None for a store without bounds.
+    pub fn storage(&self) -> Option<Storage> {
+        let capacity = &self.state.capacity;
+        capacity.space().map(|space| Storage {
+            used_bytes: space.used_bytes,
+            room_bytes: space.room_bytes,
+            used_percent: capacity.used_percent().try_into().unwrap_or(100),
+            is_full: capacity.is_full(),
+        })
+    }
+
+    /// Closes a client's connection, which sets off its will. Gives none if it is not connected.
+    pub fn disconnect(&mut self, client_id: &str) -> Option<Receipt> {
+        let connection = self.state.sessions[self.state.sessions.find(client_id)?].connection?;
+        protocol::close(self.state, connection, Cause::Administrator);
+        Some(self.receipt())
+    }
+
+    /// Ends a session with all that waits for it, and disconnects its client. Gives none if there
+    /// is no such session.
+    pub fn drop_session(&mut self, client_id: &str) -> Option<Receipt> {
+        self.state.sessions.find(client_id)?;
+        tracing::warn!(?client_id, "an administrator is dropping a session, and its backlog");
+        self.disconnect(client_id);
+        // Unless it has ended with its connection.
+        if let Some(id) = self.state.sessions.find(client_id) {
+            protocol::end_session(self.state, id);
+        }
+        Some(self.receipt())
+    }
+
+    /// Deletes a topic's retained message, also in a full store. Subscribers are sent nothing. Gives
+    /// none if the topic has no such message.
+    pub fn delete_retained(&mut self, topic: Topic<'_>) -> Option<Receipt> {
+        let State { retained, journal, clock, .. } = &mut *self.state;
+        let old = retained.get(topic, clock.now())?;
+        tracing::info!(topic = ?topic.as_str(), "an administrator is deleting a retained message");
+        retained.delete(journal, topic);
+        self.state.note_released(old.offset);
+        Some(self.receipt())
+    }
+
+    fn session_at(&mut self, id: SessionId) -> Session {
+        let figures = Holder::Session(id).figures(self.state);
+        Session::new(self.state, &self.state.sessions[id], Backlog::new(self.state, &figures))
+    }
+
+    fn receipt(&mut self) -> Receipt {
+        Queues { state: self.state, scratch: self.scratch }.receipt()
+    }
+}
+
+impl fmt::Debug for Admin<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Admin").finish_non_exhaustive()
+    }
+}
+
+/// A page of a table whose entries are numbered below `count`, and of which `item` picks some.
+fn list<T>(
+    cursor: u64,
+    count: usize,
+    limit: usize,
+    item: impl FnMut(usize) -> Option<T>,
+) -> Listing<T, u64> {
+    let mut indices = usize::try_from(cursor).unwrap_or(count)..count;
+    let looked_at = indices.by_ref().take(MAX_LOOKED_AT);
+    let items = looked_at.filter_map(item).take(limit.clamp(1, MAX_ITEMS)).collect();
+    Listing { items, next: indices.next().map(|index| index as u64) }
 }

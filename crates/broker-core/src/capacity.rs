@@ -4,6 +4,8 @@
 //! room is measured now and then, and in between the journal's growth is set against it. The
 //! store keeps a reserve beyond that room, for the records that draining it takes.
 
+use std::collections::BTreeSet;
+
 use segment_store::Space;
 
 use crate::connection::ConnectionId;
@@ -33,11 +35,16 @@ pub(crate) struct Capacity {
     is_full: bool,
     /// What has been borrowed, and what the store took before that.
     overdraft: Option<(u64, u64)>,
-    /// Connections that have had a refusal.
-    refused: Vec<ConnectionId>,
+    /// Connections that have had a refusal. Ids come round again, so this is bounded however long
+    /// the store stays full and its clients keep coming back.
+    refused: BTreeSet<ConnectionId>,
 }
 
 impl Capacity {
+    pub(crate) fn space(&self) -> Option<Space> {
+        self.space
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         self.is_full
     }
@@ -79,29 +86,25 @@ impl Capacity {
     }
 
     /// A message did not fit. Unless it was only too large, none will until room has been made.
-    pub(crate) fn note_refusal(&mut self, journal: &Journal) {
+    pub(crate) fn note_misfit(&mut self, journal: &Journal) {
         if !self.has_room(journal, self.resume_bytes() as usize) {
             self.set_full(true);
         }
     }
 
-    pub(crate) fn note_misfit(&mut self, journal: &Journal) {
-        self.note_refusal(journal);
-    }
-
     pub(crate) fn note_refused(&mut self, connection: ConnectionId) {
-        self.refused.push(connection);
+        self.refused.insert(connection);
     }
 
     /// Takes in a new measure, and returns the refused connections if the store is not full.
-    pub(crate) fn update(&mut self, space: Space, journal: &Journal) -> Vec<ConnectionId> {
+    pub(crate) fn update(&mut self, space: Space, journal: &Journal) -> BTreeSet<ConnectionId> {
         self.space = Some(space);
         self.overdraft
             .take_if(|(_, before_bytes)| space.used_bytes < *before_bytes || space.room_bytes > 0);
         self.used_percent = space.used_bytes.saturating_mul(100) / self.size_bytes().max(1);
         self.limit_bytes = Some(journal.durable_footprint_bytes().saturating_add(space.room_bytes));
         self.set_full(space.room_bytes < if self.is_full { self.resume_bytes() } else { 1 });
-        if self.is_full { Vec::new() } else { std::mem::take(&mut self.refused) }
+        if self.is_full { BTreeSet::new() } else { std::mem::take(&mut self.refused) }
     }
 
     fn resume_bytes(&self) -> u64 {

@@ -11,7 +11,8 @@ use std::num::NonZeroU64;
 
 use segment_store::{Offset, QueueId};
 
-pub(crate) use self::query::{Found, MAX_MESSAGES, Page, Query, Size, Span};
+pub(crate) use self::query::{Found, MAX_MESSAGES, Page, Query};
+use crate::audit::Survey;
 use crate::connection::ConnectionId;
 use crate::journal::Journal;
 use crate::retained::{RetainedCursor, Step};
@@ -58,7 +59,6 @@ pub(crate) struct Ticket(NonZeroU64);
 pub(crate) enum Purpose {
     Session(ConnectionId, Need),
     Group(QueueId),
-    Audit,
 }
 
 #[derive(Debug)]
@@ -71,7 +71,16 @@ pub(crate) enum Need {
 
 /// A read that the broker wants done, from [`Broker::poll_fetch`](crate::Broker::poll_fetch).
 #[derive(Debug)]
-pub struct Fetch {
+pub struct Fetch(Request);
+
+#[derive(Debug)]
+enum Request {
+    Read(Wanted),
+    Survey(Survey),
+}
+
+#[derive(Debug)]
+struct Wanted {
     ticket: Ticket,
     purpose: Purpose,
     query: Query,
@@ -79,44 +88,49 @@ pub struct Fetch {
 
 /// The result of a [`Fetch`], for [`Broker::handle_fetched`](crate::Broker::handle_fetched).
 #[derive(Debug)]
-pub struct Fetched {
-    pub(crate) ticket: Ticket,
-    pub(crate) purpose: Purpose,
-    pub(crate) page: Page,
-}
-
-/// Records that were read for a session or a group.
-pub(crate) type Read = Fetched;
+pub struct Fetched(Outcome);
 
 /// What a fetch has brought.
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Read(Read),
-    Survey(Vec<Size>),
+    Survey(Survey),
 }
 
-impl Fetched {
-    pub(crate) fn into_outcome(self) -> Outcome {
-        match self.purpose {
-            Purpose::Audit => Outcome::Survey(self.page.sizes),
-            _ => Outcome::Read(self),
-        }
-    }
-
-    /// The memory that it holds.
-    pub fn len_bytes(&self) -> usize {
-        self.page.len_bytes()
-    }
+/// Records that were read for a session or a group.
+#[derive(Debug)]
+pub(crate) struct Read {
+    pub(crate) ticket: Ticket,
+    pub(crate) purpose: Purpose,
+    pub(crate) page: Page,
 }
 
 impl Fetch {
     /// Does the read, which may wait for the disk.
     pub fn run(self, persistence: &dyn Persistence) -> Result<Fetched, PersistenceError> {
-        Ok(Fetched {
-            ticket: self.ticket,
-            purpose: self.purpose,
-            page: self.query.run(persistence)?,
-        })
+        Ok(Fetched(match self.0 {
+            Request::Read(Wanted { ticket, purpose, query }) => {
+                Outcome::Read(Read { ticket, purpose, page: query.run(persistence)? })
+            }
+            Request::Survey(mut survey) => {
+                survey.run(persistence)?;
+                Outcome::Survey(survey)
+            }
+        }))
+    }
+}
+
+impl Fetched {
+    /// The size of the records that it holds.
+    pub fn len_bytes(&self) -> usize {
+        match &self.0 {
+            Outcome::Read(read) => read.page.len_bytes(),
+            Outcome::Survey(_) => 0,
+        }
+    }
+
+    pub(crate) fn into_outcome(self) -> Outcome {
+        self.0
     }
 }
 
@@ -125,7 +139,7 @@ impl Fetch {
 pub(crate) struct Fetches {
     ready: VecDeque<Fetch>,
     /// Those that cover records which are not durable yet.
-    gated: Vec<Fetch>,
+    gated: Vec<Wanted>,
     started: u64,
 }
 
@@ -133,17 +147,23 @@ impl Fetches {
     pub(crate) fn start(&mut self, purpose: Purpose, query: Query, durable: Offset) -> Ticket {
         let ticket = Ticket(NonZeroU64::MIN.saturating_add(self.started));
         self.started += 1;
-        let fetch = Fetch { ticket, purpose, query };
-        if fetch.query.end() <= durable {
-            self.ready.push_back(fetch);
+        let wanted = Wanted { ticket, purpose, query };
+        if wanted.query.end() <= durable {
+            self.ready.push_back(Fetch(Request::Read(wanted)));
         } else {
-            self.gated.push(fetch);
+            self.gated.push(wanted);
         }
         ticket
     }
 
+    /// A survey covers only what is durable.
+    pub(crate) fn start_survey(&mut self, survey: Survey) {
+        self.ready.push_back(Fetch(Request::Survey(survey)));
+    }
+
     pub(crate) fn open_gates(&mut self, durable: Offset) {
-        self.ready.extend(self.gated.extract_if(.., |fetch| fetch.query.end() <= durable));
+        let opened = self.gated.extract_if(.., |wanted| wanted.query.end() <= durable);
+        self.ready.extend(opened.map(Request::Read).map(Fetch));
     }
 
     pub(crate) fn has_ready(&self) -> bool {

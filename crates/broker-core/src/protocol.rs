@@ -150,7 +150,6 @@ pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read) 
                 group::pump(state, queue);
             }
         }
-        _ => {}
     }
 }
 
@@ -161,8 +160,7 @@ fn describe_loss(state: &mut State, purpose: &Purpose) -> String {
             Some(Phase::Open(session)) => Some(Holder::Session(session)),
             _ => None,
         },
-        Purpose::Group(queue) => Some(Holder::Group(queue)),
-        _ => None,
+        Purpose::Group(queue) => state.groups.get(queue).map(|_| Holder::Group(queue)),
     };
     reader.map_or("a message".into(), |reader| format!("a message for {}", reader.describe(state)))
 }

@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
-use mqtt_codec::{Filter, Topic, TopicBuf};
+use mqtt_codec::{Filter, QoS, Topic, TopicBuf};
 use segment_store::{Offset, Pins, QueueId};
 
 use crate::journal::Journal;
 use crate::message::Message;
-use crate::record::Record;
+use crate::record::{Origin, Record, StoredMessage};
 use crate::time::Timestamp;
 
 /// The queue that every retained message is in. No filter's name hashes to it, in practice.
@@ -65,6 +65,10 @@ impl Retained {
         self.by_topic.contains_key(topic.as_str())
     }
 
+    pub(crate) fn get(&self, topic: Topic<'_>, now: Timestamp) -> Option<RetainedMessage> {
+        self.by_topic.get(topic.as_str()).copied().filter(|message| !message.has_expired(now))
+    }
+
     pub(crate) fn is_current(&self, topic: &TopicBuf, offset: Offset) -> bool {
         self.by_topic.get(topic).is_some_and(|message| message.offset == offset)
     }
@@ -83,6 +87,13 @@ impl Retained {
             self.by_topic.insert(topic.to_buf(), new)
         };
         old.map(|old| old.offset)
+    }
+
+    /// Clears a topic with an empty message that is in no subscriber's queue.
+    pub(crate) fn delete(&mut self, journal: &mut Journal, topic: Topic<'_>) {
+        let message = Message { qos: QoS::AtMostOnce, retain: true, ..Message::plain(topic, &[]) };
+        let stored = StoredMessage { origin: Origin::Plain, publisher: None, message };
+        self.apply(journal.append_to(&[QUEUE], &Record::Message(stored)), &message);
     }
 
     pub(crate) fn restore(&mut self, topic: TopicBuf, message: RetainedMessage) {
@@ -122,6 +133,28 @@ impl Retained {
             }
         }
         step
+    }
+
+    /// As [`Self::step`], over the topics that start with `prefix`.
+    pub(crate) fn step_within(
+        &self,
+        prefix: &str,
+        after: Option<&TopicBuf>,
+        limit: usize,
+        now: Timestamp,
+    ) -> Step {
+        let topics = match after.filter(|after| after.as_str() >= prefix) {
+            Some(_) => self.after(after),
+            None => self.from(Bound::Included(prefix)),
+        };
+        let mut topics = topics.take_while(|(topic, _)| topic.as_str().starts_with(prefix));
+        let page: Vec<_> = topics.by_ref().take(limit).collect();
+        let resume_after = topics.next().and(page.last()).map(|(topic, _)| (*topic).clone());
+        let lasting = page.into_iter().filter(|(_, message)| !message.has_expired(now));
+        Step {
+            found: lasting.map(|(topic, own)| (topic.clone(), own.offset)).collect(),
+            resume_after,
+        }
     }
 
     /// Records and pins up to `limit` topics again for a snapshot, and forgets the expired among

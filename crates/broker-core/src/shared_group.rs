@@ -59,7 +59,12 @@ impl SharedGroup {
         self.handed_over.contains(&offset)
     }
 
-    fn unsettled(&self) -> impl Iterator<Item = Offset> {
+    pub(crate) fn unsettled_count(&self) -> usize {
+        self.lent.len() + self.returned.len()
+    }
+
+    /// The messages that were sent to a member and not acknowledged, oldest first.
+    pub(crate) fn unsettled(&self) -> impl Iterator<Item = Offset> {
         self.lent.union(&self.returned).copied()
     }
 
@@ -215,11 +220,18 @@ impl SharedGroups {
             .for_each(|group| group.record(journal));
     }
 
-    /// Records and pins the group at `index` again, for a snapshot.
-    pub(crate) fn restate(&self, index: usize, journal: &mut Journal, pins: &mut Pins) {
-        let Some((&queue, group)) = self.by_queue.get_index(index) else { return };
-        pins.keep_from(queue, group.position.checkpoint(journal));
+    /// Records and pins the group at `index` again, for a snapshot. Returns its lowest pin.
+    pub(crate) fn restate(
+        &self,
+        index: usize,
+        journal: &mut Journal,
+        pins: &mut Pins,
+    ) -> Option<Offset> {
+        let (&queue, group) = self.by_queue.get_index(index)?;
+        let checkpoint = group.position.checkpoint(journal);
+        pins.keep_from(queue, checkpoint);
         group.unsettled().for_each(|offset| pins.keep(queue, offset));
         group.record(journal);
+        group.unsettled().take(1).chain([checkpoint]).min()
     }
 }

@@ -27,7 +27,12 @@ const THRIFTY_PACE: (Duration, u64) = (Duration::from_secs(10), 1 << 10);
 /// The same, while the store is filling up. A store keeps two snapshots, so then each release is
 /// followed by enough of them to free it all.
 const PRESSED_PACE: (Duration, u64) = (Duration::from_millis(250), 8 << 20);
-pub(crate) const PRESSED_SNAPSHOTS: u8 = 3;
+const PRESSED_SNAPSHOTS: u8 = 3;
+
+/// Stands for the freeing of what had been let go of when it was given: the number of snapshots
+/// that the store must have had by then.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Freeing(u64);
 
 /// Where a walk goes on. Topic queues, wills and groups are walked from the last down, because removing one moves
 /// the last into its place: it may be restated twice, but not missed.
@@ -44,6 +49,8 @@ enum Next {
 struct Walk {
     next: Next,
     pins: Pins,
+    /// No reader so far needs a message below this, or its age.
+    oldest: Offset,
 }
 
 #[derive(Debug)]
@@ -59,8 +66,7 @@ pub(crate) struct Snapshots {
     owed: u8,
     walk: Option<Walk>,
     begun: u64,
-    finished: Option<(u64, Snapshot)>,
-    taken: u64,
+    finished: Option<Snapshot>,
 }
 
 impl Snapshots {
@@ -76,7 +82,6 @@ impl Snapshots {
             walk: None,
             begun: 0,
             finished: None,
-            taken: 0,
         }
     }
 
@@ -88,13 +93,17 @@ impl Snapshots {
                 && state.clock.now().since(self.started_at) >= self.delay(state))
     }
 
-    pub(crate) fn begun(&self) -> u64 {
-        self.begun
+    /// Asks for the snapshots that free all that has been let go of. They come while the store is
+    /// filling up.
+    pub(crate) fn start_freeing(&self, state: &mut State) -> Freeing {
+        state.note_released(Offset::ZERO);
+        Freeing(self.begun + u64::from(PRESSED_SNAPSHOTS))
     }
 
-    /// How many had been begun when the one that was last handed to the store was.
-    pub(crate) fn taken(&self) -> u64 {
-        self.taken
+    /// Whether the store has been handed the snapshots that `ticket` waits for.
+    pub(crate) fn has_freed(&self, ticket: Freeing) -> bool {
+        let held = u64::from(self.walk.is_some()) + u64::from(self.finished.is_some());
+        self.begun - held >= ticket.0
     }
 
     /// Appends the next part of a snapshot, if one is due or under way.
@@ -105,22 +114,23 @@ impl Snapshots {
         let before_bytes = state.journal.appended_bytes();
         let mut walk = self.walk.take().unwrap_or_else(|| self.begin(state));
         let is_finished = walk.step(state);
+        if is_finished {
+            state.journal.append(&Record::Marks(state.marks.restate(walk.oldest)));
+        }
         self.size_bytes += state.journal.appended_bytes() - before_bytes;
         if is_finished {
             // At most a third of what is written is snapshots.
             let gap_bytes = self.interval_bytes.max(2 * self.size_bytes);
             self.due_bytes = state.journal.appended_bytes().saturating_add(gap_bytes);
             let snapshot = Snapshot::new(self.start..state.journal.next_offset(), walk.pins);
-            self.finished = Some((self.begun, snapshot));
+            self.finished = Some(snapshot);
         } else {
             self.walk = Some(walk);
         }
     }
 
     pub(crate) fn take_durable(&mut self, durable: Offset) -> Option<Snapshot> {
-        let snapshot;
-        (self.taken, snapshot) = self.finished.take_if(|(_, own)| own.records().end <= durable)?;
-        Some(snapshot)
+        self.finished.take_if(|own| own.records().end <= durable)
     }
 
     #[inline]
@@ -151,7 +161,9 @@ impl Snapshots {
         state.journal.append(&Record::Clock(state.clock.note()));
         let mut pins = Pins::default();
         let below = state.dispatching.begin_restating(&mut state.journal, &mut pins);
-        Walk { next: Next::TopicQueues { below }, pins }
+        // A new dispatcher may start at any message that a topic queue has kept.
+        let oldest = if state.dispatching.topic_count() > 0 { Offset::ZERO } else { self.start };
+        Walk { next: Next::TopicQueues { below }, pins, oldest }
     }
 }
 
@@ -181,27 +193,33 @@ impl Walk {
             }
         }
         if let Next::Groups { below } = &mut self.next {
-            step_down(below).for_each(|index| groups.restate(index, journal, pins));
+            let needed = step_down(below).filter_map(|index| groups.restate(index, journal, pins));
+            self.oldest = needed.fold(self.oldest, Offset::min);
             if *below == 0 {
                 self.next = Next::Sessions { from: 0 };
             }
         }
         let Next::Sessions { from } = &mut self.next else { return false };
-        let end = sessions.slot_count().min(*from + ITEMS_PER_STEP);
-        for index in std::mem::replace(from, end)..end {
-            let Some(session) = sessions.id_at(index).and_then(|id| sessions.get_mut(id)) else {
-                continue;
-            };
+        let mut items = 0;
+        while *from < sessions.slot_count() && items < ITEMS_PER_STEP {
+            let session = sessions.id_at(*from).and_then(|id| sessions.get_mut(id));
+            (*from, items) = (*from + 1, items + 1);
+            let Some(session) = session else { continue };
+            items += session.subscriptions().len().saturating_sub(1) + session.inflight.len() / 16;
             session.restate(journal);
             session.pin_inflight(pins);
+            let sent = session.inflight.iter().filter_map(|own| own.source.location());
+            self.oldest = sent.map(|(_, offset)| offset).fold(self.oldest, Offset::min);
             let Position::Behind(checkpoint) = session.position else { continue };
             for (queue, subscription) in session.subscriptions().iter() {
                 if router.has_backlog(subscription, checkpoint) {
-                    pins.keep_from(queue, subscription.owed(checkpoint).start);
+                    let start = subscription.owed(checkpoint).start;
+                    pins.keep_from(queue, start);
+                    self.oldest = self.oldest.min(start);
                 }
             }
         }
-        end == sessions.slot_count()
+        *from >= sessions.slot_count()
     }
 }
 

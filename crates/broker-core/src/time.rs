@@ -81,6 +81,12 @@ impl Clock {
         self.now.0.saturating_add_signed(self.wall_ahead_ms)
     }
 
+    /// What the wall clock would have shown at a time, had it always been set as it is now.
+    pub(crate) fn wall_at(&self, at: Timestamp) -> SystemTime {
+        SystemTime::UNIX_EPOCH
+            + Duration::from_millis(at.0.saturating_add_signed(self.wall_ahead_ms))
+    }
+
     pub(crate) fn uptime(&self) -> Duration {
         self.now.since(self.started)
     }

@@ -2,13 +2,17 @@
 
 use std::ops::Range;
 
+use mqtt_codec::QoS;
 use segment_store::{Offset, QueueId};
 
-use super::Tally;
+use super::findings::Figures;
+use super::survey::Span;
+use super::tally::{Count, Tally};
+use crate::admin::Reader;
 use crate::dispatch::DispatcherId;
-use crate::fetch::{Position, Span};
+use crate::fetch::Position;
 use crate::protocol;
-use crate::session::SessionId;
+use crate::session::{SessionId, Source, Stage};
 use crate::state::State;
 
 #[derive(Debug, Clone, Copy)]
@@ -19,71 +23,115 @@ pub(crate) enum Holder {
     Dispatcher(DispatcherId, QueueId),
 }
 
-/// Where a sweep goes on: a table, and an index into it. A reader that moves within its table
-/// meanwhile is visited twice, or left to the next sweep.
+/// Where a sweep goes on. Groups and topic queues are walked from the last down, because removing
+/// one moves the last into its place: it may be visited twice, but not missed.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Place {
-    Sessions(usize),
-    Groups(usize),
-    Topics(usize),
+    Sessions { from: usize },
+    Groups { below: usize },
+    Topics { below: usize },
+    End,
 }
 
 impl Place {
-    pub(super) const FIRST: Self = Self::Sessions(0);
+    pub(super) const FIRST: Self = Self::Sessions { from: 0 };
 
-    /// Lists the readers of the next `count` entries, and returns the place after them.
-    pub(super) fn list(self, state: &State, count: usize, found: &mut Vec<Holder>) -> Option<Self> {
-        let (Self::Sessions(start) | Self::Groups(start) | Self::Topics(start)) = self;
-        let (indices, end) = (start..start + count, start + count);
+    /// Lists the readers of one entry, if it has any, and returns the place after it.
+    pub(super) fn list(self, state: &State, found: &mut Vec<Holder>) -> Self {
         match self {
-            Self::Sessions(_) => {
-                found.extend(
-                    indices.filter_map(|index| state.sessions.id_at(index)).map(Holder::Session),
-                );
-                Some(if end < state.sessions.slot_count() {
-                    Self::Sessions(end)
-                } else {
-                    Self::Groups(0)
-                })
+            Self::Sessions { from } if from < state.sessions.slot_count() => {
+                found.extend(state.sessions.id_at(from).map(Holder::Session));
+                Self::Sessions { from: from + 1 }
             }
-            Self::Groups(_) => {
-                found.extend(
-                    indices.filter_map(|index| state.groups.queue_at(index)).map(Holder::Group),
-                );
-                Some(if end < state.groups.len() { Self::Groups(end) } else { Self::Topics(0) })
+            Self::Sessions { .. } => Self::Groups { below: state.groups.len() },
+            Self::Groups { below: 0 } => Self::Topics { below: state.dispatching.topic_count() },
+            Self::Groups { below } => {
+                found.extend(state.groups.queue_at(below - 1).map(Holder::Group));
+                Self::Groups { below: below - 1 }
             }
-            Self::Topics(_) => {
-                let readers = indices.flat_map(|index| state.dispatching.readers_at(index));
+            Self::Topics { below: 0 } | Self::End => Self::End,
+            Self::Topics { below } => {
+                let readers = state.dispatching.readers_at(below - 1);
                 found.extend(readers.map(|(id, queue)| Holder::Dispatcher(id, queue)));
-                (end < state.dispatching.topic_count()).then_some(Self::Topics(end))
+                Self::Topics { below: below - 1 }
             }
         }
     }
 }
 
 impl Holder {
-    /// Its checkpoint and its tally, unless it is gone or caught up.
-    pub(super) fn reader(self, state: &mut State) -> Option<(Offset, &mut Tally)> {
-        let (position, tally) = match self {
-            Self::Session(id) => {
-                state.sessions.get_mut(id).map(|own| (own.position, &mut own.tally))?
-            }
-            Self::Group(queue) => {
-                state.groups.get_mut(queue).map(|own| (own.position, &mut own.tally))?
-            }
-            Self::Dispatcher(id, queue) => return state.dispatching.reader(id, queue),
-        };
-        let Position::Behind(checkpoint) = position else { return None };
-        Some((checkpoint, tally))
+    /// Its backlog as last counted, less what it has taken since.
+    pub(crate) fn figures(self, state: &mut State) -> Figures {
+        let mut figures = self.in_flight(state);
+        if let Some((checkpoint, count)) = self.count(state)
+            && checkpoint < count.end
+            && count.messages > 0
+        {
+            figures += Figures {
+                messages: count.messages.cast_unsigned(),
+                bytes: count.bytes.max(0).cast_unsigned(),
+                oldest: Some(checkpoint),
+                has_growing: count.is_growing,
+                ..Figures::default()
+            };
+        }
+        figures
     }
 
-    pub(super) fn counted_bytes(self, state: &mut State) -> u64 {
-        self.reader(state).map_or(0, |(_, tally)| tally.bytes)
+    /// What a look at it costs, where that of a session with one subscription is 2.
+    pub(crate) fn weight(self, state: &mut State) -> usize {
+        let Self::Session(id) = self else { return 2 };
+        let session = state.sessions.get_mut(id);
+        session.map_or(1, |own| 1 + own.subscriptions().len() + own.inflight.len() / 16)
+    }
+
+    /// For the log, with the users' text quoted.
+    pub(crate) fn describe(self, state: &State) -> String {
+        self.name(state).to_string()
+    }
+
+    /// It must not be gone.
+    pub(super) fn name(self, state: &State) -> Reader {
+        match self {
+            Self::Session(id) => Reader::Session(state.sessions[id].client_id.clone()),
+            Self::Group(queue) => {
+                Reader::Group(state.groups.get(queue).expect("it is not gone").filter.clone())
+            }
+            Self::Dispatcher(id, queue) => {
+                let (name, topic) = state.dispatching.name_reader(id, queue);
+                Reader::Dispatcher { name: name.into(), topic: topic.cloned() }
+            }
+        }
+    }
+
+    /// Its position and its tally, unless it is gone.
+    pub(super) fn reader(self, state: &mut State) -> Option<(Position, &mut Tally)> {
+        match self {
+            Self::Session(id) => {
+                state.sessions.get_mut(id).map(|own| (own.position, &mut own.tally))
+            }
+            Self::Group(queue) => {
+                state.groups.get_mut(queue).map(|own| (own.position, &mut own.tally))
+            }
+            Self::Dispatcher(id, queue) => {
+                let (checkpoint, tally) = state.dispatching.reader(id, queue)?;
+                Some((Position::Behind(checkpoint), tally))
+            }
+        }
+    }
+
+    /// Its checkpoint and its count, if it is behind and has one.
+    pub(super) fn count(self, state: &mut State) -> Option<(Offset, &mut Count)> {
+        match self.reader(state)? {
+            (Position::Behind(checkpoint), Tally(Some(count))) => Some((checkpoint, count)),
+            _ => None,
+        }
     }
 
     /// The first stretch of `range` in which it may have messages.
-    pub(super) fn span(self, state: &State, range: Range<Offset>, max_bytes: u64) -> Option<Span> {
+    pub(super) fn span(self, state: &State, range: Range<Offset>) -> Option<Span> {
         let (queues, owed) = match self {
+            _ if range.is_empty() => return None,
             Self::Session(id) => {
                 state.router.next_backlog(state.sessions[id].subscriptions(), range.start)?
             }
@@ -96,7 +144,26 @@ impl Holder {
             }
         };
         let range = owed.start..owed.end.min(range.end);
-        (!range.is_empty()).then_some(Span { queues, range, max_bytes, expired_by: None })
+        let takes_qos0 = match self {
+            Self::Session(id) => {
+                state.sessions[id].subscriptions().wait_at(queues.iter().copied(), QoS::AtMostOnce)
+            }
+            Self::Group(_) | Self::Dispatcher(..) => true,
+        };
+        (!range.is_empty()).then_some(Span { queues, range, takes_qos0 })
+    }
+
+    /// Moves it up to `first`, below which it has no message. That leaves nothing to record.
+    pub(super) fn close_up(self, state: &mut State, first: Offset) {
+        match self {
+            Self::Session(id) => state.sessions[id].position.advance_to(first),
+            Self::Group(queue) => {
+                if let Some(group) = state.groups.get_mut(queue) {
+                    group.position.advance_to(first);
+                }
+            }
+            Self::Dispatcher(id, queue) => state.dispatching.close_up(id, queue, first),
+        }
     }
 
     /// Gives up its messages below `end`. A read that is under way for it is disowned, and it may
@@ -122,15 +189,31 @@ impl Holder {
         }
     }
 
-    /// For the log, with the users' text quoted.
-    pub(crate) fn describe(self, state: &State) -> String {
+    /// What it has sent and still answers for. A dispatcher passes a message only once it is taken.
+    fn in_flight(self, state: &mut State) -> Figures {
+        let mut figures = Figures::default();
         match self {
-            Self::Session(id) => format!("session {:?}", state.sessions[id].client_id),
-            Self::Group(queue) => {
-                let filter = state.groups.get(queue).map(|group| group.filter.as_str());
-                format!("group {:?}", filter.unwrap_or_default())
+            Self::Session(id) => {
+                let deliveries =
+                    state.sessions.get_mut(id).into_iter().flat_map(|own| own.inflight.iter());
+                for own in
+                    deliveries.filter(|own| own.stage != Stage::Released && own.loan().is_none())
+                {
+                    let oldest = match own.source {
+                        Source::Subscription(_, offset) | Source::Group(_, offset) => Some(offset),
+                        Source::Unstored | Source::Retained(_) => None,
+                    };
+                    figures += Figures { in_flight: 1, oldest, ..Figures::default() };
+                }
             }
-            Self::Dispatcher(id, queue) => state.dispatching.describe_reader(id, queue),
+            Self::Group(queue) => {
+                if let Some(group) = state.groups.get(queue) {
+                    figures.in_flight = group.unsettled_count() as u64;
+                    figures.oldest = group.unsettled().next();
+                }
+            }
+            Self::Dispatcher(..) => {}
         }
+        figures
     }
 }

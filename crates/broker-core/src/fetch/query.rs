@@ -6,7 +6,6 @@ use segment_store::{Corruption, Offset, QueueId};
 
 use crate::journal::Journal;
 use crate::record::{Record, StoredMessage};
-use crate::time::Timestamp;
 use crate::{Persistence, PersistenceError};
 
 /// A read ends at the first record that takes it past this size.
@@ -14,73 +13,12 @@ const MAX_BYTES: usize = 256 << 10;
 /// The most messages that one read brings, which bounds the time spent on its result.
 pub(crate) const MAX_MESSAGES: usize = 1024;
 
-/// Sizes are measured this much of the log at a time, so that other reads get their turn.
-const MAX_MEASURED_BYTES: u64 = 4 << 20;
-/// What a span counts for at least, since even an empty one may cost a page from the disk.
-const PROBE_BYTES: u64 = 4 << 10;
-
 #[derive(Debug)]
 pub(crate) enum Query {
     /// The first `limit` records of some queues.
     Scan { queues: Vec<QueueId>, range: Range<Offset>, limit: usize },
     /// These very records, in this order.
     Each(Vec<(QueueId, Offset)>),
-    /// No records, but the sizes of the first few of these.
-    Measure(Vec<Span>),
-}
-
-/// The records of some queues within a range, up to the one that brings them to `max_bytes`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Span {
-    pub(crate) queues: Vec<QueueId>,
-    pub(crate) range: Range<Offset>,
-    pub(crate) max_bytes: u64,
-    /// If given, it also ends before the first message that has not expired by then.
-    pub(crate) expired_by: Option<Timestamp>,
-}
-
-impl Span {
-    /// Whether all of this span is also the start of `other`.
-    pub(crate) fn is_start_of(&self, other: &Self) -> bool {
-        self.range.start == other.range.start
-            && self.range.end <= other.range.end
-            && self.max_bytes <= other.max_bytes
-            && self.queues.iter().all(|queue| other.queues.contains(queue))
-    }
-
-    fn measure(
-        &self,
-        persistence: &dyn Persistence,
-        max_bytes: u64,
-    ) -> Result<Size, PersistenceError> {
-        let mut size = Size { end: self.range.end, bytes: 0, messages: 0 };
-        persistence.read(&self.queues, self.range.clone(), &mut |found| {
-            // Damage is for the reader to report, when it comes to it.
-            let Ok(record) = found else { return ControlFlow::Continue(()) };
-            let has_expired =
-                |now| Found::new(record).is_some_and(|own| own.stored.message.has_expired(now));
-            if !self.expired_by.is_none_or(has_expired) {
-                size.end = record.offset();
-                return ControlFlow::Break(());
-            }
-            size.bytes += record.as_bytes().len() as u64;
-            size.messages += 1;
-            if size.bytes < self.max_bytes.min(max_bytes) {
-                return ControlFlow::Continue(());
-            }
-            size.end = record.offset().next();
-            ControlFlow::Break(())
-        })?;
-        Ok(size)
-    }
-}
-
-/// The size of a span, from its start to `end`.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Size {
-    pub(crate) end: Offset,
-    pub(crate) bytes: u64,
-    pub(crate) messages: u64,
 }
 
 impl Query {
@@ -114,17 +52,6 @@ impl Query {
                     ControlFlow::Break(())
                 })?;
             }
-            Self::Measure(spans) => {
-                let mut left_bytes = MAX_MEASURED_BYTES;
-                for same in spans.chunk_by(|a, b| a == b) {
-                    let size = same[0].measure(persistence, left_bytes)?;
-                    page.sizes.extend(same.iter().map(|_| size));
-                    left_bytes = left_bytes.saturating_sub(size.bytes.max(PROBE_BYTES));
-                    if left_bytes == 0 {
-                        break;
-                    }
-                }
-            }
             Self::Each(list) => {
                 for (queue, offset) in list {
                     let mut is_found = false;
@@ -145,9 +72,6 @@ impl Query {
     pub(super) fn end(&self) -> Offset {
         match self {
             Self::Scan { range, .. } => range.end,
-            Self::Measure(spans) => {
-                spans.iter().map(|span| span.range.end).max().unwrap_or_default()
-            }
             Self::Each(list) => list.iter().map(|(_, at)| at.next()).max().unwrap_or_default(),
         }
     }
@@ -160,7 +84,6 @@ pub(crate) struct Page {
     entries: Vec<(Offset, Range<usize>)>,
     /// After a scan: its queues have no other record below this offset.
     pub(crate) scanned_to: Option<Offset>,
-    pub(crate) sizes: Vec<Size>,
     pub(crate) damage: Vec<Corruption>,
 }
 
@@ -173,7 +96,7 @@ pub(crate) struct Found<'a> {
 
 impl<'a> Found<'a> {
     /// None for a record of any other kind.
-    fn new(record: segment_store::Record<'a>) -> Option<Self> {
+    pub(crate) fn new(record: segment_store::Record<'a>) -> Option<Self> {
         match Record::decode(record.body())? {
             Record::Message(stored) => Some(Self { record, stored }),
             _ => None,

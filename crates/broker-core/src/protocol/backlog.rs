@@ -198,7 +198,9 @@ fn send_backlog(state: &mut State, buffers: &mut EncodeBuffers, client: Client, 
         let session = &mut state.sessions[client.session];
         session.position.advance_to(offset.next());
         let Some(found) = found else { return true };
-        session.tally.pass(found.record);
+        if session.subscriptions().wait_at(found.record.queues(), found.stored.message.qos) {
+            session.tally.pass(found.record);
+        }
         match owed_grant(session, found) {
             Some(_) if found.stored.message.has_expired(now) => expired += 1,
             Some(_) if !access::check_read(state, client, found.stored.message.topic) => {}

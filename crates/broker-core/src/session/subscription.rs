@@ -111,6 +111,11 @@ impl Subscriptions {
         self.by_queue.iter().map(|(queue, subscription)| (*queue, subscription))
     }
 
+    /// Whether a message at `qos` in any of `queues` waits for the session.
+    pub(crate) fn wait_at(&self, queues: impl Iterator<Item = QueueId>, qos: QoS) -> bool {
+        queues.filter_map(|queue| self.get(queue)).any(|own| own.wish().waits_at(qos))
+    }
+
     /// The queues of the shared groups that the session belongs to.
     pub(crate) fn groups(&self) -> impl Iterator<Item = QueueId> {
         self.special.iter().flat_map(|special| &special.groups).copied()

@@ -1,0 +1,128 @@
+//! What waits for sessions, shared groups and dispatchers.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mqtt_codec::{FilterBuf, TopicBuf};
+
+use crate::audit::{Figures, Findings, Holder};
+use crate::state::State;
+
+/// What waits for one reader, or for several. A message counts once for each that it waits for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Backlog {
+    /// Messages in the log that have yet to be sent, or that a dispatcher's consumer has yet to take.
+    /// One that has expired counts until the reader comes to it, or its space is needed.
+    pub messages: u64,
+    /// The size of their records, which is what `max_backlog_bytes` caps.
+    pub bytes: u64,
+    /// Further messages that have been sent to a client, and not acknowledged.
+    pub in_flight: u64,
+    /// The age of the oldest of either kind, with the time that the broker was down. It may be too
+    /// high by a fiftieth or by a second, and by ten seconds for a message from before a restart.
+    pub oldest_age: Option<Duration>,
+    /// Whether more messages have come than gone lately, which is in up to a minute.
+    pub is_growing: bool,
+}
+
+/// All backlogs, as they were last counted.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Backlogs {
+    /// Their sum.
+    pub total: Backlog,
+    /// How many readers have messages waiting in the log.
+    pub readers: u64,
+    /// The twenty with the most bytes, from the largest down.
+    pub largest: Vec<(Reader, Backlog)>,
+}
+
+/// Something that messages wait for. It displays as the log names it, with users' text quoted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reader {
+    /// The session of this client id.
+    Session(Arc<str>),
+    /// The shared group of this `$share/` filter.
+    Group(FilterBuf),
+    /// A dispatcher, in one topic.
+    Dispatcher {
+        /// The dispatcher's name.
+        name: String,
+        /// None for its dead letters that have been replayed.
+        topic: Option<TopicBuf>,
+    },
+}
+
+/// The sessions that share one subscription.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Group {
+    /// The whole of `$share/group/filter`.
+    pub filter: FilterBuf,
+    /// Its members that are connected.
+    pub members_connected: u64,
+    /// What waits for any of them.
+    pub backlog: Backlog,
+}
+
+impl Backlog {
+    pub(super) fn new(state: &State, figures: &Figures) -> Self {
+        let now = state.clock.now();
+        // What is not durable may have no mark yet.
+        let written_at =
+            |offset| state.marks.time_of(offset).filter(|_| offset < state.journal.durable());
+        Self {
+            messages: figures.messages,
+            bytes: figures.bytes,
+            in_flight: figures.in_flight,
+            oldest_age: figures.oldest.map(|offset| now.since(written_at(offset).unwrap_or(now))),
+            is_growing: figures.is_growing(),
+        }
+    }
+}
+
+impl Backlogs {
+    pub(super) fn new(state: &State, findings: &Findings) -> Self {
+        let largest = findings.largest.iter();
+        Self {
+            total: Backlog::new(state, &findings.total),
+            readers: findings.readers,
+            largest: largest
+                .map(|(reader, own)| (reader.clone(), Backlog::new(state, own)))
+                .collect(),
+        }
+    }
+}
+
+impl fmt::Display for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Session(client_id) => write!(f, "session {client_id:?}"),
+            Self::Group(filter) => write!(f, "group {:?}", filter.as_str()),
+            Self::Dispatcher { name, topic: Some(topic) } => {
+                write!(f, "dispatcher {name:?} on {:?}", topic.as_str())
+            }
+            Self::Dispatcher { name, topic: None } => {
+                write!(f, "dispatcher {name:?} on its replayed dead letters")
+            }
+        }
+    }
+}
+
+impl Group {
+    pub(super) fn at(state: &mut State, index: usize) -> Option<Self> {
+        let queue = state.groups.queue_at(index)?;
+        let figures = Holder::Group(queue).figures(state);
+        let filter = state.groups.get(queue)?.filter.clone();
+        let members =
+            state.router.find(&filter).map_or(0, |route| state.router[route].online().len());
+        Some(Self {
+            filter,
+            members_connected: members as u64,
+            backlog: Backlog::new(state, &figures),
+        })
+    }
+}

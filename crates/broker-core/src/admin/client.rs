@@ -1,0 +1,122 @@
+//! Clients, their sessions and their subscriptions.
+
+use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use mqtt_codec::{FilterBuf, SubscribeOptions, Version};
+
+use super::Backlog;
+use crate::access::Owner;
+use crate::connection::{Connection, Phase};
+use crate::session;
+use crate::state::State;
+
+/// A client that is connected.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Client {
+    /// The id that it gave, or was given.
+    pub client_id: Arc<str>,
+    /// None if it is anonymous.
+    pub user: Option<Arc<str>>,
+    /// None for a client in this process.
+    pub address: Option<SocketAddr>,
+    /// The protocol that it speaks.
+    pub version: Version,
+    /// When its connection was opened.
+    pub connected_at: SystemTime,
+    /// None if it may stay silent for ever.
+    pub keep_alive: Option<Duration>,
+    /// Whether its session is in the log.
+    pub is_persistent: bool,
+    /// How many subscriptions it has.
+    pub subscriptions: u64,
+    /// QoS 1 and 2 deliveries that it has not finished acknowledging.
+    pub in_flight: u64,
+    /// Output that waits for it in memory.
+    pub pending_bytes: u64,
+    /// QoS 0 messages that it was too slow for, on this connection.
+    pub dropped: u64,
+}
+
+/// What the broker remembers of a client, connected or not.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Session {
+    /// The id of its client.
+    pub client_id: Arc<str>,
+    /// The user that it belongs to, if any.
+    pub user: Option<Arc<str>>,
+    /// Whether its client is connected.
+    pub is_connected: bool,
+    /// Whether it is in the log.
+    pub is_persistent: bool,
+    /// Whether it is that of one of this broker's bridges.
+    pub is_bridge: bool,
+    /// When its client left. For one that a stop cut off, when the broker started again.
+    pub disconnected_at: Option<SystemTime>,
+    /// When it will end, unless its client returns.
+    pub expires_at: Option<SystemTime>,
+    /// How many subscriptions it has.
+    pub subscriptions: u64,
+    /// What waits for it, apart from what waits for its shared groups.
+    pub backlog: Backlog,
+}
+
+/// One of a session's subscriptions.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Subscription {
+    /// What it matches.
+    pub filter: FilterBuf,
+    /// Its QoS, and MQTT 5's options.
+    pub options: SubscribeOptions,
+    /// Its subscription identifier.
+    pub id: Option<NonZeroU32>,
+}
+
+impl Client {
+    /// None unless the connection is open, for a client id that starts with `prefix`.
+    pub(super) fn new(state: &State, connection: &Connection, prefix: &str) -> Option<Self> {
+        let Phase::Open(id) = connection.phase else { return None };
+        let (session, load) = (&state.sessions[id], connection.outbox.load());
+        let keep_alive_secs = connection.terms.keep_alive_secs;
+        session.client_id.starts_with(prefix).then(|| Self {
+            client_id: session.client_id.clone(),
+            user: session.user().map(Arc::from),
+            address: connection.peer,
+            version: connection.terms.version,
+            connected_at: state.clock.wall_at(connection.opened_at),
+            keep_alive: (keep_alive_secs > 0).then(|| Duration::from_secs(keep_alive_secs.into())),
+            is_persistent: session.is_persistent(),
+            subscriptions: session.subscriptions().len() as u64,
+            in_flight: session.inflight.len() as u64,
+            pending_bytes: (load.droppable_bytes + load.paced_bytes + load.reply_bytes) as u64,
+            dropped: connection.dropped,
+        })
+    }
+}
+
+impl Session {
+    pub(super) fn new(state: &State, session: &session::Session, backlog: Backlog) -> Self {
+        Self {
+            client_id: session.client_id.clone(),
+            user: session.user().map(Arc::from),
+            is_connected: session.connection.is_some(),
+            is_persistent: session.is_persistent(),
+            is_bridge: session.owner == Owner::Bridge,
+            disconnected_at: session.presence().closed_at.map(|at| state.clock.wall_at(at)),
+            expires_at: session.expires_at().map(|at| state.clock.wall_at(at)),
+            subscriptions: session.subscriptions().len() as u64,
+            backlog,
+        }
+    }
+}
+
+impl Subscription {
+    pub(super) fn new(own: &session::Subscription) -> Self {
+        Self { filter: own.filter.clone(), options: own.options, id: own.id }
+    }
+}

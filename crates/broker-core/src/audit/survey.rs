@@ -1,0 +1,178 @@
+//! Measuring many stretches of the log at once, outside the broker's lock.
+//!
+//! Spans are grouped by the most popular of their queues, and each group is read once, in order, a
+//! block at a time. So a queue is read once however many readers stand in it, and wherever they
+//! stand. What no span needs is passed over.
+
+use std::ops::{ControlFlow, Range};
+
+use foldhash::HashMap;
+use segment_store::{Offset, QueueId};
+
+use super::Holder;
+use super::block::Block;
+use super::sweep::Job;
+use crate::time::Timestamp;
+use crate::{Persistence, PersistenceError};
+
+/// One run reads about this many records or bytes, so that other reads get their turn.
+const RECORDS_PER_RUN: usize = 16 << 10;
+const BYTES_PER_RUN: usize = 4 << 20;
+/// The records that starting a read counts as, since it may cost a page from the disk.
+const RECORDS_PER_READ: usize = 64;
+
+/// The records of some queues within a range.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Span {
+    pub(super) queues: Vec<QueueId>,
+    pub(super) range: Range<Offset>,
+    pub(super) takes_qos0: bool,
+}
+
+/// A span to measure for a reader, as far as its job needs, and what has been found so far.
+#[derive(Debug)]
+pub(super) struct Inquiry {
+    pub(super) holder: Holder,
+    pub(super) job: Job,
+    pub(super) span: Span,
+    /// The messages from the span's start to `end`, and their bytes.
+    pub(super) end: Offset,
+    pub(super) messages: u64,
+    pub(super) bytes: u64,
+    /// When the message at `end` expires, if that is the head that was sought.
+    pub(super) expires_at: Option<Timestamp>,
+    group: QueueId,
+}
+
+impl Inquiry {
+    pub(super) fn new(holder: Holder, job: Job, span: Span) -> Self {
+        let (end, group) = (span.range.start, span.queues[0]);
+        Self { holder, job, span, end, messages: 0, bytes: 0, expires_at: None, group }
+    }
+
+    /// Takes in a block that has all of its records below `reached`. Returns whether it is answered.
+    fn measure(&mut self, block: &Block, reached: Offset) -> bool {
+        let (share, start) = (block.share(&self.span), self.end);
+        let end = reached.min(self.span.range.end);
+        let stop = match self.job {
+            Job::Head => {
+                share.first_lasting(start).filter(|(at, _)| *at < end).map(|(at, expiry)| {
+                    self.expires_at = expiry;
+                    at
+                })
+            }
+            Job::Count => None,
+            Job::Cut { excess_bytes, .. } => share
+                .reaching(start, excess_bytes - self.bytes)
+                .filter(|at| *at < end)
+                .map(Offset::next),
+        };
+        self.end = stop.unwrap_or(end);
+        let (messages, bytes) = share.size(start..self.end);
+        (self.messages, self.bytes) = (self.messages + messages, self.bytes + bytes);
+        stop.is_some() || end == self.span.range.end
+    }
+}
+
+/// Inquiries on their way to being answered. It goes to and fro until they all are.
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    inquiries: Vec<Inquiry>,
+    /// Messages that have expired by this time are not heads.
+    now: Timestamp,
+    /// The inquiries below this index have been begun, and those of them that are not yet answered.
+    begun: usize,
+    active: Vec<usize>,
+    /// The records that the next block may have, if all that is sought may be near.
+    stride: usize,
+}
+
+impl Survey {
+    pub(super) fn new(inquiries: Vec<Inquiry>, now: Timestamp) -> Self {
+        Self { inquiries, now, ..Self::default() }
+    }
+
+    /// The inquiries, or the survey again if it has to run some more.
+    pub(super) fn into_answers(self) -> Result<Vec<Inquiry>, Self> {
+        if self.is_finished() { Ok(self.inquiries) } else { Err(self) }
+    }
+
+    /// Goes on for a bounded while, which may wait for the disk.
+    pub(crate) fn run(&mut self, persistence: &dyn Persistence) -> Result<(), PersistenceError> {
+        if self.begun == 0 {
+            self.form_groups();
+        }
+        let (mut records, mut bytes) = (0, 0);
+        while !self.is_finished() && records < RECORDS_PER_RUN && bytes < BYTES_PER_RUN {
+            records += self.read_block(persistence, &mut bytes)?;
+        }
+        Ok(())
+    }
+
+    fn is_finished(&self) -> bool {
+        self.active.is_empty() && self.begun == self.inquiries.len()
+    }
+
+    fn form_groups(&mut self) {
+        let mut readers = HashMap::<QueueId, usize>::default();
+        for queue in self.inquiries.iter().flat_map(|own| &own.span.queues) {
+            *readers.entry(*queue).or_default() += 1;
+        }
+        for Inquiry { span, group, .. } in &mut self.inquiries {
+            let most = span.queues.iter().max_by_key(|queue| (readers[*queue], **queue));
+            *group = *most.unwrap_or(group);
+        }
+        self.inquiries.sort_unstable_by_key(|own| (own.group, own.span.range.start));
+    }
+
+    /// Returns the work that it took, in records.
+    fn read_block(
+        &mut self,
+        persistence: &dyn Persistence,
+        bytes: &mut usize,
+    ) -> Result<usize, PersistenceError> {
+        let Inquiry { group, end: start, .. } =
+            self.inquiries[self.active.first().copied().unwrap_or(self.begun)];
+        self.stride = if self.active.is_empty() { 1 } else { RECORDS_PER_RUN.min(2 * self.stride) };
+        self.begin_below(group, start.next());
+
+        // The read stops where it would need the queues of one more inquiry. So that starting reads
+        // does not outweigh them, it takes in a share of those that may join on its way.
+        let active = || self.active.iter().map(|index| &self.inquiries[*index]);
+        let coming = || self.inquiries[self.begun..].iter().take_while(|own| own.group == group);
+        let ahead = self.active.len() / 2;
+        let end = active().map(|own| own.span.range.end).max().unwrap_or(start);
+        let mut reached = coming().nth(ahead).map_or(end, |own| own.span.range.start.min(end));
+        let spans = active().chain(coming().take(ahead)).map(|own| &own.span);
+        let mut queues: Vec<_> = spans.flat_map(|span| &span.queues).copied().collect();
+        let work = RECORDS_PER_READ + queues.len();
+        queues.sort_unstable();
+        queues.dedup();
+        let is_counting = active().any(|own| own.job == Job::Count);
+        let limit = if is_counting { RECORDS_PER_RUN } else { self.stride };
+
+        let mut block = Block::default();
+        persistence.read(&queues, start..reached, &mut |found| {
+            // Damage is for the reader to report, when it comes to it.
+            let Ok(record) = found else { return ControlFlow::Continue(()) };
+            block.push(record, &queues, self.now);
+            *bytes += record.as_bytes().len();
+            if block.len() < limit && *bytes < BYTES_PER_RUN {
+                return ControlFlow::Continue(());
+            }
+            reached = record.offset().next();
+            ControlFlow::Break(())
+        })?;
+        self.begin_below(group, reached);
+        self.active.retain(|index| !self.inquiries[*index].measure(&block, reached));
+        Ok(work + block.len())
+    }
+
+    fn begin_below(&mut self, group: QueueId, end: Offset) {
+        let is_due = |own: &Inquiry| own.group == group && own.span.range.start < end;
+        while self.inquiries.get(self.begun).is_some_and(is_due) {
+            self.active.push(self.begun);
+            self.begun += 1;
+        }
+    }
+}

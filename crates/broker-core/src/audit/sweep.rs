@@ -1,0 +1,228 @@
+//! One visit to every reader, a step at a time.
+//!
+//! What must be read for a reader becomes an inquiry, and many of those make one survey. The reader
+//! goes on meanwhile, so each answer is checked against the reader as it is by then.
+
+use segment_store::Offset;
+
+use super::findings::Findings;
+use super::holder::{Holder, Place};
+use super::survey::{Inquiry, Survey};
+use super::tally::{Count, Head};
+use crate::fetch::Position;
+use crate::state::State;
+use crate::time::Timestamp;
+
+/// The weight of the readers looked at in one step, which bounds its time under the broker's lock.
+const WEIGHT_PER_STEP: usize = 1024;
+/// The readers that share one pass over the log, which bounds the memory that a sweep takes.
+const INQUIRIES_PER_SURVEY: usize = 1 << 16;
+
+/// Why a piece of a backlog is being read. Each reader goes through these in order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Job {
+    /// To find its first message, past any that have expired.
+    Head,
+    Count,
+    /// With its count as it stood, which later tells what it has taken meanwhile.
+    Cut {
+        excess_bytes: u64,
+        messages: i64,
+        bytes: i64,
+    },
+}
+
+/// What a sweep is to do besides counting.
+#[derive(Debug)]
+pub(super) struct Orders {
+    /// Counting stops here, or a busy reader would never be done with.
+    pub(super) end: Offset,
+    /// Messages from here on have come since the last sweep.
+    pub(super) news_from: Offset,
+    pub(super) ends_period: bool,
+    /// Messages at a reader's head that had expired by then are dropped.
+    pub(super) expired_by: Timestamp,
+    /// Whether a head that an earlier sweep found may be among those.
+    pub(super) has_expiries: bool,
+    /// Every backlog is cut down to this size, to free the store.
+    pub(super) level_bytes: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Sweep {
+    pub(super) orders: Orders,
+    pub(super) findings: Findings,
+    pub(super) visited: u32,
+    /// When the first of the heads that it has found expires.
+    pub(super) next_expiry: Option<Timestamp>,
+    /// The messages that it has dropped, and the first reader that lost any.
+    pub(super) dropped: Option<(u64, String)>,
+    next: Place,
+    listed: Vec<Holder>,
+    asked: Vec<Inquiry>,
+    answered: Vec<Inquiry>,
+}
+
+impl Sweep {
+    pub(super) fn new(orders: Orders) -> Self {
+        let (findings, visited, next_expiry, dropped, listed, asked, answered) = Default::default();
+        let next = Place::FIRST;
+        Self { orders, findings, visited, next_expiry, dropped, next, listed, asked, answered }
+    }
+
+    /// Takes back a survey, and gives the next one to run unless the sweep is over. That may be an
+    /// empty one, whose way round lets others have the lock.
+    pub(super) fn step(&mut self, state: &mut State, survey: Survey) -> Option<Survey> {
+        match survey.into_answers() {
+            Ok(answers) if answers.is_empty() => {}
+            Ok(answers) => self.answered = answers,
+            Err(unfinished) => return Some(unfinished),
+        }
+        let mut weight = 0;
+        while weight < WEIGHT_PER_STEP {
+            if let Some(answer) = self.answered.pop() {
+                weight += 2 * answer.holder.weight(state);
+                let seeks_head = self.apply(state, &answer);
+                self.visit(state, answer.holder, seeks_head);
+            } else if let Some(holder) = self.listed.pop() {
+                weight += holder.weight(state);
+                self.visited = self.visited.saturating_add(1);
+                let seeks_head = holder.count(state).is_none_or(|(_, count)| match count.head {
+                    Head::Unknown => true,
+                    Head::Expiring => self.orders.has_expiries,
+                    Head::Lasting => false,
+                });
+                self.visit(state, holder, seeks_head);
+            } else if self.asked.len() < INQUIRIES_PER_SURVEY && !matches!(self.next, Place::End) {
+                self.next = self.next.list(state, &mut self.listed);
+                weight += usize::from(self.listed.is_empty());
+            } else {
+                let inquiries = std::mem::take(&mut self.asked);
+                return (!inquiries.is_empty())
+                    .then(|| Survey::new(inquiries, self.orders.expired_by));
+            }
+        }
+        Some(Survey::default())
+    }
+
+    /// Asks what is still to be read for a reader, or else adds it to the findings.
+    fn visit(&mut self, state: &mut State, holder: Holder, seeks_head: bool) {
+        if let Some(inquiry) = self.next_inquiry(state, holder, seeks_head) {
+            return self.asked.push(inquiry);
+        }
+        let Some((position, tally)) = holder.reader(state) else { return };
+        let growth = tally.0.as_ref().map_or(0, |count| count.growth.into());
+        tally.0.take_if(|count| position == Position::Live || count.messages <= 0);
+        if let Some(count) = &mut tally.0 {
+            count.settle(self.orders.end, self.orders.ends_period);
+        }
+        let mut figures = holder.figures(state);
+        if figures.messages > 0 {
+            figures.growth = growth;
+        }
+        self.findings.add(state, holder, figures);
+    }
+
+    fn next_inquiry(&self, state: &mut State, holder: Holder, seeks_head: bool) -> Option<Inquiry> {
+        let (Position::Behind(checkpoint), tally) = holder.reader(state)? else { return None };
+        let counted_to = tally.0.as_mut().map_or(checkpoint, |count| {
+            count.keep_up(checkpoint);
+            count.end
+        });
+        if seeks_head {
+            let span = holder.span(state, checkpoint..self.orders.end)?;
+            return Some(Inquiry::new(holder, Job::Head, span));
+        }
+        if let Some(span) = holder.span(state, counted_to..self.orders.end) {
+            holder.reader(state)?.1.0.get_or_insert_default().end = span.range.end;
+            return Some(Inquiry::new(holder, Job::Count, span));
+        }
+        let cap_bytes =
+            state.settings.max_backlog_bytes.filter(|_| matches!(holder, Holder::Session(_)));
+        let allowed_bytes = cap_bytes.unwrap_or(u64::MAX).min(self.orders.level_bytes);
+        let (_, &mut Count { messages, bytes, .. }) = holder.count(state)?;
+        let excess_bytes = bytes.max(0).cast_unsigned().saturating_sub(allowed_bytes);
+        if excess_bytes == 0 {
+            return None;
+        }
+        let span = holder.span(state, checkpoint..counted_to)?;
+        Some(Inquiry::new(holder, Job::Cut { excess_bytes, messages, bytes }, span))
+    }
+
+    /// Returns whether the reader's head is still to be sought.
+    fn apply(&mut self, state: &mut State, answer: &Inquiry) -> bool {
+        let (messages, bytes) = (answer.messages.cast_signed(), answer.bytes.cast_signed());
+        match (answer.job, answer.holder.count(state)) {
+            (Job::Head, _) => return self.apply_head(state, answer),
+            (Job::Count, Some((_, count))) => {
+                let growth = count.growth;
+                count.add(messages, bytes);
+                if answer.span.range.start < self.orders.news_from {
+                    count.growth = growth;
+                }
+            }
+            (
+                Job::Cut { messages: had_messages, bytes: had_bytes, .. },
+                Some((checkpoint, count)),
+            ) if checkpoint < answer.end => {
+                let messages = messages - (had_messages - count.messages).clamp(0, messages);
+                let bytes = bytes - (had_bytes - count.bytes).clamp(0, bytes);
+                count.add(-messages, -bytes);
+                count.head = Head::Unknown;
+                self.drop_below(state, answer, messages.cast_unsigned());
+                return true;
+            }
+            // It has caught up, unsubscribed or gone.
+            _ => {}
+        }
+        false
+    }
+
+    fn apply_head(&mut self, state: &mut State, answer: &Inquiry) -> bool {
+        let Inquiry { holder, span, end, .. } = answer;
+        let Some((Position::Behind(checkpoint), _)) = holder.reader(state) else { return false };
+        // One that is busy draining passes its expired messages itself.
+        if !holder.span(state, checkpoint..self.orders.end).is_some_and(|now| {
+            now.range.start == span.range.start
+                && now.takes_qos0 == span.takes_qos0
+                && span.queues.iter().all(|queue| now.queues.contains(queue))
+        }) {
+            return false;
+        }
+        let is_found = *end < span.range.end;
+        if let Some((_, count)) = holder.count(state).filter(|(_, count)| *end <= count.end) {
+            count.add(-answer.messages.cast_signed(), -answer.bytes.cast_signed());
+        }
+        if let Some((_, tally)) = holder.reader(state).filter(|_| is_found) {
+            let head = if answer.expires_at.is_some() { Head::Expiring } else { Head::Lasting };
+            tally.0.get_or_insert_default().head = head;
+            self.next_expiry = self.next_expiry.into_iter().chain(answer.expires_at).min();
+        }
+        match answer.messages {
+            0 => holder.close_up(state, *end),
+            expired => self.drop_below(state, answer, expired),
+        }
+        !is_found
+    }
+
+    fn drop_below(&mut self, state: &mut State, answer: &Inquiry, messages: u64) {
+        let (holder, oldest) = (answer.holder, answer.span.range.start);
+        match answer.job {
+            Job::Head => state.stats.count_drops(|drops| &mut drops.expired, messages),
+            _ => state.stats.count_drops(|drops| &mut drops.backlog_cut, messages),
+        }
+        self.note_dropped(state, messages, oldest, |state| holder.describe(state));
+        holder.skip_to(state, answer.end);
+    }
+
+    pub(super) fn note_dropped(
+        &mut self,
+        state: &mut State,
+        messages: u64,
+        oldest: Offset,
+        describe: impl FnOnce(&State) -> String,
+    ) {
+        state.note_dropped(oldest);
+        self.dropped.get_or_insert_with(|| (0, describe(state))).0 += messages;
+    }
+}
