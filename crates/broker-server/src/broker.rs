@@ -2,22 +2,28 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use broker_core::{BrokerStats, Persistence, Settings};
 use mqtt_codec::Topic;
+use parking_lot::Mutex;
 
+use crate::auth::{Auth, AuthSettings, Policy};
 use crate::dead_letter::{Couriers, DeadLetterHandler, DeadLetterQueue};
 use crate::engine::{Engine, Threads};
 use crate::events::Observers;
+use crate::listener::{Admission, ConnectionLimits, Front, ListenError, ListenerSettings};
 use crate::local::{self, Publishers};
-use crate::shutdown::Shutdown;
-use crate::{
-    Dispatcher, Error, Events, HttpSettings, Message, Subscription, dispatcher, http, listener,
-};
+use crate::shutdown::{Roster, Shutdown};
+use crate::tls::{Acceptor, TlsFiles};
+use crate::{Dispatcher, Error, Events, HttpSettings, Message, Subscription, dispatcher, http};
 
 /// How long a stop waits for HTTP requests under way, in either direction.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A dispatcher stops within seconds, unless it is waiting for a disk that has stalled.
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A running broker.
 ///
@@ -25,7 +31,11 @@ const REQUEST_PATIENCE: Duration = Duration::from_secs(2);
 /// twins, which run on any executor. Dropping the broker stops it.
 pub struct Broker {
     engine: Engine,
+    front: Front,
+    /// Of each port with TLS, by its address.
+    acceptors: Mutex<Vec<(SocketAddr, Acceptor)>>,
     publishers: Publishers,
+    dispatchers: Roster,
     requests: Shutdown,
     couriers: Couriers,
     observers: Observers,
@@ -36,17 +46,69 @@ impl Broker {
     /// Recovers whatever `persistence` holds, and starts to serve, as yet with no listener.
     pub fn start(persistence: impl Persistence, settings: Settings) -> Result<Self, Error> {
         let (engine, threads) = Engine::start(persistence, settings)?;
-        let (publishers, requests, couriers, observers) = Default::default();
-        Ok(Self { engine, publishers, requests, couriers, observers, threads: Some(threads) })
+        let (auth, admission, acceptors) = Default::default();
+        let (front, threads) = (Front { engine: engine.clone(), auth, admission }, Some(threads));
+        let (publishers, dispatchers, requests, couriers, observers) = Default::default();
+        Ok(Self {
+            engine,
+            front,
+            acceptors,
+            publishers,
+            dispatchers,
+            requests,
+            couriers,
+            observers,
+            threads,
+        })
     }
 
     /// Serves MQTT on `tcp://HOST:PORT` or `ws://HOST:PORT/PATH`, and returns the bound address.
     /// Port 0 picks a free one.
     pub fn listen(&self, url: &str) -> Result<SocketAddr, Error> {
+        self.listen_with(url, &ListenerSettings::default())
+    }
+
+    /// As [`listen`](Self::listen), and also on `tls://` and `wss://`.
+    pub fn listen_with(&self, url: &str, settings: &ListenerSettings) -> Result<SocketAddr, Error> {
         if !self.engine.is_running() {
             return Err(Error::Stopped);
         }
-        Ok(listener::listen(&self.engine, &url.parse()?)?)
+        let url = url.parse()?;
+        let tls = settings.tls_files(&url)?.map(Acceptor::load).transpose()?;
+        if settings.cert_as_user {
+            self.front.auth.expect_certified_users(&self.engine)?;
+        }
+        let address = self.front.listen(&url, settings, tls.clone())?;
+        self.acceptors.lock().extend(tls.map(|tls| (address, tls)));
+        Ok(address)
+    }
+
+    /// Reads the files that `settings` names, and applies them at once, to connected clients too.
+    /// Those whose login no longer holds are disconnected. After an error, nothing has changed.
+    ///
+    /// Call it before opening a listener. This process's own publishes and subscriptions are exempt.
+    pub fn set_auth(&self, settings: &AuthSettings) -> Result<(), Error> {
+        self.front.auth.replace(&self.engine, Policy::load(settings)?)
+    }
+
+    /// Disconnects every client that has logged in as `user`. Their sessions stay.
+    pub fn disconnect_user(&self, user: &str) -> Result<(), Error> {
+        self.front.auth.disconnect(&self.engine, user)
+    }
+
+    /// Bounds the MQTT connections that come from now on.
+    pub fn set_connection_limits(&self, limits: ConnectionLimits) {
+        self.front.admission.set_limits(limits);
+    }
+
+    /// Reads the password, ACL, certificate and token files again, and asks an
+    /// [`Authorizer`](crate::auth::Authorizer) anew about each client.
+    ///
+    /// What a bad file would have replaced stays in force. The others are still read, and the first
+    /// error is returned.
+    pub fn reload(&self) -> Result<(), Error> {
+        let auth = self.front.auth.reload(&self.engine);
+        self.acceptors.lock().iter().map(|(_, tls)| tls.reload(None)).fold(auth, Result::and)
     }
 
     /// Serves posting, the API and the health checks on `HOST:PORT`, and returns the bound address.
@@ -114,11 +176,17 @@ impl Broker {
     /// From then on its messages are kept for it, even in runs that do not add it, until it is
     /// dropped through the API.
     pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
+        let invalid = |reason| Error::InvalidDispatcher { name: dispatcher.name.clone(), reason };
         if let Some(queue) = dispatcher.dead_letters.iter().find(|name| !self.couriers.has(name)) {
-            let reason = format!("no dead-letter queue called {queue:?} has been added");
-            return Err(Error::InvalidDispatcher { name: dispatcher.name.clone(), reason });
+            return Err(invalid(format!("no dead-letter queue called {queue:?} has been added")));
         }
-        dispatcher::start(&self.engine, dispatcher, self.requests.work())
+        dispatcher::start(&self.engine, dispatcher, &self.dispatchers)
+    }
+
+    /// Stops a dispatcher, and returns whether it was running. Its requests under way get 2 s to
+    /// finish. Its messages are still kept for it, and it may be added again with other settings.
+    pub fn remove_dispatcher(&self, name: &str) -> bool {
+        self.dispatchers.finish(name, REMOVAL_PATIENCE).is_some()
     }
 
     /// Starts a dead-letter queue, with any letters that earlier runs left under its name.
@@ -129,6 +197,12 @@ impl Broker {
         handler: impl DeadLetterHandler,
     ) -> Result<(), Error> {
         self.couriers.add(&self.engine, name, Box::new(queue), Box::new(handler))
+    }
+
+    /// Stops a dead-letter queue as [`stop`](Self::stop) would, and returns whether it was running.
+    /// Its letters wait for a queue of that name to be added.
+    pub fn remove_dead_letter_queue(&self, name: &str) -> bool {
+        self.couriers.remove(name)
     }
 
     /// Observes the topic queues from now on.
@@ -164,12 +238,37 @@ impl Broker {
         &self.engine
     }
 
+    pub(crate) fn auth(&self) -> &Auth {
+        &self.front.auth
+    }
+
+    pub(crate) fn admission(&self) -> &Arc<Admission> {
+        &self.front.admission
+    }
+
+    /// Gives the port on `address`, if it has TLS, other files, or with none reads its own again.
+    pub(crate) fn reload_tls(
+        &self,
+        address: SocketAddr,
+        files: Option<TlsFiles>,
+    ) -> Result<(), Error> {
+        let acceptors = self.acceptors.lock();
+        let port = acceptors.iter().find(|(own, _)| *own == address);
+        port.map_or(Ok(()), |(_, tls)| tls.reload(files))
+    }
+
     fn stop_threads(&mut self) -> Result<(), Error> {
         let Some(threads) = self.threads.take() else { return Ok(()) };
+        self.dispatchers.begin_all();
         self.requests.finish(REQUEST_PATIENCE);
+        self.dispatchers.finish_all(REQUEST_PATIENCE);
         self.couriers.finish();
         threads.stop(&self.engine)
     }
+}
+
+pub(crate) fn http_tls_files(_settings: &HttpSettings) -> Result<Option<TlsFiles>, ListenError> {
+    Ok(None)
 }
 
 impl Drop for Broker {

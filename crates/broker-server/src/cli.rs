@@ -3,6 +3,8 @@
 mod admin;
 mod allocator;
 mod import;
+mod passwd;
+mod reload;
 mod serve;
 mod store;
 
@@ -31,24 +33,17 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Validate the settings and print them as TOML, without starting
+    /// Validate the settings and the files that they name, and print them as TOML, without starting
     Check(Options),
     /// Look into a stopped broker's data folder, without changing it
     #[command(subcommand)]
     Store(store::Command),
     /// Bring in the messages and checkpoints of an mmmq data folder
     ImportMmmq(import::Options),
-    #[command(hide = true)]
-    Passwd(NotBuilt),
+    /// Set or remove a user's password in a password file, in Mosquitto's format
+    Passwd(passwd::Options),
     /// Look into a running broker, and act on its clients, sessions and messages
     Admin(admin::Options),
-}
-
-#[derive(Args)]
-#[command(disable_help_flag = true)]
-struct NotBuilt {
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    _arguments: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -130,18 +125,18 @@ fn suggest_config_flag(mut error: clap::Error) -> clap::Error {
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let not_built = match arguments.command {
-        None => return serve::run(&arguments.options.into_config()?),
-        Some(Command::Check(options)) => return check(&options.into_config()?),
-        Some(Command::Store(command)) => return store::run(command),
-        Some(Command::ImportMmmq(options)) => return import::run(options),
-        Some(Command::Passwd(_)) => "passwd",
-        Some(Command::Admin(options)) => return admin::run(options),
-    };
-    bail!("the {not_built} command is not built yet")
+    match arguments.command {
+        None => serve::run(&arguments.options),
+        Some(Command::Check(options)) => check(&options.config()?),
+        Some(Command::Store(command)) => store::run(command),
+        Some(Command::ImportMmmq(options)) => import::run(options),
+        Some(Command::Passwd(options)) => passwd::run(options),
+        Some(Command::Admin(options)) => admin::run(options),
+    }
 }
 
 fn check(config: &Config) -> anyhow::Result<()> {
+    config.check_files()?;
     for warning in config.warnings() {
         writeln!(io::stderr(), "warning: {warning}")?;
     }
@@ -150,7 +145,7 @@ fn check(config: &Config) -> anyhow::Result<()> {
 
 impl Options {
     /// Flags beat the environment, which beats the TOML file, which beats Hrotti's.
-    fn into_config(self) -> anyhow::Result<Config> {
+    fn config(&self) -> anyhow::Result<Config> {
         let mut config = Config::default();
         if let Some(path) = &self.conf {
             config.read_hrotti(path)?;
@@ -160,25 +155,25 @@ impl Options {
         }
 
         if !self.listen.is_empty() {
-            config.listeners = self.listen.into_iter().map(Into::into).collect();
+            config.listeners = self.listen.iter().cloned().map(Into::into).collect();
         } else if self.conf.is_none()
             && let Some(url) = env::var_os("HROTTI_URL").filter(|url| !url.is_empty())
         {
             let url: ListenUrl = url.to_string_lossy().parse().context("HROTTI_URL")?;
             config.listeners = vec![url.into()];
         }
-        if let Some(path) = self.config.or(self.conf) {
+        if let Some(path) = self.config.as_ref().or(self.conf.as_ref()) {
             let path = path.display();
             ensure!(!config.listeners.is_empty(), "{path}: no listeners; add one, or use --listen");
         }
 
-        if let Some(dir) = self.data_dir {
-            config.storage.data_dir = dir;
+        if let Some(dir) = &self.data_dir {
+            config.storage.data_dir = dir.clone();
             config.storage.memory = false;
         }
         config.storage.memory |= self.memory;
         if self.no_http || self.http.is_some() {
-            config.http = self.http;
+            config.http = self.http.clone();
         }
         if let Some(address) = &config.http
             && let Some(dispatcher) = config.dispatchers.iter().find(|own| own.posts_to(address))

@@ -2,6 +2,7 @@
 //!
 //! A [`Config`] starts as the defaults, and each source in turn changes what it mentions.
 
+mod auth_keys;
 mod bridge_keys;
 mod dispatch_keys;
 mod hrotti;
@@ -13,6 +14,7 @@ mod tests;
 mod toml_file;
 mod value;
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
@@ -21,14 +23,18 @@ use broker_core::Settings;
 pub(crate) use self::dispatch_keys::DeadLetterFile;
 pub(crate) use self::source::ConfigError;
 use self::source::Source;
-use crate::listener::{Address, ListenUrl};
+use crate::auth::{AuthSettings, Policy};
+use crate::listener::{Address, ConnectionLimits, ListenError, ListenUrl, ListenerSettings};
 use crate::logging::LogSettings;
-use crate::{Dispatcher, HttpSettings};
+use crate::tls::{Acceptor, TlsFiles};
+use crate::{Dispatcher, Error, HttpSettings};
 
 #[derive(Clone)]
 pub(crate) struct Config {
     pub(crate) storage: Storage,
     pub(crate) mqtt: Settings,
+    pub(crate) limits: ConnectionLimits,
+    pub(crate) auth: AuthSettings,
     pub(crate) log: LogSettings,
     pub(crate) listeners: Vec<Listener>,
     pub(crate) http: Option<Address>,
@@ -47,11 +53,12 @@ pub(crate) struct Storage {
     pub(crate) log: segment_store::Options,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Listener {
     /// Its name in Hrotti's file.
     pub(crate) name: Option<String>,
     pub(crate) url: ListenUrl,
+    pub(crate) settings: ListenerSettings,
 }
 
 impl Default for Config {
@@ -63,6 +70,8 @@ impl Default for Config {
                 log: segment_store::Options::default(),
             },
             mqtt: Settings::default(),
+            limits: ConnectionLimits::default(),
+            auth: AuthSettings::default(),
             log: LogSettings::default(),
             listeners: vec![Listener::default()],
             http: Some(SocketAddr::from((Ipv4Addr::LOCALHOST, 8080)).into()),
@@ -89,19 +98,56 @@ impl Config {
         toml_file::write(self)
     }
 
+    /// Reads every file that the settings name, so that a bad one is found before a long recovery.
+    pub(crate) fn check_files(&self) -> Result<(), Error> {
+        Policy::load(&self.auth)?;
+        for listener in &self.listeners {
+            listener.tls_files()?.map(Acceptor::load).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// The keys that `new` changes, and a reload cannot.
+    pub(crate) fn keys_that_need_a_restart(&self, new: &Self) -> Vec<String> {
+        // With all that a reload does change taken as it was, any difference is left over.
+        let Self { limits, auth, .. } = self.clone();
+        let rest = Self { limits, auth, ..new.clone() };
+        let mut keys = toml_file::differences(self, &rest);
+        let lacks = |all: &[Listener], own: &Listener| {
+            all.iter().all(|other| other.fixed_part() != own.fixed_part())
+        };
+        let removed = self.listeners.iter().filter(|own| lacks(&new.listeners, own));
+        let added = new.listeners.iter().filter(|own| lacks(&self.listeners, own));
+        let urls =
+            BTreeSet::from_iter(removed.chain(added).map(|own| format!("listener {}", own.url)));
+        keys.extend(urls);
+        keys
+    }
+
     /// What an operator should know before relying on these settings, a line each.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = self.ignored.clone();
         let exposed: Vec<_> = (self.listeners.iter())
-            .filter(|listener| !listener.url.address().is_loopback())
+            .filter(|own| !own.url.address().is_loopback() || own.settings.proxy_protocol)
+            .filter(|own| self.auth.allows_anonymous() && !own.settings.requires_certificate())
             .map(|listener| listener.url.to_string())
             .collect();
         if !exposed.is_empty() {
             let exposed = exposed.join(" and ");
             warnings.push(format!(
                 "anonymous clients can connect from other machines through {exposed}; \
-                 listen on 127.0.0.1 to keep them out"
+                 set a password_file, or listen on 127.0.0.1, to keep them out"
             ));
+        }
+        let auth = &self.auth;
+        if !auth.has_passwords() && !self.listeners.iter().any(|own| own.settings.cert_as_user) {
+            if !auth.allows_anonymous() {
+                warnings.push("no client can connect: allow_anonymous is false, and there is no password_file".into());
+            } else if auth.acl_file.is_some() {
+                warnings.push(
+                    "the ACL takes user names on trust, since there is no password_file".into(),
+                );
+            }
         }
         if let Some(address) = self.http.as_ref().filter(|address| !address.is_loopback())
             && self.http_settings.allow_anonymous
@@ -120,8 +166,19 @@ impl Config {
     }
 }
 
+impl Listener {
+    pub(crate) fn tls_files(&self) -> Result<Option<TlsFiles>, ListenError> {
+        self.settings.tls_files(&self.url)
+    }
+
+    /// What stays as it is for as long as the listener is open.
+    pub(crate) fn fixed_part(&self) -> impl PartialEq {
+        (&self.url, self.settings.cert_as_user, self.settings.proxy_protocol)
+    }
+}
+
 impl From<ListenUrl> for Listener {
     fn from(url: ListenUrl) -> Self {
-        Self { name: None, url }
+        Self { url, ..Self::default() }
     }
 }

@@ -5,7 +5,7 @@
 
 mod consumer;
 pub(crate) mod endpoint;
-mod tls;
+pub(crate) mod tls;
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
@@ -14,21 +14,25 @@ use std::time::Duration;
 use std::{fmt, iter, panic};
 
 use broker_core::dispatch::{
-    Answer, DispatcherId, DispatcherSettings, Lease, Pattern, Queues, Start, Turn,
+    Answer, DispatcherId, DispatcherSettings, Lease, Pattern, QueueError, Queues, Start, Turn,
 };
 use mqtt_codec::{Filter, FilterBuf};
 use tokio::task::{JoinError, JoinSet};
+use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
 use self::consumer::{Consumer, Parcel};
 use self::endpoint::Endpoint;
 use crate::Error;
 use crate::engine::Engine;
-use crate::listener::Address;
-use crate::shutdown::Work;
+use crate::listener::{Address, Reserved};
+use crate::shutdown::{Roster, Work};
 
 /// Short enough to be part of a file's name on any system.
 const MAX_NAME_BYTES: usize = 200;
+
+/// How long requests under way get to finish, once their dispatcher is told to stop.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What to send to an HTTP consumer, and how. Start from [`new`](Self::new), and give it to
 /// [`Broker::add_dispatcher`](crate::Broker::add_dispatcher).
@@ -159,10 +163,16 @@ pub(crate) fn filter(text: &str) -> Result<FilterBuf, String> {
     }
 }
 
-/// Registers a dispatcher, waits for that to be durable, and runs it until `work` ends.
-pub(crate) fn start(engine: &Engine, dispatcher: &Dispatcher, work: Work) -> Result<(), Error> {
+/// Registers a dispatcher, waits for that to be durable, and runs it until `roster` stops it.
+pub(crate) fn start(
+    engine: &Engine,
+    dispatcher: &Dispatcher,
+    roster: &Roster,
+) -> Result<(), Error> {
     let invalid = |reason| Error::InvalidDispatcher { name: dispatcher.name.clone(), reason };
     let (settings, consumer) = dispatcher.prepare().map_err(invalid)?;
+    let taken = || invalid(QueueError::AlreadyRunning.to_string());
+    let work = roster.work(&dispatcher.name).ok_or_else(taken)?;
     let seed = random_seed();
     let (id, receipt) =
         engine.queues(|queues| (queues.register(settings, seed), queues.receipt()))?;
@@ -170,10 +180,13 @@ pub(crate) fn start(engine: &Engine, dispatcher: &Dispatcher, work: Work) -> Res
     pollster::block_on(engine.durable(receipt))?;
 
     info!(dispatcher = ?dispatcher.name, consumer = %consumer.endpoint(), "dispatching");
-    let engine_of_task = engine.clone();
+    let (engine_of_task, descriptors) =
+        (engine.clone(), Reserved::new(dispatcher.concurrency.get()));
     engine.spawn(async move {
         // An error means that the engine has stopped, which is reported elsewhere.
         let _ = run(&engine_of_task, id, Arc::new(consumer), &work).await;
+        let _ = engine_of_task.queues(|queues| queues.unregister(id));
+        drop(descriptors);
     });
     Ok(())
 }
@@ -243,7 +256,9 @@ async fn run(
             });
         }
     }
-    while let Some(ended) = under_way.join_next().await {
+    // What has no answer by then is sent again when the dispatcher next runs.
+    let deadline = Instant::now() + STOP_PATIENCE;
+    while let Ok(Some(ended)) = timeout_at(deadline, under_way.join_next()).await {
         finish(ended)?;
     }
     Ok(())

@@ -1,20 +1,33 @@
 //! Listening sockets: binding them, accepting from them, and handing connections to workers.
 
+mod admission;
+mod descriptors;
+mod greeting;
+mod proxy;
+mod settings;
+mod socket;
 mod url;
 
 use std::io;
 use std::net::{self, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tracing::{error, info, warn};
 
-pub(crate) use self::url::Address;
-pub(crate) use self::url::ListenUrl;
-use self::url::Transport;
+pub(crate) use self::admission::Admission;
+pub use self::admission::ConnectionLimits;
+pub(crate) use self::descriptors::Reserved;
+use self::descriptors::Share;
+use self::greeting::Listener;
+pub use self::settings::ListenerSettings;
+pub(crate) use self::url::{Address, ListenUrl};
+use crate::auth::Auth;
 use crate::engine::Engine;
-use crate::websocket;
+use crate::logging::Throttle;
+use crate::tls::Acceptor;
 
 /// A whole fleet reconnects at once after an outage. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -46,36 +59,32 @@ pub enum ListenError {
     },
 }
 
-/// Binds `url` at once, and serves MQTT on it until the engine stops.
-pub(crate) fn listen(engine: &Engine, url: &ListenUrl) -> Result<SocketAddr, ListenError> {
-    let port = Port::bind(url.address())
-        .map_err(|source| ListenError::Bind { url: url.to_string(), source })?;
-    let bound = port.address();
-    let name = url.bound_to(bound).to_string();
-    match url.transport().clone() {
-        Transport::Tcp => port.accept(engine, name, serve_tcp),
-        Transport::WebSocket { path } => port.accept(engine, name, move |engine, socket, peer| {
-            serve_websocket(engine, socket, peer, path.clone())
-        }),
+/// All that a broker's MQTT listeners share.
+#[derive(Clone)]
+pub(crate) struct Front {
+    pub(crate) engine: Engine,
+    pub(crate) auth: Auth,
+    pub(crate) admission: Arc<Admission>,
+}
+
+impl Front {
+    /// Binds `url` at once, and serves MQTT on it until the engine stops.
+    pub(crate) fn listen(
+        &self,
+        url: &ListenUrl,
+        settings: &ListenerSettings,
+        tls: Option<Acceptor>,
+    ) -> Result<SocketAddr, ListenError> {
+        let port = Port::bind(url.address())
+            .map_err(|source| ListenError::Bind { url: url.to_string(), source })?;
+        let (bound, transport, settings) =
+            (port.address(), url.transport().clone(), settings.clone());
+        let listener = Arc::new(Listener { front: self.clone(), transport, tls, settings });
+        port.accept(&self.engine, url.bound_to(bound).to_string(), move |_, socket, peer| {
+            greeting::greet(listener.clone(), socket, peer)
+        });
+        Ok(bound)
     }
-    Ok(bound)
-}
-
-/// An idle connection costs this future and its socket, so nothing else may be held across the await.
-async fn serve_tcp(engine: Engine, socket: Accepted, peer: SocketAddr) {
-    let Some(stream) = socket.register(peer) else { return };
-    engine.serve(stream, peer).await;
-}
-
-async fn serve_websocket(engine: Engine, socket: Accepted, peer: SocketAddr, path: Option<String>) {
-    let Some(stream) = socket.register(peer) else { return };
-    // Boxed, so that the handshake's state is freed when it ends rather than with the task.
-    let stream =
-        match Box::pin(websocket::accept(stream, path, engine.settings().connect_timeout)).await {
-            Ok(stream) => stream,
-            Err(cause) => return warn!(%peer, %cause, "WebSocket handshake failed"),
-        };
-    engine.serve(stream, peer).await;
 }
 
 /// A socket that is bound and listening, and belongs to no runtime yet.
@@ -122,14 +131,18 @@ impl Port {
                 Ok(listener) => listener,
                 Err(cause) => return error!(%url, %cause, "cannot accept connections"),
             };
-            let mut stopping = std::pin::pin!(workers.stopping());
+            let (mut stopping, reports) = (std::pin::pin!(workers.stopping()), Throttle::default());
             loop {
                 let (socket, peer) = tokio::select! {
                     biased;
                     () = &mut stopping => return,
                     connection = next_connection(&listener, &url) => connection,
                 };
-                workers.spawn(serve(workers.clone(), socket, peer));
+                if Share::AnyPort.holds(&socket.0) {
+                    workers.spawn(serve(workers.clone(), socket, peer));
+                } else if let Some(refused) = reports.due() {
+                    warn!(%url, refused, "refusing connections: the limit on open files has been reached");
+                }
             }
         });
     }
@@ -140,9 +153,7 @@ async fn next_connection(listener: &TcpListener, url: &str) -> (Accepted, Socket
     let mut reported = false;
     loop {
         match listener.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
-            Ok((socket, peer)) => {
-                return (Accepted(socket), SocketAddr::new(peer.ip().to_canonical(), peer.port()));
-            }
+            Ok((socket, peer)) => return (Accepted(socket), canonical(peer)),
             // The client gave up while it waited in the backlog.
             Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
             // Out of descriptors or memory. The listener stays readable, so trying at once would spin.
@@ -156,6 +167,11 @@ async fn next_connection(listener: &TcpListener, url: &str) -> (Accepted, Socket
     }
 }
 
+/// An IPv4 client of an IPv6 socket gets its IPv4 address back.
+fn canonical(peer: SocketAddr) -> SocketAddr {
+    SocketAddr::new(peer.ip().to_canonical(), peer.port())
+}
+
 /// A connection on its way to the worker that will serve it.
 pub(crate) struct Accepted(net::TcpStream);
 
@@ -167,27 +183,5 @@ impl Accepted {
             .and_then(|()| TcpStream::from_std(self.0))
             .inspect_err(|cause| warn!(%peer, %cause, "cannot serve a connection"))
             .ok()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use broker_core::{MemoryPersistence, Settings};
-
-    use super::*;
-    use crate::Broker;
-
-    #[tokio::test]
-    async fn a_tcp_task_holds_little_more_than_its_connection() {
-        let broker = Broker::start(MemoryPersistence::new(), Settings::default()).unwrap();
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let peer = listener.local_addr().unwrap();
-        let connect = || Accepted(net::TcpStream::connect(peer).unwrap());
-
-        let task = serve_tcp(broker.engine().clone(), connect(), peer);
-        let connection = broker.engine().serve(TcpStream::connect(peer).await.unwrap(), peer);
-
-        let (task, connection) = (size_of_val(&task), size_of_val(&connection));
-        assert!(task <= connection + 96, "{task} bytes of task for {connection} of connection");
     }
 }

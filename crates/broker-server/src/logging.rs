@@ -1,6 +1,7 @@
 //! The server's log: which lines are kept, how they look, and where they go.
 
 mod queue;
+mod throttle;
 
 use std::fmt::{self, Write as _};
 use std::io::{self, IsTerminal};
@@ -15,6 +16,7 @@ use tracing_subscriber::fmt::format::{self, Writer};
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
 use self::queue::{Drain, Queue};
+pub(crate) use self::throttle::Throttle;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LogSettings {
@@ -163,12 +165,17 @@ fn write_field(line: &mut Writer<'_>, field: &Field, value: &dyn fmt::Debug) -> 
     write!(Escaped(line), "{value:?}")
 }
 
-/// Escapes control characters, so that no client id or topic can start a line or steer a terminal.
+/// Control characters, and those at which some viewers break a line or turn the text around.
+fn steers(own: char) -> bool {
+    own.is_control() || matches!(own, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Escapes what steers, so that no client id or topic can start a line or command a terminal.
 struct Escaped<W>(W);
 
 impl<W: fmt::Write> fmt::Write for Escaped<W> {
     fn write_str(&mut self, mut text: &str) -> fmt::Result {
-        while let Some((at, control)) = text.char_indices().find(|(_, c)| c.is_control()) {
+        while let Some((at, control)) = text.char_indices().find(|(_, c)| steers(*c)) {
             write!(self.0, "{}{}", &text[..at], control.escape_default())?;
             text = &text[at + control.len_utf8()..];
         }
@@ -183,7 +190,7 @@ mod tests {
     #[test]
     fn control_characters_are_escaped_and_other_text_is_kept() {
         let mut line = Escaped(String::new());
-        line.write_str("배\r\nINFO \u{1b}[2J\u{85}é").unwrap();
-        assert_eq!(line.0, r"배\r\nINFO \u{1b}[2J\u{85}é");
+        line.write_str("배\r\nINFO \u{1b}[2J\u{85}\u{2028}\u{202e}é").unwrap();
+        assert_eq!(line.0, r"배\r\nINFO \u{1b}[2J\u{85}\u{2028}\u{202e}é");
     }
 }

@@ -1,7 +1,8 @@
 //! Lets work that is under way finish before the engine stops.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::SetOnce;
@@ -12,6 +13,10 @@ pub(crate) struct Shutdown(Arc<Shared>);
 
 /// One member of the group, until it is dropped.
 pub(crate) struct Work(Arc<Shared>);
+
+/// Work that can be told to finish by name, or all at once.
+#[derive(Default)]
+pub(crate) struct Roster(Mutex<BTreeMap<String, Shutdown>>);
 
 #[derive(Default)]
 struct Shared {
@@ -28,11 +33,57 @@ impl Shutdown {
 
     /// Returns whether all the work ended within `patience`.
     pub(crate) fn finish(&self, patience: Duration) -> bool {
+        self.begin();
         let mut members = self.0.members.lock();
-        let _ = self.0.begun.set(());
-        self.0.changed.notify_all();
         self.0.changed.wait_while_for(&mut members, |members| *members > 0, patience);
         *members == 0
+    }
+
+    fn begin(&self) {
+        let _members = self.0.members.lock();
+        let _ = self.0.begun.set(());
+        self.0.changed.notify_all();
+    }
+
+    fn is_busy(&self) -> bool {
+        *self.0.members.lock() > 0
+    }
+}
+
+impl Roster {
+    /// None while other work has the name.
+    pub(crate) fn work(&self, name: &str) -> Option<Work> {
+        let (mut all, own) = (self.0.lock(), Shutdown::default());
+        if all.get(name).is_some_and(Shutdown::is_busy) {
+            return None;
+        }
+        let work = own.work();
+        all.insert(name.into(), own);
+        Some(work)
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.lock().get(name).is_some_and(Shutdown::is_busy)
+    }
+
+    /// Returns whether the work ended within `patience`, or None if there is none of that name.
+    pub(crate) fn finish(&self, name: &str, patience: Duration) -> Option<bool> {
+        let own = self.0.lock().remove(name).filter(Shutdown::is_busy)?;
+        Some(own.finish(patience))
+    }
+
+    pub(crate) fn begin_all(&self) {
+        self.0.lock().values().for_each(Shutdown::begin);
+    }
+
+    /// Returns whether all the work ended within `patience`.
+    pub(crate) fn finish_all(&self, patience: Duration) -> bool {
+        self.begin_all();
+        let deadline = Instant::now() + patience;
+        self.0
+            .lock()
+            .values()
+            .all(|own| own.finish(deadline.saturating_duration_since(Instant::now())))
     }
 }
 

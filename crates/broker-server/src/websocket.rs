@@ -8,7 +8,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use std::io;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::tungstenite::handshake::server::{
@@ -23,35 +23,24 @@ pub(crate) use self::stream::WebSocket;
 /// MQTT 3.1.1 and 5 use the first name [MQTT-6.0.0-4], and MQTT 3.1 the second.
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum HandshakeError {
-    #[error("it was not completed within {0:?}")]
-    TimedOut(Duration),
-    /// The client was told the same, in an HTTP response.
-    #[error("{0}")]
-    Refused(String),
-    #[error(transparent)]
-    Failed(tungstenite::Error),
-}
-
 /// Answers a client's opening handshake. With a `path`, requests for any other are refused.
+/// It has no timeout of its own.
 pub(crate) async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
     socket: S,
     path: Option<String>,
-    timeout: Duration,
-) -> Result<WebSocket<S>, HandshakeError> {
+) -> io::Result<WebSocket<S>> {
     // The library never reads a frame. It also refuses bytes that follow the request too early,
     // so none are left behind in it.
     let config = WebSocketConfig::default().read_buffer_size(0);
-    let handshake = accept_hdr_async_with_config(socket, Endpoint { path }, Some(config));
-    match tokio::time::timeout(timeout, handshake).await {
-        Ok(Ok(upgraded)) => Ok(WebSocket::new(upgraded.into_inner())),
-        Ok(Err(tungstenite::Error::Http(response))) => {
+    match accept_hdr_async_with_config(socket, Endpoint { path }, Some(config)).await {
+        Ok(upgraded) => Ok(WebSocket::new(upgraded.into_inner())),
+        // The client was told the same, in this response.
+        Err(tungstenite::Error::Http(response)) => {
             let reason = String::from_utf8_lossy(response.body().as_deref().unwrap_or_default());
-            Err(HandshakeError::Refused(reason.into_owned()))
+            Err(io::Error::other(reason))
         }
-        Ok(Err(error)) => Err(HandshakeError::Failed(error)),
-        Err(_) => Err(HandshakeError::TimedOut(timeout)),
+        Err(tungstenite::Error::Io(cause)) => Err(cause),
+        Err(cause) => Err(io::Error::other(cause)),
     }
 }
 

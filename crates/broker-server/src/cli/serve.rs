@@ -1,17 +1,22 @@
 //! Runs the broker as a process: recover, open the ports, and wait for a signal or a failure.
 
 use std::io;
+use std::net::SocketAddr;
 
 use anyhow::Context;
 use broker_core::{MemoryPersistence, SegmentPersistence};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{debug, info, warn};
 
-use crate::config::{Config, DeadLetterFile};
-use crate::dead_letter::{CounterQueue, FileWriter, TimerQueue};
-use crate::{Broker, dispatcher, import, logging};
+use super::Options;
+use super::reload::{Dispatching, Running};
+use crate::config::Config;
+use crate::listener::Address;
+use crate::{Broker, import, logging};
 
-pub(super) fn run(config: &Config) -> anyhow::Result<()> {
+pub(super) fn run(options: &Options) -> anyhow::Result<()> {
+    let config = options.config()?;
+    config.check_files()?;
     super::allocator::keep_freed_memory();
     let _log = logging::start(config.log)?;
     for warning in config.warnings() {
@@ -28,11 +33,12 @@ pub(super) fn run(config: &Config) -> anyhow::Result<()> {
     // Caught from here on, so a signal that comes during recovery takes effect after it.
     let mut signals = runtime.block_on(Signals::catch()).context("cannot catch signals")?;
 
-    let broker = start(config)?;
-    let opened = start_dispatchers(&broker, config).and_then(|()| open_ports(&broker, config));
-    if opened.is_ok() {
-        runtime.block_on(signals.wait_for_stop(&broker));
-    }
+    let broker = start(&config)?;
+    let opened = open(&broker, config).map(|mut running| {
+        while runtime.block_on(signals.wants_reload(&broker)) {
+            running.reload(&broker, options.config());
+        }
+    });
     broker.stop()?;
     opened?;
     info!("stopped");
@@ -61,35 +67,35 @@ pub(super) fn start(config: &Config) -> anyhow::Result<Broker> {
     Broker::start(store, settings).with_context(failure)
 }
 
-/// Before any port opens, so that no MQTT message gets past a dispatcher that wants it.
-fn start_dispatchers(broker: &Broker, config: &Config) -> anyhow::Result<()> {
-    for DeadLetterFile { name, dir, count, interval } in &config.dead_letters {
-        let file = FileWriter::new(dir, name)?;
-        match *interval {
-            Some(interval) => broker.add_dead_letter_queue(name, TimerQueue(interval), file),
-            None => {
-                broker.add_dead_letter_queue(name, CounterQueue(count.map_or(1, u64::from)), file)
-            }
-        }?;
+/// The ports come last, so that no client gets past a rule, and no message past a dispatcher.
+fn open(broker: &Broker, config: Config) -> anyhow::Result<Running> {
+    broker.set_connection_limits(config.limits);
+    broker.set_auth(&config.auth)?;
+    if config.listeners.iter().any(|listener| listener.settings.cert_as_user) {
+        broker.auth().expect_certified_users(broker.engine())?;
     }
-    config.dispatchers.iter().try_for_each(|dispatcher| broker.add_dispatcher(dispatcher))?;
-    Ok(dispatcher::warn_of_suspended(broker.engine())?)
+    let mut dispatching = Dispatching::default();
+    dispatching.apply(broker, &config)?;
+    let (listeners, http) = open_ports(broker, &config)?;
+    Ok(Running { started_with: config, listeners, http, dispatching })
 }
 
-fn open_ports(broker: &Broker, config: &Config) -> anyhow::Result<()> {
+fn open_ports(
+    broker: &Broker,
+    config: &Config,
+) -> anyhow::Result<(Vec<SocketAddr>, Option<SocketAddr>)> {
+    let mut listeners = Vec::new();
     for listener in &config.listeners {
-        let opened = broker.listen(&listener.url.to_string());
-        match &listener.name {
+        let opened = broker.listen_with(&listener.url.to_string(), &listener.settings);
+        listeners.push(match &listener.name {
             Some(name) => opened.with_context(|| format!("listener {name:?}"))?,
             None => opened?,
-        };
+        });
     }
-    if let Some(address) = &config.http {
-        broker
-            .listen_http(&address.to_string(), &config.http_settings)
-            .context("the HTTP port, which --http moves and --no-http turns off")?;
-    }
-    Ok(())
+    let listen_http =
+        |address: &Address| broker.listen_http(&address.to_string(), &config.http_settings);
+    let http = config.http.as_ref().map(listen_http).transpose();
+    Ok((listeners, http.context("the HTTP port, which --http moves and --no-http turns off")?))
 }
 
 struct Signals {
@@ -107,16 +113,15 @@ impl Signals {
         })
     }
 
-    /// Returns when the process is told to stop, or the broker's storage has failed.
-    async fn wait_for_stop(&mut self, broker: &Broker) {
-        let signal = loop {
-            tokio::select! {
-                _ = self.interrupt.recv() => break "SIGINT",
-                _ = self.terminate.recv() => break "SIGTERM",
-                _ = self.hangup.recv() => info!("SIGHUP: nothing to reload; settings change at a restart"),
-                () = broker.failed() => return,
-            }
+    /// Waits for a signal. False if the process is to stop, as it also is when its storage has failed.
+    async fn wants_reload(&mut self, broker: &Broker) -> bool {
+        let signal = tokio::select! {
+            _ = self.interrupt.recv() => "SIGINT",
+            _ = self.terminate.recv() => "SIGTERM",
+            _ = self.hangup.recv() => return true,
+            () = broker.failed() => return false,
         };
         info!(%signal, "stopping");
+        false
     }
 }

@@ -1,6 +1,7 @@
 //! Reads Hrotti's JSON file the way Go's decoder does: keys match in any letter case, `null`
 //! changes nothing, and a repeated key is applied again. What Hrotti ignores gets a warning.
 
+use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::num::NonZeroUsize;
 
@@ -12,6 +13,8 @@ use toml::de::DeTable;
 use super::keys::MAX_QUEUE_DEPTH;
 use super::source::{ConfigError, Source};
 use super::{Config, Listener};
+use crate::auth::{self, ListedUser};
+use crate::listener::ListenUrl;
 use crate::logging::{LogLevel, Target, Targets};
 
 const DEFAULT_QUEUE_DEPTH: Option<NonZeroUsize> = NonZeroUsize::new(100);
@@ -33,7 +36,7 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
             "maxqueuedepth" => read_queue_depth(config, &member)?,
             "listeners" => read_listeners(config, &member)?,
             "logging" => read_logging(config, &member)?,
-            "auth" => refuse_restrictions(&member)?,
+            "auth" => read_auth(config, &member)?,
             _ => member.ignore(config, "unknown key, ignored"),
         }
     }
@@ -62,7 +65,9 @@ fn read_listeners(config: &mut Config, listeners: &Member<'_>) -> Result<(), Con
         for member in listener.members()? {
             if member.key() == "url" {
                 let text: String = member.parse("a URL in quotes")?;
-                url = Some(text.parse().map_err(|cause| member.error(cause))?);
+                let own: ListenUrl = text.parse().map_err(|cause| member.error(cause))?;
+                Listener::from(own.clone()).tls_files().map_err(|cause| member.error(cause))?;
+                url = Some(own);
             } else {
                 member.ignore(config, "unknown key, ignored");
             }
@@ -73,7 +78,7 @@ fn read_listeners(config: &mut Config, listeners: &Member<'_>) -> Result<(), Con
             earlier.url = url;
             listener.ignore(config, "this replaces an earlier listener of the same name");
         } else {
-            config.listeners.push(Listener { name, url });
+            config.listeners.push(Listener { name, ..url.into() });
         }
     }
     Ok(())
@@ -105,18 +110,59 @@ fn read_logging(config: &mut Config, logging: &Member<'_>) -> Result<(), ConfigE
     Ok(())
 }
 
-/// Only `"allowAnonymous": true`, with no users, leaves the broker as open as it would run here.
-fn refuse_restrictions(auth: &Member<'_>) -> Result<(), ConfigError> {
-    let refusal = "access control is not built yet, and ignoring it would open a locked broker";
-    let mut open = false;
+/// A section that allows neither anonymous clients nor any user lets nobody in, as in the fork.
+fn read_auth(config: &mut Config, auth: &Member<'_>) -> Result<(), ConfigError> {
+    let (mut is_open, mut users) = (false, config.auth.listed.take().unwrap_or_default());
     for member in auth.members()? {
         match member.key().as_str() {
-            "allowanonymous" => open = member.parse("true or false")?,
-            "allowed" if member.parse::<Vec<&RawValue>>("a list")?.is_empty() => {}
-            _ => return Err(member.error(refusal)),
+            "allowanonymous" => is_open = member.parse("true or false")?,
+            "allowed" => users = read_users(config, &member)?,
+            _ => return Err(member.error("unknown key, which may be meant to shut somebody out")),
         }
     }
-    if open { Ok(()) } else { Err(auth.error(refusal)) }
+    if is_open && !users.is_empty() {
+        return Err(auth.error("allowAnonymous cannot be combined with allowed users"));
+    }
+    if !is_open && users.is_empty() {
+        auth.ignore(config, "this allows nobody to connect");
+    }
+    config.auth.listed = (!is_open).then_some(users);
+    Ok(())
+}
+
+fn read_users(config: &mut Config, allowed: &Member<'_>) -> Result<Vec<ListedUser>, ConfigError> {
+    let (mut users, mut names) = (Vec::new(), HashSet::new());
+    for (index, value) in allowed.parse::<Vec<_>>("a list")?.into_iter().enumerate() {
+        let path = format!("{}[{index}]", allowed.path);
+        let entry = Member { source: allowed.source, name: String::new(), path, value };
+        let mut user = ListedUser::default();
+        for member in entry.members()? {
+            match member.key().as_str() {
+                "username" => user.name = member.parse("a string")?,
+                "password" => user.password = member.parse("a string")?,
+                "pubtopics" => user.publishes = read_filters(&member)?,
+                "subtopics" => user.reads = read_filters(&member)?,
+                _ => member.ignore(config, "unknown key, ignored"),
+            }
+        }
+        if user.name.is_empty() || user.password.is_empty() {
+            return Err(entry.error("a user needs a username and a password"));
+        }
+        if !names.insert(user.name.clone()) {
+            return Err(entry.error(format!("there is another user called {:?}", user.name)));
+        }
+        users.push(user);
+    }
+    Ok(users)
+}
+
+fn read_filters(member: &Member<'_>) -> Result<Vec<String>, ConfigError> {
+    let filters: Vec<String> = member.parse("a list of strings")?;
+    filters
+        .iter()
+        .try_for_each(|own| auth::check_rule(own))
+        .map_err(|cause| member.error(cause))?;
+    Ok(filters)
 }
 
 fn syntax_error(source: &Source, error: &serde_json::Error) -> ConfigError {

@@ -1,13 +1,14 @@
 //! Every key of the TOML file, with its range. Reading, `check` and error hints all use this table.
 
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use broker_core::WhenFull;
 
+use super::Config;
+use super::auth_keys::AUTH;
 use super::http_keys::HTTP;
 use super::value::{Checked, Value, show_choice, show_duration, show_path, show_size};
-use super::{Config, Listener};
 use crate::logging::{LogFormat, LogLevel, Targets};
 
 /// A key that sets part of a `T`.
@@ -25,8 +26,8 @@ pub(super) struct Section<T: 'static> {
     pub(super) not_built: &'static [&'static str],
 }
 
-pub(super) const SECTIONS: [Section<Config>; 4] = [STORAGE, MQTT, LOG, HTTP];
-pub(super) const SECTIONS_NOT_BUILT: [&str; 3] = ["auth", "bridge", "cluster"];
+pub(super) const SECTIONS: [Section<Config>; 5] = [STORAGE, MQTT, LOG, AUTH, HTTP];
+pub(super) const SECTIONS_NOT_BUILT: [&str; 2] = ["bridge", "cluster"];
 
 /// The most that four bytes of remaining length can say.
 const MAX_REMAINING_LENGTH: u64 = 268_435_455;
@@ -36,7 +37,8 @@ pub(super) const DAY: Duration = Duration::from_hours(24);
 /// A century, which MQTT's 32-bit counts of seconds can hold.
 const MAX_INTERVAL: Duration = DAY.saturating_mul(36_500);
 
-pub(super) const MAX_QUEUE_DEPTH: u64 = u32::MAX as u64;
+const MAX_COUNT: u64 = u32::MAX as u64;
+pub(super) const MAX_QUEUE_DEPTH: u64 = MAX_COUNT;
 
 const WHEN_FULL: &[(&str, WhenFull)] =
     &[("refuse", WhenFull::Refuse), ("drop-oldest", WhenFull::DropOldest)];
@@ -142,6 +144,36 @@ const MQTT: Section<Config> = Section {
             show: |config| config.mqtt.max_queue_depth.map(|depth| (depth.get() as i64).into()),
         },
         Key {
+            name: "max_total_pending_bytes",
+            read: |config, value| {
+                value.size(1..=1024 * GIB).map(|bytes| config.mqtt.max_total_pending_bytes = bytes)
+            },
+            show: |config| Some(show_size(config.mqtt.max_total_pending_bytes as u64).into()),
+        },
+        Key {
+            name: "max_total_unfinished_bytes",
+            read: |config, value| {
+                let size = value.size(1..=1024 * GIB);
+                size.map(|bytes| config.mqtt.max_total_unfinished_bytes = bytes)
+            },
+            show: |config| Some(show_size(config.mqtt.max_total_unfinished_bytes as u64).into()),
+        },
+        Key {
+            name: "max_subscriptions",
+            read: |config, value| {
+                value.number(1..=MAX_COUNT).map(|count| config.mqtt.max_subscriptions = count)
+            },
+            show: |config| Some((config.mqtt.max_subscriptions as i64).into()),
+        },
+        Key {
+            name: "max_publish_rate",
+            read: |config, value| {
+                config.mqtt.max_publish_rate = NonZeroU32::new(value.number(1..=MAX_COUNT)?);
+                Ok(())
+            },
+            show: |config| config.mqtt.max_publish_rate.map(|rate| rate.get().into()),
+        },
+        Key {
             name: "max_topic_levels",
             read: |config, value| {
                 positive(value).map(|levels| config.mqtt.max_topic_levels = levels.into())
@@ -164,12 +196,44 @@ const MQTT: Section<Config> = Section {
             show: |config| Some(show_duration(config.mqtt.connect_timeout).into()),
         },
         Key {
+            name: "max_connections",
+            read: |config, value| {
+                value.number(1..=MAX_COUNT).map(|count| config.limits.max_connections = count)
+            },
+            show: |config| Some((config.limits.max_connections as i64).into()),
+        },
+        Key {
+            name: "max_connections_per_address",
+            read: |config, value| {
+                let count = value.number(1..=MAX_COUNT);
+                count.map(|count| config.limits.max_connections_per_address = count)
+            },
+            show: |config| Some((config.limits.max_connections_per_address as i64).into()),
+        },
+        Key {
+            name: "max_greeting_bytes",
+            read: |config, value| {
+                value.size(1..=1024 * GIB).map(|bytes| config.limits.max_greeting_bytes = bytes)
+            },
+            show: |config| Some(show_size(config.limits.max_greeting_bytes as u64).into()),
+        },
+        Key {
             name: "will_grace",
             read: |config, value| {
                 let range = Duration::ZERO..=MAX_INTERVAL;
                 value.duration(range).map(|grace| config.mqtt.will_grace = grace)
             },
             show: |config| Some(show_duration(config.mqtt.will_grace).into()),
+        },
+        Key {
+            name: "sys_interval",
+            read: |config, value| {
+                let interval = value.duration_or("off", Duration::from_secs(1)..=DAY);
+                interval.map(|interval| config.mqtt.sys_interval = interval)
+            },
+            show: |config| {
+                Some(config.mqtt.sys_interval.map_or("off".into(), show_duration).into())
+            },
         },
         Key {
             name: "session_expiry",
@@ -212,16 +276,6 @@ const LOG: Section<Config> = Section {
         },
     ],
     not_built: &[],
-};
-
-pub(super) const LISTENER: Section<Listener> = Section {
-    name: "listener",
-    keys: &[Key {
-        name: "url",
-        read: |listener, value| value.endpoint().map(|url| listener.url = url),
-        show: |listener| Some(listener.url.to_string().into()),
-    }],
-    not_built: &["cert", "key", "client_ca"],
 };
 
 pub(super) fn positive(value: &Value<'_>) -> Checked<NonZeroU16> {

@@ -20,6 +20,19 @@ topic_alias_maximum = 0
 connect_timeout = "1500ms"
 will_grace = "1m 30s"
 session_expiry = "45d"
+max_total_pending_bytes = 11
+max_total_unfinished_bytes = 12
+max_subscriptions = 13
+max_publish_rate = 14
+max_connections = 15
+max_connections_per_address = 16
+max_greeting_bytes = 17
+sys_interval = "off"
+
+[auth]
+password_file = "passwords"
+acl_file = "/acl"
+allow_anonymous = false
 
 [log]
 level = "protocol"
@@ -33,6 +46,16 @@ url = "tcp://localhost"
 
 [[listener]]
 url = "ws://127.0.0.1:2000/mqtt"
+
+[[listener]]
+url = "tls://localhost"
+cert = "cert"
+key = "key"
+client_ca = "ca"
+client_crl = "crl"
+client_cert_optional = true
+cert_as_user = true
+proxy_protocol = true
 "#;
 
 const HROTTI: &str = r#"{
@@ -88,7 +111,33 @@ fn every_key_reaches_its_setting() {
     assert_eq!(mqtt.session_expiry, Some(Duration::from_hours(45 * 24)));
     assert_eq!((config.log.level, config.log.format), (LogLevel::Protocol, LogFormat::Json));
     assert_eq!(config.http.as_ref().unwrap().to_string(), "[::1]:9000");
-    assert_eq!(urls(&config), ["tcp://localhost:1883", "ws://127.0.0.1:2000/mqtt"]);
+    assert_eq!(
+        urls(&config),
+        ["tcp://localhost:1883", "ws://127.0.0.1:2000/mqtt", "tls://localhost:8883"]
+    );
+    assert_eq!((mqtt.max_total_pending_bytes, mqtt.max_total_unfinished_bytes), (11, 12));
+    assert_eq!((mqtt.max_subscriptions, mqtt.max_publish_rate.unwrap().get()), (13, 14));
+    let limits = ConnectionLimits {
+        max_connections: 15,
+        max_connections_per_address: 16,
+        max_greeting_bytes: 17,
+    };
+    assert_eq!((config.limits, mqtt.sys_interval), (limits, None));
+    let file = |name| Some(Path::new("/etc/holdfast").join(name));
+    assert_eq!(
+        (&config.auth.password_file, &config.auth.acl_file),
+        (&file("passwords"), &file("/acl"))
+    );
+    let tls = ListenerSettings {
+        cert: file("cert"),
+        key: file("key"),
+        client_ca: file("ca"),
+        client_crl: file("crl"),
+        client_cert_optional: true,
+        cert_as_user: true,
+        proxy_protocol: true,
+    };
+    assert_eq!(config.listeners[2].settings, tls);
     assert!(config.warnings().is_empty());
 }
 
@@ -99,8 +148,8 @@ fn printed_settings_load_to_the_same_values() {
         let first = toml(text).unwrap();
         let second = toml(&first.to_toml()).unwrap();
         let values = |config: &Config| {
-            let Config { storage, mqtt, log, http, .. } = config;
-            format!("{storage:?} {mqtt:?} {log:?} {http:?} {:?}", urls(config))
+            let Config { storage, mqtt, limits, auth, log, http, listeners, .. } = config;
+            format!("{storage:?} {mqtt:?} {limits:?} {auth:?} {log:?} {http:?} {listeners:?}")
         };
         assert_eq!(values(&first), values(&second));
     }
@@ -215,20 +264,54 @@ fn a_syntax_error_names_its_real_cause() {
 }
 
 #[test]
-fn features_to_come_are_refused_as_not_built() {
-    for text in [
-        "[[listener]]\nurl = 'tls://localhost:8883'",
-        "[[listener]]\ncert = 'server.pem'",
-        "[[listener]]\nkey = 'server.key'",
-        "[[listener]]\nclient_ca = 'ca.pem'",
-        "http.admin_token_file = 'admin.token'",
-        "http.cert = 'server.pem'",
-        "http.key = 'server.key'",
-        "[auth]\npassword_file = 'passwords'",
-        "[[bridge]]",
-        "[cluster]",
+fn a_listener_key_that_would_have_no_effect_is_refused() {
+    for (keys, cause) in [
+        ("url = 'tls://a'", "TLS needs a cert and a key"),
+        ("url = 'wss://a', cert = 'c'", "TLS needs a cert and a key"),
+        ("url = 'tcp://a', cert = 'c', key = 'k'", "need a tls:// or wss:// URL"),
+        ("url = 'ws://a', client_ca = 'c'", "need a tls:// or wss:// URL"),
+        ("url = 'tls://a', cert = 'c', key = 'k', cert_as_user = true", "need a client_ca"),
+        ("url = 'tls://a', cert = 'c', key = 'k', client_crl = 'r'", "need a client_ca"),
     ] {
-        assert_refused(toml(text), "not built yet");
+        assert_refused(toml(&format!("listener = [{{ {keys} }}]")), cause);
+    }
+}
+
+#[test]
+fn a_broker_that_is_more_open_or_more_shut_than_it_looks_is_warned_about() {
+    let certified = "url = 'tls://a', cert = 'c', key = 'k', client_ca = 'a'";
+    for (auth, listener, warning) in [
+        ("password_file = 'p'", "url = 'tcp://a'", None),
+        ("password_file = 'p', allow_anonymous = true", "url = 'tcp://a'", Some("anonymous")),
+        ("", "url = 'tcp://localhost', proxy_protocol = true", Some("anonymous")),
+        ("", certified, None),
+        ("", &format!("{certified}, client_cert_optional = true"), Some("anonymous")),
+        ("acl_file = 'a'", certified, Some("the ACL takes user names on trust")),
+        ("acl_file = 'a'", &format!("{certified}, cert_as_user = true"), None),
+        ("allow_anonymous = false", certified, Some("no client can connect")),
+    ] {
+        let text = format!("auth = {{ {auth} }}\nlistener = [{{ {listener} }}]");
+        let warnings = toml(&text).unwrap().warnings().concat();
+        assert!(warning.map_or(warnings.is_empty(), |own| warnings.starts_with(own)), "{text}");
+    }
+}
+
+#[test]
+fn only_what_a_reload_cannot_change_is_said_to_need_a_restart() {
+    let changed = |from: &str, to: &str| {
+        assert!(EVERY_KEY.contains(from));
+        let new = toml(&EVERY_KEY.replace(from, to)).unwrap();
+        toml(EVERY_KEY).unwrap().keys_that_need_a_restart(&new).join(", ")
+    };
+    assert_eq!(changed("max_inflight = 7", "max_inflight = 8"), "mqtt.max_inflight");
+    assert_eq!(changed("session_expiry", "# "), "mqtt.session_expiry");
+    assert_eq!(changed("cert_as_user", "# "), "listener tls://localhost:8883");
+    assert_eq!(
+        changed("2000/", "1/"),
+        "listener ws://127.0.0.1:1/mqtt, listener ws://127.0.0.1:2000/mqtt"
+    );
+    for key in ["max_connections", "acl_file", "client_crl", "client_cert_optional"] {
+        assert_eq!(changed(key, "# "), "");
     }
 }
 
@@ -286,20 +369,35 @@ fn a_wrong_hrotti_file_is_refused_with_its_line_and_key() {
 }
 
 #[test]
-fn an_auth_section_that_restricts_anything_stops_the_start() {
+fn hrottis_auth_section_is_open_only_if_it_says_so() {
+    let auth = |text: &str| json(&format!(r#"{{"Auth": {text}}}"#)).unwrap().auth;
     for open in [r#"{"allowAnonymous": true}"#, r#"{"ALLOWANONYMOUS": true, "allowed": []}"#] {
-        assert!(json(&format!(r#"{{"auth": {open}}}"#)).is_ok(), "{open}");
+        assert!(auth(open).allows_anonymous() && auth(open).listed.is_none(), "{open}");
     }
     for locked in [
         "{}",
         r#"{"allowAnonymous": false}"#,
         r#"{"allowAnonymous": true, "AllowAnonymous": false}"#,
-        r#"{"allowAnonymous": true, "allowed": [{"username": "ship", "password": "hunter2"}]}"#,
-        r#"{"allowAnonymous": true, "denied": ["ship"]}"#,
-        r#"{"allowed": [{"username": "ship"}]}, "auth": {"allowAnonymous": true}"#,
+        r#"{"allowed": [{"USERNAME": "ship", "Password": "x", "pubTopics": null}]}"#,
     ] {
-        let result = json(&format!(r#"{{"Auth": {locked}}}"#));
+        assert!(!auth(locked).allows_anonymous(), "{locked}");
+    }
+}
+
+#[test]
+fn a_doubtful_auth_section_is_refused_without_quoting_a_password() {
+    for (auth, cause) in [
+        (r#"{"allowAnonymous": true, "allowed": [{SHIP}]}"#, "cannot be combined"),
+        (r#"{"allowed": [{SHIP}]}, "auth": {"allowAnonymous": true}"#, "cannot be combined"),
+        (r#"{"allowAnonymous": true, "denied": ["ship"]}"#, "auth.denied: unknown key"),
+        (r#"{"allowed": [{SHIP}, {SHIP}]}"#, "auth.allowed[1]: there is another user"),
+        (r#"{"allowed": [{"password": "hunter2"}]}"#, "needs a username and a password"),
+        (r#"{"allowed": [{"password": ["hunter2"]}]}"#, "password: expected a string"),
+        (r#"{"allowed": [{SHIP, "subTopics": ["a/#/b"]}]}"#, "subTopics: cannot use the filter"),
+    ] {
+        let auth = auth.replace("SHIP", r#""username": "ship", "password": "hunter2""#);
+        let result = json(&format!(r#"{{"auth": {auth}}}"#));
         assert!(!result.as_ref().is_err_and(|error| error.contains("hunter2")));
-        assert_refused(result, "access control is not built yet");
+        assert_refused(result, cause);
     }
 }

@@ -6,8 +6,9 @@ use std::fmt::Display;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::auth_keys::{LISTENER, check_listener};
 use super::dispatch_keys::{DEAD_LETTER, DISPATCHER, check_dead_letter, check_dispatcher};
-use super::keys::{LISTENER, SECTIONS, SECTIONS_NOT_BUILT, Section};
+use super::keys::{SECTIONS, SECTIONS_NOT_BUILT, Section};
 use super::source::{ConfigError, Source};
 use super::value::{Checked, Value};
 use super::{Config, DeadLetterFile, Listener};
@@ -27,7 +28,7 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
             read_section(config, section, table, source)?;
         } else if name == LISTENER.name {
             let blank = Listener::default();
-            config.listeners = read_tables(&entry, &LISTENER, &blank, &["url"], |_, _| Ok(()))?;
+            config.listeners = read_tables(&entry, &LISTENER, &blank, &["url"], check_listener)?;
         } else if name == DEAD_LETTER.name {
             let (blank, needed) = (DeadLetterFile::default(), ["name", "dir"]);
             config.dead_letters =
@@ -57,6 +58,11 @@ pub(super) fn write(config: &Config) -> String {
     if config.log.targets != Targets::default() {
         blocks.push("# Hrotti's logging targets apply, and have no key in this format.\n".into());
     }
+    if config.auth.listed.is_some() {
+        blocks.push(
+            "# Hrotti's users and their topics apply, and have no key in this format.\n".into(),
+        );
+    }
     for section in &SECTIONS {
         blocks.push(format!("[{}]\n{}", section.name, show_section(config, section)));
     }
@@ -64,6 +70,15 @@ pub(super) fn write(config: &Config) -> String {
     blocks.extend(show_tables(&config.dispatchers, &DISPATCHER));
     blocks.extend(show_tables(&config.dead_letters, &DEAD_LETTER));
     blocks.join("\n")
+}
+
+/// The keys of plain sections whose values differ.
+pub(super) fn differences(old: &Config, new: &Config) -> Vec<String> {
+    let keys =
+        SECTIONS.iter().flat_map(|section| section.keys.iter().map(|key| (section.name, key)));
+    keys.filter(|(_, key)| (key.show)(old) != (key.show)(new))
+        .map(|(section, key)| format!("{section}.{}", key.name))
+        .collect()
 }
 
 fn show_tables<T>(tables: &[T], section: &Section<T>) -> impl Iterator<Item = String> {

@@ -1,19 +1,17 @@
 //! The thread that takes one dead-letter queue's letters to its handler.
 
-use std::collections::BTreeSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use broker_core::dispatch::Letters;
-use parking_lot::Mutex;
 use tracing::{error, warn};
 
 use super::{DeadLetterHandler, DeadLetterQueue, HandlerError, list};
 use crate::Error;
 use crate::dispatcher::check_name;
 use crate::engine::Engine;
-use crate::shutdown::{Shutdown, Work};
+use crate::shutdown::{Roster, Work};
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
@@ -22,10 +20,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A broker's dead-letter queues.
 #[derive(Default)]
-pub(crate) struct Couriers {
-    names: Mutex<BTreeSet<String>>,
-    shutdown: Shutdown,
-}
+pub(crate) struct Couriers(Roster);
 
 impl Couriers {
     pub(crate) fn add(
@@ -37,26 +32,31 @@ impl Couriers {
     ) -> Result<(), Error> {
         let invalid = |reason| Error::InvalidDeadLetterQueue { name: name.into(), reason };
         check_name(name).map_err(invalid)?;
-        let mut names = self.names.lock();
-        if names.contains(name) {
-            return Err(invalid("a queue of that name has been added already".into()));
-        }
-        let work = self.shutdown.work();
+        let taken = || invalid("a queue of that name has been added already".into());
+        let work = self.0.work(name).ok_or_else(taken)?;
         let courier = Courier { engine: engine.clone(), name: name.into(), queue, handler, work };
         let thread = thread::Builder::new().name("dead-letters".into());
         thread.spawn(|| courier.run()).map_err(Error::Threads)?;
-        names.insert(name.into());
         Ok(())
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
-        self.names.lock().contains(name)
+        self.0.has(name)
+    }
+
+    /// Returns whether there was such a queue.
+    pub(crate) fn remove(&self, name: &str) -> bool {
+        self.0.finish(name, STOP_PATIENCE).map(warn_unless).is_some()
     }
 
     pub(crate) fn finish(&self) {
-        if !self.shutdown.finish(STOP_PATIENCE) {
-            warn!("a dead-letter handler is still busy; its letters are kept for the next start");
-        }
+        warn_unless(self.0.finish_all(STOP_PATIENCE));
+    }
+}
+
+fn warn_unless(has_ended: bool) {
+    if !has_ended {
+        warn!("a dead-letter handler is still busy; its letters are kept for the next start");
     }
 }
 

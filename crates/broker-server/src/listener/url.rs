@@ -6,13 +6,14 @@ use std::{fmt, io};
 
 use super::ListenError;
 
-/// A listener's URL: `tcp://HOST[:PORT]` or `ws://HOST[:PORT][/PATH]`.
+/// A listener's URL: `tcp://` or `tls://HOST[:PORT]`, `ws://` or `wss://HOST[:PORT][/PATH]`.
 ///
-/// The port defaults to 1883 for TCP and 80 for WebSocket, and 0 picks a free one. A WebSocket
-/// listener with no path accepts every path.
+/// The ports default to 1883, 8883, 80 and 443, and 0 picks a free one. A WebSocket listener with
+/// no path accepts every path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ListenUrl {
     transport: Transport,
+    is_tls: bool,
     address: Address,
 }
 
@@ -27,13 +28,17 @@ impl ListenUrl {
         &self.address
     }
 
+    pub(crate) fn is_tls(&self) -> bool {
+        self.is_tls
+    }
+
     pub(super) fn transport(&self) -> &Transport {
         &self.transport
     }
 
     /// The same URL with the address that it was given when bound.
     pub(super) fn bound_to(&self, address: SocketAddr) -> Self {
-        Self { transport: self.transport.clone(), address: address.into() }
+        Self { address: address.into(), ..self.clone() }
     }
 }
 
@@ -41,7 +46,7 @@ impl Default for ListenUrl {
     /// MQTT's own port, on every IPv4 interface.
     fn default() -> Self {
         let address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 1883)).into();
-        Self { transport: Transport::Tcp, address }
+        Self { transport: Transport::Tcp, is_tls: false, address }
     }
 }
 
@@ -53,12 +58,15 @@ impl FromStr for ListenUrl {
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let path = (path.len() > 1).then(|| path.to_owned());
-        let (transport, default_port) = match scheme.to_ascii_lowercase().as_str() {
-            "tcp" if path.is_some() => return Err(invalid("only a ws:// URL has a path")),
-            "tcp" => (Transport::Tcp, 1883),
-            "ws" => (Transport::WebSocket { path }, 80),
-            "tls" | "wss" => return Err(invalid("TLS is not built yet")),
-            _ => return Err(invalid("the URL must start with tcp:// or ws://")),
+        let (transport, is_tls, default_port) = match scheme.to_ascii_lowercase().as_str() {
+            "tcp" | "tls" if path.is_some() => {
+                return Err(invalid("only a ws:// or wss:// URL has a path"));
+            }
+            "tcp" => (Transport::Tcp, false, 1883),
+            "tls" => (Transport::Tcp, true, 8883),
+            "ws" => (Transport::WebSocket { path }, false, 80),
+            "wss" => (Transport::WebSocket { path }, true, 443),
+            _ => return Err(invalid("the URL must start with tcp://, tls://, ws:// or wss://")),
         };
         if rest.contains(['?', '#']) {
             return Err(invalid("a listener's URL has no query or fragment"));
@@ -67,16 +75,17 @@ impl FromStr for ListenUrl {
         if !rest.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(invalid("spaces and non-ASCII letters in a path must be percent-encoded"));
         }
-        Ok(Self { transport, address })
+        Ok(Self { transport, is_tls, address })
     }
 }
 
 impl fmt::Display for ListenUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (stream, websocket) = if self.is_tls { ("tls", "wss") } else { ("tcp", "ws") };
         match &self.transport {
-            Transport::Tcp => write!(f, "tcp://{}", self.address),
+            Transport::Tcp => write!(f, "{stream}://{}", self.address),
             Transport::WebSocket { path } => {
-                write!(f, "ws://{}{}", self.address, path.as_deref().unwrap_or_default())
+                write!(f, "{websocket}://{}{}", self.address, path.as_deref().unwrap_or_default())
             }
         }
     }
@@ -176,6 +185,8 @@ mod tests {
             ("tcp://127.0.0.1:0", "tcp://127.0.0.1:0"),
             ("tcp://localhost", "tcp://localhost:1883"),
             (" TCP://Broker-1.example:1884/ ", "tcp://broker-1.example:1884"),
+            ("tls://localhost", "tls://localhost:8883"),
+            ("wss://localhost/mqtt", "wss://localhost:443/mqtt"),
             ("tcp://:1884", "tcp://0.0.0.0:1884"),
             ("tcp://[::]", "tcp://[::]:1883"),
             ("ws://[::1]:2000/Mqtt/v1", "ws://[::1]:2000/Mqtt/v1"),
@@ -193,8 +204,7 @@ mod tests {
             ("", "must start with"),
             ("localhost:1883", "must start with"),
             ("mqtt://localhost", "must start with"),
-            ("tls://localhost:8883", "not built yet"),
-            ("wss://localhost/mqtt", "not built yet"),
+            ("tls://localhost/mqtt", "has a path"),
             ("tcp://", "HOST:PORT"),
             ("tcp://1883", "HOST:PORT"),
             ("tcp://127.0.0.256:1883", "HOST:PORT"),
@@ -202,7 +212,7 @@ mod tests {
             ("tcp://user@localhost", "HOST:PORT"),
             ("tcp://localhost:", "0 to 65535"),
             ("tcp://localhost:65536", "0 to 65535"),
-            ("tcp://localhost/mqtt", "only a ws:// URL has a path"),
+            ("tcp://localhost/mqtt", "only a ws:// or wss:// URL has a path"),
             ("ws://localhost/mqtt?v=1", "no query"),
             ("ws://localhost/my path", "percent-encoded"),
         ] {

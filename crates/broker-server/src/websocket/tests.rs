@@ -13,7 +13,6 @@ use super::*;
 
 type Client = WebSocketStream<DuplexStream>;
 
-const TIMEOUT: Duration = Duration::from_secs(10);
 const BINARY: OpCode = OpCode::Data(Data::Binary);
 const CONTINUE: OpCode = OpCode::Data(Data::Continue);
 const PING: OpCode = OpCode::Control(Control::Ping);
@@ -37,7 +36,7 @@ async fn handshake(
     if let Some(offer) = offer {
         request.headers_mut().insert(header::SEC_WEBSOCKET_PROTOCOL, offer.parse().unwrap());
     }
-    match tokio::join!(client_async(request, near), accept(far, path.map(Into::into), TIMEOUT)) {
+    match tokio::join!(client_async(request, near), accept(far, path.map(Into::into))) {
         (Ok((_, reply)), Ok(_)) => Ok(reply.headers().get(header::SEC_WEBSOCKET_PROTOCOL).cloned()),
         (Err(tungstenite::Error::Http(reply)), Err(cause)) => {
             Err((reply.status(), cause.to_string()))
@@ -89,13 +88,6 @@ async fn the_path_must_match_only_when_the_listener_has_one() {
     let (status, cause) = handshake(Some("/mqtt"), "/mqtt2", None).await.unwrap_err();
     assert_eq!(status, StatusCode::NOT_FOUND);
     assert_eq!(cause, "no listener has path \"/mqtt2\"");
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_unfinished_handshake_times_out() {
-    let (mut near, far) = duplex(4096);
-    near.write_all(b"GET / HTTP/1.1\r\n").await.unwrap();
-    assert!(matches!(accept(far, None, TIMEOUT).await, Err(HandshakeError::TimedOut(TIMEOUT))));
 }
 
 #[test]

@@ -44,6 +44,13 @@ fn with_no_arguments_the_defaults_apply_and_one_line_warns_of_anonymous_clients(
         max_inflight = 128
         receive_maximum = 1024
         max_pending_bytes = "8MiB"
+        max_total_pending_bytes = "1GiB"
+        max_total_unfinished_bytes = "512MiB"
+        max_subscriptions = 100_000
+        max_connections = 1_000_000
+        max_connections_per_address = 20_000
+        max_greeting_bytes = "64MiB"
+        sys_interval = "10s"
         max_topic_levels = 256
         topic_alias_maximum = 64
         connect_timeout = "10s"
@@ -51,6 +58,7 @@ fn with_no_arguments_the_defaults_apply_and_one_line_warns_of_anonymous_clients(
         [log]
         level = "info"
         format = "text"
+        [auth]
         [http]
         listen = "127.0.0.1:8080"
         [[listener]]
@@ -119,8 +127,8 @@ fn mistakes_are_named_on_standard_error() {
         ("--config typo.toml", &["typo.toml:3: mqtt.max_inflihgt: unknown key"][..]),
         ("--config wide.toml", &["wide.toml", "save it as UTF-8"]),
         ("--config absent.toml", &["cannot read absent.toml", "No such file"]),
-        ("--listen localhost:1883", &["--listen", "must start with tcp:// or ws://"]),
-        ("--listen tls://localhost", &["--listen", "not built yet"]),
+        ("--listen localhost:1883", &["--listen", "must start with tcp://"]),
+        ("--listen tls://localhost", &["tls://localhost", "needs a cert and a key"]),
         ("--http 8080", &["--http", "HOST:PORT"]),
         ("--memory --data-dir here", &["--memory", "--data-dir"]),
         ("--no-http --http localhost:1", &["--no-http", "--http"]),
@@ -130,12 +138,4 @@ fn mistakes_are_named_on_standard_error() {
     Process::spawn(folder.command("check").env("HROTTI_URL", "udp://localhost"))
         .finish()
         .failed_with(&["HROTTI_URL", "udp://localhost"]);
-}
-
-#[test]
-fn commands_to_come_are_refused_as_not_built() {
-    let folder = Folder::new();
-    for command in ["passwd f u", "admin --help"] {
-        folder.run(command).failed_with(&[command.split(' ').next().unwrap(), "not built yet"]);
-    }
 }

@@ -82,9 +82,9 @@ fn a_port_in_use_is_an_error_that_names_the_listener() {
 }
 
 #[test]
-fn a_locked_broker_refuses_to_start() {
-    let folder = file(r#""auth": {"allowed": [{"username": "ship", "password": "x"}]},"#);
-    folder.run("-conf config.json").failed_with(&["config.json:1: auth.allowed", "not built yet"]);
+fn a_doubtful_auth_section_stops_the_start() {
+    let folder = file(r#""auth": {"allowed": [{"username": "ship"}]},"#);
+    folder.run("-conf config.json").failed_with(&["config.json:1: auth.allowed[0]", "password"]);
     assert!(!folder.path("data").exists());
 }
 

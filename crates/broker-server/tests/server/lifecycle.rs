@@ -27,12 +27,12 @@ fn either_signal_stops_cleanly_and_a_restart_on_the_same_port_has_the_data() {
 }
 
 #[test]
-fn a_hangup_is_logged_and_changes_nothing() {
+fn a_hangup_with_nothing_to_reload_drops_no_client() {
     let folder = Folder::new();
     let mut server = folder.start(LOOPBACK);
     let mut client = Client::connect(server.stderr.listening("tcp"), "ship");
     server.signal(Signal::HUP);
-    server.stderr.wait_for("nothing to reload");
+    server.stderr.wait_for("reloaded faults=0");
     client.exchange(PINGREQ, PINGRESP);
     server.stop();
 }

@@ -143,8 +143,9 @@ fn a_failed_handshake_is_logged_with_its_cause() {
 fn silent_connections_are_closed_after_the_connect_timeout() {
     let mut both = Both::start("mqtt.connect_timeout = '50ms'");
     Client(dial(both.tcp)).expect_close();
+    assert!(both.server.stderr.wait_for("wait for CONNECT").contains("connect_timeout has passed"));
     Client(dial(both.ws)).expect_close();
-    both.server.stderr.wait_for("not completed within 50ms");
+    assert!(both.server.stderr.wait_for("WebSocket").contains("connect_timeout has passed"));
 }
 
 #[test]
@@ -164,20 +165,4 @@ fn more_clients_fit_than_the_soft_limit_on_open_files_allows() {
     let mut clients: Vec<_> =
         (0..100).map(|id| Client::connect(address, &id.to_string())).collect();
     clients.iter_mut().for_each(|client| client.exchange(PINGREQ, PINGRESP));
-}
-
-#[test]
-fn running_out_of_descriptors_is_reported_and_survived() {
-    let folder = Folder::new();
-    let mut server = Process::spawn(&mut folder.command_after("ulimit -n 64", LOOPBACK));
-    let address = server.stderr.listening("tcp");
-    let mut first = Client::connect(address, "first");
-    let crowd: Vec<_> = (0..64).map(|_| dial(address)).collect();
-    let mut last = Client(dial(address));
-    last.send(&connect("last"));
-
-    assert!(server.stderr.wait_for("cannot accept").contains("Too many open files"));
-    first.exchange(PINGREQ, PINGRESP);
-    drop(crowd);
-    last.expect(CONNACK);
 }

@@ -1,0 +1,198 @@
+//! One list of ACL rules, as a trie of levels.
+//!
+//! A match allocates nothing, and its cost follows the topic's depth, not the number of rules.
+
+use std::ops::BitOr;
+
+use foldhash::HashMap;
+use mqtt_codec::Topic;
+
+/// Up to this many, comparing a node's levels in turn is quicker than finding the end of the
+/// topic's level and hashing it.
+const MAX_COMPARED: usize = 4;
+
+/// What the rules that match a topic say, taken together.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Rights(u8);
+
+impl Rights {
+    pub(super) const READ: Self = Self(1);
+    pub(super) const WRITE: Self = Self(2);
+    pub(super) const DENY: Self = Self(4);
+
+    /// None if they neither grant nor deny it.
+    #[inline]
+    pub(super) fn decide(self, wanted: Self) -> Option<bool> {
+        (self.0 & (wanted.0 | Self::DENY.0) != 0).then_some(self.0 & Self::DENY.0 == 0)
+    }
+}
+
+impl BitOr for Rights {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// What `%u` and `%c` stand for. An empty one matches nothing.
+pub(super) struct Names {
+    pub(super) user: Box<str>,
+    pub(super) client_id: Box<str>,
+}
+
+/// The rules that go on from one level.
+#[derive(Default)]
+pub(super) struct Rules {
+    /// Of the rules that end here.
+    exact: Rights,
+    /// Of the rules that end in a `#` after here.
+    rest: Rights,
+    compared: Vec<(Level, Rules)>,
+    /// The literal levels that came once `compared` was full.
+    #[expect(clippy::box_collection, reason = "nearly every node is without one")]
+    hashed: Option<Box<HashMap<Box<str>, Rules>>>,
+}
+
+#[derive(PartialEq)]
+enum Level {
+    Literal(Box<str>),
+    Any,
+    /// It has `%u` or `%c` in it.
+    Template(Box<[Piece]>),
+}
+
+#[derive(PartialEq)]
+enum Piece {
+    Text(Box<str>),
+    User,
+    ClientId,
+}
+
+impl Rules {
+    pub(super) fn add_topic(&mut self, filter: &str, rights: Rights) {
+        self.add(filter, rights, |text| Level::Literal(text.into()));
+    }
+
+    pub(super) fn add_pattern(&mut self, filter: &str, rights: Rights) {
+        self.add(filter, rights, Level::of_pattern);
+    }
+
+    fn add(&mut self, filter: &str, rights: Rights, parse: fn(&str) -> Level) {
+        let mut node = self;
+        for text in filter.split('/') {
+            node = match text {
+                "#" => return node.rest = node.rest | rights,
+                "+" => node.child(Level::Any),
+                _ => node.child(parse(text)),
+            };
+        }
+        node.exact = node.exact | rights;
+    }
+
+    fn child(&mut self, level: Level) -> &mut Self {
+        let place = match (self.compared.iter().position(|(own, _)| *own == level), level) {
+            (Some(place), _) => place,
+            (None, Level::Literal(text)) if self.compared.len() >= MAX_COMPARED => {
+                return self.hashed.get_or_insert_default().entry(text).or_default();
+            }
+            (None, level) => {
+                self.compared.reserve_exact(1);
+                self.compared.push((level, Self::default()));
+                self.compared.len() - 1
+            }
+        };
+        &mut self.compared[place].1
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.compared.is_empty() && self.rest == Rights::default()
+    }
+
+    /// Only a rule that spells out a leading `$` reaches such a topic: no wildcard does
+    /// [MQTT-4.7.2-1], and no name that a client chose.
+    #[inline]
+    pub(super) fn rights(&self, topic: Topic<'_>, names: Option<&Names>) -> Rights {
+        let topic = topic.as_str();
+        if topic.starts_with('$') {
+            self.descend::<true>(topic, names)
+        } else {
+            self.rest | self.descend::<false>(topic, names)
+        }
+    }
+
+    /// Of the rules that go through a child of this node, for the levels that are left.
+    fn descend<const AT_DOLLAR: bool>(&self, left: &str, names: Option<&Names>) -> Rights {
+        let mut rights = Rights::default();
+        for (level, child) in &self.compared {
+            if (!AT_DOLLAR || level.starts_with_text())
+                && let Some(after) = level.strip(left, names)
+            {
+                rights = rights | child.arrive(after, names);
+            }
+        }
+        if let Some(hashed) = &self.hashed {
+            let (level, after) = split_level(left);
+            rights = hashed.get(level).map_or(rights, |child| rights | child.arrive(after, names));
+        }
+        rights
+    }
+
+    /// `after` is what follows the text that led here, which has to end where a level does.
+    #[inline]
+    fn arrive(&self, after: &str, names: Option<&Names>) -> Rights {
+        match after.strip_prefix('/') {
+            Some(_) if self.compared.is_empty() => self.rest,
+            Some(left) => self.rest | self.descend::<false>(left, names),
+            None if after.is_empty() => self.rest | self.exact,
+            None => Rights::default(),
+        }
+    }
+}
+
+impl Level {
+    fn of_pattern(mut text: &str) -> Self {
+        let mut pieces = Vec::new();
+        let is_placeholder = |pair: &[u8]| matches!(pair, b"%u" | b"%c");
+        while let Some(at) = text.as_bytes().windows(2).position(is_placeholder) {
+            pieces.extend((at > 0).then(|| Piece::Text(text[..at].into())));
+            pieces.push(if text[at..].starts_with("%u") { Piece::User } else { Piece::ClientId });
+            text = &text[at + 2..];
+        }
+        if pieces.is_empty() {
+            return Self::Literal(text.into());
+        }
+        pieces.extend((!text.is_empty()).then(|| Piece::Text(text.into())));
+        Self::Template(pieces.into())
+    }
+
+    fn starts_with_text(&self) -> bool {
+        match self {
+            Self::Literal(_) => true,
+            Self::Any => false,
+            Self::Template(pieces) => matches!(pieces[0], Piece::Text(_)),
+        }
+    }
+
+    /// What is left of `topic` after this, if it starts with it.
+    #[inline]
+    fn strip<'t>(&self, topic: &'t str, names: Option<&Names>) -> Option<&'t str> {
+        match self {
+            Self::Literal(text) => topic.strip_prefix(&**text),
+            Self::Any => Some(split_level(topic).1),
+            Self::Template(pieces) => pieces.iter().try_fold(topic, |left, piece| {
+                let text = match piece {
+                    Piece::Text(text) => text,
+                    Piece::User => &names?.user,
+                    Piece::ClientId => &names?.client_id,
+                };
+                left.strip_prefix(&**text).filter(|_| !text.is_empty())
+            }),
+        }
+    }
+}
+
+#[inline]
+fn split_level(topic: &str) -> (&str, &str) {
+    topic.split_at(topic.bytes().position(|byte| byte == b'/').unwrap_or(topic.len()))
+}

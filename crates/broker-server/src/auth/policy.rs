@@ -1,0 +1,277 @@
+//! The rules in force, deciding a login by them, and replacing them.
+//!
+//! A login is decided without a lock, and then confirmed and given to the core under the lock that
+//! a replacement holds while it disconnects. So no connection outlives the password that it used.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use broker_core::access::{Authorizer, Login, Refusal};
+use mqtt_codec::Topic;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Semaphore;
+
+use super::acl::Acl;
+use super::passwords::Passwords;
+use super::{AuthSettings, Authenticator, Credentials, Verdict};
+use crate::Error;
+use crate::engine::Engine;
+
+/// Hashing gets half of the cores, so that a flood of logins cannot starve connected clients.
+const MAX_HASHING_THREADS: usize = 8;
+/// An embedder's authenticator mostly waits, for a database or another service.
+const AUTHENTICATOR_THREADS: usize = 16;
+/// How long a login waits for its verdict. It is long, since a whole fleet may be ahead of it.
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+/// A handle to a broker's rules.
+#[derive(Clone)]
+pub(crate) struct Auth(Arc<Shared>);
+
+struct Shared {
+    policy: RwLock<Arc<Policy>>,
+    /// Held through a change, so that changes build on each other.
+    changing: Mutex<()>,
+    hashing: Arc<Semaphore>,
+    asking: Arc<Semaphore>,
+}
+
+/// Settings, with their files read.
+#[derive(Clone, Default)]
+pub(crate) struct Policy {
+    settings: AuthSettings,
+    users: Option<Users>,
+    authorizer: Option<Arc<dyn Authorizer>>,
+    /// Some listener takes users from certificates, so no listener may take a name on trust.
+    has_certified_users: bool,
+}
+
+#[derive(Clone)]
+enum Users {
+    Passwords(Arc<Passwords>),
+    Custom(Arc<dyn Authenticator>),
+}
+
+/// Who a new connection is, or says that it is.
+pub(crate) enum Claim {
+    Nobody,
+    Named(Credentials),
+    /// TLS has verified it.
+    Certified(Arc<str>),
+    /// It was to be named by its certificate, which has no name.
+    Nameless,
+}
+
+/// A login, and the rules that it was decided by.
+pub(crate) struct Decision {
+    login: Login,
+    policy: Arc<Policy>,
+}
+
+impl Policy {
+    pub(crate) fn load(settings: &AuthSettings) -> Result<Self, Error> {
+        let listed = settings.listed.as_deref();
+        let users = match (&settings.authenticator, &settings.password_file) {
+            (Some(custom), _) => Some(Users::Custom(custom.clone())),
+            (None, Some(path)) => Some(Users::Passwords(Passwords::read(path)?.into())),
+            (None, None) => {
+                listed.map(|users| Users::Passwords(Passwords::of_listed(users).into()))
+            }
+        };
+        let authorizer: Option<Arc<dyn Authorizer>> =
+            match (&settings.authorizer, &settings.acl_file) {
+                (Some(custom), _) => Some(custom.clone()),
+                (None, Some(path)) => Some(Arc::new(Acl::read(path)?)),
+                (None, None) => listed.map(|users| Arc::new(Acl::of_listed(users)) as _),
+            };
+        Ok(Self { settings: settings.clone(), users, authorizer, has_certified_users: false })
+    }
+
+    /// The login of a client whose name, if it gave one, nothing can verify.
+    fn unverified(&self) -> Login {
+        if !self.settings.allows_anonymous() {
+            Login::Refused(Refusal::NotAuthorized)
+        } else if self.users.is_none() && !self.has_certified_users {
+            Login::Unchecked
+        } else {
+            Login::Anonymous
+        }
+    }
+
+    /// Whether a login that `old` allowed has lost its grounds.
+    fn revokes(&self, old: &Self, login: &Login) -> bool {
+        match login {
+            Login::Unchecked => self.unverified() != Login::Unchecked,
+            Login::Anonymous => !self.settings.allows_anonymous(),
+            Login::User(user) => match (&old.users, &self.users) {
+                (Some(Users::Passwords(old)), Some(Users::Passwords(new))) => {
+                    old.hash(user).is_some_and(|hash| new.hash(user) != Some(hash))
+                }
+                (Some(Users::Passwords(old)), _) => old.hash(user).is_some(),
+                (Some(Users::Custom(old)), Some(Users::Custom(new))) => !Arc::ptr_eq(old, new),
+                (Some(Users::Custom(_)), _) => true,
+                (None, _) => false,
+            },
+            _ => false,
+        }
+    }
+}
+
+impl Default for Auth {
+    fn default() -> Self {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        Self(Arc::new(Shared {
+            policy: RwLock::default(),
+            changing: Mutex::default(),
+            hashing: Semaphore::new((cores / 2).clamp(1, MAX_HASHING_THREADS)).into(),
+            asking: Semaphore::new(AUTHENTICATOR_THREADS).into(),
+        }))
+    }
+}
+
+impl Auth {
+    pub(crate) fn has_passwords(&self) -> bool {
+        self.0.policy.read().users.is_some()
+    }
+
+    pub(crate) fn allows_anonymous(&self) -> bool {
+        self.0.policy.read().settings.allows_anonymous()
+    }
+
+    /// For a post, which has no client id.
+    pub(crate) fn may_publish(&self, user: Option<&str>, topic: Topic<'_>) -> bool {
+        let authorizer = self.0.policy.read().authorizer.clone();
+        authorizer.is_none_or(|own| own.permissions(user, "").may_publish(topic))
+    }
+
+    /// For a post. With no passwords set, nobody is accepted.
+    pub(crate) async fn verify(&self, user: &str, password: &[u8], peer: SocketAddr) -> Verdict {
+        if !self.has_passwords() {
+            return Verdict::Refused;
+        }
+        let (user, password, client_id) = (user.into(), password.into(), String::new());
+        let claim = Claim::Named(Credentials { user, password, client_id, peer });
+        loop {
+            let decision = self.decide(&claim).await;
+            match self.confirm(decision).map(|(login, _)| login) {
+                Some(Login::User(_)) => return Verdict::Accepted,
+                Some(Login::Refused(Refusal::Busy)) => return Verdict::Unavailable,
+                Some(_) => return Verdict::Refused,
+                None => {}
+            }
+        }
+    }
+
+    pub(crate) async fn decide(&self, claim: &Claim) -> Decision {
+        let policy = self.0.policy.read().clone();
+        let login = match (claim, &policy.users) {
+            (Claim::Certified(user), _) => Login::User(user.clone()),
+            (Claim::Nameless, _) => Login::Refused(Refusal::BadCredentials),
+            (Claim::Nobody, _) | (Claim::Named(_), None) => policy.unverified(),
+            (Claim::Named(credentials), Some(users)) => {
+                match Box::pin(self.ask(users, credentials)).await {
+                    Verdict::Accepted => Login::User(credentials.user.as_str().into()),
+                    Verdict::Refused => Login::Refused(Refusal::BadCredentials),
+                    Verdict::Unavailable => Login::Refused(Refusal::Busy),
+                }
+            }
+        };
+        Decision { login, policy }
+    }
+
+    /// The login, and a guard that keeps the rules from changing. None if they have changed since
+    /// the decision, which must then be made again.
+    pub(crate) fn confirm(&self, decision: Decision) -> Option<(Login, impl Sized + '_)> {
+        let current = self.0.policy.read();
+        Arc::ptr_eq(&current, &decision.policy).then_some((decision.login, current))
+    }
+
+    async fn ask(&self, users: &Users, credentials: &Credentials) -> Verdict {
+        match users {
+            Users::Custom(custom) => {
+                let (custom, credentials) = (custom.clone(), credentials.clone());
+                in_turn(&self.0.asking, move || custom.verify(&credentials)).await
+            }
+            Users::Passwords(passwords) => {
+                match passwords.attempt(&credentials.user, &credentials.password) {
+                    None => Verdict::Refused,
+                    Some(attempt) if attempt.is_proven() => Verdict::Accepted,
+                    Some(attempt) => {
+                        let password = credentials.password.clone();
+                        let verify = move || match attempt.verify(&password) {
+                            true => Verdict::Accepted,
+                            false => Verdict::Refused,
+                        };
+                        in_turn(&self.0.hashing, verify).await
+                    }
+                }
+            }
+        }
+    }
+
+    /// Puts `policy` in force, for connected clients too.
+    pub(crate) fn replace(&self, engine: &Engine, policy: Policy) -> Result<(), Error> {
+        self.change(engine, |_| Ok(policy), None)
+    }
+
+    /// Reads the files again. If one is bad, nothing changes.
+    pub(crate) fn reload(&self, engine: &Engine) -> Result<(), Error> {
+        self.change(engine, |old| Policy::load(&old.settings), None)
+    }
+
+    /// From now on, a name that nothing has verified counts for nobody.
+    pub(crate) fn expect_certified_users(&self, engine: &Engine) -> Result<(), Error> {
+        self.change(engine, |old| Ok(Policy { has_certified_users: true, ..old.clone() }), None)
+    }
+
+    /// A login of `user` that is under way is decided again.
+    pub(crate) fn disconnect(&self, engine: &Engine, user: &str) -> Result<(), Error> {
+        self.change(engine, |old| Ok(old.clone()), Some(user))
+    }
+
+    fn change(
+        &self,
+        engine: &Engine,
+        make: impl FnOnce(&Policy) -> Result<Policy, Error>,
+        unwanted: Option<&str>,
+    ) -> Result<(), Error> {
+        let _changing = self.0.changing.lock();
+        let old = self.0.policy.read().clone();
+        let mut new = make(&old)?;
+        new.has_certified_users |= old.has_certified_users;
+        if let (Some(Users::Passwords(old)), Some(Users::Passwords(new))) =
+            (&old.users, &mut new.users)
+            && let Some(new) = Arc::get_mut(new)
+        {
+            new.inherit(old);
+        }
+        let is_unwanted =
+            |login: &Login| matches!(login, Login::User(user) if Some(&**user) == unwanted);
+        let mut current = self.0.policy.write();
+        engine.core(|core| {
+            // First, so that the wills of those who must leave are judged by the new rules.
+            core.set_authorizer(new.authorizer.clone());
+            core.disconnect_logins(|login: &Login| new.revokes(&old, login) || is_unwanted(login));
+        })?;
+        *current = Arc::new(new);
+        Ok(())
+    }
+}
+
+/// Runs `job` off the workers, first come first served. Dropping the future gives up its place.
+async fn in_turn(
+    threads: &Arc<Semaphore>,
+    job: impl FnOnce() -> Verdict + Send + 'static,
+) -> Verdict {
+    let verdict = async {
+        let thread = threads.clone().acquire_owned().await.ok()?;
+        let run = move || {
+            let _thread = thread;
+            job()
+        };
+        tokio::task::spawn_blocking(run).await.ok()
+    };
+    tokio::time::timeout(MAX_WAIT, verdict).await.ok().flatten().unwrap_or(Verdict::Unavailable)
+}

@@ -1,0 +1,119 @@
+//! Brings a running broker into line with its settings, at the start and on SIGHUP.
+//!
+//! Access control, each port's TLS, and the dispatchers are three kinds of unit. A unit changes whole
+//! or not at all, and a fault in one does not hold up the others.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use tracing::{error, info, warn};
+
+use crate::config::{Config, DeadLetterFile, Listener};
+use crate::dead_letter::{CounterQueue, FileWriter, TimerQueue};
+use crate::{Broker, Dispatcher, dispatcher};
+
+/// What is in force.
+pub(super) struct Running {
+    pub(super) started_with: Config,
+    /// Where each of its listeners was bound, in order.
+    pub(super) listeners: Vec<SocketAddr>,
+    pub(super) http: Option<SocketAddr>,
+    pub(super) dispatching: Dispatching,
+}
+
+/// The dispatchers and dead-letter queues that run, by name.
+#[derive(Default)]
+pub(super) struct Dispatching {
+    dispatchers: BTreeMap<String, Dispatcher>,
+    queues: BTreeMap<String, DeadLetterFile>,
+}
+
+impl Running {
+    pub(super) fn reload(&mut self, broker: &Broker, config: anyhow::Result<Config>) {
+        let outcomes = match config {
+            Ok(config) => self.apply(broker, &config),
+            // A renewed certificate or a removed user must not wait for a typing error to be mended.
+            Err(cause) => vec![
+                ("settings", Err(cause)),
+                ("passwords, ACLs or certificates", broker.reload().map_err(Into::into)),
+            ],
+        };
+        let mut faults = 0;
+        for (what, cause) in outcomes.into_iter().filter_map(|(what, own)| Some((what, own.err()?)))
+        {
+            error!(
+                cause = format_args!("{cause:#}"),
+                "cannot reload the {what}; the old ones stay in force"
+            );
+            faults += 1;
+        }
+        info!(faults, "reloaded");
+    }
+
+    fn apply(&mut self, broker: &Broker, new: &Config) -> Vec<(&'static str, anyhow::Result<()>)> {
+        let old = &self.started_with;
+        let keys = old.keys_that_need_a_restart(new);
+        if !keys.is_empty() {
+            warn!(settings = keys.join(", "), "these changes take effect only at a restart");
+        }
+        for warning in new.warnings().iter().filter(|own| !old.warnings().contains(own)) {
+            warn!("{warning}");
+        }
+
+        broker.set_connection_limits(new.limits);
+        let mut outcomes =
+            vec![("passwords and ACLs", broker.set_auth(&new.auth).map_err(Into::into))];
+        for (place, (listener, address)) in old.listeners.iter().zip(&self.listeners).enumerate() {
+            // Its own place comes first, since listeners on port 0 can look alike.
+            let mut candidates = new.listeners.get(place).into_iter().chain(&new.listeners);
+            let successor = candidates.find(|own| own.fixed_part() == listener.fixed_part());
+            let files = successor.map(Listener::tls_files).and_then(Result::ok).flatten();
+            outcomes.push(("certificates", broker.reload_tls(*address, files).map_err(Into::into)));
+        }
+        if let Some(address) = self.http {
+            let files = crate::broker::http_tls_files(&new.http_settings).ok().flatten();
+            outcomes.push(("certificates", broker.reload_tls(address, files).map_err(Into::into)));
+        }
+        outcomes.push(("dispatchers", self.dispatching.apply(broker, new)));
+        outcomes
+    }
+}
+
+impl Dispatching {
+    /// One that changes is stopped and started again. Meanwhile its messages wait in the log.
+    pub(super) fn apply(&mut self, broker: &Broker, config: &Config) -> anyhow::Result<()> {
+        let is_new = |queue: &&DeadLetterFile| self.queues.get(&queue.name) != Some(queue);
+        let opened: Vec<_> = (config.dead_letters.iter().filter(is_new))
+            .map(|queue| Ok((queue, FileWriter::new(&queue.dir, &queue.name)?)))
+            .collect::<anyhow::Result<_>>()?;
+
+        // A restart is also how a dispatcher comes to read its `ca` again.
+        let is_stale =
+            |_: &_, own: &mut Dispatcher| own.ca.is_some() || !config.dispatchers.contains(own);
+        for (name, _) in self.dispatchers.extract_if(.., is_stale) {
+            broker.remove_dispatcher(&name);
+        }
+        for (name, _) in self.queues.extract_if(.., |_, own| !config.dead_letters.contains(own)) {
+            broker.remove_dead_letter_queue(&name);
+        }
+
+        for (queue @ DeadLetterFile { name, count, interval, .. }, file) in opened {
+            match *interval {
+                Some(interval) => broker.add_dead_letter_queue(name, TimerQueue(interval), file),
+                None => broker.add_dead_letter_queue(
+                    name,
+                    CounterQueue(count.map_or(1, u64::from)),
+                    file,
+                ),
+            }?;
+            self.queues.insert(name.clone(), queue.clone());
+        }
+        for dispatcher in &config.dispatchers {
+            if !self.dispatchers.contains_key(&dispatcher.name) {
+                broker.add_dispatcher(dispatcher)?;
+                self.dispatchers.insert(dispatcher.name.clone(), dispatcher.clone());
+            }
+        }
+        Ok(dispatcher::warn_of_suspended(broker.engine())?)
+    }
+}

@@ -1,0 +1,71 @@
+//! A client's socket, which keeps its place in the limits wherever it is handed.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Weak;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::admission::{Allowance, Seat};
+
+pub(super) struct ClientSocket {
+    /// First, so that a client which sees the close finds its seat free.
+    pub(super) seat: Seat,
+    pub(super) stream: TcpStream,
+    /// Reads are charged to it for as long as the greeting holds it.
+    pub(super) allowance: Weak<Allowance>,
+}
+
+impl AsyncRead for ClientSocket {
+    #[inline]
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Some(allowance) = self.allowance.upgrade() else {
+            self.allowance = Weak::new();
+            return Pin::new(&mut self.stream).poll_read(cx, buffer);
+        };
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        // A read that fails must not have filled anything.
+        let charged = allowance.charge(buffer.filled().len() - before);
+        Poll::Ready(charged.inspect_err(|_| buffer.set_filled(before)))
+    }
+}
+
+impl AsyncWrite for ClientSocket {
+    #[inline]
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    #[inline]
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    #[inline]
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
