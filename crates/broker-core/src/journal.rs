@@ -30,6 +30,7 @@ pub(crate) struct Journal {
     open: Batch,
     spare: Option<Batch>,
     durable: Offset,
+    trimmed_at: Offset,
     committing_bytes: usize,
     taken_bytes: u64,
 }
@@ -40,6 +41,7 @@ impl Journal {
             open: Batch::new(next),
             spare: None,
             durable: next,
+            trimmed_at: next,
             committing_bytes: 0,
             taken_bytes: 0,
         }
@@ -114,11 +116,17 @@ impl Journal {
         std::mem::replace(&mut self.open, fresh)
     }
 
-    pub(crate) fn mark_durable(&mut self, mut batch: Batch) {
+    /// Frees the buffers if nothing has been written since the last call.
+    pub(crate) fn trim(&mut self) {
+        if std::mem::replace(&mut self.trimmed_at, self.durable) == self.next_offset() {
+            (self.open, self.spare) = (Batch::new(self.durable), None);
+        }
+    }
+
+    pub(crate) fn mark_durable(&mut self, batch: Batch) {
         assert_eq!(batch.first_offset(), self.durable, "batches become durable in order");
         self.durable = batch.next_offset();
         self.committing_bytes -= batch.len_bytes();
-        batch.reset(self.durable);
         self.spare = Some(batch);
     }
 }

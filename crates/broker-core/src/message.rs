@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use mqtt_codec::{Properties, PropertiesBuf, Property, QoS, SubscribeOptions, Topic};
+use mqtt_codec::{Properties, PropertiesBuf, PropertyId, QoS, SubscribeOptions, Topic};
 
 use crate::time::Timestamp;
 
@@ -27,12 +27,11 @@ impl<'a> Message<'a> {
 
     /// Fills `buffer` with those of a publish's or will's properties that pass to subscribers.
     pub(crate) fn keep_forwarded(properties: Properties<'_>, buffer: &mut PropertiesBuf) {
-        use Property::{MessageExpiryInterval, TopicAlias, WillDelayInterval};
+        use PropertyId::{MessageExpiryInterval, TopicAlias, WillDelayInterval};
         buffer.clear();
-        for property in properties.iter() {
-            if !matches!(property, MessageExpiryInterval(_) | TopicAlias(_) | WillDelayInterval(_))
-            {
-                buffer.push(property).expect("a decoded property has an encoding");
+        for (id, property) in properties.split() {
+            if !matches!(id, MessageExpiryInterval | TopicAlias | WillDelayInterval) {
+                buffer.extend_from(property);
             }
         }
     }

@@ -3,23 +3,24 @@
 //! There is a route for each filter that any session has. It lists the subscribers that are online
 //! and only counts the rest, so a message costs nothing for the sessions that are away.
 
+mod backlog;
 mod members;
 mod online;
+mod table;
 mod trie;
 
-use std::ops::{Index, IndexMut, Range};
+use std::ops::{Index, IndexMut};
 
-use foldhash::HashMap;
-use mqtt_codec::{Filter, FilterBuf, QoS, Topic};
+use mqtt_codec::{Filter, FilterBuf, Packet, QoS, Topic};
 use segment_store::{Offset, QueueId};
-use slab::Slab;
 
 use self::members::Members;
 use self::online::Online;
+use self::table::Routes;
 use self::trie::Trie;
 use crate::connection::ConnectionId;
 use crate::message::Wish;
-use crate::session::{SessionId, Subscription, Subscriptions};
+use crate::session::{SessionId, Subscription};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RouteId(u32);
@@ -44,6 +45,7 @@ pub(crate) enum Keeps {
 
 #[derive(Debug)]
 pub(crate) struct Route {
+    filter: FilterBuf,
     pub(crate) queue: QueueId,
     /// No record at or past this offset names the queue, durable or not.
     pub(crate) end: Offset,
@@ -102,8 +104,7 @@ impl Matches {
 
 #[derive(Debug, Default)]
 pub(crate) struct Router {
-    routes: Slab<Route>,
-    by_filter: HashMap<FilterBuf, RouteId>,
+    routes: Routes,
     /// The filters that are not simply the topic they match.
     patterns: Trie,
     subscriptions: u64,
@@ -116,13 +117,22 @@ impl Router {
     }
 
     pub(crate) fn find(&self, filter: &FilterBuf) -> Option<RouteId> {
-        self.by_filter.get(filter).copied()
+        self.routes.find(filter.as_str())
     }
 
     /// An owned `filter`, which shares its text with any other subscription to it.
     pub(crate) fn intern(&self, filter: Filter<'_>) -> FilterBuf {
-        let known = self.by_filter.get_key_value(filter.as_str());
-        known.map_or_else(|| filter.to_buf(), |(known, _)| known.clone())
+        let known = self.routes.find(filter.as_str());
+        known.map_or_else(|| filter.to_buf(), |id| self[id].filter.clone())
+    }
+
+    /// Gets ready for [`Self::find_matches`] on the messages among `packets`.
+    #[inline]
+    pub(crate) fn prefetch(&mut self, packets: &[Packet<'_>]) {
+        self.routes.prefetch(packets.iter().filter_map(|packet| match packet {
+            Packet::Publish(publish) => Some(publish.topic?.as_str()),
+            _ => None,
+        }));
     }
 
     #[inline]
@@ -130,7 +140,7 @@ impl Router {
         let Matches { routes, subscribers } = matches;
         routes.clear();
         // A topic may spell a shared filter, which it does not thereby match.
-        routes.extend(self.by_filter.get(topic.as_str()).filter(|id| !self[**id].is_shared));
+        routes.extend(self.routes.find(topic.as_str()).filter(|id| !self[*id].is_shared));
         self.patterns.collect(topic, routes);
 
         subscribers.clear();
@@ -165,34 +175,11 @@ impl Router {
         merged[..sorted].sort_unstable_by_key(|subscriber| subscriber.connection);
     }
 
-    /// Whether the log may hold messages that `subscription` takes from `checkpoint` on.
-    pub(crate) fn has_backlog(&self, subscription: &Subscription, checkpoint: Offset) -> bool {
-        let owed = subscription.owed(checkpoint);
-        !owed.is_empty()
-            && self.find(&subscription.filter).is_some_and(|id| self[id].end > owed.start)
-    }
-
-    /// The next stretch of the log, from `checkpoint` on, that a session with `subscriptions` may be
-    /// owed messages of, and the queues to read in it. A queue joins in only where its subscription
-    /// starts, since it may be long before that.
-    pub(crate) fn next_backlog(
-        &self,
-        subscriptions: &Subscriptions,
-        checkpoint: Offset,
-    ) -> Option<(Vec<QueueId>, Range<Offset>)> {
-        let waiting = subscriptions.iter().filter(|(_, own)| self.has_backlog(own, checkpoint));
-        let starts: Vec<_> =
-            waiting.map(|(queue, own)| (own.owed(checkpoint).start, queue)).collect();
-        let (start, _) = *starts.iter().min()?;
-        let end = starts.iter().map(|(from, _)| *from).filter(|from| *from > start).min();
-        let queues = starts.iter().filter(|(from, _)| *from == start).map(|(_, queue)| *queue);
-        Some((queues.collect(), start..end.unwrap_or(Offset::MAX)))
-    }
-
     /// Counts a subscription, making its route if it is the first.
     pub(crate) fn add(&mut self, filter: &FilterBuf, keeps: Keeps) -> RouteId {
         let id = self.find(filter).unwrap_or_else(|| {
-            let index = self.routes.insert(Route {
+            let id = self.routes.insert(Route {
+                filter: filter.clone(),
                 queue: QueueId::named(filter.as_str()),
                 end: Offset::ZERO,
                 is_shared: filter.as_filter().shared().is_some(),
@@ -202,8 +189,6 @@ impl Router {
                 durable_subscriptions: 0,
                 qos0_subscriptions: 0,
             });
-            let id = RouteId(index.try_into().expect("fewer than 2^32 filters"));
-            self.by_filter.insert(filter.clone(), id);
             if let Some(pattern) = pattern(filter) {
                 self.patterns.insert(pattern, id);
             }
@@ -226,8 +211,7 @@ impl Router {
         if self[id].subscriptions > 0 {
             return false;
         }
-        self.routes.remove(id.0 as usize);
-        self.by_filter.remove(filter);
+        self.routes.remove(id);
         if let Some(pattern) = pattern(filter) {
             self.patterns.remove(pattern, id);
         }
@@ -262,13 +246,13 @@ impl Index<RouteId> for Router {
 
     #[inline]
     fn index(&self, id: RouteId) -> &Route {
-        &self.routes[id.0 as usize]
+        &self.routes.slots[id.0 as usize]
     }
 }
 
 impl IndexMut<RouteId> for Router {
     #[inline]
     fn index_mut(&mut self, id: RouteId) -> &mut Route {
-        &mut self.routes[id.0 as usize]
+        &mut self.routes.slots[id.0 as usize]
     }
 }

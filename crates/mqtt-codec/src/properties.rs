@@ -57,8 +57,20 @@ impl<'a> Properties<'a> {
         })
     }
 
+    /// Each property as a list of one, in wire order. No value is decoded, so this is the quick
+    /// way to pick some out or to pass some on.
+    #[inline]
+    pub fn split(self) -> impl Iterator<Item = (PropertyId, Self)> + Clone {
+        let mut rest = self.0;
+        iter::from_fn(move || {
+            let (code, value) = rest.split_first()?;
+            let id = PropertyId::from_code(*code)?;
+            Some((id, Self(rest.split_off(..1 + id.value_bytes(value)?)?)))
+        })
+    }
+
     pub(crate) fn contains(self, id: PropertyId) -> bool {
-        self.iter().any(|property| property.id() == id)
+        self.split().any(|(found, _)| found == id)
     }
 
     /// Reads a length and the list that follows it, if `version` has properties.

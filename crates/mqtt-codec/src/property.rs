@@ -70,12 +70,17 @@ pub enum Property<'a> {
 }
 
 impl<'a> Property<'a> {
+    #[inline]
     pub(crate) fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
-        use PropertyId as Id;
-
         // An identifier is a variable byte integer, but all that exist fit its first byte.
         let (input, code) = u8(input)?;
-        let id = Id::from_code(code).ok_or(DecodeError::UnknownProperty(code))?;
+        let id = PropertyId::from_code(code).ok_or(DecodeError::UnknownProperty(code))?;
+        Self::decode_value(id, input)
+    }
+
+    fn decode_value(id: PropertyId, input: &'a [u8]) -> Parsed<'a, Self> {
+        use PropertyId as Id;
+
         let flag = legal(u8, id, |byte| (byte <= 1).then_some(byte == 1));
         match id {
             Id::PayloadFormatIndicator => value(input, flag, Self::PayloadFormatIndicator),
@@ -177,6 +182,25 @@ impl<'a> Property<'a> {
     }
 }
 
+impl PropertyId {
+    /// The length of the value that `input` starts with.
+    #[inline]
+    pub(crate) fn value_bytes(self, input: &[u8]) -> Option<usize> {
+        let prefixed = |at: usize| {
+            Some(at + 2 + usize::from(u16::from_be_bytes(*input.get(at..)?.first_chunk()?)))
+        };
+        match self {
+            Self::MessageExpiryInterval => Some(4),
+            Self::TopicAlias => Some(2),
+            Self::PayloadFormatIndicator => Some(1),
+            Self::ContentType | Self::ResponseTopic | Self::CorrelationData => prefixed(0),
+            Self::UserProperty => prefixed(prefixed(0)?),
+            // The others do not come with every message.
+            _ => Some(input.len() - Property::decode_value(self, input).ok()?.0.len()),
+        }
+    }
+}
+
 fn value<'a, T>(
     input: &'a [u8],
     parser: impl Parser<&'a [u8], Output = T, Error = Fault>,
@@ -228,7 +252,8 @@ macro_rules! property_ids {
         }
 
         impl PropertyId {
-            const fn from_code(code: u8) -> Option<Self> {
+            #[inline]
+            pub(crate) const fn from_code(code: u8) -> Option<Self> {
                 match code {
                     $($code => Some(Self::$variant),)+
                     _ => None,

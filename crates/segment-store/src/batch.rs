@@ -4,8 +4,8 @@ use std::{fmt, iter};
 
 use crate::{Offset, QueueId, Record, record};
 
-/// The most that a reused buffer keeps, so that one huge record does not cost memory for good.
-pub(crate) const KEPT_CAPACITY_BYTES: usize = 4 << 20;
+/// What a reused buffer keeps however little of it is used.
+const KEPT_CAPACITY_BYTES: usize = 4 << 20;
 
 const LENGTH_BYTES: usize = 4;
 
@@ -24,12 +24,15 @@ impl Batch {
         Self { first, next: first, buffer: Vec::new() }
     }
 
-    /// Empties the batch for reuse. It keeps a modest buffer and gives back a huge one.
+    /// Empties the batch for reuse. A large buffer is kept while batches fill a good part of it,
+    /// since each new page costs a fault, and is otherwise given back by halves.
     pub fn reset(&mut self, first: Offset) {
-        self.first = first;
-        self.next = first;
+        let (used_bytes, capacity_bytes) = (self.buffer.len(), self.buffer.capacity());
+        (self.first, self.next) = (first, first);
         self.buffer.clear();
-        self.buffer.shrink_to(KEPT_CAPACITY_BYTES);
+        if used_bytes < capacity_bytes / 16 {
+            self.buffer.shrink_to(KEPT_CAPACITY_BYTES.max(capacity_bytes / 2));
+        }
     }
 
     /// The offset of the first record.
@@ -144,11 +147,13 @@ mod tests {
     }
 
     #[test]
-    fn reset_gives_back_a_huge_buffer() {
+    fn a_huge_buffer_is_kept_while_it_is_used_and_then_given_back() {
         let mut batch = Batch::new(Offset::ZERO);
         batch.push(&[], |body| body.extend_from_slice(&vec![0; 4 * KEPT_CAPACITY_BYTES]));
         batch.reset(Offset::new(1));
         assert!(batch.is_empty());
-        assert!(batch.buffer.capacity() <= KEPT_CAPACITY_BYTES);
+        assert!(batch.buffer.capacity() > 4 * KEPT_CAPACITY_BYTES);
+        (0..4).for_each(|_| batch.reset(Offset::new(1)));
+        assert_eq!(batch.buffer.capacity(), KEPT_CAPACITY_BYTES);
     }
 }

@@ -4,8 +4,8 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
 use mqtt_codec::{
-    Ack, Packet, PacketId, Properties, PropertiesBuf, Property, Publish, QoS, ReasonCode, TopicBuf,
-    Version,
+    Ack, Packet, PacketId, Properties, PropertiesBuf, Property, PropertyId, Publish, QoS,
+    ReasonCode, TopicBuf, Version,
 };
 
 use super::route::{Publisher, RouteBuffers, route};
@@ -138,7 +138,11 @@ fn sort_properties<'a>(
     buffer: &'a mut PropertiesBuf,
 ) -> Result<Sorted<'a>, Violation> {
     let mut sorted = Sorted { forwarded: properties, ..Sorted::default() };
-    for property in properties.iter() {
+    let own = properties.split().filter(|(id, _)| {
+        use PropertyId::{MessageExpiryInterval, SubscriptionIdentifier, TopicAlias};
+        matches!(id, TopicAlias | MessageExpiryInterval | SubscriptionIdentifier)
+    });
+    for property in own.flat_map(|(_, one)| one.iter()) {
         match property {
             Property::TopicAlias(alias) => sorted.alias = Some(alias),
             Property::MessageExpiryInterval(secs) => sorted.expiry_secs = Some(secs),

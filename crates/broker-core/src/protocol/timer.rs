@@ -16,6 +16,7 @@ const MAX_AT_ONCE: usize = 4096;
 pub(crate) fn handle_deadlines(state: &mut State) {
     let now = state.clock.now();
     state.connections.end_throttles(now);
+    state.journal.trim();
     for _ in 0..MAX_AT_ONCE {
         let Some(connection) = state.connections.pop_due(now) else { break };
         check_connection(state, connection);

@@ -110,7 +110,8 @@ pub(crate) fn binary(input: &[u8]) -> Parsed<'_, &[u8]> {
 /// it `[MQTT-1.5.3-3]`.
 pub(crate) fn string(input: &[u8]) -> Parsed<'_, &str> {
     let (input, text) = utf8(input)?;
-    if text.contains('\0') {
+    // Without an early exit, this is quicker for short strings and as quick for long ones.
+    if text.bytes().fold(false, |has_null, byte| has_null | (byte == 0)) {
         return Err(DecodeError::NullCharacter.into());
     }
     Ok((input, text))

@@ -180,6 +180,14 @@ fn authentication_data_needs_a_method() {
 
 /// [MQTT5-3.3.2-18]
 #[test]
+fn list_splits_into_its_properties() {
+    let bytes = samples().map(|(_, bytes)| bytes).concat();
+    let parts = Properties::from_bytes(&bytes).unwrap().split();
+    let parts = Vec::from_iter(parts.map(|(id, one)| (id, one.as_bytes())));
+    assert_eq!(parts, samples().map(|(property, bytes)| (property.id(), bytes)));
+}
+
+#[test]
 fn list_keeps_its_order() {
     let mut buffer = PropertiesBuf::new();
     buffer.push(UserProperty("z", "1")).unwrap();

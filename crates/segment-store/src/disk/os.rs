@@ -13,6 +13,10 @@ use super::{Disk, File, Mapping};
 /// What a bad sector gives: `ERROR_CRC` or `EIO`.
 const BAD_SECTOR: i32 = if cfg!(windows) { 23 } else { 5 };
 
+/// From this size on, a write is sent on to the disk without waiting for its sync.
+#[cfg(target_os = "linux")]
+const EAGER_WRITE_BYTES: usize = 256 << 10;
+
 /// Private to the crate, because its mappings are sound only in the way that a log uses them.
 /// It is given absolute paths.
 pub(crate) struct OsDisk {
@@ -128,7 +132,12 @@ impl File for OsFile {
 
     #[cfg(unix)]
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
-        std::os::unix::fs::FileExt::write_all_at(&self.0, bytes, position)
+        std::os::unix::fs::FileExt::write_all_at(&self.0, bytes, position)?;
+        #[cfg(target_os = "linux")]
+        if bytes.len() >= EAGER_WRITE_BYTES {
+            self.start_writeback(position, bytes.len());
+        }
+        Ok(())
     }
 
     #[cfg(windows)]
@@ -161,6 +170,18 @@ impl File for OsFile {
     fn map(&self, len_bytes: u64) -> io::Result<Box<dyn Mapping>> {
         let len = usize::try_from(len_bytes).map_err(io::Error::other)?;
         Ok(Box::new(OsMapping(MmapOptions::new().len(len).map_raw_read_only(&self.0)?)))
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl OsFile {
+    /// Only a hint. It does not wait, so it takes no write error away from the sync that follows.
+    #[allow(unsafe_code)]
+    fn start_writeback(&self, position: u64, len_bytes: usize) {
+        let file = std::os::fd::AsRawFd::as_raw_fd(&self.0);
+        let (position, len) = (position as _, len_bytes as _);
+        // SAFETY: It takes only integers, and the descriptor is open for as long as `self` lives.
+        unsafe { libc::sync_file_range(file, position, len, libc::SYNC_FILE_RANGE_WRITE) };
     }
 }
 

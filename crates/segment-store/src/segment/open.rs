@@ -10,13 +10,16 @@ use std::sync::Arc;
 use super::frame::{self, Standing};
 use super::tail::Tail;
 use super::{Extent, HEADER_BYTES, Lease, SealedSegment, Visited};
-use crate::batch::KEPT_CAPACITY_BYTES;
 use crate::disk::Mapping;
 use crate::folder::{Folder, Name};
 use crate::index::{self, Posting, Runs};
 use crate::{Batch, Error, Offset, QueueId};
 
-const SMALL_BATCH_BYTES: usize = 32 << 10;
+/// A batch is framed and written in pieces of about this size, which stay in the cache, and which
+/// the disk can be at work on while the next is made.
+const PIECE_BYTES: usize = 256 << 10;
+
+const SMALL_BATCH_BYTES: u64 = 32 << 10;
 const ZEROS_AHEAD_BYTES: u64 = 256 << 10;
 
 /// A file grows by its own size, within these bounds, so a quiet log stays small.
@@ -91,31 +94,38 @@ impl OpenSegment {
         is_synced_at_once: bool,
     ) -> Result<(), Error> {
         let Extent { salt, len_bytes: start, .. } = self.published.extent;
-        let mut rows = Vec::with_capacity(batch.len_records());
+        let frame_bytes = batch.records().map(|record| frame::len_bytes(record.as_bytes().len()));
+        let end = start + frame_bytes.sum::<usize>() as u64;
+        self.allocate(end, max_bytes)?;
+
+        let (tail, mut piece_start) = (&self.published.tail, start);
+        let (synced, mut rows) = (tail.synced(), Vec::with_capacity(batch.len_records()));
         buffer.clear();
-        let synced = self.published.tail.synced();
         for record in batch.records() {
-            let position = start + buffer.len() as u64;
+            if buffer.len() >= PIECE_BYTES {
+                tail.file.overwrite_at(buffer, piece_start)?;
+                piece_start += buffer.len() as u64;
+                buffer.clear();
+            }
+            let position = piece_start + buffer.len() as u64;
             let standing = Standing {
                 unsynced: (record.offset().get() - synced.get()) as u32,
                 ends_batch: record.offset().next() == batch.next_offset(),
             };
             frame::encode(record, standing, salt, buffer);
-            Posting::push_all(record, position..start + buffer.len() as u64, &mut rows);
+            Posting::push_all(record, position..piece_start + buffer.len() as u64, &mut rows);
         }
-        let end = start + buffer.len() as u64;
-        self.allocate(end, max_bytes)?;
-        if is_synced_at_once && end > self.written_bytes && buffer.len() <= SMALL_BATCH_BYTES {
+        if is_synced_at_once && end > self.written_bytes && end - start <= SMALL_BATCH_BYTES {
             let zeros_end = self.allocated_bytes.min(end + ZEROS_AHEAD_BYTES);
-            buffer.resize((zeros_end - start) as usize, 0);
+            buffer.resize((zeros_end - piece_start) as usize, 0);
         }
-        self.published.tail.file.overwrite_at(buffer, start)?;
+        tail.file.overwrite_at(buffer, piece_start)?;
         if is_synced_at_once {
-            self.published.tail.sync_to(batch.next_offset())?;
+            tail.sync_to(batch.next_offset())?;
         }
-        self.written_bytes = self.written_bytes.max(start + buffer.len() as u64);
+        self.written_bytes = self.written_bytes.max(piece_start + buffer.len() as u64);
         buffer.clear();
-        buffer.shrink_to(KEPT_CAPACITY_BYTES);
+        buffer.shrink_to(2 * PIECE_BYTES);
 
         let Published { extent, runs, .. } = &mut self.published;
         runs.push(batch.first_offset()..batch.next_offset(), rows);
