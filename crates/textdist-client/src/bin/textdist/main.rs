@@ -14,7 +14,8 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 use textdist_client::Key;
 use tracing_subscriber::EnvFilter;
 
@@ -40,6 +41,8 @@ enum Command {
     Open(envelope::Options),
     /// Make a dictionary from past texts
     Train(envelope::Train),
+    /// Print the completion script for a shell
+    Completions { shell: Shell },
 }
 
 fn main() -> ExitCode {
@@ -71,7 +74,15 @@ fn run(command: Command) -> Result<()> {
         Command::Seal(options) => options.run(),
         Command::Open(options) => options.open(),
         Command::Train(options) => options.run(),
+        Command::Completions { shell } => Ok(io::stdout().write_all(&completions(shell))?),
     }
+}
+
+/// Made in memory, since the generator panics if a write fails, as it does on a closed pipe.
+fn completions(shell: Shell) -> Vec<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "textdist", &mut script);
+    script
 }
 
 fn block_on(task: impl Future<Output = Result<()>>) -> Result<()> {
