@@ -1,0 +1,66 @@
+//! The dashboard: static files, built into the binary, that draw what `/api/v1` answers.
+//!
+//! They hold no data, so they need no sign-in. Their policy lets them load and call nothing but this
+//! port, and leaves a script no way to turn a client id or topic into markup.
+
+use axum::Router;
+use axum::routing::{MethodRouter, get};
+use http::header::CONTENT_TYPE;
+
+const HEADERS: [(&str, &str); 6] = [
+    (
+        "content-security-policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+         connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+         require-trusted-types-for 'script'; trusted-types 'none'",
+    ),
+    // So that no script outlives an upgrade of the broker.
+    ("cache-control", "no-store"),
+    ("cross-origin-opener-policy", "same-origin"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("referrer-policy", "same-origin"),
+    ("x-content-type-options", "nosniff"),
+];
+
+/// The path and contents of each of these files.
+macro_rules! embed {
+    ($($name:literal),+) => {
+        [$((concat!("/dashboard/", $name), include_str!(concat!("dashboard/", $name)))),+]
+    };
+}
+
+pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    let scripts = embed!(
+        "api.mjs",
+        "chart.mjs",
+        "dialog.mjs",
+        "dom.mjs",
+        "format.mjs",
+        "history.mjs",
+        "lists.mjs",
+        "main.mjs",
+        "overview.mjs",
+        "pager.mjs",
+        "table.mjs"
+    );
+    let kinds: [(_, &[_]); 4] = [
+        ("text/html; charset=utf-8", &[("/", include_str!("dashboard/index.html"))]),
+        ("text/css; charset=utf-8", &embed!("style.css")),
+        ("image/svg+xml", &embed!("icon.svg")),
+        ("text/javascript; charset=utf-8", &scripts),
+    ];
+    let mut router = Router::new();
+    for (kind, files) in kinds {
+        for &(path, contents) in files {
+            router = router.route(path, file(kind, contents));
+        }
+    }
+    router
+}
+
+fn file<S: Clone + Send + Sync + 'static>(
+    kind: &'static str,
+    contents: &'static str,
+) -> MethodRouter<S> {
+    get(async move || (HEADERS, [(CONTENT_TYPE, kind)], contents))
+}

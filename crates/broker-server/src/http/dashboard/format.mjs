@@ -1,0 +1,38 @@
+// Quantities as people read them. What is not known is a dash.
+
+const NOTHING = "–";
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const brief = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+
+/** @typedef {(value: number | null | undefined) => string} Format */
+
+/** @type {(format: (value: number) => string) => Format} */
+const orDash = (format) => (value) => (value === null || value === undefined ? NOTHING : format(value));
+
+export const count = orDash(whole.format);
+
+/** A rate under ten keeps a decimal, so that a trickle does not read as none. */
+export const rate = orDash((value) => (value < 10 ? String(Number(value.toFixed(value < 0.1 ? 2 : 1))) : whole.format(value)));
+
+export const bytes = orDash((value) => {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+  let power = 0;
+  while (value / 1024 ** power >= 999.5 && power < units.length - 1) power += 1;
+  return `${(power ? brief : whole).format(value / 1024 ** power)} ${units[power]}`;
+});
+
+export const latency = orDash((seconds) => (seconds < 1 ? `${brief.format(seconds * 1000)} ms` : `${brief.format(seconds)} s`));
+
+export const duration = orDash((value) => {
+  const seconds = Math.floor(value);
+  const [minutes, hours, days] = [60, 3600, 86_400].map((unit) => Math.floor(seconds / unit));
+  if (days) return `${whole.format(days)} d ${hours % 24} h`;
+  if (hours) return `${hours} h ${minutes % 60} min`;
+  return minutes ? `${minutes} min` : `${seconds} s`;
+});
+
+/** @type {(amount: number, noun: string) => string} */
+export const counted = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+
+/** @type {(words: string) => string} */
+export const capitalised = (words) => words.charAt(0).toUpperCase() + words.slice(1);

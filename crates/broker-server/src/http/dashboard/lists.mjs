@@ -1,0 +1,249 @@
+// The pages that list something: their columns, and what can be done to a row.
+
+import { change } from "./api.mjs";
+import { foreign, html, note, state } from "./dom.mjs";
+import { bytes, count, counted, duration } from "./format.mjs";
+
+/** @import { Backlog, Bridge, Client, DeadLetter, Dispatcher, Retained, Session, Stats } from "./api.mjs" */
+/** @import { Action } from "./dialog.mjs" */
+/** @import { Content } from "./dom.mjs" */
+/** @import { Layout } from "./table.mjs" */
+
+/**
+ * @template Item
+ * @typedef {Layout<Item> & ListParts} List
+ */
+
+/**
+ * @typedef {object} ListParts
+ * @property {string} route Under `api/v1`, and also the page's name in the address.
+ * @property {string} title
+ * @property {string} [prefixOf] What the filter matches the start of, if the route has one.
+ * @property {(stats: Stats) => number} [revision] For a list that is dear to read: it is read again only when this changes.
+ */
+
+const FILTERS_SHOWN = 3;
+/** Enough to tell names apart, and short enough for an address. */
+const PREFIX_CHARACTERS = 200;
+
+/** @type {(route: string, name: string) => string} The address of a list, cut down to those that start with `name`. */
+export const address = (route, name) =>
+  `#${route}?${new URLSearchParams({ prefix: Array.from(name.slice(0, 2 * PREFIX_CHARACTERS)).slice(0, PREFIX_CHARACTERS).join("") })}`;
+
+/** @type {(first: Content, second: Content | null) => Content[]} */
+const stacked = (first, second) => (second === null ? [first] : [first, html("div", { class: "note" }, second)]);
+
+/** @type {(text: string | null, limit?: number) => HTMLElement | null} */
+const foreignIfAny = (text, limit) => (text === null ? null : foreign(text, limit));
+
+/** @type {Layout<{ backlog: Backlog }>["columns"]} */
+const BACKLOG = [
+  ["Waiting", "number", ({ backlog }) => stacked(count(backlog.messages), backlog.messages ? bytes(backlog.bytes) : null)],
+  ["Oldest", "number", ({ backlog }) => duration(backlog.oldest_age_seconds)],
+];
+
+/** @type {(client_id: string, backlog: Backlog) => Action} */
+const dropSession = (client_id, backlog) => ({
+  verb: "Drop",
+  question: "Drop this session?",
+  subject: client_id,
+  effect: `Its subscriptions and its backlog of ${counted(backlog.messages, "message")} are lost for good.`,
+  request: () => change("POST", "sessions/drop", { client_id }),
+});
+
+/** @type {(owner: string, letters: number) => Action[]} */
+function onAllLetters(owner, letters) {
+  const [query, all] = [new URLSearchParams({ dispatcher: owner }), counted(letters, "dead letter")];
+  /** @type {Action[]} */
+  const actions = [
+    {
+      verb: "Replay all",
+      question: `Replay ${all}?`,
+      subject: owner,
+      effect: "They are sent again, oldest first.",
+      request: () => change("POST", `dead-letters/replay?${query}`),
+    },
+    {
+      verb: "Purge all",
+      question: `Purge ${all}?`,
+      subject: owner,
+      effect: "They are lost for good.",
+      request: () => change("DELETE", `dead-letters?${query}`),
+    },
+  ];
+  return letters ? actions : [];
+}
+
+/** @type {(dispatcher: Dispatcher) => HTMLElement} */
+export function dispatcherState({ running, topics_failing }) {
+  if (!running) return state("idle", "removed");
+  return topics_failing ? state("bad", "failing") : state("good", "running");
+}
+
+/** @type {(bridge: Bridge) => HTMLElement} */
+export function bridgeState(bridge) {
+  const tone = bridge.state === "connected" ? "good" : bridge.state === "removed" ? "idle" : "bad";
+  return state(tone, bridge.state.replaceAll("-", " "));
+}
+
+/** @type {List<Client>} */
+const clients = {
+  route: "clients",
+  title: "Connected clients",
+  prefixOf: "Client id",
+  empty: "No client is connected.",
+  key: (client) => client.client_id,
+  columns: [
+    ["Client id", "name", (client) => html("a", { href: address("sessions", client.client_id) }, foreign(client.client_id))],
+    ["User", "text", (client) => foreignIfAny(client.user, 40) ?? note("none")],
+    ["From", "text", (client) => stacked(client.address ?? "this process", `MQTT ${client.protocol}`)],
+    ["Connected", "number", (client) => duration(client.connected_seconds)],
+    ["Filters", "number", (client) => count(client.subscriptions)],
+    ["In flight", "number", (client) => stacked(count(client.inflight), client.pending_bytes ? `${bytes(client.pending_bytes)} unsent` : null)],
+    ...BACKLOG,
+  ],
+  actions: ({ client_id }) => [
+    {
+      verb: "Disconnect",
+      question: "Disconnect this client?",
+      subject: client_id,
+      effect: "Its will is published, and a persistent session stays. It may connect again.",
+      request: () => change("POST", "clients/disconnect", { client_id }),
+    },
+  ],
+};
+
+/** @type {(session: Session) => string} */
+function lifetime({ connected, persistent, expires_in_seconds }) {
+  if (expires_in_seconds !== null) return `expires in ${duration(expires_in_seconds)}`;
+  return !persistent ? "clean" : connected ? "persistent" : "never expires";
+}
+
+/** @type {(session: Session) => Content[]} */
+function filters({ filters, subscriptions }) {
+  const shown = filters.slice(0, FILTERS_SHOWN).map(({ filter }) => html("div", {}, foreign(filter, 60)));
+  const more = subscriptions - shown.length;
+  return subscriptions ? [...shown, ...(more ? [note(`and ${count(more)} more`)] : [])] : [note("none")];
+}
+
+/** @type {List<Session>} */
+const sessions = {
+  route: "sessions",
+  title: "Sessions",
+  prefixOf: "Client id",
+  empty: "There are no sessions.",
+  key: (session) => session.client_id,
+  columns: [
+    ["Client id", "name", (session) => foreign(session.client_id)],
+    ["User", "text", (session) => foreignIfAny(session.user, 40) ?? note("none")],
+    ["State", "text", (session) => stacked(session.connected ? state("good", "online") : state("idle", "away"), lifetime(session))],
+    ["Filters", "text", filters],
+    ...BACKLOG,
+  ],
+  actions: (session) => [dropSession(session.client_id, session.backlog)],
+};
+
+/** @type {List<Retained>} */
+const retained = {
+  route: "retained",
+  title: "Retained messages",
+  prefixOf: "Topic",
+  empty: "No message is retained.",
+  key: (message) => message.topic,
+  columns: [
+    ["Topic", "name", (message) => foreign(message.topic)],
+    ["Payload starts", "text", ({ preview, encoding }) => stacked(html("code", {}, foreign(preview, 256)), encoding === "base64" ? "binary, in Base64" : null)],
+    ["Size", "number", (message) => bytes(message.payload_bytes)],
+    ["QoS", "number", (message) => count(message.qos)],
+    ["Expires in", "number", (message) => duration(message.expires_in_seconds)],
+  ],
+  actions: ({ topic }) => [
+    {
+      verb: "Delete",
+      question: "Delete this retained message?",
+      subject: topic,
+      effect: "New subscribers will get no value for the topic.",
+      request: () => change("POST", "retained/delete", { topic }),
+    },
+  ],
+};
+
+/** @type {(dispatcher: Dispatcher) => Action} */
+const dropCheckpoints = ({ name, running }) => ({
+  verb: "Drop",
+  question: running ? "Drop its suspended checkpoints?" : "Forget this dispatcher?",
+  subject: name,
+  effect: "The messages that wait for it in topics that it no longer takes are given up.",
+  request: () => change("DELETE", `dispatchers?${new URLSearchParams({ dispatcher: name })}`),
+});
+
+/** @type {List<Dispatcher>} */
+const dispatchers = {
+  route: "dispatchers",
+  title: "Dispatchers",
+  empty: "There are no dispatchers.",
+  key: (dispatcher) => dispatcher.name,
+  columns: [
+    ["Name", "name", (dispatcher) => foreign(dispatcher.name)],
+    ["State", "text", (dispatcher) => stacked(dispatcherState(dispatcher), dispatcher.topics_failing ? foreignIfAny(dispatcher.last_failure, 200) : null)],
+    ["Topics", "number", ({ topics, topics_suspended }) => stacked(count(topics), topics_suspended ? `${count(topics_suspended)} suspended` : null)],
+    ["Delivered", "number", (dispatcher) => count(dispatcher.acknowledged)],
+    ...BACKLOG,
+    ["Dead letters", "number", (dispatcher) => count(dispatcher.dead_letters)],
+  ],
+  actions: (dispatcher) => [
+    ...onAllLetters(dispatcher.name, dispatcher.dead_letters),
+    ...(dispatcher.topics_suspended || !dispatcher.running ? [dropCheckpoints(dispatcher)] : []),
+  ],
+};
+
+/** @type {List<DeadLetter>} */
+const deadLetters = {
+  route: "dead-letters",
+  title: "Dead letters",
+  empty: "There are no dead letters.",
+  revision: (stats) => stats.dead_letters,
+  key: (letter) => String(letter.id),
+  columns: [
+    ["Topic", "name", ({ id, message }) => html("a", { href: `api/v1/dead-letters/${id}` }, foreign(message.topic.name))],
+    ["Content", "text", ({ message }) => html("code", {}, foreign(JSON.stringify(message.content), 160))],
+    ["For", "text", (letter) => foreign(letter.dispatcher)],
+    ["Cause", "text", (letter) => stacked(foreign(letter.cause, 200), counted(letter.attempts, "attempt"))],
+    ["Given up", "number", (letter) => new Date(letter.time).toLocaleString()],
+  ],
+  actions: ({ id, message }) => [
+    {
+      verb: "Replay",
+      question: "Replay this dead letter?",
+      subject: message.topic.name,
+      effect: "It is sent again.",
+      request: () => change("POST", `dead-letters/${id}/replay`),
+    },
+    {
+      verb: "Purge",
+      question: "Purge this dead letter?",
+      subject: message.topic.name,
+      effect: "It is lost for good.",
+      request: () => change("DELETE", `dead-letters/${id}`),
+    },
+  ],
+};
+
+/** @type {List<Bridge>} */
+const bridges = {
+  route: "bridges",
+  title: "Bridges",
+  empty: "There are no bridges.",
+  key: (bridge) => bridge.name,
+  columns: [
+    ["Name", "name", (bridge) => stacked(foreign(bridge.name), foreignIfAny(bridge.url))],
+    ["State", "text", (bridge) => stacked(bridgeState(bridge), bridge.state === "connected" ? null : foreignIfAny(bridge.last_failure, 200))],
+    ...BACKLOG,
+    ["Sent", "number", (bridge) => stacked(count(bridge.messages_sent), `${bytes(bridge.link_bytes_sent)} on the link`)],
+    ["Received", "number", (bridge) => stacked(count(bridge.messages_received), `${bytes(bridge.link_bytes_received)} on the link`)],
+  ],
+  actions: ({ name, state, backlog }) => (state === "removed" ? [dropSession(`$bridge/${name}`, backlog)] : []),
+};
+
+/** Each list only ever meets its own items. */
+export const LISTS = /** @type {List<unknown>[]} */ (/** @type {unknown} */ ([clients, sessions, retained, dispatchers, deadLetters, bridges]));

@@ -1,0 +1,202 @@
+// The first page: how the broker is doing, and who is falling behind.
+
+import { read } from "./api.mjs";
+import { Chart, sparkline } from "./chart.mjs";
+import { find, foreign, html, note, state, update } from "./dom.mjs";
+import { bytes, capitalised, count, duration, latency, rate } from "./format.mjs";
+import { BacklogHistory, percentile, perSecond, readerKey, StatsHistory } from "./history.mjs";
+import { address, bridgeState, dispatcherState } from "./lists.mjs";
+import { Table } from "./table.mjs";
+
+/** @import { Bridge, Dispatcher, Page, Reader, Stats } from "./api.mjs" */
+/** @import { Content } from "./dom.mjs" */
+/** @import { Trend } from "./history.mjs" */
+/** @import { Layout } from "./table.mjs" */
+
+/**
+ * @typedef {Reader & { trend: Trend }} Traced
+ * @typedef {{ route: string, name: string, state: HTMLElement, waiting: number, detail: string }} Outlet
+ * @typedef {{ what: string, total: number, perSecond: number | null }} Loss
+ */
+
+/** More are followed than are shown, so that a small backlog that grows fast can be found. */
+const BACKLOGS_FOLLOWED = 50;
+const BACKLOGS_SHOWN = 8;
+const OUTLETS_SHOWN = 8;
+/** From here on the broker's log warns too. */
+export const NEARLY_FULL = 0.8;
+
+const received = perSecond((stats) => stats.publishes_received + stats.posts_stored);
+const sent = perSecond((stats) => stats.publishes_sent);
+
+/** @type {(stats: Stats) => number} From 0 to 1. */
+export const fullness = ({ disk }) => (disk ? disk.used_bytes / Math.max(1, disk.used_bytes + disk.room_bytes) : 0);
+
+/** @type {(trend: Trend) => HTMLElement} */
+function trend({ perSecond, points }) {
+  if (perSecond === null) return html("span", { class: "trend note" }, sparkline(points), "watching");
+  if (perSecond === 0) return html("span", { class: "trend note" }, sparkline(points), "steady");
+  const [tone, words] = perSecond > 0 ? ["warn", "▲ growing"] : ["good", "▼ draining"];
+  return html("span", { class: `trend ${tone}` }, sparkline(points), `${words} ${rate(Math.abs(perSecond))}/s`);
+}
+
+/** @type {(reader: Reader) => Content} */
+function readerLink({ kind, name }) {
+  const href = { session: address("sessions", name), dispatcher: "#dispatchers", bridge: "#bridges", group: null }[kind];
+  return href ? html("a", { href }, foreign(name)) : foreign(name);
+}
+
+/** @type {Layout<Traced>} */
+const BACKLOGS = {
+  key: readerKey,
+  empty: "No message is waiting.",
+  columns: [
+    ["Reader", "name", readerLink],
+    ["Kind", "text", ({ kind }) => note(kind === "group" ? "shared group" : kind)],
+    ["State", "text", ({ online }) => (online ? state("good", "online") : state("idle", "away"))],
+    ["Last minute", "text", (reader) => trend(reader.trend)],
+    ["Messages", "number", ({ backlog }) => count(backlog.messages)],
+    ["Size", "number", ({ backlog }) => bytes(backlog.bytes)],
+    ["Oldest", "number", ({ backlog }) => duration(backlog.oldest_age_seconds)],
+  ],
+};
+
+/** @type {Layout<Outlet>} */
+const OUTLETS = {
+  key: ({ route, name }) => `${route} ${name}`,
+  empty: "There are none.",
+  columns: [
+    ["Name", "name", ({ route, name }) => html("a", { href: `#${route}` }, foreign(name))],
+    ["State", "text", (outlet) => outlet.state],
+    ["Sent", "number", (outlet) => outlet.detail],
+    ["Waiting", "number", (outlet) => count(outlet.waiting)],
+  ],
+};
+
+/** @type {Layout<Loss>} */
+const LOSSES = {
+  key: (loss) => loss.what,
+  empty: "Nothing, since the broker started.",
+  columns: [
+    ["Cause", "name", (loss) => loss.what],
+    ["Now", "number", ({ perSecond }) => (perSecond ? html("span", { class: "bad" }, `${rate(perSecond)}/s`) : note("none"))],
+    ["Since the start", "number", (loss) => count(loss.total)],
+  ],
+};
+
+/** @type {(stats: Stats) => Map<string, number>} */
+function losses({ dropped, refused, corrupt_records }) {
+  /** @type {(verb: string, causes: Record<string, number>) => [string, number][]} */
+  const named = (verb, causes) => Object.entries(causes).map(([cause, total]) => [`${verb}: ${cause.replaceAll("_", " ")}`, total]);
+  return new Map([...named("dropped", dropped), ...named("refused", refused), ["damaged records", corrupt_records]]);
+}
+
+export class Overview {
+  #stats = new StatsHistory();
+  #backlogs = new BacklogHistory();
+  /** @type {Traced[]} */
+  #readers = [];
+  #rates = new Chart(find("rates", HTMLElement), rate, 2);
+  #latency = new Chart(find("latency", HTMLElement), latency, 0.001);
+  #backlogTable = new Table(find("backlogs", HTMLElement), BACKLOGS);
+  #outletTable = new Table(find("outlets", HTMLElement), OUTLETS);
+  #lossTable = new Table(find("losses", HTMLElement), LOSSES);
+
+  constructor() {
+    find("order", HTMLElement).addEventListener("change", () => this.#showBacklogs());
+  }
+
+  /** @type {(stats: Stats) => void} */
+  record(stats) {
+    const history = this.#stats;
+    history.add(Date.now(), stats);
+    this.#showTiles(stats);
+    this.#rates.draw([
+      { name: "In", points: history.series(received) },
+      { name: "Out", points: history.series(sent) },
+    ]);
+    this.#latency.draw([
+      { name: "Sync p50", points: history.series(percentile((stats) => stats.sync_seconds, 0.5)) },
+      { name: "Sync p99", points: history.series(percentile((stats) => stats.sync_seconds, 0.99)) },
+      { name: "Ack p99", points: history.series(percentile((stats) => stats.acknowledgement_seconds, 0.99)) },
+    ]);
+    const seen = [...losses(stats)].filter(([, total]) => total > 0);
+    const rateOf = (/** @type {string} */ what) => history.latest(perSecond((stats) => losses(stats).get(what) ?? 0));
+    this.#lossTable.show(seen.map(([what, total]) => ({ what: capitalised(what), total, perSecond: rateOf(what) })));
+  }
+
+  /** No line is drawn across the time that the broker did not answer. @type {() => void} */
+  recordGap() {
+    this.#stats.add(Date.now(), null);
+  }
+
+  /** @type {() => Promise<void>} */
+  async readBacklogs() {
+    /** @type {{ items: Reader[] }} */
+    const { items } = await read("backlogs", { limit: String(BACKLOGS_FOLLOWED) });
+    this.#readers = this.#backlogs.add(Date.now(), items);
+    this.#showBacklogs();
+  }
+
+  /** Those in trouble come first. @type {() => Promise<void>} */
+  async readOutlets() {
+    /** @type {[Page<Bridge>, Page<Dispatcher>]} */
+    const [bridges, dispatchers] = [await read("bridges"), await read("dispatchers")];
+    /** @type {Outlet[]} */
+    const outlets = [
+      ...bridges.items.map((bridge) => ({
+        route: "bridges",
+        name: bridge.name,
+        state: bridgeState(bridge),
+        waiting: bridge.backlog.messages,
+        detail: `${count(bridge.messages_sent)} in ${bytes(bridge.link_bytes_sent)}`,
+      })),
+      ...dispatchers.items.map((dispatcher) => ({
+        route: "dispatchers",
+        name: dispatcher.name,
+        state: dispatcherState(dispatcher),
+        waiting: dispatcher.backlog.messages,
+        detail: count(dispatcher.acknowledged),
+      })),
+    ];
+    const trouble = (/** @type {Outlet} */ outlet) => Number(outlet.state.classList.contains("bad"));
+    this.#outletTable.show(outlets.sort((a, b) => trouble(b) - trouble(a)).slice(0, OUTLETS_SHOWN));
+  }
+
+  /** Takes away every name, as at a sign-out. @type {() => void} */
+  forget() {
+    this.#readers = this.#backlogs.add(Date.now(), []);
+    this.#showBacklogs();
+    this.#outletTable.show([]);
+    this.recordGap();
+  }
+
+  /** @type {() => void} */
+  #showBacklogs() {
+    const growth = (/** @type {Traced} */ reader) => reader.trend.perSecond ?? 0;
+    const isByGrowth = find("by-growth", HTMLInputElement).checked;
+    const readers = isByGrowth ? this.#readers.toSorted((a, b) => growth(b) - growth(a)) : this.#readers;
+    this.#backlogTable.show(readers.slice(0, BACKLOGS_SHOWN));
+  }
+
+  /** @type {(stats: Stats) => void} */
+  #showTiles(stats) {
+    const { backlog, disk } = stats;
+    const flow = (/** @type {(stats: Stats) => number} */ counter) => `${bytes(this.#stats.latest(perSecond(counter)))}/s of MQTT`;
+    const meter = html("meter", { value: stats.ready ? fullness(stats) : 1, low: NEARLY_FULL, high: 0.95, optimum: 0, "aria-label": "Share of the store in use" });
+    /** @type {[label: string, value: string, ...detail: Content[]][]} */
+    const tiles = [
+      ["Clients", count(stats.clients_connected), `${count(stats.clients_disconnected)} more are away`],
+      ["In", `${rate(this.#stats.latest(received))}/s`, flow((stats) => stats.bytes_received)],
+      ["Out", `${rate(this.#stats.latest(sent))}/s`, flow((stats) => stats.bytes_sent)],
+      ["Waiting", count(backlog.messages), backlog.oldest_age_seconds === null ? bytes(backlog.bytes) : `${bytes(backlog.bytes)}, oldest ${duration(backlog.oldest_age_seconds)}`],
+      ["Dead letters", count(stats.dead_letters), `${count(stats.retained_messages)} topics retained`],
+      disk ? ["Disk", bytes(disk.used_bytes), meter, `${bytes(disk.room_bytes)} free`] : ["Disk", "none", "Nothing survives a restart"],
+    ];
+    const holder = find("tiles", HTMLElement);
+    tiles.forEach(([label, value, ...detail], index) => {
+      const tile = holder.children[index] ?? holder.appendChild(html("div", { class: "card" }));
+      update(tile, html("dt", {}, label), html("dd", { class: "figure" }, value), html("dd", { class: "note" }, ...detail));
+    });
+  }
+}
