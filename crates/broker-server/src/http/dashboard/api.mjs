@@ -4,8 +4,9 @@
 /**
  * @typedef {{ token_required: boolean, signed_in: boolean }} Access
  * @typedef {{ count: number, buckets: { le: number, count: number }[] }} Histogram
- * @typedef {{ messages: number, bytes: number, oldest_age_seconds: number | null }} Backlog
- * @typedef {{ kind: "session" | "group" | "dispatcher" | "bridge", name: string, online: boolean, backlog: Backlog }} Reader
+ * @typedef {{ messages: number, bytes: number, inflight: number, oldest_age_seconds: number | null, growing: boolean }} Backlog
+ * @typedef {{ kind: string, name: string, topic: string | null, online: boolean | null, backlog: Backlog }} Reader
+ * @typedef {{ filter: string, members_connected: number, backlog: Backlog }} Group
  *
  * @typedef {object} Stats
  * @property {string} version
@@ -13,8 +14,7 @@
  * @property {boolean} ready
  * @property {number} clients_connected
  * @property {number} clients_disconnected
- * @property {number} subscriptions
- * @property {number} retained_messages
+ * @property {number} readers_behind
  * @property {number} bytes_received
  * @property {number} bytes_sent
  * @property {number} publishes_received
@@ -25,7 +25,7 @@
  * @property {Record<string, number>} dropped
  * @property {Record<string, number>} refused
  * @property {Backlog} backlog
- * @property {{ used_bytes: number, room_bytes: number } | null} disk
+ * @property {{ used_bytes: number, room_bytes: number, used_percent: number, full: boolean } | null} disk
  * @property {Histogram} sync_seconds
  * @property {Histogram} acknowledgement_seconds
  *
@@ -36,8 +36,8 @@
  * @property {string} protocol
  * @property {number} connected_seconds
  * @property {number} subscriptions
- * @property {number} inflight
  * @property {number} pending_bytes
+ * @property {number} dropped
  * @property {Backlog} backlog
  *
  * @typedef {object} Session
@@ -45,6 +45,7 @@
  * @property {string | null} user
  * @property {boolean} connected
  * @property {boolean} persistent
+ * @property {number | null} away_seconds
  * @property {number | null} expires_in_seconds
  * @property {number} subscriptions
  * @property {{ filter: string }[]} filters
@@ -81,12 +82,14 @@
  * @property {string} name
  * @property {string | null} url
  * @property {string} state
+ * @property {number} state_seconds
  * @property {string | null} last_failure
  * @property {Backlog} backlog
  * @property {number} messages_sent
  * @property {number} messages_received
  * @property {number} link_bytes_sent
  * @property {number} link_bytes_received
+ * @property {number} dead_letters
  */
 
 /**
@@ -96,6 +99,9 @@
 
 /** A broker that is frozen, or cut off, sends no error. */
 const PATIENCE_MS = 5000;
+
+/** @type {(backlog: Backlog) => number} What was sent and not acknowledged still waits, as on a link that has just died. */
+export const waiting = ({ messages, inflight }) => messages + inflight;
 
 /** The broker answered, and said no. */
 export class Refusal extends Error {

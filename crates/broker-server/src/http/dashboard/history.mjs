@@ -1,11 +1,13 @@
 // What the page has seen since it was opened. The broker gives totals and keeps no history, so
 // rates, percentiles and trends all come from the differences between readings.
 
+import { waiting } from "./api.mjs";
+
 /** @import { Histogram, Reader, Stats } from "./api.mjs" */
 
 /**
- * @typedef {{ at: number, before: Stats, after: Stats }} Interval `at` is in milliseconds, by the browser's clock.
- * @typedef {{ at: number, value: number | null }} Point
+ * @typedef {{ before: Stats, after: Stats }} Interval
+ * @typedef {{ at: number, value: number | null }} Point `at` is in milliseconds, by the browser's clock.
  * @typedef {{ perSecond: number | null, points: { at: number, value: number }[] }} Trend
  */
 
@@ -28,7 +30,7 @@ export class StatsHistory {
     const isBreak = !stats || !last || stats.uptime_seconds <= last.uptime_seconds || stats.bytes_received < last.bytes_received;
     this.#recent = [...(isBreak ? [] : this.#recent.slice(-SMOOTHING)), ...(stats ? [stats] : [])];
     this.#entries = this.#entries.filter((entry) => at - entry.at <= LONGEST_MS);
-    this.#entries.push({ at, interval: isBreak ? null : { at, before: this.#recent[0], after: stats } });
+    this.#entries.push({ at, interval: isBreak ? null : { before: this.#recent[0], after: stats } });
   }
 
   /** @type {(measure: (interval: Interval) => number | null) => Point[]} */
@@ -65,7 +67,7 @@ export const percentile = (histogram, share) => (interval) => {
 };
 
 /** @type {(reader: Reader) => string} */
-export const readerKey = ({ kind, name }) => `${kind} ${name}`;
+export const readerKey = ({ kind, name, topic }) => JSON.stringify([kind, name, topic]);
 
 /** The last minute of each backlog, for as long as it stays among the largest. */
 export class BacklogHistory {
@@ -76,7 +78,7 @@ export class BacklogHistory {
   add(at, readers) {
     const traced = readers.map((reader) => {
       const earlier = this.#points.get(readerKey(reader))?.filter((point) => at - point.at <= TREND_MS) ?? [];
-      const points = [...earlier, { at, value: reader.backlog.messages }];
+      const points = [...earlier, { at, value: waiting(reader.backlog) }];
       return { ...reader, trend: { points, perSecond: growth(points) } };
     });
     this.#points = new Map(traced.map((reader) => [readerKey(reader), reader.trend.points]));

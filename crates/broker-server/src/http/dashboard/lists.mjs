@@ -1,10 +1,10 @@
 // The pages that list something: their columns, and what can be done to a row.
 
-import { change } from "./api.mjs";
+import { change, waiting } from "./api.mjs";
 import { foreign, html, note, state } from "./dom.mjs";
 import { bytes, count, counted, duration } from "./format.mjs";
 
-/** @import { Backlog, Bridge, Client, DeadLetter, Dispatcher, Retained, Session, Stats } from "./api.mjs" */
+/** @import { Backlog, Bridge, Client, DeadLetter, Dispatcher, Group, Retained, Session, Stats } from "./api.mjs" */
 /** @import { Action } from "./dialog.mjs" */
 /** @import { Content } from "./dom.mjs" */
 /** @import { Layout } from "./table.mjs" */
@@ -31,14 +31,18 @@ export const address = (route, name) =>
   `#${route}?${new URLSearchParams({ prefix: Array.from(name.slice(0, 2 * PREFIX_CHARACTERS)).slice(0, PREFIX_CHARACTERS).join("") })}`;
 
 /** @type {(first: Content, second: Content | null) => Content[]} */
-const stacked = (first, second) => (second === null ? [first] : [first, html("div", { class: "note" }, second)]);
+export const stacked = (first, second) => (second === null ? [first] : [first, html("div", { class: "note" }, second)]);
 
 /** @type {(text: string | null, limit?: number) => HTMLElement | null} */
-const foreignIfAny = (text, limit) => (text === null ? null : foreign(text, limit));
+export const foreignIfAny = (text, limit) => (text === null ? null : foreign(text, limit));
+
+/** @type {(backlog: Backlog) => Content} */
+export const waitingCount = (backlog) =>
+  backlog.growing ? html("span", { class: "warn", title: "Growing" }, `▲ ${count(waiting(backlog))}`) : count(waiting(backlog));
 
 /** @type {Layout<{ backlog: Backlog }>["columns"]} */
 const BACKLOG = [
-  ["Waiting", "number", ({ backlog }) => stacked(count(backlog.messages), backlog.messages ? bytes(backlog.bytes) : null)],
+  ["Waiting", "number", ({ backlog }) => stacked(waitingCount(backlog), backlog.messages ? bytes(backlog.bytes) : null)],
   ["Oldest", "number", ({ backlog }) => duration(backlog.oldest_age_seconds)],
 ];
 
@@ -47,13 +51,13 @@ const dropSession = (client_id, backlog) => ({
   verb: "Drop",
   question: "Drop this session?",
   subject: client_id,
-  effect: `Its subscriptions and its backlog of ${counted(backlog.messages, "message")} are lost for good.`,
+  effect: `Its subscriptions and its backlog of ${counted(waiting(backlog), "message")} are lost for good.`,
   request: () => change("POST", "sessions/drop", { client_id }),
 });
 
-/** @type {(owner: string, letters: number) => Action[]} */
-function onAllLetters(owner, letters) {
-  const [query, all] = [new URLSearchParams({ dispatcher: owner }), counted(letters, "dead letter")];
+/** @type {(kind: "dispatcher" | "bridge", owner: string, letters: number) => Action[]} */
+function onAllLetters(kind, owner, letters) {
+  const [query, all] = [new URLSearchParams({ [kind]: owner }), counted(letters, "dead letter")];
   /** @type {Action[]} */
   const actions = [
     {
@@ -99,7 +103,8 @@ const clients = {
     ["From", "text", (client) => stacked(client.address ?? "this process", `MQTT ${client.protocol}`)],
     ["Connected", "number", (client) => duration(client.connected_seconds)],
     ["Filters", "number", (client) => count(client.subscriptions)],
-    ["In flight", "number", (client) => stacked(count(client.inflight), client.pending_bytes ? `${bytes(client.pending_bytes)} unsent` : null)],
+    ["In flight", "number", (client) => stacked(count(client.backlog.inflight), client.pending_bytes ? `${bytes(client.pending_bytes)} unsent` : null)],
+    ["Dropped", "number", (client) => count(client.dropped)],
     ...BACKLOG,
   ],
   actions: ({ client_id }) => [
@@ -136,11 +141,24 @@ const sessions = {
   columns: [
     ["Client id", "name", (session) => foreign(session.client_id)],
     ["User", "text", (session) => foreignIfAny(session.user, 40) ?? note("none")],
-    ["State", "text", (session) => stacked(session.connected ? state("good", "online") : state("idle", "away"), lifetime(session))],
+    ["State", "text", (session) => stacked(session.connected ? state("good", "online") : state("idle", `away ${duration(session.away_seconds)}`), lifetime(session))],
     ["Filters", "text", filters],
     ...BACKLOG,
   ],
   actions: (session) => [dropSession(session.client_id, session.backlog)],
+};
+
+/** @type {List<Group>} */
+const groups = {
+  route: "groups",
+  title: "Shared groups",
+  empty: "There are no shared subscriptions.",
+  key: (group) => group.filter,
+  columns: [
+    ["Filter", "name", (group) => foreign(group.filter)],
+    ["Members online", "number", (group) => count(group.members_connected)],
+    ...BACKLOG,
+  ],
 };
 
 /** @type {List<Retained>} */
@@ -192,7 +210,7 @@ const dispatchers = {
     ["Dead letters", "number", (dispatcher) => count(dispatcher.dead_letters)],
   ],
   actions: (dispatcher) => [
-    ...onAllLetters(dispatcher.name, dispatcher.dead_letters),
+    ...onAllLetters("dispatcher", dispatcher.name, dispatcher.dead_letters),
     ...(dispatcher.topics_suspended || !dispatcher.running ? [dropCheckpoints(dispatcher)] : []),
   ],
 };
@@ -229,6 +247,12 @@ const deadLetters = {
   ],
 };
 
+/** @type {(bridge: Bridge) => Content} */
+function bridgeStory({ state, state_seconds, last_failure }) {
+  const cause = state === "connected" || last_failure === null ? [] : [": ", foreign(last_failure, 200)];
+  return html("span", {}, `for ${duration(state_seconds)}`, ...cause);
+}
+
 /** @type {List<Bridge>} */
 const bridges = {
   route: "bridges",
@@ -237,13 +261,17 @@ const bridges = {
   key: (bridge) => bridge.name,
   columns: [
     ["Name", "name", (bridge) => stacked(foreign(bridge.name), foreignIfAny(bridge.url))],
-    ["State", "text", (bridge) => stacked(bridgeState(bridge), bridge.state === "connected" ? null : foreignIfAny(bridge.last_failure, 200))],
+    ["State", "text", (bridge) => stacked(bridgeState(bridge), bridgeStory(bridge))],
     ...BACKLOG,
     ["Sent", "number", (bridge) => stacked(count(bridge.messages_sent), `${bytes(bridge.link_bytes_sent)} on the link`)],
     ["Received", "number", (bridge) => stacked(count(bridge.messages_received), `${bytes(bridge.link_bytes_received)} on the link`)],
+    ["Dead letters", "number", (bridge) => count(bridge.dead_letters)],
   ],
-  actions: ({ name, state, backlog }) => (state === "removed" ? [dropSession(`$bridge/${name}`, backlog)] : []),
+  actions: ({ name, state, backlog, dead_letters }) => [
+    ...onAllLetters("bridge", name, dead_letters),
+    ...(state === "removed" ? [dropSession(`$bridge/${name}`, backlog)] : []),
+  ],
 };
 
 /** Each list only ever meets its own items. */
-export const LISTS = /** @type {List<unknown>[]} */ (/** @type {unknown} */ ([clients, sessions, retained, dispatchers, deadLetters, bridges]));
+export const LISTS = /** @type {List<unknown>[]} */ (/** @type {unknown} */ ([clients, sessions, groups, retained, dispatchers, deadLetters, bridges]));

@@ -5,7 +5,7 @@ import { announce, dismiss } from "./dialog.mjs";
 import { find, foreign, html, update } from "./dom.mjs";
 import { bytes, capitalised, duration } from "./format.mjs";
 import { LISTS } from "./lists.mjs";
-import { fullness, NEARLY_FULL, Overview } from "./overview.mjs";
+import { NEARLY_FULL_PERCENT, Overview } from "./overview.mjs";
 import { Pager } from "./pager.mjs";
 
 /** @import { Access, Stats } from "./api.mjs" */
@@ -53,10 +53,12 @@ function showCondition(tone, condition, warning) {
 /** @type {(stats: Stats) => void} */
 function showHealth(stats) {
   const advice = "Let the largest backlog drain, drop its session, or make room on the disk.";
-  if (!stats.ready) {
+  if (stats.disk?.full) {
     showCondition("bad", "Full", ["Storage is full, so new messages are refused.", `${advice} Publishing then resumes by itself.`]);
-  } else if (fullness(stats) >= NEARLY_FULL) {
-    showCondition("warn", "Nearly full", [`Storage is ${Math.floor(100 * fullness(stats))}% full.`, advice]);
+  } else if (!stats.ready) {
+    showCondition("bad", "Not ready", ["The broker cannot acknowledge messages.", "Its log says why."]);
+  } else if (stats.disk && stats.disk.used_percent >= NEARLY_FULL_PERCENT) {
+    showCondition("warn", "Nearly full", [`Storage is ${stats.disk.used_percent}% full.`, advice]);
   } else {
     showCondition("good", "Accepting messages");
   }

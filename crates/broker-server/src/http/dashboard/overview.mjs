@@ -1,49 +1,44 @@
 // The first page: how the broker is doing, and who is falling behind.
 
-import { read } from "./api.mjs";
+import { read, waiting } from "./api.mjs";
 import { Chart, sparkline } from "./chart.mjs";
 import { find, foreign, html, note, state, update } from "./dom.mjs";
-import { bytes, capitalised, count, duration, latency, rate } from "./format.mjs";
+import { bytes, capitalised, count, counted, duration, latency, rate } from "./format.mjs";
 import { BacklogHistory, percentile, perSecond, readerKey, StatsHistory } from "./history.mjs";
-import { address, bridgeState, dispatcherState } from "./lists.mjs";
+import { address, bridgeState, dispatcherState, foreignIfAny, stacked, waitingCount } from "./lists.mjs";
 import { Table } from "./table.mjs";
 
-/** @import { Bridge, Dispatcher, Page, Reader, Stats } from "./api.mjs" */
+/** @import { Backlog, Bridge, Dispatcher, Page, Reader, Stats } from "./api.mjs" */
 /** @import { Content } from "./dom.mjs" */
 /** @import { Trend } from "./history.mjs" */
 /** @import { Layout } from "./table.mjs" */
 
 /**
  * @typedef {Reader & { trend: Trend }} Traced
- * @typedef {{ route: string, name: string, state: HTMLElement, waiting: number, detail: string }} Outlet
+ * @typedef {{ route: string, name: string, state: HTMLElement, backlog: Backlog, detail: string }} Outlet
  * @typedef {{ what: string, total: number, perSecond: number | null }} Loss
  */
 
-/** More are followed than are shown, so that a small backlog that grows fast can be found. */
-const BACKLOGS_FOLLOWED = 50;
+/** The broker names more, which are followed too, so that a smaller one that grows fast can be found. */
 const BACKLOGS_SHOWN = 8;
 const OUTLETS_SHOWN = 8;
 /** From here on the broker's log warns too. */
-export const NEARLY_FULL = 0.8;
+export const NEARLY_FULL_PERCENT = 80;
 
 const received = perSecond((stats) => stats.publishes_received + stats.posts_stored);
 const sent = perSecond((stats) => stats.publishes_sent);
 
-/** @type {(stats: Stats) => number} From 0 to 1. */
-export const fullness = ({ disk }) => (disk ? disk.used_bytes / Math.max(1, disk.used_bytes + disk.room_bytes) : 0);
-
-/** @type {(trend: Trend) => HTMLElement} */
-function trend({ perSecond, points }) {
-  if (perSecond === null) return html("span", { class: "trend note" }, sparkline(points), "watching");
-  if (perSecond === 0) return html("span", { class: "trend note" }, sparkline(points), "steady");
-  const [tone, words] = perSecond > 0 ? ["warn", "▲ growing"] : ["good", "▼ draining"];
-  return html("span", { class: `trend ${tone}` }, sparkline(points), `${words} ${rate(Math.abs(perSecond))}/s`);
+/** @type {(reader: Traced) => HTMLElement} Until the page has watched for a while, it takes the broker's word. */
+function trend({ backlog, trend: { perSecond, points } }) {
+  const direction = perSecond ?? Number(backlog.growing);
+  const [tone, words] = direction > 0 ? ["warn", "▲ growing"] : direction < 0 ? ["good", "▼ draining"] : ["idle", "not growing"];
+  return html("span", { class: `trend ${tone}` }, sparkline(points), perSecond ? `${words} ${rate(Math.abs(perSecond))}/s` : words);
 }
 
-/** @type {(reader: Reader) => Content} */
-function readerLink({ kind, name }) {
-  const href = { session: address("sessions", name), dispatcher: "#dispatchers", bridge: "#bridges", group: null }[kind];
-  return href ? html("a", { href }, foreign(name)) : foreign(name);
+/** @type {(reader: Reader) => Content[]} */
+function readerLink({ kind, name, topic }) {
+  const href = kind === "session" ? address("sessions", name) : `#${kind}s`;
+  return stacked(html("a", { href }, foreign(name)), foreignIfAny(topic));
 }
 
 /** @type {Layout<Traced>} */
@@ -53,9 +48,9 @@ const BACKLOGS = {
   columns: [
     ["Reader", "name", readerLink],
     ["Kind", "text", ({ kind }) => note(kind === "group" ? "shared group" : kind)],
-    ["State", "text", ({ online }) => (online ? state("good", "online") : state("idle", "away"))],
-    ["Last minute", "text", (reader) => trend(reader.trend)],
-    ["Messages", "number", ({ backlog }) => count(backlog.messages)],
+    ["State", "text", ({ online }) => (online === null ? note("–") : online ? state("good", "online") : state("idle", "away"))],
+    ["Last minute", "text", trend],
+    ["Messages", "number", ({ backlog }) => count(waiting(backlog))],
     ["Size", "number", ({ backlog }) => bytes(backlog.bytes)],
     ["Oldest", "number", ({ backlog }) => duration(backlog.oldest_age_seconds)],
   ],
@@ -69,7 +64,7 @@ const OUTLETS = {
     ["Name", "name", ({ route, name }) => html("a", { href: `#${route}` }, foreign(name))],
     ["State", "text", (outlet) => outlet.state],
     ["Sent", "number", (outlet) => outlet.detail],
-    ["Waiting", "number", (outlet) => count(outlet.waiting)],
+    ["Waiting", "number", (outlet) => waitingCount(outlet.backlog)],
   ],
 };
 
@@ -133,7 +128,7 @@ export class Overview {
   /** @type {() => Promise<void>} */
   async readBacklogs() {
     /** @type {{ items: Reader[] }} */
-    const { items } = await read("backlogs", { limit: String(BACKLOGS_FOLLOWED) });
+    const { items } = await read("backlogs");
     this.#readers = this.#backlogs.add(Date.now(), items);
     this.#showBacklogs();
   }
@@ -148,14 +143,14 @@ export class Overview {
         route: "bridges",
         name: bridge.name,
         state: bridgeState(bridge),
-        waiting: bridge.backlog.messages,
+        backlog: bridge.backlog,
         detail: `${count(bridge.messages_sent)} in ${bytes(bridge.link_bytes_sent)}`,
       })),
       ...dispatchers.items.map((dispatcher) => ({
         route: "dispatchers",
         name: dispatcher.name,
         state: dispatcherState(dispatcher),
-        waiting: dispatcher.backlog.messages,
+        backlog: dispatcher.backlog,
         detail: count(dispatcher.acknowledged),
       })),
     ];
@@ -183,14 +178,15 @@ export class Overview {
   #showTiles(stats) {
     const { backlog, disk } = stats;
     const flow = (/** @type {(stats: Stats) => number} */ counter) => `${bytes(this.#stats.latest(perSecond(counter)))}/s of MQTT`;
-    const meter = html("meter", { value: stats.ready ? fullness(stats) : 1, low: NEARLY_FULL, high: 0.95, optimum: 0, "aria-label": "Share of the store in use" });
+    const scale = { max: 100, low: NEARLY_FULL_PERCENT, high: 95, optimum: 0, "aria-label": "Share of the store in use" };
+    const meter = html("meter", { ...scale, value: disk?.full ? 100 : (disk?.used_percent ?? 0) });
     /** @type {[label: string, value: string, ...detail: Content[]][]} */
     const tiles = [
-      ["Clients", count(stats.clients_connected), `${count(stats.clients_disconnected)} more are away`],
+      ["Clients", count(stats.clients_connected), `and ${count(stats.clients_disconnected)} away`],
       ["In", `${rate(this.#stats.latest(received))}/s`, flow((stats) => stats.bytes_received)],
       ["Out", `${rate(this.#stats.latest(sent))}/s`, flow((stats) => stats.bytes_sent)],
-      ["Waiting", count(backlog.messages), backlog.oldest_age_seconds === null ? bytes(backlog.bytes) : `${bytes(backlog.bytes)}, oldest ${duration(backlog.oldest_age_seconds)}`],
-      ["Dead letters", count(stats.dead_letters), `${count(stats.retained_messages)} topics retained`],
+      ["Waiting", count(waiting(backlog)), `${bytes(backlog.bytes)} for ${counted(stats.readers_behind, "reader")}`],
+      ["Dead letters", count(stats.dead_letters), stats.dead_letters ? html("a", { href: "#dead-letters" }, "Replay or purge") : "None given up"],
       disk ? ["Disk", bytes(disk.used_bytes), meter, `${bytes(disk.room_bytes)} free`] : ["Disk", "none", "Nothing survives a restart"],
     ];
     const holder = find("tiles", HTMLElement);
