@@ -1,6 +1,7 @@
 //! One connection to a broker. It frames packets and keeps the link alive, and nothing more:
 //! it gives no packet ids, acknowledges nothing and resends nothing.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -16,8 +17,9 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use crate::keep_alive::{Answer, KeepAlive};
+use crate::options::Dialect;
 use crate::transport::{Stream, Transport};
-use crate::{Error, Limits, Options, SendError};
+use crate::{Error, Limits, Options, SendError, compression};
 
 /// About what a TLS handshake with a chain of certificates takes.
 const TLS_HANDSHAKE_BYTES: u64 = 8 << 10;
@@ -29,6 +31,7 @@ const PINGREQ: [u8; 2] = [0xc0, 0];
 pub struct Connection {
     transport: Transport,
     version: Version,
+    is_bridge: bool,
     max_packet_bytes: usize,
     patience: Duration,
     session_present: bool,
@@ -38,6 +41,9 @@ pub struct Connection {
     timer: Pin<Box<Sleep>>,
     /// Whether the caller has queued something since the last [`Event::Drained`].
     draining: bool,
+    is_compressed: bool,
+    /// For each unanswered ping, whether the caller wants to hear of its answer.
+    pings: VecDeque<bool>,
 }
 
 /// What [`Connection::next`] waited for.
@@ -48,6 +54,14 @@ pub enum Event<'a> {
     Packet(Packet<'a>),
     /// All that was queued has gone to the socket, so there is room for more.
     Drained,
+    /// The broker has read all that came before the oldest unanswered [`Connection::confirm`].
+    Confirmed,
+}
+
+/// An [`Event`] that borrows nothing: a packet is its length.
+enum Polled {
+    Packet(usize),
+    Other(Event<'static>),
 }
 
 impl Connection {
@@ -62,7 +76,7 @@ impl Connection {
     }
 
     /// As [`open`](Self::open), over whatever `dial` gives in place of a TCP socket. It is called
-    /// a second time if MQTT 5 is refused.
+    /// again for each version that is refused.
     pub async fn open_with<S, F>(
         options: &Options,
         mut dial: impl FnMut() -> F,
@@ -71,14 +85,17 @@ impl Connection {
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
         F: Future<Output = std::io::Result<S>>,
     {
-        match Self::attempt(options, options.version.unwrap_or(Version::V5), dial()).await {
-            Err(Error::Refused(ReasonCode::UNSUPPORTED_PROTOCOL_VERSION) | Error::Closed)
-                if options.version.is_none() =>
-            {
-                Self::attempt(options, Version::V3_1_1, dial()).await
+        let mut refusal = Error::Closed;
+        for dialect in options.dialects() {
+            match Self::attempt(options, dialect, dial()).await {
+                Err(
+                    error @ (Error::Refused(ReasonCode::UNSUPPORTED_PROTOCOL_VERSION)
+                    | Error::Closed),
+                ) => refusal = error,
+                outcome => return outcome,
             }
-            outcome => outcome,
         }
+        Err(refusal)
     }
 
     /// The version that was agreed.
@@ -89,6 +106,16 @@ impl Connection {
     /// Whether the broker resumed a session. If so, resend what it has not acknowledged.
     pub fn session_present(&self) -> bool {
         self.session_present
+    }
+
+    /// Whether the broker accepted the sign that [`Options::bridge`] gives at MQTT 3.
+    pub fn is_bridge(&self) -> bool {
+        self.is_bridge
+    }
+
+    /// Whether the broker agreed to [`Options::compress`].
+    pub fn is_compressed(&self) -> bool {
+        self.is_compressed
     }
 
     /// What the broker will take.
@@ -121,7 +148,7 @@ impl Connection {
         let now = Instant::now();
         self.keep_alive.sent(bytes, wanted, now);
         if self.keep_alive.stretch_is_full() {
-            self.ping(now);
+            self.ping(now, false);
         }
         self.draining = true;
         Ok(())
@@ -154,6 +181,12 @@ impl Connection {
         }))
     }
 
+    /// Queues a ping, whose answer comes as [`Event::Confirmed`]. That is the only receipt that a
+    /// message at QoS 0 can have.
+    pub fn confirm(&mut self) {
+        self.ping(Instant::now(), true);
+    }
+
     /// Writes, reads and pings until there is something to tell. After an error, drop the
     /// connection.
     ///
@@ -161,8 +194,8 @@ impl Connection {
     pub async fn next(&mut self) -> Result<Event<'_>, Error> {
         Ok(match poll_fn(|cx| self.poll_next(cx)).await? {
             // Decoded a second time, since a borrow cannot leave the loop that also fills the buffer.
-            Some(bytes) => Event::Packet(self.take_packet(bytes)?),
-            None => Event::Drained,
+            Polled::Packet(bytes) => Event::Packet(self.take_packet(bytes)?),
+            Polled::Other(event) => event,
         })
     }
 
@@ -180,10 +213,10 @@ impl Connection {
 
     async fn attempt(
         options: &Options,
-        version: Version,
+        dialect: Dialect,
         socket: impl Future<Output = std::io::Result<impl Stream>>,
     ) -> Result<Self, Error> {
-        let connect = options.encode_connect(version)?;
+        let connect = options.encode_connect(dialect)?;
         let bytes = connect.len() as u64 + if options.url.tls { TLS_HANDSHAKE_BYTES } else { 0 };
         let sending = Duration::from_secs(bytes) / options.slowest_bytes_per_sec.get();
         let limit = options.patience.saturating_add(sending);
@@ -191,7 +224,7 @@ impl Connection {
             let mut transport = Transport::over(socket.await?, options).await?;
             transport.outgoing.back().extend(connect);
             poll_fn(|cx| transport.poll_write(cx)).await?;
-            Self::await_connack(transport, options, version).await
+            Self::await_connack(transport, options, dialect).await
         };
         timeout(limit, opening).await.unwrap_or(Err(Error::Silent(limit)))
     }
@@ -199,9 +232,9 @@ impl Connection {
     async fn await_connack(
         mut transport: Transport,
         options: &Options,
-        version: Version,
+        Dialect { version, bridge: is_bridge }: Dialect,
     ) -> Result<Self, Error> {
-        let Options { max_packet_bytes, patience, slowest_bytes_per_sec: slowest, .. } = *options;
+        let Options { max_packet_bytes, patience, .. } = *options;
         let (connack, bytes) = loop {
             match Packet::decode(transport.incoming.unused(), version, max_packet_bytes)? {
                 Some((Packet::ConnAck(connack), bytes)) => break (connack, bytes),
@@ -216,18 +249,22 @@ impl Connection {
         properties.extend_from(connack.properties);
         let limits = Limits::new(connack.properties, options.keep_alive_secs);
         let (session_present, now) = (connack.session_present, Instant::now());
+        let is_compressed = options.compress && compression::is_named_in(connack.properties);
         transport.incoming.take(bytes);
         Ok(Self {
-            transport,
+            transport: if is_compressed { transport.compressed() } else { transport },
             version,
+            is_bridge,
             max_packet_bytes,
             patience,
             session_present,
             properties,
             limits,
-            keep_alive: KeepAlive::new(limits.keep_alive_secs, patience, slowest, now),
+            keep_alive: KeepAlive::new(limits.keep_alive_secs, options, now),
             timer: Box::pin(sleep_until(now)),
             draining: false,
+            is_compressed,
+            pings: VecDeque::new(),
         })
     }
 
@@ -254,15 +291,14 @@ impl Connection {
         }
     }
 
-    /// The length of the next packet for the caller, or `None` when the queue has drained.
-    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<usize>, Error>> {
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Polled, Error>> {
         loop {
-            if let Some(bytes) = self.buffered_packet()? {
-                return Poll::Ready(Ok(Some(bytes)));
+            if let Some(polled) = self.buffered_packet()? {
+                return Poll::Ready(Ok(polled));
             }
             let now = Instant::now();
             if self.keep_alive.ping_at().is_some_and(|at| at <= now) {
-                self.ping(now);
+                self.ping(now, false);
             }
             let received_bytes = self.transport.received_bytes();
             let (written, read) = (self.transport.poll_write(cx), self.transport.poll_read(cx)?);
@@ -271,7 +307,7 @@ impl Connection {
             }
             match written {
                 Poll::Ready(Ok(())) if std::mem::take(&mut self.draining) => {
-                    return Poll::Ready(Ok(None));
+                    return Poll::Ready(Ok(Polled::Other(Event::Drained)));
                 }
                 // Even if the write failed: these bytes may be the DISCONNECT that says why.
                 _ if read.is_ready() => continue,
@@ -293,8 +329,8 @@ impl Connection {
         self.timer.as_mut().poll(cx).map(Ok)
     }
 
-    /// Skips PINGRESPs, and gives the length of the packet after them if all of it has come.
-    fn buffered_packet(&mut self) -> Result<Option<usize>, Error> {
+    /// Skips the answers to its own pings, and gives the packet after them if all of it has come.
+    fn buffered_packet(&mut self) -> Result<Option<Polled>, Error> {
         while let Some((packet, bytes)) =
             Packet::decode(self.transport.incoming.unused(), self.version, self.max_packet_bytes)?
         {
@@ -302,6 +338,9 @@ impl Connection {
                 Packet::PingResp => {
                     self.keep_alive.answered(Answer::Pong);
                     self.transport.incoming.take(bytes);
+                    if self.pings.pop_front() == Some(true) {
+                        return Ok(Some(Polled::Other(Event::Confirmed)));
+                    }
                     continue;
                 }
                 Packet::PubAck(_)
@@ -313,7 +352,7 @@ impl Connection {
                 Packet::Disconnect(goodbye) => return Err(Error::Disconnected(goodbye.reason)),
                 other => return Err(Error::Unexpected(other.packet_type())),
             }
-            return Ok(Some(bytes));
+            return Ok(Some(Polled::Packet(bytes)));
         }
         Ok(None)
     }
@@ -324,7 +363,8 @@ impl Connection {
         Ok(decoded.expect("these bytes were decoded before").0)
     }
 
-    fn ping(&mut self, now: Instant) {
+    fn ping(&mut self, now: Instant, is_asked_for: bool) {
+        self.pings.push_back(is_asked_for);
         self.transport.outgoing.back().extend(PINGREQ);
         self.keep_alive.sent(PINGREQ.len(), Some(Answer::Pong), now);
     }

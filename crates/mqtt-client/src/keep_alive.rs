@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::Options;
+
 /// A run of packets that need no answer is ended with a ping once it is this long. Otherwise a
 /// fast QoS 0 stream would earn a dead link hours of patience.
 const MAX_STRETCH_BYTES: usize = 16 << 10;
@@ -26,9 +28,12 @@ pub(crate) struct KeepAlive {
     /// Zero turns everything off.
     interval: Duration,
     patience: Duration,
+    probe_after: Option<Duration>,
     slowest_bytes_per_sec: NonZeroU32,
     last_sent: Instant,
     last_heard: Instant,
+    /// When a packet last asked for an answer while none was owed.
+    asked: Instant,
     /// When the oldest unanswered ping was queued, or the one before it answered.
     pinged: Option<Instant>,
     unanswered: VecDeque<(Answer, usize)>,
@@ -36,13 +41,15 @@ pub(crate) struct KeepAlive {
 }
 
 impl KeepAlive {
-    pub(crate) fn new(secs: u16, patience: Duration, slowest: NonZeroU32, now: Instant) -> Self {
+    pub(crate) fn new(secs: u16, options: &Options, now: Instant) -> Self {
         Self {
             interval: Duration::from_secs(secs.into()),
-            patience,
-            slowest_bytes_per_sec: slowest,
+            patience: options.patience,
+            probe_after: options.probe_after,
+            slowest_bytes_per_sec: options.slowest_bytes_per_sec,
             last_sent: now,
             last_heard: now,
+            asked: now,
             pinged: None,
             unanswered: VecDeque::new(),
             open_stretch_bytes: 0,
@@ -53,6 +60,9 @@ impl KeepAlive {
         self.last_sent = now;
         self.open_stretch_bytes = self.open_stretch_bytes.saturating_add(bytes);
         if let Some(answer) = wanted {
+            if self.unanswered.back().is_none_or(|own| own.1 == 0) {
+                self.asked = now;
+            }
             self.unanswered.push_back((answer, std::mem::take(&mut self.open_stretch_bytes)));
             if answer == Answer::Pong {
                 self.pinged.get_or_insert(now);
@@ -87,7 +97,15 @@ impl KeepAlive {
             Some(_) => self.last_sent,
             None => self.last_sent.min(self.last_heard),
         };
-        (!self.interval.is_zero()).then(|| quiet_since + self.interval)
+        let due = quiet_since + self.interval;
+        (!self.interval.is_zero()).then(|| self.probe_at().map_or(due, |probe| probe.min(due)))
+    }
+
+    /// A broker that has answered a ping and still owes older answers is holding them back on
+    /// purpose. It is not probed for those again.
+    fn probe_at(&self) -> Option<Instant> {
+        let is_owed = self.pinged.is_none() && self.unanswered.back().is_some_and(|own| own.1 > 0);
+        self.asked.max(self.last_heard).checked_add(self.probe_after.filter(|_| is_owed)?)
     }
 
     /// When to give the link up, unless something is heard first.

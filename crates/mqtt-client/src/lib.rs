@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod backoff;
+mod compression;
 mod connection;
 mod error;
 mod keep_alive;
@@ -13,6 +14,7 @@ mod url;
 mod websocket;
 
 pub use backoff::Backoff;
+pub use compression::Compressed;
 pub use connection::{Connection, Event};
 pub use error::{Error, SendError};
 pub use limits::Limits;

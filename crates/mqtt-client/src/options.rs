@@ -9,7 +9,7 @@ use mqtt_codec::{
     QoS, TopicBuf, Version,
 };
 
-use crate::{BrokerUrl, Tls, Traffic};
+use crate::{BrokerUrl, Tls, Traffic, compression};
 
 /// Everything that [`Connection::open`](crate::Connection::open) needs. Keep it for the next
 /// attempt: it carries the TLS session to resume, and the byte counts.
@@ -23,6 +23,12 @@ pub struct Options {
     /// The version to speak. The default, `None`, is MQTT 5, and 3.1.1 if the broker refuses that
     /// or hangs up on it.
     pub version: Option<Version>,
+    /// Whether to say at MQTT 3 that this is a bridge, as Mosquitto does. A broker that knows the
+    /// sign sends no echo, and leaves retain flags as they were published. One that refuses it is
+    /// tried again without. Off by default.
+    pub bridge: bool,
+    /// Whether to offer [compression](crate::Compressed) at MQTT 5. Off by default.
+    pub compress: bool,
     /// Whether to discard the session that the broker holds. The default is to.
     pub clean_start: bool,
     /// How long an MQTT 5 session outlives its connection. The default, `None`, is as in MQTT 3:
@@ -36,17 +42,28 @@ pub struct Options {
     pub properties: PropertiesBuf,
     /// Whom to trust, for `tls://` and `wss://`. The default is the system's authorities.
     pub tls: Option<Tls>,
-    /// The longest packet to accept: 64 MiB by default.
+    /// The longest packet to accept: 64 MiB by default. The broker is told so, unless `properties`
+    /// has a Maximum Packet Size.
     pub max_packet_bytes: usize,
     /// How long either direction may be quiet before a ping: 60 by default. With 0 there are no
     /// pings, and a dead link goes unnoticed.
     pub keep_alive_secs: u16,
     /// How long an answer may take, besides the time to send its question: 30 s by default.
     pub patience: Duration,
+    /// How long the broker may be silent while it owes an acknowledgement, before a ping asks
+    /// whether it is there. The default, `None`, leaves that to the keep-alive.
+    pub probe_after: Option<Duration>,
     /// The slowest link that must not be taken for dead: 250 by default, which is 2 kbit/s.
     pub slowest_bytes_per_sec: NonZeroU32,
     /// Counts the bytes of every connection opened with these options, or a clone of them.
     pub traffic: Traffic,
+}
+
+/// What a CONNECT gives as its protocol level.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Dialect {
+    pub(crate) version: Version,
+    pub(crate) bridge: bool,
 }
 
 /// A user name, and perhaps a password. `Debug` hides the password.
@@ -80,6 +97,8 @@ impl Options {
             url,
             client_id: client_id.into(),
             version: None,
+            bridge: false,
+            compress: false,
             clean_start: true,
             session_expiry_secs: None,
             will: None,
@@ -88,24 +107,43 @@ impl Options {
             max_packet_bytes: DEFAULT_MAX_REMAINING_BYTES,
             keep_alive_secs: 60,
             patience: Duration::from_secs(30),
+            probe_after: None,
             slowest_bytes_per_sec: const { NonZeroU32::new(250).unwrap() },
             traffic: Traffic::default(),
         }
     }
 
-    pub(crate) fn encode_connect(&self, version: Version) -> Result<Vec<u8>, EncodeError> {
-        let mut properties = self.properties.clone();
+    /// What to try, in order.
+    pub(crate) fn dialects(&self) -> impl Iterator<Item = Dialect> + use<> {
+        let (first, last) = self.version.map_or((Version::V5, Version::V3_1_1), |own| (own, own));
+        let plain = |version| Dialect { version, bridge: false };
+        let bridge = self.bridge && last < Version::V5;
+        let newer = (first != last).then_some(plain(first));
+        newer
+            .into_iter()
+            .chain(bridge.then_some(Dialect { version: last, bridge }))
+            .chain([plain(last)])
+    }
+
+    pub(crate) fn encode_connect(&self, dialect: Dialect) -> Result<Vec<u8>, EncodeError> {
+        let (Dialect { version, bridge }, mut properties) = (dialect, self.properties.clone());
+        if self.compress {
+            properties.push(compression::OFFER)?;
+        }
         match self.session_expiry_secs.unwrap_or(if self.clean_start { 0 } else { u32::MAX }) {
             0 => {}
             secs => properties.push(Property::SessionExpiryInterval(secs))?,
         }
-        if let Some(bytes) = u32::try_from(self.max_packet_bytes).ok().and_then(NonZeroU32::new) {
+        let is_limit = |property| matches!(property, Property::MaximumPacketSize(_));
+        if !self.properties.as_properties().iter().any(is_limit)
+            && let Some(bytes) = u32::try_from(self.max_packet_bytes).ok().and_then(NonZeroU32::new)
+        {
             properties.push(Property::MaximumPacketSize(bytes))?;
         }
         let credentials = self.credentials.as_ref();
         let connect = Connect {
             version,
-            bridge: false,
+            bridge,
             clean_start: self.clean_start,
             keep_alive_secs: self.keep_alive_secs,
             client_id: &self.client_id,

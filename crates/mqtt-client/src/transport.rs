@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::traffic::Metered;
 use crate::websocket::WebSocket;
-use crate::{Error, Options, Tls, Traffic};
+use crate::{Compressed, Error, Options, Tls, Traffic};
 
 /// The most that goes into one TLS record or WebSocket frame. A broker may see nothing of either
 /// until it is whole, and on a slow link a large one would outlast the keep-alive.
@@ -30,7 +30,7 @@ pub(crate) struct Transport {
 }
 
 /// Bytes that are added at the back and used from the front.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Buffer {
     bytes: Vec<u8>,
     used: usize,
@@ -51,6 +51,12 @@ impl Transport {
         }
         let (incoming, outgoing) = Default::default();
         Ok(Self { stream, traffic, incoming, outgoing, unflushed: false })
+    }
+
+    /// Compresses all from here on, and expands what has come and is still unused.
+    pub(crate) fn compressed(self) -> Self {
+        let stream = Box::new(Compressed::new(self.stream, self.incoming));
+        Self { stream, incoming: Buffer::default(), ..self }
     }
 
     pub(crate) fn received_bytes(&self) -> u64 {

@@ -52,8 +52,18 @@ impl BrokerUrl {
     }
 
     /// The host as a resolver or a certificate names it.
-    pub(crate) fn host(&self) -> &str {
+    pub fn host(&self) -> &str {
         self.host.trim_matches(['[', ']'])
+    }
+
+    /// The user name and password that it holds.
+    pub fn credentials(&self) -> Option<&Credentials> {
+        self.credentials.as_ref()
+    }
+
+    /// The port, or the scheme's default.
+    pub fn port(&self) -> u16 {
+        self.port
     }
 }
 

@@ -44,6 +44,25 @@ async fn a_silent_link_is_given_up_however_much_is_poured_into_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_overdue_acknowledgement_brings_the_ping_forward_once() {
+    let mut options = options("tcp://shore");
+    options.probe_after = Some(5 * SECOND);
+    let (mut connection, mut broker) = connected(&options, &[]).await;
+    sleep(20 * SECOND).await;
+    let start = Instant::now();
+    connection.publish(topic(), b"held", Delivery::AtLeastOnce(PacketId::FIRST)).unwrap();
+    let broker = async move {
+        broker.receive().await;
+        for secs in [5, 65] {
+            assert_eq!(broker.receive().await, Packet::PingReq);
+            assert_eq!(start.elapsed().as_secs(), secs);
+            broker.send(Packet::PingResp).await;
+        }
+    };
+    assert!(matches!(tokio::join!(end_of(&mut connection), broker).0, Error::Closed));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_slow_download_is_waited_for_and_pings_keep_going_out() {
     let (mut connection, mut broker) = connected(&options("tcp://shore"), &[]).await;
     let trickle = async {

@@ -4,12 +4,15 @@ use mqtt_client::codec::{
     Ack, Delivery, Disconnect, Packet, PacketId, PacketType, Properties, Property, Publish, QoS,
     ReasonCode, Version,
 };
-use mqtt_client::{Error, Event, SendError, Will};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+use mqtt_client::{Compressed, Error, Event, SendError, Will};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, duplex};
 
 use crate::broker::*;
 
 const ID: PacketId = PacketId::FIRST;
+
+trait Pipe: AsyncRead + AsyncWrite + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Unpin> Pipe for S {}
 
 #[tokio::test]
 async fn connect_carries_the_credentials_the_will_and_a_lasting_session() {
@@ -43,6 +46,60 @@ async fn a_broker_that_refuses_or_hangs_up_on_version_5_gets_3_1_1() {
         let options = options("tcp://shore");
         let (connection, ()) = tokio::join!(open(&options, [first, second]), broker);
         assert_eq!(connection.unwrap().version(), Version::V3_1_1);
+    }
+}
+
+#[tokio::test]
+async fn a_bridge_says_so_at_3_1_1_and_is_tried_without_if_that_is_refused() {
+    let [(a, first), (b, second), (c, third)] = [(); 3].map(|()| duplex(PIPE_BYTES));
+    let mut options = options("tcp://shore");
+    options.bridge = true;
+    let broker = async {
+        let mut tried = Vec::new();
+        for (pipe, code) in [(first, 1), (second, 1), (third, 0)] {
+            let mut broker = Broker::new(pipe);
+            let Packet::Connect(connect) = broker.receive().await else { panic!("not CONNECT") };
+            tried.push((connect.version, connect.bridge));
+            broker.stream.write_all(&[0x20, 2, 0, code]).await.unwrap();
+        }
+        tried
+    };
+    let (connection, tried) = tokio::join!(open(&options, [a, b, c]), broker);
+    assert_eq!(tried, [(Version::V5, false), (Version::V3_1_1, true), (Version::V3_1_1, false)]);
+    assert!(!connection.unwrap().is_bridge());
+}
+
+#[tokio::test]
+async fn compression_is_used_only_if_both_ends_want_it() {
+    for (is_offered, is_known) in [(true, true), (true, false), (false, true)] {
+        let mut options = options("tcp://shore");
+        options.compress = is_offered;
+        let (near, far) = duplex(PIPE_BYTES);
+        let greeting = async {
+            let mut broker = Broker::new(far);
+            let connect = encode(&broker.receive().await, Version::V5);
+            let accepted = Compressed::accept(broker.stream, if is_known { &connect } else { &[] });
+            let mut stream: Box<dyn Pipe> = match accepted {
+                Ok(compressed) => Box::new(compressed),
+                Err(plain) => Box::new(plain),
+            };
+            let message = Packet::Publish(message(&[7; 9000], Delivery::AtMostOnce));
+            let packets = [connack(ReasonCode::SUCCESS, Properties::EMPTY), message];
+            let bytes = packets.map(|packet| encode(&packet, Version::V5)).concat();
+            for part in [&bytes[..1], &bytes[1..]] {
+                stream.write_all(part).await.unwrap();
+            }
+            stream.flush().await.unwrap();
+            Broker::new(stream)
+        };
+        let (connection, mut broker) = tokio::join!(open(&options, [near]), greeting);
+        let mut connection = connection.unwrap();
+        assert_eq!(next_payload(&mut connection).await, [7; 9000]);
+        connection.publish(topic(), b"back", Delivery::AtMostOnce).unwrap();
+        assert!(matches!(connection.next().await, Ok(Event::Drained)));
+        assert_eq!(broker.receive().await, Packet::Publish(message(b"back", Delivery::AtMostOnce)));
+        assert_eq!(connection.is_compressed(), is_offered && is_known);
+        assert_eq!(options.traffic.received_bytes() < 200, is_offered && is_known);
     }
 }
 
