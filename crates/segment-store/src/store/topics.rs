@@ -57,7 +57,11 @@ impl Topics {
                 return Some(topic.start..topic.oldest());
             }
             Change::Commit { name, next } => {
-                let stands = topic.checkpoints.entry(name.into()).or_insert(next);
+                // Otherwise another thread has dropped the checkpoint since the commit was made.
+                if after_loss {
+                    topic.checkpoints.entry(name.into()).or_insert(next);
+                }
+                let stands = topic.checkpoints.get_mut(name)?;
                 let consumed = *stands..next;
                 *stands = next.max(*stands);
                 return Some(consumed);
@@ -87,5 +91,22 @@ impl Topic {
     /// Its messages are kept from here on.
     fn oldest(&self) -> Offset {
         self.checkpoints.values().min().copied().unwrap_or(self.start)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_commit_brings_a_checkpoint_back_only_if_damage_may_have_taken_it() {
+        let (mut topics, name, next) = (Topics::default(), "c", Offset::new(1));
+        for (after_loss, expected) in [(false, None), (true, Some(next))] {
+            let unsubscribe = Change::Unsubscribe { name };
+            for change in [Change::Subscribe { name }, unsubscribe, Change::Commit { name, next }] {
+                topics.apply(Offset::ZERO, Entry { topic: "t", change }, after_loss);
+            }
+            assert_eq!(topics.checkpoint("t", name), expected);
+        }
     }
 }
