@@ -49,7 +49,7 @@ pub trait Persistence: Send + Sync + 'static {
     /// The broker refuses messages past the room that is reported. Commits go on, to record that
     /// subscribers are draining it, so the store must keep a reserve beyond that room.
     fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
-        Ok(None)
+        self.inner().map_or(Ok(None), Persistence::maintain)
     }
 
     /// Starts a copy of the store, if it can make one, with every batch committed so far.
@@ -57,31 +57,39 @@ pub trait Persistence: Send + Sync + 'static {
     /// It is called from any thread, and all else goes on while the copy is read. A failure costs
     /// only the backup.
     fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
-        Ok(None)
+        self.inner().map_or(Ok(None), Persistence::backup)
     }
 
     /// The broker has stopped cleanly, and makes no further call.
     fn close(&self) -> Result<(), PersistenceError> {
-        Ok(())
+        self.inner().map_or(Ok(()), Persistence::close)
     }
 
     /// How much the broker should append between snapshots, at least.
     fn snapshot_interval_bytes(&self) -> u64 {
-        16 << 20
+        self.inner().map_or(16 << 20, Persistence::snapshot_interval_bytes)
+    }
+
+    /// The store that this one wraps, if any.
+    ///
+    /// Each method that has a default passes the call on to it. So a wrapper writes only what it
+    /// must or changes, and hides nothing that a later release adds.
+    fn inner(&self) -> Option<&dyn Persistence> {
+        None
     }
 }
 
 /// So that a store can be chosen at run time.
-impl<P: Persistence + ?Sized> Persistence for Box<P> {
+impl Persistence for Box<dyn Persistence> {
     fn replay(
         &self,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
     ) -> Result<Offset, PersistenceError> {
-        P::replay(self, visit)
+        (**self).replay(visit)
     }
 
     fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {
-        P::commit(self, batch)
+        (**self).commit(batch)
     }
 
     fn read(
@@ -90,27 +98,15 @@ impl<P: Persistence + ?Sized> Persistence for Box<P> {
         range: Range<Offset>,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
     ) -> Result<(), PersistenceError> {
-        P::read(self, queues, range, visit)
+        (**self).read(queues, range, visit)
     }
 
     fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {
-        P::reclaim(self, snapshot)
+        (**self).reclaim(snapshot)
     }
 
-    fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
-        P::maintain(self)
-    }
-
-    fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
-        P::backup(self)
-    }
-
-    fn close(&self) -> Result<(), PersistenceError> {
-        P::close(self)
-    }
-
-    fn snapshot_interval_bytes(&self) -> u64 {
-        P::snapshot_interval_bytes(self)
+    fn inner(&self) -> Option<&dyn Persistence> {
+        Some(&**self)
     }
 }
 
