@@ -209,24 +209,28 @@ impl Handle {
     /// Fills `buffer`. What lies on a bad sector comes as zeros, and so fails its checksum.
     pub(crate) fn read_at(&self, buffer: &mut [u8], position: u64) -> Result<(), Error> {
         const PAGE_BYTES: u64 = 4096;
-        let is_readable = |buffer: &mut [u8], position| match self.file.read_at(buffer, position) {
-            Ok(()) => Ok(true),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(false),
-            Err(error) => Err(Error::io("read", &self.path, error)),
-        };
-        if is_readable(buffer, position)? {
+        if self.try_read_at(buffer, position)? {
             return Ok(());
         }
         let (mut rest, mut position) = (buffer, position);
         while !rest.is_empty() {
             let len = rest.len().min((PAGE_BYTES - position % PAGE_BYTES) as usize);
             let (page, after) = rest.split_at_mut(len);
-            if !is_readable(page, position)? {
+            if !self.try_read_at(page, position)? {
                 page.fill(0);
             }
             (rest, position) = (after, position + len as u64);
         }
         Ok(())
+    }
+
+    /// Fills `buffer`, unless any of it lies on a bad sector. Returns whether it did.
+    pub(crate) fn try_read_at(&self, buffer: &mut [u8], position: u64) -> Result<bool, Error> {
+        match self.file.read_at(buffer, position) {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(false),
+            Err(error) => Err(Error::io("read", &self.path, error)),
+        }
     }
 
     /// Writes to a file that nothing depends on yet, so that lack of space is [`Error::Full`].

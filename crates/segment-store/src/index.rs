@@ -11,7 +11,7 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 use std::ops::{ControlFlow, Range};
 
-pub(crate) use file::{Index, save};
+pub(crate) use file::{Index, save, try_save};
 pub(crate) use runs::Runs;
 
 use crate::{Damage, Offset, QueueId, Record};

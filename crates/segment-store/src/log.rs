@@ -40,7 +40,8 @@ const MAINTENANCE_PERIOD: Duration = Duration::from_millis(250);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
-    /// A segment takes no further batch once it is this long: 64 MiB unless set, 2 GiB at most.
+    /// A segment takes no further batch once it and its index are this long: 64 MiB unless set,
+    /// 2 GiB at most.
     ///
     /// It is lowered to a sixteenth of the space that the log can have.
     pub segment_max_bytes: u64,
@@ -135,7 +136,8 @@ impl Log {
     /// snapshot pins is sure to stay. Appends and reads go on meanwhile.
     ///
     /// In a log that is full or nearly so, each snapshot ends a segment, and the third in a row
-    /// frees what the first did not pin. Lack of space is no error: it frees what it can.
+    /// frees what the first did not pin. If there is no room for two more of
+    /// [their size](Snapshot::with_len_bytes), the replay start moves up to this one at once. Lack of space is no error: it frees what it can.
     pub fn reclaim(&self, snapshot: &Snapshot) -> Result<(), Error> {
         self.reclaimer.lock().reclaim(&self.catalog, snapshot)
     }

@@ -25,6 +25,8 @@ pub(crate) struct Manifest {
     pub(crate) replay_start: Offset,
     /// The snapshot that the replay start moves to next.
     pub(crate) remembered: Option<Range<Offset>>,
+    /// The size of the newest snapshot, for which the reserve keeps room.
+    pub(crate) snapshot_bytes: u64,
     pub(crate) sealed: Vec<Extent>,
     /// The segment that may have grown since. Having none is the mark of a clean stop.
     pub(crate) open: Option<Extent>,
@@ -97,20 +99,33 @@ impl Manifest {
         let Range { start, end } = self.remembered.clone().unwrap_or_default();
         let offsets = [self.next, self.replay_start, start, end].map(Offset::get);
         let extents = self.extents().flat_map(Extent::to_words);
-        [self.generation, flags].into_iter().chain(offsets).chain(extents)
+        [self.generation, flags]
+            .into_iter()
+            .chain(offsets)
+            .chain([self.snapshot_bytes])
+            .chain(extents)
     }
 
     fn from_words(words: &[u64]) -> Option<Self> {
         let (&[generation, flags], rest) = words.split_first_chunk()?;
         let (offsets, rest) = rest.split_first_chunk()?;
         let [next, replay_start, start, end] = offsets.map(Offset::new);
+        let (&snapshot_bytes, rest) = rest.split_first()?;
         let (extents, []) = rest.as_chunks() else { return None };
         let mut sealed: Vec<_> = extents.iter().map(Extent::from_words).collect::<Option<_>>()?;
         let in_order = sealed.is_sorted_by(|older, newer| older.offsets.end <= newer.offsets.start)
             && sealed.last().is_none_or(|last| last.offsets.end <= next);
         let open = if flags & LAST_IS_OPEN == 0 { None } else { Some(sealed.pop()?) };
         let remembered = (flags & HAS_REMEMBERED != 0).then_some(start..end);
-        in_order.then_some(Self { generation, next, replay_start, remembered, sealed, open })
+        in_order.then_some(Self {
+            generation,
+            next,
+            replay_start,
+            remembered,
+            snapshot_bytes,
+            sealed,
+            open,
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! A segment: one file of framed records in order of offset, and its index.
 
 pub(crate) mod frame;
+mod guarded;
 mod open;
 mod scan;
 mod sealed;

@@ -12,12 +12,27 @@ use crate::{Offset, QueueId};
 pub struct Snapshot {
     records: Range<Offset>,
     pins: Pins,
+    len_bytes: u64,
 }
 
 impl Snapshot {
     /// The snapshot whose state is restated over the offsets `records`.
     pub fn new(records: Range<Offset>, pins: Pins) -> Self {
-        Self { records, pins }
+        Self { records, pins, len_bytes: 0 }
+    }
+
+    /// Says what the restated state takes in the log, without any other records among it.
+    ///
+    /// A full log can free nothing until it has taken another snapshot, so it enlarges its reserve
+    /// by three times this. That is enough if the state at most triples from one to the next.
+    #[must_use]
+    pub fn with_len_bytes(self, len_bytes: u64) -> Self {
+        Self { len_bytes, ..self }
+    }
+
+    /// What [`Snapshot::with_len_bytes`] was given, or 0.
+    pub fn len_bytes(&self) -> u64 {
+        self.len_bytes
     }
 
     /// The offsets over which the state is restated.

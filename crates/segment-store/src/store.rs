@@ -24,6 +24,7 @@ use self::schedule::Schedule;
 pub use self::topic_queue::{Checkpoint, TopicQueue};
 use self::topics::Topics;
 use crate::disk::Disk;
+use crate::segment::frame;
 use crate::{Backup, Batch, Corruption, Error, Log, Offset, Options, Snapshot, Space};
 
 /// A full log frees what one snapshot lets go of at the second after it.
@@ -205,7 +206,9 @@ impl Shared {
         self.log.append(&batch)?;
         *schedule = Schedule::after_snapshot(&batch);
         drop(schedule);
-        self.log.reclaim(&Snapshot::new(batch.first_offset()..batch.next_offset(), pins))
+        let len_bytes = batch.len_bytes() + batch.len_records() * frame::MIN_BYTES;
+        let snapshot = Snapshot::new(batch.first_offset()..batch.next_offset(), pins);
+        self.log.reclaim(&snapshot.with_len_bytes(len_bytes as u64))
     }
 
     /// Blocks until the log has grown past `end` or the deadline comes. Returns whether it grew.

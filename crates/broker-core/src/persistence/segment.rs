@@ -25,6 +25,11 @@ impl SegmentPersistence {
     pub fn open_with(dir: impl AsRef<Path>, options: Options) -> Result<Self, PersistenceError> {
         Log::open(dir, options).map(Self::from).map_err(PersistenceError::store)
     }
+
+    /// The log, to read it or to [sync](Log::sync) it. Only the broker may append and reclaim.
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
 }
 
 /// For a log that has been opened some other way, such as on a simulated disk.
@@ -75,8 +80,8 @@ impl Persistence for SegmentPersistence {
         self.log.close().map_err(PersistenceError::store)
     }
 
-    /// Space is freed a segment at a time, so more snapshots than that would free nothing.
+    /// Space is freed a segment at a time. With a snapshot in each, a replay covers three at most.
     fn snapshot_interval_bytes(&self) -> u64 {
-        self.log.segment_max_bytes()
+        self.log.segment_max_bytes() / 4 * 3
     }
 }

@@ -104,12 +104,17 @@ impl SimDisk {
         self.machine.lock().names.used_bytes()
     }
 
+    /// The length of one file, or 0 if it is missing. Looking does not count as an operation.
+    pub fn file_bytes(&self, path: &Path) -> u64 {
+        self.machine.lock().names.get(path).map_or(0, |inode| inode.lock().bytes().len() as u64)
+    }
+
     /// Refuses, with [`io::ErrorKind::StorageFull`], to let files grow past this sum.
     pub fn set_capacity(&self, capacity_bytes: u64) {
         self.machine.lock().capacity_bytes = capacity_bytes;
     }
 
-    /// Makes reads fail that touch this byte of a file, until it is written again.
+    /// Makes reads fail that touch the page with this byte of a file, until the byte is written again.
     pub fn spoil_sector(&self, path: &Path, position: u64) -> io::Result<()> {
         self.machine.lock().names.get(path)?.lock().spoil(position as usize);
         Ok(())
@@ -295,7 +300,9 @@ impl File for SimFile {
 impl Mapping for SimFile {
     /// Panics where a real mapping would raise a signal.
     fn get(&self, range: Range<usize>) -> Option<Cow<'_, [u8]>> {
-        (range.end <= self.mapped_bytes).then(|| self.inode.lock().bytes()[range].to_vec().into())
+        let mut bytes = (range.end <= self.mapped_bytes).then(|| vec![0; range.len()])?;
+        self.inode.lock().read(&mut bytes, range.start).expect("mapped bytes can be read");
+        Some(bytes.into())
     }
 }
 

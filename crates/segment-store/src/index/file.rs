@@ -1,7 +1,8 @@
 //! The `.idx` file of a sealed segment.
 //!
-//! It is never synced and never trusted: it is checked whole before its first use, and rebuilt
-//! from the segment if it is missing, damaged, or made for some other segment.
+//! It is never trusted: it is checked whole before its first use, and rebuilt from the segment if
+//! it is missing, damaged, or made for some other segment. So it is synced only if it has holes,
+//! which a rewritten segment does not show.
 
 use std::borrow::Cow;
 
@@ -130,6 +131,18 @@ pub(crate) fn save<'a>(
     stretches: impl IntoIterator<Item = &'a [Row]>,
     holes: &[Hole],
 ) {
+    if let Err(error) = try_save(folder, extent, stretches, holes) {
+        tracing::warn!(%error, "an index was not saved, and will be rebuilt when it is needed");
+    }
+}
+
+/// Writes a segment's index, or leaves none.
+pub(crate) fn try_save<'a>(
+    folder: &Folder,
+    extent: &Extent,
+    stretches: impl IntoIterator<Item = &'a [Row]>,
+    holes: &[Hole],
+) -> Result<(), Error> {
     let saved = folder.create(Name::Index(extent.id)).and_then(|file| {
         let (mut body_bytes, mut checksum) = (0, 0);
         let mut write = |rows: &[Row]| {
@@ -149,12 +162,10 @@ pub(crate) fn save<'a>(
         }
         rows.extend(holes.iter().map(Hole::to_row));
         write(&rows)?;
-        file.write_at(&encode_header(extent, body_bytes, holes.len(), checksum), 0)
+        file.write_at(&encode_header(extent, body_bytes, holes.len(), checksum), 0)?;
+        if holes.is_empty() { Ok(()) } else { file.sync() }
     });
-    if let Err(error) = saved {
-        tracing::warn!(%error, "an index was not saved, and will be rebuilt when it is needed");
-        let _ = folder.remove(Name::Index(extent.id));
-    }
+    saved.inspect_err(|_| drop(folder.remove(Name::Index(extent.id))))
 }
 
 fn encode_header(extent: &Extent, body_bytes: usize, holes: usize, checksum: u32) -> Vec<u8> {

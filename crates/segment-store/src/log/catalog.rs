@@ -101,10 +101,19 @@ impl Catalog {
         names.map(|name| self.folder.quota().len_bytes(name)).sum()
     }
 
+    /// How much more could be written, with the reserve and at the cost of any backup.
+    pub(super) fn attainable_bytes(&self) -> Result<u64, Error> {
+        Ok(self.unused_bytes()?.saturating_add(self.lent_bytes()))
+    }
+
     /// The most that a rewrite may take, so that appends can go on beside it.
     pub(super) fn rewritable_bytes(&self) -> Result<u64, Error> {
-        let attainable = self.folder.quota().attainable_bytes();
-        Ok(attainable.map_err(|e| Error::io("measure", self.folder.path(), e))? / 4 * 3)
+        Ok(self.unused_bytes()? / 4 * 3)
+    }
+
+    fn unused_bytes(&self) -> Result<u64, Error> {
+        let unused = self.folder.quota().attainable_bytes();
+        unused.map_err(|e| Error::io("measure", self.folder.path(), e))
     }
 
     pub(super) fn syncs_at_once(&self) -> bool {

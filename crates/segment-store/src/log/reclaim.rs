@@ -17,8 +17,9 @@ use super::view::View;
 use crate::segment::SealedSegment;
 use crate::{Error, Offset, Pins, Snapshot};
 
-/// Spares are kept only while they and the segments under replay come to no more than this.
-const WORKING_SEGMENTS: usize = 4;
+/// Spares are kept only while they and the segments under replay come to no more than this. It
+/// leaves one of the four that the log may take for the batches that run past the cap.
+const WORKING_SEGMENTS: usize = 3;
 const MAX_SPARES: usize = 2;
 
 /// A segment that has reached this share of the cap may be sealed early.
@@ -41,7 +42,14 @@ impl Reclaimer {
         let view = View::clone(&catalog.view());
         let records = snapshot.records();
         check(catalog, &view, &records)?;
-        let (replay_start, remembered) = advance(&view, &records);
+        let snapshot_bytes = snapshot.len_bytes();
+        catalog.budget().note_snapshot(snapshot_bytes);
+        let (replay_start, remembered) = if catalog.attainable_bytes()? / 2 >= snapshot_bytes {
+            advance(&view, &records)
+        } else {
+            tracing::warn!(snapshot_bytes, "space is so short that the state is kept in one copy");
+            (records.start, records.clone())
+        };
         let is_tight = catalog.budget().is_tight(catalog.space()?);
         // Only whole segments are freed, and a full log has too little traffic to finish one.
         if is_tight || is_held_back(catalog, &view, &records) {
@@ -49,8 +57,8 @@ impl Reclaimer {
         }
         let old = view.sealed_below(replay_start);
         let Plan { dead, rewrites } = self.planner.plan(catalog, old, snapshot.pins(), is_tight)?;
-        let has_moved =
-            (replay_start, Some(&remembered)) != (view.replay_start, view.remembered.as_ref());
+        let has_moved = (replay_start, Some(&remembered), snapshot_bytes)
+            != (view.replay_start, view.remembered.as_ref(), view.snapshot_bytes);
         let under_replay = view.sealed_from(replay_start).len() + 1;
         let max_spares = WORKING_SEGMENTS.saturating_sub(under_replay).min(MAX_SPARES);
         let max_spares = if is_tight { 0 } else { max_spares };
@@ -59,6 +67,7 @@ impl Reclaimer {
         if has_moved || !dead.is_empty() {
             let replaced = replace(catalog, dead, None, |view| {
                 (view.replay_start, view.remembered) = (replay_start, Some(remembered.clone()));
+                view.snapshot_bytes = snapshot_bytes;
             });
             // The rewrites count on the new replay start.
             if let Err(Error::Full { .. }) = replaced {

@@ -24,6 +24,7 @@ pub(super) fn recover(folder: &Folder, budget: &Budget) -> Result<Manifest, Erro
         tracing::warn!(path = ?folder.path_of(*name), "replacing a damaged or missing copy of the manifest");
     }
     let mut manifest = newest.unwrap_or_default();
+    budget.note_snapshot(manifest.snapshot_bytes);
     budget.impose(folder)?;
     let kept = manifest.open.take().map(|open| seal(folder, open)).transpose()?;
     if let Some(kept) = &kept {

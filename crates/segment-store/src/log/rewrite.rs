@@ -49,7 +49,8 @@ pub(super) fn rewrite(
     output.flush()?;
     extent.len_bytes = output.written_bytes;
     index::sort(&mut output.rows);
-    index::save(folder, &extent, [output.rows.as_slice()], &holes);
+    // The index is all that tells of the holes from now on.
+    index::try_save(folder, &extent, [output.rows.as_slice()], &holes)?;
     folder.sync()?;
     Ok(SealedSegment::new(extent, lease))
 }

@@ -20,6 +20,9 @@ const RESERVE_DIVISOR: u64 = 4;
 /// The reserve holds two segments, to rewrite one and to drain, and this much that is on its way.
 const IN_TRANSIT_BYTES: u64 = 96 << 20;
 
+/// On top of that it holds the next snapshot, which may be this many times the size of the last.
+const SNAPSHOT_GROWTH: u64 = 3;
+
 /// Until it is whole, the reserve is claimed as this multiple of what the records take.
 const CLAIM_FACTOR: u64 = 4;
 const FIRST_CLAIM_BYTES: u64 = 1 << 20;
@@ -39,6 +42,8 @@ pub(super) struct Budget {
     wanted_segment_bytes: u64,
     /// The most that the cap and the file system have allowed at any one time.
     scale_bytes: AtomicU64,
+    /// The part of the reserve that is for a snapshot.
+    for_snapshot_bytes: AtomicU64,
 }
 
 impl Space {
@@ -56,14 +61,21 @@ impl Budget {
         }
         let wanted_segment_bytes =
             options.segment_max_bytes.min(segment::MAX_BYTES - MAX_BATCH_BYTES);
-        Ok(Self { cap_bytes, wanted_segment_bytes, scale_bytes: AtomicU64::new(LEAST_MAX_BYTES) })
+        let (scale_bytes, for_snapshot_bytes) = (LEAST_MAX_BYTES.into(), 0.into());
+        Ok(Self { cap_bytes, wanted_segment_bytes, scale_bytes, for_snapshot_bytes })
+    }
+
+    pub(super) fn note_snapshot(&self, len_bytes: u64) {
+        let bytes = len_bytes.min(u64::MAX >> 8) * SNAPSHOT_GROWTH;
+        self.for_snapshot_bytes.store(bytes, Ordering::Relaxed);
     }
 
     /// Puts the cap in force in a folder that was just locked.
     pub(super) fn impose(&self, folder: &Folder) -> Result<(), Error> {
         let quota = folder.quota();
         // A reserve that is there already shows what an earlier opening was able to have.
-        let earlier = quota.len_bytes(Name::Reserve) * RESERVE_DIVISOR;
+        let for_snapshot = self.for_snapshot_bytes.load(Ordering::Relaxed);
+        let earlier = quota.len_bytes(Name::Reserve).saturating_sub(for_snapshot) * RESERVE_DIVISOR;
         self.scale_bytes.fetch_max(earlier.min(self.cap_bytes), Ordering::Relaxed);
         self.limit_bytes(folder)?;
         // A log that is over a cap which was lowered must still be able to drain.
@@ -97,6 +109,8 @@ impl Budget {
         let first = FIRST_CLAIM_BYTES.min(self.segment_max_bytes());
         let due = (CLAIM_FACTOR * space.used_bytes).max(first).next_power_of_two();
         let due = due.min(self.reserve_bytes()).max(quota.floor_bytes());
+        // What was held for a larger state than there is now counts as room, and must be free.
+        quota.trim_reserve(self.reserve_bytes()).map_err(|e| reserve_error(folder, e))?;
         quota.fill_reserve(due).map_err(|e| reserve_error(folder, e))?;
         Ok(quota.len_bytes(Name::Reserve) >= due)
     }
@@ -104,7 +118,8 @@ impl Budget {
     /// In whole pages, as the file is.
     fn reserve_bytes(&self) -> u64 {
         let share = self.scale_bytes.load(Ordering::Relaxed) / RESERVE_DIVISOR;
-        share.min(IN_TRANSIT_BYTES + 2 * self.segment_max_bytes()) & !0xfff
+        let for_draining = share.min(IN_TRANSIT_BYTES + 2 * self.segment_max_bytes());
+        (for_draining + self.for_snapshot_bytes.load(Ordering::Relaxed)) & !0xfff
     }
 
     /// The most that the folder could hold now.

@@ -13,6 +13,7 @@ pub(super) struct View {
     pub(super) next: Offset,
     pub(super) replay_start: Offset,
     pub(super) remembered: Option<Range<Offset>>,
+    pub(super) snapshot_bytes: u64,
     /// In order of offset.
     pub(super) sealed: Arc<Vec<Arc<SealedSegment>>>,
     pub(super) open: Option<Published>,
@@ -21,12 +22,19 @@ pub(super) struct View {
 impl View {
     /// The view of a log that has been recovered, and so has no open segment.
     pub(super) fn new(folder: &Folder, manifest: Manifest) -> Self {
-        let Manifest { next, replay_start, remembered, sealed, .. } = manifest;
+        let Manifest { next, replay_start, remembered, snapshot_bytes, sealed, .. } = manifest;
         let sealed = sealed.into_iter().map(|extent| {
             let lease = Arc::new(Lease::new(folder, extent.id));
             SealedSegment::new(extent, lease)
         });
-        Self { next, replay_start, remembered, sealed: Arc::new(sealed.collect()), open: None }
+        Self {
+            next,
+            replay_start,
+            remembered,
+            snapshot_bytes,
+            sealed: Arc::new(sealed.collect()),
+            open: None,
+        }
     }
 
     pub(super) fn to_manifest(&self, generation: u64) -> Manifest {
@@ -35,6 +43,7 @@ impl View {
             next: self.next,
             replay_start: self.replay_start,
             remembered: self.remembered.clone(),
+            snapshot_bytes: self.snapshot_bytes,
             sealed: self.sealed.iter().map(|segment| segment.extent.clone()).collect(),
             open: self.open.as_ref().map(|open| open.extent.clone()),
         }

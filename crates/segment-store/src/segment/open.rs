@@ -78,11 +78,11 @@ impl OpenSegment {
         &self.published
     }
 
-    /// Whether it has reached `max_bytes`, or its index all the memory that it may take.
+    /// Whether it and its index have reached `max_bytes`, or the index all the memory that it may take.
     pub(crate) fn is_full(&self, max_bytes: u64) -> bool {
         let Published { extent, runs, .. } = &self.published;
         !extent.offsets.is_empty()
-            && (extent.len_bytes >= max_bytes || runs.len() >= index::MAX_POSTINGS)
+            && (self.published.sealed_bytes() >= max_bytes || runs.len() >= index::MAX_POSTINGS)
     }
 
     /// Writes `batch`, framing it in `buffer`. After [`Error::Full`], nothing is written.

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::guarded::Guarded;
 use super::{Extent, Lease, Visited};
 use crate::disk::Mapping;
 use crate::folder::{Folder, Name};
@@ -25,7 +26,7 @@ pub(crate) struct SealedSegment {
 
 struct Loaded {
     index: Index,
-    frames: Result<Box<dyn Mapping>, Damage>,
+    frames: Result<Guarded, Damage>,
 }
 
 impl SealedSegment {
@@ -57,7 +58,8 @@ impl SealedSegment {
         visit: &mut impl FnMut(Visited<'_>) -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, Error> {
         let Loaded { index, frames } = self.load(folder)?;
-        let frames = frames.as_deref().map_err(|cause| *cause);
+        let access = frames.as_ref().map(|frames| frames.access(folder));
+        let frames = access.as_ref().map(|access| access as &dyn Mapping).map_err(|cause| **cause);
         let rows = index.rows();
         let mut rest = range.clone();
         // Each step reads up to a hole and reports it. The last step has no hole.
@@ -89,13 +91,14 @@ impl SealedSegment {
             return Ok(loaded);
         }
         self.save_index(folder, &mut unsaved);
-        let file = folder.open(Name::Segment(self.extent.id))?;
+        let name = Name::Segment(self.extent.id);
+        let file = folder.open(name)?;
         let index = Index::load(folder, file.as_ref(), &self.extent)?;
         let frames = match file {
             None => Err(Damage::Missing),
             Some(file) => match file.len_bytes()?.min(self.extent.len_bytes) {
                 0 => Err(Damage::Truncated),
-                len_bytes => Ok(file.map(len_bytes)?),
+                len_bytes => Ok(Guarded::new(name, &file, len_bytes)?),
             },
         };
         Ok(self.loaded.get_or_init(|| Loaded { index, frames }))

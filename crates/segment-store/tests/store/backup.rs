@@ -180,7 +180,7 @@ fn damage_is_copied_and_reported_alike() {
     let (copy, restored) = restore(log.backup().unwrap(), || 4096);
     restored.unwrap();
     let [original, copy] = [&log, &open(&copy, SEGMENT_BYTES)].map(|log| read(log, &[A], ALL));
-    assert_eq!(original.lost().len(), 1 + 16 + 9);
+    assert_eq!(original.lost().len(), 1 + 14 + 7);
     assert_eq!((copy.records, copy.losses), (original.records, original.losses));
 }
 

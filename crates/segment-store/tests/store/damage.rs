@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use segment_store::disk::{Disk, Fault, SimDisk};
-use segment_store::{Batch, Damage, Log, Offset};
+use segment_store::{Batch, Damage, Log, Offset, QueueId};
 
 use crate::rig::*;
 
@@ -152,6 +152,32 @@ fn a_bad_sector_met_in_recovery_costs_the_records_on_its_page() {
     assert_loses(&open(&disk.kill(), 1 << 20), 100, &Vec::from_iter(on_page), Damage::Checksum);
 }
 
+/// The simulated disk panics where a mapping would raise a signal.
+#[test]
+fn a_bad_sector_under_a_backlog_costs_the_records_on_its_page() {
+    for position in [5000, (128 << 10) - 1, 128 << 10, 200_000] {
+        let disk = SimDisk::new(0);
+        let log = open(&disk, 1 << 20);
+        append(&log, &[&[A][..]; 2100]);
+        log.close().unwrap();
+        disk.spoil_sector(&files(&disk, ".mmm")[0], position).unwrap();
+        let [first, last] = [position & !4095, position | 4095].map(|at| at - HEADER_BYTES);
+        let on_page = Vec::from_iter(first / FRAME_BYTES..=last / FRAME_BYTES);
+        assert_loses(&open(&disk.kill(), 1 << 20), 2100, &on_page, Damage::Checksum);
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_opened_for_a_moment_loses_nothing() {
+    for operation in 0..4 {
+        let disk = stopped(true);
+        let log = open(&disk, SEGMENT_BYTES);
+        read(&log, &[QueueId::new(3)], ALL).intact();
+        disk.fail_after(operation, Fault::Error);
+        assert_eq!(read(&log, &[A, B], ALL).intact(), Vec::from_iter(0..RECORDS));
+    }
+}
+
 #[test]
 fn a_payload_that_holds_real_frames_never_passes_for_them() {
     let model = stopped(true);
@@ -169,19 +195,22 @@ fn a_payload_that_holds_real_frames_never_passes_for_them() {
 }
 
 #[test]
-fn a_loss_is_still_reported_after_its_segment_is_rewritten() {
-    for has_index in [true, false] {
+fn a_loss_is_still_reported_after_its_segment_is_rewritten_and_the_power_is_cut() {
+    for (has_index, snapshots) in (4..12).flat_map(|count| [(true, count), (false, count)]) {
         let disk = stopped(true);
         flip(&disk, &files(&disk, ".mmm")[0], position_of(2) + 50);
         if !has_index {
             disk.remove(&files(&disk, ".idx")[0]).unwrap();
         }
         let log = open(&disk, SEGMENT_BYTES);
-        for _ in 0..4 {
+        for _ in 0..snapshots {
             snapshot(&log, &keep_from(A, 0));
         }
+        let log = open(&disk.cut_power(), SEGMENT_BYTES);
         assert_eq!(read(&log, &[B], ALL).records, []);
         let seen = read(&log, &[A], ALL);
-        assert_eq!((seen.lost(), seen.records), (vec![2], vec![0, 4, 6, 8, 10]));
+        // An index that is rebuilt cannot tell the lost record from those reclaimed beside it.
+        assert!([&[2][..], &[1, 2, 3]].contains(&&*seen.lost()), "{seen:?}");
+        assert_eq!(seen.records, [0, 4, 6, 8, 10]);
     }
 }

@@ -51,7 +51,7 @@ fn a_log_writes_the_documented_bytes() {
     let head = header(b"HOLDFIDX", &[1, salt, 0, 2, 104, 2, 0, crc32c(&postings).into()]);
     assert_eq!(file("000000000001.idx"), [head, postings].concat());
 
-    let manifest = header(b"HOLDFMAN", &[3, 0, 2, 0, 0, 0, 1, salt, 0, 2, 104]);
+    let manifest = header(b"HOLDFMAN", &[3, 0, 2, 0, 0, 0, 0, 1, salt, 0, 2, 104]);
     assert_eq!([file("manifest.0"), file("manifest.1")], [manifest.clone(), manifest]);
 }
 

@@ -8,7 +8,7 @@ use segment_store::{Error, Offset, Pins, Snapshot};
 use crate::rig::*;
 
 const PER_SEGMENT: u64 = 32;
-const SEGMENT_BYTES: u64 = PER_SEGMENT * FRAME_BYTES;
+const SEGMENT_BYTES: u64 = PER_SEGMENT * (FRAME_BYTES + ROW_BYTES);
 
 #[test]
 fn the_replay_start_waits_for_a_second_snapshot_in_a_later_segment() {

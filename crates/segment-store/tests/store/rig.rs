@@ -14,6 +14,8 @@ pub(crate) const B: QueueId = QueueId::new(2);
 /// What a record of [`append`] with one queue takes on disk, and where a segment's first one starts.
 pub(crate) const FRAME_BYTES: u64 = 128;
 pub(crate) const HEADER_BYTES: u64 = 40;
+/// What it adds to the index.
+pub(crate) const ROW_BYTES: u64 = 24;
 
 /// The offsets that a read or a replay gave.
 #[derive(Debug, Default)]
@@ -138,7 +140,7 @@ pub(crate) fn flip(disk: &SimDisk, path: &Path, position: u64) {
 }
 
 pub(crate) fn reserve_bytes(disk: &SimDisk) -> u64 {
-    disk.open(&Path::new(DIR).join("reserve")).map_or(0, |file| file.len_bytes().unwrap())
+    disk.file_bytes(&Path::new(DIR).join("reserve"))
 }
 
 /// What all files but the reserve take.

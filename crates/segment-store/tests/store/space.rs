@@ -91,6 +91,34 @@ fn a_full_log_can_take_snapshots_for_ever() {
     }
 }
 
+/// Appends a snapshot of `len_bytes`, in many batches, and reclaims.
+fn large_snapshot(log: &Log, len_bytes: u64, pins: Pins) {
+    let (start, batch_bytes) = (log.next_offset(), 100 * (FRAME_BYTES - 8));
+    for _ in 0..len_bytes / batch_bytes {
+        log.append(&batch(log, &[[].as_slice(); 100])).unwrap();
+    }
+    log.reclaim(&Snapshot::new(start..log.next_offset(), pins).with_len_bytes(len_bytes)).unwrap();
+}
+
+#[test]
+fn a_full_log_drains_although_its_state_has_tripled_to_twice_the_usual_reserve() {
+    for (disk, log) in small_logs(4 * MIB) {
+        large_snapshot(&log, 2 * MIB / 3, Pins::default());
+        fill_the_room(&log);
+        let log = Log::open_on(disk.kill(), DIR, capped(4 * MIB)).unwrap();
+        assert_eq!(log.maintain().unwrap().room_bytes, 0, "the reserve outlasts a restart");
+        let start = log.next_offset().get();
+        large_snapshot(&log, 2 * MIB, Pins::default());
+        assert!(replay(&log).intact().starts_with(&[start]), "there is no room for two copies");
+
+        for _ in 0..3 {
+            large_snapshot(&log, MIB / 16, Pins::default());
+        }
+        assert!(log.maintain().unwrap().room_bytes > 2 * MIB, "the reserve shrinks with the state");
+        assert!(reserve_bytes(&disk) <= MIB + 3 * MIB / 16);
+    }
+}
+
 #[test]
 fn when_another_program_fills_the_disk_the_log_drains_on_its_reserve() {
     let disk = SimDisk::new(0);

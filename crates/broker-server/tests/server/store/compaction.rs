@@ -26,8 +26,6 @@ fn acknowledge(deliveries: &[Packet]) -> Vec<u8> {
 #[test]
 fn disk_use_settles_within_twice_the_live_data_and_four_segments() {
     const ROUNDS: usize = 1200;
-    // Until there is some live data, nothing covers the indexes of the four segments.
-    const SETTLING_ROUNDS: usize = 100;
     let dir = tempfile::tempdir().unwrap();
     let mut driver = Driver::open(dir.path(), SEGMENT_BYTES);
     for ship in ABSENT {
@@ -54,7 +52,7 @@ fn disk_use_settles_within_twice_the_live_data_and_four_segments() {
         driver.send(reader, &acknowledge(&deliveries));
         driver.pass(Duration::from_millis(100));
         let (used, bound) = (disk_bytes(dir.path()), 2 * live_bytes + 4 * SEGMENT_BYTES);
-        assert!(round < SETTLING_ROUNDS || used <= bound, "{used} > {bound} in round {round}");
+        assert!(used <= bound, "{used} > {bound} in round {round}");
     }
 
     for ship in ABSENT {

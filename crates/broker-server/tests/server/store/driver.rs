@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use broker_core::access::Login;
 use broker_core::dispatch::Queues;
 use broker_core::{Broker, ConnectionId, Inbound, Persistence, SegmentPersistence, Settings};
 use bytes::Buf;
@@ -12,7 +13,7 @@ use segment_store::Options;
 use super::wire::{self, Packet};
 
 pub(super) struct Driver {
-    broker: Broker,
+    pub(super) broker: Broker,
     pub(super) store: SegmentPersistence,
     links: HashMap<ConnectionId, (Inbound, Vec<u8>)>,
     now: Instant,
@@ -23,6 +24,10 @@ impl Driver {
     pub(super) fn open(dir: &Path, segment_max_bytes: u64) -> Self {
         let mut options = Options::default();
         options.segment_max_bytes = segment_max_bytes;
+        Self::open_with(dir, options)
+    }
+
+    pub(super) fn open_with(dir: &Path, options: Options) -> Self {
         let store = SegmentPersistence::open_with(dir, options).unwrap();
         let (now, wall) = (Instant::now(), SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30));
         let broker = Broker::recover(&store, Settings::default(), now, wall).unwrap();
@@ -30,7 +35,12 @@ impl Driver {
     }
 
     pub(super) fn connect(&mut self, connect: &[u8]) -> ConnectionId {
+        self.log_in(Login::Unchecked, connect)
+    }
+
+    pub(super) fn log_in(&mut self, login: Login, connect: &[u8]) -> ConnectionId {
         let id = self.broker.accept(None, self.now);
+        self.broker.handle_login(id, login);
         self.links.insert(id, (Inbound::new(&Settings::default()), Vec::new()));
         self.send(id, connect);
         id

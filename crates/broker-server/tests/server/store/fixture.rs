@@ -5,15 +5,17 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
+use broker_core::access::Login;
 use broker_core::dispatch::{Answer, Letters};
 use mqtt_codec::Topic;
 
 use super::driver::Driver;
+use super::wire::{self, Packet};
 use super::{VERIFY, dump, history, read_files, survivors, unpack};
 use crate::process::Folder;
 
 const KINDS: &str = "clock completed dead_letter dead_letter_list dispatcher dispatcher_ended \
-    group group_ended group_handover imported message presence progress published receipt_held \
+    group group_ended group_handover imported marks message presence progress published receipt_held \
     receipt_released released retained retention session_ended session_opened subscribed \
     topic_queue topic_queue_ended unsubscribed will will_cleared will_due";
 
@@ -57,6 +59,24 @@ fn its_posts_dispatchers_and_dead_letters_are_there() {
         let dispatcher = history::register(&mut driver, name, pattern);
         assert_eq!(history::answer(&mut driver, dispatcher, Answer::Ack), payload.as_bytes());
     }
+}
+
+#[test]
+fn its_sessions_go_to_their_owners_alone_and_its_bridge_gets_what_it_kept() {
+    let folder = copy();
+    let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
+    let mut payloads = Vec::new();
+    for (login, client_id) in history::owners() {
+        let mut replies = |login| {
+            let id = driver.log_in(login, &[]);
+            driver.send(id, &wire::resume(&client_id))
+        };
+        assert_ne!(replies(Login::User("bob".into()))[0].1[1], 0, "{client_id}");
+        let replies = replies(login);
+        assert_eq!(replies[0], Packet(0x20, vec![1, 0]), "{client_id}");
+        payloads.extend(replies[1..].iter().map(|packet| packet.delivery().1));
+    }
+    assert_eq!(payloads, [history::RAISED]);
 }
 
 #[test]

@@ -7,8 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use broker_core::ConnectionId;
+use broker_core::access::{BridgeTerms, Login};
 use broker_core::dispatch::{
-    Answer, DispatcherId, DispatcherSettings, Import, ImportMark, Pattern,
+    Answer, DispatcherId, DispatcherSettings, Import, ImportMark, Pattern, bridge_client_id,
 };
 use mqtt_codec::Topic;
 
@@ -24,6 +25,8 @@ pub(super) const ROUNDS: u32 = 30;
 pub(super) const HELD: (u16, &str) = (77, "<held>");
 /// What the client `holder` has been sent at QoS 2, and has not answered.
 pub(super) const IN_FLIGHT: &str = "<in flight>";
+/// What waits for the bridge `shore`.
+pub(super) const RAISED: &str = "<raised>";
 pub(super) const AWKWARD: &str = "two\nlines \"quoted\" \u{1b}[31m ü";
 pub(super) const MARK: ImportMark = ImportMark { position: 5, fingerprint: 6 };
 
@@ -54,6 +57,7 @@ fn live(dir: &Path) {
     driver.send(sender, &publish("fleet/held", 2, HELD.0, HELD.1));
     leave_exchanges_open(&mut driver, sender, "holder", IN_FLIGHT);
     leave_dispatching_undone(&mut driver);
+    leave_owned_sessions(&mut driver, sender);
     for round in 0..ROUNDS {
         driver.send(sender, &publish("fleet/7", 1, 1, reading(round)));
         driver.send(sender, &retain(&format!("state/{round:02}"), state(round).as_bytes()));
@@ -78,6 +82,25 @@ fn leave_exchanges_open(driver: &mut Driver, sender: ConnectionId, client_id: &s
         answers.iter().for_each(|answer| drop(driver.send(subscriber, &ack(*answer, id))));
     }
     driver.hang_up(subscriber);
+}
+
+/// Each with its client id.
+pub(super) fn owners() -> [(Login, String); 3] {
+    [
+        (Login::User("alice".into()), "hers".into()),
+        (Login::Embedded, "program".into()),
+        (Login::Bridge(BridgeTerms::new(8)), bridge_client_id("shore")),
+    ]
+}
+
+/// Only the bridge keeps the message, which is at QoS 0.
+fn leave_owned_sessions(driver: &mut Driver, sender: ConnectionId) {
+    for (login, client_id) in owners() {
+        let id = driver.log_in(login, &wire::resume(&client_id));
+        driver.send(id, &wire::subscribe("ashore", 1));
+        driver.hang_up(id);
+    }
+    driver.send(sender, &frame(0x30, &[text("ashore"), RAISED.into()].concat()));
 }
 
 pub(super) fn register(driver: &mut Driver, name: &str, pattern: &str) -> DispatcherId {

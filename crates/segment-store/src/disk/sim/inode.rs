@@ -7,6 +7,9 @@ use fastrand::Rng;
 /// A torn write falls apart into pieces of up to this size, which is finer than any real disk's.
 const MAX_PIECE_BYTES: usize = 512;
 
+/// The system reads whole pages, so a bad sector costs all of its own.
+const PAGE_BYTES: usize = 4096;
+
 #[derive(Default)]
 pub(super) struct Inode {
     cached: Vec<u8>,
@@ -27,7 +30,8 @@ impl Inode {
 
     pub(super) fn read(&self, buffer: &mut [u8], position: usize) -> io::Result<()> {
         let range = position..position + buffer.len();
-        if self.spoiled.iter().any(|spoiled| range.contains(spoiled)) {
+        let pages = range.start / PAGE_BYTES..range.end.div_ceil(PAGE_BYTES);
+        if self.spoiled.iter().any(|spoiled| pages.contains(&(spoiled / PAGE_BYTES))) {
             return Err(io::ErrorKind::InvalidData.into());
         }
         buffer.copy_from_slice(self.cached.get(range).ok_or(io::ErrorKind::UnexpectedEof)?);
