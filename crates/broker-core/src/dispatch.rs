@@ -1,4 +1,4 @@
-//! Topic queues, the dispatchers that read them, and dead letters.
+//! Topic queues, the dispatchers that read them, dead letters, and what bridges keep.
 //!
 //! A topic queue holds every message that was posted to its topic, and every MQTT message on it
 //! that a dispatcher matches. A dispatcher has a checkpoint in each queue that it matches, and one
@@ -26,7 +26,9 @@ use mqtt_codec::{Topic, TopicBuf};
 use segment_store::{Offset, Pins, QueueId};
 
 pub(crate) use self::bridge::BridgeChange;
-pub use self::bridge::{BRIDGE_PREFIX, FarSession, bridge_client_id};
+pub use self::bridge::{
+    BRIDGE_PREFIX, BridgeSession, FarSession, Rejection, bridge_client_id, open_replay,
+};
 use self::dead_letter::DeadLetters;
 pub use self::dead_letter::{DeadLetter, Letters, LettersPage, LettersRead};
 pub(crate) use self::dead_letter::{LetterList, StoredLetter};
@@ -142,7 +144,6 @@ impl Dispatching {
         }
     }
 
-    #[allow(dead_code)]
     pub(crate) fn replay_bridge(
         &mut self,
         raw: segment_store::Record<'_>,
@@ -219,15 +220,6 @@ impl Dispatching {
         (name, self.topics.get(queue).and_then(|topic| topic.name()))
     }
 
-    pub(crate) fn describe_reader(&self, id: DispatcherId, queue: QueueId) -> String {
-        let dispatcher = self.dispatchers.iter().find(|dispatcher| dispatcher.id() == id);
-        let name = dispatcher.map_or("", |dispatcher| &dispatcher.definition.name);
-        match self.topics.get(queue).and_then(|topic| topic.name()) {
-            Some(topic) => format!("dispatcher {name:?} on {:?}", topic.as_str()),
-            None => format!("dispatcher {name:?} on its replayed dead letters"),
-        }
-    }
-
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
         self.topics.record_progress(journal);
     }
@@ -236,6 +228,7 @@ impl Dispatching {
     /// there are for [`Self::restate`].
     pub(crate) fn begin_restating(&self, journal: &mut Journal, pins: &mut Pins) -> usize {
         self.dispatchers.restate(journal);
+        self.bridges.restate(journal);
         self.dead_letters.restate(journal, pins);
         if !self.retention.is_unused() {
             record(journal, Change::Retention(self.retention.clone()));

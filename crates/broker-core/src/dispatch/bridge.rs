@@ -1,10 +1,15 @@
 //! What a bridge needs of the core, beyond its session.
 
+mod session;
+
 use std::collections::BTreeMap;
 
 use mqtt_codec::{FilterBuf, Properties};
 
+pub use self::session::{BridgeSession, Rejection, open_replay};
 use super::StoredLetter;
+use crate::journal::Journal;
+use crate::record::Record;
 
 /// What the client id of each bridge's session starts with. No client may publish under it.
 pub const BRIDGE_PREFIX: &str = "$bridge/";
@@ -28,7 +33,6 @@ pub struct FarSession {
 
 /// What bridges write to the log, besides their sessions.
 #[derive(Debug, Clone, PartialEq)]
-#[allow(dead_code)]
 pub(crate) enum BridgeChange<'a> {
     FarSession(&'a str, FarSession),
     /// In its bridge's list, and in that of each dead-letter queue attached.
@@ -46,5 +50,11 @@ impl Bridges {
 
     pub(super) fn apply(&mut self, name: &str, far: FarSession) {
         self.0.insert(name.into(), far);
+    }
+
+    pub(super) fn restate(&self, journal: &mut Journal) {
+        for (name, far) in &self.0 {
+            journal.append(&Record::Bridge(BridgeChange::FarSession(name, far.clone())));
+        }
     }
 }

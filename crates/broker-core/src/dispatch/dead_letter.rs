@@ -1,4 +1,4 @@
-//! Dead letters: messages that a consumer turned down too often.
+//! Dead letters: messages that a consumer turned down too often, or a bridge's far end for good.
 //!
 //! A letter is one record in several lists. Its dispatcher's list keeps it until it is replayed or
 //! purged. The list of each dead-letter queue keeps it until that queue's handler has taken it. A
@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
-use mqtt_codec::Topic;
+use mqtt_codec::{Properties, Topic};
 use segment_store::{Offset, Pins, QueueId};
 
-use super::{Change, private_queue, record};
+use super::{BridgeChange, Change, private_queue, record};
 use crate::fetch::{self, Page, Query};
 use crate::journal::Journal;
 use crate::record::Record;
@@ -23,7 +23,7 @@ use crate::{Persistence, PersistenceError};
 pub struct DeadLetter {
     /// Its number, which rises with time and is never given out again.
     pub id: u64,
-    /// The dispatcher that gave up on it.
+    /// The dispatcher that gave up on it, or the client id of the bridge that did.
     pub dispatcher: String,
     /// What the consumer last answered.
     pub cause: String,
@@ -40,7 +40,7 @@ pub struct DeadLetter {
 /// A list of dead letters, by its owner's name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Letters<'a> {
-    /// Those of a dispatcher that have been neither replayed nor purged.
+    /// Those of a dispatcher, or of a bridge by its client id, that have been neither replayed nor purged.
     Dispatcher(&'a str),
     /// Those that a dead-letter queue has yet to hand over.
     Queue(&'a str),
@@ -64,6 +64,9 @@ pub(crate) struct StoredLetter<'a> {
     pub(crate) topic: Topic<'a>,
     pub(crate) payload: &'a [u8],
 }
+
+/// With its message's properties, which only a bridge keeps.
+pub(super) type Letter<'a> = (StoredLetter<'a>, Properties<'a>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct LetterList {
@@ -108,7 +111,7 @@ impl LettersRead {
 impl LettersPage {
     /// The letters.
     pub fn letters(&self) -> impl Iterator<Item = DeadLetter> {
-        self.stored().map(|(offset, stored)| DeadLetter {
+        self.stored().map(|(offset, (stored, _))| DeadLetter {
             id: offset.get(),
             dispatcher: stored.dispatcher.into(),
             cause: stored.cause.into(),
@@ -128,13 +131,18 @@ impl LettersPage {
         self.page.scanned_to.unwrap_or(self.read.range.end)
     }
 
-    fn stored(&self) -> impl Iterator<Item = (Offset, StoredLetter<'_>)> {
+    pub(super) fn stored(&self) -> impl Iterator<Item = (Offset, Letter<'_>)> {
         let kept = self
             .page
             .records()
             .filter(|raw| self.read.removed.binary_search(&raw.offset()).is_err());
         kept.filter_map(|raw| match Record::decode(raw.body())? {
-            Record::Dispatch(Change::DeadLetter(letter)) => Some((raw.offset(), letter)),
+            Record::Dispatch(Change::DeadLetter(letter)) => {
+                Some((raw.offset(), (letter, Properties::EMPTY)))
+            }
+            Record::Bridge(BridgeChange::DeadLetter(letter, properties)) => {
+                Some((raw.offset(), (letter, properties)))
+            }
             _ => None,
         })
     }
@@ -153,10 +161,10 @@ impl DeadLetters {
         &mut self,
         journal: &mut Journal,
         lists: impl Iterator<Item = Letters<'a>>,
-        letter: StoredLetter<'_>,
+        letter: &Record<'_>,
     ) {
         let queues = Vec::from_iter(lists.map(Letters::queue).collect::<BTreeSet<_>>());
-        let offset = journal.append_to(&queues, &Record::Dispatch(Change::DeadLetter(letter)));
+        let offset = journal.append_to(&queues, letter);
         self.add(queues.into_iter(), offset);
     }
 
@@ -198,7 +206,7 @@ impl DeadLetters {
         &mut self,
         journal: &mut Journal,
         page: &'a LettersPage,
-    ) -> Vec<StoredLetter<'a>> {
+    ) -> Vec<Letter<'a>> {
         let queue = page.read.queue;
         let Some(list) = self.0.get(&queue) else { return Vec::new() };
         let (mut removed, letters): (BTreeSet<_>, Vec<_>) =

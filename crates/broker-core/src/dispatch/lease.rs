@@ -10,9 +10,10 @@ use segment_store::{Offset, QueueId};
 
 use super::dispatcher::Dispatcher;
 use super::topic_queue::Activity;
-use super::{DispatcherId, Dispatching, Letters, StoredLetter};
+use super::{Change, DispatcherId, Dispatching, Letters, StoredLetter};
 use crate::fetch::{Page, Query};
 use crate::message::Message;
+use crate::record::Record;
 use crate::state::{State, report_damage};
 use crate::time::Timestamp;
 use crate::{Persistence, PersistenceError};
@@ -135,7 +136,7 @@ pub(super) fn finish(state: &mut State, turn: &Turn, answer: Answer) {
     match (turn.message().filter(|(offset, _)| is_owed(*offset)), answer) {
         (None, _) => {}
         (Some((_, message)), _) if message.has_expired(turn.lease.now) => {
-            stats.publishes_dropped += 1;
+            stats.count_drops(|drops| &mut drops.expired, 1);
             tracing::info!(dispatcher = ?name, topic = ?message.topic.as_str(), "dropping a message that expired");
         }
         (Some(_), Answer::Ack) => status.acknowledged += 1,
@@ -164,7 +165,8 @@ pub(super) fn finish(state: &mut State, turn: &Turn, answer: Answer) {
             let letter =
                 StoredLetter { dispatcher: name, cause: &cause, attempts, unix_ms, topic, payload };
             let attached = settings.dead_letters.iter().map(|name| Letters::Queue(name));
-            dead_letters.append(journal, attached.chain([Letters::Dispatcher(name)]), letter);
+            let letter = Record::Dispatch(Change::DeadLetter(letter));
+            dead_letters.append(journal, attached.chain([Letters::Dispatcher(name)]), &letter);
             is_dead = true;
         }
     }

@@ -9,8 +9,9 @@ use segment_store::Offset;
 
 use super::topic_queue::Activity;
 use super::{
-    Answer, Change, DispatcherId, DispatcherSettings, DispatcherStatus, Dispatching, Event, Import,
-    ImportMark, Lease, Letters, LettersPage, LettersRead, Start, Turn, import, lease, record,
+    Answer, BRIDGE_PREFIX, BridgeSession, Change, DispatcherId, DispatcherSettings,
+    DispatcherStatus, Dispatching, Event, Import, ImportMark, Lease, Letters, LettersPage,
+    LettersRead, Start, Turn, import, lease, record,
 };
 use crate::journal::Gate;
 use crate::message::Message;
@@ -38,6 +39,9 @@ pub enum QueueError {
     /// The topic is past `max_topic_levels`.
     #[error("the topic has more levels than max_topic_levels allows")]
     TooManyLevels,
+    /// The topic is under `$SYS/` or [`BRIDGE_PREFIX`].
+    #[error("topics under $SYS/ and $bridge/ are the broker's own")]
+    ReservedTopic,
     /// The store has no room for the message, or for the copy of a dead letter.
     #[error("storage is full")]
     Full,
@@ -47,6 +51,9 @@ pub enum QueueError {
     /// No dispatcher has that name.
     #[error("there is no dispatcher of that name")]
     UnknownDispatcher,
+    /// The dead letters are those of a bridge whose session has been dropped.
+    #[error("the bridge has no session to queue them in; configure it again")]
+    NoBridgeSession,
     /// The dispatcher has dead letters, which are never dropped along with it.
     #[error("the dispatcher has {0} dead letters, which must be purged first")]
     HasDeadLetters(u64),
@@ -57,6 +64,9 @@ impl Queues<'_> {
     pub fn post(&mut self, topic: Topic<'_>, payload: &[u8]) -> Result<Receipt, QueueError> {
         if self.state.settings.is_too_deep(topic.as_str()) {
             return Err(QueueError::TooManyLevels);
+        }
+        if ["$SYS/", BRIDGE_PREFIX].iter().any(|prefix| topic.as_str().starts_with(prefix)) {
+            return Err(QueueError::ReservedTopic);
         }
         protocol::post(self.state, self.scratch, Message::plain(topic, payload))
             .ok_or(QueueError::Full)?;
@@ -197,6 +207,16 @@ impl Queues<'_> {
         lease::finish(self.state, &turn, answer);
     }
 
+    /// The name of every bridge that has run on this store.
+    pub fn bridges(&self) -> Vec<String> {
+        self.state.dispatching.bridges.names().map(Into::into).collect()
+    }
+
+    /// The bridge called `name`, whether or not it has run.
+    pub fn bridge<'b>(&'b mut self, name: &'b str) -> BridgeSession<'b> {
+        BridgeSession::new(self.state, name)
+    }
+
     /// The names that dead letters are kept under: each dispatcher's, and each bridge's session's.
     pub fn letter_owners(&self) -> Vec<String> {
         let Dispatching { dispatchers, bridges, .. } = &self.state.dispatching;
@@ -220,15 +240,25 @@ impl Queues<'_> {
         self.take_letters(page).len()
     }
 
-    /// As [`remove_letters`](Self::remove_letters), and has each sent again by its dispatcher alone.
+    /// As [`remove_letters`](Self::remove_letters), and has each sent again by its dispatcher or
+    /// bridge alone.
     pub fn replay_letters(&mut self, page: &LettersPage) -> Result<usize, QueueError> {
+        let mut bridges =
+            page.stored().filter_map(|(_, (own, _))| own.dispatcher.strip_prefix(BRIDGE_PREFIX));
+        if !bridges.all(|name| self.bridge(name).takes_replays()) {
+            return Err(QueueError::NoBridgeSession);
+        }
         let bytes = page.page.records().map(|record| record.as_bytes().len()).sum();
         if !self.state.capacity.admit(&self.state.journal, bytes) {
             return Err(QueueError::Full);
         }
         let letters = self.take_letters(page);
-        let State { dispatching, journal, .. } = &mut *self.state;
-        for letter in &letters {
+        for (letter, properties) in &letters {
+            if let Some(name) = letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
+                self.bridge(name).replay(letter, *properties);
+                continue;
+            }
+            let State { dispatching, journal, .. } = &mut *self.state;
             let Some(dispatcher) = dispatching.dispatchers.find(letter.dispatcher) else {
                 continue;
             };
@@ -268,7 +298,7 @@ impl Queues<'_> {
         events.pop_front_if(|(offset, _)| *offset < durable).map(|(_, event)| event)
     }
 
-    fn take_letters<'p>(&mut self, page: &'p LettersPage) -> Vec<super::StoredLetter<'p>> {
+    fn take_letters<'p>(&mut self, page: &'p LettersPage) -> Vec<super::dead_letter::Letter<'p>> {
         page.page
             .damage
             .iter()

@@ -1,0 +1,188 @@
+//! What a bridge does to its session that no packet can.
+
+use mqtt_codec::{FilterBuf, PacketId, Properties, PropertiesBuf, Property, QoS, Topic};
+use segment_store::{Offset, QueueId};
+
+use super::{BridgeChange, FarSession, bridge_client_id};
+use crate::access::Owner;
+use crate::dispatch::{Letters, QueueError, StoredLetter};
+use crate::message::Message;
+use crate::protocol;
+use crate::record::{Origin, Record, StoredMessage};
+use crate::session::{Sequence, SessionChange, SessionId, Subscription};
+use crate::state::State;
+
+/// One bridge's part of the broker, from [`Queues::bridge`](crate::dispatch::Queues::bridge).
+pub struct BridgeSession<'a> {
+    state: &'a mut State,
+    name: &'a str,
+    client_id: String,
+    id: Option<SessionId>,
+}
+
+/// A message that a bridge's far end will never take.
+#[derive(Debug, Clone, Copy)]
+pub struct Rejection<'a> {
+    /// Its topic on this broker.
+    pub topic: Topic<'a>,
+    /// What a replay is to carry along.
+    pub properties: Properties<'a>,
+    /// Its bytes.
+    pub payload: &'a [u8],
+    /// What the far end did, or which of its limits stands in the way.
+    pub cause: &'a str,
+    /// How many times it was turned down.
+    pub attempts: u32,
+}
+
+impl<'a> BridgeSession<'a> {
+    pub(in crate::dispatch) fn new(state: &'a mut State, name: &'a str) -> Self {
+        let client_id = bridge_client_id(name);
+        let id = state.sessions.find(&client_id);
+        Self {
+            id: id.filter(|id| state.sessions[*id].owner == Owner::Bridge),
+            state,
+            name,
+            client_id,
+        }
+    }
+
+    /// Whether it has a session, and so collects messages.
+    pub fn exists(&self) -> bool {
+        self.id.is_some()
+    }
+
+    /// What was last recorded of its session at the far end.
+    pub fn far_session(&self) -> FarSession {
+        self.state.dispatching.bridges.0.get(self.name).cloned().unwrap_or_default()
+    }
+
+    /// Records `far`, unless that would change nothing.
+    pub fn set_far_session(&mut self, far: &FarSession) {
+        let bridges = &mut self.state.dispatching.bridges;
+        if bridges.0.get(self.name) != Some(far) {
+            bridges.apply(self.name, far.clone());
+            let change = BridgeChange::FarSession(self.name, far.clone());
+            self.state.journal.append(&Record::Bridge(change));
+        }
+    }
+
+    /// Sets how many deliveries its connection may have unacknowledged.
+    pub fn set_window(&mut self, window: u16) {
+        if let Some(connection) = self.id.and_then(|id| self.state.sessions[id].connection) {
+            self.state.connections[connection].terms.window = window;
+            protocol::pump(self.state, connection);
+        }
+    }
+
+    /// The packet ids of the QoS 2 messages that have come in and await their PUBREL.
+    pub fn receipts(&self) -> Vec<PacketId> {
+        self.id.into_iter().flat_map(|id| self.state.sessions[id].receipts()).collect()
+    }
+
+    /// The two packet ids that deliveries will come to last, for SUBSCRIBE and UNSUBSCRIBE.
+    pub fn spare_ids(&self) -> [PacketId; 2] {
+        let oldest = self.id.map_or(Sequence(0), |id| {
+            let inflight = &self.state.sessions[id].inflight;
+            inflight.iter().next().map_or(inflight.next_sequence(), |first| first.sequence)
+        });
+        [1, 2].map(|back| Sequence(oldest.0 + u64::from(u16::MAX) - back).packet_id())
+    }
+
+    /// Lets only the subscriptions to `wanted` take new messages. The others keep what already waits
+    /// for them, which unsubscribing would drop. Returns those that have nothing left.
+    ///
+    /// It is due on each connection, before the window opens.
+    pub fn take_only(&mut self, wanted: &[FilterBuf]) -> Vec<FilterBuf> {
+        let State { sessions, journal, router, .. } = &mut *self.state;
+        let Some(session) = self.id.map(|id| &mut sessions[id]) else { return Vec::new() };
+        let (now, checkpoint) = (journal.next_offset(), session.position.checkpoint(journal));
+        let mut drained = Vec::new();
+        for old in Vec::from_iter(session.subscriptions().iter().map(|(_, own)| own.clone())) {
+            let is_wanted = wanted.contains(&old.filter);
+            let end = if is_wanted { Offset::MAX } else { old.span.end.min(now) };
+            let new = Subscription { span: old.span.start..end, ..old.clone() };
+            if !is_wanted {
+                session.connection.into_iter().for_each(|own| router.detach(own, &old));
+                if new.owed(checkpoint).is_empty() && new.retained.is_none() {
+                    drained.push(new.filter.clone());
+                }
+            }
+            if new != old {
+                session.change(journal, SessionChange::Subscribed(new));
+            }
+        }
+        drained
+    }
+
+    /// Keeps a dead letter, in the bridge's list and in each of `queues`. Whatever then acknowledges
+    /// the message comes later in the log, so no crash keeps that and loses the letter.
+    pub fn set_aside(
+        &mut self,
+        rejection: Rejection<'_>,
+        queues: &[String],
+    ) -> Result<(), QueueError> {
+        let Rejection { topic, properties, payload, cause, attempts } = rejection;
+        let State { capacity, journal, clock, dispatching, .. } = &mut *self.state;
+        let message = Message { properties, ..Message::plain(topic, payload) };
+        if !capacity.admit(journal, message.len_bytes() + cause.len()) {
+            return Err(QueueError::Full);
+        }
+        let (dispatcher, unix_ms) = (self.client_id.as_str(), clock.unix_ms());
+        let letter = StoredLetter { dispatcher, cause, attempts, unix_ms, topic, payload };
+        let lists = queues.iter().map(|name| Letters::Queue(name));
+        let record = Record::Bridge(BridgeChange::DeadLetter(letter, properties));
+        dispatching.dead_letters.append(
+            journal,
+            lists.chain([Letters::Dispatcher(dispatcher)]),
+            &record,
+        );
+        Ok(())
+    }
+
+    /// Whether [`Self::replay`] has somewhere to put a letter.
+    pub(in crate::dispatch) fn takes_replays(&self) -> bool {
+        let queue = QueueId::named(&self.client_id);
+        self.id.is_some_and(|id| self.state.sessions[id].subscriptions().get(queue).is_some())
+    }
+
+    /// Queues a letter for this bridge alone, as [`open_replay`] reads it. It is not retained, since
+    /// it may be older than what the far end holds by now.
+    pub(in crate::dispatch) fn replay(&mut self, letter: &StoredLetter<'_>, own: Properties<'_>) {
+        let State { sessions, journal, router, .. } = &mut *self.state;
+        let route = self.client_id.parse().ok().and_then(|filter| router.find(&filter));
+        let (Some(id), Some(route), Ok(topic)) = (self.id, route, Topic::new(&self.client_id))
+        else {
+            return;
+        };
+        let mut properties = PropertiesBuf::new();
+        let label = Property::UserProperty("", letter.topic.as_str());
+        properties.push(label).expect("a topic fits a property");
+        properties.extend_from(own);
+        let (qos, properties) = (QoS::ExactlyOnce, properties.as_properties());
+        let message = Message { qos, properties, ..Message::plain(topic, letter.payload) };
+        let stored = StoredMessage { origin: Origin::Plain, publisher: None, message };
+        let offset = journal.append_to(&[router[route].queue], &Record::Message(stored));
+        router[route].end = offset.next();
+        sessions[id].position.fall_behind(offset);
+        if let Some(connection) = sessions[id].connection {
+            protocol::pump(self.state, connection);
+        }
+    }
+}
+
+/// A replayed dead letter reaches its bridge on the topic that is the bridge's client id. This gives
+/// its own topic and properties, from the properties that it came with.
+pub fn open_replay(
+    properties: Properties<'_>,
+) -> Option<(Topic<'_>, impl Iterator<Item = Property<'_>>)> {
+    let mut rest = properties.iter();
+    let Property::UserProperty("", topic) = rest.next()? else { return None };
+    Some((Topic::new(topic).ok()?, rest))
+}
+
+impl std::fmt::Debug for BridgeSession<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("BridgeSession").field("name", &self.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+//! Which topics cross a bridge, and what each is called on the other side.
+//!
+//! A topic on this side is the local prefix and a rest, and at the far end the remote prefix and the
+//! same rest. Filters describe the rest.
+
+use mqtt_codec::{Filter, FilterBuf, Topic};
+
+use super::Bridge;
+
+#[derive(Debug, Clone)]
+pub(super) struct Mapping {
+    local_prefix: String,
+    remote_prefix: String,
+    /// What to subscribe to here,
+    pub(super) local_filters: Vec<FilterBuf>,
+    /// and at the far end.
+    pub(super) remote_filters: Vec<FilterBuf>,
+    inbound: Vec<FilterBuf>,
+}
+
+impl Mapping {
+    pub(super) fn new(bridge: &Bridge) -> Result<Self, String> {
+        let Bridge { local_prefix, remote_prefix, outbound, inbound, .. } = bridge;
+        check_prefix(local_prefix).and(check_prefix(remote_prefix))?;
+        if outbound.is_empty() && inbound.is_empty() {
+            return Err("it needs filters in out or in; \"#\" takes every topic".into());
+        }
+        Ok(Self {
+            local_prefix: local_prefix.clone(),
+            remote_prefix: remote_prefix.clone(),
+            local_filters: prefixed(local_prefix, outbound)?,
+            remote_filters: prefixed(remote_prefix, inbound)?,
+            inbound: prefixed("", inbound)?,
+        })
+    }
+
+    /// A topic without the local prefix was queued under an earlier one, and keeps its whole name.
+    pub(super) fn to_remote(&self, topic: Topic<'_>) -> String {
+        let rest = topic.as_str().strip_prefix(&self.local_prefix);
+        [&self.remote_prefix, rest.unwrap_or(topic.as_str())].concat()
+    }
+
+    /// None for a topic that this bridge has not asked for. The far end does not get to choose
+    /// where it publishes.
+    pub(super) fn to_local(&self, topic: Topic<'_>) -> Option<String> {
+        let rest = Topic::new(topic.as_str().strip_prefix(&self.remote_prefix)?).ok()?;
+        let is_wanted = self.inbound.iter().any(|filter| filter.as_filter().matches(rest));
+        is_wanted.then(|| [&self.local_prefix, rest.as_str()].concat())
+    }
+}
+
+pub(crate) fn filter(text: &str) -> Result<FilterBuf, String> {
+    match Filter::new(text) {
+        Ok(filter) if filter.shared().is_some() => {
+            Err(format!("{text:?} is a shared subscription, which a bridge cannot use"))
+        }
+        Ok(filter) => Ok(filter.to_buf()),
+        Err(cause) => Err(format!("{text:?} is not a filter: {cause}")),
+    }
+}
+
+pub(crate) fn check_prefix(text: &str) -> Result<(), String> {
+    match Topic::new(text) {
+        _ if text.is_empty() => Ok(()),
+        Err(cause) => Err(format!("{text:?} cannot start a topic: {cause}")),
+        Ok(_) if text.ends_with('/') => Ok(()),
+        Ok(_) => Err(format!("a prefix is whole levels; write {:?}", format!("{text}/"))),
+    }
+}
+
+fn prefixed(prefix: &str, filters: &[String]) -> Result<Vec<FilterBuf>, String> {
+    let filters =
+        filters.iter().map(|rest| filter(rest).and_then(|_| filter(&[prefix, rest].concat())));
+    let mut filters = filters.collect::<Result<Vec<_>, _>>()?;
+    filters.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    filters.dedup();
+    Ok(filters)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prefixes_are_swapped_and_only_what_was_asked_for_comes_in() {
+        let mut bridge = Bridge::new("shore", "");
+        (bridge.local_prefix, bridge.remote_prefix) = ("here/".into(), "fleet/7/".into());
+        (bridge.outbound, bridge.inbound) = (vec!["ship/#".into()], vec!["#".into(), "#".into()]);
+        let (mapping, topic) = (Mapping::new(&bridge).unwrap(), |name| Topic::new(name).unwrap());
+        assert_eq!(mapping.local_filters, [filter("here/ship/#").unwrap()]);
+        assert_eq!(mapping.remote_filters, [filter("fleet/7/#").unwrap()]);
+        assert_eq!(mapping.to_remote(topic("here/ship/a")), "fleet/7/ship/a");
+        assert_eq!(mapping.to_local(topic("fleet/7/a")).unwrap(), "here/a");
+        for stray in ["fleet/7", "fleet/7/", "fleet/8/a", "fleet/7/$SYS/a"] {
+            assert_eq!(mapping.to_local(topic(stray)), None, "{stray}");
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Knowing a bridge's own messages when a far end that cannot be told otherwise sends them back.
+//!
+//! Each message sent cancels one that comes in with the same topic and payload. It errs one way: a
+//! message that is forgotten, or sent twice, comes back once more, and goes no further.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+
+/// Far more than a far end has on its way or queued for one client.
+const MAX_AWAITED: usize = 1 << 16;
+
+#[derive(Default)]
+pub(super) struct Echoes {
+    hasher: RandomState,
+    /// The serial numbers of the messages with each hash, oldest first.
+    by_hash: HashMap<u64, VecDeque<u64>>,
+    by_serial: BTreeMap<u64, u64>,
+    next_serial: u64,
+}
+
+impl Echoes {
+    pub(super) fn expect(&mut self, remote_topic: &str, payload: &[u8]) {
+        let hash = self.hasher.hash_one((remote_topic, payload));
+        self.by_hash.entry(hash).or_default().push_back(self.next_serial);
+        self.by_serial.insert(self.next_serial, hash);
+        self.next_serial += 1;
+        if self.by_serial.len() > MAX_AWAITED
+            && let Some((_, &oldest)) = self.by_serial.first_key_value()
+        {
+            self.remove(oldest);
+        }
+    }
+
+    /// Whether such a message was expected. It is then expected no more.
+    pub(super) fn take(&mut self, remote_topic: &str, payload: &[u8]) -> bool {
+        !self.by_hash.is_empty() && self.remove(self.hasher.hash_one((remote_topic, payload)))
+    }
+
+    fn remove(&mut self, hash: u64) -> bool {
+        let Entry::Occupied(mut serials) = self.by_hash.entry(hash) else { return false };
+        serials.get_mut().pop_front().and_then(|serial| self.by_serial.remove(&serial));
+        if serials.get().is_empty() {
+            serials.remove();
+        }
+        true
+    }
+}

@@ -1,0 +1,406 @@
+//! From the core to the far end.
+//!
+//! The core hears of each message's fate in the order that it gave them. A message that the far end
+//! cannot take now stays here, is sent again, and nothing behind it is let go before it is.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use mqtt_client::{Backoff, Error};
+use mqtt_codec::{Ack, Delivery, Packet, PacketId, Publish, QoS, ReasonCode, Topic, Version};
+
+use super::parcel::{Parcel, Stage};
+use super::suspicion::Hangup;
+use super::window::Window;
+use super::{Ends, Shared, backoff};
+
+/// How many messages are fetched ahead of those on their way, unless they come to this many bytes.
+const AHEAD: usize = 128;
+const AHEAD_BYTES: usize = 1 << 20;
+/// MQTT 3 has no Receive Maximum, and past this many at QoS 2 a default Mosquitto drops them.
+const UNSTATED_QOS2_WINDOW: u16 = 20;
+/// How often a message is sent that the far end refuses without saying why.
+const ATTEMPTS: u32 = 3;
+/// On a compressed link, less than this waits up to half a round trip for company.
+const BURST_BYTES: usize = 8 << 10;
+const LONGEST_LINGER: Duration = Duration::from_millis(500);
+const LONG_ROUND_TRIP: Duration = Duration::from_millis(100);
+/// How long a trial waits for the core to hand over its witnesses.
+const GATHERING: Duration = Duration::from_millis(100);
+/// The largest message that is kept as a witness.
+const WITNESS_BYTES: usize = 64 << 10;
+
+pub(super) struct Outbound {
+    parcels: VecDeque<Parcel>,
+    /// No parcel before this one is unsent.
+    next: usize,
+    unsent_bytes: usize,
+    flying: usize,
+    /// The most parcels on their way. After trouble it starts at one, and each answer adds one.
+    ramp: usize,
+    window: Window,
+    /// Nothing is sent before then, nor while any parcel is on its way.
+    hold: Option<Instant>,
+    backoff: Backoff,
+    is_far_end_full: bool,
+    is_on_trial: bool,
+    last_burst: Instant,
+    deadline: Option<Instant>,
+    /// The length of each burst that awaits its confirmation, to a far end that has only QoS 0.
+    unconfirmed: VecDeque<usize>,
+    releases: Vec<PacketId>,
+    releasing: usize,
+    core_window: u16,
+}
+
+impl Outbound {
+    pub(super) fn new(shared: &mut Shared<'_>, releases: Vec<PacketId>, now: Instant) -> Self {
+        let suspicion = &mut shared.memory.suspicion;
+        suspicion.begin_connection();
+        Self {
+            parcels: VecDeque::new(),
+            next: 0,
+            unsent_bytes: 0,
+            flying: 0,
+            ramp: if suspicion.wants_care() { 1 } else { usize::MAX },
+            window: Window::new(),
+            hold: suspicion.is_trial_due().then(|| now + GATHERING),
+            backoff: backoff(&shared.plan.bridge),
+            is_far_end_full: false,
+            is_on_trial: false,
+            last_burst: now,
+            deadline: None,
+            unconfirmed: VecDeque::new(),
+            releases,
+            releasing: 0,
+            core_window: 0,
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    pub(super) fn is_far_end_full(&self) -> bool {
+        self.is_far_end_full
+    }
+
+    pub(super) fn handle_publish(
+        &mut self,
+        shared: &mut Shared<'_>,
+        publish: &Publish<'_>,
+        now: Instant,
+    ) {
+        // No window holds back QoS 0, which comes only if the bridge was told not to keep it.
+        if publish.delivery == Delivery::AtMostOnce && self.unsent_bytes >= AHEAD_BYTES {
+            shared.news.dropped += 1;
+            return;
+        }
+        let parcel = Parcel::new(publish, &shared.plan.mapping, now);
+        let comes_back = |topic| shared.plan.mapping.to_local(topic).is_some();
+        if shared.far.echoes
+            && !parcel.dup
+            && Topic::new(&parcel.remote_topic).is_ok_and(comes_back)
+        {
+            shared.memory.echoes.expect(&parcel.remote_topic, &parcel.payload);
+        }
+        self.unsent_bytes += parcel.len_bytes();
+        self.parcels.push_back(parcel);
+    }
+
+    pub(super) fn handle_pubrel(&mut self, id: PacketId) {
+        self.releases.push(id);
+    }
+
+    pub(super) fn handle_pubcomp(&mut self, shared: &mut Shared<'_>, id: PacketId) {
+        self.releasing = self.releasing.saturating_sub(1);
+        shared.to_core.push(&Packet::PubComp(Ack::new(id)));
+    }
+
+    /// PUBACK or PUBREC.
+    pub(super) fn handle_answer(&mut self, shared: &mut Shared<'_>, ack: &Ack<'_>, now: Instant) {
+        let is_it = |own: &Parcel| is_sent(own) && own.delivery.packet_id() == Some(ack.packet_id);
+        if let Some(index) = self.parcels.iter().position(is_it) {
+            self.answer(shared, index, ack.reason, now);
+        }
+    }
+
+    pub(super) fn handle_confirmed(&mut self, shared: &mut Shared<'_>, now: Instant) {
+        let count = self.unconfirmed.pop_front().unwrap_or(0);
+        let sent = (0..self.parcels.len()).filter(|index| is_sent(&self.parcels[*index]));
+        for index in Vec::from_iter(sent.take(count)) {
+            self.answer(shared, index, ReasonCode::SUCCESS, now);
+        }
+    }
+
+    pub(super) fn handle_end(
+        &mut self,
+        shared: &mut Shared<'_>,
+        cause: &Error,
+        ends: &mut impl Ends,
+        now: Instant,
+    ) {
+        self.settle(shared, ends, now);
+        let (suspicion, has_other_message) = (&mut shared.memory.suspicion, self.parcels.len() > 1);
+        suspicion.put_off_trial();
+        if self.is_on_trial {
+            suspicion.end_trial(false);
+            return shared
+                .complain("the far end hangs up on every message, and is taken to be full".into());
+        }
+        let Some(oldest) = self.parcels.front_mut() else { return };
+        let (Stage::Sent(flight), Some(id)) = (&oldest.stage, oldest.delivery.packet_id()) else {
+            return;
+        };
+        let hangup = Hangup {
+            id,
+            was_alone: self.flying == 1,
+            delay: now - flight.began,
+            has_other_message,
+        };
+        if let Some(strikes) = suspicion.judge(&hangup, cause) {
+            oldest.refusals = strikes;
+            oldest.stage = Stage::Rejected(format!("sending it ends the connection: {cause}"));
+            self.settle(shared, ends, now);
+        }
+    }
+
+    pub(super) fn pump(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
+        for id in self.releases.drain(..) {
+            let has_qos2 = shared.far.max_qos == QoS::ExactlyOnce;
+            if has_qos2 && ends.send(&Packet::PubRel(Ack::new(id))).is_ok() {
+                self.releasing += 1;
+            } else {
+                shared.to_core.push(&Packet::PubComp(Ack::new(id)));
+            }
+        }
+        if self.hold.is_none_or(|until| until <= now) {
+            self.settle(shared, ends, now);
+        }
+        self.deadline = None;
+        self.send(shared, ends, now);
+        if self.hold.is_none() {
+            self.settle(shared, ends, now);
+        }
+        if self.flying == 0 {
+            self.deadline = self.deadline.or(self.hold);
+        }
+        self.size_core_window(shared, ends);
+    }
+
+    fn size_core_window(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends) {
+        let (limit, round_trip) = (most_in_flight(shared), self.window.round_trip());
+        if self.flying >= limit.into()
+            && self.window.has_room_for_burst()
+            && round_trip >= LONG_ROUND_TRIP
+            && !std::mem::replace(&mut shared.memory.has_warned_of_window, true)
+        {
+            tracing::warn!(
+                limit,
+                ?round_trip,
+                "the limit on messages in flight may keep the link from filling; it is the lower of \
+                 max_inflight and the far end's Receive Maximum",
+            );
+        }
+        let ahead = if self.unsent_bytes < AHEAD_BYTES { AHEAD } else { 0 };
+        // In steps, so that the core is seldom told.
+        let wanted = (self.flying + self.releasing + ahead).next_multiple_of(AHEAD / 2);
+        let window = limit.min(wanted.try_into().unwrap_or(u16::MAX));
+        if std::mem::replace(&mut self.core_window, window) != window {
+            ends.set_window(window);
+        }
+    }
+
+    fn send(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
+        self.hold.take_if(|until| *until <= now && self.flying == 0);
+        if self.hold.is_some() || self.is_on_trial {
+            return;
+        }
+        let flying = self.flying;
+        if let Some(witness) = self.call_witness(shared) {
+            self.launch(shared, witness, ends, now);
+            self.is_on_trial = self.flying > 0;
+        }
+        if self.flying > 0
+            && shared.far.is_compressed
+            && (1..BURST_BYTES).contains(&self.unsent_bytes)
+        {
+            let until = self.last_burst + (self.window.round_trip() / 2).min(LONGEST_LINGER);
+            self.deadline = Some(until).filter(|until| *until > now + Duration::from_millis(5));
+        }
+        let may_start = self.deadline.is_none() && !self.is_on_trial;
+        let has_room = self.window.has_room_for_burst();
+        // Two always fit, so that the link does not idle between large messages.
+        while may_start
+            && self.flying < self.ramp
+            && (self.flying < 2 || (has_room && self.window.has_room()))
+            && let Some(parcel) = self.parcels.get(self.next)
+        {
+            if parcel.stage == Stage::Unsent {
+                self.launch(shared, self.next, ends, now);
+            }
+            self.next += 1;
+        }
+        if self.flying > flying {
+            self.last_burst = now;
+            if shared.far.max_qos == QoS::AtMostOnce {
+                self.unconfirmed.push_back(self.flying - flying);
+                ends.confirm();
+            }
+        }
+    }
+
+    /// The parcel to send ahead of the oldest, if that is due for a trial.
+    fn call_witness(&mut self, shared: &mut Shared<'_>) -> Option<usize> {
+        let (suspicion, oldest) = (&mut shared.memory.suspicion, self.parcels.front()?);
+        let (id, trials) =
+            suspicion.begin_trial().filter(|own| oldest.delivery.packet_id() == Some(own.0))?;
+        if let Some(taken) = &suspicion.last_taken {
+            let (delivery, stage) = (Delivery::AtLeastOnce(id), Stage::Unsent);
+            let mut copy = taken.clone();
+            (copy.delivery, copy.stage, copy.is_copy) = (delivery, stage, true);
+            if !copy.has_expired(self.last_burst) {
+                self.unsent_bytes += copy.len_bytes();
+                self.parcels.push_front(copy);
+                return Some(0);
+            }
+        }
+        // The least like it first. On another topic, a witness that overtakes it breaks no order.
+        let mut others = Vec::from_iter(
+            (1..self.parcels.len())
+                .filter(|index| self.parcels[*index].delivery != Delivery::AtMostOnce),
+        );
+        others.sort_by_key(|index| {
+            let other = &self.parcels[*index];
+            (other.topic == oldest.topic, other.len_bytes() >= oldest.len_bytes())
+        });
+        others.get((trials as usize).checked_rem(others.len())?).copied()
+    }
+
+    fn launch(&mut self, shared: &Shared<'_>, index: usize, ends: &mut impl Ends, now: Instant) {
+        let parcel = &mut self.parcels[index];
+        self.unsent_bytes -= parcel.len_bytes();
+        parcel.stage = if parcel.has_expired(now) {
+            Stage::Expired
+        } else if let Err(cause) = parcel.send(&shared.far, ends, now) {
+            Stage::Rejected(cause)
+        } else if parcel.delivery == Delivery::AtMostOnce {
+            Stage::Taken
+        } else {
+            self.flying += 1;
+            Stage::Sent(self.window.launch(parcel.len_bytes(), now))
+        };
+    }
+
+    fn answer(&mut self, shared: &mut Shared<'_>, index: usize, reason: ReasonCode, now: Instant) {
+        let (parcel, has_overtaken) = (&mut self.parcels[index], index > self.next);
+        if let Stage::Sent(flight) = parcel.stage {
+            self.window.land(flight, now);
+        }
+        self.flying -= 1;
+        let is_once = parcel.link_delivery(&shared.far).qos() == QoS::ExactlyOnce;
+        let is_held = reason == ReasonCode::PACKET_IDENTIFIER_IN_USE && is_once && parcel.dup;
+        let is_taken = !reason.is_error() || is_held;
+        if std::mem::take(&mut self.is_on_trial) {
+            shared.memory.suspicion.end_trial(reason != ReasonCode::QUOTA_EXCEEDED);
+            // The suspect must go alone.
+            self.ramp = 0;
+        }
+        parcel.stage = match reason {
+            _ if parcel.is_copy => Stage::Taken,
+            // Again after the one that it overtook, so that the last word is the newest.
+            _ if is_taken && has_overtaken && !is_once => Stage::Unsent,
+            _ if is_taken => Stage::Taken,
+            ReasonCode::QUOTA_EXCEEDED | ReasonCode::PACKET_IDENTIFIER_IN_USE => Stage::Unsent,
+            ReasonCode::UNSPECIFIED_ERROR | ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR
+                if parcel.refusals + 1 < ATTEMPTS =>
+            {
+                parcel.refusals += 1;
+                Stage::Unsent
+            }
+            _ => {
+                parcel.refusals += 1;
+                Stage::Rejected(format!("the far end answered: {reason}"))
+            }
+        };
+        let is_unsent = parcel.stage == Stage::Unsent;
+        if is_unsent {
+            // A refusal has freed its packet id [MQTT5-4.4.0-2].
+            parcel.dup &= is_taken;
+            (self.unsent_bytes, self.next) =
+                (self.unsent_bytes + parcel.len_bytes(), self.next.min(index));
+        }
+        if is_unsent && !is_taken && self.hold.is_none() {
+            (self.hold, self.ramp) = (Some(now + self.backoff.next_delay()), 1);
+        } else if self.hold.is_none() {
+            self.ramp = self.ramp.saturating_add(1);
+        }
+        self.ramp = self.ramp.max(1);
+        if reason == ReasonCode::QUOTA_EXCEEDED
+            && !std::mem::replace(&mut self.is_far_end_full, true)
+        {
+            shared.complain("the far end is full, and is waited for".into());
+        }
+    }
+
+    /// Tells the core of the oldest parcels, as far as their fate is known.
+    fn settle(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
+        while let Some(parcel) = self.parcels.front() {
+            let topic = parcel.topic.as_str();
+            match &parcel.stage {
+                Stage::Unsent | Stage::Sent(_) => return,
+                _ if parcel.is_copy => {}
+                Stage::Taken => shared.news.sent += 1,
+                Stage::Expired => {
+                    tracing::info!(?topic, "dropping a message that expired");
+                    shared.news.dropped += 1;
+                }
+                Stage::Rejected(cause) if ends.set_aside(parcel.rejection(cause)) => {
+                    tracing::warn!(?topic, ?cause, "keeping a dead letter");
+                    shared.news.error = Some(format!("kept a dead letter: {cause}"));
+                }
+                Stage::Rejected(_) => {
+                    self.hold = Some(now + self.backoff.next_delay());
+                    return shared.complain("storage has no room for a dead letter".into());
+                }
+            }
+            let Some(parcel) = self.parcels.pop_front() else { return };
+            self.next = self.next.saturating_sub(1);
+            if !parcel.is_copy {
+                self.let_go(shared, parcel);
+            }
+        }
+    }
+
+    /// At QoS 2 even one that was not taken goes on to PUBREL: the far end may hold its packet id.
+    fn let_go(&mut self, shared: &mut Shared<'_>, parcel: Parcel) {
+        match parcel.delivery {
+            Delivery::AtMostOnce => return,
+            Delivery::AtLeastOnce(id) => shared.to_core.push(&Packet::PubAck(Ack::new(id))),
+            Delivery::ExactlyOnce(id) => shared.to_core.push(&Packet::PubRec(Ack::new(id))),
+        }
+        shared.has_carried = true;
+        shared.memory.suspicion.clear();
+        if parcel.stage != Stage::Taken {
+            shared.memory.echoes.take(&parcel.remote_topic, &parcel.payload);
+            return;
+        }
+        self.is_far_end_full &= self.hold.is_some();
+        self.backoff.reset();
+        let may_repeat =
+            parcel.delivery.qos() == QoS::AtLeastOnce && parcel.len_bytes() <= WITNESS_BYTES;
+        shared.memory.suspicion.last_taken = may_repeat.then_some(parcel);
+    }
+}
+
+fn is_sent(parcel: &Parcel) -> bool {
+    matches!(parcel.stage, Stage::Sent(_))
+}
+
+/// The core keeps to this, and so to the far end's Receive Maximum [MQTT5-3.3.4-7].
+fn most_in_flight(shared: &Shared<'_>) -> u16 {
+    let is_unstated =
+        shared.far.version < Version::V5 && shared.plan.bridge.qos == QoS::ExactlyOnce;
+    let far = if is_unstated { UNSTATED_QOS2_WINDOW } else { shared.far.receive_maximum };
+    far.min(shared.plan.bridge.max_inflight.get())
+}

@@ -1,0 +1,122 @@
+//! How a bridge stands, for the API, the metrics and the dashboard.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use broker_core::admin::Backlog;
+use mqtt_client::{Options, Traffic};
+use mqtt_codec::Version;
+use parking_lot::Mutex;
+
+/// A bridge as it stands now. Counts are since it was started, unless they say otherwise.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct BridgeStatus {
+    /// Its name.
+    pub name: String,
+    /// The far end, without credentials. None for a bridge that has been removed.
+    pub url: Option<String>,
+    /// What it is doing.
+    pub state: BridgeState,
+    /// For how long it has been doing that.
+    pub state_age: Duration,
+    /// What last went wrong, even if all is well again.
+    pub last_error: Option<String>,
+    /// What its connection speaks, while it has one.
+    pub version: Option<Version>,
+    /// Whether its connection is compressed.
+    pub is_compressed: bool,
+    /// What waits for the far end, or for its acknowledgement.
+    pub backlog: Backlog,
+    /// Bytes written to the socket, after compression and TLS.
+    pub link_bytes_sent: u64,
+    /// Bytes read from it.
+    pub link_bytes_received: u64,
+    /// Messages that the far end has taken.
+    pub messages_sent: u64,
+    /// Messages from the far end that this broker has taken.
+    pub messages_received: u64,
+    /// Messages let go in either direction: expired, past this broker's limits, or not asked for.
+    pub messages_dropped: u64,
+    /// Connections that the far end has accepted.
+    pub connections: u64,
+    /// Dead letters that are kept now, from this run or before.
+    pub dead_letters: u64,
+}
+
+/// What a bridge is doing. In every state it collects its messages on disk.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BridgeState {
+    /// It has no connection, and keeps trying.
+    Connecting,
+    /// Messages flow.
+    Connected,
+    /// The far end answers but takes no messages now, and is waited for.
+    FarEndFull,
+    /// It ran on this store before, and has not been started.
+    #[default]
+    Removed,
+}
+
+impl BridgeState {
+    /// Its name in the API.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Connecting => "connecting",
+            Self::Connected => "connected",
+            Self::FarEndFull => "far-end-full",
+            Self::Removed => "removed",
+        }
+    }
+
+    /// Whether the far end can be reached.
+    pub fn is_connected(self) -> bool {
+        matches!(self, Self::Connected | Self::FarEndFull)
+    }
+}
+
+/// Written by a bridge's task, and read by anybody.
+#[derive(Clone)]
+pub(super) struct Gauge {
+    /// With the time at which the state began.
+    status: Arc<Mutex<(BridgeStatus, Instant)>>,
+    traffic: Traffic,
+}
+
+impl Gauge {
+    pub(super) fn new(options: &Options) -> Self {
+        let (url, state) = (Some(super::without_query(&options.url)), BridgeState::Connecting);
+        let status = BridgeStatus { url, state, ..BridgeStatus::default() };
+        Self {
+            status: Arc::new(Mutex::new((status, Instant::now()))),
+            traffic: options.traffic.clone(),
+        }
+    }
+
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut BridgeStatus) -> T) -> T {
+        let (status, since) = &mut *self.status.lock();
+        let before = status.state;
+        let result = change(status);
+        if status.state != before {
+            *since = Instant::now();
+        }
+        result
+    }
+
+    pub(super) fn read(&self, now: Instant) -> BridgeStatus {
+        let (status, since) = self.status.lock().clone();
+        BridgeStatus {
+            state_age: now.saturating_duration_since(since),
+            link_bytes_sent: self.traffic.sent_bytes(),
+            link_bytes_received: self.traffic.received_bytes(),
+            ..status
+        }
+    }
+}
+
+impl PartialEq for Gauge {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.status, &other.status)
+    }
+}
