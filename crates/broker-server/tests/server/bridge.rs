@@ -1,1 +1,1 @@
-//! Bridges to a second broker.
+//! Bridges between real brokers, over a link that is cut and stalled.
