@@ -31,7 +31,7 @@ pub use dispatcher::{AckBy, Dispatcher};
 pub use error::Error;
 pub use events::{Event, Events};
 pub use http::HttpSettings;
-pub use listener::ListenError;
+pub use listener::{ConnectionLimits, ListenError, ListenerSettings};
 pub use local::{Message, Subscription};
 pub use mqtt_codec::{QoS, TopicError};
 
