@@ -2,6 +2,7 @@
 
 mod admin;
 mod allocator;
+mod completions;
 mod import;
 mod passwd;
 mod reload;
@@ -44,6 +45,8 @@ enum Command {
     Passwd(passwd::Options),
     /// Look into a running broker, and act on its clients, sessions and messages
     Admin(admin::Options),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -132,6 +135,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Some(Command::ImportMmmq(options)) => import::run(options),
         Some(Command::Passwd(options)) => passwd::run(options),
         Some(Command::Admin(options)) => admin::run(options),
+        Some(Command::Completions { shell }) => completions::run(shell),
     }
 }
 

@@ -13,6 +13,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use broker_core::access::{Login, Refusal};
+use mqtt_client::Compressed;
 use mqtt_codec::{Connect, Packet, Version};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -165,9 +166,18 @@ impl Greeting {
         }
     }
 
-    /// The connection stays on this worker, whose runtime its socket is tied to.
+    /// The connection stays on this worker, whose runtime its socket is tied to. A bridge's offer of
+    /// compression is taken up only once it has logged in.
     fn hand_over(&self, stream: impl Stream, login: Login, first_bytes: Vec<u8>) {
-        tokio::spawn(self.listener.front.engine.serve_as(stream, self.peer, login, first_bytes));
+        let (engine, peer) = (&self.listener.front.engine, self.peer);
+        let compressed = match login {
+            Login::Refused(_) => Err(stream),
+            _ => Compressed::accept(stream, &first_bytes),
+        };
+        match compressed {
+            Ok(stream) => tokio::spawn(engine.serve_as(Box::new(stream), peer, login, first_bytes)),
+            Err(stream) => tokio::spawn(engine.serve_as(stream, peer, login, first_bytes)),
+        };
     }
 
     /// All the steps together get one `connect_timeout`.

@@ -76,12 +76,23 @@ pub(crate) struct Login {
     pub(crate) keep_alive_secs: u16,
     pub(crate) receive_maximum: u16,
     pub(crate) will: Option<Publication>,
+    /// The user and the password.
+    pub(crate) credentials: Option<(String, String)>,
 }
 
 impl Login {
     pub(crate) fn clean(version: Version, client_id: &str) -> Self {
         let (client_id, receive_maximum) = (client_id.into(), u16::MAX);
-        Self { version, client_id, expiry_secs: 0, keep_alive_secs: 0, receive_maximum, will: None }
+        let (expiry_secs, keep_alive_secs, will, credentials) = Default::default();
+        Self {
+            version,
+            client_id,
+            expiry_secs,
+            keep_alive_secs,
+            receive_maximum,
+            will,
+            credentials,
+        }
     }
 
     pub(crate) fn persistent(version: Version, client_id: &str) -> Self {
@@ -90,6 +101,10 @@ impl Login {
 
     pub(crate) fn with_will(self, will: Publication) -> Self {
         Self { will: Some(will), ..self }
+    }
+
+    pub(crate) fn as_user(self, user: &str, password: &str) -> Self {
+        Self { credentials: Some((user.into(), password.into())), ..self }
     }
 
     /// Connects to a new session.
@@ -109,13 +124,23 @@ impl Login {
         let stream = dial(address);
         stream.set_nodelay(true).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
-        let (version, input, output) = (self.version, Vec::new(), Vec::new());
-        let mut connection = Connection { stream, version, input, taken: 0, output };
+        Connection {
+            stream,
+            version: self.version,
+            input: Vec::new(),
+            taken: 0,
+            output: self.bytes(),
+        }
+    }
+
+    /// The CONNECT.
+    pub(crate) fn bytes(&self) -> Vec<u8> {
+        let (version, mut bytes) = (self.version, Vec::new());
         let properties = properties([
             Property::SessionExpiryInterval(self.expiry_secs),
             Property::ReceiveMaximum(self.receive_maximum.try_into().unwrap()),
         ]);
-        connection.queue(&Packet::Connect(Box::new(Connect {
+        let connect = Packet::Connect(Box::new(Connect {
             version,
             bridge: false,
             clean_start: self.expiry_secs == 0,
@@ -128,18 +153,23 @@ impl Login {
                 retain: will.retain,
                 properties: will.properties.as_properties(),
             }),
-            username: None,
-            password: None,
+            username: self.credentials.as_ref().map(|(user, _)| user.as_str()),
+            password: self.credentials.as_ref().map(|(_, password)| password.as_bytes()),
             properties: properties.as_properties(),
-        })));
-        connection
+        }));
+        connect.encode(version, &mut bytes).unwrap();
+        bytes
     }
 }
 
-/// What comes from the broker. A reply that reports a failure panics instead.
+/// What comes from the broker. Any other reply that reports a failure panics instead.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Event {
-    ConnAck { session_present: bool },
+    ConnAck {
+        session_present: bool,
+    },
+    /// A CONNACK or PUBACK that says no.
+    Refused(ReasonCode),
     Publish(Publication),
     PubAck(PacketId),
     PubRec(PacketId),
@@ -158,6 +188,7 @@ impl From<Packet<'_>> for Event {
             Packet::ConnAck(ack) if !ack.reason.is_error() => {
                 Self::ConnAck { session_present: ack.session_present }
             }
+            Packet::ConnAck(ack) => Self::Refused(ack.reason),
             Packet::Publish(publish) => Self::Publish(Publication {
                 topic: publish.topic.unwrap().as_str().into(),
                 payload: publish.payload.into(),
@@ -168,6 +199,7 @@ impl From<Packet<'_>> for Event {
                 properties: properties(publish.properties.iter()),
             }),
             Packet::PubAck(ack) if !ack.reason.is_error() => Self::PubAck(ack.packet_id),
+            Packet::PubAck(ack) => Self::Refused(ack.reason),
             Packet::PubRec(ack) if !ack.reason.is_error() => Self::PubRec(ack.packet_id),
             // After a crash these may rightly say that the id is not known.
             Packet::PubRel(ack) => Self::PubRel(ack.packet_id),
