@@ -1,33 +1,42 @@
-//! The HTTP port: posting, the API, and health checks for supervisors and load balancers.
+//! The HTTP port: posting, the API, metrics, the dashboard and health checks.
 
 mod access;
 mod api;
+mod body;
 mod connection;
+mod dashboard;
 mod ingest;
+mod metrics;
 mod reply;
+mod routes;
+mod site;
 #[cfg(test)]
 mod tests;
+mod token;
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use axum::extract::State;
-use axum::middleware::from_fn_with_state;
-use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use http::header::ALLOW;
-use http::{Method, Request, StatusCode};
-use hyper::body::Incoming;
-use hyper::service::Service;
-use hyper_util::service::TowerToHyperService;
+use axum::extract::FromRef;
+use tokio::time::timeout;
+use tracing::debug;
 
-use self::access::{Access, guard};
-use self::reply::Refusal;
+use self::access::Access;
+use self::api::Bookmarks;
+use self::body::Budget;
+use self::connection::Seats;
+use self::routes::Routes;
+use self::site::Site;
+use self::token::Token;
+pub(crate) use self::token::read_token;
 use crate::engine::Engine;
-use crate::listener::{Address, ListenError, Port};
+use crate::listener::{Address, Admission, Front, ListenError, Port};
 use crate::shutdown::Shutdown;
+use crate::tls::{self, Acceptor, TlsFiles};
+use crate::{Broker, Error};
 
 /// Where mmmq takes messages: in its first releases, and in later ones.
 pub(crate) const POST_PATHS: [&str; 2] = ["/messages", "/mmmq/messages"];
@@ -36,88 +45,178 @@ pub(crate) const POST_PATHS: [&str; 2] = ["/messages", "/mmmq/messages"];
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What an HTTP port allows. Start from the default and change fields.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HttpSettings {
-    /// Opens posting, and only posting, to other machines and to proxies, as mmmq does.
+    /// Opens posting, and only posting, to anybody, as mmmq does.
     pub allow_anonymous: bool,
+    /// A file with the token that opens the API, the metrics and the dashboard. Without one they
+    /// answer this machine alone.
+    pub admin_token_file: Option<PathBuf>,
+    /// The names by which browsers may reach the port, beside addresses and `localhost`.
+    pub hosts: Vec<String>,
+    /// A PEM file with the certificate chain. With `key`, it makes the port HTTPS.
+    pub cert: Option<PathBuf>,
+    /// A PEM file with the certificate's private key.
+    pub key: Option<PathBuf>,
+    /// Connections that may be open at once. A few more may each make one request, but no post.
+    pub max_connections: NonZeroUsize,
+    /// The memory that bodies over 16 KiB may take together. One alone always fits.
+    pub max_total_body_bytes: usize,
+}
+
+impl Default for HttpSettings {
+    fn default() -> Self {
+        Self {
+            allow_anonymous: false,
+            admin_token_file: None,
+            hosts: Vec::new(),
+            cert: None,
+            key: None,
+            max_connections: const { NonZeroUsize::new(4096).unwrap() },
+            max_total_body_bytes: 256 << 20,
+        }
+    }
+}
+
+impl HttpSettings {
+    pub(crate) fn tls_files(&self) -> Result<Option<TlsFiles>, Error> {
+        match (&self.cert, &self.key) {
+            (Some(cert), Some(key)) => {
+                Ok(Some(TlsFiles { cert: cert.clone(), key: key.clone(), clients: None }))
+            }
+            (Some(cert), None) => Err(Error::file(cert, "[http] has this cert, and no key")),
+            (None, Some(key)) => Err(Error::file(key, "[http] has this key, and no cert")),
+            (None, None) => Ok(None),
+        }
+    }
+
+    /// Reads every file, as opening the port would.
+    pub(crate) fn check_files(&self) -> Result<(), Error> {
+        self.admin_token_file.as_deref().map(read_token).transpose()?;
+        self.tls_files()?.map(Acceptor::load).transpose().map(drop)
+    }
+}
+
+/// A port that is being served.
+pub(crate) struct HttpPort {
+    address: SocketAddr,
+    token: Option<Arc<Token>>,
+}
+
+impl HttpPort {
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Reads the token's file again. After an error the old token stays in force.
+    pub(crate) fn reload(&self) -> Result<(), Error> {
+        self.token.as_deref().map_or(Ok(()), Token::reload)
+    }
 }
 
 /// Binds `address` at once, and serves HTTP on it until the engine stops.
+pub(crate) fn open(
+    broker: &Broker,
+    address: &Address,
+    settings: &HttpSettings,
+    shutdown: Shutdown,
+    tls: Option<Acceptor>,
+) -> Result<HttpPort, Error> {
+    let (engine, auth) = (broker.engine().clone(), broker.auth().clone());
+    let front = Front { engine, auth, admission: broker.admission().clone() };
+    open_for(&front, address, settings, shutdown, tls)
+}
+
+/// Without passwords or TLS.
 pub(crate) fn listen(
     engine: &Engine,
     address: &Address,
     settings: &HttpSettings,
     shutdown: Shutdown,
-) -> Result<SocketAddr, ListenError> {
+) -> Result<SocketAddr, Error> {
+    if let Some(files) = settings.tls_files()? {
+        return Err(Error::file(&files.cert, "HTTPS is not built yet"));
+    }
+    let (auth, admission) = Default::default();
+    let front = Front { engine: engine.clone(), auth, admission };
+    Ok(open_for(&front, address, settings, shutdown, None)?.address())
+}
+
+fn open_for(
+    front: &Front,
+    address: &Address,
+    settings: &HttpSettings,
+    shutdown: Shutdown,
+    tls: Option<Acceptor>,
+) -> Result<HttpPort, Error> {
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let shared = Arc::new(Shared::new(front, address, settings)?);
     let port = Port::bind(address)
-        .map_err(|source| ListenError::Bind { url: format!("http://{address}"), source })?;
-    let (bound, routes) = (port.address(), Routes::new(engine, settings));
-    port.accept(engine, format!("http://{bound}"), move |_, socket, peer| {
+        .map_err(|source| ListenError::Bind { url: format!("{scheme}://{address}"), source })?;
+    let opened = HttpPort { address: port.address(), token: shared.access.token.clone() };
+    let (url, routes) = (format!("{scheme}://{}", opened.address), Routes::new(shared.clone()));
+    port.accept(&front.engine, url, move |_, socket, peer| {
+        let (seat, tls) = (shared.seats.take(), tls.clone());
         let (routes, work) = (routes.clone(), shutdown.work());
         async move {
-            if let Some(stream) = socket.register(peer) {
-                connection::serve(stream, peer, routes, work).await;
+            let Some(seat) = seat else { return };
+            let Some(stream) = socket.register(peer) else { return };
+            let Some(tls) = tls else {
+                return connection::serve(stream, peer, seat, routes, work).await;
+            };
+            let handshake = tokio::select! {
+                handshake = Box::pin(timeout(seat.patience(), tls.accept(stream))) => handshake,
+                () = work.ending() => return,
+            };
+            match handshake.unwrap_or_else(|late| Err(late.into())) {
+                Ok(stream) => Box::pin(connection::serve(stream, peer, seat, routes, work)).await,
+                Err(cause) => debug!(%peer, cause = tls::explain(&cause), "HTTPS handshake failed"),
             }
         }
     });
-    Ok(bound)
+    Ok(opened)
 }
 
-#[derive(Clone)]
-struct Routes {
+/// What all the requests to one port have in common.
+struct Shared {
     engine: Engine,
-    posts: Access,
-    others: TowerToHyperService<Router>,
+    admission: Arc<Admission>,
+    access: Access,
+    seats: Seats,
+    bodies: Budget,
+    bookmarks: Bookmarks,
 }
 
-impl Routes {
-    fn new(engine: &Engine, settings: &HttpSettings) -> Self {
-        let posts =
-            if settings.allow_anonymous { Access::AnonymousPosts } else { Access::LocalPosts };
-        Self { engine: engine.clone(), posts, others: TowerToHyperService::new(router(engine)) }
-    }
-
-    /// Posts pass the router by, which would be a good part of what each costs.
-    async fn answer(
-        &self,
-        mut request: Request<Incoming>,
-        peer: SocketAddr,
-    ) -> Result<Response, Infallible> {
-        if !POST_PATHS.contains(&request.uri().path()) {
-            request.extensions_mut().insert(peer);
-            return self.others.call(request).await;
-        }
-        let answer = async {
-            if request.method() != Method::POST {
-                return Ok(([(ALLOW, "POST")], wrong_method(request.method().clone()).await)
-                    .into_response());
-            }
-            self.posts.admit(peer, request.headers())?;
-            ingest::post(&self.engine, request).await
+impl Shared {
+    fn new(front: &Front, address: &Address, settings: &HttpSettings) -> Result<Self, Error> {
+        let listen = address.to_string();
+        let listen_name = listen.rsplit_once(':').map(|(name, _port)| name.to_owned());
+        let site = Site {
+            hosts: settings.hosts.iter().cloned().chain(listen_name).collect(),
+            is_tls: settings.cert.is_some(),
+            is_loopback: address.is_loopback(),
         };
-        Ok(answer.await.into_response())
+        let token = settings.admin_token_file.as_deref().map(Token::load).transpose()?;
+        Ok(Self {
+            engine: front.engine.clone(),
+            admission: front.admission.clone(),
+            access: Access {
+                site,
+                token: token.map(Arc::new),
+                auth: front.auth.clone(),
+                allows_anonymous_posts: settings.allow_anonymous,
+                refusals: Default::default(),
+            },
+            seats: Seats::new(settings.max_connections),
+            bodies: Budget::new(settings.max_total_body_bytes),
+            bookmarks: Bookmarks::default(),
+        })
     }
 }
 
-fn router(engine: &Engine) -> Router {
-    Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readiness))
-        .nest("/api/v1", api::routes().route_layer(from_fn_with_state(Access::Admin, guard)))
-        .fallback(async || Refusal::not_found("there is no such route; messages go to /messages"))
-        .method_not_allowed_fallback(wrong_method)
-        .with_state(engine.clone())
-}
-
-async fn wrong_method(method: Method) -> Refusal {
-    Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes no {method}"))
-}
-
-async fn readiness(State(engine): State<Engine>) -> (StatusCode, &'static str) {
-    if engine.is_ready() {
-        (StatusCode::OK, "ready\n")
-    } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "not able to acknowledge messages\n")
+impl FromRef<Arc<Shared>> for Engine {
+    fn from_ref(shared: &Arc<Shared>) -> Self {
+        shared.engine.clone()
     }
 }

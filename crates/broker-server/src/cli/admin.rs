@@ -1,14 +1,275 @@
-//! `broker-server admin`: looks into a running broker, through its API.
+//! `broker-server admin`: looks into a running broker and changes it, through its API.
 
-use std::ffi::OsString;
+mod backup;
+mod client;
+mod pinned;
+mod status;
+mod table;
+mod views;
 
-#[derive(clap::Args)]
-#[command(disable_help_flag = true)]
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use http::Method;
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use self::client::{Client, Target};
+use self::table::{Table, View, json_line};
+
+/// The most that the API puts in a page.
+const PAGE_ITEMS: usize = 1000;
+
+#[derive(Args)]
 pub(super) struct Options {
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    _arguments: Vec<OsString>,
+    #[command(flatten)]
+    target: Target,
+
+    /// Print JSON: one object, or a line for each item of a list
+    #[arg(long, global = true)]
+    json: bool,
+
+    #[command(subcommand)]
+    command: Command,
 }
 
-pub(super) fn run(_: Options) -> anyhow::Result<()> {
-    anyhow::bail!("the admin command is not built yet")
+#[derive(Subcommand)]
+enum Command {
+    /// Show how the broker is doing, and whose backlogs are the largest
+    Status,
+    /// List the sessions, groups, dispatchers and bridges that have the most waiting
+    Backlogs,
+    /// List the connected clients, or disconnect one
+    Clients(Listing<ClientAction>),
+    /// List the sessions, connected or not, or drop one
+    Sessions(Listing<SessionAction>),
+    /// List a session's subscriptions
+    Subscriptions { client_id: String },
+    /// List the shared subscription groups
+    Groups,
+    /// List the retained messages, or delete one
+    Retained(Listing<RetainedAction>),
+    /// List the dispatchers
+    Dispatchers,
+    /// List, replay or purge dead letters
+    DeadLetters(DeadLetters),
+    /// List the bridges
+    Bridges,
+    /// Copy the data into a new folder, which --data-dir opens, while the broker runs
+    Backup { dir: PathBuf },
+}
+
+#[derive(Args)]
+struct Listing<Action: Subcommand> {
+    /// List only those whose client id or topic starts with this
+    #[arg(long, value_name = "TEXT")]
+    prefix: Option<String>,
+
+    /// List this many at most
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum ClientAction {
+    /// Close a client's connection. A persistent session stays
+    Disconnect { client_id: String },
+}
+
+#[derive(Subcommand)]
+enum SessionAction {
+    /// End a session, with its subscriptions and all that waits for it
+    Drop { client_id: String },
+}
+
+#[derive(Subcommand)]
+enum RetainedAction {
+    /// Delete one topic's retained message
+    Delete { topic: String },
+}
+
+#[derive(Args)]
+struct DeadLetters {
+    #[command(flatten)]
+    owner: Owner,
+
+    /// List this many at most
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+
+    #[command(subcommand)]
+    action: Option<LetterAction>,
+}
+
+#[derive(Args)]
+struct Owner {
+    /// Only this dispatcher's letters
+    #[arg(long, value_name = "NAME", global = true)]
+    dispatcher: Option<String>,
+
+    /// Only this bridge's letters
+    #[arg(long, value_name = "NAME", global = true, conflicts_with = "dispatcher")]
+    bridge: Option<String>,
+}
+
+#[derive(Subcommand)]
+enum LetterAction {
+    /// Send again the letter with this id, or all those of a --dispatcher or --bridge
+    Replay { id: Option<u64> },
+    /// Delete the letter with this id, or all those of a --dispatcher or --bridge
+    Purge { id: Option<u64> },
+}
+
+type Query<'a> = Vec<(&'static str, &'a str)>;
+
+impl Owner {
+    fn query(&self) -> Query<'_> {
+        let named = [("dispatcher", &self.dispatcher), ("bridge", &self.bridge)];
+        named.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?))).collect()
+    }
+}
+
+pub(super) fn run(Options { target, json, command }: Options) -> anyhow::Result<()> {
+    let out = BufWriter::new(io::stdout().lock());
+    let mut admin = Admin { client: Client::new(target)?, json, out };
+    let outcome = admin.run(command).and_then(|()| Ok(admin.out.flush()?));
+    // A reader that has seen enough, such as `head`, is no failure. The API's errors have a context.
+    outcome.or_else(|error| {
+        match error.chain().next().and_then(|own| own.downcast_ref::<io::Error>()) {
+            Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            Some(_) => Err(error.context("cannot write to standard output")),
+            None => Err(error),
+        }
+    })
+}
+
+struct Admin<W> {
+    client: Client,
+    json: bool,
+    out: W,
+}
+
+#[derive(Deserialize)]
+struct Page {
+    items: Vec<Box<RawValue>>,
+    next: Option<serde_json::Value>,
+}
+
+impl<W: Write> Admin<W> {
+    fn run(&mut self, command: Command) -> anyhow::Result<()> {
+        match command {
+            Command::Status => self.status(),
+            Command::Backlogs => self.list(&views::BACKLOGS, Vec::new(), None),
+            Command::Clients(listing) => match &listing.action {
+                None => self.list_by_prefix(&views::CLIENTS, &listing),
+                Some(ClientAction::Disconnect { client_id }) => {
+                    self.change("clients/disconnect", "client_id", client_id, "disconnected")
+                }
+            },
+            Command::Sessions(listing) => match &listing.action {
+                None => self.list_by_prefix(&views::SESSIONS, &listing),
+                Some(SessionAction::Drop { client_id }) => {
+                    self.change("sessions/drop", "client_id", client_id, "dropped the session")
+                }
+            },
+            Command::Subscriptions { client_id } => {
+                self.list(&views::SUBSCRIPTIONS, vec![("client_id", &client_id)], None)
+            }
+            Command::Groups => self.list(&views::GROUPS, Vec::new(), None),
+            Command::Retained(listing) => match &listing.action {
+                None => self.list_by_prefix(&views::RETAINED, &listing),
+                Some(RetainedAction::Delete { topic }) => self.change(
+                    "retained/delete",
+                    "topic",
+                    topic,
+                    "deleted the retained message of",
+                ),
+            },
+            Command::Dispatchers => self.list(&views::DISPATCHERS, Vec::new(), None),
+            Command::DeadLetters(DeadLetters { owner, limit, action }) => match action {
+                None => self.list(&views::DEAD_LETTERS, owner.query(), limit),
+                Some(action) => self.change_letters(&action, &owner.query()),
+            },
+            Command::Bridges => self.list(&views::BRIDGES, Vec::new(), None),
+            Command::Backup { dir } => {
+                let backup::Taken { files, bytes } = backup::take(&self.client, &dir)?;
+                let (dir, size) = (dir.to_string_lossy(), bytesize::ByteSize(bytes));
+                let summary = json!({ "dir": dir, "files": files, "bytes": bytes }).to_string();
+                self.report(&summary, &format!("backed up {size} into {dir:?}"))
+            }
+        }
+    }
+
+    fn status(&mut self) -> anyhow::Result<()> {
+        let stats = self.client.get("stats", &[])?;
+        if self.json {
+            return self.report(stats.get(), "");
+        }
+        status::print(&stats, &mut self.out)?;
+        writeln!(self.out)?;
+        self.list(&views::BACKLOGS, Vec::new(), Some(5))
+    }
+
+    fn list_by_prefix(
+        &mut self,
+        view: &View,
+        listing: &Listing<impl Subcommand>,
+    ) -> anyhow::Result<()> {
+        let query = Vec::from_iter(listing.prefix.as_deref().map(|prefix| ("prefix", prefix)));
+        self.list(view, query, listing.limit)
+    }
+
+    /// Prints each page as it comes, so a list of any length takes little memory.
+    fn list(&mut self, view: &View, query: Query<'_>, limit: Option<usize>) -> anyhow::Result<()> {
+        let (mut table, mut left, mut from) = (Table::new(view), limit.unwrap_or(usize::MAX), None);
+        while left > 0 {
+            let (count, mut query) = (left.min(PAGE_ITEMS).to_string(), query.clone());
+            query.push(("limit", &count));
+            query.extend(from.as_deref().map(|from| ("from", from)));
+            let page = self.client.get(view.route, &query)?;
+            let page: Page = serde_json::from_str(page.get()).context("the reply is not a list")?;
+            left = left.saturating_sub(page.items.len());
+            if self.json {
+                page.items.iter().try_for_each(|item| self.report(item.get(), ""))?;
+            } else {
+                table.print(&page.items, &mut self.out)?;
+            }
+            let Some(next) = page.next else { break };
+            from = Some(next.as_str().map_or_else(|| next.to_string(), Into::into));
+        }
+        if !self.json && table.is_empty() {
+            writeln!(self.out, "no {}", view.plural)?;
+        }
+        Ok(())
+    }
+
+    fn change(&mut self, route: &str, key: &str, name: &str, done: &str) -> anyhow::Result<()> {
+        let reply = self.client.call(Method::POST, route, &[], Some(json!({ key: name })))?;
+        self.report(reply.get(), &format!("{done} {name:?}"))
+    }
+
+    fn change_letters(&mut self, action: &LetterAction, owner: &Query<'_>) -> anyhow::Result<()> {
+        let (method, suffix, done, id) = match action {
+            LetterAction::Replay { id } => (Method::POST, "/replay", "replayed", id),
+            LetterAction::Purge { id } => (Method::DELETE, "", "purged", id),
+        };
+        let route = match (id, owner.is_empty()) {
+            (Some(id), true) => format!("dead-letters/{id}{suffix}"),
+            (None, false) => format!("dead-letters{suffix}"),
+            _ => anyhow::bail!("give either a letter's id, or --dispatcher NAME, or --bridge NAME"),
+        };
+        let reply = self.client.call(method, &route, owner, None)?;
+        let count = table::cell(&reply, done, table::Kind::Number);
+        self.report(reply.get(), &format!("dead letters {done}: {count}"))
+    }
+
+    fn report(&mut self, json: &str, sentence: &str) -> anyhow::Result<()> {
+        Ok(writeln!(self.out, "{}", if self.json { json_line(json) } else { sentence.into() })?)
+    }
 }

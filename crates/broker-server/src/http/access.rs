@@ -1,130 +1,192 @@
-//! Who may post, and who may administer.
-//!
-//! A browser runs on this machine whatever site it shows, and a proxy on it speaks for anybody. So
-//! "this machine" takes more than a loopback peer: the request must be addressed to a loopback name,
-//! which defeats DNS rebinding, and must not have been forwarded. No other site's page ever gets in.
+//! Who may post, and who may administer. Each is opened by itself, and neither's credentials are of
+//! any use for the other. No other site's page gets into either.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use axum::Extension;
-use axum::extract::{Request, State};
-use axum::middleware::Next;
-use axum::response::Response;
-use http::uri::Authority;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use broker_core::dispatch::BRIDGE_PREFIX;
+use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, StatusCode};
+use mqtt_codec::Topic;
+use tracing::warn;
 
-use super::reply::Refusal;
+use super::reply::{Challenge, Refusal};
+use super::site::{Denial, Site, Visit};
+use super::token::Token;
+use crate::auth::{Auth, Verdict};
+use crate::logging::Throttle;
 
-const PROXY_HEADERS: [&str; 4] = ["forwarded", "via", "x-forwarded-for", "x-real-ip"];
+pub(super) struct Access {
+    pub(super) site: Site,
+    pub(super) token: Option<Arc<Token>>,
+    pub(super) auth: Auth,
+    pub(super) allows_anonymous_posts: bool,
+    pub(super) refusals: Refusals,
+}
 
-/// The rule for a group of routes.
+#[derive(Default)]
+pub(super) struct Refusals {
+    pub(super) wrong_credentials: AtomicU64,
+    pub(super) forbidden_posts: AtomicU64,
+    lines: Throttle,
+}
+
+/// Whom a route answers.
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Access {
-    Admin,
-    LocalPosts,
-    AnonymousPosts,
+pub(super) enum Audience {
+    /// Health checks.
+    Anybody,
+    /// Whoever could administer, given the token: what it takes to find out how.
+    Visitors,
+    /// The same, in a browser: the dashboard's files and the sign-in.
+    Browsers,
+    Administrators,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-enum Denial {
-    #[error("the request comes from another machine")]
-    OtherMachine,
-    #[error("the request came through a proxy")]
-    Forwarded,
-    #[error("the request is not addressed to localhost or a loopback address")]
-    OtherName,
-    #[error("the request comes from another site's web page")]
-    OtherSite,
-}
-
-pub(super) async fn guard(
-    State(access): State<Access>,
-    Extension(peer): Extension<SocketAddr>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Refusal> {
-    access.admit(peer, request.headers())?;
-    Ok(next.run(request).await)
-}
+/// Whoever has been let in to post: a user, or nobody in particular.
+pub(super) struct Poster(Option<String>);
 
 impl Access {
-    pub(super) fn admit(self, peer: SocketAddr, headers: &HeaderMap) -> Result<(), Refusal> {
-        self.check(peer.ip(), headers).map_err(|denial| {
-            let advice = match (self, &denial) {
-                (_, Denial::OtherSite) => "",
-                (Self::Admin, _) => ", and the API answers on loopback alone",
-                _ => "; allow_anonymous = true in [http] opens posting to it",
-            };
-            Refusal::new(StatusCode::FORBIDDEN, format!("{denial}{advice}"))
-        })
-    }
-
-    fn check(self, peer: IpAddr, headers: &HeaderMap) -> Result<(), Denial> {
-        let values = |name| headers.get_all(name).iter().map(|own| own.to_str().unwrap_or(""));
-        let is_own_page = |origin: &str| {
-            let site = origin.strip_prefix("http://").unwrap_or("");
-            is_loopback_name(site) && values("host").eq([site])
+    pub(super) fn admit(
+        &self,
+        audience: Audience,
+        peer: SocketAddr,
+        headers: &HeaderMap,
+    ) -> Result<(), Refusal> {
+        let visit = match audience {
+            Audience::Browsers => Visit::of(headers).allowing_links(),
+            _ => Visit::of(headers),
         };
-        if !values("origin").all(is_own_page)
-            || !values("sec-fetch-site").all(|site| matches!(site, "same-origin" | "none"))
-        {
-            Err(Denial::OtherSite)
-        } else if matches!(self, Self::AnonymousPosts) {
-            Ok(())
-        } else if !peer.to_canonical().is_loopback() {
-            Err(Denial::OtherMachine)
-        } else if PROXY_HEADERS.iter().any(|name| headers.contains_key(*name)) {
-            Err(Denial::Forwarded)
-        } else if !values("host").all(is_loopback_name) {
-            Err(Denial::OtherName)
+        self.site.check_origin(&visit)?;
+        match (audience, &self.token) {
+            (Audience::Anybody, _) => Ok(()),
+            (_, None) => visit.check_local(peer.ip()).map_err(|denial| {
+                let advice =
+                    "without an admin_token_file in [http], this answers on loopback alone";
+                Refusal::new(StatusCode::FORBIDDEN, format!("{denial}; {advice}"))
+            }),
+            (Audience::Visitors, Some(_)) => Ok(self.site.check_name_of_program(&visit)?),
+            (Audience::Browsers, Some(_)) => Ok(self.site.check_name(&visit)?),
+            (Audience::Administrators, Some(token)) => {
+                self.site.check_name_of_program(&visit)?;
+                match credentials(headers, "Bearer") {
+                    Some(offered) if token.is(offered) => Ok(()),
+                    Some(_) => Err(self.wrong_token(peer)),
+                    None if cookies(headers).any(|cookie| token.is_signed_in(cookie)) => {
+                        Ok(self.site.check_name(&visit)?)
+                    }
+                    None => Err(Refusal::unauthorized(
+                        Challenge::Bearer,
+                        "this takes the admin token, as Authorization: Bearer TOKEN, or a sign-in",
+                    )),
+                }
+            }
+        }
+    }
+
+    /// Decided before the body is read, so that a stranger's costs no memory.
+    pub(super) async fn admit_poster(
+        &self,
+        peer: SocketAddr,
+        headers: &HeaderMap,
+    ) -> Result<Poster, Refusal> {
+        let visit = Visit::of(headers);
+        self.site.check_origin(&visit)?;
+        // With no passwords, credentials are meant for some proxy on the way, and prove nothing.
+        if let Some(login) = credentials(headers, "Basic").filter(|_| self.auth.has_passwords()) {
+            self.site.check_name_of_program(&visit)?;
+            return Box::pin(self.log_in(login, peer)).await;
+        }
+        if self.allows_anonymous_posts {
+            self.site.check_name_of_program(&visit)?;
+            return Ok(Poster(None));
+        }
+        match visit.check_local(peer.ip()) {
+            Ok(()) if self.auth.allows_anonymous() => Ok(Poster(None)),
+            Err(denial) if !self.auth.has_passwords() => {
+                let advice = "allow_anonymous = true in [http] opens posting to it";
+                Err(Refusal::new(StatusCode::FORBIDDEN, format!("{denial}; {advice}")))
+            }
+            _ => Err(Refusal::unauthorized(
+                Challenge::Basic,
+                "posting takes a user and a password, by Basic authentication",
+            )),
+        }
+    }
+
+    async fn log_in(&self, login: &[u8], peer: SocketAddr) -> Result<Poster, Refusal> {
+        let login = BASE64_STANDARD.decode(login).unwrap_or_default();
+        let mut parts = login.splitn(2, |byte| *byte == b':');
+        let (Some(Ok(user)), Some(password)) = (parts.next().map(str::from_utf8), parts.next())
+        else {
+            return Err(self.wrong(
+                Challenge::Basic,
+                "the credentials are not USER:PASSWORD in base64",
+                peer,
+            ));
+        };
+        match self.auth.verify(user, password, peer).await {
+            Verdict::Accepted => Ok(Poster(Some(user.into()))),
+            Verdict::Refused => {
+                Err(self.wrong(Challenge::Basic, "the user or the password is wrong", peer))
+            }
+            Verdict::Unavailable => Err(Refusal::busy("the password cannot be checked just now")),
+        }
+    }
+
+    pub(super) fn admit_topic(&self, poster: &Poster, topic: Topic<'_>) -> Result<(), Refusal> {
+        let cause = if topic.as_str().split('/').next() == Some("$SYS") {
+            "only the broker publishes to $SYS"
+        } else if topic.as_str().starts_with(BRIDGE_PREFIX) {
+            "the topics under $bridge/ are the bridges' own"
+        } else if !self.auth.may_publish(poster.0.as_deref(), topic) {
+            "the ACL does not allow this post's topic"
         } else {
-            Ok(())
+            return Ok(());
+        };
+        self.refusals.forbidden_posts.fetch_add(1, Ordering::Relaxed);
+        Err(Refusal::new(StatusCode::FORBIDDEN, cause))
+    }
+
+    pub(super) fn wrong_token(&self, peer: SocketAddr) -> Refusal {
+        self.wrong(Challenge::Bearer, "the admin token is wrong", peer)
+    }
+
+    /// The log gets no part of what was offered: even a user name may be a misplaced password.
+    fn wrong(&self, challenge: Challenge, cause: &str, peer: SocketAddr) -> Refusal {
+        self.refusals.wrong_credentials.fetch_add(1, Ordering::Relaxed);
+        if let Some(times) = self.refusals.lines.due() {
+            warn!(%peer, times, "refused an HTTP request: {cause}");
         }
+        Refusal::unauthorized(challenge, cause)
     }
 }
 
-fn is_loopback_name(host: &str) -> bool {
-    let Ok(authority) = host.parse::<Authority>() else { return false };
-    match authority.host().trim_matches(['[', ']']).parse::<IpAddr>() {
-        // A port that is bound to 0.0.0.0 is logged so, and people paste that.
-        Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
-        Err(_) => authority.host().eq_ignore_ascii_case("localhost"),
+impl From<Denial> for Refusal {
+    fn from(denial: Denial) -> Self {
+        Self::new(StatusCode::FORBIDDEN, denial)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::Denial::*;
-    use super::*;
+fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a [u8]> {
+    let (named, rest) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(scheme.len())?;
+    (named.eq_ignore_ascii_case(scheme.as_bytes()) && rest.starts_with(b" "))
+        .then(|| rest.trim_ascii())
+}
 
-    #[test]
-    fn only_anonymous_posting_admits_more_than_this_machine_and_nothing_admits_other_sites() {
-        for (peer, lines, denial) in [
-            ("127.0.0.1", "host=127.0.0.1:8080", None),
-            ("::ffff:127.0.0.1", "host=LocalHost", None),
-            ("::1", "host=[::1]:8080 origin=http://[::1]:8080 sec-fetch-site=same-origin", None),
-            ("127.0.0.1", "", None),
-            ("192.0.2.7", "host=localhost", Some(OtherMachine)),
-            ("::ffff:192.0.2.7", "host=broker.example", Some(OtherMachine)),
-            ("127.0.0.1", "host=localhost x-forwarded-for=192.0.2.7", Some(Forwarded)),
-            ("127.0.0.1", "host=broker.example", Some(OtherName)),
-            ("127.0.0.1", "host=localhost.example", Some(OtherName)),
-            ("127.0.0.1", "host=localhost host=broker.example", Some(OtherName)),
-            ("127.0.0.1", "host=localhost:8080 origin=http://localhost:3000", Some(OtherSite)),
-            ("127.0.0.1", "host=localhost origin=null", Some(OtherSite)),
-            ("127.0.0.1", "host=localhost sec-fetch-site=cross-site", Some(OtherSite)),
-            ("192.0.2.7", "host=rebound.example origin=http://rebound.example", Some(OtherSite)),
-        ] {
-            let pairs = lines.split_whitespace().filter_map(|line| line.split_once('='));
-            let headers =
-                pairs.map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
-            let headers = HeaderMap::from_iter(headers);
-            let check = |access: Access| access.check(peer.parse().unwrap(), &headers).err();
+/// Browsers share cookies between a host's ports, so two brokers there need two names.
+pub(super) fn cookie_name(headers: &HeaderMap) -> String {
+    Visit::of(headers).port().map_or("holdfast".into(), |port| format!("holdfast_{port}"))
+}
 
-            assert_eq!(check(Access::Admin), denial, "{peer} {lines}");
-            assert_eq!(check(Access::LocalPosts), denial, "{peer} {lines}");
-            let other_site = denial.filter(|denial| *denial == OtherSite);
-            assert_eq!(check(Access::AnonymousPosts), other_site, "{peer} {lines}");
-        }
-    }
+/// The values that claim to be a sign-in. A neighbouring site can add one, but not take one's place.
+pub(super) fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let start = cookie_name(headers) + "=";
+    let lines = headers.get_all(COOKIE).iter();
+    lines
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'))
+        .filter_map(move |pair| pair.trim_ascii().strip_prefix(start.as_bytes()))
 }

@@ -1,12 +1,13 @@
 //! What needs a fake clock or a mock peer. The rest is tested through real sockets.
 
+use std::collections::BTreeSet;
+
 use broker_core::{MemoryPersistence, Settings};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::*;
-use crate::Broker;
 
 const POST: &str = "POST /messages HTTP/1.1\r\nContent-Type: application/json\r\n";
 const HEALTH: &str = "GET /healthz HTTP/1.1\r\n\r\n";
@@ -15,11 +16,22 @@ fn start() -> Broker {
     Broker::start(MemoryPersistence::new(), Settings::default()).unwrap()
 }
 
-fn connect(broker: &Broker, peer: &str, allow_anonymous: bool) -> (DuplexStream, JoinHandle<()>) {
+/// To a port that stands for one on every interface. Nothing is bound.
+fn connect(broker: &Broker, peer: &str, settings: &HttpSettings) -> (DuplexStream, JoinHandle<()>) {
     let (client, server) = duplex(4096);
-    let routes = Routes::new(broker.engine(), &HttpSettings { allow_anonymous });
+    let shared = Shared::new(
+        &Front {
+            engine: broker.engine().clone(),
+            auth: broker.auth().clone(),
+            admission: broker.admission().clone(),
+        },
+        &"0.0.0.0:8080".parse().unwrap(),
+        settings,
+    )
+    .unwrap();
+    let (seat, routes) = (shared.seats.take().unwrap(), Routes::new(shared.into()));
     let (peer, work) = (SocketAddr::new(peer.parse().unwrap(), 1), Shutdown::default().work());
-    (client, tokio::spawn(connection::serve(server, peer, routes, work)))
+    (client, tokio::spawn(connection::serve(server, peer, seat, routes, work)))
 }
 
 async fn answer(mut client: impl AsyncReadExt + Unpin) -> String {
@@ -40,7 +52,7 @@ async fn silent_slow_and_idle_clients_are_closed() {
         // It never reads, and the replies are more than the pipe holds.
         (HEALTH.repeat(100), "200"),
     ] {
-        let (mut client, serving) = connect(&broker, "127.0.0.1", false);
+        let (mut client, serving) = connect(&broker, "127.0.0.1", &HttpSettings::default());
         client.write_all(sent.as_bytes()).await.unwrap();
         let start = Instant::now();
         timeout(CLIENT_TIMEOUT * 2, serving).await.expect(&sent).unwrap();
@@ -55,7 +67,7 @@ async fn a_body_may_take_long_on_a_slow_link_but_may_not_drip() {
     let broker = start();
     // A body of spaces that arrives whole is refused for what it is, with no wait for a real sync.
     for (bytes_per_second, status) in [(300, "HTTP/1.1 400"), (10, "HTTP/1.1 408")] {
-        let (client, _serving) = connect(&broker, "127.0.0.1", false);
+        let (client, _serving) = connect(&broker, "127.0.0.1", &HttpSettings::default());
         let (reader, mut writer) = tokio::io::split(client);
         tokio::spawn(async move {
             writer.write_all(format!("{POST}Content-Length: 90000\r\n\r\n").as_bytes()).await?;
@@ -70,28 +82,47 @@ async fn a_body_may_take_long_on_a_slow_link_but_may_not_drip() {
 }
 
 #[tokio::test]
-async fn allow_anonymous_opens_posting_and_only_posting_to_other_machines() {
-    let broker = start();
+async fn posting_and_administration_are_opened_to_other_machines_each_by_itself() {
+    let (broker, token_file) = (start(), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&token_file, "word").unwrap();
+    let closed = HttpSettings::default();
+    let for_posts = HttpSettings { allow_anonymous: true, ..closed.clone() };
+    let for_admin =
+        HttpSettings { admin_token_file: Some(token_file.path().into()), ..closed.clone() };
     let body = r#"{"topic":{"name":"a"},"content":1}"#;
-    for (route, closed, open) in [
-        ("POST /messages", "403", "200"),
-        ("POST /mmmq/messages", "403", "200"),
-        ("GET /readyz", "200", "200"),
-        ("GET /api/v1/dispatchers", "403", "403"),
-        ("DELETE /api/v1/dispatchers/a", "403", "403"),
-        ("GET /api/v1/dead-letters", "403", "403"),
-        ("POST /api/v1/dead-letters/1/replay", "403", "403"),
+    for (route, host, statuses) in [
+        ("POST /messages", "localhost", ["403", "200", "403"]),
+        ("POST /mmmq/messages", "any.example", ["403", "200", "403"]),
+        ("GET /readyz", "any.example", ["200", "200", "200"]),
+        ("GET /metrics", "any.example", ["403", "403", "200"]),
+        ("GET /api/v1/dead-letters", "localhost", ["403", "403", "200"]),
+        ("DELETE /api/v1/dispatchers/a", "localhost", ["403", "403", "404"]),
+        ("GET /api/v1/sign-in", "192.0.2.1:8080", ["403", "403", "200"]),
+        ("GET /api/v1/sign-in", "any.example", ["403", "403", "403"]),
     ] {
-        for (allow_anonymous, status) in [(false, closed), (true, open)] {
-            let (mut client, _serving) = connect(&broker, "192.0.2.7", allow_anonymous);
+        for (settings, status) in [&closed, &for_posts, &for_admin].into_iter().zip(statuses) {
+            let (mut client, _serving) = connect(&broker, "192.0.2.7", settings);
             let request = format!(
-                "{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
+                "{route} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nAuthorization: Bearer word\r\n\
                  Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
                 body.len()
             );
             client.write_all(request.as_bytes()).await.unwrap();
-            assert_eq!(answer(client).await.split(' ').nth(1), Some(status), "{route}");
+            assert_eq!(
+                answer(client).await.split(' ').nth(1),
+                Some(status),
+                "{route} {settings:?}"
+            );
         }
     }
     assert_eq!(broker.stats().posts_stored, 2);
+}
+
+/// The methods and replies are checked against it through a real port.
+#[test]
+fn the_description_has_exactly_the_paths_that_are_served() {
+    let description: serde_json::Value = serde_json::from_str(routes::DESCRIPTION).unwrap();
+    let described = description["paths"].as_object().unwrap().keys().map(String::as_str);
+    let served = routes::table().map(|(path, ..)| path).chain(POST_PATHS);
+    assert_eq!(BTreeSet::from_iter(described), BTreeSet::from_iter(served));
 }

@@ -1,14 +1,15 @@
 //! Posting, dispatchers, dead letters and the move from mmmq, with a real consumer on loopback.
 
-mod client;
+pub(crate) mod client;
 mod configuration;
-mod consumer;
+pub(crate) mod consumer;
 mod dead_letters;
 mod dispatch;
 mod embedding;
 mod import;
 mod ingest;
 mod kill;
+mod limits;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -19,35 +20,35 @@ use serde_json::Value;
 use self::client::Client;
 use crate::process::{Folder, PATIENCE, Process};
 
-const PORTS: &str = "--listen tcp://127.0.0.1:0 --http 127.0.0.1:0";
+pub(crate) const PORTS: &str = "--listen tcp://127.0.0.1:0 --http 127.0.0.1:0";
 
 /// The binary, serving. Dropping it is a kill.
-struct Server {
-    process: Process,
-    mqtt: SocketAddr,
-    http: Client,
+pub(crate) struct Server {
+    pub(crate) process: Process,
+    pub(crate) mqtt: SocketAddr,
+    pub(crate) http: Client,
 }
 
 impl Server {
     #[track_caller]
-    fn start(folder: &Folder, configuration: &str) -> Self {
+    pub(crate) fn start(folder: &Folder, configuration: &str) -> Self {
         folder.write("broker.toml", configuration);
         Self::of(folder.start(&format!("--config broker.toml {PORTS}")))
     }
 
     #[track_caller]
-    fn of(mut process: Process) -> Self {
+    pub(crate) fn of(mut process: Process) -> Self {
         let mqtt = process.stderr.listening("tcp");
         Self { http: Client::new(process.stderr.listening("http")), mqtt, process }
     }
 
-    fn kill(self) {
+    pub(crate) fn kill(self) {
         drop(self.process);
     }
 }
 
 /// A dispatcher called `orders` that takes `order.*`, with `more` keys or tables after it.
-fn orders(url: &str, more: &str) -> String {
+pub(crate) fn orders(url: &str, more: &str) -> String {
     format!("[[dispatcher]]\nname = 'orders'\nurl = '{url}'\npatterns = ['order.*']\n{more}\n")
 }
 
@@ -74,7 +75,7 @@ fn contents(letters: &[Value]) -> Vec<u64> {
 
 /// For what another process does, and announces to nobody.
 #[track_caller]
-fn wait_until(mut condition: impl FnMut() -> bool) {
+pub(crate) fn wait_until(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < PATIENCE, "it never came true");

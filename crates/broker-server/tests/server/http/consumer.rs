@@ -13,37 +13,37 @@ use socket2::{Domain, Socket, Type};
 use super::client::Message;
 use crate::process::PATIENCE;
 
-pub(super) const ACK: &str = r#"{"acknowledgement":"ACK"}"#;
-pub(super) const NACK: &str = r#"{"acknowledgement":"NACK"}"#;
+pub(crate) const ACK: &str = r#"{"acknowledgement":"ACK"}"#;
+pub(crate) const NACK: &str = r#"{"acknowledgement":"NACK"}"#;
 
-pub(super) struct Consumer {
-    pub(super) url: String,
+pub(crate) struct Consumer {
+    pub(crate) url: String,
     requests: Receiver<Request>,
 }
 
 /// A port that is taken, and refuses connections.
-pub(super) struct ClosedPort(Socket);
+pub(crate) struct ClosedPort(Socket);
 
 /// Dropping it closes the connection with no reply.
-pub(super) struct Request {
+pub(crate) struct Request {
     message: Message,
     /// Counts the connections that came before its own.
-    pub(super) connection: usize,
+    pub(crate) connection: usize,
     reply: Sender<String>,
 }
 
 impl ClosedPort {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
         Self(socket)
     }
 
-    pub(super) fn url(&self) -> String {
+    pub(crate) fn url(&self) -> String {
         format!("http://{}", self.0.local_addr().unwrap().as_socket().unwrap())
     }
 
-    pub(super) fn open(self, tls: Option<Arc<ServerConfig>>) -> Consumer {
+    pub(crate) fn open(self, tls: Option<Arc<ServerConfig>>) -> Consumer {
         let url = self.url().replace("http", if tls.is_some() { "https" } else { "http" });
         let (sender, requests) = mpsc::channel();
         self.0.listen(1024).unwrap();
@@ -76,58 +76,58 @@ fn serve(
 }
 
 impl Consumer {
-    pub(super) fn start() -> Self {
+    pub(crate) fn start() -> Self {
         ClosedPort::new().open(None)
     }
 
     #[track_caller]
-    pub(super) fn next(&self) -> Request {
+    pub(crate) fn next(&self) -> Request {
         self.requests.recv_timeout(PATIENCE).expect("a request")
     }
 
     /// The next request, which must have this content.
     #[track_caller]
-    pub(super) fn expect(&self, content: u64) -> Request {
+    pub(crate) fn expect(&self, content: u64) -> Request {
         let request = self.next();
         assert_eq!(request.content(), content, "{:?}", request.message);
         request
     }
 
-    pub(super) fn is_unused(&self) -> bool {
+    pub(crate) fn is_unused(&self) -> bool {
         self.requests.try_recv().is_err()
     }
 }
 
 impl Request {
-    pub(super) fn topic(&self) -> String {
+    pub(crate) fn topic(&self) -> String {
         self.json()["topic"]["name"].as_str().unwrap().into()
     }
 
-    pub(super) fn content(&self) -> u64 {
+    pub(crate) fn content(&self) -> u64 {
         self.json()["content"].as_u64().unwrap()
     }
 
-    pub(super) fn key(&self) -> String {
+    pub(crate) fn key(&self) -> String {
         self.headers["idempotency-key"].clone()
     }
 
     /// Returns its idempotency key. `status` may go on with more headers.
-    pub(super) fn answer(self, status: &str, body: &str) -> String {
+    pub(crate) fn answer(self, status: &str, body: &str) -> String {
         let length = body.len();
         self.write(format!("HTTP/1.1 {status}\r\nContent-Length: {length}\r\n\r\n{body}"))
     }
 
-    pub(super) fn write(self, bytes: String) -> String {
+    pub(crate) fn write(self, bytes: String) -> String {
         let key = self.key();
         self.reply.send(bytes).unwrap();
         key
     }
 
-    pub(super) fn ack(self) -> String {
+    pub(crate) fn ack(self) -> String {
         self.answer("200 OK", ACK)
     }
 
-    pub(super) fn nack(self) -> String {
+    pub(crate) fn nack(self) -> String {
         self.answer("200 OK", NACK)
     }
 }

@@ -181,7 +181,7 @@ fn a_wrong_api_request_is_refused_with_its_cause_and_changes_nothing() {
 
     let mut server = Server::start(&folder, "");
     for (method, path, status, cause) in [
-        ("DELETE", "dead-letters", 400, "missing field `dispatcher`"),
+        ("DELETE", "dead-letters", 400, "dispatcher=NAME"),
         ("DELETE", "dead-letters?dispatcher=orders&topic=a", 400, "unknown field `topic`"),
         ("DELETE", "dead-letters?dispatcher=order", 404, "no dispatcher \"order\""),
         ("DELETE", "dead-letters/first", 400, "first"),

@@ -174,7 +174,9 @@ fn a_full_store_answers_nack_and_takes_posts_again_once_its_consumer_has_drained
 fn web_pages_never_post_or_administer_and_proxies_post_only_where_allowed() {
     for allow_anonymous in [false, true] {
         let folder = Folder::new();
-        let server = Server::start(&folder, &format!("http.allow_anonymous = {allow_anonymous}"));
+        let keys =
+            format!("[http]\nallow_anonymous = {allow_anonymous}\nhosts = ['broker.example']");
+        let server = Server::start(&folder, &keys);
         let request = |route, headers: &str| {
             let headers = format!("{headers}\r\nContent-Type: application/json\r\n");
             Client::new(server.http.address).request(route, &headers, envelope("a", 1))
@@ -186,6 +188,7 @@ fn web_pages_never_post_or_administer_and_proxies_post_only_where_allowed() {
             request("POST /messages", page).refused(403, "another site");
             request("POST /api/v1/dead-letters/1/replay", page).refused(403, "another site");
         }
+        assert_eq!(request("POST /messages", "Host: site.example").status(), 403);
         for proxy in ["Host: broker.example", "Host: localhost\r\nX-Forwarded-For: 192.0.2.7"] {
             match request("POST /messages", proxy) {
                 reply if allow_anonymous => reply.acknowledged(),

@@ -1,0 +1,74 @@
+//! Unpacking a backup into a folder, which gets its name only once all of it is on disk.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use http::Method;
+use segment_store::Inspection;
+
+use super::client::Client;
+
+const WRITE_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub(super) struct Taken {
+    pub(super) files: u64,
+    pub(super) bytes: u64,
+}
+
+pub(super) fn take(client: &Client, dir: &Path) -> anyhow::Result<Taken> {
+    let unusable = || format!("cannot back up into {}", dir.display());
+    let is_there = match fs::read_dir(dir).map(Iterator::count) {
+        Ok(0) => true,
+        Ok(_) => bail!("{}: it is not empty; name a new folder", unusable()),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => false,
+        Err(cause) => return Err(cause).with_context(unusable),
+    };
+    let dir = if is_there { dir.canonicalize() } else { std::path::absolute(dir) };
+    let dir = dir.with_context(unusable)?;
+    let (parent, name) = dir.parent().zip(dir.file_name()).with_context(unusable)?;
+
+    let archive = client.open(Method::GET, "backup", &[], None)?;
+    fs::create_dir_all(parent).with_context(unusable)?;
+    let partial = tempfile::Builder::new()
+        .prefix(&format!("{}.partial-", name.display()))
+        .tempdir_in(parent)
+        .with_context(unusable)?;
+    let taken =
+        unpack(archive, partial.path()).context("the backup failed, and nothing is kept")?;
+
+    let publish = || {
+        File::open(partial.path())?.sync_all()?;
+        fs::rename(partial.path(), &dir)?;
+        File::open(parent)?.sync_all()
+    };
+    publish().with_context(unusable)?;
+    let _moved = partial.keep();
+    Ok(taken)
+}
+
+fn unpack(archive: impl Read, dir: &Path) -> anyhow::Result<Taken> {
+    let (mut archive, mut taken) = (tar::Archive::new(archive), Taken::default());
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        let name = entry.path()?.into_owned();
+        let is_plain =
+            entry.header().entry_type().is_file() && name.file_name() == Some(name.as_ref());
+        ensure!(is_plain, "the archive holds {name:?}, which is not a file of a data folder");
+
+        let file =
+            File::options().write(true).create_new(true).mode(0o600).open(dir.join(&name))?;
+        let mut writer = BufWriter::with_capacity(WRITE_BYTES, file);
+        let bytes = io::copy(&mut entry, &mut writer)?;
+        ensure!(bytes == entry.size(), "the archive ends within {name:?}");
+        writer.into_inner()?.sync_all()?;
+        taken = Taken { files: taken.files + 1, bytes: taken.bytes + bytes };
+    }
+    // Through a proxy, a reply that broke off can seem to end. The manifests come last, so it shows.
+    io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    Inspection::open(dir).context("the archive is not a whole data folder")?;
+    Ok(taken)
+}

@@ -1,0 +1,224 @@
+//! Finding the broker and its token, and making requests of it. No proxy is used, and no redirect
+//! followed, so the token goes nowhere else.
+
+use std::io::{self, Read};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use bytes::{Buf, Bytes};
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderValue, Method, Request, StatusCode, Uri};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::runtime::Runtime;
+
+use super::pinned;
+use crate::config::Config;
+use crate::dispatcher::tls;
+use crate::http::read_token;
+
+/// No reply of the API comes near this, though a dead letter holds a whole message.
+const MAX_REPLY_BYTES: u64 = 2 << 30;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Finding the broker")]
+pub(super) struct Target {
+    /// Take the address, token and certificate from the broker's own TOML file
+    #[arg(short, long, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+
+    /// The broker's HTTP port, as a URL or HOST:PORT [default: http://127.0.0.1:8080]
+    #[arg(long, visible_alias = "http", value_name = "URL", global = true)]
+    server: Option<String>,
+
+    /// Read the admin token from this file
+    #[arg(long, value_name = "FILE", global = true)]
+    token_file: Option<PathBuf>,
+
+    /// Over HTTPS, trust the authorities in this PEM file beside the system's
+    #[arg(long, value_name = "FILE", global = true)]
+    ca: Option<PathBuf>,
+
+    /// Give up once the broker has been silent for this long
+    #[arg(long, value_name = "TIME", global = true, default_value = "60s")]
+    timeout: humantime::Duration,
+}
+
+pub(super) struct Client {
+    /// Up to `/api`.
+    base: String,
+    authorization: Option<HeaderValue>,
+    timeout: Duration,
+    http: hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    runtime: Runtime,
+}
+
+impl Client {
+    pub(super) fn new(target: Target) -> anyhow::Result<Self> {
+        let mut config = Config::default();
+        if let Some(path) = &target.config {
+            config.read_toml(path)?;
+        }
+        let cert = config.http_settings.cert.as_deref();
+        let scheme = if cert.or(target.ca.as_deref()).is_some() { "https" } else { "http" };
+        let server = match target.server {
+            Some(server) => server,
+            None => own_address(&config)?,
+        };
+        let base = base_url(&server, scheme)?;
+        let is_tls = base.starts_with("https:");
+        let mut tls = tls::client_config(
+            is_tls && cert.is_none() || target.ca.is_some(),
+            target.ca.as_deref(),
+        )
+        .map_err(|cause| anyhow!(cause))?;
+        if let Some(cert) = cert.filter(|_| target.ca.is_none()) {
+            pinned::trust_only(&mut tls, cert)?;
+        }
+        ensure!(is_tls || target.ca.is_none(), "--ca is for an https:// server");
+
+        let token_file = target.token_file.or(config.http_settings.admin_token_file);
+        let token = token_file.as_deref().map(read_token).transpose()?;
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        Ok(Self {
+            base,
+            authorization: token.map(|token| format!("Bearer {token}").try_into()).transpose()?,
+            timeout: target.timeout.into(),
+            http: hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+                // The runtime stands still while a pager holds up the output, and so would not
+                // notice that the broker has closed an idle connection.
+                .pool_max_idle_per_host(0)
+                .build(HttpsConnector::from((tcp, tls))),
+            runtime: (tokio::runtime::Builder::new_current_thread().enable_all().build())
+                .context("cannot start a runtime")?,
+        })
+    }
+
+    pub(super) fn get(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Box<RawValue>> {
+        self.call(Method::GET, route, query, None)
+    }
+
+    pub(super) fn call(
+        &self,
+        method: Method,
+        route: &str,
+        query: &[(&str, &str)],
+        body: Option<Value>,
+    ) -> anyhow::Result<Box<RawValue>> {
+        let reply = self.open(method, route, query, body)?.into_bytes()?;
+        serde_json::from_slice(&reply)
+            .with_context(|| format!("{} does not answer in JSON", self.base))
+    }
+
+    /// The body of a reply that is no refusal.
+    pub(super) fn open(
+        &self,
+        method: Method,
+        route: &str,
+        query: &[(&str, &str)],
+        body: Option<Value>,
+    ) -> anyhow::Result<Download<'_>> {
+        #[derive(Deserialize)]
+        struct Refusal {
+            error: String,
+        }
+
+        let (base, query) = (&self.base, serde_urlencoded::to_string(query)?);
+        let mut request = Request::builder()
+            .method(method)
+            .uri(format!("{base}/api/v1/{route}?{query}"))
+            .header(CONTENT_TYPE, "application/json");
+        if let Some(authorization) = &self.authorization {
+            request = request.header(AUTHORIZATION, authorization);
+        }
+        let request = request.body(body.map(|body| body.to_string()).unwrap_or_default().into())?;
+        let reply = self.wait(self.http.request(request)).map_err(anyhow::Error::from);
+        let reply = reply.and_then(|reply| Ok(reply?)).map_err(|error| {
+            anyhow!("no answer from a broker at {base}: {}", error.root_cause())
+        })?;
+        let status = reply.status();
+        let download = Download { client: self, body: reply.into_body(), piece: Bytes::new() };
+        if status.is_success() {
+            return Ok(download);
+        }
+        match serde_json::from_slice(&download.into_bytes()?) {
+            Ok(_) if status == StatusCode::UNAUTHORIZED && self.authorization.is_none() => {
+                bail!("{base} wants its admin token; give --token-file or --config")
+            }
+            Ok(Refusal { error }) => bail!("{base} answered: {error}"),
+            Err(_) => bail!("{base} answered {status}, and not as a broker would"),
+        }
+    }
+
+    fn wait<T>(&self, event: impl Future<Output = T>) -> io::Result<T> {
+        let ended =
+            self.runtime.block_on(async { tokio::time::timeout(self.timeout, event).await });
+        ended.map_err(|_| {
+            let timeout = humantime::format_duration(self.timeout);
+            io::Error::new(io::ErrorKind::TimedOut, format!("silence for {timeout}, the --timeout"))
+        })
+    }
+}
+
+/// A reply's body, read as it comes. One that breaks off is an error, never an end.
+pub(super) struct Download<'a> {
+    client: &'a Client,
+    body: Incoming,
+    piece: Bytes,
+}
+
+impl Download<'_> {
+    fn into_bytes(self) -> anyhow::Result<Vec<u8>> {
+        let (base, mut bytes) = (&self.client.base, Vec::new());
+        let read = self.take(MAX_REPLY_BYTES).read_to_end(&mut bytes);
+        read.with_context(|| format!("the reply from {base} broke off"))?;
+        Ok(bytes)
+    }
+}
+
+impl Read for Download<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.piece.is_empty() {
+            let Some(frame) = self.client.wait(self.body.frame())? else { break };
+            self.piece = frame.map_err(io::Error::other)?.into_data().unwrap_or_default();
+        }
+        (&mut self.piece).reader().read(buffer)
+    }
+}
+
+/// Where a broker with these settings is reached from its own machine.
+fn own_address(config: &Config) -> anyhow::Result<String> {
+    let listen =
+        config.http.as_ref().context("that broker has no HTTP port: listen is off in [http]")?;
+    let listen = listen.to_string();
+    ensure!(!listen.ends_with(":0"), "that broker picks its HTTP port at random; give --server");
+    Ok(match listen.parse::<SocketAddr>() {
+        Ok(address) if address.ip().is_unspecified() => {
+            SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), address.port()).to_string()
+        }
+        _ => listen,
+    })
+}
+
+/// No error quotes the text, which might hold a password.
+fn base_url(server: &str, default_scheme: &str) -> anyhow::Result<String> {
+    let (scheme, rest) = server.trim().split_once("://").unwrap_or((default_scheme, server.trim()));
+    let base = format!("{}://{}", scheme.to_ascii_lowercase(), rest.trim_end_matches('/'));
+    let is_sound = base.parse::<Uri>().is_ok_and(|url| {
+        matches!(url.scheme_str(), Some("http" | "https")) && !rest.contains(['@', '?', '#'])
+    });
+    ensure!(
+        is_sound,
+        "--server takes HOST:PORT, or an http:// or https:// URL with no user or query"
+    );
+    Ok(base)
+}

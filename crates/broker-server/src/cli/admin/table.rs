@@ -1,0 +1,185 @@
+//! The API's items as text for a terminal, which no client id, topic or payload can steer.
+//!
+//! Items stay JSON text until a field is wanted: a dead letter holds JSON of any depth.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde_json::value::RawValue;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// A longer text is cut, so that it does not spread every row. `--json` has all of it.
+const MAX_CELL_WIDTH: usize = 80;
+const NOTHING: &str = "-";
+
+/// A list of the API, and its columns: heading, dotted path in an item, and kind.
+pub(super) struct View {
+    pub(super) route: &'static str,
+    pub(super) plural: &'static str,
+    pub(super) columns: &'static [(&'static str, &'static str, Kind)],
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Text,
+    Json,
+    Flag,
+    Number,
+    Size,
+    Seconds,
+}
+
+/// Columns are as wide as their widest cell so far.
+pub(super) struct Table<'a> {
+    view: &'a View,
+    widths: Vec<usize>,
+    is_empty: bool,
+}
+
+impl<'a> Table<'a> {
+    pub(super) fn new(view: &'a View) -> Self {
+        Self { view, widths: vec![0; view.columns.len()], is_empty: true }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.is_empty
+    }
+
+    pub(super) fn print(
+        &mut self,
+        items: &[Box<RawValue>],
+        out: &mut impl Write,
+    ) -> io::Result<()> {
+        let (columns, mut rows) = (self.view.columns, Vec::<Vec<String>>::new());
+        if !items.is_empty() && std::mem::take(&mut self.is_empty) {
+            rows.push(columns.iter().map(|(heading, ..)| (*heading).into()).collect());
+        }
+        for item in items {
+            rows.push(columns.iter().map(|(_, path, kind)| cell(item, path, *kind)).collect());
+        }
+        for (index, width) in self.widths.iter_mut().enumerate() {
+            *width = rows.iter().map(|row| row[index].width()).fold(*width, usize::max);
+        }
+        for row in rows {
+            let mut line = String::new();
+            for ((text, width), (.., kind)) in row.iter().zip(&self.widths).zip(columns) {
+                let padding = " ".repeat(width - text.width());
+                let is_amount = matches!(kind, Kind::Number | Kind::Size | Kind::Seconds);
+                let (left, right) = if is_amount { (&padding, text) } else { (text, &padding) };
+                line.extend([left, right, "  "]);
+            }
+            writeln!(out, "{}", line.trim_end())?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn cell(item: &RawValue, path: &str, kind: Kind) -> String {
+    let shown = path.split('.').try_fold(item, field).and_then(|value| {
+        let json = value.get();
+        Some(match kind {
+            Kind::Text => shorten(printable(&serde_json::from_str::<String>(json).ok()?)),
+            Kind::Json => shorten(json_line(json)),
+            Kind::Flag => if json.parse().ok()? { "yes" } else { "no" }.into(),
+            Kind::Number => json.parse::<u64>().ok()?.to_string(),
+            Kind::Size => ByteSize(json.parse().ok()?).to_string(),
+            Kind::Seconds => span(Duration::try_from_secs_f64(json.parse().ok()?).ok()?),
+        })
+    });
+    shown.unwrap_or_else(|| NOTHING.into())
+}
+
+fn field<'a>(object: &'a RawValue, name: &str) -> Option<&'a RawValue> {
+    serde_json::from_str::<BTreeMap<&str, &RawValue>>(object.get()).ok()?.remove(name)
+}
+
+/// Its two largest units.
+fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ 0..60 => format!("{seconds}s"),
+        seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds @ 3600..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
+/// False for what a terminal obeys or hides: controls, direction marks, odd spaces and the like.
+fn is_printable(letter: char) -> bool {
+    // After another letter, the standard library leaves accents and vowel signs as they are.
+    letter.is_ascii_graphic()
+        || letter == ' '
+        || !letter.is_ascii() && format!("a{letter}").escape_debug().count() == 2
+}
+
+/// The text itself, or in quotes and escaped if it could be mistaken for anything else.
+pub(super) fn printable(text: &str) -> String {
+    let is_plain = text.chars().all(is_printable)
+        && text.trim() == text
+        && !text.starts_with('"')
+        && !text.contains("  ")
+        && !["", NOTHING].contains(&text);
+    if is_plain { text.into() } else { format!("{text:?}") }
+}
+
+fn shorten(mut text: String) -> String {
+    let mut width = 0;
+    let past = text.char_indices().find(|(_, letter)| {
+        width += letter.width().unwrap_or(0).max(1);
+        width > MAX_CELL_WIDTH
+    });
+    if let Some((index, _)) = past {
+        text.replace_range(index.., "…");
+    }
+    text
+}
+
+/// The same JSON value, on one line and with everything unprintable escaped.
+pub(super) fn json_line(json: &str) -> String {
+    let mut line = String::with_capacity(json.len());
+    for letter in json.chars() {
+        match letter {
+            // JSON has these bare only between its tokens, and the rest only within strings.
+            '\n' | '\r' | '\t' => line.push(' '),
+            _ if is_printable(letter) => line.push(letter),
+            _ => letter.encode_utf16(&mut [0; 2]).iter().for_each(|unit| {
+                let _ = write!(line, "\\u{unit:04x}");
+            }),
+        }
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_quoted_only_where_it_could_mislead() {
+        for plain in ["pump-7", "a b/c", "선박/हिन्दी", r#"it's "x"\"#] {
+            assert_eq!(printable(plain), plain);
+        }
+        for (text, shown) in [
+            ("\x1b[2J", r#""\u{1b}[2J""#),
+            ("a\nb\u{9b}\u{7f}", r#""a\nb\u{9b}\u{7f}""#),
+            ("a\u{202e}b", r#""a\u{202e}b""#),
+            ("a  yes", r#""a  yes""#),
+            (" a", r#"" a""#),
+            ("-", r#""-""#),
+            ("", r#""""#),
+        ] {
+            assert_eq!(printable(text), shown);
+        }
+    }
+
+    #[test]
+    fn a_json_line_means_what_its_source_did() {
+        let source = "{\"a\":\r\n\t[\"é\u{9b}\u{7f}\u{2028}\u{e0041}\\n\"]}";
+        let line = json_line(source);
+        assert_eq!(line, r#"{"a":   ["é\u009b\u007f\u2028\udb40\udc41\n"]}"#);
+        let parse = |json| serde_json::from_str::<serde_json::Value>(json).unwrap();
+        assert_eq!(parse(&line), parse(source));
+    }
+}

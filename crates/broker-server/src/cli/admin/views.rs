@@ -1,0 +1,144 @@
+//! The columns of each table.
+
+use super::table::Kind::{Flag, Json, Number, Seconds, Size, Text};
+use super::table::{Kind, View};
+
+type Column = (&'static str, &'static str, Kind);
+
+const WAITING: Column = ("WAITING", "backlog.messages", Number);
+const SIZE: Column = ("SIZE", "backlog.bytes", Size);
+const INFLIGHT: Column = ("INFLIGHT", "backlog.inflight", Number);
+const OLDEST: Column = ("OLDEST", "backlog.oldest_age_seconds", Seconds);
+const GROWING: Column = ("GROWING", "backlog.growing", Flag);
+
+pub(super) const BACKLOGS: View = View {
+    route: "backlogs",
+    plural: "backlogs",
+    columns: &[
+        ("KIND", "kind", Text),
+        ("NAME", "name", Text),
+        ("ONLINE", "online", Flag),
+        WAITING,
+        SIZE,
+        INFLIGHT,
+        OLDEST,
+        GROWING,
+        ("TOPIC", "topic", Text),
+    ],
+};
+
+pub(super) const CLIENTS: View = View {
+    route: "clients",
+    plural: "clients",
+    columns: &[
+        ("CLIENT ID", "client_id", Text),
+        ("USER", "user", Text),
+        ("ADDRESS", "address", Text),
+        ("MQTT", "protocol", Text),
+        ("CONNECTED", "connected_seconds", Seconds),
+        ("FILTERS", "subscriptions", Number),
+        WAITING,
+        INFLIGHT,
+        ("UNSENT", "pending_bytes", Size),
+        ("DROPPED", "dropped", Number),
+    ],
+};
+
+pub(super) const SESSIONS: View = View {
+    route: "sessions",
+    plural: "sessions",
+    columns: &[
+        ("CLIENT ID", "client_id", Text),
+        ("USER", "user", Text),
+        ("ONLINE", "connected", Flag),
+        ("AWAY", "away_seconds", Seconds),
+        ("EXPIRES IN", "expires_in_seconds", Seconds),
+        ("FILTERS", "subscriptions", Number),
+        WAITING,
+        SIZE,
+        INFLIGHT,
+        OLDEST,
+        GROWING,
+    ],
+};
+
+pub(super) const SUBSCRIPTIONS: View = View {
+    route: "subscriptions",
+    plural: "subscriptions",
+    columns: &[("FILTER", "filter", Text), ("QOS", "qos", Number)],
+};
+
+pub(super) const GROUPS: View = View {
+    route: "groups",
+    plural: "groups",
+    columns: &[
+        ("FILTER", "filter", Text),
+        ("ONLINE", "members_connected", Number),
+        WAITING,
+        SIZE,
+        INFLIGHT,
+        OLDEST,
+        GROWING,
+    ],
+};
+
+pub(super) const RETAINED: View = View {
+    route: "retained",
+    plural: "retained messages",
+    columns: &[
+        ("TOPIC", "topic", Text),
+        ("QOS", "qos", Number),
+        ("SIZE", "payload_bytes", Size),
+        ("EXPIRES IN", "expires_in_seconds", Seconds),
+        ("AS", "encoding", Text),
+        ("PAYLOAD", "preview", Text),
+    ],
+};
+
+pub(super) const DISPATCHERS: View = View {
+    route: "dispatchers",
+    plural: "dispatchers",
+    columns: &[
+        ("NAME", "name", Text),
+        ("RUNNING", "running", Flag),
+        WAITING,
+        SIZE,
+        OLDEST,
+        GROWING,
+        ("ACKED", "acknowledged", Number),
+        ("DEAD", "dead_letters", Number),
+        ("FAILURES", "failures", Number),
+        ("LAST FAILURE", "last_failure", Text),
+    ],
+};
+
+pub(super) const DEAD_LETTERS: View = View {
+    route: "dead-letters",
+    plural: "dead letters",
+    columns: &[
+        ("ID", "id", Number),
+        ("TIME", "time", Text),
+        ("DISPATCHER", "dispatcher", Text),
+        ("TOPIC", "message.topic.name", Text),
+        ("CAUSE", "cause", Text),
+        ("CONTENT", "message.content", Json),
+    ],
+};
+
+pub(super) const BRIDGES: View = View {
+    route: "bridges",
+    plural: "bridges",
+    columns: &[
+        ("NAME", "name", Text),
+        ("STATE", "state", Text),
+        ("FOR", "state_seconds", Seconds),
+        WAITING,
+        SIZE,
+        INFLIGHT,
+        OLDEST,
+        ("LINK OUT", "link_bytes_sent", Size),
+        ("LINK IN", "link_bytes_received", Size),
+        ("DEAD", "dead_letters", Number),
+        ("LAST FAILURE", "last_failure", Text),
+    ],
+};

@@ -1,0 +1,105 @@
+//! The data folder as a tar archive, read from the disk as fast as the client takes it.
+
+use std::io::{self, BufWriter, Write};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::SystemTime;
+
+use axum::Extension;
+use axum::body::{Body, HttpBody};
+use axum::extract::State;
+use axum::response::IntoResponse;
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
+use hyper::body::Frame;
+use segment_store::Backup;
+use tokio::sync::mpsc;
+use tracing::{info, warn};
+
+use crate::dispatcher::blocking;
+use crate::engine::Engine;
+use crate::http::reply::{Refusal, Reply};
+
+const PIECE_BYTES: usize = 256 << 10;
+const PIECES_AHEAD: usize = 2;
+
+pub(super) async fn take(
+    State(engine): State<Engine>,
+    Extension(peer): Extension<SocketAddr>,
+) -> Reply {
+    // Wrapped, since a backup that fails is no reason to stop the broker.
+    let backup = blocking(move || engine.read(|log| Ok(log.backup()))).await?;
+    let backup =
+        backup.map_err(|cause| Refusal::busy(format!("cannot begin a backup: {cause}")))?;
+    let no_files =
+        || Refusal::new(StatusCode::CONFLICT, "this broker has no data folder to back up");
+    let backup = backup.ok_or_else(no_files)?;
+
+    let (sender, receiver) = mpsc::channel(PIECES_AHEAD);
+    tokio::task::spawn_blocking(move || {
+        let mut archive =
+            tar::Builder::new(BufWriter::with_capacity(PIECE_BYTES, Pieces(sender.clone())));
+        match write_archive(backup, &mut archive) {
+            Ok(bytes) => info!(%peer, bytes, "sent a backup"),
+            Err(cause) => {
+                warn!(%peer, %cause, "a backup was cut short");
+                // This breaks off the reply before the archive is dropped, which gives it its end.
+                let _ = sender.blocking_send(Err(cause));
+            }
+        }
+    });
+    let headers = [
+        (CONTENT_TYPE, "application/x-tar"),
+        (CONTENT_DISPOSITION, "attachment; filename=holdfast-backup.tar"),
+    ];
+    Ok((headers, Body::new(Archive(receiver))).into_response())
+}
+
+/// Returns the size of its files.
+fn write_archive(backup: Backup, archive: &mut tar::Builder<impl Write>) -> io::Result<u64> {
+    let (now, mut bytes) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), 0);
+    for file in backup {
+        let (file, mut header) = (file?, tar::Header::new_gnu());
+        header.set_entry_type(tar::EntryType::Regular);
+        header.set_size(file.len_bytes());
+        header.set_mode(0o600);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(now.as_secs());
+        bytes += file.len_bytes();
+        let name = file.name().to_owned();
+        archive.append_data(&mut header, name, file)?;
+    }
+    archive.finish()?;
+    archive.get_mut().flush()?;
+    Ok(bytes)
+}
+
+struct Pieces(mpsc::Sender<io::Result<Bytes>>);
+
+impl Write for Pieces {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let sent = self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes)));
+        sent.map(|()| bytes.len()).map_err(|_| io::Error::other("the client has gone"))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Archive(mpsc::Receiver<io::Result<Bytes>>);
+
+impl HttpBody for Archive {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        self.0.poll_recv(cx).map_ok(Frame::data)
+    }
+}

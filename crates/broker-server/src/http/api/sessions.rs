@@ -1,0 +1,260 @@
+//! Clients, their sessions and subscriptions, and shared groups.
+
+use std::net::SocketAddr;
+
+use axum::extract::{Query, State};
+use broker_core::admin::{self, Admin};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::backlogs::{Backlog, await_count};
+use super::page::{Limit, Page, Weighty, described};
+use super::{Parameters, protocol_name, seconds_since, seconds_until};
+use crate::engine::Engine;
+use crate::http::body::Arguments;
+use crate::http::reply::{self, Refusal, Reply};
+
+/// How many of its subscriptions are shown with a session.
+const FIRST_FILTERS: usize = 10;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ByClient {
+    client_id: Option<String>,
+    #[serde(default)]
+    prefix: String,
+    #[serde(default)]
+    from: u64,
+    #[serde(default)]
+    limit: Limit,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct OfClient {
+    client_id: String,
+    #[serde(default)]
+    from: u64,
+    #[serde(default)]
+    limit: Limit,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Paging {
+    #[serde(default)]
+    from: u64,
+    #[serde(default)]
+    limit: Limit,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Whom {
+    client_id: String,
+}
+
+#[derive(Serialize)]
+struct Client {
+    client_id: String,
+    user: Option<String>,
+    address: Option<SocketAddr>,
+    protocol: &'static str,
+    connected_seconds: f64,
+    keep_alive_seconds: u64,
+    persistent: bool,
+    subscriptions: u64,
+    inflight: u64,
+    pending_bytes: u64,
+    dropped: u64,
+    backlog: Backlog,
+}
+
+#[derive(Serialize)]
+struct Session {
+    client_id: String,
+    user: Option<String>,
+    connected: bool,
+    persistent: bool,
+    away_seconds: Option<f64>,
+    expires_in_seconds: Option<f64>,
+    subscriptions: u64,
+    filters: Vec<Subscription>,
+    inflight: u64,
+    backlog: Backlog,
+}
+
+#[derive(Serialize)]
+struct Subscription {
+    filter: String,
+    qos: u8,
+}
+
+#[derive(Serialize)]
+struct Group {
+    filter: String,
+    members_connected: u64,
+    backlog: Backlog,
+}
+
+pub(super) async fn list_clients(
+    State(engine): State<Engine>,
+    query: Parameters<ByClient>,
+) -> Reply {
+    let Query(ByClient { client_id, prefix, from, limit }) = query?;
+    await_count(&engine).await?;
+    let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
+        Some(id) => (Vec::from_iter(admin.client(id).map(|own| Client::new(admin, own))), None),
+        None => described(admin.clients(&prefix, cursor, count), |own| Client::new(admin, own)),
+    });
+    Ok(reply::json(&page.await?))
+}
+
+pub(super) async fn list(State(engine): State<Engine>, query: Parameters<ByClient>) -> Reply {
+    let Query(ByClient { client_id, prefix, from, limit }) = query?;
+    await_count(&engine).await?;
+    let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
+        Some(id) => (Vec::from_iter(admin.session(id).map(|own| Session::new(admin, own))), None),
+        None => described(admin.sessions(&prefix, cursor, count), |own| Session::new(admin, own)),
+    });
+    Ok(reply::json(&page.await?))
+}
+
+pub(super) async fn list_subscriptions(
+    State(engine): State<Engine>,
+    query: Parameters<OfClient>,
+) -> Reply {
+    let Query(OfClient { client_id, from, limit }) = query?;
+    super::admin(&engine, |admin| admin.session(&client_id))?
+        .ok_or_else(|| no_session(&client_id))?;
+    let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
+        subscriptions(admin, &client_id, cursor, count)
+    });
+    Ok(reply::json(&page.await?))
+}
+
+pub(super) async fn list_groups(State(engine): State<Engine>, query: Parameters<Paging>) -> Reply {
+    let Query(Paging { from, limit }) = query?;
+    await_count(&engine).await?;
+    let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
+        described(admin.groups(cursor, count), |group| Group {
+            filter: group.filter.as_str().into(),
+            members_connected: group.members_connected,
+            backlog: group.backlog.into(),
+        })
+    });
+    Ok(reply::json(&page.await?))
+}
+
+pub(super) async fn disconnect(
+    State(engine): State<Engine>,
+    Arguments(Whom { client_id }): Arguments<Whom>,
+) -> Reply {
+    let receipt = super::admin(&engine, |admin| {
+        spare_bridges(admin, &client_id).map(|()| admin.disconnect(&client_id))
+    })??;
+    let absent = || Refusal::not_found(format!("no client {client_id:?} is connected"));
+    engine.durable(receipt.ok_or_else(absent)?).await?;
+    Ok(reply::json(&json!({ "disconnected": 1 })))
+}
+
+pub(super) async fn drop_session(
+    State(engine): State<Engine>,
+    Arguments(Whom { client_id }): Arguments<Whom>,
+) -> Reply {
+    let receipt = super::admin(&engine, |admin| {
+        spare_bridges(admin, &client_id).map(|()| admin.drop_session(&client_id))
+    })??;
+    engine.durable(receipt.ok_or_else(|| no_session(&client_id))?).await?;
+    Ok(reply::json(&json!({ "dropped": 1 })))
+}
+
+/// A running bridge's backlog is what it is there to keep.
+fn spare_bridges(admin: &mut Admin<'_>, client_id: &str) -> Result<(), Refusal> {
+    if admin.session(client_id).is_some_and(|session| session.is_bridge && session.is_connected) {
+        let cause = "that is a running bridge; take it out of the configuration first";
+        return Err(Refusal::new(StatusCode::CONFLICT, cause));
+    }
+    Ok(())
+}
+
+fn no_session(client_id: &str) -> Refusal {
+    Refusal::not_found(format!("there is no session {client_id:?}"))
+}
+
+fn subscriptions(
+    admin: &mut Admin<'_>,
+    client_id: &str,
+    cursor: u64,
+    count: usize,
+) -> (Vec<Subscription>, Option<u64>) {
+    let describe = |own: admin::Subscription| Subscription {
+        filter: own.filter.as_str().into(),
+        qos: own.options.qos as u8,
+    };
+    let listing = admin.subscriptions(client_id, cursor, count);
+    listing.map(|listing| described(listing, describe)).unwrap_or_default()
+}
+
+impl Client {
+    fn new(admin: &mut Admin<'_>, client: admin::Client) -> Self {
+        let session = admin.session(&client.client_id);
+        Self {
+            client_id: client.client_id.to_string(),
+            user: client.user.as_deref().map(Into::into),
+            address: client.address,
+            protocol: protocol_name(client.version),
+            connected_seconds: seconds_since(client.connected_at),
+            keep_alive_seconds: client.keep_alive.unwrap_or_default().as_secs(),
+            persistent: client.is_persistent,
+            subscriptions: client.subscriptions,
+            inflight: client.in_flight,
+            pending_bytes: client.pending_bytes,
+            dropped: client.dropped,
+            backlog: session.map(|session| session.backlog).unwrap_or_default().into(),
+        }
+    }
+}
+
+impl Session {
+    fn new(admin: &mut Admin<'_>, session: admin::Session) -> Self {
+        Self {
+            client_id: session.client_id.to_string(),
+            user: session.user.as_deref().map(Into::into),
+            connected: session.is_connected,
+            persistent: session.is_persistent,
+            away_seconds: session.disconnected_at.map(seconds_since),
+            expires_in_seconds: session.expires_at.map(seconds_until),
+            subscriptions: session.subscriptions,
+            filters: subscriptions(admin, &session.client_id, 0, FIRST_FILTERS).0,
+            inflight: session.backlog.in_flight,
+            backlog: session.backlog.into(),
+        }
+    }
+}
+
+impl Weighty for Client {
+    fn text_bytes(&self) -> usize {
+        self.client_id.len() + self.user.as_ref().map_or(0, String::len)
+    }
+}
+
+impl Weighty for Session {
+    fn text_bytes(&self) -> usize {
+        let filters: usize = self.filters.iter().map(Weighty::text_bytes).sum();
+        self.client_id.len() + self.user.as_ref().map_or(0, String::len) + filters
+    }
+}
+
+impl Weighty for Subscription {
+    fn text_bytes(&self) -> usize {
+        self.filter.len()
+    }
+}
+
+impl Weighty for Group {
+    fn text_bytes(&self) -> usize {
+        self.filter.len()
+    }
+}

@@ -1,0 +1,198 @@
+//! `/metrics`, in Prometheus's text format.
+//!
+//! No client can add series at will: of the readers, only the largest few are named.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use axum::extract::State;
+use axum::response::IntoResponse;
+use http::header::CONTENT_TYPE;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
+use prometheus_client::registry::Registry;
+use ring::digest::{SHA256, digest};
+
+use super::Shared;
+use super::api::{Backlog, Disk, Dispatcher, Histogram, Reader, Stats, await_count};
+use super::reply::Reply;
+
+const NAMED_READERS: usize = 10;
+const MAX_LABEL_BYTES: usize = 128;
+
+type Labels = Vec<(&'static str, String)>;
+/// A name, without the `_total` that a counter gets, and what to read from each `T`.
+type Metric<T> = (&'static str, MetricType, &'static str, fn(&T) -> u64);
+
+#[rustfmt::skip]
+const BROKER: &[Metric<Stats>] = &[
+    ("ready", Gauge, "Whether the broker can acknowledge messages", |s| s.ready.into()),
+    ("uptime_seconds", Gauge, "Time since the start", |s| s.uptime_seconds as u64),
+    ("clients_connected", Gauge, "Clients that are connected", |s| s.clients_connected),
+    ("clients_disconnected", Gauge, "Sessions whose client is away", |s| s.clients_disconnected),
+    ("clients_maximum", Gauge, "The most clients at once", |s| s.clients_maximum),
+    ("sessions", Gauge, "Sessions, connected or not", |s| s.sessions),
+    ("sessions_expired", Counter, "Sessions whose client stayed away", |s| s.sessions_expired),
+    ("groups_abandoned", Counter, "Shared groups that lost all members", |s| s.groups_abandoned),
+    ("subscriptions", Gauge, "Subscriptions of all sessions", |s| s.subscriptions),
+    ("retained_messages", Gauge, "Topics with a retained message", |s| s.retained_messages),
+    ("received_bytes", Counter, "MQTT bytes received", |s| s.bytes_received),
+    ("sent_bytes", Counter, "MQTT bytes sent", |s| s.bytes_sent),
+    ("packets_received", Counter, "MQTT packets received", |s| s.packets_received),
+    ("packets_sent", Counter, "MQTT packets sent", |s| s.packets_sent),
+    ("publishes_received", Counter, "PUBLISH packets received", |s| s.publishes_received),
+    ("publishes_sent", Counter, "PUBLISH packets sent", |s| s.publishes_sent),
+    ("posts_stored", Counter, "Messages posted", |s| s.posts_stored),
+    ("posts_expired", Counter, "Posts that have passed their retention", |s| s.posts_expired),
+    ("topic_queues", Gauge, "Topic queues", |s| s.topic_queues),
+    ("messages_stored", Counter, "Messages written to the log", |s| s.messages_stored),
+    ("messages_inflight", Gauge, "Deliveries to be acknowledged", |s| s.messages_inflight),
+    ("corrupt_records", Counter, "Times that a damaged record was met", |s| s.corrupt_records),
+    ("dead_letters", Gauge, "Dead letters of all dispatchers and bridges", |s| s.dead_letters),
+    ("readers_behind", Gauge, "Readers with messages waiting", |s| s.readers_behind),
+    ("http_connections", Gauge, "Open HTTP connections", |s| s.http_connections),
+    ("http_body_bytes", Gauge, "Memory in large HTTP bodies", |s| s.http_body_bytes),
+];
+
+#[rustfmt::skip]
+const DISK: &[Metric<Disk>] = &[
+    ("disk_used_bytes", Gauge, "What the store takes", |disk| disk.used_bytes),
+    ("disk_room_bytes", Gauge, "What fits before messages are refused", |disk| disk.room_bytes),
+    ("disk_full", Gauge, "Whether messages are refused for space", |disk| disk.full.into()),
+];
+
+#[rustfmt::skip]
+const BACKLOG: &[Metric<Backlog>] = &[
+    ("backlog_messages", Gauge, "Messages that wait to be sent", |own| own.messages),
+    ("backlog_bytes", Gauge, "The size of the messages that wait", |own| own.bytes),
+    ("backlog_inflight_messages", Gauge, "Messages sent and unacknowledged", |own| own.inflight),
+    ("backlog_oldest_age_seconds", Gauge, "The age of the oldest unacknowledged message", |own| {
+        own.oldest_age_seconds.unwrap_or_default() as u64
+    }),
+];
+
+#[rustfmt::skip]
+const DISPATCHER: &[Metric<Dispatcher>] = &[
+    ("running", Gauge, "Whether it is in the configuration", |own| own.running.into()),
+    ("topics", Gauge, "Topics in which it has a checkpoint", |own| own.topics),
+    ("topics_behind", Gauge, "Topics with messages waiting", |own| own.topics_behind),
+    ("topics_failing", Gauge, "Topics whose last request failed", |own| own.topics_failing),
+    ("topics_suspended", Gauge, "Topics in which it only keeps its place", |own| own.topics_suspended),
+    ("acknowledged", Counter, "Messages that its consumer acknowledged", |own| own.acknowledged),
+    ("failures", Counter, "Requests that got neither ACK nor NACK", |own| own.failures),
+    ("dead_letters", Gauge, "Its dead letters", |own| own.dead_letters),
+];
+
+pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
+    await_count(&shared.engine).await?;
+    let (mut registry, mut text) = (Registry::with_prefix("holdfast"), String::new());
+    registry.register_collector(Box::new(Scrape {
+        stats: Stats::read(&shared)?,
+        readers: Reader::largest(&shared.engine, NAMED_READERS)?,
+        dispatchers: Dispatcher::all(&shared.engine)?,
+    }));
+    prometheus_text::encode(&mut text, &registry).expect("a string takes any text");
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+#[derive(Debug)]
+struct Scrape {
+    stats: Stats,
+    readers: Vec<Reader>,
+    dispatchers: Vec<Dispatcher>,
+}
+
+impl Collector for Scrape {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (mut out, stats) = (Exposition(encoder), &self.stats);
+        let version = [(vec![("version", stats.version.into())], &())];
+        out.table("", &[("build_info", Gauge, "The release that is running", |()| 1)], &version)?;
+        out.table("", BROKER, &[(Vec::new(), stats)])?;
+        out.table("", DISK, &Vec::from_iter(stats.disk.iter().map(|disk| (Vec::new(), disk))))?;
+        out.table("", BACKLOG, &[(Vec::new(), &stats.backlog)])?;
+        out.by_cause("messages_dropped", "Deliveries given up", &stats.dropped)?;
+        out.by_cause("refusals", "What a limit or a rule has refused", &stats.refused)?;
+        out.histogram("sync_seconds", "Writing and syncing a batch", &stats.sync_seconds)?;
+        let help = "The longest wait of an acknowledgement in each batch";
+        out.histogram("acknowledgement_seconds", help, &stats.acknowledgement_seconds)?;
+
+        let readers = self.readers.iter().map(|reader| {
+            let mut labels = vec![("kind", reader.kind.into()), ("name", label(&reader.name))];
+            labels.extend(reader.topic.as_deref().map(|topic| ("topic", label(topic))));
+            (labels, &reader.backlog)
+        });
+        out.table("reader_", BACKLOG, &Vec::from_iter(readers))?;
+        out.named("dispatcher", DISPATCHER, &self.dispatchers, |own| (&own.name, &own.backlog))
+    }
+}
+
+struct Exposition<'a>(DescriptorEncoder<'a>);
+
+impl Exposition<'_> {
+    /// Each metric, with a series for each of `rows`.
+    fn table<T>(
+        &mut self,
+        prefix: &str,
+        metrics: &[Metric<T>],
+        rows: &[(Labels, &T)],
+    ) -> fmt::Result {
+        for (name, kind, help, read) in metrics.iter().filter(|_| !rows.is_empty()) {
+            let name = format!("{prefix}{name}");
+            let mut family = self.0.encode_descriptor(&name, help, None, *kind)?;
+            for (labels, row) in rows {
+                let mut series = family.encode_family(labels)?;
+                match kind {
+                    Counter => series.encode_counter::<NoLabelSet, _, u64>(&read(row), None)?,
+                    _ => series.encode_gauge(&read(row))?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The metrics and backlog of each of `items`, with its name as the label `kind`.
+    fn named<T>(
+        &mut self,
+        kind: &'static str,
+        metrics: &[Metric<T>],
+        items: &[T],
+        parts: fn(&T) -> (&String, &Backlog),
+    ) -> fmt::Result {
+        let (prefix, labels) = (format!("{kind}_"), |item| vec![(kind, label(parts(item).0))]);
+        self.table(&prefix, metrics, &Vec::from_iter(items.iter().map(|own| (labels(own), own))))?;
+        let backlogs = items.iter().map(|own| (labels(own), parts(own).1));
+        self.table(&prefix, BACKLOG, &Vec::from_iter(backlogs))
+    }
+
+    fn by_cause(
+        &mut self,
+        name: &'static str,
+        help: &'static str,
+        counts: &BTreeMap<&str, u64>,
+    ) -> fmt::Result {
+        let rows = counts.iter().map(|(cause, count)| (vec![("cause", (*cause).into())], count));
+        self.table("", &[(name, Counter, help, |count| *count)], &Vec::from_iter(rows))
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) -> fmt::Result {
+        let buckets = histogram.buckets.iter().scan(0, |before, bucket| {
+            Some((bucket.le, bucket.count - mem::replace(before, bucket.count)))
+        });
+        let buckets = Vec::from_iter(buckets);
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Histogram)?
+            .encode_histogram::<NoLabelSet>(histogram.sum, histogram.count, &buckets, None)
+    }
+}
+
+/// A long name is cut, and ends in its digest, since two series with the same labels spoil a scrape.
+fn label(name: &str) -> String {
+    if name.len() <= MAX_LABEL_BYTES {
+        return name.into();
+    }
+    let sum = digest(&SHA256, name.as_bytes());
+    let sum = u64::from_be_bytes(*sum.as_ref().first_chunk().expect("a digest is longer"));
+    format!("{}…{sum:016x}", &name[..name.ceil_char_boundary(MAX_LABEL_BYTES)])
+}
