@@ -60,10 +60,14 @@ pub(crate) struct Snapshots {
     start: Offset,
     started_at: Timestamp,
     size_bytes: u64,
-    /// The next is due when the journal has appended this much.
+    /// The next is due when the journal's footprint is this. Sizes here are footprints too, since
+    /// the store adds up to three times its size to a small record.
     due_bytes: u64,
     /// Snapshots still to take for the sake of the last release.
     owed: u8,
+    /// Whether the store has taken other records since it was last full. It may then fill up with
+    /// what is out of date, though no reader has let go of anything.
+    may_hold_waste: bool,
     walk: Option<Walk>,
     begun: u64,
     finished: Option<Snapshot>,
@@ -72,13 +76,15 @@ pub(crate) struct Snapshots {
 impl Snapshots {
     /// The first is due sooner the more the next start would have to replay.
     pub(crate) fn new(state: &State, interval_bytes: u64, replayed_bytes: u64) -> Self {
+        let gap_bytes = interval_bytes.max(1).saturating_sub(replayed_bytes);
         Self {
             interval_bytes,
             start: state.journal.durable().next(),
             started_at: state.clock.now(),
             size_bytes: 0,
-            due_bytes: interval_bytes.max(1).saturating_sub(replayed_bytes),
+            due_bytes: state.journal.footprint_bytes().saturating_add(gap_bytes),
             owed: 0,
+            may_hold_waste: true,
             walk: None,
             begun: 0,
             finished: None,
@@ -88,7 +94,7 @@ impl Snapshots {
     #[inline]
     pub(crate) fn has_work(&self, state: &State) -> bool {
         self.walk.is_some()
-            || state.journal.appended_bytes() >= self.due_bytes
+            || state.journal.footprint_bytes() >= self.due_bytes
             || (self.has_space_to_free(state)
                 && state.clock.now().since(self.started_at) >= self.delay(state))
     }
@@ -108,22 +114,23 @@ impl Snapshots {
 
     /// Appends the next part of a snapshot, if one is due or under way.
     pub(crate) fn step(&mut self, state: &mut State) {
+        self.may_hold_waste |= state.journal.has_open_records() && !state.capacity.is_full();
         if !self.has_work(state) {
             return;
         }
-        let before_bytes = state.journal.appended_bytes();
+        let before_bytes = state.journal.footprint_bytes();
         let mut walk = self.walk.take().unwrap_or_else(|| self.begin(state));
         let is_finished = walk.step(state);
         if is_finished {
             state.journal.append(&Record::Marks(state.marks.restate(walk.oldest)));
         }
-        self.size_bytes += state.journal.appended_bytes() - before_bytes;
+        self.size_bytes += state.journal.footprint_bytes() - before_bytes;
         if is_finished {
-            // At most a third of what is written is snapshots.
+            // At most a third of what is written is snapshots. The store sizes its reserve by that.
             let gap_bytes = self.interval_bytes.max(2 * self.size_bytes);
-            self.due_bytes = state.journal.appended_bytes().saturating_add(gap_bytes);
+            self.due_bytes = state.journal.footprint_bytes().saturating_add(gap_bytes);
             let snapshot = Snapshot::new(self.start..state.journal.next_offset(), walk.pins);
-            self.finished = Some(snapshot);
+            self.finished = Some(snapshot.with_len_bytes(self.size_bytes));
         } else {
             self.walk = Some(walk);
         }
@@ -138,6 +145,7 @@ impl Snapshots {
         let is_pressed = state.capacity.is_pressed();
         state.oldest_released < if is_pressed { Offset::MAX } else { self.start }
             || (is_pressed && self.owed > 0)
+            || (state.capacity.is_full() && self.may_hold_waste)
     }
 
     fn delay(&self, state: &State) -> Duration {
@@ -153,7 +161,8 @@ impl Snapshots {
 
     fn begin(&mut self, state: &mut State) -> Walk {
         self.begun += 1;
-        let has_released = state.oldest_released < Offset::MAX;
+        let has_filled = state.capacity.is_full() && std::mem::take(&mut self.may_hold_waste);
+        let has_released = has_filled || state.oldest_released < Offset::MAX;
         self.owed = if has_released { PRESSED_SNAPSHOTS } else { self.owed }.saturating_sub(1);
         (self.start, self.started_at, self.size_bytes) =
             (state.journal.next_offset(), state.clock.now(), 0);

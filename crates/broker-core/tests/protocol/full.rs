@@ -345,3 +345,18 @@ fn a_cut_that_races_with_a_read_delivers_or_counts_each_message_once() {
     assert!(rest.is_sorted() && rest.ends_with(&Vec::from_iter(40..50)), "{rest:?}");
     assert_eq!(2 + rest.len() as u64 + rig.stats().publishes_dropped, 50);
 }
+
+#[test]
+fn a_store_that_fills_with_what_is_out_of_date_frees_it_once() {
+    let rig = Rig::new();
+    rig.connect(v3("device").will(qos1("a", "stale"))).disconnect();
+    stay_at(&rig, 900_000, 10);
+    assert!(rig.store().holds("stale"));
+    stay_at(&rig, SIZE, 10);
+    assert!(!rig.store().holds("stale"));
+
+    // Nor do those snapshots call for more, if they are what fills it.
+    let end = rig.store().end();
+    (0..10).for_each(|round| stay_at(&rig, SIZE - round % 2 * 100_000, 1));
+    assert_eq!(rig.store().end(), end);
+}
