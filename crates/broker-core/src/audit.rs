@@ -37,10 +37,10 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 const ATTENTION: Duration = Duration::from_secs(120);
 /// A backlog is growing if it has grown in this period, or in the last and not shrunk since.
 const TREND_PERIOD: Duration = Duration::from_secs(30);
-/// The rest between sweeps, that between those which only count, and what each reader adds to it.
+/// The rest between sweeps, that between those which only count, and what the readers add to it.
 const REST: Duration = Duration::from_millis(250);
 const COUNTING_REST: Duration = Duration::from_secs(1);
-const REST_PER_READER: Duration = Duration::from_micros(10);
+const REST_PER_WEIGHT: Duration = Duration::from_micros(5);
 
 const POSTS: &str = "posted messages within their retention";
 
@@ -164,7 +164,8 @@ impl Audit {
             self.weigh_pressure(state, &sweep.findings);
         }
         self.next_expiry = self.next_expiry.into_iter().chain(sweep.next_expiry).min();
-        let rested_at = state.clock.now().after(REST_PER_READER * sweep.visited);
+        let rested_at =
+            state.clock.now().after(REST_PER_WEIGHT * sweep.weight.try_into().unwrap_or(u32::MAX));
         self.last = Some(Swept { began_at, rested_at, end, findings: sweep.findings });
     }
 

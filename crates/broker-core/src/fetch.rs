@@ -4,6 +4,7 @@
 //! the result comes back as an event. A reader has one read under way at most, and checks the
 //! result against its state as it is by then.
 
+mod frontier;
 mod query;
 
 use std::collections::VecDeque;
@@ -11,6 +12,7 @@ use std::num::NonZeroU64;
 
 use segment_store::{Offset, QueueId};
 
+pub(crate) use self::frontier::{Frontier, Plan, first_stretch};
 pub(crate) use self::query::{Found, MAX_MESSAGES, Page, Query};
 use crate::audit::Survey;
 use crate::connection::ConnectionId;

@@ -72,6 +72,7 @@ pub(crate) fn handle_packets(
     connection: ConnectionId,
     packets: &Packets<'_>,
 ) {
+    state.router.prefetch(&packets.list);
     let applied = packets
         .list
         .iter()

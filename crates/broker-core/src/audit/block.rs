@@ -52,8 +52,13 @@ impl Block {
         self.offsets.len()
     }
 
-    /// Adds the next record that a read of `queues`, which are sorted, has found.
-    pub(super) fn push(&mut self, record: Record<'_>, queues: &[QueueId], now: Timestamp) {
+    /// Adds the next record of a read, in those of its queues that count.
+    pub(super) fn push(
+        &mut self,
+        record: Record<'_>,
+        queues: impl Iterator<Item = QueueId>,
+        now: Timestamp,
+    ) {
         let (offset, bytes) = (record.offset(), record.as_bytes().len() as u64);
         let message = Found::new(record).map(|found| found.stored.message);
         let expires_at = message.and_then(|message| message.expires_at);
@@ -63,8 +68,7 @@ impl Block {
             list.lasting
                 .extend(expires_at.is_none_or(|at| at > now).then_some((offset, expires_at)));
         };
-        let named = record.queues().filter(|queue| queues.binary_search(queue).is_ok());
-        let set = named.map(|queue| Part { queue, is_qos0 }).collect();
+        let set = queues.map(|queue| Part { queue, is_qos0 }).collect();
         let known = self.sets.len();
         let entry = self.sets.entry(set);
         let index = entry.index();

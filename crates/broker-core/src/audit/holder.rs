@@ -10,10 +10,14 @@ use super::survey::Span;
 use super::tally::{Count, Tally};
 use crate::admin::Reader;
 use crate::dispatch::DispatcherId;
-use crate::fetch::Position;
+use crate::fetch::{Position, first_stretch};
 use crate::protocol;
 use crate::session::{SessionId, Source, Stage};
 use crate::state::State;
+
+/// Each stretch of a session's backlog costs a look at all its subscriptions. With more of them
+/// starting inside it than this, the backlog is taken whole, in a read that it shares with nobody.
+const MAX_STRETCHES: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Holder {
@@ -130,27 +134,23 @@ impl Holder {
 
     /// The first stretch of `range` in which it may have messages.
     pub(super) fn span(self, state: &State, range: Range<Offset>) -> Option<Span> {
-        let (queues, owed) = match self {
+        let whole = |queue, end| Span {
+            queues: vec![queue],
+            range: range.start..end,
+            late: Vec::new(),
+            takes_qos0: true,
+        };
+        let mut span = match self {
             _ if range.is_empty() => return None,
-            Self::Session(id) => {
-                state.router.next_backlog(state.sessions[id].subscriptions(), range.start)?
-            }
+            Self::Session(id) => session_span(state, id, range.start)?,
             Self::Group(queue) => {
                 let route = state.router.find(&state.groups.get(queue)?.filter)?;
-                (vec![queue], range.start..state.router[route].end)
+                whole(queue, state.router[route].end)
             }
-            Self::Dispatcher(_, queue) => {
-                (vec![queue], range.start..state.dispatching.topic_end(queue)?)
-            }
+            Self::Dispatcher(_, queue) => whole(queue, state.dispatching.topic_end(queue)?),
         };
-        let range = owed.start..owed.end.min(range.end);
-        let takes_qos0 = match self {
-            Self::Session(id) => {
-                state.sessions[id].subscriptions().wait_at(queues.iter().copied(), QoS::AtMostOnce)
-            }
-            Self::Group(_) | Self::Dispatcher(..) => true,
-        };
-        (!range.is_empty()).then_some(Span { queues, range, takes_qos0 })
+        span.range.end = span.range.end.min(range.end);
+        (!span.range.is_empty()).then_some(span)
     }
 
     /// Moves it up to `first`, below which it has no message. That leaves nothing to record.
@@ -216,4 +216,18 @@ impl Holder {
         }
         figures
     }
+}
+
+fn session_span(state: &State, id: SessionId, start: Offset) -> Option<Span> {
+    let subscriptions = state.sessions[id].subscriptions();
+    let mut backlogs = state.router.backlogs(subscriptions, start);
+    let (mut queues, mut range) = first_stretch(&backlogs)?;
+    let mut late = Vec::new();
+    if backlogs.len() - queues.len() > MAX_STRETCHES {
+        backlogs.retain(|(from, _)| *from > range.start);
+        queues.extend(backlogs.iter().map(|(_, queue)| queue));
+        (late, range.end) = (backlogs, Offset::MAX);
+    }
+    let takes_qos0 = subscriptions.wait_at(queues.iter().copied(), QoS::AtMostOnce);
+    Some(Span { queues, range, late, takes_qos0 })
 }

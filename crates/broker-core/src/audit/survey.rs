@@ -26,6 +26,8 @@ const RECORDS_PER_READ: usize = 64;
 pub(super) struct Span {
     pub(super) queues: Vec<QueueId>,
     pub(super) range: Range<Offset>,
+    /// The queues that count only from a later offset.
+    pub(super) late: Vec<(Offset, QueueId)>,
     pub(super) takes_qos0: bool,
 }
 
@@ -41,12 +43,21 @@ pub(super) struct Inquiry {
     pub(super) bytes: u64,
     /// When the message at `end` expires, if that is the head that was sought.
     pub(super) expires_at: Option<Timestamp>,
-    group: QueueId,
+    group: Group,
+}
+
+/// The inquiries that are read together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Group {
+    /// Those whose most popular queue this is.
+    Queue(QueueId),
+    /// One that has late queues.
+    Alone(usize),
 }
 
 impl Inquiry {
     pub(super) fn new(holder: Holder, job: Job, span: Span) -> Self {
-        let (end, group) = (span.range.start, span.queues[0]);
+        let (end, group) = (span.range.start, Group::Alone(0));
         Self { holder, job, span, end, messages: 0, bytes: 0, expires_at: None, group }
     }
 
@@ -118,9 +129,10 @@ impl Survey {
         for queue in self.inquiries.iter().flat_map(|own| &own.span.queues) {
             *readers.entry(*queue).or_default() += 1;
         }
-        for Inquiry { span, group, .. } in &mut self.inquiries {
+        for (index, Inquiry { span, group, .. }) in self.inquiries.iter_mut().enumerate() {
             let most = span.queues.iter().max_by_key(|queue| (readers[*queue], **queue));
-            *group = *most.unwrap_or(group);
+            let shared = most.filter(|_| span.late.is_empty());
+            *group = shared.map_or(Group::Alone(index), |queue| Group::Queue(*queue));
         }
         self.inquiries.sort_unstable_by_key(|own| (own.group, own.span.range.start));
     }
@@ -144,10 +156,13 @@ impl Survey {
         let end = active().map(|own| own.span.range.end).max().unwrap_or(start);
         let mut reached = coming().nth(ahead).map_or(end, |own| own.span.range.start.min(end));
         let spans = active().chain(coming().take(ahead)).map(|own| &own.span);
-        let mut queues: Vec<_> = spans.flat_map(|span| &span.queues).copied().collect();
-        let work = RECORDS_PER_READ + queues.len();
-        queues.sort_unstable();
-        queues.dedup();
+        let (mut starts, mut work) = (HashMap::default(), RECORDS_PER_READ);
+        for span in spans {
+            starts.extend(span.queues.iter().map(|queue| (*queue, start)));
+            starts.extend(span.late.iter().map(|(from, queue)| (*queue, *from)));
+            work += span.queues.len();
+        }
+        let queues: Vec<_> = starts.keys().copied().collect();
         let is_counting = active().any(|own| own.job == Job::Count);
         let limit = if is_counting { RECORDS_PER_RUN } else { self.stride };
 
@@ -155,7 +170,9 @@ impl Survey {
         persistence.read(&queues, start..reached, &mut |found| {
             // Damage is for the reader to report, when it comes to it.
             let Ok(record) = found else { return ControlFlow::Continue(()) };
-            block.push(record, &queues, self.now);
+            let counts =
+                |queue: &QueueId| starts.get(queue).is_some_and(|from| *from <= record.offset());
+            block.push(record, record.queues().filter(counts), self.now);
             *bytes += record.as_bytes().len();
             if block.len() < limit && *bytes < BYTES_PER_RUN {
                 return ControlFlow::Continue(());
@@ -168,7 +185,7 @@ impl Survey {
         Ok(work + block.len())
     }
 
-    fn begin_below(&mut self, group: QueueId, end: Offset) {
+    fn begin_below(&mut self, group: Group, end: Offset) {
         let is_due = |own: &Inquiry| own.group == group && own.span.range.start < end;
         while self.inquiries.get(self.begun).is_some_and(is_due) {
             self.active.push(self.begun);

@@ -52,7 +52,8 @@ pub(super) struct Orders {
 pub(super) struct Sweep {
     pub(super) orders: Orders,
     pub(super) findings: Findings,
-    pub(super) visited: u32,
+    /// That of the readers visited.
+    pub(super) weight: usize,
     /// When the first of the heads that it has found expires.
     pub(super) next_expiry: Option<Timestamp>,
     /// The messages that it has dropped, and the first reader that lost any.
@@ -65,9 +66,9 @@ pub(super) struct Sweep {
 
 impl Sweep {
     pub(super) fn new(orders: Orders) -> Self {
-        let (findings, visited, next_expiry, dropped, listed, asked, answered) = Default::default();
+        let (findings, weight, next_expiry, dropped, listed, asked, answered) = Default::default();
         let next = Place::FIRST;
-        Self { orders, findings, visited, next_expiry, dropped, next, listed, asked, answered }
+        Self { orders, findings, weight, next_expiry, dropped, next, listed, asked, answered }
     }
 
     /// Takes back a survey, and gives the next one to run unless the sweep is over. That may be an
@@ -85,10 +86,10 @@ impl Sweep {
                 let seeks_head = self.apply(state, &answer);
                 self.visit(state, answer.holder, seeks_head);
             } else if let Some(holder) = self.listed.pop() {
-                weight += holder.weight(state);
-                self.visited = self.visited.saturating_add(1);
+                let own_weight = holder.weight(state);
+                (weight, self.weight) = (weight + own_weight, self.weight + own_weight);
                 let seeks_head = holder.count(state).is_none_or(|(_, count)| match count.head {
-                    Head::Unknown => true,
+                    Head::Unknown | Head::Sought => true,
                     Head::Expiring => self.orders.has_expiries,
                     Head::Lasting => false,
                 });
@@ -131,10 +132,11 @@ impl Sweep {
         });
         if seeks_head {
             let span = holder.span(state, checkpoint..self.orders.end)?;
+            holder.reader(state)?.1.count().head = Head::Sought;
             return Some(Inquiry::new(holder, Job::Head, span));
         }
         if let Some(span) = holder.span(state, counted_to..self.orders.end) {
-            holder.reader(state)?.1.0.get_or_insert_default().end = span.range.end;
+            holder.reader(state)?.1.count().end = span.range.end;
             return Some(Inquiry::new(holder, Job::Count, span));
         }
         let cap_bytes =
@@ -180,24 +182,21 @@ impl Sweep {
 
     fn apply_head(&mut self, state: &mut State, answer: &Inquiry) -> bool {
         let Inquiry { holder, span, end, .. } = answer;
-        let Some((Position::Behind(checkpoint), _)) = holder.reader(state) else { return false };
         // One that is busy draining passes its expired messages itself.
-        if !holder.span(state, checkpoint..self.orders.end).is_some_and(|now| {
-            now.range.start == span.range.start
-                && now.takes_qos0 == span.takes_qos0
-                && span.queues.iter().all(|queue| now.queues.contains(queue))
-        }) {
+        let Some((_, count)) = holder.count(state).filter(|(_, own)| own.head == Head::Sought)
+        else {
             return false;
-        }
-        let is_found = *end < span.range.end;
-        if let Some((_, count)) = holder.count(state).filter(|(_, count)| *end <= count.end) {
+        };
+        if *end <= count.end {
             count.add(-answer.messages.cast_signed(), -answer.bytes.cast_signed());
         }
-        if let Some((_, tally)) = holder.reader(state).filter(|_| is_found) {
-            let head = if answer.expires_at.is_some() { Head::Expiring } else { Head::Lasting };
-            tally.0.get_or_insert_default().head = head;
-            self.next_expiry = self.next_expiry.into_iter().chain(answer.expires_at).min();
-        }
+        let is_found = *end < span.range.end;
+        count.head = match answer.expires_at {
+            _ if !is_found => Head::Unknown,
+            Some(_) => Head::Expiring,
+            None => Head::Lasting,
+        };
+        self.next_expiry = self.next_expiry.into_iter().chain(answer.expires_at).min();
         match answer.messages {
             0 => holder.close_up(state, *end),
             expired => self.drop_below(state, answer, expired),

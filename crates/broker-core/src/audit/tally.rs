@@ -29,6 +29,8 @@ pub(super) struct Count {
 pub(super) enum Head {
     #[default]
     Unknown,
+    /// A survey is looking for it, and the reader has passed nothing since that was asked for.
+    Sought,
     /// It is at the checkpoint, and will expire.
     Expiring,
     /// It is at the checkpoint, and stays.
@@ -43,6 +45,11 @@ impl Tally {
         if record.offset() < count.end {
             count.add(-1, -(record.as_bytes().len() as i64));
         }
+    }
+
+    /// Begins one if there is none.
+    pub(super) fn count(&mut self) -> &mut Count {
+        self.0.get_or_insert_default()
     }
 }
 

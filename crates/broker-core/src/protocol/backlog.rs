@@ -167,7 +167,9 @@ fn backlog_read(state: &mut State, client: Client, room: usize) -> Option<(Need,
     if checkpoint >= retained_from {
         return None;
     }
-    let Some((queues, range)) = state.router.next_backlog(subscriptions, checkpoint) else {
+    let Some((queues, range)) =
+        fetch::first_stretch(&state.router.backlogs(subscriptions, checkpoint))
+    else {
         go_live(state, client);
         return None;
     };

@@ -1,6 +1,7 @@
 //! What an operator sees and does.
 
 mod backlogs;
+mod cost;
 
 use std::time::SystemTime;
 

@@ -15,13 +15,23 @@ pub(crate) struct Store {
     damaged: BTreeSet<Offset>,
     queues: Mutex<BTreeSet<QueueId>>,
     snapshots: Mutex<usize>,
+    reads: Mutex<Reads>,
+}
+
+/// The work that reads have made for a store.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Reads {
+    pub(crate) records: usize,
+    /// Each read must look up every queue that it is given.
+    pub(crate) queues: usize,
+    pub(crate) most_records_at_once: usize,
 }
 
 impl Store {
     pub(super) fn in_memory(snapshot_interval_bytes: u64) -> Self {
-        let (folder, damaged, queues, snapshots) = Default::default();
+        let (folder, damaged, queues, snapshots, reads) = Default::default();
         let log = Box::new(MemoryPersistence::new());
-        Self { log, folder, snapshot_interval_bytes, damaged, queues, snapshots }
+        Self { log, folder, snapshot_interval_bytes, damaged, queues, snapshots, reads }
     }
 
     /// With a snapshot for each segment.
@@ -71,6 +81,11 @@ impl Store {
         *self.snapshots.lock()
     }
 
+    /// Those since this was last called.
+    pub(crate) fn take_reads(&self) -> Reads {
+        std::mem::take(&mut self.reads.lock())
+    }
+
     pub(super) fn damage(&mut self, offset: Offset) {
         self.damaged.insert(offset);
     }
@@ -106,7 +121,15 @@ impl Persistence for Store {
         range: Range<Offset>,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
     ) -> Result<(), PersistenceError> {
-        self.log.read(queues, range, &mut |found| visit(self.checked(found)))
+        let (mut reads, mut records) = (self.reads.lock(), 0);
+        let result = self.log.read(queues, range, &mut |found| {
+            records += 1;
+            visit(self.checked(found))
+        });
+        reads.records += records;
+        reads.queues += queues.len();
+        reads.most_records_at_once = reads.most_records_at_once.max(records);
+        result
     }
 
     fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {
