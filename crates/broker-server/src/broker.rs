@@ -10,6 +10,7 @@ use mqtt_codec::Topic;
 use parking_lot::Mutex;
 
 use crate::auth::{Auth, AuthSettings, Policy};
+use crate::bridge::{Bridge, BridgeStatus, Bridges};
 use crate::dead_letter::{Couriers, DeadLetterHandler, DeadLetterQueue};
 use crate::engine::{Engine, Threads};
 use crate::events::Observers;
@@ -36,6 +37,7 @@ pub struct Broker {
     acceptors: Mutex<Vec<(SocketAddr, Acceptor)>>,
     publishers: Publishers,
     dispatchers: Roster,
+    pub(crate) bridges: Bridges,
     requests: Shutdown,
     couriers: Couriers,
     observers: Observers,
@@ -46,7 +48,7 @@ impl Broker {
     /// Recovers whatever `persistence` holds, and starts to serve, as yet with no listener.
     pub fn start(persistence: impl Persistence, settings: Settings) -> Result<Self, Error> {
         let (engine, threads) = Engine::start(persistence, settings)?;
-        let (auth, admission, acceptors) = Default::default();
+        let (auth, admission, acceptors, bridges) = Default::default();
         let (front, threads) = (Front { engine: engine.clone(), auth, admission }, Some(threads));
         let (publishers, dispatchers, requests, couriers, observers) = Default::default();
         Ok(Self {
@@ -55,6 +57,7 @@ impl Broker {
             acceptors,
             publishers,
             dispatchers,
+            bridges,
             requests,
             couriers,
             observers,
@@ -177,9 +180,7 @@ impl Broker {
     /// dropped through the API.
     pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
         let invalid = |reason| Error::InvalidDispatcher { name: dispatcher.name.clone(), reason };
-        if let Some(queue) = dispatcher.dead_letters.iter().find(|name| !self.couriers.has(name)) {
-            return Err(invalid(format!("no dead-letter queue called {queue:?} has been added")));
-        }
+        self.couriers.check(&dispatcher.dead_letters).map_err(invalid)?;
         dispatcher::start(&self.engine, dispatcher, &self.dispatchers)
     }
 
@@ -187,6 +188,28 @@ impl Broker {
     /// finish. Its messages are still kept for it, and it may be added again with other settings.
     pub fn remove_dispatcher(&self, name: &str) -> bool {
         self.dispatchers.finish(name, REMOVAL_PATIENCE).is_some()
+    }
+
+    /// Starts a bridge, from its backlog if it has run before, and waits for its subscriptions to be
+    /// on disk. Its dead-letter queues must have been added.
+    ///
+    /// From then on its messages are kept for it, even in runs that do not add it, until its session
+    /// is dropped.
+    pub fn add_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
+        let invalid = |reason| Error::InvalidBridge { name: bridge.name.clone(), reason };
+        self.couriers.check(&bridge.dead_letters).map_err(invalid)?;
+        self.bridges.start(&self.engine, bridge, self.requests.work())
+    }
+
+    /// Stops a bridge, if it is running. Its messages are still kept for it, and it may be added
+    /// again with other settings.
+    pub fn remove_bridge(&self, name: &str) {
+        self.bridges.stop(name);
+    }
+
+    /// Every bridge, by name, with those of earlier runs that still collect messages.
+    pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
+        self.bridges.statuses(&self.engine)
     }
 
     /// Starts a dead-letter queue, with any letters that earlier runs left under its name.

@@ -24,6 +24,7 @@ pub(crate) use self::dispatch_keys::DeadLetterFile;
 pub(crate) use self::source::ConfigError;
 use self::source::Source;
 use crate::auth::{AuthSettings, Policy};
+use crate::bridge::Bridge;
 use crate::listener::{Address, ConnectionLimits, ListenError, ListenUrl, ListenerSettings};
 use crate::logging::LogSettings;
 use crate::tls::{Acceptor, TlsFiles};
@@ -40,6 +41,7 @@ pub(crate) struct Config {
     pub(crate) http: Option<Address>,
     pub(crate) http_settings: HttpSettings,
     pub(crate) dispatchers: Vec<Dispatcher>,
+    pub(crate) bridges: Vec<Bridge>,
     pub(crate) dead_letters: Vec<DeadLetterFile>,
     /// What the files said that had no effect.
     ignored: Vec<String>,
@@ -77,6 +79,7 @@ impl Default for Config {
             http: Some(SocketAddr::from((Ipv4Addr::LOCALHOST, 8080)).into()),
             http_settings: HttpSettings::default(),
             dispatchers: Vec::new(),
+            bridges: Vec::new(),
             dead_letters: Vec::new(),
             ignored: Vec::new(),
         }

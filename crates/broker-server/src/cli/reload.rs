@@ -1,13 +1,14 @@
 //! Brings a running broker into line with its settings, at the start and on SIGHUP.
 //!
-//! Access control, each port's TLS, and the dispatchers are three kinds of unit. A unit changes whole
-//! or not at all, and a fault in one does not hold up the others.
+//! Access control, each port's TLS, and all that forwards messages are three kinds of unit. A unit
+//! changes whole or not at all, and a fault in one does not hold up the others.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use tracing::{error, info, warn};
 
+use crate::bridge::Bridge;
 use crate::config::{Config, DeadLetterFile, Listener};
 use crate::dead_letter::{CounterQueue, FileWriter, TimerQueue};
 use crate::{Broker, Dispatcher, dispatcher};
@@ -18,13 +19,14 @@ pub(super) struct Running {
     /// Where each of its listeners was bound, in order.
     pub(super) listeners: Vec<SocketAddr>,
     pub(super) http: Option<SocketAddr>,
-    pub(super) dispatching: Dispatching,
+    pub(super) forwarding: Forwarding,
 }
 
-/// The dispatchers and dead-letter queues that run, by name.
+/// The dispatchers, bridges and dead-letter queues that run, by name.
 #[derive(Default)]
-pub(super) struct Dispatching {
+pub(super) struct Forwarding {
     dispatchers: BTreeMap<String, Dispatcher>,
+    bridges: BTreeMap<String, Bridge>,
     queues: BTreeMap<String, DeadLetterFile>,
 }
 
@@ -74,12 +76,12 @@ impl Running {
             let files = crate::broker::http_tls_files(&new.http_settings).ok().flatten();
             outcomes.push(("certificates", broker.reload_tls(address, files).map_err(Into::into)));
         }
-        outcomes.push(("dispatchers", self.dispatching.apply(broker, new)));
+        outcomes.push(("dispatchers and bridges", self.forwarding.apply(broker, new)));
         outcomes
     }
 }
 
-impl Dispatching {
+impl Forwarding {
     /// One that changes is stopped and started again. Meanwhile its messages wait in the log.
     pub(super) fn apply(&mut self, broker: &Broker, config: &Config) -> anyhow::Result<()> {
         let is_new = |queue: &&DeadLetterFile| self.queues.get(&queue.name) != Some(queue);
@@ -92,6 +94,9 @@ impl Dispatching {
             |_: &_, own: &mut Dispatcher| own.ca.is_some() || !config.dispatchers.contains(own);
         for (name, _) in self.dispatchers.extract_if(.., is_stale) {
             broker.remove_dispatcher(&name);
+        }
+        for (name, _) in self.bridges.extract_if(.., |_, own| !config.bridges.contains(own)) {
+            broker.remove_bridge(&name);
         }
         for (name, _) in self.queues.extract_if(.., |_, own| !config.dead_letters.contains(own)) {
             broker.remove_dead_letter_queue(&name);
@@ -114,6 +119,13 @@ impl Dispatching {
                 self.dispatchers.insert(dispatcher.name.clone(), dispatcher.clone());
             }
         }
+        for bridge in &config.bridges {
+            if !self.bridges.contains_key(&bridge.name) {
+                broker.add_bridge(bridge)?;
+                self.bridges.insert(bridge.name.clone(), bridge.clone());
+            }
+        }
+        broker.bridges.warn_of_removed(broker.engine())?;
         Ok(dispatcher::warn_of_suspended(broker.engine())?)
     }
 }

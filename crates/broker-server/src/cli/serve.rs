@@ -9,7 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{debug, info, warn};
 
 use super::Options;
-use super::reload::{Dispatching, Running};
+use super::reload::{Forwarding, Running};
 use crate::config::Config;
 use crate::listener::Address;
 use crate::{Broker, import, logging};
@@ -74,10 +74,10 @@ fn open(broker: &Broker, config: Config) -> anyhow::Result<Running> {
     if config.listeners.iter().any(|listener| listener.settings.cert_as_user) {
         broker.auth().expect_certified_users(broker.engine())?;
     }
-    let mut dispatching = Dispatching::default();
-    dispatching.apply(broker, &config)?;
+    let mut forwarding = Forwarding::default();
+    forwarding.apply(broker, &config)?;
     let (listeners, http) = open_ports(broker, &config)?;
-    Ok(Running { started_with: config, listeners, http, dispatching })
+    Ok(Running { started_with: config, listeners, http, forwarding })
 }
 
 fn open_ports(

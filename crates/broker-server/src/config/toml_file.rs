@@ -1,5 +1,5 @@
 //! Reads and writes Holdfast's own file. The first fault in the file is the one reported, except
-//! that dispatchers are read last, since they refer to dead-letter queues.
+//! that dispatchers and bridges come last, since they refer to dead-letter queues.
 
 use std::fmt::Display;
 
@@ -7,12 +7,14 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::auth_keys::{LISTENER, check_listener};
+use super::bridge_keys::{BRIDGE, check_bridge};
 use super::dispatch_keys::{DEAD_LETTER, DISPATCHER, check_dead_letter, check_dispatcher};
 use super::keys::{SECTIONS, SECTIONS_NOT_BUILT, Section};
 use super::source::{ConfigError, Source};
 use super::value::{Checked, Value};
 use super::{Config, DeadLetterFile, Listener};
 use crate::Dispatcher;
+use crate::bridge::Bridge;
 use crate::logging::Targets;
 
 const NOT_BUILT: &str = "this feature is not built yet";
@@ -20,7 +22,7 @@ const NOT_BUILT: &str = "this feature is not built yet";
 pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigError> {
     let file = DeTable::parse(source.text()).map_err(|error| syntax_error(source, &error))?;
     let mut sections = entries(source, "", file.get_ref());
-    sections.sort_by_key(|(name, _)| *name == DISPATCHER.name);
+    sections.sort_by_key(|(name, _)| [DISPATCHER.name, BRIDGE.name].contains(name));
     for (name, entry) in sections {
         if let Some(section) = SECTIONS.iter().find(|section| section.name == name) {
             let table = entry.value.as_table();
@@ -39,13 +41,18 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
                 read_tables(&entry, &DISPATCHER, &blank, &needed, |own, earlier| {
                     check_dispatcher(own, earlier, &config.dead_letters)
                 })?;
+        } else if name == BRIDGE.name {
+            let (blank, needed) = (Bridge::new("", ""), ["name", "url"]);
+            config.bridges = read_tables(&entry, &BRIDGE, &blank, &needed, |own, earlier| {
+                check_bridge(own, earlier, &config.dead_letters)
+            })?;
         } else if SECTIONS_NOT_BUILT.contains(&name) {
             return Err(entry.error(NOT_BUILT));
         } else {
             let sections = SECTIONS.map(|section| format!("[{}]", section.name)).join(", ");
             let hint = format!(
-                "the sections are {sections}, [[{}]], [[{}]] and [[{}]]",
-                LISTENER.name, DISPATCHER.name, DEAD_LETTER.name
+                "the sections are {sections}, [[{}]], [[{}]], [[{}]] and [[{}]]",
+                LISTENER.name, DISPATCHER.name, DEAD_LETTER.name, BRIDGE.name
             );
             return Err(entry.unknown(name, &hint));
         }
@@ -69,6 +76,7 @@ pub(super) fn write(config: &Config) -> String {
     blocks.extend(show_tables(&config.listeners, &LISTENER));
     blocks.extend(show_tables(&config.dispatchers, &DISPATCHER));
     blocks.extend(show_tables(&config.dead_letters, &DEAD_LETTER));
+    blocks.extend(show_tables(&config.bridges, &BRIDGE));
     blocks.join("\n")
 }
 

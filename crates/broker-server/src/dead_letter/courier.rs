@@ -40,8 +40,11 @@ impl Couriers {
         Ok(())
     }
 
-    pub(crate) fn has(&self, name: &str) -> bool {
-        self.0.has(name)
+    pub(crate) fn check(&self, names: &[String]) -> Result<(), String> {
+        let missing = names.iter().find(|name| !self.0.has(name));
+        missing.map_or(Ok(()), |name| {
+            Err(format!("no dead-letter queue called {name:?} has been added"))
+        })
     }
 
     /// Returns whether there was such a queue.
