@@ -1,0 +1,47 @@
+//! Letting the engine campaign only while a majority has no leader.
+//!
+//! A campaign raises the term, and a higher term deposes the leader, which disconnects every client.
+//! A node that was merely cut off, paused or restarted must not cause that, and the engine has no
+//! pre-vote. This holds its timer back and does no more: the election itself is the engine's.
+
+use std::collections::BTreeSet;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+
+use crate::node::Shared;
+use crate::raft::{Raft, is_majority};
+use crate::rpc::{Report, Request};
+
+pub(crate) async fn watch(shared: &Shared, raft: &Raft) {
+    let config = &shared.config;
+    loop {
+        let is_allowed = !shared.hears_leader()
+            && shared.resigned_until().is_none()
+            && tokio::time::timeout(config.election_timeout, is_majority_leaderless(shared))
+                .await
+                .unwrap_or(false)
+            && !shared.hears_leader();
+        raft.runtime_config().elect(is_allowed);
+        tokio::time::sleep(config.heartbeat()).await;
+    }
+}
+
+async fn is_majority_leaderless(shared: &Shared) -> bool {
+    let (config, membership) = (&shared.config, shared.membership());
+    let others = membership.nodes().filter(|(id, _)| **id != config.node);
+    let mut answers = FuturesUnordered::new();
+    for target in others.map(|(id, member)| shared.target(*id, member)) {
+        answers
+            .push(async move { (target.id, Request::Report.ask::<Report>(config, &target).await) });
+    }
+    let mut leaderless = BTreeSet::from([config.node]);
+    while !is_majority(&membership, |id| leaderless.contains(&id)) {
+        match answers.next().await {
+            Some((id, Ok(report))) => leaderless.extend((!report.hears_leader).then_some(id)),
+            Some((id, Err(cause))) => shared.peers.note_trouble(id, &cause),
+            None => return false,
+        }
+    }
+    true
+}

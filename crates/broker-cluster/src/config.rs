@@ -1,0 +1,183 @@
+//! What a node is told: who it is, where the others are, and what they share.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ring::hmac;
+use segment_store::Options;
+
+use crate::Error;
+
+/// A node's number, from 1 up. It belongs to one data folder for as long as that is a member.
+pub type NodeId = u64;
+
+/// Whoever has watched a handshake can try guesses at leisure, so a password will not do.
+const LEAST_SECRET_BYTES: usize = 32;
+
+const LEAST_ELECTION_TIMEOUT: Duration = Duration::from_millis(60);
+const MOST_ELECTION_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A node's settings.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// This node.
+    pub node: NodeId,
+    /// `HOST:PORT` of each node, this one included.
+    ///
+    /// A new cluster is formed of these. From then on the cluster keeps its own list of members,
+    /// and this one only overrides their addresses.
+    pub peers: BTreeMap<NodeId, String>,
+    /// What nodes prove to each other that they know.
+    pub secret: Secret,
+    /// Without it, what nodes send each other can be read and changed on the way.
+    pub tls: Option<Tls>,
+    /// The layout of the store. Its `sync_interval` is not used: the Raft log is what is synced.
+    pub store: Options,
+    /// How long a leader must be silent before another can be elected: 600 ms unless set. Every
+    /// other timeout is a multiple of it.
+    pub election_timeout: Duration,
+}
+
+/// A cluster's shared secret.
+#[derive(Clone)]
+pub struct Secret(pub(crate) hmac::Key);
+
+/// Both ends of a link over TLS. A node's certificate must name the host that it is dialled by.
+#[derive(Clone, Debug)]
+pub struct Tls {
+    pub(crate) server: Arc<rustls::ServerConfig>,
+    pub(crate) client: Arc<rustls::ClientConfig>,
+}
+
+impl Config {
+    /// The settings of `node`, with defaults for all that can have one.
+    pub fn new(node: NodeId, peers: BTreeMap<NodeId, String>, secret: Secret) -> Self {
+        let election_timeout = Duration::from_millis(600);
+        Self { node, peers, secret, tls: None, store: Options::default(), election_timeout }
+    }
+
+    /// Finds what would stop a node from starting, without touching the disk or the network.
+    pub fn check(&self) -> Result<(), Error> {
+        let reason = if self.peers.contains_key(&0) {
+            "nodes are numbered from 1".to_owned()
+        } else if !self.peers.contains_key(&self.node) {
+            format!("peers has no address for this node, {}", self.node)
+        } else if let Some(address) = self.peers.values().find(|own| host_of(own).is_none()) {
+            format!("the address {address:?} is not HOST:PORT")
+        } else if let Some(address) = self.repeated_address() {
+            format!("two peers have the address {address:?}")
+        } else if !(LEAST_ELECTION_TIMEOUT..=MOST_ELECTION_TIMEOUT).contains(&self.election_timeout)
+        {
+            format!(
+                "election_timeout must be from {LEAST_ELECTION_TIMEOUT:?} to {MOST_ELECTION_TIMEOUT:?}"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidConfig { reason })
+    }
+
+    fn repeated_address(&self) -> Option<&String> {
+        let addresses = || self.peers.values();
+        addresses().find(|own| addresses().filter(|other| other == own).count() > 1)
+    }
+
+    pub(crate) fn heartbeat(&self) -> Duration {
+        self.election_timeout / 6
+    }
+
+    /// How long a leader serves without hearing from a majority.
+    pub(crate) fn majority_timeout(&self) -> Duration {
+        self.election_timeout * 5 / 2
+    }
+
+    /// For a handshake, or a request that waits for no disk.
+    pub(crate) fn reply_timeout(&self) -> Duration {
+        self.election_timeout * 3
+    }
+
+    /// How long a relay link may be silent. A leader that is cut off ends its term sooner.
+    pub(crate) fn relay_timeout(&self) -> Duration {
+        self.election_timeout * 4
+    }
+
+    /// For a request with entries, which waits for a sync.
+    pub(crate) fn append_timeout(&self) -> Duration {
+        self.election_timeout * 8
+    }
+
+    /// For a step of a snapshot, and for a link that nobody uses.
+    pub(crate) fn idle_timeout(&self) -> Duration {
+        self.election_timeout * 50
+    }
+}
+
+/// The host in `HOST:PORT`, without the brackets of an IPv6 address.
+pub(crate) fn host_of(address: &str) -> Option<&str> {
+    let (host, port) = address.rsplit_once(':')?;
+    port.parse::<u16>().ok().filter(|port| *port != 0)?;
+    let host = match host.strip_prefix('[') {
+        Some(bracketed) => bracketed.strip_suffix(']')?,
+        None => Some(host).filter(|host| !host.contains(':'))?,
+    };
+    rustls::pki_types::ServerName::try_from(host).is_ok().then_some(host)
+}
+
+impl Secret {
+    /// Takes 32 bytes or more, which should be random.
+    pub fn new(bytes: &[u8]) -> Result<Self, Error> {
+        if bytes.len() < LEAST_SECRET_BYTES {
+            let reason = format!(
+                "the secret has {} bytes, and needs {LEAST_SECRET_BYTES} or more",
+                bytes.len()
+            );
+            return Err(Error::InvalidConfig { reason });
+        }
+        Ok(Self(hmac::Key::new(hmac::HMAC_SHA256, bytes)))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+impl Tls {
+    /// `server` answers other nodes, and `client` dials them.
+    pub fn new(server: Arc<rustls::ServerConfig>, client: Arc<rustls::ClientConfig>) -> Self {
+        Self { server, client }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_a_host_and_a_port() {
+        assert_eq!(host_of("10.0.0.1:7883"), Some("10.0.0.1"));
+        assert_eq!(host_of("[fd00::1]:7883"), Some("fd00::1"));
+        assert_eq!(host_of("engine-room.ship:1"), Some("engine-room.ship"));
+        for bad in ["", "a", ":1", "a:", "a:0", "a:65536", "fd00::1:7883", "tcp://a:1", "a b:1"] {
+            assert_eq!(host_of(bad), None, "{bad}");
+        }
+    }
+
+    #[test]
+    fn each_mistake_is_named() {
+        let check = |node, peers: &[(NodeId, &str)]| {
+            let peers = peers.iter().map(|(id, address)| (*id, address.to_string())).collect();
+            let config = Config::new(node, peers, Secret::new(&[7; 32]).unwrap());
+            config.check().unwrap_err().to_string()
+        };
+        assert_eq!(check(0, &[(0, "a:1")]), "nodes are numbered from 1");
+        assert_eq!(check(2, &[(1, "a:1")]), "peers has no address for this node, 2");
+        assert_eq!(check(1, &[(1, "a")]), "the address \"a\" is not HOST:PORT");
+        assert_eq!(check(1, &[(1, "a:1"), (2, "a:1")]), "two peers have the address \"a:1\"");
+        assert!(Secret::new(&[7; 31]).unwrap_err().to_string().contains("31 bytes"));
+    }
+}

@@ -1,0 +1,29 @@
+#![doc = include_str!("../README.md")]
+
+mod campaign;
+mod config;
+mod error;
+mod formation;
+mod link;
+mod membership;
+mod network;
+mod node;
+mod peers;
+mod raft;
+mod relay;
+mod rpc;
+mod service;
+mod status;
+mod storage;
+mod term;
+mod transfer;
+mod upkeep;
+
+pub use config::{Config, NodeId, Secret, Tls};
+pub use error::Error;
+pub use membership::{Change, ChangeError};
+pub use node::{Cluster, Node};
+pub use relay::{Relay, Relayed, Stream};
+pub use status::{NodeStatus, Progress, Role, Status};
+pub use storage::FOLDER;
+pub use term::{Office, Term};

@@ -1,0 +1,202 @@
+//! Both ends prove that they know the secret, and the caller learns that it reached whom it meant.
+//!
+//! ```text
+//! caller → magic, who calls whom and why, a nonce
+//!        ← a nonce
+//!        → HMAC("caller", all that, the TLS session)
+//!        ← a verdict, HMAC("called", all that, the TLS session, the verdict)
+//! ```
+//!
+//! The nonces make an old proof useless, and the labels one that is sent back. The caller goes
+//! first, so a stranger who connects gets nothing to test guesses on. Under TLS a proof holds for one
+//! session, so it cannot be passed on by somebody in the middle, whatever certificate they have.
+
+use std::io;
+
+use ring::hmac;
+use rustls::ConnectionCommon;
+use rustls::pki_types::ServerName;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::{Frame, Link, MAX_FRAME_BYTES, invalid, within};
+use crate::config::host_of;
+use crate::raft::FolderId;
+use crate::{Config, NodeId};
+
+/// Ends in the protocol's version.
+const MAGIC: &[u8; 9] = b"HOLDFCLU\x01";
+
+/// All that a stranger can make a node read.
+pub(super) const HANDSHAKE_FRAME_BYTES: usize = 256;
+
+const CALLER: &[u8] = b"caller";
+const CALLED: &[u8] = b"called";
+
+type Nonce = [u8; 32];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    Requests,
+    Relay,
+}
+
+/// Whom to call.
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    pub(crate) id: NodeId,
+    pub(crate) address: String,
+    /// None to take whichever it has, which is enough only for asking about it.
+    pub(crate) folder: Option<FolderId>,
+}
+
+/// Who has called.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Caller {
+    pub(crate) id: NodeId,
+    pub(crate) purpose: Purpose,
+    to: NodeId,
+    /// If it is set, it is this node's.
+    pub(crate) to_folder: Option<FolderId>,
+    nonce: Nonce,
+}
+
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+enum Refusal {
+    #[error("node {0} answers at that address")]
+    WrongNode(NodeId),
+    #[error("its data folder is not the one that joined the cluster, so it must be replaced")]
+    WrongFolder,
+}
+
+pub(crate) async fn dial(config: &Config, target: &Target, purpose: Purpose) -> io::Result<Link> {
+    let connect = async {
+        let stream = TcpStream::connect(&target.address).await?;
+        stream.set_nodelay(true)?;
+        let (link, session) = if let Some(tls) = &config.tls {
+            let host = host_of(&target.address).unwrap_or_default().to_owned();
+            let name = ServerName::try_from(host).map_err(invalid)?;
+            let stream = TlsConnector::from(tls.client.clone()).connect(name, stream).await?;
+            let session = session_of(stream.get_ref().1)?;
+            (Link::new(stream, HANDSHAKE_FRAME_BYTES), session)
+        } else {
+            (Link::new(stream, HANDSHAKE_FRAME_BYTES), Nonce::default())
+        };
+        call(config, link, session, target, purpose).await
+    };
+    within(config.reply_timeout(), connect).await.map_err(|cause| match cause.kind() {
+        io::ErrorKind::UnexpectedEof => io::Error::other(
+            "it hung up during the handshake, as it does if its secret or its use of TLS differs",
+        ),
+        _ => cause,
+    })
+}
+
+pub(crate) async fn accept(
+    config: &Config,
+    folder: FolderId,
+    stream: TcpStream,
+) -> io::Result<(Link, Caller)> {
+    let accept = async {
+        stream.set_nodelay(true)?;
+        let (link, session) = if let Some(tls) = &config.tls {
+            let stream = TlsAcceptor::from(tls.server.clone()).accept(stream).await?;
+            let session = session_of(stream.get_ref().1)?;
+            (Link::new(stream, HANDSHAKE_FRAME_BYTES), session)
+        } else {
+            (Link::new(stream, HANDSHAKE_FRAME_BYTES), Nonce::default())
+        };
+        answer(config, folder, link, session).await
+    };
+    within(config.reply_timeout(), accept).await
+}
+
+/// Whether a call failed because the node that was called is not the member that had its id.
+pub(crate) fn is_wrong_folder(error: &io::Error) -> bool {
+    matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(Refusal::WrongFolder))
+}
+
+pub(super) async fn call(
+    config: &Config,
+    mut link: Link,
+    session: Nonce,
+    target: &Target,
+    purpose: Purpose,
+) -> io::Result<Link> {
+    let (id, to, to_folder) = (config.node, target.id, target.folder);
+    let caller = Caller { id, purpose, to, to_folder, nonce: nonce()? };
+    let hello = postcard::to_extend(&caller, MAGIC.to_vec()).map_err(invalid)?;
+    write(&mut link, &hello).await?;
+    let said = [&session, &link.receive::<Nonce>().await?, hello.as_slice()].concat();
+    write(&mut link, hmac::sign(&config.secret.0, &[CALLER, &said].concat()).as_ref()).await?;
+
+    let reply = link.reader.read().await?;
+    let (proof, verdict) = reply.split_first_chunk::<32>().ok_or_else(stranger)?;
+    hmac::verify(&config.secret.0, &[CALLED, &said, verdict].concat(), proof)
+        .map_err(|_| stranger())?;
+    if let Some(refusal) = postcard::from_bytes::<Option<Refusal>>(verdict).map_err(invalid)? {
+        return Err(io::Error::other(refusal));
+    }
+    link.reader.max_bytes = MAX_FRAME_BYTES;
+    Ok(link)
+}
+
+pub(super) async fn answer(
+    config: &Config,
+    folder: FolderId,
+    mut link: Link,
+    session: Nonce,
+) -> io::Result<(Link, Caller)> {
+    let foreign = || invalid("it is not a node of this release, or differs in its use of TLS");
+    let hello = match link.reader.read().await {
+        Err(cause) if cause.kind() == io::ErrorKind::InvalidData => return Err(foreign()),
+        hello => hello?.to_vec(),
+    };
+    let caller = hello.strip_prefix(MAGIC).and_then(|rest| postcard::from_bytes(rest).ok());
+    let caller: Caller = caller.ok_or_else(foreign)?;
+    let nonce = nonce()?;
+    link.send(&nonce).await?;
+    let said = [&session, &nonce, hello.as_slice()].concat();
+    hmac::verify(&config.secret.0, &[CALLER, &said].concat(), link.reader.read().await?)
+        .map_err(|_| stranger())?;
+
+    let refusal = if caller.to != config.node {
+        Some(Refusal::WrongNode(config.node))
+    } else {
+        caller.to_folder.filter(|meant| *meant != folder).map(|_| Refusal::WrongFolder)
+    };
+    let verdict = postcard::to_stdvec(&refusal).map_err(invalid)?;
+    let proof = hmac::sign(&config.secret.0, &[CALLED, &said, &verdict].concat());
+    write(&mut link, &[proof.as_ref(), &verdict].concat()).await?;
+    if refusal.is_some() {
+        let Caller { id, to, .. } = caller;
+        return Err(io::Error::other(format!(
+            "node {id} wants node {to}, with other data than this"
+        )));
+    }
+    link.reader.max_bytes = MAX_FRAME_BYTES;
+    Ok((link, caller))
+}
+
+pub(super) async fn write(link: &mut Link, bytes: &[u8]) -> io::Result<()> {
+    let mut frame = Frame::new();
+    frame.bytes().extend_from_slice(bytes);
+    link.writer.write(frame).await
+}
+
+/// What the two ends of one TLS session know, and nobody else (RFC 9266).
+fn session_of<Side>(connection: &ConnectionCommon<Side>) -> io::Result<Nonce> {
+    let label = b"EXPORTER-Channel-Binding";
+    connection.export_keying_material(Nonce::default(), label, None).map_err(invalid)
+}
+
+fn nonce() -> io::Result<Nonce> {
+    let mut nonce = Nonce::default();
+    getrandom::fill(&mut nonce)?;
+    Ok(nonce)
+}
+
+fn stranger() -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, "it does not know the cluster's secret")
+}

@@ -1,0 +1,207 @@
+//! Adding, removing and replacing nodes.
+//!
+//! A new node follows without a vote until it has caught up, and then the voters change in one
+//! step of the engine's. A change that was interrupted is finished by asking for it again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+
+use openraft::{ChangeMembers, ServerState};
+use serde::{Deserialize, Serialize};
+use tracing::info;
+
+use crate::NodeId;
+use crate::config::host_of;
+use crate::link::{self, Purpose, Target};
+use crate::node::Shared;
+use crate::raft::{Member, Raft, is_majority_of};
+use crate::rpc::{Report, Request};
+
+/// A change to the cluster's members.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Change {
+    /// Brings in a node that is running on an empty folder.
+    Add {
+        /// Its id.
+        node: NodeId,
+        /// Its `HOST:PORT`.
+        address: String,
+    },
+    /// Takes a node out, whether or not it is running.
+    Remove {
+        /// Its id.
+        node: NodeId,
+    },
+    /// Does both at once, so that the number of voters never changes.
+    Replace {
+        /// The node that leaves.
+        old: NodeId,
+        /// The node that joins.
+        node: NodeId,
+        /// Its `HOST:PORT`.
+        address: String,
+    },
+}
+
+/// Why a change was not made, or not finished.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum ChangeError {
+    /// Members can change only while a majority is up.
+    #[error("the cluster has no leader")]
+    NoLeader,
+    /// Nothing was changed.
+    #[error("{0}")]
+    Refused(String),
+    /// Part of it may have been done.
+    #[error("the change was interrupted, and asking again finishes it: {0}")]
+    Interrupted(String),
+}
+
+/// Has the leader make the change, wherever that is.
+pub(crate) async fn change(shared: &Arc<Shared>, change: Change) -> Result<(), ChangeError> {
+    let (config, membership) = (&shared.config, shared.membership());
+    let leader = shared.leader().ok_or(ChangeError::NoLeader)?;
+    if leader == config.node {
+        return change_as_leader(shared, change).await;
+    }
+    let member = membership.membership().get_node(&leader).ok_or(ChangeError::NoLeader)?;
+    let ask = async {
+        let mut link =
+            link::dial(config, &shared.target(leader, member), Purpose::Requests).await?;
+        link.send(&Request::Change(change)).await?;
+        loop {
+            if let Some(result) = link::within(config.append_timeout(), link.receive()).await? {
+                return io::Result::Ok(result);
+            }
+        }
+    };
+    ask.await.map_err(interrupted)?
+}
+
+/// The change goes on if the caller leaves.
+pub(crate) async fn change_as_leader(
+    shared: &Arc<Shared>,
+    change: Change,
+) -> Result<(), ChangeError> {
+    let shared = Arc::clone(shared);
+    let work = async move {
+        let raft = shared.raft.get().filter(|_| shared.leads()).ok_or(ChangeError::NoLeader)?;
+        let _alone = shared.changing.try_lock().or(refuse("another change is under way"))?;
+        tokio::select! {
+            made = make(&shared, raft, &change) => made?,
+            () = deposed(&shared) => return Err(interrupted("the leader has lost its majority")),
+        }
+        info!(?change, "the cluster's members have changed");
+        Ok(())
+    };
+    tokio::spawn(work).await.map_err(interrupted)?
+}
+
+/// A leader that removes itself steps down too, so this leaves it time to finish.
+async fn deposed(shared: &Shared) {
+    loop {
+        let was_leading = shared.leads();
+        tokio::time::sleep(shared.config.election_timeout).await;
+        if !was_leading && !shared.leads() {
+            return;
+        }
+    }
+}
+
+async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), ChangeError> {
+    let (joining, leaving) = match change {
+        Change::Add { node, address } => (Some((*node, address)), None),
+        Change::Remove { node } => (None, Some(*node)),
+        Change::Replace { old, node, .. } if old == node => {
+            return refuse("a node that replaces another needs an id of its own");
+        }
+        Change::Replace { old, node, address } => (Some((*node, address)), Some(*old)),
+    };
+    let membership = shared.membership();
+    let is_member = |id| membership.membership().get_node(&id).is_some();
+    if let Some(node) = leaving.filter(|id| !is_member(*id)) {
+        return refuse(format!("node {node} is not a member"));
+    }
+    // If a change was interrupted there are two sets, and the last is the one that was meant.
+    let mut voters = membership.membership().get_joint_config().last().cloned().unwrap_or_default();
+    voters.retain(|id| Some(*id) != leaving);
+    voters.extend(joining.map(|(id, _)| id));
+    let is_up = |id| shared.is_with_me(id) || joining.is_some_and(|(new, _)| new == id);
+    if voters.is_empty() {
+        return refuse("the last voter cannot be removed");
+    }
+    if !is_majority_of(&voters, is_up) {
+        return refuse(format!("too few of the nodes that would remain, {voters:?}, are up"));
+    }
+
+    if let Some((node, address)) = joining {
+        let member = vet(shared, node, address).await?;
+        let learner = ChangeMembers::AddNodes(BTreeMap::from([(node, member.clone())]));
+        raft.change_membership(learner, true).await.map_err(interrupted)?;
+        wait_to_catch_up(shared, raft, &shared.target(node, &member)).await?;
+    }
+    let change = ChangeMembers::ReplaceAllVoters(voters);
+    let changed = raft.change_membership(change, false).await.map_err(interrupted)?;
+    // That drops a voter altogether, but not a node that never got its vote.
+    if let (Some(node), Some(members)) = (leaving, changed.membership)
+        && members.get_node(&node).is_some()
+    {
+        let learner = ChangeMembers::RemoveNodes(BTreeSet::from([node]));
+        raft.change_membership(learner, false).await.map_err(interrupted)?;
+    }
+    Ok(())
+}
+
+/// Makes sure that joining costs the node nothing that it holds, and the cluster no vote.
+async fn vet(shared: &Shared, id: NodeId, address: &str) -> Result<Member, ChangeError> {
+    if host_of(address).is_none() {
+        return refuse(format!("the address {address:?} is not HOST:PORT"));
+    }
+    let target = Target { id, address: address.into(), folder: None };
+    let report: Report = match Request::Report.ask(&shared.config, &target).await {
+        Ok(report) => report,
+        Err(cause) => return refuse(format!("cannot reach node {id} at {address}: {cause}")),
+    };
+    match shared.membership().membership().get_node(&id) {
+        Some(known) if known.folder == report.folder => Ok(known.clone()),
+        Some(_) => {
+            refuse(format!("node {id} is a member with other data, so this one needs a new id"))
+        }
+        None if !report.is_blank || report.next_offset > 0 => {
+            refuse(format!("node {id} holds data, and must start on an empty folder to join"))
+        }
+        None => Ok(Member { address: target.address, folder: report.folder }),
+    }
+}
+
+/// Waits until `target` has all that the log held a moment before, for as long as it answers.
+async fn wait_to_catch_up(
+    shared: &Shared,
+    raft: &Raft,
+    target: &Target,
+) -> Result<(), ChangeError> {
+    loop {
+        let goal = shared.storage.log.last();
+        tokio::time::sleep(shared.config.election_timeout).await;
+        let metrics = raft.metrics().borrow().clone();
+        let matched = metrics.replication.and_then(|all| all.get(&target.id).copied()).flatten();
+        if metrics.state != ServerState::Leader {
+            return Err(interrupted("the leader has changed"));
+        } else if matched >= goal {
+            return Ok(());
+        }
+        let answer = Request::Report.ask::<Report>(&shared.config, target).await;
+        answer.map_err(|cause| interrupted(format!("cannot reach node {}: {cause}", target.id)))?;
+    }
+}
+
+fn refuse<T>(reason: impl Into<String>) -> Result<T, ChangeError> {
+    Err(ChangeError::Refused(reason.into()))
+}
+
+fn interrupted(cause: impl ToString) -> ChangeError {
+    ChangeError::Interrupted(cause.to_string())
+}

@@ -1,0 +1,183 @@
+//! The engine's calls to other nodes.
+
+use std::sync::Arc;
+use std::{io, iter};
+
+use futures_util::future::BoxFuture;
+use openraft::error::{Fatal, RPCError, RaftError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{Backoff, RPCOption};
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
+use openraft::{RaftNetwork, RaftNetworkFactory, Snapshot};
+use parking_lot::Mutex;
+
+use crate::link::{self, Link, Purpose, Target};
+use crate::node::Shared;
+use crate::raft::{LogId, Member, Types, Vote};
+use crate::rpc::{Appended, Installed, Request, Voted};
+use crate::{NodeId, transfer};
+
+type CallError = RPCError<NodeId, Member, RaftError<NodeId>>;
+type Response = AppendEntriesResponse<NodeId>;
+
+pub(crate) struct Network(pub(crate) Arc<Shared>);
+
+pub(crate) struct Peer {
+    shared: Arc<Shared>,
+    target: Target,
+    link: Option<Link>,
+    /// The engine gives up on an append after one heartbeat, and then asks again. On a slow disk or
+    /// link none would ever finish, so the exchange is kept here, and the next call takes it up.
+    /// The mutex is never locked, and only makes this `Sync`.
+    under_way: Option<(Span, Mutex<BoxFuture<'static, io::Result<(Link, Response)>>>)>,
+}
+
+/// The entries that a request carries: those after `previous`, up to `last`.
+#[derive(Clone, Copy, PartialEq)]
+struct Span {
+    vote: Vote,
+    previous: Option<LogId>,
+    last: Option<LogId>,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: NodeId, member: &Member) -> Peer {
+        let (shared, target) = (Arc::clone(&self.0), self.0.target(id, member));
+        Peer { shared, target, link: None, under_way: None }
+    }
+}
+
+impl Peer {
+    async fn append(&mut self, request: AppendEntriesRequest<Types>) -> io::Result<Response> {
+        let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
+        let span = Span { vote: request.vote, previous: request.prev_log_id, last };
+        if let Some((earlier, response)) = self.finish().await?
+            && let Some(response) = earlier.answer_for(span, response)
+        {
+            return Ok(response);
+        }
+        let exchange =
+            exchange(self.shared.clone(), self.target.clone(), self.link.take(), request);
+        self.under_way = Some((span, Mutex::new(Box::pin(exchange))));
+        Ok(self.finish().await?.expect("an exchange is under way").1)
+    }
+
+    async fn finish(&mut self) -> io::Result<Option<(Span, Response)>> {
+        let Some((span, exchange)) = &mut self.under_way else { return Ok(None) };
+        let (span, outcome) = (*span, exchange.get_mut().await);
+        self.under_way = None;
+        let (link, response) = outcome?;
+        self.link = Some(link);
+        Ok(Some((span, response)))
+    }
+
+    fn unreachable(&self, cause: &io::Error) -> Unreachable {
+        self.shared.peers.note_trouble(self.target.id, cause);
+        Unreachable::new(cause)
+    }
+}
+
+async fn exchange(
+    shared: Arc<Shared>,
+    target: Target,
+    link: Option<Link>,
+    request: AppendEntriesRequest<Types>,
+) -> io::Result<(Link, Response)> {
+    let config = &shared.config;
+    let mut link = match link {
+        Some(link) => link,
+        None => link::dial(config, &target, Purpose::Requests).await?,
+    };
+    let limit =
+        if request.entries.is_empty() { config.reply_timeout() } else { config.append_timeout() };
+    let Appended { response, room_bytes } =
+        link::within(limit, Request::Append(request).over(&mut link)).await?;
+    if !matches!(response, Response::HigherVote(_)) {
+        shared.peers.note_follower(target.id, room_bytes);
+    }
+    Ok((link, response))
+}
+
+impl Span {
+    /// What the `response` to this span says about a later one, if it answers that as well.
+    fn answer_for(self, later: Self, response: Response) -> Option<Response> {
+        if (self.vote, self.previous) != (later.vote, later.previous) {
+            return None;
+        }
+        match response {
+            Response::Success if self.last >= later.last => Some(response),
+            Response::Success if self.last > self.previous => {
+                Some(Response::PartialSuccess(self.last))
+            }
+            Response::Success | Response::PartialSuccess(_) => None,
+            Response::Conflict | Response::HigherVote(_) => Some(response),
+        }
+    }
+}
+
+impl RaftNetwork<Types> for Peer {
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<Response, CallError> {
+        self.append(request).await.map_err(|cause| self.unreachable(&cause).into())
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<NodeId>,
+        _: RPCOption,
+    ) -> Result<Voted, CallError> {
+        let voted = Request::Vote(request).ask(&self.shared.config, &self.target).await;
+        voted.map_err(|cause| self.unreachable(&cause).into())
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot<Types>,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<Installed, StreamingError<Types, Fatal<NodeId>>> {
+        tokio::select! {
+            closed = cancel => Err(closed.into()),
+            sent = transfer::send(&self.shared, &self.target, vote, snapshot.snapshot.checkpoint) => {
+                sent.map_err(|cause| self.unreachable(&cause).into())
+            }
+        }
+    }
+
+    fn backoff(&self) -> Backoff {
+        Backoff::new(iter::repeat(self.shared.config.heartbeat()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::CommittedLeaderId;
+
+    use super::*;
+
+    #[test]
+    fn an_earlier_answer_is_reused_only_for_what_it_covers() {
+        let id = |index| Some(LogId::new(CommittedLeaderId::new(2, 1), index));
+        let span = |previous, last| Span {
+            vote: Vote::new_committed(2, 1),
+            previous: id(previous),
+            last: id(last),
+        };
+        let success = |earlier: Span, later| earlier.answer_for(later, Response::Success);
+        assert_eq!(success(span(4, 7), span(4, 7)), Some(Response::Success));
+        assert_eq!(success(span(4, 7), span(4, 5)), Some(Response::Success));
+        assert_eq!(success(span(4, 7), span(4, 9)), Some(Response::PartialSuccess(id(7))));
+        assert_eq!(success(span(4, 4), span(4, 9)), None);
+        assert_eq!(success(span(4, 7), span(5, 7)), None);
+        assert_eq!(
+            success(span(4, 7), Span { vote: Vote::new_committed(3, 1), ..span(4, 7) }),
+            None
+        );
+        assert_eq!(span(4, 7).answer_for(span(2, 7), Response::Conflict), None);
+    }
+}

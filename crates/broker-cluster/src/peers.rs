@@ -1,0 +1,56 @@
+//! What this node has lately heard from the others.
+//!
+//! No commit or vote rests on this. It tells when to give up serving, and when not to campaign.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::NodeId;
+
+#[derive(Default)]
+pub(crate) struct Peers {
+    leader_heard: Mutex<Option<Instant>>,
+    followers: Mutex<BTreeMap<NodeId, Answer>>,
+    /// Why each could not be reached, so that the log says it once.
+    troubles: Mutex<BTreeMap<NodeId, String>>,
+}
+
+#[derive(Clone, Copy)]
+struct Answer {
+    at: Instant,
+    room_bytes: u64,
+}
+
+impl Peers {
+    pub(crate) fn note_leader(&self) {
+        *self.leader_heard.lock() = Some(Instant::now());
+    }
+
+    pub(crate) fn has_heard_leader(&self, within: Duration) -> bool {
+        self.leader_heard.lock().is_some_and(|at| at.elapsed() < within)
+    }
+
+    /// `id` has taken a request from this node as its leader.
+    pub(crate) fn note_follower(&self, id: NodeId, room_bytes: u64) {
+        self.followers.lock().insert(id, Answer { at: Instant::now(), room_bytes });
+        if self.troubles.lock().remove(&id).is_some() {
+            tracing::info!(node = id, "a node answers again");
+        }
+    }
+
+    /// The room in the store of `id`, if it has followed `within` that time.
+    pub(crate) fn room_bytes(&self, id: NodeId, within: Duration) -> Option<u64> {
+        let answer = self.followers.lock().get(&id).copied();
+        answer.filter(|own| own.at.elapsed() < within).map(|own| own.room_bytes)
+    }
+
+    pub(crate) fn note_trouble(&self, id: NodeId, cause: &io::Error) {
+        let cause = cause.to_string();
+        if self.troubles.lock().insert(id, cause.clone()).as_ref() != Some(&cause) {
+            tracing::warn!(node = id, cause, "cannot reach a node");
+        }
+    }
+}

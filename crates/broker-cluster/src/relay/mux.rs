@@ -1,0 +1,345 @@
+//! Many streams on one link, each with a window of its own.
+//!
+//! A sender never exceeds a stream's window, so the receiver can always take the next message off
+//! the link, and a stream that nobody reads holds up no other. All that the streams write while one
+//! frame is being sent goes out together in the next. An idle stream owns no buffer.
+//!
+//! A message is a kind (1 byte), a stream (8), a number (4) and, for some, that many bytes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+use std::{io, mem};
+
+use bytes::{Buf, BufMut, BytesMut};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{Relayed, Stream};
+use crate::link::{Frame, Link, Reader, Writer, invalid, within};
+
+/// What may be on its way on one stream, in each direction. It is also the largest header.
+pub(super) const WINDOW_BYTES: usize = 128 << 10;
+
+const FRAME_BYTES: usize = 256 << 10;
+
+/// With this much waiting for the link, streams wait too, and are then let in so many at a time.
+const QUEUE_BYTES: usize = 1 << 20;
+const WAKES_AT_ONCE: usize = 1024;
+
+/// A new stream, with its header.
+const OPEN: u8 = 1;
+const DATA: u8 = 2;
+/// The receiver has room for that many more bytes.
+const CREDIT: u8 = 3;
+/// No more data will come.
+const FINISH: u8 = 4;
+/// No more data will come or be read.
+const CLOSE: u8 = 5;
+/// The link is alive. The number says whether the sender is ready.
+const PING: u8 = 6;
+
+pub(super) struct Mux {
+    state: Mutex<State>,
+    has_frames: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    lanes: HashMap<u64, Lane>,
+    opened: u64,
+    frames: VecDeque<Frame>,
+    queued_bytes: usize,
+    /// The streams that wait for room in the queue, in turn.
+    waiting: VecDeque<u64>,
+    is_peer_ready: bool,
+    end: Option<End>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    /// Streams fail.
+    Lost,
+    /// Streams wait for ever.
+    Abandoned,
+}
+
+#[derive(Default)]
+struct Lane {
+    inbox: BytesMut,
+    /// Read from the inbox, and not yet credited.
+    taken_bytes: usize,
+    /// Sent, and not yet credited.
+    sent_bytes: usize,
+    has_input_ended: bool,
+    has_output_ended: bool,
+    is_closed: bool,
+    is_waiting: bool,
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+}
+
+impl Mux {
+    pub(super) fn new(is_peer_ready: bool) -> Arc<Self> {
+        let state = Mutex::new(State { is_peer_ready, ..State::default() });
+        Arc::new(Self { state, has_frames: Notify::new() })
+    }
+
+    pub(super) fn is_peer_ready(&self) -> bool {
+        let state = self.state.lock();
+        state.is_peer_ready && state.end.is_none()
+    }
+
+    /// Works the link until it fails. Only an end that has `relayed` takes new streams.
+    pub(super) async fn run(
+        self: &Arc<Self>,
+        Link { mut reader, mut writer }: Link,
+        ping_interval: Duration,
+        patience: Duration,
+        relayed: Option<&dyn Relayed>,
+    ) -> io::Error {
+        let ping = async {
+            loop {
+                tokio::time::sleep(ping_interval).await;
+                let is_ready = relayed.is_none_or(Relayed::is_ready);
+                self.push(&mut self.state.lock(), PING, 0, is_ready.into(), &[]);
+            }
+        };
+        tokio::select! {
+            cause = self.read_frames(&mut reader, patience, relayed) => cause,
+            cause = self.write_frames(&mut writer) => cause,
+            cause = ping => cause,
+        }
+    }
+
+    async fn read_frames(
+        self: &Arc<Self>,
+        reader: &mut Reader,
+        patience: Duration,
+        relayed: Option<&dyn Relayed>,
+    ) -> io::Error {
+        let mut wakers = Vec::new();
+        loop {
+            let mut opened = Vec::new();
+            let frame = within(patience, reader.read()).await;
+            let taken =
+                frame.and_then(|frame| self.state.lock().take(frame, &mut opened, &mut wakers));
+            wakers.drain(..).for_each(Waker::wake);
+            if let Err(cause) = taken {
+                return cause;
+            }
+            for (id, header) in opened {
+                let Some(relayed) = relayed else { return invalid("the leader opened a stream") };
+                relayed.accept(header, Stream::new(Arc::clone(self), id));
+            }
+        }
+    }
+
+    async fn write_frames(&self, writer: &mut Writer) -> io::Error {
+        loop {
+            let (frame, wakers, is_idle) = self.state.lock().next_frame();
+            wakers.into_iter().for_each(Waker::wake);
+            match frame {
+                Some(frame) => {
+                    if let Err(cause) = writer.write(frame).await {
+                        return cause;
+                    }
+                }
+                None if is_idle => self.has_frames.notified().await,
+                None => tokio::task::yield_now().await,
+            }
+        }
+    }
+
+    pub(super) fn lose(&self) {
+        let mut state = self.state.lock();
+        (state.end, state.frames) = (Some(End::Lost), VecDeque::new());
+        let lanes = state.lanes.values_mut();
+        let wakers =
+            Vec::from_iter(lanes.flat_map(|lane| [lane.reader.take(), lane.writer.take()]));
+        drop(state);
+        wakers.into_iter().flatten().for_each(Waker::wake);
+    }
+
+    pub(super) fn abandon(&self) {
+        let mut state = self.state.lock();
+        (state.end, state.frames) = (Some(End::Abandoned), VecDeque::new());
+    }
+
+    pub(super) fn open(self: &Arc<Self>, header: &[u8]) -> io::Result<Stream> {
+        if header.len() > WINDOW_BYTES {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "the header is too long"));
+        }
+        let state = &mut *self.state.lock();
+        state.opened += 1;
+        let id = state.opened;
+        state.lanes.insert(id, Lane::default());
+        self.push(state, OPEN, id, header.len(), header);
+        Ok(Stream::new(Arc::clone(self), id))
+    }
+
+    /// Takes up to `most_bytes` of what has come, or nothing at its end.
+    pub(super) fn poll_take(
+        &self,
+        id: u64,
+        most_bytes: usize,
+        cx: &Context<'_>,
+    ) -> Poll<io::Result<BytesMut>> {
+        let state = &mut *self.state.lock();
+        let (end, lane) = (state.end, state.lane(id));
+        if lane.inbox.is_empty() {
+            return if lane.has_input_ended {
+                Poll::Ready(Ok(BytesMut::new()))
+            } else if end == Some(End::Lost) {
+                Poll::Ready(Err(lost()))
+            } else {
+                lane.reader = Some(cx.waker().clone());
+                Poll::Pending
+            };
+        }
+        let inbox = &mut lane.inbox;
+        let bytes =
+            if inbox.len() <= most_bytes { mem::take(inbox) } else { inbox.split_to(most_bytes) };
+        lane.taken_bytes += bytes.len();
+        if lane.taken_bytes >= WINDOW_BYTES / 2 {
+            let credit = mem::take(&mut lane.taken_bytes);
+            self.push(state, CREDIT, id, credit, &[]);
+        }
+        Poll::Ready(Ok(bytes))
+    }
+
+    /// How much [`Self::send`] may be given, once that is something.
+    pub(super) fn poll_room(&self, id: u64, cx: &Context<'_>) -> Poll<io::Result<usize>> {
+        let state = &mut *self.state.lock();
+        let (end, is_queue_full) = (state.end, state.queued_bytes >= QUEUE_BYTES);
+        let lane = state.lane(id);
+        if end == Some(End::Lost) {
+            return Poll::Ready(Err(lost()));
+        } else if lane.is_closed || lane.has_output_ended {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        } else if lane.sent_bytes < WINDOW_BYTES && !is_queue_full && end.is_none() {
+            return Poll::Ready(Ok(WINDOW_BYTES - lane.sent_bytes));
+        }
+        lane.writer = Some(cx.waker().clone());
+        if is_queue_full && !mem::replace(&mut lane.is_waiting, true) {
+            state.waiting.push_back(id);
+        }
+        Poll::Pending
+    }
+
+    pub(super) fn send(&self, id: u64, bytes: &[u8]) {
+        let state = &mut *self.state.lock();
+        state.lane(id).sent_bytes += bytes.len();
+        self.push(state, DATA, id, bytes.len(), bytes);
+    }
+
+    pub(super) fn finish(&self, id: u64) {
+        let state = &mut *self.state.lock();
+        if !mem::replace(&mut state.lane(id).has_output_ended, true) {
+            self.push(state, FINISH, id, 0, &[]);
+        }
+    }
+
+    /// Ready once the other end has dropped the stream, or with an error once the link is lost.
+    pub(super) fn poll_closed(&self, id: u64, cx: &Context<'_>) -> Poll<io::Result<()>> {
+        let state = &mut *self.state.lock();
+        let (end, lane) = (state.end, state.lane(id));
+        if lane.is_closed {
+            return Poll::Ready(Ok(()));
+        } else if end == Some(End::Lost) {
+            return Poll::Ready(Err(lost()));
+        }
+        lane.writer = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    pub(super) fn close(&self, id: u64) {
+        let state = &mut *self.state.lock();
+        if state.lanes.remove(&id).is_some_and(|lane| !lane.is_closed) {
+            self.push(state, CLOSE, id, 0, &[]);
+        }
+    }
+
+    fn push(&self, state: &mut State, kind: u8, id: u64, number: usize, bytes: &[u8]) {
+        if state.end.is_some() {
+            return;
+        }
+        if state.frames.back().is_none_or(|last| last.len_bytes() >= FRAME_BYTES) {
+            state.frames.push_back(Frame::new());
+            self.has_frames.notify_one();
+        }
+        let frame = state.frames.back_mut().expect("there is a frame with room").bytes();
+        let before_bytes = frame.len();
+        frame.put_u8(kind);
+        frame.put_u64_le(id);
+        frame.put_u32_le(number as u32);
+        frame.put_slice(bytes);
+        state.queued_bytes += frame.len() - before_bytes;
+    }
+}
+
+impl State {
+    fn lane(&mut self, id: u64) -> &mut Lane {
+        self.lanes.get_mut(&id).expect("a lane lasts as long as its stream")
+    }
+
+    /// The next frame, the streams whose turn has come, and whether no other is waiting.
+    fn next_frame(&mut self) -> (Option<Frame>, Vec<Waker>, bool) {
+        let (frame, mut wakers) = (self.frames.pop_front(), Vec::new());
+        self.queued_bytes -= frame.as_ref().map_or(0, Frame::len_bytes);
+        let count = if self.queued_bytes < QUEUE_BYTES { WAKES_AT_ONCE } else { 0 };
+        for id in self.waiting.drain(..count.min(self.waiting.len())) {
+            if let Some(lane) = self.lanes.get_mut(&id) {
+                lane.is_waiting = false;
+                wakers.extend(lane.writer.take());
+            }
+        }
+        (frame, wakers, self.waiting.is_empty())
+    }
+
+    fn take<'a>(
+        &mut self,
+        mut frame: &'a [u8],
+        opened: &mut Vec<(u64, &'a [u8])>,
+        wakers: &mut Vec<Waker>,
+    ) -> io::Result<()> {
+        while !frame.is_empty() {
+            let (kind, id) = (frame.try_get_u8()?, frame.try_get_u64_le()?);
+            let number = frame.try_get_u32_le()? as usize;
+            let len_bytes = if matches!(kind, OPEN | DATA) { number } else { 0 };
+            let bytes =
+                frame.split_off(..len_bytes).ok_or_else(|| invalid("a message is cut short"))?;
+            match (kind, self.lanes.get_mut(&id)) {
+                (PING, _) => self.is_peer_ready = number != 0,
+                (OPEN, None) => {
+                    self.lanes.insert(id, Lane::default());
+                    opened.push((id, bytes));
+                }
+                // This end has closed it, and the other did not know yet.
+                (DATA | CREDIT | FINISH | CLOSE, None) => {}
+                (DATA, Some(lane))
+                    if lane.inbox.len() + lane.taken_bytes + number <= WINDOW_BYTES =>
+                {
+                    lane.inbox.extend_from_slice(bytes);
+                    wakers.extend(lane.reader.take());
+                }
+                (CREDIT, Some(lane)) if number <= lane.sent_bytes => {
+                    lane.sent_bytes -= number;
+                    wakers.extend(lane.writer.take());
+                }
+                (FINISH | CLOSE, Some(lane)) => {
+                    (lane.has_input_ended, lane.is_closed) = (true, kind == CLOSE);
+                    wakers.extend([lane.reader.take(), lane.writer.take()].into_iter().flatten());
+                }
+                _ => return Err(invalid("a message breaks the rules of the relay")),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn lost() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionReset, "the link between the nodes is lost")
+}

@@ -1,0 +1,129 @@
+//! Answering other nodes.
+
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
+
+use crate::link::{self, Caller, Link, Purpose, within};
+use crate::node::Shared;
+use crate::raft::{Raft, Types};
+use crate::rpc::{Appended, Request};
+use crate::{membership, relay, status, transfer};
+
+/// Callers try again several times a second.
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The engine holds committed entries in memory until they are applied, however many there are.
+const MAX_UNAPPLIED_BYTES: u64 = 32 << 20;
+
+pub(crate) async fn listen(shared: Arc<Shared>, listener: TcpListener) {
+    let warned = Arc::new(Mutex::new(None::<Instant>));
+    loop {
+        let (stream, peer) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            // Out of descriptors, perhaps. The listener stays readable, so trying at once would spin.
+            Err(cause) => {
+                debug!(%cause, "cannot accept a node");
+                sleep(shared.config.heartbeat()).await;
+                continue;
+            }
+        };
+        let (shared, warned) = (Arc::clone(&shared), Arc::clone(&warned));
+        tokio::spawn(async move {
+            let Err(cause) = serve(&shared, stream).await else { return };
+            let mut warned = warned.lock();
+            let is_hang_up = matches!(
+                cause.kind(),
+                io::ErrorKind::UnexpectedEof
+                    | io::ErrorKind::ConnectionReset
+                    | io::ErrorKind::BrokenPipe
+            );
+            if !is_hang_up && warned.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
+                *warned = Some(Instant::now());
+                warn!(%peer, %cause, "refused a caller on the cluster's port");
+            }
+        });
+    }
+}
+
+/// Fails only if the caller is not let in.
+async fn serve(shared: &Arc<Shared>, stream: TcpStream) -> io::Result<()> {
+    let (link, caller) = link::accept(&shared.config, shared.folder, stream).await?;
+    let served = match caller.purpose {
+        Purpose::Requests => answer(shared, link, &caller).await,
+        Purpose::Relay => relay::serve(shared, link, caller.id).await,
+    };
+    served.unwrap_or_else(|cause| debug!(node = caller.id, %cause, "a link has ended"));
+    Ok(())
+}
+
+async fn answer(shared: &Arc<Shared>, mut link: Link, caller: &Caller) -> io::Result<()> {
+    let patience = shared.config.idle_timeout();
+    let engine = async || {
+        if caller.to_folder.is_none() {
+            return Err(link::invalid(
+                "only a cluster that has this node as a member may ask that",
+            ));
+        }
+        shared.invitation.notify_one();
+        Ok(shared.raft.wait().await)
+    };
+    loop {
+        match within(patience, link.receive()).await? {
+            Request::Report => within(patience, link.send(&status::report(shared))).await?,
+            Request::Vote(request) => {
+                let voted = engine().await?.vote(request).await.map_err(io::Error::other)?;
+                within(patience, link.send(&voted)).await?;
+            }
+            Request::Append(request) => {
+                let appended = append(shared, engine().await?, request).await?;
+                within(patience, link.send(&appended)).await?;
+            }
+            Request::Snapshot(vote, checkpoint) => {
+                let raft = engine().await?;
+                let installed =
+                    transfer::receive(shared, raft, &mut link, vote, checkpoint).await?;
+                within(patience, link.send(&installed)).await?;
+            }
+            Request::Change(change) => {
+                let mut changed = pin!(membership::change_as_leader(shared, change));
+                let mut result = None;
+                while result.is_none() {
+                    result = timeout(shared.config.election_timeout, &mut changed).await.ok();
+                    within(patience, link.send(&result)).await?;
+                }
+            }
+        }
+    }
+}
+
+async fn append(
+    shared: &Shared,
+    raft: &Raft,
+    request: AppendEntriesRequest<Types>,
+) -> io::Result<Appended> {
+    let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
+    let committed = request.leader_commit.min(last).map(|id| id.index);
+    let response = raft.append_entries(request).await.map_err(io::Error::other)?;
+    if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
+        shared.peers.note_leader();
+    }
+    if response.is_success() {
+        // Holding back the answer holds back the next request.
+        let log = &shared.storage.log;
+        let has_kept_up = |applied: Option<u64>| {
+            applied >= committed || log.bytes_after(applied) <= MAX_UNAPPLIED_BYTES
+        };
+        let mut metrics = raft.data_metrics();
+        let kept_up = metrics.wait_for(|own| has_kept_up(own.last_applied.map(|id| id.index)));
+        kept_up.await.map_err(io::Error::other)?;
+    }
+    Ok(Appended { response, room_bytes: shared.storage.replica.space().room_bytes })
+}

@@ -1,0 +1,236 @@
+//! A node's disk: the Raft log, and the ordinary store that committed batches are applied to.
+//!
+//! Only the Raft log is synced for a commit. The store is synced for a *checkpoint*, which the Raft
+//! log then records, and no entry is trimmed before a checkpoint covers it. After a crash, entries
+//! are applied again from the checkpoint, and a batch that the store has already is passed over. So
+//! a store may be ahead of its checkpoint, which is also why any later copy of it is a snapshot.
+
+mod machine;
+mod raft_log;
+mod record;
+mod replica;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use segment_store::disk::{Disk, UnmappedDisk};
+use segment_store::{Log, Offset, Options};
+use tokio::sync::{OwnedMutexGuard, SetOnce, watch};
+
+pub(crate) use self::machine::Machine;
+pub(crate) use self::raft_log::{LogStore, RaftLog};
+pub(crate) use self::record::Checkpoint;
+pub(crate) use self::replica::{Incoming, Replica};
+pub(crate) use self::write::{encode_batch, encode_reclaim};
+use crate::raft::{LogId, Membership, StorageError};
+use crate::{Error, NodeId};
+
+/// The folder, inside the data folder, that holds all that a single broker's does not.
+pub const FOLDER: &str = "cluster";
+
+const LOG_SEGMENT_BYTES: u64 = 32 << 20;
+
+pub(crate) struct Storage {
+    pub(crate) log: RaftLog,
+    pub(crate) replica: Replica,
+    /// Held from the first byte of a snapshot until it is installed or given up.
+    receiving: Arc<tokio::sync::Mutex<()>>,
+    checkpointed: watch::Sender<Option<LogId>>,
+    /// The first failure, after which the node stops.
+    pub(crate) failure: SetOnce<Error>,
+}
+
+/// A snapshot, as the engine passes it around.
+pub(crate) struct Image {
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) files: Files,
+}
+
+pub(crate) enum Files {
+    /// Those of a store in use, which are copied only if they are needed.
+    Live(Arc<Storage>),
+    /// In the folder for incoming files, whole and synced.
+    Received { _turn: OwnedMutexGuard<()> },
+}
+
+type OpenLog = dyn Fn(&Path, Options) -> Result<Log, segment_store::Error> + Send + Sync;
+
+/// A data folder, on whatever disk it is.
+#[derive(Clone)]
+pub(crate) struct Volume {
+    disk: Arc<dyn Disk>,
+    open_log: Arc<OpenLog>,
+    dir: PathBuf,
+}
+
+/// A log that can be closed, and its folder unlocked, while others still hold a handle to it.
+struct Held(RwLock<Option<Log>>);
+
+impl Storage {
+    pub(crate) fn open(volume: Volume, node: NodeId, options: Options) -> Result<Self, Error> {
+        let log_dir = volume.dir.join(FOLDER).join("log");
+        if volume.disk.list(&log_dir).is_err() {
+            // A new store refuses a folder that holds anything else, so it comes first.
+            (volume.open_log)(&volume.dir, options.clone())?;
+        }
+        let mut log_options = Options::default();
+        log_options.segment_max_bytes = options.segment_max_bytes.min(LOG_SEGMENT_BYTES);
+        let log = RaftLog::open((volume.open_log)(&log_dir, log_options)?, node)?;
+        let state = log.state();
+        if state.node != node {
+            return Err(Error::WrongNode { path: volume.dir, owner: state.node, node });
+        }
+        let replica = Replica::new(volume, options, state.checkpoint.clone());
+        let checkpointed = watch::Sender::new(state.checkpoint.last);
+        let (receiving, failure) = (Arc::default(), SetOnce::new());
+        let storage = Self { log, replica, receiving, checkpointed, failure };
+        storage.replica.replace(|| storage.open_store())?;
+        Ok(storage)
+    }
+
+    /// Finishes any installation, and opens the store.
+    fn open_store(&self) -> Result<Log, Error> {
+        let state = self.log.state();
+        if state.is_installing {
+            self.replica.adopt_incoming()?;
+            self.log.change(|state| state.is_installing = false)?;
+        }
+        self.replica.discard_incoming()?;
+        let log = self.replica.open()?;
+        let (store, expected) = (log.next_offset(), Offset::new(state.checkpoint.next));
+        if store < expected { Err(Error::Diverged { store, expected }) } else { Ok(log) }
+    }
+
+    /// Whether the node has never been part of a cluster.
+    pub(crate) fn is_blank(&self) -> bool {
+        self.log.last().is_none() && self.checkpointed.borrow().is_none()
+    }
+
+    /// Makes the store as it stands the first snapshot of a new cluster. The log has nothing of what
+    /// is in it, so every other node starts with a copy.
+    pub(crate) fn found(&self, membership: Membership) -> Result<(), Error> {
+        let (last, next) = (*membership.log_id(), self.replica.next_offset().get());
+        let checkpoint = Checkpoint { last, membership, office: None, next };
+        self.log.change(|state| (state.checkpoint, state.purged) = (checkpoint.clone(), last))?;
+        self.replica.settle(checkpoint);
+        self.checkpointed.send_replace(last);
+        Ok(())
+    }
+
+    /// Makes all that has been applied durable in the store, so that its entries can go.
+    pub(crate) fn checkpoint(&self) -> Result<Checkpoint, Error> {
+        let settled = self.replica.settled();
+        if settled.last > *self.checkpointed.borrow() {
+            self.replica.with(Log::sync)?;
+            // A snapshot may have been installed meanwhile.
+            self.log.change(|state| {
+                if settled.last > state.checkpoint.last {
+                    state.checkpoint = settled;
+                }
+            })?;
+            self.note_checkpoint();
+        }
+        Ok(self.log.state().checkpoint)
+    }
+
+    /// Replaces the store by the incoming files. Once the Raft log says so, a crash only delays it.
+    fn install(&self, checkpoint: Checkpoint) -> Result<(), Error> {
+        self.log.change(|state| {
+            (state.checkpoint, state.is_installing) = (checkpoint.clone(), true);
+        })?;
+        self.replica.replace(|| self.open_store())?;
+        self.replica.settle(checkpoint);
+        self.note_checkpoint();
+        Ok(())
+    }
+
+    fn note_checkpoint(&self) {
+        self.checkpointed.send_modify(|last| *last = self.log.state().checkpoint.last);
+    }
+
+    /// Waits for any other snapshot to be done with the folder for incoming files.
+    pub(crate) async fn turn_to_receive(&self) -> OwnedMutexGuard<()> {
+        Arc::clone(&self.receiving).lock_owned().await
+    }
+
+    /// The engine trims the log as it starts to install a snapshot, not after. A crash in between
+    /// would leave the node with neither.
+    async fn wait_for_installation(&self, last: LogId) {
+        let mut checkpointed = self.checkpointed.subscribe();
+        tokio::select! {
+            _ = checkpointed.wait_for(|own| *own >= Some(last)) => {}
+            _ = self.receiving.lock() => {}
+        }
+    }
+
+    /// Does `work` off the runtime's threads. If it fails, so does the node.
+    pub(crate) async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
+        let storage = Arc::clone(self);
+        let done = tokio::task::spawn_blocking(move || work(&storage)).await;
+        let lost = |cause: tokio::task::JoinError| {
+            if cause.is_panic() { Error::engine(cause) } else { Error::Stopped }
+        };
+        done.map_err(lost).flatten().map_err(|error| self.fail(error))
+    }
+
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        let _ = self.failure.set(error.clone());
+        error
+    }
+
+    /// Unlocks the folder, after marking a clean stop if `is_sound`.
+    pub(crate) fn close(&self, is_sound: bool) -> Result<(), Error> {
+        let close = || {
+            self.checkpoint()?;
+            self.replica.with(Log::close)?;
+            self.log.held.with(Log::close)
+        };
+        let closed = if is_sound { close() } else { Ok(()) };
+        self.replica.held.set(None);
+        self.log.held.set(None);
+        closed
+    }
+}
+
+impl Volume {
+    pub(crate) fn real(dir: PathBuf) -> Self {
+        let open_log = Arc::new(|dir: &Path, options| Log::open(dir, options));
+        Self { disk: Arc::new(UnmappedDisk), open_log, dir }
+    }
+
+    pub(crate) fn on(disk: impl Disk + Clone, dir: PathBuf) -> Self {
+        let own = disk.clone();
+        let open_log = Arc::new(move |dir: &Path, options| Log::open_on(own.clone(), dir, options));
+        Self { disk: Arc::new(disk), open_log, dir }
+    }
+}
+
+impl Held {
+    fn with<T>(
+        &self,
+        work: impl FnOnce(&Log) -> Result<T, segment_store::Error>,
+    ) -> Result<T, Error> {
+        Ok(work(self.0.read().as_ref().ok_or(Error::Stopped)?)?)
+    }
+
+    fn set(&self, log: Option<Log>) {
+        *self.0.write() = log;
+    }
+}
+
+/// The engine stops at any of these, and the node reports the cause itself.
+impl From<Error> for StorageError {
+    fn from(error: Error) -> Self {
+        openraft::StorageIOError::write(&error).into()
+    }
+}

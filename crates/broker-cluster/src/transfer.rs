@@ -1,0 +1,131 @@
+//! Sending a whole store to a node that the log can no longer bring up to date.
+//!
+//! It goes file by file and a piece at a time, so neither end holds more than a piece of it.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use openraft::Snapshot;
+use segment_store::{Backup, BackupFile, Log};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+use crate::link::{self, Link, Purpose, Target, within};
+use crate::node::Shared;
+use crate::raft::{Raft, Vote};
+use crate::rpc::{Installed, Request};
+use crate::storage::{Checkpoint, Files, Image, Incoming};
+
+const PIECE_BYTES: u64 = 256 << 10;
+
+#[derive(Serialize, Deserialize)]
+enum Piece {
+    File(String),
+    Bytes(Bytes),
+    End,
+}
+
+struct Pieces {
+    backup: Backup,
+    file: Option<BackupFile>,
+}
+
+pub(crate) async fn send(
+    shared: &Arc<Shared>,
+    target: &Target,
+    vote: Vote,
+    checkpoint: Checkpoint,
+) -> io::Result<Installed> {
+    let mut link = link::dial(&shared.config, target, Purpose::Requests).await?;
+    let _keeps_the_log = shared.transfers.subscribe();
+    info!(node = target.id, "sending a snapshot");
+    let patience = shared.config.idle_timeout();
+    let send = async {
+        within(patience, link.send(&Request::Snapshot(vote, checkpoint))).await?;
+        // Taken after the checkpoint, so it holds at least what that covers.
+        let storage = Arc::clone(&shared.storage);
+        let backup = spawn_blocking(move || storage.replica.with(Log::backup)).await?;
+        let mut pieces = Pieces { backup: backup.map_err(io::Error::other)?, file: None };
+        loop {
+            let piece;
+            (piece, pieces) = spawn_blocking(move || (pieces.next(), pieces)).await?;
+            let piece = piece?;
+            within(patience, link.send(&piece)).await?;
+            if let Piece::End = piece {
+                return within(patience, link.receive()).await;
+            }
+        }
+    };
+    let installed = send.await;
+    if installed.is_err() {
+        // The engine would start over at once, perhaps on a disk that it cannot fit on.
+        drop(link);
+        tokio::time::sleep(shared.config.append_timeout()).await;
+    }
+    installed
+}
+
+impl Pieces {
+    fn next(&mut self) -> io::Result<Piece> {
+        if let Some(file) = &mut self.file {
+            let mut bytes = Vec::with_capacity(PIECE_BYTES as usize);
+            if file.take(PIECE_BYTES).read_to_end(&mut bytes)? > 0 {
+                return Ok(Piece::Bytes(bytes.into()));
+            }
+        }
+        self.file = self.backup.next().transpose()?;
+        Ok(self.file.as_ref().map_or(Piece::End, |file| Piece::File(file.name().into())))
+    }
+}
+
+pub(crate) async fn receive(
+    shared: &Shared,
+    raft: &Raft,
+    link: &mut Link,
+    vote: Vote,
+    checkpoint: Checkpoint,
+) -> io::Result<Installed> {
+    let own_vote = raft.server_metrics().borrow().vote;
+    if own_vote > vote {
+        return Err(io::Error::other("a deposed leader offers a snapshot"));
+    }
+    let storage = &shared.storage;
+    let turn = storage.turn_to_receive().await;
+    let incoming = storage.run(|storage| storage.replica.incoming()).await;
+    if let Err(cause) = write(shared, link, incoming.map_err(io::Error::other)?).await {
+        warn!(%cause, "cannot receive a snapshot");
+        storage.run(|own| own.replica.discard_incoming()).await.map_err(io::Error::other)?;
+        return Err(cause);
+    }
+    let (meta, files) = (checkpoint.meta(), Files::Received { _turn: turn });
+    let snapshot = Snapshot { meta, snapshot: Box::new(Image { checkpoint, files }) };
+    let installed = raft.install_full_snapshot(vote, snapshot).await.map_err(io::Error::other)?;
+    info!(next_offset = %storage.replica.next_offset(), "received a snapshot");
+    // The engine drops one that it has no use for, and the files would stay.
+    let _turn = storage.turn_to_receive().await;
+    storage.run(|own| own.replica.discard_incoming()).await.map_err(io::Error::other)?;
+    Ok(installed)
+}
+
+async fn write(shared: &Shared, link: &mut Link, mut incoming: Incoming) -> io::Result<()> {
+    loop {
+        let piece = within(shared.config.append_timeout(), link.receive()).await?;
+        // No heartbeats come while a snapshot does.
+        shared.peers.note_leader();
+        let is_last = matches!(piece, Piece::End);
+        let write = move || {
+            match piece {
+                Piece::File(name) => incoming.start_file(&name),
+                Piece::Bytes(bytes) => incoming.write(&bytes),
+                Piece::End => incoming.finish(),
+            }
+            .map(|()| incoming)
+        };
+        incoming = spawn_blocking(write).await??;
+        if is_last {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Who leads, and what a term of office promises.
+
+use std::sync::Arc;
+
+use broker_cluster::{Error, Role, Tls};
+use broker_core::Persistence;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use segment_store::Offset;
+
+use crate::rig::{ELECTION_TIMEOUT, Rig, batch_of, eventually};
+
+#[test]
+fn a_leader_that_is_cut_off_commits_nothing_and_its_write_is_forgotten() {
+    let rig = Rig::of_three();
+    rig.commit(&[b"before".to_vec()]);
+    let (old, term) = rig.leader();
+    let next = term.replay(&mut |_| {}).unwrap();
+    rig.isolate(old);
+
+    assert!(term.commit(&batch_of(next, &[b"never".to_vec()])).is_err());
+    assert!(matches!(pollster::block_on(term.office().ended()), Error::Deposed { .. }));
+    assert!(term.replay(&mut |_| {}).is_err() && term.maintain().is_err());
+    rig.commit(&[b"after".to_vec()]);
+    assert_ne!(rig.leader().0, old);
+    assert_eq!(rig.view(old, old).role, Role::Leaderless);
+
+    rig.cut([]);
+    assert!(!rig.finish().values().any(|body| body == b"never"));
+}
+
+#[test]
+fn without_a_majority_a_term_ends_by_itself_and_another_begins_when_it_returns() {
+    let mut rig = Rig::of_three();
+    let (term, followers) = (rig.leader().1, rig.followers());
+    followers.into_iter().for_each(|id| rig.cut_power(id));
+    pollster::block_on(term.office().ended());
+    assert!(rig.ledger.serving().is_empty());
+
+    rig.start(followers[0]);
+    rig.commit(&[b"again".to_vec()]);
+    assert!(term.commit(&batch_of(rig.leader().1.replay(&mut |_| {}).unwrap(), &[])).is_err());
+    rig.finish();
+}
+
+#[test]
+fn a_follower_that_is_cut_off_does_not_campaign() {
+    let rig = Rig::of_three();
+    let [follower, _] = rig.followers();
+    rig.isolate(follower);
+    // Each look takes three election timeouts, as it waits for the others.
+    let look = || rig.view(follower, follower);
+    let alone =
+        eventually("it to notice", || Some(look()).filter(|own| own.role == Role::Leaderless));
+    look();
+    assert_eq!(look().progress.unwrap().term, alone.progress.unwrap().term);
+}
+
+#[test]
+fn a_batch_that_does_not_follow_on_the_log_ends_the_term() {
+    let rig = Rig::of_three();
+    let term = rig.leader().1;
+    assert!(term.commit(&batch_of(Offset::new(1), &[b"gap".to_vec()])).is_err());
+    assert!(term.office().has_ended());
+    assert_eq!(rig.finish().len(), 1);
+}
+
+#[test]
+fn a_link_slower_than_the_heartbeat_still_commits() {
+    let mut rig = Rig::new();
+    rig.edit = Box::new(|config| config.election_timeout = 2 * ELECTION_TIMEOUT);
+    let rig = rig.start_three();
+    // A round trip takes one and a half heartbeats.
+    rig.network.routes.lock().delay = ELECTION_TIMEOUT / 4;
+    rig.commit(&[vec![1; 150 << 10]]);
+    rig.finish();
+}
+
+fn tls() -> Tls {
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let (cert, key) = (made.cert.der().clone(), made.signing_key.serialize_der());
+    let mut roots = RootCertStore::empty();
+    roots.add(cert.clone()).unwrap();
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let server = ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth();
+    let server = server.with_single_cert(vec![cert], PrivatePkcs8KeyDer::from(key).into()).unwrap();
+    let client = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    Tls::new(Arc::new(server), Arc::new(client))
+}
+
+#[test]
+fn nodes_talk_over_tls_and_not_to_one_without_it_or_with_another_certificate() {
+    let (mut rig, shared) = (Rig::new(), tls());
+    rig.edit = Box::new(move |config| config.tls = Some(shared.clone()));
+    let mut rig = rig.start_three();
+    for (other, cause) in [(Some(tls()), "certificate"), (None, "")] {
+        rig.cut_power(3);
+        rig.edit = Box::new(move |config| config.tls = other.clone());
+        rig.start(3);
+        rig.commit(&[b"two of three".to_vec()]);
+        eventually("the cause", || rig.view(1, 3).error.filter(|error| error.contains(cause)));
+        assert_eq!(rig.view(3, 3).role, Role::Leaderless);
+    }
+}

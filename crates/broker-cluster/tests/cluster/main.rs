@@ -1,0 +1,9 @@
+//! Whole nodes in one process, on simulated disks, talking through links that can be cut.
+
+mod chaos;
+mod failover;
+mod members;
+mod network;
+mod relay;
+mod rig;
+mod storage;

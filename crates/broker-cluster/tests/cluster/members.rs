@@ -1,0 +1,124 @@
+//! Forming a cluster, and changing who is in it.
+
+use broker_cluster::{Change, ChangeError, NodeId, Role, Secret};
+use segment_store::{Log, Offset};
+
+use crate::rig::{DIR, Rig, batch_of, eventually};
+
+fn fill_alone(rig: &mut Rig, id: NodeId) {
+    let log = Log::open_on(rig.disk(id), DIR, Default::default()).unwrap();
+    log.append(&batch_of(Offset::ZERO, &vec![b"from before".to_vec(); 5])).unwrap();
+}
+
+/// Asks node `asked` until there is a leader who sees it through.
+fn change(rig: &Rig, asked: NodeId, change: &Change) -> Result<(), String> {
+    eventually("a change", || match pollster::block_on(rig.cluster(asked).change(change.clone())) {
+        Err(ChangeError::NoLeader | ChangeError::Interrupted(_)) => None,
+        made => Some(made.map_err(|refusal| refusal.to_string())),
+    })
+}
+
+fn add(rig: &Rig, node: NodeId) -> Change {
+    Change::Add { node, address: rig.network.address(0, node) }
+}
+
+fn members(rig: &Rig) -> Vec<NodeId> {
+    rig.status(rig.leader().0).nodes.iter().map(|node| node.id).collect()
+}
+
+#[test]
+fn a_single_brokers_store_becomes_the_cluster_whichever_node_starts_first() {
+    let mut rig = Rig::new();
+    fill_alone(&mut rig, 3);
+    rig.start(1);
+    rig.start(2);
+    let roles = Vec::from_iter(rig.status(1).nodes.iter().map(|node| node.role));
+    assert_eq!(roles, [Role::Joining, Role::Joining, Role::Unreachable]);
+
+    rig.start(3);
+    rig.settle();
+    rig.cut_power(3);
+    assert_eq!(rig.finish().values().filter(|body| *body == b"from before").count(), 5);
+}
+
+#[test]
+fn a_wiped_node_has_no_vote_until_it_is_replaced_under_a_new_id() {
+    let mut rig = Rig::of_three();
+    // Node 3 misses a commit. With node 1's forgetful vote, it could lead without it.
+    rig.cut_power(3);
+    rig.commit(&[b"only on 1 and 2".to_vec()]);
+    rig.cut_power(2);
+    rig.wipe(1);
+    rig.start(1);
+    rig.start(3);
+    rig.isolate(2);
+    rig.start(2);
+    for _ in 0..3 {
+        let roles = Vec::from_iter(rig.status(3).nodes.iter().map(|node| node.role));
+        assert_eq!(roles[1..], [Role::Unreachable, Role::Leaderless]);
+        assert!(rig.ledger.serving().is_empty());
+    }
+    rig.cut([]);
+    eventually("the wiped node to be named", || (rig.view(2, 1).role == Role::Wiped).then_some(()));
+    assert!(change(&rig, 2, &add(&rig, 1)).unwrap_err().contains("needs a new id"));
+
+    rig.wipe(1);
+    rig.start(4);
+    let replace = Change::Replace { old: 1, node: 4, address: rig.network.address(0, 4) };
+    change(&rig, 3, &replace).unwrap();
+    assert_eq!(members(&rig), [2, 3, 4]);
+    rig.cut_power(2);
+    rig.finish();
+}
+
+#[test]
+fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
+    let mut rig = Rig::new();
+    rig.edit = Box::new(|config| config.peers.retain(|id, _| [1, config.node].contains(id)));
+    rig.start(1);
+    rig.commit(&[b"alone".to_vec()]);
+    assert!(change(&rig, 1, &Change::Remove { node: 1 }).unwrap_err().contains("last voter"));
+    for id in [2, 3] {
+        rig.start(id);
+        change(&rig, 1, &add(&rig, id)).unwrap();
+    }
+    assert_eq!(members(&rig), [1, 2, 3]);
+
+    let (leader, [asked, _]) = (rig.leader().0, rig.followers());
+    change(&rig, asked, &Change::Remove { node: leader }).unwrap();
+    eventually("another leader", || (rig.leader().0 != leader).then_some(()));
+    assert_eq!(members(&rig).len(), 2);
+    rig.cut_power(leader);
+    rig.finish();
+}
+
+#[test]
+fn a_change_that_would_cost_data_or_the_majority_is_refused() {
+    let mut rig = Rig::of_three();
+    fill_alone(&mut rig, 4);
+    rig.start(4);
+    rig.edit = Box::new(|config| config.secret = Secret::new(&[8; 32]).unwrap());
+    rig.start(5);
+    for (asked_for, reason) in [
+        (add(&rig, 4), "node 4 holds data"),
+        (add(&rig, 5), "its secret"),
+        (
+            Change::Add { node: 6, address: rig.network.address(0, 4) },
+            "node 4 answers at that address",
+        ),
+        (Change::Add { node: 6, address: "nowhere".into() }, "is not HOST:PORT"),
+        (Change::Remove { node: 9 }, "node 9 is not a member"),
+        (Change::Replace { old: 3, node: 3, address: "a:1".into() }, "an id of its own"),
+    ] {
+        let refusal = change(&rig, 1, &asked_for).unwrap_err();
+        assert!(refusal.contains(reason), "{refusal}");
+    }
+
+    // Looking for it takes longer than the leader goes on counting it as up.
+    rig.isolate(3);
+    rig.commit(&[]);
+    assert_eq!(rig.view(1, 3).role, Role::Unreachable);
+    assert!(change(&rig, 1, &Change::Remove { node: 2 }).unwrap_err().contains("too few"));
+    change(&rig, 1, &Change::Remove { node: 3 }).unwrap();
+    assert_eq!(members(&rig), [1, 2]);
+}

@@ -1,0 +1,109 @@
+//! Large batches, trimming, snapshots, reclaiming and full disks.
+
+use broker_cluster::{Error, NodeId};
+use broker_core::Persistence;
+use segment_store::disk::Disk;
+
+use crate::rig::{DIR, ELECTION_TIMEOUT, Rig, SEGMENT_BYTES, eventually};
+
+fn churn(rig: &Rig, len_bytes: usize) {
+    eventually("a commit and a reclaim", || {
+        let term = rig.leader().1;
+        rig.ledger.churn(&term, term.replay(&mut |_| {}).ok()?, len_bytes)
+    });
+}
+
+fn segment_bytes(rig: &Rig, id: NodeId, dir: &str) -> u64 {
+    let disk = &rig.disks[&id];
+    let names = disk.list(dir.as_ref()).unwrap();
+    let segments =
+        names.iter().filter_map(|name| name.to_str()).filter(|own| own.ends_with(".mmm"));
+    let files = segments.filter_map(|name| disk.open(format!("{dir}/{name}").as_ref()).ok());
+    files.map(|file| file.len_bytes().unwrap()).sum()
+}
+
+#[test]
+fn a_batch_of_many_parts_arrives_whole() {
+    let (rig, mut huge) = (Rig::of_three(), vec![0; 5 << 20]);
+    fastrand::Rng::with_seed(0).fill(&mut huge);
+    rig.commit(&[vec![1; 700 << 10], huge, vec![], vec![2; 700 << 10]]);
+    rig.finish();
+}
+
+#[test]
+fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_can_lead() {
+    let mut rig = Rig::of_three();
+    let [away, other] = rig.followers();
+    rig.cut_power(away);
+    (0..100).for_each(|fill| rig.commit(&[vec![fill; 30 << 10]]));
+    eventually("the log to be trimmed", || {
+        let nodes = rig.status(other).nodes;
+        nodes.iter().flat_map(|node| node.progress).all(|own| own.log_bytes < 1 << 20).then_some(())
+    });
+
+    // The transfer outlasts every timeout but its own, while commits go on.
+    rig.network.routes.lock().delay = ELECTION_TIMEOUT / 8;
+    rig.start(away);
+    eventually("it to catch up", || {
+        rig.commit(&[b"meanwhile".to_vec()]);
+        rig.view(away, away).progress.filter(|own| own.next_offset > 100)
+    });
+    rig.network.routes.lock().delay = Default::default();
+    let leader =
+        eventually("another node to lead", || Some(rig.leader().0).filter(|id| *id != away));
+    rig.cut_power(leader);
+    rig.finish();
+}
+
+#[test]
+fn every_node_frees_what_the_leader_lets_go_of() {
+    let rig = Rig::of_three();
+    let mut written_bytes = 0;
+    eventually("the space to be freed", || {
+        rig.commit(&[b"kept".to_vec()]);
+        churn(&rig, SEGMENT_BYTES as usize);
+        written_bytes += SEGMENT_BYTES;
+        let is_small = |id, dir| segment_bytes(&rig, id, dir) < written_bytes / 2;
+        (1..=3).all(|id| is_small(id, DIR) && is_small(id, "/data/cluster/log")).then_some(())
+    });
+    rig.finish();
+}
+
+#[test]
+fn a_follower_whose_disk_fills_stops_and_the_others_go_on() {
+    let mut rig = Rig::of_three();
+    let [full, _] = rig.followers();
+    let disk = rig.disk(full);
+    disk.set_capacity(disk.used_bytes());
+    let cause = eventually("it to stop", || {
+        rig.commit(&[vec![1; 100 << 10]]);
+        pollster::block_on(rig.cluster(full).status()).err()
+    });
+    assert!(matches!(cause, Error::Store(segment_store::Error::Full { .. })), "{cause}");
+    assert!(rig.leader().1.maintain().unwrap().unwrap().room_bytes > 0);
+
+    rig.cut_power(full);
+    disk.set_capacity(u64::MAX);
+    rig.start(full);
+    rig.finish();
+}
+
+#[test]
+fn the_room_is_a_majoritys_and_a_full_leader_makes_way() {
+    let rig = Rig::of_three();
+    let set_room = |id, bytes: u64| {
+        let disk = &rig.disks[&id];
+        disk.set_capacity(disk.used_bytes().saturating_add(bytes));
+    };
+    let room = || Some(rig.leader().1.maintain().ok()??.room_bytes);
+    let (leader, followers) = (rig.leader().0, rig.followers());
+    // Less than the reserve, and enough for the little that is written here.
+    followers.into_iter().for_each(|id| set_room(id, 8 << 20));
+    eventually("the cluster to be full", || room().filter(|bytes| *bytes == 0));
+
+    followers.into_iter().for_each(|id| set_room(id, u64::MAX));
+    eventually("room to return", || room().filter(|bytes| *bytes > 0));
+    set_room(leader, 8 << 20);
+    eventually("another to lead", || room().filter(|bytes| *bytes > 0 && rig.leader().0 != leader));
+    rig.finish();
+}
