@@ -14,7 +14,8 @@ use crate::bridge::{Bridge, BridgeStatus, Bridges};
 use crate::dead_letter::{Couriers, DeadLetterHandler, DeadLetterQueue};
 use crate::engine::{Engine, Threads};
 use crate::events::Observers;
-use crate::listener::{Admission, ConnectionLimits, Front, ListenError, ListenerSettings};
+use crate::http::HttpPort;
+use crate::listener::{Admission, ConnectionLimits, Front, ListenerSettings};
 use crate::local::{self, Publishers};
 use crate::shutdown::{Roster, Shutdown};
 use crate::tls::{Acceptor, TlsFiles};
@@ -35,6 +36,7 @@ pub struct Broker {
     front: Front,
     /// Of each port with TLS, by its address.
     acceptors: Mutex<Vec<(SocketAddr, Acceptor)>>,
+    http_ports: Mutex<Vec<HttpPort>>,
     publishers: Publishers,
     dispatchers: Roster,
     pub(crate) bridges: Bridges,
@@ -48,13 +50,14 @@ impl Broker {
     /// Recovers whatever `persistence` holds, and starts to serve, as yet with no listener.
     pub fn start(persistence: impl Persistence, settings: Settings) -> Result<Self, Error> {
         let (engine, threads) = Engine::start(persistence, settings)?;
-        let (auth, admission, acceptors, bridges) = Default::default();
+        let (auth, admission, acceptors, http_ports, bridges) = Default::default();
         let (front, threads) = (Front { engine: engine.clone(), auth, admission }, Some(threads));
         let (publishers, dispatchers, requests, couriers, observers) = Default::default();
         Ok(Self {
             engine,
             front,
             acceptors,
+            http_ports,
             publishers,
             dispatchers,
             bridges,
@@ -110,8 +113,8 @@ impl Broker {
     /// What a bad file would have replaced stays in force. The others are still read, and the first
     /// error is returned.
     pub fn reload(&self) -> Result<(), Error> {
-        let auth = self.front.auth.reload(&self.engine);
-        self.acceptors.lock().iter().map(|(_, tls)| tls.reload(None)).fold(auth, Result::and)
+        let access = self.front.auth.reload(&self.engine).and(self.reload_tokens());
+        self.acceptors.lock().iter().map(|(_, tls)| tls.reload(None)).fold(access, Result::and)
     }
 
     /// Serves posting, the API and the health checks on `HOST:PORT`, and returns the bound address.
@@ -119,7 +122,13 @@ impl Broker {
         if !self.engine.is_running() {
             return Err(Error::Stopped);
         }
-        Ok(http::listen(&self.engine, &address.parse()?, settings, self.requests.clone())?)
+        let tls = settings.tls_files()?.map(Acceptor::load).transpose()?;
+        let port =
+            http::open(self, &address.parse()?, settings, self.requests.clone(), tls.clone())?;
+        let address = port.address();
+        self.acceptors.lock().extend(tls.map(|tls| (address, tls)));
+        self.http_ports.lock().push(port);
+        Ok(address)
     }
 
     /// Publishes a message, and at QoS 1 and 2 waits for its acknowledgement, which means what it
@@ -280,6 +289,10 @@ impl Broker {
         port.map_or(Ok(()), |(_, tls)| tls.reload(files))
     }
 
+    pub(crate) fn reload_tokens(&self) -> Result<(), Error> {
+        self.http_ports.lock().iter().map(HttpPort::reload).fold(Ok(()), Result::and)
+    }
+
     fn stop_threads(&mut self) -> Result<(), Error> {
         let Some(threads) = self.threads.take() else { return Ok(()) };
         self.dispatchers.begin_all();
@@ -288,10 +301,6 @@ impl Broker {
         self.couriers.finish();
         threads.stop(&self.engine)
     }
-}
-
-pub(crate) fn http_tls_files(_settings: &HttpSettings) -> Result<Option<TlsFiles>, ListenError> {
-    Ok(None)
 }
 
 impl Drop for Broker {

@@ -107,14 +107,20 @@ impl Config {
         for listener in &self.listeners {
             listener.tls_files()?.map(Acceptor::load).transpose()?;
         }
+        if self.http.is_some() {
+            self.http_settings.check_files()?;
+        }
         Ok(())
     }
 
     /// The keys that `new` changes, and a reload cannot.
     pub(crate) fn keys_that_need_a_restart(&self, new: &Self) -> Vec<String> {
         // With all that a reload does change taken as it was, any difference is left over.
-        let Self { limits, auth, .. } = self.clone();
-        let rest = Self { limits, auth, ..new.clone() };
+        let Self { limits, auth, http_settings: HttpSettings { cert, key, .. }, .. } = self.clone();
+        let mut rest = Self { limits, auth, ..new.clone() };
+        if cert.is_some() && rest.http_settings.cert.is_some() {
+            (rest.http_settings.cert, rest.http_settings.key) = (cert, key);
+        }
         let mut keys = toml_file::differences(self, &rest);
         let lacks = |all: &[Listener], own: &Listener| {
             all.iter().all(|other| other.fixed_part() != own.fixed_part())
@@ -152,11 +158,7 @@ impl Config {
                 );
             }
         }
-        if let Some(address) = self.http.as_ref().filter(|address| !address.is_loopback())
-            && self.http_settings.allow_anonymous
-        {
-            warnings.push(format!("anybody who can reach http://{address} can post messages"));
-        }
+        warnings.extend(self.http_warnings());
         if self.storage.memory {
             warnings.push("running in memory: nothing will survive a restart".into());
         } else if let Some(interval) = self.storage.log.sync_interval {

@@ -3,7 +3,7 @@
 pub(crate) mod pem;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -42,10 +42,6 @@ impl Acceptor {
     pub(crate) fn load(files: TlsFiles) -> Result<Self, Error> {
         let config = server_config(&files)?;
         Ok(Self(Arc::new(Mutex::new((files, config)))))
-    }
-
-    pub(crate) fn for_http(cert: &Path, key: &Path) -> Result<Self, Error> {
-        Self::load(TlsFiles { cert: cert.into(), key: key.into(), clients: None })
     }
 
     /// Reads `files`, or with none the same files again. If one is bad, nothing changes. No TLS

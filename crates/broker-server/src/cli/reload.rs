@@ -73,8 +73,10 @@ impl Running {
             outcomes.push(("certificates", broker.reload_tls(*address, files).map_err(Into::into)));
         }
         if let Some(address) = self.http {
-            let files = crate::broker::http_tls_files(&new.http_settings).ok().flatten();
-            outcomes.push(("certificates", broker.reload_tls(address, files).map_err(Into::into)));
+            let files = new.http_settings.tls_files();
+            let reloaded = files.and_then(|files| broker.reload_tls(address, files));
+            outcomes.push(("certificates", reloaded.map_err(Into::into)));
+            outcomes.push(("admin credentials", broker.reload_tokens().map_err(Into::into)));
         }
         outcomes.push(("dispatchers and bridges", self.forwarding.apply(broker, new)));
         outcomes

@@ -61,6 +61,8 @@ fn with_no_arguments_the_defaults_apply_and_one_line_warns_of_anonymous_clients(
         [auth]
         [http]
         listen = "127.0.0.1:8080"
+        max_connections = 4096
+        max_total_body_bytes = "256MiB"
         [[listener]]
         url = "tcp://0.0.0.0:1883"
     };

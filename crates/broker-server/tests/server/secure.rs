@@ -1,7 +1,7 @@
 //! TLS, logins, ACLs, limits and reloading, through the binary and real sockets.
 
 mod acl;
-mod authority;
+pub(crate) mod authority;
 mod dispatchers;
 mod embedding;
 mod limits;

@@ -14,31 +14,31 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::process::Folder;
 
-pub(super) type TlsStream = StreamOwned<ClientConnection, TcpStream>;
+pub(crate) type TlsStream = StreamOwned<ClientConnection, TcpStream>;
 
-pub(super) struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 /// In PEM.
-pub(super) struct Identity {
-    pub(super) cert: String,
-    pub(super) key: String,
+pub(crate) struct Identity {
+    pub(crate) cert: String,
+    pub(crate) key: String,
 }
 
 impl Authority {
-    pub(super) fn new(name: &str) -> Self {
+    pub(crate) fn new(name: &str) -> Self {
         let mut params = named(name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
     /// Writes `ca.pem`, and `server.pem` and `server.key`.
-    pub(super) fn equip(&self, folder: &Folder) {
+    pub(crate) fn equip(&self, folder: &Folder) {
         folder.write("ca.pem", self.0.pem());
         self.issue("server").save(folder, "server");
     }
 
     /// An empty name gives a certificate with no common name.
-    pub(super) fn issue(&self, name: &str) -> Identity {
+    pub(crate) fn issue(&self, name: &str) -> Identity {
         let key = KeyPair::generate().unwrap();
         Identity {
             cert: named(name).signed_by(&key, &self.0).unwrap().pem(),
@@ -46,7 +46,7 @@ impl Authority {
         }
     }
 
-    pub(super) fn revoke(&self, names: &[&str]) -> String {
+    pub(crate) fn revoke(&self, names: &[&str]) -> String {
         let revoked = names.iter().map(|name| RevokedCertParams {
             serial_number: serial(name),
             revocation_time: date_time_ymd(2020, 1, 1),
@@ -65,7 +65,7 @@ impl Authority {
     }
 
     /// Its connections resume each other's sessions.
-    pub(super) fn client(
+    pub(crate) fn client(
         &self,
         identity: Option<&Identity>,
     ) -> impl Fn(TcpStream) -> TlsStream + use<> {
@@ -89,7 +89,7 @@ impl Authority {
 }
 
 impl Identity {
-    pub(super) fn save(&self, folder: &Folder, name: &str) {
+    pub(crate) fn save(&self, folder: &Folder, name: &str) {
         folder.write(&format!("{name}.pem"), &self.cert);
         folder.write(&format!("{name}.key"), &self.key);
     }
