@@ -69,10 +69,10 @@ impl Engine {
         let workers = workers.map_err(Error::Threads)?;
         let owned: Arc<dyn Persistence> = Arc::new(persistence);
         let persistence = Arc::downgrade(&owned);
-        let storage = Storage::start(&core, owned).inspect_err(|_| core.end(None));
+        let handles: Vec<_> = workers.iter().map(Worker::handle).collect();
+        let storage = Storage::start(&core, owned, handles.clone()).inspect_err(|_| core.end(None));
         let storage = storage.map_err(Error::Threads)?;
 
-        let handles = workers.iter().map(Worker::handle).collect();
         let engine = Self(Arc::new(Shared {
             core,
             persistence,
@@ -88,14 +88,6 @@ impl Engine {
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let Shared { workers, spawned, .. } = &*self.0;
         workers[spawned.fetch_add(1, Ordering::Relaxed) % workers.len()].spawn(task);
-    }
-
-    pub(crate) fn serve<S: AsyncRead + AsyncWrite + Unpin>(
-        &self,
-        stream: S,
-        peer: SocketAddr,
-    ) -> impl Future<Output = ()> + use<S> {
-        self.serve_as(stream, peer, Login::Unchecked, Vec::new())
     }
 
     /// Speaks MQTT on `stream`, of which `first_bytes` have been read, until either end closes.

@@ -176,12 +176,14 @@ impl Entry<'_> {
         if !access::check_read(state, client, self.message.topic) {
             return;
         }
-        let is_paced = self.may_wait
-            && subscribers.clone().any(|own| own.is_paced && own.wish.waits_at(self.message.qos));
-        let mut grant = Grant::new(&self.message, subscribers.map(|own| own.wish));
-        if !is_paced {
-            grant.qos = QoS::AtMostOnce;
-            deliver::send_droppable(state, client, outgoing, &grant, gate);
+        let is_paced = subscribers.clone().any(|own| own.is_paced && own.wish.waits_at(self.message.qos));
+        let grant = Grant::new(&self.message, subscribers.map(|own| own.wish));
+        if !(is_paced && self.may_wait) {
+            // What there was no room to keep for a bridge must not overtake what was kept.
+            if !is_paced || can_take_directly(state, client) {
+                let grant = Grant { qos: QoS::AtMostOnce, ..grant };
+                deliver::send_droppable(state, client, outgoing, &grant, gate);
+            }
         } else if can_take_directly(state, client) {
             deliver::send(state, client, outgoing, grant, self.source(), gate);
         } else {

@@ -71,6 +71,17 @@ fn a_full_store_keeps_no_qos_0_for_it() {
 }
 
 #[test]
+fn what_a_full_store_did_not_keep_does_not_overtake_what_it_did() {
+    let rig = Rig::new();
+    let bridge = connect(&rig, true);
+    bridge.subscribe("a", 1);
+    rig.publish_all(numbered("a", 0, 0..1001));
+    rig.measure(1_000_000, 0);
+    rig.publish(qos0("a", "refused"));
+    assert_eq!(bridge.drain_payloads(), numbers(0..1001));
+}
+
+#[test]
 fn it_has_its_own_window_and_outlasts_the_cap_on_expiry() {
     let rig = Rig::with(|settings| settings.session_expiry = Some(secs(60)));
     let bridge = connect(&rig, true);

@@ -9,10 +9,11 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::task::{Context, Poll};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{future, io};
+use std::{future, io, iter};
 
-use broker_core::{Fetched, Persistence, PersistenceError};
+use broker_core::{Persistence, PersistenceError};
 use segment_store::{Batch, Snapshot};
+use tokio::runtime::Handle;
 
 use super::lock::{CoreLock, Locked, Phase};
 use crate::Error;
@@ -20,6 +21,9 @@ use crate::Error;
 /// The most that is read for one turn at the lock.
 const FETCHES_AT_ONCE: usize = 16;
 const BYTES_AT_ONCE: usize = 256 << 10;
+
+/// So that a broker that live traffic keeps busy still drains backlogs, at 50 MiB a second.
+const MAX_CATCH_UP: Duration = Duration::from_millis(5);
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -33,10 +37,11 @@ impl Storage {
     pub(super) fn start(
         core: &Arc<CoreLock>,
         persistence: Arc<dyn Persistence>,
+        workers: Vec<Handle>,
     ) -> io::Result<Self> {
         let (snapshots, to_reclaim) = mpsc::channel();
         let others = [
-            spawn("fetch", core, &persistence, fetch)?,
+            spawn("fetch", core, &persistence, move |core, store| fetch(core, store, &workers))?,
             spawn("reclaim", core, &persistence, move |core, store| {
                 reclaim(core, store, &to_reclaim)
             })?,
@@ -132,30 +137,49 @@ fn commit(
     Ok(())
 }
 
-fn fetch(core: &CoreLock, persistence: &dyn Persistence) -> Result<(), PersistenceError> {
+fn fetch(core: &CoreLock, persistence: &dyn Persistence, workers: &[Handle]) -> Result<(), PersistenceError> {
     let next_fetches = |locked: &mut Locked, cx: &Context<'_>| {
         if !locked.core.has_fetch() {
             locked.idle_fetcher = Some(cx.waker().clone());
             return Poll::Pending;
         }
-        let fetches = std::iter::from_fn(|| locked.core.poll_fetch());
+        let fetches = iter::from_fn(|| locked.core.poll_fetch());
         Poll::Ready(Some(fetches.take(FETCHES_AT_ONCE).collect::<Vec<_>>()))
     };
+    let mut unpaced_bytes = 0;
     while let Some(fetches) = wait(core, next_fetches) {
         let (mut results, count) = (Vec::new(), fetches.len());
         for (fetch, done) in fetches.into_iter().zip(1..) {
-            results.push(fetch.run(persistence)?);
-            if done == count
-                || results.iter().map(Fetched::len_bytes).sum::<usize>() >= BYTES_AT_ONCE
-            {
+            let fetched = fetch.run(persistence)?;
+            unpaced_bytes += fetched.len_bytes();
+            results.push(fetched);
+            if done == count || unpaced_bytes >= BYTES_AT_ONCE {
                 let now = Instant::now();
                 core.with(|locked| {
                     results.drain(..).for_each(|own| locked.core.handle_fetched(own, now))
                 });
             }
+            if unpaced_bytes >= BYTES_AT_ONCE {
+                let_catch_up(workers);
+                unpaced_bytes = 0;
+            }
         }
     }
     Ok(())
+}
+
+/// Waits until the workers have done what they had in hand. Otherwise a full window for every
+/// draining session would stand in line ahead of each live message.
+fn let_catch_up(workers: &[Handle]) {
+    let (busy, all_done) = mpsc::channel::<()>();
+    for (worker, busy) in workers.iter().zip(iter::repeat(busy)) {
+        worker.spawn(async move {
+            // This returns once the other tasks have run and the sockets have been polled.
+            tokio::task::yield_now().await;
+            drop(busy);
+        });
+    }
+    let _ = all_done.recv_timeout(MAX_CATCH_UP);
 }
 
 /// Waits out a store that has spent even its reserve. Meanwhile nothing is acknowledged, and the

@@ -37,6 +37,9 @@ impl OsDisk {
     fn options(&self) -> fs::OpenOptions {
         let mut options = fs::File::options();
         options.read(true).write(self.is_writable);
+        // Messages are for those whom the broker lets read them, not for every local user.
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         options
     }
 }
