@@ -27,7 +27,7 @@ pub use self::table::{ConnectionId, Status};
 pub(crate) use self::terms::Terms;
 use crate::BrokerStats;
 use crate::access::{Login, Rights};
-use crate::fetch::Ticket;
+use crate::fetch::{Frontier, Ticket};
 use crate::journal::Gate;
 use crate::message::Grant;
 use crate::session::SessionId;
@@ -65,6 +65,8 @@ pub(crate) struct Connection {
     pub(crate) unreleased: u32,
     /// The read from the log that is under way for this connection.
     pub(crate) fetch: Option<Ticket>,
+    /// Only if its session has many subscriptions, and has been behind.
+    pub(crate) frontier: Option<Box<Frontier>>,
     /// The socket would not take all of the current transmit.
     pub(crate) is_blocked: bool,
     /// Storage was full for one of its publishes, so all that follow are refused too.
@@ -96,6 +98,7 @@ impl Connection {
             paused_until: Gate::OPEN,
             unreleased: 0,
             fetch: None,
+            frontier: None,
             is_blocked: false,
             is_refused: false,
             dropped: 0,

@@ -3,6 +3,8 @@
 //! A batch is all or nothing, and is taken only between events. So the records that one event
 //! appends survive a crash together or not at all.
 
+use std::collections::VecDeque;
+
 use segment_store::{Batch, Offset, QueueId};
 
 use crate::record::Record;
@@ -12,6 +14,8 @@ const MAX_UNSYNCED_BYTES: usize = 16 << 20;
 
 /// About what a store adds to a record: its frame, and a row in an index.
 pub(crate) const RECORD_OVERHEAD_BYTES: u64 = 48;
+/// What each further queue that a record names adds to that.
+const ROW_BYTES: u64 = 24;
 
 /// The offset that the durable log must reach before some output may leave.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +37,11 @@ pub(crate) struct Journal {
     trimmed_at: Offset,
     committing_bytes: usize,
     taken_bytes: u64,
+    /// What records with several queues have added to the indexes, in all and up to `durable`.
+    row_bytes: u64,
+    durable_row_bytes: u64,
+    /// The first of these as of each batch that is out.
+    committing_row_bytes: VecDeque<u64>,
 }
 
 impl Journal {
@@ -44,6 +53,9 @@ impl Journal {
             trimmed_at: next,
             committing_bytes: 0,
             taken_bytes: 0,
+            row_bytes: 0,
+            durable_row_bytes: 0,
+            committing_row_bytes: VecDeque::new(),
         }
     }
 
@@ -53,6 +65,7 @@ impl Journal {
     }
 
     pub(crate) fn append_to(&mut self, queues: &[QueueId], record: &Record<'_>) -> Offset {
+        self.row_bytes += queues.len().saturating_sub(1) as u64 * ROW_BYTES;
         self.open.push(queues, |body| record.encode(body))
     }
 
@@ -99,12 +112,14 @@ impl Journal {
     /// Grows by what each record will take in the store.
     #[inline]
     pub(crate) fn footprint_bytes(&self) -> u64 {
-        self.appended_bytes() + self.next_offset().get() * RECORD_OVERHEAD_BYTES
+        self.appended_bytes() + self.row_bytes + self.next_offset().get() * RECORD_OVERHEAD_BYTES
     }
 
     /// What [`Self::footprint_bytes`] was after the last durable record.
     pub(crate) fn durable_footprint_bytes(&self) -> u64 {
-        self.taken_bytes - self.committing_bytes as u64 + self.durable.get() * RECORD_OVERHEAD_BYTES
+        self.taken_bytes - self.committing_bytes as u64
+            + self.durable_row_bytes
+            + self.durable.get() * RECORD_OVERHEAD_BYTES
     }
 
     pub(crate) fn take_batch(&mut self) -> Batch {
@@ -113,6 +128,7 @@ impl Journal {
         fresh.reset(next);
         self.committing_bytes += self.open.len_bytes();
         self.taken_bytes += self.open.len_bytes() as u64;
+        self.committing_row_bytes.push_back(self.row_bytes);
         std::mem::replace(&mut self.open, fresh)
     }
 
@@ -127,6 +143,7 @@ impl Journal {
         assert_eq!(batch.first_offset(), self.durable, "batches become durable in order");
         self.durable = batch.next_offset();
         self.committing_bytes -= batch.len_bytes();
+        self.durable_row_bytes = self.committing_row_bytes.pop_front().expect("the batch was out");
         self.spare = Some(batch);
     }
 }

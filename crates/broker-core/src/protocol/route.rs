@@ -176,7 +176,8 @@ impl Entry<'_> {
         if !access::check_read(state, client, self.message.topic) {
             return;
         }
-        let is_paced = subscribers.clone().any(|own| own.is_paced && own.wish.waits_at(self.message.qos));
+        let is_paced =
+            subscribers.clone().any(|own| own.is_paced && own.wish.waits_at(self.message.qos));
         let grant = Grant::new(&self.message, subscribers.map(|own| own.wish));
         if !(is_paced && self.may_wait) {
             // What there was no room to keep for a bridge must not overtake what was kept.
@@ -189,6 +190,13 @@ impl Entry<'_> {
         } else {
             let offset = self.store(state);
             state.sessions[client.session].position.fall_behind(offset);
+            if let Some(frontier) = &mut state.connections[client.connection].frontier {
+                frontier.note_waiting(
+                    state.sessions[client.session].subscriptions(),
+                    self.queues,
+                    offset,
+                );
+            }
         }
     }
 

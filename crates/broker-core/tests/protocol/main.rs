@@ -20,6 +20,7 @@ mod full;
 mod gates;
 mod keep_alive;
 mod limits;
+mod many_subscriptions;
 mod properties;
 mod publish;
 mod retained;

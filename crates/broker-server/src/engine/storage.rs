@@ -137,7 +137,11 @@ fn commit(
     Ok(())
 }
 
-fn fetch(core: &CoreLock, persistence: &dyn Persistence, workers: &[Handle]) -> Result<(), PersistenceError> {
+fn fetch(
+    core: &CoreLock,
+    persistence: &dyn Persistence,
+    workers: &[Handle],
+) -> Result<(), PersistenceError> {
     let next_fetches = |locked: &mut Locked, cx: &Context<'_>| {
         if !locked.core.has_fetch() {
             locked.idle_fetcher = Some(cx.waker().clone());
