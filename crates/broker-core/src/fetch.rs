@@ -9,11 +9,12 @@ mod query;
 
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
+use std::ops::Range;
 
 use segment_store::{Offset, QueueId};
 
 pub(crate) use self::frontier::{Frontier, Plan, first_stretch};
-pub(crate) use self::query::{Found, MAX_MESSAGES, Page, Query};
+pub(crate) use self::query::{Found, MAX_MESSAGES, Page, Query, readable};
 use crate::audit::Survey;
 use crate::connection::ConnectionId;
 use crate::journal::Journal;
@@ -69,6 +70,8 @@ pub(crate) enum Need {
     /// A step of the cursor that the subscription to this queue had.
     Retained(QueueId, RetainedCursor, Step),
     Backlog,
+    /// For the connection's frontier.
+    Seek(Vec<(QueueId, Range<Offset>)>),
 }
 
 /// A read that the broker wants done, from [`Broker::poll_fetch`](crate::Broker::poll_fetch).

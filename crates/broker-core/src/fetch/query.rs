@@ -19,23 +19,19 @@ pub(crate) enum Query {
     Scan { queues: Vec<QueueId>, range: Range<Offset>, limit: usize },
     /// These very records, in this order.
     Each(Vec<(QueueId, Offset)>),
+    /// No records, but the offset of each queue's first in its range, or else the range's end.
+    Seek(Vec<(QueueId, Range<Offset>)>),
 }
 
 impl Query {
-    /// Scans what is durable of `range`, or if nothing is, what has been appended so far.
+    /// Scans what is [`readable`] of `range`.
     pub(crate) fn scan(
         queues: Vec<QueueId>,
         range: Range<Offset>,
         limit: usize,
         journal: &Journal,
     ) -> Self {
-        let durable = journal.durable();
-        let end = if range.start < durable { durable } else { journal.next_offset() };
-        Self::Scan {
-            queues,
-            range: range.start..range.end.min(end),
-            limit: limit.min(MAX_MESSAGES),
-        }
+        Self::Scan { queues, range: readable(range, journal), limit: limit.min(MAX_MESSAGES) }
     }
 
     pub(crate) fn run(self, persistence: &dyn Persistence) -> Result<Page, PersistenceError> {
@@ -51,6 +47,23 @@ impl Query {
                     page.scanned_to = Some(offset.next());
                     ControlFlow::Break(())
                 })?;
+            }
+            Self::Seek(list) => {
+                for (queue, range) in list {
+                    let mut first = range.end;
+                    persistence.read(&[queue], range, &mut |found| match found {
+                        Ok(record) => {
+                            first = record.offset();
+                            ControlFlow::Break(())
+                        }
+                        // Damage that cannot be told by queue is met in each of them.
+                        Err(damage) => {
+                            page.damage.extend((!page.damage.contains(&damage)).then_some(damage));
+                            ControlFlow::Continue(())
+                        }
+                    })?;
+                    page.entries.push((first, 0..0));
+                }
             }
             Self::Each(list) => {
                 for (queue, offset) in list {
@@ -72,9 +85,17 @@ impl Query {
     pub(super) fn end(&self) -> Offset {
         match self {
             Self::Scan { range, .. } => range.end,
+            Self::Seek(list) => list.iter().map(|(_, range)| range.end).max().unwrap_or_default(),
             Self::Each(list) => list.iter().map(|(_, at)| at.next()).max().unwrap_or_default(),
         }
     }
+}
+
+/// What is durable of `range`, or if nothing is, what has been appended so far.
+pub(crate) fn readable(range: Range<Offset>, journal: &Journal) -> Range<Offset> {
+    let durable = journal.durable();
+    let end = if range.start < durable { durable } else { journal.next_offset() };
+    range.start..range.end.min(end)
 }
 
 /// Records copied out of the log.

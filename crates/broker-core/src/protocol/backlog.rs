@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::{Cause, Client, Violation, access, close, deliver, group};
 use crate::connection::{ConnectionId, EncodeBuffers, Outgoing, Phase};
-use crate::fetch::{self, Found, Need, Page, Position, Purpose, Query};
+use crate::fetch::{self, Found, Frontier, Need, Page, Plan, Position, Purpose, Query};
 use crate::journal::Gate;
 use crate::message::Grant;
 use crate::retained::{self, RetainedCursor, Step};
@@ -67,6 +67,11 @@ pub(super) fn handle_page(
     match need {
         Need::Resend(sequences) => resend(state, buffers, client, &sequences, page),
         Need::Backlog => send_backlog(state, buffers, client, page),
+        Need::Seek(sought) => {
+            if let Some(frontier) = &mut state.connections[client.connection].frontier {
+                frontier.handle_sought(&sought, page);
+            }
+        }
         Need::Retained(queue, cursor, step) => {
             // The client may have subscribed again or unsubscribed meanwhile.
             let current = state.sessions[client.session].subscriptions().get(queue);
@@ -167,15 +172,30 @@ fn backlog_read(state: &mut State, client: Client, room: usize) -> Option<(Need,
     if checkpoint >= retained_from {
         return None;
     }
-    let Some((queues, range)) =
-        fetch::first_stretch(&state.router.backlogs(subscriptions, checkpoint))
-    else {
-        go_live(state, client);
-        return None;
+    let (router, frontier) = (&state.router, &mut state.connections[client.connection].frontier);
+    *frontier = frontier.take().or_else(|| Frontier::new(router, subscriptions, checkpoint));
+    let plan = match frontier {
+        Some(frontier) => frontier.plan(router, subscriptions, checkpoint, room),
+        None => fetch::first_stretch(&router.backlogs(subscriptions, checkpoint))
+            .map(|(queues, range)| Plan::Scan(queues, range)),
     };
-    session.position.advance_to(range.start);
-    let range = range.start..range.end.min(retained_from);
-    (!range.is_empty()).then(|| (Need::Backlog, Query::scan(queues, range, room, &state.journal)))
+    match plan {
+        Some(Plan::Scan(queues, range)) => {
+            session.position.advance_to(range.start);
+            let range = range.start..range.end.min(retained_from);
+            (!range.is_empty())
+                .then(|| (Need::Backlog, Query::scan(queues, range, room, &state.journal)))
+        }
+        Some(Plan::Seek(mut list)) => {
+            list.iter_mut()
+                .for_each(|(_, range)| *range = fetch::readable(range.clone(), &state.journal));
+            Some((Need::Seek(list.clone()), Query::Seek(list)))
+        }
+        None => {
+            go_live(state, client);
+            None
+        }
+    }
 }
 
 fn go_live(state: &mut State, client: Client) {

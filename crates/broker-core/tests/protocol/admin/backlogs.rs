@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use broker_core::access::{self, BridgeTerms};
 use broker_core::admin::{Backlog, Backlogs, Reader};
 use broker_core::dispatch::{DispatcherSettings, Pattern};
 
@@ -220,4 +221,20 @@ fn a_crash_makes_an_age_ten_seconds_too_high_at_most() {
         let told = backlog_of(&rig, &second.to_string()).oldest_age.unwrap().as_secs();
         assert!((31 - second..41 - second).contains(&told), "second {second}: {told}");
     }
+}
+
+#[test]
+fn qos_0_that_waits_for_a_bridge_is_no_part_of_another_backlog_on_the_same_filter() {
+    let rig = Rig::new();
+    let login = v5("$bridge/shore").persistent();
+    let bridge = rig.dial_as(access::Login::Bridge(BridgeTerms::new(10)), login).accepted();
+    bridge.subscribe("a", 1);
+    bridge.disconnect();
+    let slow = rig.subscriber(v5("slow").with(receive_maximum(1)), "a", 1);
+    rig.publish_all((0..10).flat_map(|number| [qos0("a", number), qos1("a", number)]));
+    look(&rig);
+    assert_eq!(backlog_of(&rig, "$bridge/shore").messages, 20);
+    assert_eq!(backlog_of(&rig, "slow").messages, 9);
+    slow.acknowledge(&slow.messages());
+    assert_eq!(backlog_of(&rig, "slow").messages, 8);
 }
