@@ -23,7 +23,7 @@ pub use config::{Config, NodeId, Secret, Tls};
 pub use error::Error;
 pub use membership::{Change, ChangeError};
 pub use node::{Cluster, Node};
-pub use relay::{Relay, Relayed, Stream};
+pub use relay::{LinkLost, Relay, Relayed, Stream};
 pub use status::{NodeStatus, Progress, Role, Status};
 pub use storage::FOLDER;
 pub use term::{Office, Term};

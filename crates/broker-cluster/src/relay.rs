@@ -33,6 +33,19 @@ pub trait Relayed: Send + Sync + 'static {
     fn is_ready(&self) -> bool;
 }
 
+/// Inside the error of a stream whose link has failed. Its client may be alive and well.
+#[derive(Debug, thiserror::Error)]
+#[error("the link between the nodes is lost")]
+#[non_exhaustive]
+pub struct LinkLost;
+
+impl LinkLost {
+    /// Whether this is what `error` is about.
+    pub fn caused(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|inner| inner.is::<Self>())
+    }
+}
+
 /// A follower's link to the leader.
 #[derive(Clone)]
 pub struct Relay(Arc<Mux>);

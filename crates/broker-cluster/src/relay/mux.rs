@@ -17,7 +17,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Relayed, Stream};
+use super::{LinkLost, Relayed, Stream};
 use crate::link::{Frame, Link, Reader, Writer, invalid, within};
 
 /// What may be on its way on one stream, in each direction. It is also the largest header.
@@ -341,5 +341,5 @@ impl State {
 }
 
 fn lost() -> io::Error {
-    io::Error::new(io::ErrorKind::ConnectionReset, "the link between the nodes is lost")
+    io::Error::new(io::ErrorKind::ConnectionReset, LinkLost)
 }

@@ -120,7 +120,7 @@ async fn a_lost_link_closes_clients_and_an_abandoned_one_says_nothing() {
     rig.leader.abandon();
     rig.follower.lose();
     assert_eq!(read_all(client).await, b"");
-    assert!(rig.follower.open(b"").unwrap().write(b"x").await.is_err());
+    assert!(LinkLost::caused(&rig.follower.open(b"").unwrap().write(b"x").await.unwrap_err()));
     assert!(
         far.read(&mut [0]).now_or_never().is_none() && far.write(&[0]).now_or_never().is_none()
     );
