@@ -1,7 +1,8 @@
-//! A proxy on loopback that behaves as a satellite link does: slow, late, counted and cut.
+//! A proxy on loopback that behaves as a satellite link does: slow, late, counted, cut and stalled.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, mpsc};
@@ -12,6 +13,8 @@ use anyhow::Result;
 
 /// Small enough that a cut falls inside a packet.
 const CHUNK_BYTES: usize = 64;
+/// How late a thread may wake without costing the link its rate.
+const OVERSLEEP: Duration = Duration::from_millis(20);
 
 /// The same each way.
 #[derive(Clone, Copy)]
@@ -32,6 +35,8 @@ struct Shared {
     down: Direction,
     connections: Mutex<Vec<Arc<Connection>>>,
     closed: AtomicBool,
+    is_down: AtomicBool,
+    is_stalled: AtomicBool,
 }
 
 struct Direction {
@@ -39,6 +44,8 @@ struct Direction {
     bytes: AtomicU64,
     /// The one byte, by that count, to damage.
     damage_at: AtomicU64,
+    /// From when the first byte began to when the last was through.
+    in_use: Mutex<Option<Range<Instant>>>,
 }
 
 struct Connection {
@@ -50,18 +57,26 @@ struct Connection {
 impl SlowLink {
     pub(crate) fn to(server: SocketAddr, shape: Shape) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let [up, down] =
-            [(); 2].map(|()| Direction { bytes: 0.into(), damage_at: u64::MAX.into() });
+        let [up, down] = [(); 2].map(|()| Direction {
+            bytes: 0.into(),
+            damage_at: u64::MAX.into(),
+            in_use: None.into(),
+        });
         let shared = Arc::new(Shared {
             shape,
             up,
             down,
             connections: Mutex::default(),
             closed: false.into(),
+            is_down: false.into(),
+            is_stalled: false.into(),
         });
         let link = Self { address: listener.local_addr()?, shared: Arc::clone(&shared) };
         thread::spawn(move || {
             for near in listener.incoming().flatten().take_while(|_| !shared.closed.load(SeqCst)) {
+                if shared.is_down.load(SeqCst) {
+                    continue;
+                }
                 // TCP's own handshake.
                 thread::sleep(shape.round_trip);
                 let Ok(far) = TcpStream::connect(server) else { continue };
@@ -96,6 +111,31 @@ impl SlowLink {
         }
     }
 
+    /// Drops what is on its way and all that follows on the same connection, and tells neither end.
+    pub(crate) fn go_dark(&self) {
+        self.shared.connections().iter().for_each(|own| own.is_cut.store(true, SeqCst));
+    }
+
+    /// Passes no bytes for `duration`, and then goes on where it was.
+    pub(crate) fn stall(&self, duration: Duration) {
+        self.shared.is_stalled.store(true, SeqCst);
+        thread::sleep(duration);
+        self.shared.is_stalled.store(false, SeqCst);
+    }
+
+    /// While it is down, it hangs up on each new connection.
+    pub(crate) fn set_down(&self, is_down: bool) {
+        self.shared.is_down.store(is_down, SeqCst);
+    }
+
+    /// The share of its rate that was used towards the server, from the first byte to the last.
+    pub(crate) fn share_used(&self) -> f64 {
+        let in_use = self.shared.up.in_use().clone().map(|own| own.end - own.start);
+        let capacity =
+            in_use.unwrap_or_default().as_secs_f64() * f64::from(self.shared.shape.bits_per_sec);
+        8.0 * self.bytes().0 as f64 / capacity
+    }
+
     /// Flips one bit in what the server sends, this many bytes from now.
     pub(crate) fn damage_down(&self, after_bytes: u64) {
         self.shared.down.damage_at.store(self.bytes().1 + after_bytes, SeqCst);
@@ -108,6 +148,21 @@ impl Drop for SlowLink {
         self.cut(true);
         // Wakes the thread that accepts.
         let _ = TcpStream::connect(self.address);
+    }
+}
+
+impl Direction {
+    fn in_use(&self) -> std::sync::MutexGuard<'_, Option<Range<Instant>>> {
+        self.in_use.lock().expect("no thread panics with the times in hand")
+    }
+
+    /// Takes the link for `duration`, once it is free. Returns when that ends.
+    fn occupy(&self, duration: Duration) -> Instant {
+        let (now, mut in_use) = (Instant::now(), self.in_use());
+        let in_use = in_use.get_or_insert(now..now);
+        let start = if now <= in_use.end + OVERSLEEP { in_use.end } else { now };
+        in_use.end = start + duration;
+        in_use.end
     }
 }
 
@@ -145,7 +200,12 @@ impl Shared {
                 if let Some(byte) = damaged.and_then(|index| chunk.get_mut(index as usize)) {
                     *byte ^= 1;
                 }
-                thread::sleep(Duration::from_secs(8 * count as u64) / self.shape.bits_per_sec);
+                while self.is_stalled.load(SeqCst) {
+                    thread::sleep(OVERSLEEP);
+                }
+                let through = direction
+                    .occupy(Duration::from_secs(8 * count as u64) / self.shape.bits_per_sec);
+                thread::sleep(through.saturating_duration_since(Instant::now()));
                 if launch.send((Instant::now() + self.shape.round_trip / 2, chunk)).is_err() {
                     break;
                 }

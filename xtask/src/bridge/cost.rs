@@ -1,0 +1,90 @@
+//! How much of the link a bridge uses, and how many of its bytes.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mqtt_client::codec::QoS;
+
+use super::SATELLITE;
+use super::client::{Client, Message};
+use super::station::{Far, PREFIX, Station, Yard};
+use super::telemetry::Telemetry;
+use crate::slow_link::SlowLink;
+
+const LEAST_SHARE: f64 = 0.9;
+const MOST_BYTES_RATIO: f64 = 0.25;
+
+/// Drains a backlog of about a minute. The time counts from CONNECT, so it includes the ramp.
+pub(super) fn link_use(yard: &Yard, far: Far, qos: QoS) -> Result<String> {
+    let count = match far {
+        Far::Holdfast => 24_000,
+        Far::Mosquitto => 4000,
+        Far::DefaultMosquitto => 2000,
+    };
+    let messages: Vec<_> = Telemetry::new(yard.seed).take(count).collect();
+    let link = carry(yard.shore(far)?, |link| yard.ship(link.address(), qos, ""), &messages, None)?;
+    let (share, (up, _)) = (link.share_used(), link.bytes());
+    let result = format!("{:.1}% of the link, {count} messages in {up} bytes", 100.0 * share);
+    // Its Receive Maximum of 20 sets the rate, whatever the bridge does.
+    ensure!(share >= LEAST_SHARE || far == Far::DefaultMosquitto, "{result}");
+    Ok(result)
+}
+
+/// Sends the same messages between two Holdfasts and between two Mosquittos, at QoS 1: as a backlog,
+/// or as they are published, `per_sec`.
+pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<String> {
+    let messages: Vec<_> = Telemetry::new(yard.seed).take(count).collect();
+    let total = |link: SlowLink| link.bytes().0 + link.bytes().1;
+    let (own, theirs) = thread::scope(|scope| {
+        let theirs = scope.spawn(|| {
+            let ship =
+                |link: &_| Station::mosquitto_ship(link, &["ship/# out"], "notifications false");
+            carry(yard.shore(Far::Mosquitto)?, ship, &messages, per_sec)
+                .context("Mosquitto's bridge")
+        });
+        let ship = |link: &SlowLink| yard.ship(link.address(), QoS::AtLeastOnce, "");
+        let own =
+            yard.shore(Far::Holdfast).and_then(|shore| carry(shore, ship, &messages, per_sec));
+        (own, theirs.join().expect("a check reports its failure"))
+    });
+    let (own, theirs) = (total(own?), total(theirs?));
+    let (ratio, each) = (own as f64 / theirs as f64, |bytes: u64| bytes as f64 / count as f64);
+    let payload = each(messages.iter().map(|own| own.payload.len() as u64).sum());
+    let result = format!(
+        "{ratio:.3} of Mosquitto's; {:.1} against {:.1} bytes a message, for payloads of {payload:.0}",
+        each(own),
+        each(theirs),
+    );
+    // A message that travels alone has no burst to share its flush and its codes with.
+    ensure!(ratio <= MOST_BYTES_RATIO || per_sec.is_some(), "{result}");
+    Ok(result)
+}
+
+/// Returns the link, once each message has crossed it exactly once and been acknowledged.
+fn carry(
+    shore: Station,
+    ship: impl FnOnce(&SlowLink) -> Result<Station>,
+    messages: &[Message],
+    per_sec: Option<u32>,
+) -> Result<SlowLink> {
+    let mut listener =
+        Client::open(shore.address(), "office")?.subscribed("fleet/#", QoS::AtLeastOnce)?;
+    let link = SlowLink::to(shore.address(), SATELLITE)?;
+    link.set_down(per_sec.is_none());
+    let mut ship = ship(&link)?;
+    let mut sensors = Client::open(ship.address(), "sensors")?;
+    match per_sec {
+        None => sensors.publish(messages, QoS::AtLeastOnce)?,
+        Some(rate) => messages.chunks(1).try_for_each(|one| {
+            thread::sleep(Duration::from_secs(1) / rate);
+            sensors.publish(one, QoS::AtLeastOnce)
+        })?,
+    }
+    link.set_down(false);
+    let expected: Vec<_> = messages.iter().map(|own| own.under(PREFIX)).collect();
+    let repeats = listener.expect(&expected).with_context(|| ship.log())?;
+    ensure!(repeats == 0, "{repeats} messages came twice over a sound link");
+    thread::sleep(2 * SATELLITE.round_trip);
+    Ok(link)
+}

@@ -1,0 +1,102 @@
+//! `cargo xtask bridge-test`: real brokers, bridged over a satellite link.
+
+mod client;
+mod cost;
+mod station;
+mod telemetry;
+mod voyage;
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{process, thread};
+
+use anyhow::Result;
+use mqtt_client::codec::QoS;
+
+use self::station::{Far, Yard};
+use crate::slow_link::Shape;
+use crate::workspace::{self, Profile};
+
+const SATELLITE: Shape = Shape { round_trip: Duration::from_millis(600), bits_per_sec: 128_000 };
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Check this broker-server, in place of a new debug build
+    #[arg(long, value_name = "PATH")]
+    holdfast: Option<PathBuf>,
+    /// Run each fault once, and leave out what is timed
+    #[arg(long)]
+    short: bool,
+    /// Run only the checks whose name has this
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    only: String,
+    /// Chooses the telemetry, and the moment of each fault
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+/// A name, and what gives its result in words.
+type Check<'a> = (String, Box<dyn FnOnce() -> Result<String> + Send + 'a>);
+
+/// The checks mostly wait for their links, so all run at once.
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let holdfast = match &options.holdfast {
+        Some(path) => std::path::absolute(path)?,
+        None => workspace::build("broker-server", Profile::Debug)?,
+    };
+    let yard = Yard { holdfast, seed: options.seed };
+    let mut checks = checks(&yard, options.short);
+    checks.retain(|(name, _)| name.contains(&options.only));
+    let (count, mut failed) = (checks.len(), 0);
+    thread::scope(|scope| {
+        let running = checks.into_iter().map(|(name, check)| (name, scope.spawn(check)));
+        for (name, check) in running.collect::<Vec<_>>() {
+            match check.join().expect("a check reports its failure") {
+                Ok(result) => println!("ok {name}: {result}"),
+                Err(error) => {
+                    failed += 1;
+                    println!("not ok {name}: {error:#}");
+                }
+            }
+        }
+    });
+    println!("{} passed, {failed} failed", count - failed);
+    if failed > 0 || count == 0 {
+        process::exit(1);
+    }
+    Ok(())
+}
+
+fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
+    let mut checks: Vec<Check<'_>> = Vec::new();
+    for far in [Far::Holdfast, Far::Mosquitto] {
+        for qos in [QoS::AtLeastOnce, QoS::ExactlyOnce] {
+            let (to, rounds) =
+                (format!("{far:?} at QoS {}", qos.level()), if is_short { 1 } else { 4 });
+            checks.push((
+                format!("faults, {to}"),
+                Box::new(move || voyage::run(yard, far, qos, rounds)),
+            ));
+            if !is_short {
+                checks.push((
+                    format!("link use, {to}"),
+                    Box::new(move || cost::link_use(yard, far, qos)),
+                ));
+            }
+        }
+    }
+    let count = if is_short { 600 } else { 3000 };
+    checks.push(("bytes of a backlog".into(), Box::new(move || cost::bytes(yard, count, None))));
+    if !is_short {
+        let far = Far::DefaultMosquitto;
+        let check = move || cost::link_use(yard, far, QoS::AtLeastOnce);
+        checks.push(("link use, Mosquitto with its default window".into(), Box::new(check)));
+        for (rate, count) in [(20, 1200), (2, 240)] {
+            let check = move || cost::bytes(yard, count, Some(rate));
+            checks.push((format!("bytes at {rate} messages a second"), Box::new(check)));
+        }
+    }
+    checks.push(("a Mosquitto bridge".into(), Box::new(|| voyage::mosquitto_bridge(yard))));
+    checks.push(("limits of Mosquitto".into(), Box::new(|| voyage::mosquitto_limits(yard))));
+    checks
+}

@@ -1,0 +1,101 @@
+//! The brokers at the two ends of a link.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use mqtt_client::codec::QoS;
+use tempfile::TempDir;
+
+use crate::server::{self, Server};
+use crate::slow_link::SlowLink;
+use crate::{textdist, workspace};
+
+/// What the ship's topics start with ashore.
+pub(super) const PREFIX: &str = "fleet/7/";
+/// Mosquitto otherwise drops all but 1,000 messages of a backlog.
+const UNBOUNDED_QUEUE: &str = "max_queued_messages 0\n";
+
+pub(super) struct Yard {
+    pub(super) holdfast: PathBuf,
+    pub(super) seed: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Far {
+    Holdfast,
+    /// With room for as many messages in flight as Holdfast.
+    Mosquitto,
+    DefaultMosquitto,
+}
+
+pub(super) enum Station {
+    Holdfast { server: Server, address: SocketAddr, _folder: TempDir },
+    Mosquitto(textdist::Broker),
+}
+
+impl Yard {
+    pub(super) fn shore(&self, far: Far) -> Result<Station> {
+        match far {
+            Far::Holdfast => self.holdfast(""),
+            Far::Mosquitto => Station::mosquitto("max_inflight_messages 1024"),
+            Far::DefaultMosquitto => Station::mosquitto(""),
+        }
+    }
+
+    /// A Holdfast that sends `ship/#` and fetches `orders/#`. `more` is further keys of its bridge.
+    pub(super) fn ship(&self, url: SocketAddr, qos: QoS, more: &str) -> Result<Station> {
+        self.holdfast(&format!(
+            "[[bridge]]\nname = 'shore'\nurl = 'tcp://{url}'\nout = ['ship/#']\nin = ['orders/#']\n\
+             remote_prefix = '{PREFIX}'\nqos = {}\nmax_retry_delay = '1s'\n{more}",
+            qos.level(),
+        ))
+    }
+
+    fn holdfast(&self, settings: &str) -> Result<Station> {
+        let ([address], folder) = (server::free_addresses()?, workspace::scratch()?);
+        let file = folder.path().join("broker.toml");
+        fs::write(&file, settings)?;
+        let mut command =
+            server::holdfast(&self.holdfast, folder.path(), &[format!("tcp://{address}")]);
+        command.arg("--config").arg(file);
+        let server = Server::start(command, folder.path(), &[address])?;
+        Ok(Station::Holdfast { server, address, _folder: folder })
+    }
+}
+
+impl Station {
+    pub(super) fn mosquitto(more: &str) -> Result<Self> {
+        textdist::Broker::mosquitto(&format!("{UNBOUNDED_QUEUE}{more}\n")).map(Self::Mosquitto)
+    }
+
+    /// A Mosquitto whose bridge does what that of [`Yard::ship`] does, with these `topic` lines.
+    pub(super) fn mosquitto_ship(link: &SlowLink, topics: &[&str], more: &str) -> Result<Self> {
+        let topics = topics.iter().map(|topic| format!("topic {topic} 1 \"\" {PREFIX}\n"));
+        Self::mosquitto(&format!(
+            "max_inflight_messages 1024\nconnection shore\naddress {}\nrestart_timeout 1\n{}{more}",
+            link.address(),
+            topics.collect::<String>(),
+        ))
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        match self {
+            Self::Holdfast { address, .. } => *address,
+            Self::Mosquitto(broker) => broker.address,
+        }
+    }
+
+    pub(super) fn server(&mut self) -> &mut Server {
+        match self {
+            Self::Holdfast { server, .. } => server,
+            Self::Mosquitto(broker) => &mut broker.server,
+        }
+    }
+
+    /// For a failure's report.
+    pub(super) fn log(&mut self) -> String {
+        self.server().log_tail().unwrap_or_default()
+    }
+}

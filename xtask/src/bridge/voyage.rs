@@ -1,0 +1,179 @@
+//! Whether every message arrives, in order, whatever becomes of the link and the brokers.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use mqtt_client::codec::QoS;
+
+use super::SATELLITE;
+use super::client::{Client, Message};
+use super::station::{Far, PREFIX, Station, Yard};
+use super::telemetry::Telemetry;
+use crate::slow_link::SlowLink;
+
+/// So that a dead link is given up in seconds.
+const IMPATIENT: &str = "keep_alive = '3s'\ntimeout = '2s'\nmin_bytes_per_second = 8000";
+/// A fault waits for this much to have crossed since the last, which is past any handshake.
+const UNDER_WAY_BYTES: u64 = 3000;
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Long enough for a repeat or an echo to show.
+const QUIET: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, Copy)]
+enum Fault {
+    Cut,
+    /// The shore does not notice.
+    HalfCut,
+    /// Shorter than the timeout.
+    Stall,
+    /// The connection never passes another byte.
+    Darkness,
+    KillShip,
+    KillShore,
+}
+
+/// Publishes at both ends, and strikes while each batch is crossing.
+pub(super) fn run(yard: &Yard, far: Far, qos: QoS, rounds: usize) -> Result<String> {
+    use Fault::{Cut, Darkness, HalfCut, KillShip, KillShore, Stall};
+    let mut shore = yard.shore(far)?;
+    let link = SlowLink::to(shore.address(), SATELLITE)?;
+    let mut ship = yard.ship(link.address(), qos, IMPATIENT)?;
+    // These two stay away until the end, so that any repeat is the bridge's.
+    Client::open(shore.address(), "office")?.subscribed("fleet/7/ship/#", qos)?;
+    Client::open(ship.address(), "crew")?.subscribed("orders/#", qos)?;
+
+    // Mosquitto loses what it has acknowledged when it is killed.
+    let faults = [Cut, KillShip, Stall, Darkness, HalfCut, KillShore];
+    let (faults, batch) =
+        if far == Far::Holdfast { (&faults[..], 600) } else { (&faults[..5], 120) };
+    let (mut telemetry, mut random) = (Telemetry::new(yard.seed), Rng::with_seed(yard.seed));
+    let (mut sent, mut orders) = (Vec::new(), Vec::new());
+    for fault in faults.repeat(rounds) {
+        let (before, readings) = (link.bytes().0, Vec::from_iter(telemetry.by_ref().take(batch)));
+        Client::open(ship.address(), "sensors")?.publish(&readings, qos)?;
+        sent.extend(readings.iter().map(|own| own.under(PREFIX)));
+        // By then the bridge has subscribed, too.
+        await_bytes(&link, before + UNDER_WAY_BYTES).with_context(|| ship.log())?;
+        let numbers = orders.len()..orders.len() + 60;
+        let batch = Vec::from_iter(
+            numbers.map(|number| Message::new("orders/route", format!("order {number}"))),
+        );
+        Client::open(shore.address(), "planner")?
+            .publish(&Vec::from_iter(batch.iter().map(|own| own.under(PREFIX))), qos)?;
+        orders.extend(batch);
+
+        thread::sleep(Duration::from_millis(random.u64(100..1200)));
+        match fault {
+            Cut => link.cut(true),
+            HalfCut => link.cut(false),
+            Stall => link.stall(Duration::from_millis(1500)),
+            Darkness => link.go_dark(),
+            KillShip => drop(ship.server().kill_and_restart()?),
+            KillShore => drop(shore.server().kill_and_restart()?),
+        }
+    }
+
+    let out =
+        collect(&shore, "office", &sent).with_context(|| format!("ashore\n{}", ship.log()))?;
+    let back =
+        collect(&ship, "crew", &orders).with_context(|| format!("aboard\n{}", ship.log()))?;
+    let result = format!(
+        "{} messages out and {} in, all in order, through {} faults; {out} and {back} came again",
+        sent.len(),
+        orders.len(),
+        faults.len() * rounds,
+    );
+    ensure!(qos < QoS::ExactlyOnce || out + back == 0, "{result}");
+    Ok(result)
+}
+
+/// A Mosquitto on the ship, whose bridge carries the same filter both ways, at each version.
+pub(super) fn mosquitto_bridge(yard: &Yard) -> Result<String> {
+    for version in ["mqttv311", "mqttv50"] {
+        let shore = yard.shore(Far::Holdfast)?;
+        let mut office =
+            Client::open(shore.address(), "office")?.subscribed("fleet/#", QoS::AtLeastOnce)?;
+        let link = SlowLink::to(shore.address(), SATELLITE)?;
+        let more = format!("bridge_protocol_version {version}");
+        let mut ship = Station::mosquitto_ship(&link, &["ship/# both"], &more)?;
+        let mut crew =
+            Client::open(ship.address(), "crew")?.subscribed("ship/#", QoS::AtLeastOnce)?;
+
+        let mut readings: Vec<_> = Telemetry::new(yard.seed).take(50).collect();
+        Client::open(ship.address(), "sensors")?.publish(&readings, QoS::AtLeastOnce)?;
+        let ashore = Vec::from_iter(readings.iter().map(|own| own.under(PREFIX)));
+        let repeats = office.expect(&ashore).with_context(|| ship.log())?;
+        thread::sleep(2 * SATELLITE.round_trip);
+        let order = Message { retain: true, ..Message::new("ship/route", "Busan") };
+        Client::open(shore.address(), "planner")?
+            .publish(&[order.under(PREFIX)], QoS::AtLeastOnce)?;
+        // An echo would come before it.
+        readings.push(Message { retain: false, ..order.clone() });
+        ensure!(repeats + crew.expect(&readings)? == 0, "messages came back at {version}");
+        let mut late =
+            Client::open(ship.address(), "late")?.subscribed("ship/route", QoS::AtLeastOnce)?;
+        ensure!(late.receive()? == order, "the retain flag was lost at {version}");
+    }
+    Ok("both ways at 3.1.1 and 5, with no echo, and retain flags kept".into())
+}
+
+/// Each way in which Mosquitto refuses a message for good costs that message alone.
+pub(super) fn mosquitto_limits(yard: &Yard) -> Result<String> {
+    let cases = [
+        ("max_packet_size 1000", "5"),
+        ("max_packet_size 1000", "3.1.1"),
+        ("message_size_limit 1000", "5"),
+        ("max_qos 1\nretain_available false\nmax_packet_size 1000", "5"),
+    ];
+    for (limit, protocol) in cases {
+        let shore = Station::mosquitto(limit)?;
+        let mut office =
+            Client::open(shore.address(), "office")?.subscribed("fleet/#", QoS::AtLeastOnce)?;
+        let mut ship =
+            yard.ship(shore.address(), QoS::ExactlyOnce, &format!("protocol = '{protocol}'"))?;
+        let last = Message { retain: true, ..Message::new("ship/log", "after") };
+        let messages = [
+            Message::new("ship/log", "before"),
+            Message::new("ship/photo", "x".repeat(2000)),
+            last,
+        ];
+        Client::open(ship.address(), "sensors")?.publish(&messages, QoS::AtLeastOnce)?;
+        let expected = ["before", "after"].map(|text| Message::new("ship/log", text).under(PREFIX));
+        let repeats = office
+            .expect(&expected)
+            .with_context(|| format!("{limit:?} at {protocol}\n{}", ship.log()))?;
+        ensure!(repeats == 0, "a message came twice with {limit:?} at {protocol}");
+        let began = Instant::now();
+        while !ship.server().log_tail()?.contains("keeping a dead letter") {
+            ensure!(
+                began.elapsed() < PATIENCE,
+                "no dead letter with {limit:?} at {protocol}\n{}",
+                ship.log()
+            );
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+    Ok(format!("{} ways of refusing, and each made one dead letter", cases.len()))
+}
+
+/// Returns how many came more than once.
+fn collect(station: &Station, client_id: &str, expected: &[Message]) -> Result<usize> {
+    let mut listener = Client::open(station.address(), client_id)?;
+    let mut repeats = listener.expect(expected)?;
+    while let Some(late) = listener.receive_within(QUIET)? {
+        ensure!(expected.contains(&late), "{late:?} was never sent");
+        repeats += 1;
+    }
+    Ok(repeats)
+}
+
+fn await_bytes(link: &SlowLink, up: u64) -> Result<()> {
+    let began = Instant::now();
+    while link.bytes().0 < up {
+        ensure!(began.elapsed() < PATIENCE, "the bridge stopped sending");
+        thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}
