@@ -3,17 +3,19 @@
 pub(crate) mod pem;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustls::crypto::CryptoProvider;
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::{InconsistentKeys, RootCertStore, ServerConfig};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tracing::warn;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::Error;
@@ -78,25 +80,37 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
 }
 
 fn server_config(files: &TlsFiles) -> Result<Arc<ServerConfig>, Error> {
-    let TlsFiles { cert, key, clients } = files;
-    let (chain, secret) = (pem::certificates(cert)?, pem::private_key(key)?);
-    let verifier = clients.as_ref().map(client_verifier).transpose()?;
+    let identity = SingleCertAndKey::from(identity(&files.cert, &files.key)?);
+    let verifier = files.clients.as_ref().map(client_verifier).transpose()?;
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .expect("ring has them all")
         .with_client_cert_verifier(verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth))
-        .with_single_cert(chain, secret);
-    config.map(Arc::new).map_err(|cause| match cause {
-        rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => {
-            let cert = cert.display();
-            Error::file(key, format!("this is not the key of the first certificate in {cert}"))
-        }
-        rustls::Error::InvalidCertificate(cause) => Error::file(cert, explain_certificate(&cause)),
-        _ => Error::file(
-            key,
-            "the key is damaged, or is not RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519",
-        ),
-    })
+        .with_cert_resolver(Arc::new(identity));
+    Ok(Arc::new(config))
+}
+
+/// Rustls's own check of the pair refuses X.509 version 1, which `openssl x509 -req` long wrote.
+fn identity(cert: &Path, key: &Path) -> Result<CertifiedKey, Error> {
+    let chain = pem::certificates(cert)?;
+    let (_, own) = X509Certificate::from_der(&chain[0])
+        .map_err(|_| Error::file(cert, "the first certificate is damaged"))?;
+    let signer =
+        provider().key_provider.load_private_key(pem::private_key(key)?).map_err(|_| {
+            Error::file(
+                key,
+                "the key is damaged, or is not RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519",
+            )
+        })?;
+    if signer.public_key().is_some_and(|public| *public != *own.public_key().raw) {
+        let reason = format!("this is not the key of the first certificate in {}", cert.display());
+        return Err(Error::file(key, reason));
+    }
+    if !own.validity().is_valid() {
+        let (from, until) = (own.validity().not_before, own.validity().not_after);
+        warn!(file = %cert.display(), %from, %until, "the certificate is not valid at this time");
+    }
+    Ok(CertifiedKey::new(chain, signer))
 }
 
 fn client_verifier(files: &ClientFiles) -> Result<Arc<dyn ClientCertVerifier>, Error> {
@@ -118,20 +132,12 @@ pub(crate) fn explain(failure: &io::Error) -> String {
         Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)) => {
             "the client does not speak TLS, and this port does".into()
         }
-        Some(rustls::Error::InvalidCertificate(cause)) => {
-            format!("the client's {}", explain_certificate(cause))
+        // The cause comes from another crate, of which rustls passes on no more than the text.
+        Some(cause) if cause.to_string().contains("UnsupportedCertVersion") => {
+            "the client's certificate is X.509 version 1; issue it again with an extension, which \
+             makes it version 3"
+                .into()
         }
         _ => failure.to_string(),
-    }
-}
-
-fn explain_certificate(cause: &rustls::CertificateError) -> String {
-    let cause = cause.to_string();
-    // The cause comes from another crate, of which rustls passes on no more than the text.
-    if cause.contains("UnsupportedCertVersion") {
-        "certificate is X.509 version 1; issue it again with an extension, which makes it version 3"
-            .into()
-    } else {
-        format!("certificate is not valid: {cause}")
     }
 }

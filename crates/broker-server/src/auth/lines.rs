@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use tracing::warn;
+
 use crate::Error;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -22,6 +24,9 @@ impl BadLine {
 
 pub(super) fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T, BadLine>) -> Result<T, Error> {
     let text = fs::read(path).map_err(|cause| Error::file(path, cause))?;
+    if split(&text).all(|(_, said)| said == Ok(None)) {
+        warn!(file = %path.display(), "this file has no entries, so it allows nothing");
+    }
     parse(&text).map_err(|fault| fault.in_file(path))
 }
 

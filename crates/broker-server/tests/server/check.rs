@@ -122,6 +122,21 @@ fn the_examples_in_the_manual_load() {
 }
 
 #[test]
+fn the_manual_names_every_key_that_an_error_lists() {
+    let manual = include_str!("../../../../docs/configuration.md");
+    let sections = ["[storage]", "[mqtt]", "[auth]", "[http]", "[log]"];
+    for section in sections.into_iter().chain(["[[listener]]", "[[dispatcher]]", "[[dead_letter]]"])
+    {
+        let error = Folder::with("file", format!("{section}\nx = 1")).run("check -c file").stderr;
+        let (_, table) = manual.split_once(&format!("| `{section}` |")).unwrap();
+        let table = table.split_once("\n\n").unwrap().0;
+        for key in error.trim().split_once("this section has ").unwrap().1.split(", ") {
+            assert!(table.contains(&format!("`{key}`")), "{section} {key}");
+        }
+    }
+}
+
+#[test]
 fn mistakes_are_named_on_standard_error() {
     let folder = Folder::with("typo.toml", "[mqtt]\n\nmax_inflihgt = 1\n");
     folder.write("wide.toml", b"\xFF\xFE[\0l\0o\0g\0]\0");

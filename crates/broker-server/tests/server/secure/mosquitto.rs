@@ -95,6 +95,31 @@ fn both_brokers_read_each_others_passwords_and_grant_the_same() {
 }
 
 #[test]
+#[ignore = "needs Mosquitto and OpenSSL"]
+fn a_version_1_certificate_serves_the_broker_and_is_explained_for_a_client() {
+    let folder = Folder::new();
+    for command in [
+        "openssl ecparam -genkey -name prime256v1 -out server.key",
+        "openssl req -new -key server.key -subj /CN=localhost -out request",
+        "openssl x509 -req -in request -signkey server.key -out server.pem",
+    ] {
+        tool(&folder, command).finish().succeeded();
+    }
+    let text = tool(&folder, "openssl x509 -in server.pem -text").finish().stdout;
+    let mut site =
+        Site::start(folder, &[TLS, "client_ca = 'server.pem'\nclient_cert_optional = true"]);
+    let port = site.address.port();
+    let publish =
+        format!("mosquitto_pub -h 127.0.0.1 -p {port} --cafile server.pem --insecure -t t -n -q 1");
+    tool(&site.folder, &publish).finish().succeeded();
+    // From 3.2 on, OpenSSL writes version 3.
+    if text.contains("Version: 1") {
+        tool(&site.folder, &format!("{publish} --cert server.pem --key server.key")).finish();
+        assert!(site.server.stderr.wait_for("TLS handshake failed").contains("X.509 version 1"));
+    }
+}
+
+#[test]
 #[ignore = "needs Mosquitto"]
 fn its_clients_speak_both_versions_of_tls_with_a_certificate_or_a_password() {
     let (folder, authority) = (with_users(&["bob"]), Authority::new("first"));

@@ -139,6 +139,27 @@ fn a_reload_renews_the_certificate_and_keeps_the_clients() {
 }
 
 #[test]
+fn a_reload_renews_the_http_ports_certificate_and_token() {
+    let (folder, token) = (Folder::new(), |letter: &str| letter.repeat(32));
+    Authority::new("first").equip(&folder);
+    folder.write("token", token("a"));
+    let http = "http = { cert = 'server.pem', key = 'server.key', admin_token_file = 'token' }\n";
+    folder.write("broker.toml", [http, TCP].concat());
+    let mut server = folder.start("--config broker.toml --http 127.0.0.1:0");
+    let address = server.stderr.listening("https");
+    let (mut site, second) = (Site { server, folder, address }, Authority::new("second"));
+    second.equip(&site.folder);
+    site.folder.write("token", token("b"));
+    site.reload();
+    for (letter, status) in [("a", b"HTTP/1.1 401"), ("b", b"HTTP/1.1 200")] {
+        let headers = format!("Host: {address}\r\nAuthorization: Bearer {}", token(letter));
+        let request = format!("GET /metrics HTTP/1.1\r\n{headers}\r\n\r\n");
+        let mut stream = second.client(None)(dial(address));
+        assert_eq!(exchange(&mut stream, request.as_bytes(), status.len()).unwrap(), status);
+    }
+}
+
+#[test]
 fn a_revoked_certificate_cannot_come_back_by_resuming() {
     let (mut site, authority) =
         start(Folder::new(), &[TLS, BY_CERTIFICATE, "client_crl = 'crl.pem'"]);
@@ -172,7 +193,7 @@ fn a_file_that_cannot_serve_is_named_with_its_cause_and_no_key_is_quoted() {
         ("server.key", other.key[..100].into(), "damaged or cut short"),
         ("server.key", other.key.replace(secret, ""), "the key is damaged"),
         ("server.pem", other.key.clone(), "it holds no PEM certificate"),
-        ("server.pem", other.key.replace("PRIVATE KEY", "CERTIFICATE"), "certificate is not valid"),
+        ("server.pem", other.key.replace("PRIVATE KEY", "CERTIFICATE"), "certificate is damaged"),
         ("server.pem", "0\u{2}\0".into(), "it is binary"),
         ("ca.pem", String::new(), "it holds no PEM certificate"),
     ] {
