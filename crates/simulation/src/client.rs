@@ -183,6 +183,11 @@ impl Client {
         connection.link.borrow_mut().cut(rng);
     }
 
+    /// The network loses all that the broker has written to it, and that it has not read.
+    pub(crate) fn lose_unread(&self) {
+        self.connection.iter().for_each(|own| own.link.borrow_mut().to_client.reset());
+    }
+
     fn hang_up(&mut self, model: &mut Model) {
         let Some(connection) = self.connection.take() else { return };
         model.link_ended(self.id);
@@ -230,7 +235,7 @@ impl Client {
                 let filter = connection.request.take();
                 self.wanted.retain(|wanted| Some(*wanted) != filter);
                 if reasons.iter().any(|reason| reason.is_error()) {
-                    model.may_be_full()
+                    model.may_have_lacked_room(self.id)
                 } else {
                     filter.inspect(|filter| model.subscribed(self.id, filter)).is_some()
                 }
@@ -254,7 +259,7 @@ impl Client {
         let Some(connection) = &mut self.connection else { return false };
         if connack.reason.is_error() {
             model.needs_room(self.id);
-            return model.may_be_full();
+            return model.may_have_lacked_room(self.id);
         }
         connection.open(connack.properties);
         if model.connected(self.id, connack.session_present) {
@@ -320,7 +325,7 @@ impl Client {
             payload: &payload,
         };
         if let Some(connection) = &self.connection {
-            model.needs_room(self.id);
+            model.sending(self.id, outgoing.message);
             connection.send(&Packet::Publish(publish), Some(outgoing.message), model);
         }
     }

@@ -4,8 +4,8 @@ use std::ops::{ControlFlow, Range};
 use std::time::{Duration, Instant, SystemTime};
 
 use broker_core::{Persistence, PersistenceError, SegmentPersistence};
-use segment_store::disk::{Disk, SimDisk};
-use segment_store::{Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot, Space};
+use segment_store::disk::SimDisk;
+use segment_store::{Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot};
 
 use crate::disk::FaultyDisk;
 use crate::plan::{BOUND_BYTES, Bound, Plan};
@@ -48,8 +48,7 @@ impl Machine {
 
     /// The space in use, but for what the store only holds in reserve.
     pub(crate) fn log_bytes(&self) -> u64 {
-        let reserve = self.disk.open("data/reserve".as_ref()).and_then(|file| file.len_bytes());
-        self.used_bytes() - reserve.unwrap_or(0)
+        self.used_bytes() - self.disk.inner.file_bytes("data/reserve".as_ref())
     }
 
     pub(crate) fn operations(&self) -> u64 {
@@ -66,6 +65,8 @@ impl Machine {
         let mut options = Options::default();
         options.segment_max_bytes = plan.segment_bytes;
         options.max_bytes = (plan.bound == Some(Bound::MaxBytes)).then_some(BOUND_BYTES);
+        // The log would time it by the real clock, so the run says when it is over.
+        options.sync_interval = plan.has_sync_interval.then_some(Duration::from_secs(1 << 30));
         let log =
             Log::open_on(self.disk.clone(), "data", options).map_err(PersistenceError::store)?;
         Ok(Store { log: log.into(), snapshot_interval_bytes: plan.snapshot_interval_bytes })
@@ -76,6 +77,12 @@ impl Machine {
 pub(crate) struct Store {
     log: SegmentPersistence,
     snapshot_interval_bytes: u64,
+}
+
+impl Store {
+    pub(crate) fn sync(&self) -> Result<(), PersistenceError> {
+        self.log.log().sync().map_err(PersistenceError::store)
+    }
 }
 
 type Visited<'a> = Result<Record<'a>, Corruption>;
@@ -102,15 +109,11 @@ impl Persistence for Store {
         self.log.reclaim(snapshot)
     }
 
-    fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
-        self.log.maintain()
-    }
-
-    fn close(&self) -> Result<(), PersistenceError> {
-        self.log.close()
-    }
-
     fn snapshot_interval_bytes(&self) -> u64 {
         self.snapshot_interval_bytes
+    }
+
+    fn inner(&self) -> Option<&dyn Persistence> {
+        Some(&self.log)
     }
 }

@@ -10,6 +10,7 @@ mod group;
 mod message;
 mod retained;
 mod session;
+mod space;
 mod will;
 
 use std::fmt;
@@ -26,6 +27,7 @@ use self::group::Groups;
 pub(crate) use self::message::{Content, MessageId};
 use self::message::{Messages, Source};
 use self::session::Session;
+use self::space::Space;
 use crate::plan::Plan;
 use crate::report::{Count, Report, note};
 
@@ -55,7 +57,7 @@ pub(crate) struct Model {
     /// How often the broker has started.
     life: u32,
     will_grace_ms: u64,
-    may_be_full: bool,
+    space: Space,
     messages: Messages,
     clients: Vec<(Connections, Session)>,
     groups: Groups,
@@ -69,7 +71,7 @@ impl Model {
             moment: 0,
             life: 0,
             will_grace_ms: plan.settings.will_grace.as_millis() as u64,
-            may_be_full: plan.bound.is_some(),
+            space: Space::new(plan),
             messages: Messages::default(),
             clients: Vec::new(),
             groups: Groups::default(),
@@ -77,14 +79,22 @@ impl Model {
         }
     }
 
-    pub(crate) fn add_client(&mut self) -> ClientId {
+    pub(crate) fn add_client(&mut self, raises_from: Option<QoS>) -> ClientId {
         let id = ClientId(self.clients.len());
-        self.clients.push((Connections::default(), Session::new(id, 0)));
+        self.clients.push((Connections::default(), Session::new(id, 0, raises_from)));
         id
     }
 
-    pub(crate) fn may_be_full(&self) -> bool {
-        self.may_be_full
+    /// The store's files have been measured.
+    pub(crate) fn measured(&mut self, disk_bytes: u64, is_all_written: bool) {
+        let now = self.tick();
+        self.space.measure(disk_bytes, is_all_written, now);
+        self.note_risks();
+    }
+
+    /// Whether the store may have been full at any time during the client's connection.
+    pub(crate) fn may_have_lacked_room(&self, client: ClientId) -> bool {
+        self.space.was_short_since(self.clients[client.0].0.began())
     }
 
     pub(crate) fn life(&self) -> u32 {
@@ -105,7 +115,8 @@ impl Model {
     }
 
     /// The broker, which went down at `down_ms`, is serving again.
-    pub(crate) fn restarted(&mut self, down_ms: u64, was_clean: bool) {
+    pub(crate) fn restarted(&mut self, down_ms: u64, was_clean: bool, counted_cuts: u64) {
+        self.space.counted_cuts += counted_cuts;
         let grace_end_ms = self.report.now_ms + self.will_grace_ms;
         for (connections, _) in &mut self.clients {
             connections.restart(down_ms, grace_end_ms, was_clean);
@@ -131,7 +142,7 @@ impl Model {
         });
         note!(self.report, "{client} asks for a session expiry of {} s", login.expiry_secs);
         let (connections, session) = &mut self.clients[client.0];
-        connections.begin(login, will, self.life, now_ms);
+        connections.begin(login, will, self.life, now, now_ms);
         session.was_limited |= login.is_limited;
         will
     }
@@ -140,20 +151,14 @@ impl Model {
     pub(crate) fn connected(&mut self, client: ClientId, session_present: bool) -> bool {
         let now = self.tick();
         let (connections, session) = &mut self.clients[client.0];
-        will::judge_return(
-            connections,
-            &mut self.messages,
-            self.may_be_full,
-            now,
-            &mut self.report,
-        );
+        will::judge_return(connections, &mut self.messages, &self.space, now, &mut self.report);
         let accepted = connections.accept(session_present, &mut self.report);
         let is_resumed = accepted == Ok(true);
         if is_resumed {
             session.resume();
         } else {
             self.groups.end_session(session, now);
-            *session = Session::new(client, now);
+            *session = Session::new(client, now, session.raises_from);
             session.was_limited = connections.recent().iter().any(|own| own.is_limited);
         }
         // What it does not send again cannot take effect any more.
@@ -217,17 +222,22 @@ impl Model {
 
     /// The client has asked for space, for which a full broker may close its connection.
     pub(crate) fn needs_room(&mut self, client: ClientId) {
-        if self.may_be_full {
-            self.clients[client.0].0.put_at_risk();
-        }
+        self.clients[client.0].0.ask_for_room();
+        self.note_risks();
+    }
+
+    pub(crate) fn sending(&mut self, client: ClientId, message: MessageId) {
+        self.messages[message].connection = Some(self.clients[client.0].0.began());
+        self.space.note_sent(&self.messages[message]);
+        self.needs_room(client);
     }
 
     pub(crate) fn refused(&mut self, id: MessageId) {
         let (now, message) = (self.tick(), &mut self.messages[id]);
         self.report.count(Count::Refused);
         (message.is_refused, message.settled) = (true, message.settled.min(now));
-        if !self.may_be_full {
-            self.report.fail(format!("{id} is refused, on a disk without bounds"));
+        if !self.space.was_short_since(message.connection.unwrap_or(message.sent)) {
+            self.report.fail(format!("{id} is refused, and there is room"));
         } else if message.is_seen && message.is_void() {
             self.report.fail(format!("{id} is refused, and has been delivered"));
         }
@@ -250,7 +260,11 @@ impl Model {
 
     pub(crate) fn posting(&mut self, content: Content) -> MessageId {
         let now = self.tick();
-        self.messages.add(Source::Post { life: self.life }, content, now, self.report.now_ms)
+        let source = Source::Post { life: self.life };
+        let id = self.messages.add(source, content, now, self.report.now_ms);
+        self.space.note_sent(&self.messages[id]);
+        self.note_risks();
+        id
     }
 
     pub(crate) fn posted(&mut self, message: MessageId) {
@@ -270,8 +284,9 @@ impl Model {
         let verdict = self.sight(sent.topic, sent.payload).and_then(|message| {
             let Some(message) = message else { return Ok(()) };
             note!(self.report, "{name} sends {message} as {}: {answer:?}", sent.idempotency_key);
-            let (key, now_ms) = (&sent.idempotency_key, self.report.now_ms);
-            self.dispatchers.check(dispatcher, message, key, answer, &self.messages, now_ms)
+            let Self { dispatchers, messages, space, report, .. } = self;
+            let exchange = (sent.idempotency_key.as_str(), answer);
+            dispatchers.check(dispatcher, message, exchange, messages, space, report.now_ms)
         });
         self.judge(name, verdict);
     }
@@ -289,40 +304,48 @@ impl Model {
         rng.choice(self.dispatchers.letter_ids())
     }
 
-    /// The broker has run undisturbed for longer than any will or session waits.
-    pub(crate) fn waited(&mut self, is_full: bool) {
+    /// The broker has run undisturbed, and with room, for longer than any will or session waits.
+    pub(crate) fn waited(&mut self) {
         let now = self.tick();
         for (connections, _) in &mut self.clients {
-            // A will waits for room, and its client may be back first.
-            if !is_full {
-                will::judge_absence(connections, &mut self.messages, now);
-            }
+            will::judge_absence(connections, &mut self.messages, now);
             connections.outwait_expiry();
         }
     }
 
     /// Every client is back, and the broker has nothing more to say.
-    pub(crate) fn drained(&mut self) {
-        let Self { clients, messages, report, groups, dispatchers, may_be_full, .. } = self;
+    pub(crate) fn drained(&mut self, counted_cuts: u64) {
+        let Self { clients, messages, report, groups, dispatchers, space, .. } = self;
+        let cuts_before = report.counts().get(Count::CutMessages);
         let sessions = Vec::from_iter(clients.iter().map(|(_, session)| session));
         let verdict = (sessions.iter())
             .try_for_each(|session| {
-                session.check_nothing_owed(messages, report)?;
-                retained::check_nothing_owed(session, messages, *may_be_full, report)
+                session.check_nothing_owed(messages, space, report)?;
+                retained::check_nothing_owed(session, messages, space, report)
             })
-            .and_then(|()| groups.check_nothing_owed(&sessions, messages, report))
-            .and_then(|()| dispatchers.check_nothing_owed(messages, report));
+            .and_then(|()| groups.check_nothing_owed(&sessions, messages, space, report))
+            .and_then(|()| dispatchers.check_nothing_owed(messages, space, report));
+        let missing = report.counts().get(Count::CutMessages) - cuts_before;
+        let counted = space.counted_cuts + counted_cuts;
+        let verdict = verdict.and(if missing > counted {
+            Err(format!("{missing} messages were cut from backlogs, and {counted} counted"))
+        } else {
+            Ok(())
+        });
         self.judge("at the end", verdict);
     }
 
     fn check_arrival(&mut self, client: ClientId, arrival: &Arrival<'_>) -> Verdict {
         let Some(message) = self.sight(arrival.topic, arrival.payload)? else { return Ok(()) };
-        let Self { clients, messages, report, groups, moment, .. } = self;
+        let Self { clients, messages, report, groups, space, moment, .. } = self;
         let session = &mut clients[client.0].1;
         if (messages[message].content.qos, arrival.qos) == (QoS::ExactlyOnce, QoS::AtMostOnce) {
             report.count(Count::DowngradedDeliveries);
         }
         if arrival.qos > messages[message].content.qos {
+            report.count(Count::RaisedDeliveries);
+        }
+        if arrival.qos > session.ceiling(&messages[message]) {
             Err(format!("{message} arrives at a higher QoS than it was published at"))
         } else if let Some(group) = arrival.group {
             report.count(Count::GroupDeliveries);
@@ -331,7 +354,7 @@ impl Model {
             report.count(Count::RetainedDeliveries);
             retained::check_arrival(session, message, arrival, messages, *moment)
         } else {
-            session.check_arrival(message, arrival.qos, messages, report)
+            session.check_arrival(message, arrival.qos, messages, space, report)
         }
     }
 
@@ -353,6 +376,12 @@ impl Model {
             message.settled = message.settled.min(now);
         }
         Ok(Some(id))
+    }
+
+    fn note_risks(&mut self) {
+        if self.space.is_short() {
+            self.clients.iter_mut().for_each(|(connections, _)| connections.put_at_risk());
+        }
     }
 
     fn tick(&mut self) -> Moment {

@@ -57,8 +57,12 @@ impl Stream {
         self.is_severed || self.bytes.len() < self.capacity_bytes
     }
 
+    pub(crate) fn has_bytes(&self) -> bool {
+        !self.bytes.is_empty()
+    }
+
     pub(crate) fn is_readable(&self) -> bool {
-        !self.bytes.is_empty() || self.end.is_some()
+        self.has_bytes() || self.end.is_some()
     }
 
     /// Returns how many of `bytes` were taken.

@@ -6,7 +6,8 @@
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
-use broker_core::Settings;
+use broker_core::access::{BridgeTerms, Login};
+use broker_core::{Settings, WhenFull};
 use fastrand::Rng;
 use mqtt_codec::{QoS, Version};
 
@@ -45,6 +46,7 @@ pub(crate) struct Plan {
     pub(crate) segment_bytes: u64,
     pub(crate) snapshot_interval_bytes: u64,
     pub(crate) bound: Option<Bound>,
+    pub(crate) has_sync_interval: bool,
     pub(crate) opening: Opening,
     pub(crate) steps: u32,
     pub(crate) weights: Vec<(Action, u32)>,
@@ -105,6 +107,7 @@ pub(crate) enum Action {
 #[derive(Debug, Clone)]
 pub(crate) struct Habits {
     pub(crate) version: Version,
+    pub(crate) login: Login,
     /// The session expiry intervals that it asks for. In MQTT 3, 0 is a clean session.
     pub(crate) expiries_secs: &'static [u32],
     pub(crate) starts_clean_one_in: u32,
@@ -136,6 +139,7 @@ impl Plan {
         settings.max_queue_depth = NonZeroUsize::new(rng.pick(&[0, 0, 2]));
         settings.will_grace = Duration::from_secs(rng.pick(&[2, LONGEST_WAIT_SECS.into()]));
         settings.retention = Some(Duration::from_secs(LONGEST_WAIT_SECS.into()));
+        settings.acknowledges_only_by_commit = rng.one_in(10);
 
         let segment_bytes = rng.pick(&[600, 2000, 2000, 6000, 20_000]);
         let opening =
@@ -145,12 +149,16 @@ impl Plan {
         // Somebody must stay put, or little is ever owed.
         clients[0].settle_down();
         clients[1].publishes_one_in = 1;
+        if rng.one_in(4) {
+            clients.push(Habits::bridge(rng));
+        }
         let attempts = NonZeroU32::new(rng.pick(&[0, 0, 0, 1, 2, 3]));
         let plan = Self {
             settings,
             segment_bytes,
             bound: None,
-            snapshot_interval_bytes: segment_bytes / rng.pick(&[1, 1, 4]),
+            has_sync_interval: false,
+            snapshot_interval_bytes: segment_bytes / 4 * rng.pick(&[3, 3, 1]),
             opening,
             steps: rng.u32(500..4000),
             weights: weights(rng, attempts.is_some()),
@@ -162,12 +170,18 @@ impl Plan {
             attempts,
             clients,
         };
-        match rng.u8(..50) {
-            0..4 => plan.confined(rng),
-            4 => Self { opening: Opening::LoweredLimit, ..plan },
-            5 => plan.with_dashboard(),
+        let mut plan = match rng.u8(..50) {
+            0..6 => plan.confined(rng),
+            6 => Self { opening: Opening::LoweredLimit, ..plan },
+            7 => plan.with_dashboard(),
             _ => plan,
+        };
+        if plan.opening == Opening::None {
+            plan.has_sync_interval = rng.one_in(8);
+            let cap_bytes = plan.max_payload_bytes as u64 * rng.pick(&[1, 5, 20]);
+            plan.settings.max_backlog_bytes = rng.one_in(8).then_some(cap_bytes);
         }
+        plan
     }
 
     /// A clean subscriber at QoS 0 that is for ever being sent retained messages.
@@ -192,11 +206,12 @@ impl Plan {
     /// With little space, and messages large enough to fill it.
     fn confined(mut self, rng: &mut Rng) -> Self {
         self.clients.iter_mut().for_each(|own| own.socket_bytes = own.socket_bytes.max(20_000));
+        self.settings.when_full = rng.pick(&[WhenFull::Refuse, WhenFull::DropOldest]);
         Self {
             bound: Some(rng.pick(&[Bound::MaxBytes, Bound::SmallDisk])),
             opening: Opening::None,
             segment_bytes: BOUND_BYTES / 16,
-            snapshot_interval_bytes: BOUND_BYTES / 16,
+            snapshot_interval_bytes: BOUND_BYTES / 16 / 4 * 3,
             max_payload_bytes: 20_000,
             ..self
         }
@@ -208,6 +223,7 @@ impl Habits {
     pub(crate) fn plain() -> Self {
         Self {
             version: Version::V3_1_1,
+            login: Login::Unchecked,
             expiries_secs: &[NEVER],
             starts_clean_one_in: 0,
             keep_alive_secs: 0,
@@ -244,6 +260,7 @@ impl Habits {
         let levels = [&LEVELS[..], &LEVELS[1..], &LEVELS[..1], &LEVELS[1..2], &LEVELS[2..]];
         Self {
             version,
+            login: if rng.bool() { Login::Unchecked } else { Login::User("fleet".into()) },
             expiries_secs: rng.pick(expiries),
             starts_clean_one_in: rng.pick(&[0, 0, 0, 6]),
             keep_alive_secs: rng.pick(&[0, 0, 10]),
@@ -267,6 +284,25 @@ impl Habits {
             returns_one_in: rng.pick(&[1, 1, 3, 40]),
             is_lazy: rng.one_in(3),
         }
+    }
+
+    /// The near end of a bridge, which gets every message at the QoS that it subscribed at.
+    fn bridge(rng: &mut Rng) -> Self {
+        let mut terms = BridgeTerms::new(rng.pick(&[1, 3, 128]));
+        terms.keeps_qos0 = !rng.one_in(3);
+        Self {
+            login: Login::Bridge(terms),
+            expiries_secs: &[NEVER],
+            starts_clean_one_in: 0,
+            subscribe_levels: rng.pick(&[&LEVELS[1..2], &LEVELS[2..]]),
+            ..Self::new(rng, false)
+        }
+    }
+
+    /// The lowest QoS of the messages that it gets at its subscription's own.
+    pub(crate) fn raises_from(&self) -> Option<QoS> {
+        let Login::Bridge(terms) = &self.login else { return None };
+        Some(if terms.keeps_qos0 { QoS::AtMostOnce } else { QoS::AtLeastOnce })
     }
 
     fn settle_down(&mut self) {

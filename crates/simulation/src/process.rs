@@ -19,6 +19,11 @@ pub(crate) struct Process {
     pub(crate) broker: Broker,
     pub(crate) store: Store,
     pub(crate) sockets: Vec<Socket>,
+    /// Under a `sync` interval: whether batches may be waiting for the next sync.
+    pub(crate) is_unsynced: bool,
+    /// Whether the answers for such batches reach anybody before that sync.
+    pub(crate) is_heard_early: bool,
+    has_sync_interval: bool,
     commit: Option<Commit>,
     fetches: Vec<Fetch>,
     fetched: Vec<Fetched>,
@@ -62,8 +67,29 @@ impl Process {
         let (now, wall) = (machine.instant(now_ms), machine.wall(now_ms));
         let store = machine.open_store(plan).map_err(&failed)?;
         let broker = Broker::recover(&store, plan.settings.clone(), now, wall).map_err(&failed)?;
-        let (sockets, fetches, fetched) = Default::default();
-        Ok(Self { broker, store, sockets, commit: None, fetches, fetched, snapshot: None })
+        Ok(Self {
+            broker,
+            store,
+            sockets: Vec::new(),
+            is_unsynced: false,
+            is_heard_early: false,
+            has_sync_interval: plan.has_sync_interval,
+            commit: None,
+            fetches: Vec::new(),
+            fetched: Vec::new(),
+            snapshot: None,
+        })
+    }
+
+    /// Whether all that was sent to it is in its files, or has been passed on.
+    pub(crate) fn has_written_all(&self) -> bool {
+        !self.is_ahead() && !self.sockets.iter().any(|own| own.link.borrow().to_broker.has_bytes())
+    }
+
+    pub(crate) fn sync(&mut self) -> Result<(), Failure> {
+        self.store.sync().map_err(Failure::during(Count::StruckCommits))?;
+        self.is_unsynced = false;
+        Ok(())
     }
 
     /// Whether its memory is ahead of what it knows to be on the disk.
@@ -94,7 +120,8 @@ impl Process {
                     }
                     outcome => outcome.map_err(failed)?,
                 }
-                note!(report, "disk has synced up to {}", batch.next_offset());
+                note!(report, "disk has committed up to {}", batch.next_offset());
+                self.is_unsynced = self.has_sync_interval;
                 Some(Commit::Synced(batch))
             }
             Some(Commit::Synced(batch)) => {
@@ -210,6 +237,8 @@ impl Process {
         if self.is_committing() {
             return Err(Failure { error: PersistenceError::Full, during: Count::StruckStops });
         }
-        self.store.close().map_err(Failure::during(Count::StruckStops))
+        self.store.close().map_err(Failure::during(Count::StruckStops))?;
+        self.is_unsynced = false;
+        Ok(())
     }
 }

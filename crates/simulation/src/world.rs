@@ -1,6 +1,7 @@
 //! One run: an opening, random steps with faults, and then a calm in which everything must drain.
 
 mod calm;
+mod interval;
 mod opening;
 
 use std::ops::Range;
@@ -34,6 +35,8 @@ pub(crate) struct World {
     /// For how many more steps the disk commits nothing.
     stall_steps: u32,
     is_calm: bool,
+    /// Somebody has heard of a batch that a power cut could still take.
+    is_exposed: bool,
 }
 
 /// The run has found a violation, which is in its report.
@@ -52,6 +55,7 @@ impl World {
             clients: Vec::new(),
             stall_steps: 0,
             is_calm: false,
+            is_exposed: false,
             rng,
             plan,
         }
@@ -75,7 +79,9 @@ impl World {
             let action = self.rng.pick_weighted(&self.plan.weights);
             self.stall_steps = self.stall_steps.saturating_sub(1);
             let bait = self.bait();
-            match self.step(action) {
+            let outcome = self.step(action);
+            self.measure_disk();
+            match outcome {
                 Ok(()) if self.machine.disk.struck() == Some(Fault::Halt) => self.crash()?,
                 Ok(()) if self.bait() > bait && self.is_worth_ambush() => self.crash()?,
                 Ok(()) => self.check()?,
@@ -90,7 +96,9 @@ impl World {
     }
 
     fn step(&mut self, action: Action) -> Result<(), Interruption> {
-        let now = self.now();
+        let listens =
+            matches!(action, Action::ClientReads | Action::NetworkRuns | Action::ConsumerActs);
+        let (now, is_held_back) = (self.now(), listens && !self.may_listen()?);
         let Self { rng, plan, model, machine, clients, .. } = self;
         let process = self.process.as_mut().ok_or(Stop)?;
         let (client, report) = (rng.usize(..clients.len()), &mut model.report);
@@ -100,6 +108,8 @@ impl World {
                     self.accept(client, link);
                 }
             }
+            Action::NetworkRuns if is_held_back => drop(process.turn_sockets(now, rng, report)),
+            _ if is_held_back => {}
             Action::ClientReads => drop(clients[client].read(rng, model)),
             Action::SocketTurns => {
                 if let Some(index) = rng.choice(0..process.sockets.len()) {
@@ -137,11 +147,24 @@ impl World {
                 }
                 process.stop(now, rng, report)?;
                 report.count(Count::CleanStops);
-                let cuts_power = rng.bool();
+                self.is_exposed = false;
+                let cuts_power = self.rng.bool();
                 self.restart(cuts_power, true, self.plan.strikes_recovery_one_in)?;
             }
         }
         Ok(())
+    }
+
+    fn measure_disk(&mut self) {
+        if self.plan.bound.is_some() {
+            let is_all_written = self.process.as_ref().is_some_and(Process::has_written_all);
+            self.model.measured(self.machine.log_bytes(), is_all_written);
+        }
+    }
+
+    /// What this life of the broker has counted as cut from backlogs.
+    fn counted_cuts(&self) -> u64 {
+        self.process.as_ref().map_or(0, |own| own.broker.stats().drops.backlog_cut)
     }
 
     /// How often the clients have seen what this run's crashes lie in wait for.
@@ -154,17 +177,19 @@ impl World {
     }
 
     fn add_client(&mut self, habits: Habits) -> usize {
-        self.clients.push(Client::new(self.model.add_client(), habits));
+        self.clients.push(Client::new(self.model.add_client(habits.raises_from()), habits));
         self.clients.len() - 1
     }
 
     fn accept(&mut self, client: usize, link: SharedLink) {
-        let (now, client) = (self.now(), self.clients[client].id());
+        let (now, login) = (self.now(), self.clients[client].habits.login.clone());
+        let client = self.clients[client].id();
         let Some(process) = &mut self.process else { return };
         if process.sockets.iter().any(|socket| socket.client == client) {
             self.model.report.count(Count::Takeovers);
         }
         let id = process.broker.accept(None, now);
+        process.broker.handle_login(id, login);
         process.sockets.push(Socket::new(id, client, link, &self.plan.settings));
     }
 
@@ -208,7 +233,7 @@ impl World {
 
     /// Returns whether this crash is a power cut.
     fn count_crash(&mut self) -> bool {
-        let cuts_power = self.rng.u32(..100) < self.plan.power_cut_percent;
+        let cuts_power = self.rng.u32(..100) < self.plan.power_cut_percent && !self.is_exposed;
         self.model.report.count(if cuts_power { Count::PowerCuts } else { Count::Kills });
         if self.process.as_ref().is_some_and(Process::is_committing) {
             self.model.report.count(Count::UncommittedCrashes);
@@ -223,14 +248,15 @@ impl World {
         strikes_one_in: u32,
     ) -> Result<(), Stop> {
         self.check_no_damage()?;
-        let down_ms = self.model.report.now_ms;
+        let (down_ms, counted_cuts) = (self.model.report.now_ms, self.counted_cuts());
         for socket in self.process.iter().flat_map(|process| &process.sockets) {
             socket.link.borrow_mut().cut(&mut self.rng);
         }
+        self.lose_early_answers(cuts_power);
         self.end_process(cuts_power);
         self.model.report.now_ms += self.rng.pick(&[0, 10, 10, 500, 4000, 60_000]);
         self.start(strikes_one_in)?;
-        self.model.restarted(down_ms, is_clean);
+        self.model.restarted(down_ms, is_clean, counted_cuts);
         Ok(())
     }
 
@@ -252,14 +278,16 @@ impl World {
             match Process::start(&self.machine, &self.plan, self.model.report.now_ms) {
                 Ok(_) if self.machine.disk.struck() == Some(Fault::Halt) => {}
                 // Before it has written anything, which might cover up for the recovery.
-                Ok(_) if self.rng.one_in(2 * strikes_one_in) => {}
-                Ok(process) => {
+                Ok(_) if self.rng.one_in(2 * strikes_one_in) => self.is_exposed = false,
+                Ok(mut process) => {
+                    (process.is_heard_early, self.is_exposed) = (self.rng.one_in(3), false);
                     note!(
                         self.model.report,
                         "broker starts on {} bytes",
                         self.machine.used_bytes()
                     );
                     self.process = Some(process);
+                    self.measure_disk();
                     return self.check_no_damage();
                 }
                 Err(failure) => self.excuse(&failure)?,

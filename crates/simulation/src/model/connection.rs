@@ -1,7 +1,7 @@
 //! One client's connections, and whether its session must or must not have outlived them.
 
 use super::will::{Fate, Testament};
-use super::{Content, MessageId, Verdict};
+use super::{Content, MessageId, Moment, Verdict};
 use crate::plan::NEVER;
 use crate::report::{Count, Report};
 
@@ -32,12 +32,15 @@ pub(super) struct Connection {
     pub(super) will: Option<Testament>,
     /// The life of the broker that it went to.
     pub(super) life: u32,
+    pub(super) began: Moment,
     pub(super) is_accepted: bool,
     pub(super) is_limited: bool,
     /// It has sent a DISCONNECT that withdraws its will.
     pub(super) said_goodbye: bool,
     /// When the client or the network first did something to end it, or the broker went down.
     pub(super) ended_ms: Option<u64>,
+    /// It has sent something for which a full broker may close it.
+    needs_room: bool,
     max_silence_ms: Option<u64>,
     /// When the last thing that the broker answered was sent.
     heard_ms: u64,
@@ -83,7 +86,14 @@ impl Connections {
         &mut self.all[self.first_recent..]
     }
 
-    pub(super) fn begin(&mut self, login: &Login, will: Option<MessageId>, life: u32, now_ms: u64) {
+    pub(super) fn begin(
+        &mut self,
+        login: &Login,
+        will: Option<MessageId>,
+        life: u32,
+        now: Moment,
+        now_ms: u64,
+    ) {
         if login.clean_start {
             let wills = self.recent_mut().iter_mut().filter_map(|earlier| earlier.will.as_mut());
             wills.for_each(Testament::end_delay);
@@ -96,6 +106,8 @@ impl Connections {
             expiry_secs: login.expiry_secs,
             will: will.map(|message| Testament::new(message, delay_secs)),
             life,
+            began: now,
+            needs_room: false,
             is_accepted: false,
             is_limited: login.is_limited,
             said_goodbye: false,
@@ -139,9 +151,19 @@ impl Connections {
         Ok(session_present && had_session)
     }
 
-    /// From now on the broker may close the connection at any time.
+    /// When the newest connection began.
+    pub(super) fn began(&self) -> Moment {
+        self.all.last().map_or(0, |last| last.began)
+    }
+
+    pub(super) fn ask_for_room(&mut self) {
+        self.current().needs_room = true;
+    }
+
+    /// Room is short, so from now on the broker may close those that have asked for it.
     pub(super) fn put_at_risk(&mut self) {
-        self.current().max_silence_ms = Some(0);
+        let askers = self.recent_mut().iter_mut().filter(|own| own.needs_room);
+        askers.for_each(|own| own.max_silence_ms = Some(0));
     }
 
     pub(super) fn hear(&mut self, sent_ms: u64) {

@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 
 use broker_core::dispatch::{Answer, DeadLetter, Letters};
-use mqtt_codec::QoS;
 
 use super::message::{Marks, Message, Messages};
+use super::space::Space;
 use super::{MessageId, Moment, Verdict};
 use crate::report::{Count, Report};
 
@@ -87,9 +87,9 @@ impl Dispatchers {
         &mut self,
         index: usize,
         id: MessageId,
-        key: &str,
-        answer: &Answer,
+        (key, answer): (&str, &Answer),
         messages: &Messages,
+        space: &Space,
         now_ms: u64,
     ) -> Verdict {
         let message = &messages[id];
@@ -103,16 +103,16 @@ impl Dispatchers {
         *sent.nacks_by_key.entry(key.into()).or_default() +=
             u32::from(matches!(answer, Answer::Nack(_)));
         sent.is_taken |= *answer == Answer::Ack;
-        // The broker cannot tell a QoS 1 publish that is sent again from a new one.
-        let copies = if message.content.qos == QoS::AtLeastOnce { message.times_sent } else { 1 };
-        if sent.nacks_by_key.len() > copies + sent.letters {
+        if sent.nacks_by_key.len() > message.copies() + sent.letters {
             return Err(format!("{id} is sent again under another idempotency key"));
         }
 
         for &before in self.each[index].marks.pass(id, messages).unwrap_or_default() {
             let sent = self.each[index].sent.get(&before);
             let is_done = sent.is_some_and(|own| own.is_taken || own.refusals(self.attempts) > 0);
-            if !is_done && self.is_owed(index, &messages[before], now_ms) {
+            let message = &messages[before];
+            if !is_done && self.is_owed(index, message, now_ms) && !space.may_have_evicted(message)
+            {
                 return Err(format!("{id} is sent, and {before} before it is not done with"));
             }
         }
@@ -145,19 +145,25 @@ impl Dispatchers {
     }
 
     /// By now every dead letter has been replayed, to a consumer that takes everything.
-    pub(super) fn check_nothing_owed(&self, messages: &Messages, report: &mut Report) -> Verdict {
+    pub(super) fn check_nothing_owed(
+        &self,
+        messages: &Messages,
+        space: &Space,
+        report: &mut Report,
+    ) -> Verdict {
         let now_ms = report.now_ms;
         for (index, dispatcher) in self.each.iter().enumerate() {
-            for (id, _) in
+            for (id, message) in
                 messages.promised(now_ms).filter(|(_, own)| self.is_owed(index, own, now_ms))
             {
                 report.count(Count::OwedToDispatchers);
-                if !dispatcher.sent.get(&id).is_some_and(|sent| sent.is_taken) {
-                    return Err(format!(
-                        "the consumer of {} never took {id}",
-                        DISPATCHERS[index].name
-                    ));
+                if dispatcher.sent.get(&id).is_some_and(|sent| sent.is_taken) {
+                    continue;
+                } else if !space.may_have_evicted(message) {
+                    let name = DISPATCHERS[index].name;
+                    return Err(format!("the consumer of {name} never took {id}"));
                 }
+                report.count(Count::CutMessages);
             }
         }
         match self.letters.iter().find(|(_, letter)| !letter.was_in_queue) {

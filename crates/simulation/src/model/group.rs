@@ -6,6 +6,7 @@ use mqtt_codec::QoS;
 
 use super::message::Messages;
 use super::session::Session;
+use super::space::Space;
 use super::{MessageId, Moment, Verdict, covers};
 use crate::plan::GROUPS;
 use crate::report::{Count, Report};
@@ -67,6 +68,7 @@ impl Groups {
         &self,
         sessions: &[&Session],
         messages: &Messages,
+        space: &Space,
         report: &mut Report,
     ) -> Verdict {
         for (filter, group) in &self.0 {
@@ -77,9 +79,12 @@ impl Groups {
                     && (message.content.qos < QoS::ExactlyOnce || message.sent > group.last_loss)
                 {
                     report.count(Count::OwedToGroups);
-                    if !group.arrived.contains_key(&id) {
+                    if group.arrived.contains_key(&id) {
+                        continue;
+                    } else if !space.may_have_evicted(message) {
                         return Err(format!("no member of {filter} ever got {id}"));
                     }
+                    report.count(Count::CutMessages);
                 }
             }
         }

@@ -51,6 +51,8 @@ pub(super) struct Message {
     pub(super) is_refused: bool,
     pub(super) is_seen: bool,
     pub(super) times_sent: usize,
+    /// When the connection began on which a client last sent it.
+    pub(super) connection: Option<Moment>,
     /// Its stream, and its index there.
     pub(super) place: Option<(StreamId, usize)>,
     /// It cannot expire before this.
@@ -85,10 +87,17 @@ impl Message {
 
     /// Whether, once it has taken effect, its readers must get it.
     pub(super) fn must_be_kept(&self, now_ms: u64) -> bool {
-        !self.is_refused
-            && self.content.qos > QoS::AtMostOnce
-            && self.content.padding.is_some()
-            && now_ms < self.lives_until_ms
+        self.content.qos > QoS::AtMostOnce && self.can_arrive(now_ms)
+    }
+
+    /// Whether it is neither refused, nor expired, nor without a name.
+    pub(super) fn can_arrive(&self, now_ms: u64) -> bool {
+        !self.is_refused && self.content.padding.is_some() && now_ms < self.lives_until_ms
+    }
+
+    /// How many messages the broker may take it for. It cannot recognise a repeat at QoS 1.
+    pub(super) fn copies(&self) -> usize {
+        if self.content.qos == QoS::AtLeastOnce { self.times_sent } else { 1 }
     }
 
     /// Whether No Local may keep it from `client`.
@@ -127,6 +136,7 @@ impl Messages {
             is_refused: false,
             is_seen: false,
             times_sent: 1,
+            connection: None,
             place,
             lives_until_ms: content
                 .expiry_secs
@@ -174,10 +184,18 @@ impl Messages {
         });
     }
 
+    pub(super) fn newest_first(&self) -> impl Iterator<Item = &Message> {
+        self.all.iter().rev()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (MessageId, &Message)> {
+        (0..).map(MessageId).zip(&self.all)
+    }
+
     /// Those that their readers must have got, once everything has drained.
     pub(super) fn promised(&self, now_ms: u64) -> impl Iterator<Item = (MessageId, &Message)> {
-        let all = (0..).map(MessageId).zip(&self.all);
-        all.filter(move |(_, message)| message.is_acknowledged && message.must_be_kept(now_ms))
+        self.iter()
+            .filter(move |(_, message)| message.is_acknowledged && message.must_be_kept(now_ms))
     }
 }
 

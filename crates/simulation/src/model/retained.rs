@@ -7,6 +7,7 @@ use mqtt_codec::{QoS, RetainHandling};
 
 use super::message::{Message, Messages};
 use super::session::{Change, Session};
+use super::space::Space;
 use super::{Arrival, MessageId, Moment, Verdict};
 use crate::report::{Count, Report};
 
@@ -46,7 +47,7 @@ pub(super) fn check_arrival(
 pub(super) fn check_nothing_owed(
     session: &Session,
     messages: &Messages,
-    may_be_full: bool,
+    space: &Space,
     report: &mut Report,
 ) -> Verdict {
     for (topic, writes) in &messages.retained {
@@ -58,7 +59,9 @@ pub(super) fn check_nothing_owed(
         let is_own = values.iter().any(|value| value.is_from(session.client));
         let lowest = values.iter().map(|value| value.content.qos).min();
         // With no room for one at QoS 0, the topic may be left with none [MQTT-3.3.1-7].
-        let has_value = has_value && !(may_be_full && lowest == Some(QoS::AtMostOnce));
+        let lacked_room =
+            |own: &&Message| own.content.qos == QoS::AtMostOnce && space.was_short_since(own.sent);
+        let has_value = has_value && !values.iter().any(lacked_room);
         let settled = writes.iter().map(|id| messages[*id].settled).max().unwrap_or_default();
         for history in session.covering(topic).filter(|_| has_value) {
             // A delivery at QoS 0 may have been lost with a link.

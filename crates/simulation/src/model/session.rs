@@ -1,12 +1,13 @@
 //! One session as its client knows it: the subscriptions that it may have had at each moment, and
 //! what has arrived.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use mqtt_codec::{QoS, SubscribeOptions};
 
 use super::message::{Marks, Message, Messages, Source};
+use super::space::Space;
 use super::{ClientId, MessageId, Moment, Verdict, covers};
 use crate::plan::{GROUPS, SMALL_PACKET_BYTES};
 use crate::report::{Count, Report};
@@ -18,9 +19,13 @@ pub(super) struct Session {
     pub(super) has_resumed: bool,
     /// Whether it has had a connection with a Maximum Packet Size.
     pub(super) was_limited: bool,
+    /// For a bridge, the lowest QoS of the messages that it gets at its subscription's own.
+    pub(super) raises_from: Option<QoS>,
     filters: BTreeMap<&'static str, History>,
-    /// Whether each came at QoS 2.
-    arrived: BTreeMap<MessageId, bool>,
+    /// How often each came at QoS 2.
+    arrived: BTreeMap<MessageId, usize>,
+    /// Those that were passed over, which a cap can explain. A crash may undo the cut.
+    cut: BTreeSet<MessageId>,
     marks: Marks,
     pub(super) retained: RetainedSeen,
 }
@@ -72,15 +77,17 @@ impl History {
 }
 
 impl Session {
-    pub(super) fn new(client: ClientId, began: Moment) -> Self {
-        let (filters, arrived, marks, retained) = Default::default();
+    pub(super) fn new(client: ClientId, began: Moment, raises_from: Option<QoS>) -> Self {
+        let (filters, arrived, cut, marks, retained) = Default::default();
         Self {
             client,
             began,
             has_resumed: false,
             was_limited: false,
+            raises_from,
             filters,
             arrived,
+            cut,
             marks,
             retained,
         }
@@ -113,6 +120,12 @@ impl Session {
         !self.was_limited || padding + MOST_OVERHEAD_BYTES <= SMALL_PACKET_BYTES.get() as usize
     }
 
+    /// The highest QoS at which a message can reach it.
+    pub(super) fn ceiling(&self, message: &Message) -> QoS {
+        let is_raised = self.raises_from.is_some_and(|from| from <= message.content.qos);
+        if is_raised { QoS::ExactlyOnce } else { message.content.qos }
+    }
+
     pub(super) fn history(&self, filter: &str) -> Option<&History> {
         self.filters.get(filter)
     }
@@ -128,35 +141,44 @@ impl Session {
         id: MessageId,
         qos: QoS,
         messages: &Messages,
+        space: &Space,
         report: &mut Report,
     ) -> Verdict {
         let message = &messages[id];
-        self.check_subscribed(id, message, qos)?;
-        let is_exact = qos == QoS::ExactlyOnce;
-        match self.arrived.get(&id) {
-            Some(true) if is_exact => return Err(format!("{id} arrives twice at QoS 2")),
-            Some(_) => report.count(Count::RepeatedDeliveries),
-            None => {}
+        self.check_subscribed(id, message, qos, space)?;
+        let is_repeat = self.arrived.contains_key(&id);
+        let exact_times = self.arrived.entry(id).or_default();
+        *exact_times += usize::from(qos == QoS::ExactlyOnce);
+        if *exact_times > message.copies() {
+            return Err(format!("{id} arrives twice at QoS 2"));
+        } else if is_repeat {
+            report.count(Count::RepeatedDeliveries);
         }
-        *self.arrived.entry(id).or_default() |= is_exact;
         if message.content.retain {
             let newest = self.retained.live.entry(message.content.topic.clone()).or_default();
             *newest = message.sent.max(*newest);
         }
 
         let Some(earlier) = self.marks.pass(id, messages) else {
-            let is_once = message.content.qos == QoS::AtMostOnce;
-            return if is_once {
+            // Its publisher's repeat is a new message, and a limit on size may have held it back.
+            let may_be_late =
+                message.times_sent > 1 || !self.has_room_for(message) || self.cut.contains(&id);
+            return if self.ceiling(message) == QoS::AtMostOnce {
                 Err(format!("{id} at QoS 0 is late or repeated"))
+            } else if !is_repeat && !may_be_late {
+                Err(format!("{id} first arrives after a later message"))
             } else {
                 Ok(())
             };
         };
         // Its publisher sent these first, so they have taken effect, acknowledged or not.
         for &before in earlier.iter().chain([&id]) {
-            if self.is_owed(&messages[before], report.now_ms) {
+            let is_missing = !self.arrived.contains_key(&before);
+            if is_missing && self.may_have_lost(&messages[before], messages, space) {
+                self.cut.insert(before);
+            } else if self.is_owed(&messages[before], report.now_ms) {
                 report.count(Count::OwedInOrder);
-                if !self.arrived.contains_key(&before) {
+                if is_missing {
                     return Err(format!("{id} arrives, and {before} before it has not"));
                 }
             }
@@ -164,24 +186,82 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn check_nothing_owed(&self, messages: &Messages, report: &mut Report) -> Verdict {
+    pub(super) fn check_nothing_owed(
+        &self,
+        messages: &Messages,
+        space: &Space,
+        report: &mut Report,
+    ) -> Verdict {
         let now_ms = report.now_ms;
         for (id, message) in messages.promised(now_ms).filter(|(_, own)| self.is_owed(own, now_ms))
         {
             let is_will = matches!(message.source, Source::Will(_));
             report.count(if is_will { Count::OwedWills } else { Count::OwedDeliveries });
-            if !self.arrived.contains_key(&id) {
-                return Err(format!("{} never got {id}, from {:?}", self.client, message.source));
-            }
+            self.demand(id, messages, space, report)?;
+        }
+        for id in self.kept_at_qos0(messages, space, now_ms) {
+            report.count(Count::OwedToBridges);
+            self.demand(id, messages, space, report)?;
         }
         Ok(())
     }
 
+    /// It has arrived, unless a cap explains why not.
+    fn demand(
+        &self,
+        id: MessageId,
+        messages: &Messages,
+        space: &Space,
+        report: &mut Report,
+    ) -> Verdict {
+        let message = &messages[id];
+        if self.arrived.contains_key(&id) {
+            Ok(())
+        } else if self.may_have_lost(message, messages, space) {
+            report.count(Count::CutMessages);
+            Ok(())
+        } else {
+            Err(format!("{} never got {id}, from {:?}", self.client, message.source))
+        }
+    }
+
+    fn may_have_lost(&self, message: &Message, messages: &Messages, space: &Space) -> bool {
+        space.may_have_cut(message, messages, |topic| self.covering(topic).next().is_some())
+    }
+
+    /// Nothing acknowledges QoS 0, but such a message is as safe as a later one on its connection.
+    fn kept_at_qos0(&self, messages: &Messages, space: &Space, now_ms: u64) -> Vec<MessageId> {
+        if self.raises_from != Some(QoS::AtMostOnce) {
+            return Vec::new();
+        }
+        let safe = messages.promised(now_ms).map(|(_, own)| own);
+        let safe = safe.filter(|own| own.times_sent == 1 && self.is_owed(own, now_ms));
+        let last_safe =
+            BTreeMap::from_iter(safe.filter_map(|own| Some((own.connection?, own.sent))));
+        let kept = messages.iter().filter(|(_, own)| {
+            own.content.qos == QoS::AtMostOnce
+                && own.connection.and_then(|began| last_safe.get(&began)) > Some(&own.sent)
+                && own.can_arrive(now_ms)
+                && !space.was_short_since(own.sent)
+                && self.takes_for_sure(own)
+        });
+        kept.map(|(id, _)| id).collect()
+    }
+
     /// Whether a subscription that was there when the message took effect can explain its arrival.
-    fn check_subscribed(&self, id: MessageId, message: &Message, qos: QoS) -> Verdict {
+    fn check_subscribed(
+        &self,
+        id: MessageId,
+        message: &Message,
+        qos: QoS,
+        space: &Space,
+    ) -> Verdict {
         let is_own = matches!(message.source, Source::Client { id, .. } if id == self.client);
         let covering = || self.covering(&message.content.topic);
         let states = |to| covering().flat_map(move |own| own.states(message.sent, to)).flatten();
+        // Not even a bridge keeps QoS 0 in a full store.
+        let is_unstored =
+            message.content.qos == QoS::AtMostOnce && space.was_short_since(message.sent);
         // MQTT leaves open which options apply to a message that waits while they change.
         if states(message.settled).next().is_none() {
             Err(format!("{id} arrives, but was published while it had no such subscription"))
@@ -189,7 +269,7 @@ impl Session {
             Err(format!("{id} comes back to its publisher, despite No Local"))
         } else if states(Moment::MAX).map(|own| own.qos).max() < Some(qos) {
             Err(format!("{id} arrives at {qos:?}, which no subscription asked for"))
-        } else if Some(qos) < self.sure_qos(message) {
+        } else if Some(qos) < self.sure_qos(message) && !is_unstored {
             Err(format!("{id} arrives at {qos:?}, which is lower than it subscribed at"))
         } else {
             Ok(())
@@ -198,9 +278,11 @@ impl Session {
 
     /// Ending a subscription, or lowering it to QoS 0, gives up what was waiting for it.
     fn is_owed(&self, message: &Message, now_ms: u64) -> bool {
-        message.must_be_kept(now_ms)
-            && self.has_room_for(message)
-            && self.sure_qos(message) > Some(QoS::AtMostOnce)
+        message.must_be_kept(now_ms) && self.takes_for_sure(message)
+    }
+
+    fn takes_for_sure(&self, message: &Message) -> bool {
+        self.has_room_for(message) && self.sure_qos(message) > Some(QoS::AtMostOnce)
     }
 
     fn sure_qos(&self, message: &Message) -> Option<QoS> {
@@ -208,6 +290,6 @@ impl Session {
             (self.covering(&message.content.topic), message.is_from(self.client));
         let highest =
             covering.filter_map(|history| history.lowest_qos(message.sent, is_own)).max()?;
-        Some(highest.min(message.content.qos))
+        Some(highest.min(self.ceiling(message)))
     }
 }

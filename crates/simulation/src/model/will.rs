@@ -2,6 +2,7 @@
 
 use super::connection::{Connection, Connections};
 use super::message::Messages;
+use super::space::Space;
 use super::{MessageId, Moment};
 use crate::report::{Count, Report};
 
@@ -79,7 +80,7 @@ pub(super) fn check_sighting(
 pub(super) fn judge_return(
     connections: &mut Connections,
     messages: &mut Messages,
-    may_be_full: bool,
+    space: &Space,
     now: Moment,
     report: &mut Report,
 ) {
@@ -97,7 +98,8 @@ pub(super) fn judge_return(
             }
             // The same broker has seen the connection end, and had neither a delay nor room to wait for.
             (_, None) if will.is_immediate && connection.life == current.life => {
-                if connection.is_accepted && !connection.said_goodbye && !may_be_full {
+                let had_room = !space.was_short_since(connection.began);
+                if connection.is_accepted && !connection.said_goodbye && had_room {
                     message.acknowledge(now);
                 }
             }

@@ -20,6 +20,9 @@ const OUTWAIT_SECS: u64 = LONGEST_WAIT_SECS as u64 + 60 + 20;
 /// Short enough for every keep-alive.
 const STRIDE_MS: u64 = 5000;
 
+/// The log has settled once it has kept within its bound while five segments were written.
+const SETTLED_ROUNDS: u64 = 20;
+
 /// Generous estimates of what is needed on disk for each retained topic and each session.
 const TOPIC_BYTES: u64 = 250;
 const SESSION_BYTES: u64 = 1000;
@@ -36,10 +39,8 @@ impl World {
             socket.link.borrow_mut().to_broker.time_out();
         }
         self.clients.iter_mut().for_each(|client| client.calm_down());
-        // Those that are away stay away, so that their wills fall due.
         if self.rng.bool() {
-            self.wait()?;
-            self.model.waited(self.is_full());
+            self.outwait_the_absent()?;
         }
         // A full broker closes the connections of publishers, who come back.
         for _ in 0..MAX_RETURNS {
@@ -64,6 +65,22 @@ impl World {
         self.check_drained()
     }
 
+    /// Those that are away stay away, so that their wills fall due. A will waits for room, so while
+    /// the store is full they come back one at a time to drain it.
+    fn outwait_the_absent(&mut self) -> Result<(), Stop> {
+        for index in 0..self.clients.len() {
+            self.settle()?;
+            let was_full = self.is_full();
+            self.wait()?;
+            if !was_full && !self.is_full() {
+                self.model.waited();
+                break;
+            }
+            self.reconnect(index);
+        }
+        Ok(())
+    }
+
     /// Has every client connect that is away, or finds that it is.
     pub(super) fn recall_clients(&mut self) -> Result<(), Stop> {
         // A link that was opened before may only now turn out dead.
@@ -75,11 +92,13 @@ impl World {
     }
 
     pub(super) fn reconnect_clients(&mut self) {
-        for index in 0..self.clients.len() {
-            let Self { clients, plan, rng, model, .. } = self;
-            if let Some(link) = clients[index].return_if_away(plan, rng, model) {
-                self.accept(index, link);
-            }
+        (0..self.clients.len()).for_each(|index| self.reconnect(index));
+    }
+
+    fn reconnect(&mut self, index: usize) {
+        let Self { clients, plan, rng, model, .. } = self;
+        if let Some(link) = clients[index].return_if_away(plan, rng, model) {
+            self.accept(index, link);
         }
     }
 
@@ -97,6 +116,7 @@ impl World {
     }
 
     fn run_round(&mut self) -> Result<bool, Failure> {
+        self.sync()?;
         let (now, mut is_busy) = (self.now(), self.run_network());
         for client in self.clients.iter_mut().filter(|client| !client.habits.is_lazy) {
             is_busy |= client.acknowledge(usize::MAX, &mut self.model);
@@ -110,6 +130,7 @@ impl World {
         if self.plan.attempts.is_some() && self.is_calm {
             is_busy |= self.with_consumers(Consumers::drain)?;
         }
+        self.measure_disk();
         Ok(is_busy)
     }
 
@@ -148,7 +169,7 @@ impl World {
         if self.has_dispatch_backlog() {
             self.model.report.fail("a dispatcher is left with a backlog".into());
         }
-        self.model.drained();
+        self.model.drained(self.counted_cuts());
         if self.process.as_ref().is_some_and(|own| own.broker.stats().messages_inflight > 0) {
             self.model.report.fail("the broker is left with deliveries in flight".into());
         }
@@ -158,35 +179,35 @@ impl World {
     /// Under steady traffic, disk use settles within twice the live data and four segments. An idle
     /// broker writes nothing.
     fn check_log_shrinks(&mut self) -> Result<(), Stop> {
-        let (publisher, peak_bytes) = (self.add_calm_client()?, self.machine.log_bytes());
+        let publisher = self.add_calm_client()?;
         let padding = self.plan.segment_bytes / 4;
         let live_bytes = self.model.retained_bytes(TOPIC_BYTES)
             + SESSION_BYTES * self.clients.len() as u64
             + padding;
-        // The cap on a segment is soft: the batch that crosses it still goes in.
-        let limit_bytes = 2 * live_bytes + 4 * (self.plan.segment_bytes + padding);
+        let limit_bytes = 2 * live_bytes + 4 * self.plan.segment_bytes;
         let content = Content::new("$aside/steady", QoS::AtLeastOnce, padding as usize);
-        let mut has_settled = false;
-        for _ in 0..4 * limit_bytes / padding {
+        let (mut rounds_within, mut most_bytes) = (0, 0);
+        for round in 0..4 * limit_bytes / padding + SETTLED_ROUNDS {
             self.clients[publisher]
                 .publish(Content { retain: true, ..content.clone() }, &mut self.model);
             self.settle()?;
-            has_settled = self.machine.log_bytes() <= limit_bytes;
-            if has_settled {
+            let used_bytes = self.machine.log_bytes();
+            rounds_within = if used_bytes <= limit_bytes { rounds_within + 1 } else { 0 };
+            most_bytes = if round % SETTLED_ROUNDS == 0 { 0 } else { most_bytes }.max(used_bytes);
+            if rounds_within == SETTLED_ROUNDS {
                 break;
             }
         }
         self.wait()?;
-        let used_bytes = self.machine.log_bytes();
         // It may still note, once, a wall clock that was set back minutes ago.
         let is_idle = self.is_idle_for(1)? || self.is_idle_for(6)?;
         let report = &mut self.model.report;
-        if !has_settled {
-            report.fail(format!("the log stays at {used_bytes} bytes, over {limit_bytes}"));
+        if rounds_within < SETTLED_ROUNDS {
+            report.fail(format!("the log keeps reaching {most_bytes} bytes, over {limit_bytes}"));
         } else if !is_idle {
             report.fail("an idle broker goes on using its disk".into());
-        } else if peak_bytes > limit_bytes {
-            report.count(Count::Shrinks);
+        } else {
+            report.count(Count::SettledLogs);
         }
         self.check()
     }

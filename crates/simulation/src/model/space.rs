@@ -1,0 +1,92 @@
+//! When the store may have been short of room, and which messages a cap may have cost.
+//!
+//! This is judged from outside, by the lengths of the files and by what the clients have sent. A
+//! broker that refuses, drops or puts off anything while its disk is half empty is in the wrong.
+
+use broker_core::WhenFull;
+
+use super::Moment;
+use super::message::{Message, Messages};
+use crate::plan::{BOUND_BYTES, Plan};
+
+/// More than a message's record and its rows in an index add to its payload.
+const OVERHEAD_BYTES: u64 = 160;
+
+#[derive(Debug)]
+pub(super) struct Space {
+    is_bounded: bool,
+    drops_oldest: bool,
+    backlog_cap_bytes: Option<u64>,
+    disk_bytes: u64,
+    /// Sent to the broker, and perhaps not in its files yet.
+    unwritten_bytes: u64,
+    /// When it last stopped being short.
+    relieved: Moment,
+    /// What the broker has admitted to cutting from backlogs, over all its lives but this one.
+    pub(super) counted_cuts: u64,
+}
+
+impl Space {
+    pub(super) fn new(plan: &Plan) -> Self {
+        Self {
+            is_bounded: plan.bound.is_some(),
+            drops_oldest: plan.settings.when_full == WhenFull::DropOldest,
+            backlog_cap_bytes: plan.settings.max_backlog_bytes,
+            disk_bytes: 0,
+            unwritten_bytes: 0,
+            relieved: 0,
+            counted_cuts: 0,
+        }
+    }
+
+    pub(super) fn note_sent(&mut self, message: &Message) {
+        self.unwritten_bytes += stored_bytes(message);
+    }
+
+    pub(super) fn measure(&mut self, disk_bytes: u64, is_all_written: bool, now: Moment) {
+        if self.is_short() {
+            self.relieved = now;
+        }
+        self.disk_bytes = disk_bytes;
+        if is_all_written {
+            self.unwritten_bytes = 0;
+        }
+    }
+
+    pub(super) fn is_short(&self) -> bool {
+        self.is_bounded && self.disk_bytes + self.unwritten_bytes >= BOUND_BYTES / 2
+    }
+
+    pub(super) fn was_short_since(&self, then: Moment) -> bool {
+        self.is_short() || self.relieved > then
+    }
+
+    /// Whether it may have been dropped to make room, from any reader's backlog.
+    pub(super) fn may_have_evicted(&self, message: &Message) -> bool {
+        self.drops_oldest && self.was_short_since(message.sent)
+    }
+
+    /// Whether it may have been cut from the backlog of a session that `takes` some topics.
+    pub(super) fn may_have_cut(
+        &self,
+        message: &Message,
+        messages: &Messages,
+        takes: impl Fn(&str) -> bool,
+    ) -> bool {
+        let is_past = |cap_bytes| {
+            let mut behind = messages
+                .newest_first()
+                .filter(|own| own.settled > message.sent && takes(&own.content.topic));
+            let mut bytes = 0;
+            behind.any(|own| {
+                bytes += stored_bytes(own) * own.times_sent as u64;
+                bytes > cap_bytes
+            })
+        };
+        self.may_have_evicted(message) || self.backlog_cap_bytes.is_some_and(is_past)
+    }
+}
+
+fn stored_bytes(message: &Message) -> u64 {
+    message.content.padding.unwrap_or(0) as u64 + OVERHEAD_BYTES
+}

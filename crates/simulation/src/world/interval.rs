@@ -1,0 +1,48 @@
+//! Runs with a `sync` interval, in which the broker answers for batches that are not durable yet.
+//!
+//! A power cut may then take what was acknowledged since the last sync, and nothing else. To hold
+//! the broker to just that, power fails only while those answers are still in the network, which
+//! loses them too. Once anybody has seen one, the next crash is a kill, and that may lose nothing.
+
+use super::World;
+use crate::chance::Chance;
+use crate::process::Failure;
+use crate::report::{Count, note};
+
+impl World {
+    /// Whether clients and consumers may hear from the broker in this step.
+    pub(super) fn may_listen(&mut self) -> Result<bool, Failure> {
+        let Some(process) = self.process.as_mut().filter(|own| own.is_unsynced) else {
+            return Ok(true);
+        };
+        if self.rng.one_in(6) {
+            return self.sync().map(|()| true);
+        }
+        self.is_exposed |= process.is_heard_early;
+        Ok(self.is_exposed)
+    }
+
+    /// The interval runs out.
+    pub(super) fn sync(&mut self) -> Result<(), Failure> {
+        if let Some(process) = self.process.as_mut().filter(|own| own.is_unsynced) {
+            note!(self.model.report, "disk syncs, as its interval is over");
+            process.sync()?;
+            self.is_exposed = false;
+        }
+        Ok(())
+    }
+
+    /// The process is about to end.
+    pub(super) fn lose_early_answers(&mut self, cuts_power: bool) {
+        if !self.process.as_ref().is_some_and(|own| own.is_unsynced) {
+            return;
+        }
+        if self.is_exposed {
+            return self.model.report.count(Count::UnsyncedKills);
+        }
+        self.clients.iter().for_each(|client| client.lose_unread());
+        if cuts_power {
+            self.model.report.count(Count::UnsyncedPowerCuts);
+        }
+    }
+}
