@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 
 use crate::{Offset, QueueId};
 
@@ -54,6 +54,11 @@ pub struct Pins {
 }
 
 impl Pins {
+    /// No pins, and room for this many [tails](Pins::tails) and [singles](Pins::singles).
+    pub fn with_capacity(tails: usize, singles: usize) -> Self {
+        Self { tails: HashMap::with_capacity(tails), singles: HashSet::with_capacity(singles) }
+    }
+
     /// Keeps every record of `queue` from `offset` on. Of several calls, the lowest offset wins.
     pub fn keep_from(&mut self, queue: QueueId, offset: Offset) {
         let lowest = self.tails.entry(queue).or_insert(offset);
