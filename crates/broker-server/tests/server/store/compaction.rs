@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::driver::Driver;
-use super::wire::{self, PUBACK, ack, publish};
-use super::{read_files, wire::Packet};
+use super::read_files;
+use super::wire::{self, PUBACK, PUBCOMP, PUBREC, PUBREL, ack, answer, publish};
 use crate::packets::retain;
 
 const SEGMENT_BYTES: u64 = 64 << 10;
@@ -19,8 +19,29 @@ fn disk_bytes(dir: &Path) -> u64 {
     files.filter(|own| own.file_name() != "reserve").map(|own| own.metadata().unwrap().len()).sum()
 }
 
-fn acknowledge(deliveries: &[Packet]) -> Vec<u8> {
-    deliveries.iter().flat_map(|packet| ack(PUBACK, packet.delivery().0)).collect()
+#[test]
+fn with_no_live_data_four_segments_are_enough_for_messages_of_any_size_and_qos() {
+    for (qos, len_bytes, at_once) in [(1, 0, 50), (2, 0, 25), (1, 256, 20), (2, 4000, 1)] {
+        let dir = tempfile::tempdir().unwrap();
+        let mut driver = Driver::open(dir.path(), SEGMENT_BYTES);
+        let reader = driver.subscribe("reader", "t", qos);
+        let sender = driver.connect(&wire::resume("sender"));
+        let ids = || 1..=at_once;
+        for round in 0..200 {
+            let packets = ids().flat_map(|id| publish("t", qos, id, vec![b'x'; len_bytes]));
+            driver.send(sender, &Vec::from_iter(packets));
+            let deliveries = driver.send(reader, &[]);
+            assert_eq!(deliveries.len(), usize::from(at_once));
+            if qos == 2 {
+                driver.send(sender, &Vec::from_iter(ids().flat_map(|id| ack(PUBREL, id))));
+                driver.send(reader, &answer(PUBREC, &deliveries));
+            }
+            driver.send(reader, &answer(if qos == 2 { PUBCOMP } else { PUBACK }, &deliveries));
+            driver.pass(Duration::from_millis(1));
+            let used = disk_bytes(dir.path());
+            assert!(used <= 4 * SEGMENT_BYTES, "{used} in round {round}: QoS {qos}, {len_bytes} B");
+        }
+    }
 }
 
 #[test]
@@ -49,7 +70,7 @@ fn disk_use_settles_within_twice_the_live_data_and_four_segments() {
         driver.send(sender, &packets);
         let deliveries = driver.send(reader, &[]);
         assert_eq!(deliveries.len(), 30);
-        driver.send(reader, &acknowledge(&deliveries));
+        driver.send(reader, &answer(PUBACK, &deliveries));
         driver.pass(Duration::from_millis(100));
         let (used, bound) = (disk_bytes(dir.path()), 2 * live_bytes + 4 * SEGMENT_BYTES);
         assert!(used <= bound, "{used} > {bound} in round {round}");
@@ -60,7 +81,7 @@ fn disk_use_settles_within_twice_the_live_data_and_four_segments() {
         let mut deliveries = driver.send(id, &wire::resume(ship)).split_off(1);
         while !deliveries.is_empty() {
             count += deliveries.len();
-            deliveries = driver.send(id, &acknowledge(&deliveries));
+            deliveries = driver.send(id, &answer(PUBACK, &deliveries));
         }
         assert_eq!(count, ROUNDS / 3);
     }

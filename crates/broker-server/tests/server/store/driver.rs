@@ -105,7 +105,7 @@ impl Driver {
                 store.commit(&batch).unwrap();
                 broker.handle_durable(batch);
                 broker.poll_snapshot().inspect(|snapshot| store.reclaim(snapshot).unwrap());
-            } else {
+            } else if !broker.has_batch() {
                 return;
             }
         }

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use broker_core::access::Login;
 use broker_core::dispatch::{Answer, Letters};
 use mqtt_codec::Topic;
+use serde_json::Value;
 
 use super::driver::Driver;
 use super::wire::{self, Packet};
@@ -15,9 +16,9 @@ use super::{VERIFY, dump, history, read_files, survivors, unpack};
 use crate::process::Folder;
 
 const KINDS: &str = "clock completed dead_letter dead_letter_list dispatcher dispatcher_ended \
-    group group_ended group_handover imported marks message presence progress published receipt_held \
-    receipt_released released retained retention session_ended session_opened subscribed \
-    topic_queue topic_queue_ended unsubscribed will will_cleared will_due";
+    far_session group group_ended group_handover imported marks message presence progress \
+    published receipt_held receipt_released released retained retention session_ended \
+    session_opened subscribed topic_queue topic_queue_ended unsubscribed will will_cleared will_due";
 
 fn path() -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "tests/server/store/format-1"].iter().collect()
@@ -77,6 +78,12 @@ fn its_sessions_go_to_their_owners_alone_and_its_bridge_gets_what_it_kept() {
         payloads.extend(replies[1..].iter().map(|packet| packet.delivery().1));
     }
     assert_eq!(payloads, [history::RAISED]);
+    assert_eq!(driver.queues().bridge("shore").far_session(), history::far_session());
+    assert_eq!(driver.queues().count_letters(Letters::Dispatcher("$bridge/shore")), 1);
+    let is_bridges_letter = |line: &Value| {
+        line["record"]["kind"] == "dead_letter" && line["record"]["properties"].is_array()
+    };
+    assert!(dump(&copy()).iter().any(is_bridges_letter));
 }
 
 #[test]

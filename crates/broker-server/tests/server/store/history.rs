@@ -9,9 +9,10 @@ use std::time::Duration;
 use broker_core::ConnectionId;
 use broker_core::access::{BridgeTerms, Login};
 use broker_core::dispatch::{
-    Answer, DispatcherId, DispatcherSettings, Import, ImportMark, Pattern, bridge_client_id,
+    Answer, DispatcherId, DispatcherSettings, FarSession, Import, ImportMark, Pattern, Rejection,
+    bridge_client_id,
 };
-use mqtt_codec::Topic;
+use mqtt_codec::{PropertiesBuf, Property, Topic};
 
 use super::driver::Driver;
 use super::wire::{self, DISCONNECT, PUBCOMP, PUBREC, PUBREL, ack, frame, publish, text};
@@ -101,6 +102,25 @@ fn leave_owned_sessions(driver: &mut Driver, sender: ConnectionId) {
         driver.hang_up(id);
     }
     driver.send(sender, &frame(0x30, &[text("ashore"), RAISED.into()].concat()));
+
+    let mut properties = PropertiesBuf::new();
+    properties.push(Property::ContentType("text/plain")).unwrap();
+    let rejection = Rejection {
+        topic: Topic::new("ashore").unwrap(),
+        properties: properties.as_properties(),
+        payload: b"unwelcome",
+        cause: "turned away",
+        attempts: 1,
+    };
+    driver.queues().bridge("shore").set_aside(rejection, &[]).unwrap();
+    driver.queues().bridge("shore").set_far_session(&far_session());
+}
+
+pub(super) fn far_session() -> FarSession {
+    let mut far = FarSession::default();
+    (far.client_id, far.has_own_ids) = ("ship-7".into(), true);
+    far.filters.push("orders/#".parse().unwrap());
+    far
 }
 
 pub(super) fn register(driver: &mut Driver, name: &str, pattern: &str) -> DispatcherId {

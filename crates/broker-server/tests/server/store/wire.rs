@@ -62,3 +62,8 @@ pub(super) fn publish(topic: &str, qos: u8, id: u16, payload: impl AsRef<[u8]>) 
 pub(super) fn ack(kind: u8, id: u16) -> Vec<u8> {
     frame(kind, &id.to_be_bytes())
 }
+
+/// The same answer to each of `deliveries`.
+pub(super) fn answer(kind: u8, deliveries: &[Packet]) -> Vec<u8> {
+    deliveries.iter().flat_map(|packet| ack(kind, packet.delivery().0)).collect()
+}
