@@ -32,8 +32,9 @@ use self::routes::Routes;
 use self::site::Site;
 use self::token::Token;
 pub(crate) use self::token::read_token;
+use crate::bridge::Bridges;
 use crate::engine::Engine;
-use crate::listener::{Address, Admission, Front, ListenError, Port};
+use crate::listener::{Address, Admission, ListenError, Port};
 use crate::shutdown::Shutdown;
 use crate::tls::{self, Acceptor, TlsFiles};
 use crate::{Broker, Error};
@@ -123,40 +124,13 @@ pub(crate) fn open(
     shutdown: Shutdown,
     tls: Option<Acceptor>,
 ) -> Result<HttpPort, Error> {
-    let (engine, auth) = (broker.engine().clone(), broker.auth().clone());
-    let front = Front { engine, auth, admission: broker.admission().clone() };
-    open_for(&front, address, settings, shutdown, tls)
-}
-
-/// Without passwords or TLS.
-pub(crate) fn listen(
-    engine: &Engine,
-    address: &Address,
-    settings: &HttpSettings,
-    shutdown: Shutdown,
-) -> Result<SocketAddr, Error> {
-    if let Some(files) = settings.tls_files()? {
-        return Err(Error::file(&files.cert, "HTTPS is not built yet"));
-    }
-    let (auth, admission) = Default::default();
-    let front = Front { engine: engine.clone(), auth, admission };
-    Ok(open_for(&front, address, settings, shutdown, None)?.address())
-}
-
-fn open_for(
-    front: &Front,
-    address: &Address,
-    settings: &HttpSettings,
-    shutdown: Shutdown,
-    tls: Option<Acceptor>,
-) -> Result<HttpPort, Error> {
     let scheme = if tls.is_some() { "https" } else { "http" };
-    let shared = Arc::new(Shared::new(front, address, settings)?);
+    let shared = Arc::new(Shared::new(broker, address, settings)?);
     let port = Port::bind(address)
         .map_err(|source| ListenError::Bind { url: format!("{scheme}://{address}"), source })?;
     let opened = HttpPort { address: port.address(), token: shared.access.token.clone() };
     let (url, routes) = (format!("{scheme}://{}", opened.address), Routes::new(shared.clone()));
-    port.accept(&front.engine, url, move |_, socket, peer| {
+    port.accept(broker.engine(), url, move |_, socket, peer| {
         let (seat, tls) = (shared.seats.take(), tls.clone());
         let (routes, work) = (routes.clone(), shutdown.work());
         async move {
@@ -181,6 +155,7 @@ fn open_for(
 /// What all the requests to one port have in common.
 struct Shared {
     engine: Engine,
+    bridges: Bridges,
     admission: Arc<Admission>,
     access: Access,
     seats: Seats,
@@ -189,7 +164,7 @@ struct Shared {
 }
 
 impl Shared {
-    fn new(front: &Front, address: &Address, settings: &HttpSettings) -> Result<Self, Error> {
+    fn new(broker: &Broker, address: &Address, settings: &HttpSettings) -> Result<Self, Error> {
         let listen = address.to_string();
         let listen_name = listen.rsplit_once(':').map(|(name, _port)| name.to_owned());
         let site = Site {
@@ -199,12 +174,13 @@ impl Shared {
         };
         let token = settings.admin_token_file.as_deref().map(Token::load).transpose()?;
         Ok(Self {
-            engine: front.engine.clone(),
-            admission: front.admission.clone(),
+            engine: broker.engine().clone(),
+            bridges: broker.bridges.clone(),
+            admission: broker.admission().clone(),
             access: Access {
                 site,
                 token: token.map(Arc::new),
-                auth: front.auth.clone(),
+                auth: broker.auth().clone(),
                 allows_anonymous_posts: settings.allow_anonymous,
                 refusals: Default::default(),
             },

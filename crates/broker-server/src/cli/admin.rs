@@ -25,12 +25,12 @@ const PAGE_ITEMS: usize = 1000;
 
 #[derive(Args)]
 pub(super) struct Options {
-    #[command(flatten)]
-    target: Target,
-
     /// Print JSON: one object, or a line for each item of a list
     #[arg(long, global = true)]
     json: bool,
+
+    #[command(flatten)]
+    target: Target,
 
     #[command(subcommand)]
     command: Command,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use broker_core::dispatch::BRIDGE_PREFIX;
+use broker_core::dispatch::QueueError;
 use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, StatusCode};
 use mqtt_codec::Topic;
@@ -138,17 +138,19 @@ impl Access {
     }
 
     pub(super) fn admit_topic(&self, poster: &Poster, topic: Topic<'_>) -> Result<(), Refusal> {
-        let cause = if topic.as_str().split('/').next() == Some("$SYS") {
-            "only the broker publishes to $SYS"
-        } else if topic.as_str().starts_with(BRIDGE_PREFIX) {
-            "the topics under $bridge/ are the bridges' own"
+        // `$SYS/#` matches this too. The core refuses what is under it.
+        if topic.as_str() == "$SYS" {
+            Err(self.forbid_post(QueueError::ReservedTopic))
         } else if !self.auth.may_publish(poster.0.as_deref(), topic) {
-            "the ACL does not allow this post's topic"
+            Err(self.forbid_post("the ACL does not allow this post's topic"))
         } else {
-            return Ok(());
-        };
+            Ok(())
+        }
+    }
+
+    pub(super) fn forbid_post(&self, cause: impl ToString) -> Refusal {
         self.refusals.forbidden_posts.fetch_add(1, Ordering::Relaxed);
-        Err(Refusal::new(StatusCode::FORBIDDEN, cause))
+        Refusal::new(StatusCode::FORBIDDEN, cause)
     }
 
     pub(super) fn wrong_token(&self, peer: SocketAddr) -> Refusal {

@@ -5,6 +5,7 @@
 
 mod backlogs;
 mod backup;
+mod bridges;
 mod dead_letters;
 mod dispatchers;
 mod page;
@@ -22,6 +23,7 @@ use broker_core::admin::Admin;
 use mqtt_codec::Version;
 
 pub(super) use self::backlogs::{Backlog, Reader, await_count};
+pub(super) use self::bridges::Bridge;
 use self::dead_letters::Action;
 pub(super) use self::dispatchers::Dispatcher;
 pub(super) use self::retained::Bookmarks;
@@ -58,6 +60,7 @@ pub(super) fn routes() -> impl Iterator<Item = Route> {
         ("/api/v1/dead-letters/replay", post(all(Action::Replay))),
         ("/api/v1/dead-letters/{id}", get(dead_letters::show).delete(one(Action::Purge))),
         ("/api/v1/dead-letters/{id}/replay", post(one(Action::Replay))),
+        ("/api/v1/bridges", get(bridges::list)),
         ("/api/v1/backup", get(backup::take)),
     ];
     entrance.into_iter().chain(inside.map(|(path, own)| (path, Audience::Administrators, own)))

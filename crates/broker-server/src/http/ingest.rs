@@ -65,6 +65,7 @@ fn store(shared: &Shared, poster: &Poster, body: Vec<u8>) -> Result<Stored, Refu
     shared.access.admit_topic(poster, topic)?;
     match shared.engine.queues(|queues| queues.post(topic, content.as_bytes())) {
         Ok(Err(cause @ QueueError::TooManyLevels)) => Err(Refusal::bad_request(cause)),
+        Ok(Err(cause @ QueueError::ReservedTopic)) => Err(shared.access.forbid_post(cause)),
         Ok(posted) => Ok(posted.map_err(|cause| cause.to_string())),
         Err(stopped) => Ok(Err(stopped.to_string())),
     }

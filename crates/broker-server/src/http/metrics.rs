@@ -16,7 +16,7 @@ use prometheus_client::registry::Registry;
 use ring::digest::{SHA256, digest};
 
 use super::Shared;
-use super::api::{Backlog, Disk, Dispatcher, Histogram, Reader, Stats, await_count};
+use super::api::{Backlog, Bridge, Disk, Dispatcher, Histogram, Reader, Stats, await_count};
 use super::reply::Reply;
 
 const NAMED_READERS: usize = 10;
@@ -85,6 +85,18 @@ const DISPATCHER: &[Metric<Dispatcher>] = &[
     ("dead_letters", Gauge, "Its dead letters", |own| own.dead_letters),
 ];
 
+#[rustfmt::skip]
+const BRIDGE: &[Metric<Bridge>] = &[
+    ("connected", Gauge, "Whether it has its link", |own| own.connected.into()),
+    ("connections", Counter, "Times that it has connected", |own| own.connections),
+    ("messages_sent", Counter, "Messages sent to the far end", |own| own.messages_sent),
+    ("messages_received", Counter, "Messages from the far end", |own| own.messages_received),
+    ("messages_dropped", Counter, "Messages given up", |own| own.messages_dropped),
+    ("link_sent_bytes", Counter, "Bytes written to the link", |own| own.link_bytes_sent),
+    ("link_received_bytes", Counter, "Bytes read from the link", |own| own.link_bytes_received),
+    ("dead_letters", Gauge, "Its dead letters", |own| own.dead_letters),
+];
+
 pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
     await_count(&shared.engine).await?;
     let (mut registry, mut text) = (Registry::with_prefix("holdfast"), String::new());
@@ -92,6 +104,7 @@ pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
         stats: Stats::read(&shared)?,
         readers: Reader::largest(&shared.engine, NAMED_READERS)?,
         dispatchers: Dispatcher::all(&shared.engine)?,
+        bridges: Bridge::all(&shared)?,
     }));
     prometheus_text::encode(&mut text, &registry).expect("a string takes any text");
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
@@ -102,6 +115,7 @@ struct Scrape {
     stats: Stats,
     readers: Vec<Reader>,
     dispatchers: Vec<Dispatcher>,
+    bridges: Vec<Bridge>,
 }
 
 impl Collector for Scrape {
@@ -124,7 +138,8 @@ impl Collector for Scrape {
             (labels, &reader.backlog)
         });
         out.table("reader_", BACKLOG, &Vec::from_iter(readers))?;
-        out.named("dispatcher", DISPATCHER, &self.dispatchers, |own| (&own.name, &own.backlog))
+        out.named("dispatcher", DISPATCHER, &self.dispatchers, |own| (&own.name, &own.backlog))?;
+        out.named("bridge", BRIDGE, &self.bridges, |own| (&own.name, &own.backlog))
     }
 }
 

@@ -19,16 +19,7 @@ fn start() -> Broker {
 /// To a port that stands for one on every interface. Nothing is bound.
 fn connect(broker: &Broker, peer: &str, settings: &HttpSettings) -> (DuplexStream, JoinHandle<()>) {
     let (client, server) = duplex(4096);
-    let shared = Shared::new(
-        &Front {
-            engine: broker.engine().clone(),
-            auth: broker.auth().clone(),
-            admission: broker.admission().clone(),
-        },
-        &"0.0.0.0:8080".parse().unwrap(),
-        settings,
-    )
-    .unwrap();
+    let shared = Shared::new(broker, &"0.0.0.0:8080".parse().unwrap(), settings).unwrap();
     let (seat, routes) = (shared.seats.take().unwrap(), Routes::new(shared.into()));
     let (peer, work) = (SocketAddr::new(peer.parse().unwrap(), 1), Shutdown::default().work());
     (client, tokio::spawn(connection::serve(server, peer, seat, routes, work)))

@@ -1,5 +1,6 @@
 //! Posting, dispatchers, dead letters and the move from mmmq, with a real consumer on loopback.
 
+mod access;
 pub(crate) mod client;
 mod configuration;
 pub(crate) mod consumer;

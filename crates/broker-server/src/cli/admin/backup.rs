@@ -12,6 +12,8 @@ use segment_store::Inspection;
 use super::client::Client;
 
 const WRITE_BYTES: usize = 256 << 10;
+/// A tar archive ends with two empty blocks, of which listing its files reads one.
+const BLOCK_BYTES: u64 = 512;
 
 #[derive(Default)]
 pub(super) struct Taken {
@@ -67,8 +69,9 @@ fn unpack(archive: impl Read, dir: &Path) -> anyhow::Result<Taken> {
         writer.into_inner()?.sync_all()?;
         taken = Taken { files: taken.files + 1, bytes: taken.bytes + bytes };
     }
-    // Through a proxy, a reply that broke off can seem to end. The manifests come last, so it shows.
-    io::copy(&mut archive.into_inner(), &mut io::sink())?;
-    Inspection::open(dir).context("the archive is not a whole data folder")?;
+    // Through a proxy, a reply that broke off between two files can seem to end there.
+    let rest_bytes = io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    ensure!(rest_bytes >= BLOCK_BYTES, "the archive lacks its end");
+    Inspection::open(dir).context("the archive is not a data folder")?;
     Ok(taken)
 }

@@ -1,0 +1,150 @@
+//! The OpenAPI description against what is served.
+
+use serde_json::{Value, json};
+
+use super::Busy;
+use crate::http::Server;
+use crate::http::client::{Client, JSON};
+use crate::process::Folder;
+
+const METHODS: [&str; 5] = ["get", "post", "put", "patch", "delete"];
+
+struct Description(Value);
+
+impl Description {
+    fn of(server: &mut Server) -> Self {
+        Self(server.http.api("GET", "openapi.json").ok())
+    }
+
+    /// Each path and method, with its operation.
+    fn operations(&self) -> impl Iterator<Item = (&String, &String, &Value)> {
+        self.0["paths"].as_object().unwrap().iter().flat_map(|(path, methods)| {
+            methods.as_object().unwrap().iter().map(move |(method, own)| (path, method, own))
+        })
+    }
+
+    fn resolve<'a>(&'a self, part: &'a Value) -> &'a Value {
+        part["$ref"].as_str().map_or(part, |place| self.0.pointer(&place[1..]).expect(place))
+    }
+
+    /// Stricter than a validator: a field that is not described is a fault, and so is an empty list,
+    /// which would leave its items unchecked.
+    fn check(&self, schema: &Value, value: &Value, place: &str) {
+        let schema = self.resolve(schema);
+        if let Some(choices) = schema["oneOf"].as_array() {
+            return self.check(&choices[usize::from(value.is_null())], value, place);
+        }
+        let is_of = |kind: &Value| match kind.as_str().unwrap() {
+            "null" => value.is_null(),
+            "boolean" => value.is_boolean(),
+            "integer" => value.is_u64(),
+            "number" => value.is_number(),
+            "string" => value.is_string(),
+            "array" => value.as_array().is_some_and(|items| !items.is_empty()),
+            "object" => value.is_object(),
+            other => panic!("{place}: no type is called {other}"),
+        };
+        let fits = match &schema["type"] {
+            Value::Null => return,
+            Value::Array(kinds) => kinds.iter().any(is_of),
+            kind => is_of(kind),
+        };
+        let is_listed = schema["enum"].as_array().is_none_or(|choices| choices.contains(value));
+        assert!(fits && is_listed, "{place}: {value} is no {schema}");
+        for item in value.as_array().into_iter().flatten() {
+            self.check(&schema["items"], item, place);
+        }
+        for name in schema["required"].as_array().into_iter().flatten() {
+            assert!(value.get(name.as_str().unwrap()).is_some(), "{place} lacks {name}");
+        }
+        for (name, field) in value.as_object().into_iter().flatten() {
+            match schema["properties"].get(name).or(schema.get("additionalProperties")) {
+                Some(own) => self.check(own, field, &format!("{place}.{name}")),
+                None => assert!(schema["properties"].is_null(), "{place}.{name} is not described"),
+            }
+        }
+    }
+}
+
+#[test]
+fn every_operation_answers_as_it_is_described() {
+    let mut busy = Busy::start();
+    let description = Description::of(&mut busy.server);
+    let letters = busy.server.http.letters();
+    let posted = json!({ "topic": { "name": "a" }, "content": 1 });
+    let mut operations = Vec::from_iter(description.operations());
+    operations.sort_by_key(|(path, method, _)| (*method != "get", !path.contains("{id}")));
+
+    for (path, method, operation) in operations {
+        let id = operation["operationId"].as_str().unwrap();
+        let (query, body) = match id {
+            "backup" => continue,
+            "post" | "postAsMmmq" => ("", Some(posted.clone())),
+            "signIn" => ("", Some(json!({ "token": "any" }))),
+            "disconnectClient" => ("", Some(json!({ "client_id": "panel" }))),
+            "dropSession" => ("", Some(json!({ "client_id": "pump" }))),
+            "deleteRetained" => ("", Some(json!({ "topic": "state" }))),
+            "listSubscriptions" => ("client_id=pump", None),
+            "listSessions" => ("prefix=pump", None),
+            "replayDeadLetters" | "purgeDeadLetters" | "dropDispatcherByQuery" => {
+                ("dispatcher=orders", None)
+            }
+            _ => ("", None),
+        };
+        let letter = letters[usize::from(method == "delete")]["id"].to_string();
+        let path = path.replace("{id}", &letter).replace("{name}", "orders");
+        let mut ask = |query: &str, body: &str| {
+            busy.server.http.request(
+                &format!("{} {path}?{query}", method.to_uppercase()),
+                JSON,
+                body,
+            )
+        };
+
+        for parameter in operation["parameters"].as_array().into_iter().flatten() {
+            let parameter = description.resolve(parameter);
+            if parameter["in"] == "query" {
+                let reply = ask(&format!("{}=1", parameter["name"].as_str().unwrap()), "");
+                assert!(!reply.body.contains("unknown field"), "{id}: {reply:?}");
+            }
+        }
+        assert_eq!(operation.get("requestBody").is_some(), body.is_some(), "{id}");
+        if let Some(body) = &body {
+            let schema = &operation["requestBody"]["content"]["application/json"]["schema"];
+            description.check(schema, body, id);
+        }
+        let reply = ask(query, &body.map(|body| body.to_string()).unwrap_or_default());
+        assert_eq!(reply.status(), 200, "{id}: {reply:?}");
+        let media_type = reply.headers["content-type"].split(';').next().unwrap();
+        let content = operation["responses"]["200"]["content"].get(media_type).expect(id);
+        if media_type == "application/json" {
+            description.check(&content["schema"], &reply.json(), id);
+        }
+    }
+}
+
+#[test]
+fn only_the_described_methods_are_served_and_each_is_guarded_as_described() {
+    let folder = Folder::with("admin.token", "3f9c1d7e5b2a48f0a6c4");
+    let mut server = Server::start(&folder, "http.admin_token_file = 'admin.token'");
+    let description = Description::of(&mut server);
+    let refusal =
+        &description.0["components"]["responses"]["Refusal"]["content"]["application/json"];
+    for (path, methods) in description.0["paths"].as_object().unwrap() {
+        for method in METHODS {
+            let route = format!("{} {}", method.to_uppercase(), path.replace(['{', '}'], ""));
+            let ask = |headers| Client::new(server.http.address).request(&route, headers, "");
+            let reply = ask(JSON);
+            let Some(operation) = methods.get(method) else {
+                assert_eq!(reply.status(), 405, "{route}");
+                continue;
+            };
+            assert_ne!(reply.status(), 405, "{route}");
+            assert_eq!(reply.status() == 401, operation.get("security").is_none(), "{route}");
+
+            let reply = ask("Host: localhost\r\nOrigin: https://site.example\r\n");
+            reply.refused(403, "another site");
+            description.check(&refusal["schema"], &reply.json(), &route);
+        }
+    }
+}
