@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod bench;
+mod bridge;
 mod experiments;
 mod fuzz;
 mod interop;
@@ -26,6 +27,8 @@ enum Task {
     Bench(bench::Options),
     /// Check the built broker with Mosquitto's clients, Paho, and MQTT.js in Chromium; then textdist
     Interop(interop::Options),
+    /// Run bridges over a slow link that is cut and stalled, and measure them
+    BridgeTest(bridge::Options),
     /// Repeat the text distribution experiments, and write the results into their manual
     Experiments(experiments::Options),
     /// Run the core and the store on a seeded disk and network that fail
@@ -41,6 +44,7 @@ fn main() -> Result<()> {
         #[cfg(target_os = "linux")]
         Task::Bench(options) => workspace::optimised(|| bench::run(&options)),
         Task::Interop(options) => interop::run(&options),
+        Task::BridgeTest(options) => bridge::run(&options),
         Task::Experiments(options) => workspace::optimised(|| experiments::run(&options)),
         Task::Sim(options) => sim::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
