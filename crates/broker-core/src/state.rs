@@ -95,6 +95,11 @@ impl State {
         }
     }
 
+    /// The next snapshot will be smaller, which is a reason to take it only if the store is filling up.
+    pub(crate) fn note_state_shrunk(&mut self) {
+        self.note_released(self.journal.next_offset());
+    }
+
     /// A backlog of any size has been given up, from `offset` on.
     pub(crate) fn note_dropped(&mut self, offset: Offset) {
         self.note_released(offset);

@@ -22,6 +22,8 @@ pub(crate) enum Cause {
     Disconnected { keeps_will: bool },
     #[error("the connection was lost")]
     Lost,
+    #[error("the node that relayed the connection was lost")]
+    RelayLost,
     #[error("no CONNECT came in time")]
     ConnectTimeout,
     #[error("the client was silent past its keep-alive")]
@@ -44,7 +46,7 @@ impl Cause {
     /// What to tell the client, if anything.
     fn reason(&self) -> Option<ReasonCode> {
         match self {
-            Self::Disconnected { .. } | Self::Lost | Self::ConnectTimeout => None,
+            Self::Disconnected { .. } | Self::Lost | Self::RelayLost | Self::ConnectTimeout => None,
             Self::KeepAliveTimeout => Some(ReasonCode::KEEP_ALIVE_TIMEOUT),
             Self::TakenOver => Some(ReasonCode::SESSION_TAKEN_OVER),
             Self::Revoked => Some(ReasonCode::NOT_AUTHORIZED),
@@ -171,7 +173,7 @@ fn leave(state: &mut State, id: SessionId, cause: &Cause) {
             return publish::withdraw_will(state, &client_id);
         }
         // The client has done nothing wrong and will be back, so it gets the grace of a restart.
-        Cause::RoomReturned | Cause::Violation(Violation::StorageFull) => {
+        Cause::RelayLost | Cause::RoomReturned | Cause::Violation(Violation::StorageFull) => {
             delay.max(state.settings.will_grace)
         }
         _ => delay,
@@ -186,6 +188,9 @@ fn leave(state: &mut State, id: SessionId, cause: &Cause) {
 /// Ends a session that is offline, with all that waits for it.
 pub(crate) fn end_session(state: &mut State, id: SessionId) {
     let session = state.sessions.end(&mut state.journal, id);
+    if session.is_persistent() {
+        state.note_state_shrunk();
+    }
     for (_, subscription) in session.subscriptions().iter() {
         subscribe::give_up_backlog(state, subscription, session.position);
         subscribe::forget(state, id, subscription, session.is_persistent());

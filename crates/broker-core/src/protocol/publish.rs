@@ -10,6 +10,7 @@ use mqtt_codec::{
 
 use super::route::{Publisher, RouteBuffers, route};
 use super::{Client, Scratch, Violation, access};
+use crate::access::Login;
 use crate::journal::Gate;
 use crate::message::Message;
 use crate::state::State;
@@ -192,6 +193,8 @@ fn check_quota(state: &State, client: Client) -> Result<(), Violation> {
     let connection = &state.connections[client.connection];
     if connection.terms.version == Version::V5
         && connection.unreleased >= state.settings.receive_maximum.get().into()
+        // A bridge passes on whatever its far end sends, which packet ids bound.
+        && !matches!(connection.login, Login::Bridge(_))
     {
         return Err(Violation::ReceiveMaximumExceeded);
     }

@@ -193,6 +193,9 @@ fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonC
     give_up_backlog(state, &old, position);
     state.router.detach(client.connection, &old);
     forget(state, client.session, &old, is_persistent);
+    if is_persistent {
+        state.note_state_shrunk();
+    }
     // A group may have been waiting for this very member.
     group::pump(state, queue);
     ReasonCode::SUCCESS
