@@ -13,7 +13,7 @@ use clap::ValueEnum;
 
 use super::host::Host;
 use super::load::Dialect;
-use super::lock;
+use super::{access, lock};
 use crate::server::{self, Server};
 use crate::workspace;
 
@@ -147,6 +147,9 @@ impl Broker {
                 if all_cores {
                     command.env("RUST_LOG", lock::LOG_FILTER);
                 }
+                if dialect == Dialect::LoggedIn {
+                    command.arg("--config").arg(access::configure(&self.program, folder)?);
+                }
                 return Ok(command);
             }
             Kind::Flashmq => ("flashmq.conf", flashmq(address, dialect, threads)),
@@ -203,7 +206,7 @@ fn flashmq(address: SocketAddr, dialect: Dialect, threads: usize) -> String {
 
 fn rumqttd(address: SocketAddr, dialect: Dialect) -> String {
     let listener = match dialect {
-        Dialect::Plain => "v4",
+        Dialect::Plain | Dialect::LoggedIn => "v4",
         Dialect::Mqtt5 => "v5",
         Dialect::WebSocket => "ws",
     };

@@ -2,6 +2,7 @@
 //! where the machine's speed drifts. Progress goes to standard error and the report to standard
 //! output. A missed target is only reported; a run that Holdfast fails is an error.
 
+mod access;
 mod broker;
 mod chart;
 mod host;
@@ -34,7 +35,8 @@ use crate::workspace::{self, Profile};
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// What to run: scenarios, or groups of them. `rates` is the nine from pairs-0 to ping-1, and
-    /// posts. `v5`, `ws`, `16b`, `64k` and `cores` vary the nine. `latency`, `scale` and `memory` are
+    /// posts. `v5`, `ws`, `16b`, `64k` and `cores` vary the nine. `costs` sets pairs-1 with ACLs
+    /// beside the open broker, and ping-1 beside the disk. `latency`, `scale` and `memory` are
     /// slow, and the last needs 7 GiB of disk
     #[arg(long, value_delimiter = ',', default_value = Variant::Base.group(), value_parser = scenario_names())]
     scenarios: Vec<String>,

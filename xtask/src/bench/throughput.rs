@@ -20,16 +20,19 @@ const GENERATOR_BUSY: f64 = 0.9;
 /// Without a synced peer, the share of the disk's sync rate that stands in for [`Target::Synced`].
 const SHARE_OF_DISK: f64 = 0.55;
 
+pub(super) const PAIRS_1: Workload = Workload::new(Pairs(100), 1, 256, 64);
+pub(super) const PING_1: Workload = Workload::new(Pairs(1), 1, 256, 1);
+
 const NINE: [(&str, Workload, Target); 9] = [
     ("pairs-0", Workload::new(Pairs(100), 0, 64, 100), Target::Best(2.0)),
     ("fanout-0", Workload::new(FanOut(500), 0, 64, 100), Target::Best(2.5)),
     ("fanin-0", Workload::new(FanIn(500), 0, 64, 20), Target::Best(1.5)),
     ("trickle-0", Workload::new(Pairs(1000), 0, 64, 1), Target::Best(1.0)),
     ("ping-0", Workload::new(Pairs(1), 0, 64, 1), Target::Best(0.95)),
-    ("pairs-1", Workload::new(Pairs(100), 1, 256, 64), Target::Best(1.5)),
+    ("pairs-1", PAIRS_1, Target::Best(1.5)),
     ("fanout-1", Workload::new(FanOut(500), 1, 256, 64), Target::Best(2.0)),
     ("pairs-2", Workload::new(Pairs(100), 2, 256, 16), Target::Best(1.0)),
-    ("ping-1", Workload::new(Pairs(1), 1, 256, 1), Target::Synced(1.5)),
+    ("ping-1", PING_1, Target::Synced(1.5)),
 ];
 
 /// The nine scenarios, and then each variant of them.

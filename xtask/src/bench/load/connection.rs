@@ -61,7 +61,7 @@ impl Connection {
             connect(broker, flags).with_context(|| format!("cannot reach {broker}"))?;
         let websocket = match dialect {
             Dialect::WebSocket => Some(Box::new(WebSocket::handshake(&mut socket)?)),
-            Dialect::Plain | Dialect::Mqtt5 => None,
+            Dialect::Plain | Dialect::LoggedIn | Dialect::Mqtt5 => None,
         };
         let out = wire::connect(dialect, client_id, session)?;
         let mut connection = Self { socket, dialect, websocket, partial: Vec::new(), out };

@@ -44,7 +44,7 @@ impl<'a> Delivery<'a> {
             Dialect::Mqtt5 => {
                 rest.split_first().and_then(|(&n, rest)| rest.split_at_checked(n.into()))?
             }
-            Dialect::Plain | Dialect::WebSocket => (&[][..], rest),
+            Dialect::Plain | Dialect::LoggedIn | Dialect::WebSocket => (&[][..], rest),
         };
         Self::new(id, properties, topic, payload)
     }

@@ -21,4 +21,4 @@ pub(super) use self::generator::Generator;
 pub(super) use self::login::{abandon_sessions, while_idle};
 pub(super) use self::paced::{Latencies, Paced};
 pub(super) use self::retained::check_retained;
-pub(super) use self::workload::{Dialect, Shape, Workload};
+pub(super) use self::workload::{Dialect, PASSWORD, Shape, Workload};

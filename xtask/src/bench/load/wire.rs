@@ -9,7 +9,7 @@ use mqtt_codec::{
     Property, Publish, QoS, Subscribe, SubscribeOptions, Topic, Version,
 };
 
-use super::{Dialect, Workload};
+use super::{Dialect, PASSWORD, Workload};
 
 /// What each MQTT 5 message carries.
 const PROPERTIES: [Property; 4] = [
@@ -93,8 +93,8 @@ pub(super) fn connect(dialect: Dialect, client_id: &str, session: Session) -> Re
             keep_alive_secs: KEEP_ALIVE_SECS,
             client_id,
             will: None,
-            username: None,
-            password: None,
+            username: (dialect == Dialect::LoggedIn).then_some(client_id),
+            password: (dialect == Dialect::LoggedIn).then_some(PASSWORD.as_bytes()),
             properties: properties.as_properties(),
         })),
     )

@@ -13,6 +13,8 @@ pub(super) const TAIL_BYTES: usize = DEVICE_DIGITS + 1 + LEAF.len();
 const DEVICE_STEP: u64 = 7919;
 const ONE_WILDCARD_IN: usize = 10;
 
+pub(crate) const PASSWORD: &str = "benchmark";
+
 /// Who publishes what to whom. At QoS 1 and 2, the subscribers' sessions are persistent.
 #[derive(Clone, Copy)]
 pub(crate) struct Workload {
@@ -34,11 +36,11 @@ impl Workload {
         Self { fleet: "fleet", shape, dialect, qos, retain: false, payload_bytes, window }
     }
 
-    pub(super) fn publisher_id(&self, index: usize) -> String {
+    pub(crate) fn publisher_id(&self, index: usize) -> String {
         format!("{}-pub{index}", self.fleet)
     }
 
-    pub(super) fn subscriber_id(&self, index: usize) -> String {
+    pub(crate) fn subscriber_id(&self, index: usize) -> String {
         format!("{}-sub{index}", self.fleet)
     }
 
@@ -76,6 +78,8 @@ impl Workload {
 pub(crate) enum Dialect {
     /// MQTT 3.1.1 over TCP.
     Plain,
+    /// The same, with the client id as the user name, and [`PASSWORD`].
+    LoggedIn,
     /// MQTT 5 over TCP, with four properties on each message.
     Mqtt5,
     /// MQTT 3.1.1 over WebSocket.

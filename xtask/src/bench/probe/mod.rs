@@ -1,5 +1,6 @@
 //! The scenarios whose result is a few named figures, where a smaller one is mostly the better.
 
+mod costs;
 mod footprint;
 mod latency;
 mod reading;
@@ -19,7 +20,8 @@ use super::load::{Shape, Workload};
 const BACKLOG: Workload = Workload::new(Shape::Pairs(100), 1, 256, 64);
 
 /// Each group's name, the title of its table, and its scenarios.
-pub(super) const GROUPS: [(&str, &str, &[Probe]); 3] = [
+pub(super) const GROUPS: [(&str, &str, &[Probe]); 4] = [
+    ("costs", "What access control and syncing cost", &costs::PROBES),
     ("latency", "Latency at a fixed rate, from when each message was due", &latency::PROBES),
     ("scale", "Many subscriptions, clients and messages", &scale::PROBES),
     ("memory", "Anonymous resident memory, and restart", &footprint::PROBES),
