@@ -9,6 +9,7 @@ mod views;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
@@ -22,6 +23,8 @@ use self::table::{Table, View, json_line};
 
 /// The most that the API puts in a page.
 const PAGE_ITEMS: usize = 1000;
+/// Long enough for the broker to count its backlogs again.
+const WATCH: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -165,7 +168,7 @@ impl<W: Write> Admin<W> {
     fn run(&mut self, command: Command) -> anyhow::Result<()> {
         match command {
             Command::Status => self.status(),
-            Command::Backlogs => self.list(&views::BACKLOGS, Vec::new(), None),
+            Command::Backlogs => self.backlogs(None),
             Command::Clients(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::CLIENTS, &listing),
                 Some(ClientAction::Disconnect { client_id }) => {
@@ -213,7 +216,21 @@ impl<W: Write> Admin<W> {
         }
         status::print(&stats, &mut self.out)?;
         writeln!(self.out)?;
-        self.list(&views::BACKLOGS, Vec::new(), Some(5))
+        self.backlogs(Some(5))
+    }
+
+    /// A broker that nobody was watching has counted only once, which shows no growth.
+    fn backlogs(&mut self, limit: Option<usize>) -> anyhow::Result<()> {
+        if !self.page(&views::BACKLOGS, &Vec::new())?.items.is_empty() {
+            self.out.flush()?;
+            std::thread::sleep(WATCH);
+        }
+        self.list(&views::BACKLOGS, Vec::new(), limit)
+    }
+
+    fn page(&self, view: &View, query: &Query<'_>) -> anyhow::Result<Page> {
+        let page = self.client.get(view.route, query)?;
+        serde_json::from_str(page.get()).context("the reply is not a list")
     }
 
     fn list_by_prefix(
@@ -232,8 +249,7 @@ impl<W: Write> Admin<W> {
             let (count, mut query) = (left.min(PAGE_ITEMS).to_string(), query.clone());
             query.push(("limit", &count));
             query.extend(from.as_deref().map(|from| ("from", from)));
-            let page = self.client.get(view.route, &query)?;
-            let page: Page = serde_json::from_str(page.get()).context("the reply is not a list")?;
+            let page = self.page(view, &query)?;
             left = left.saturating_sub(page.items.len());
             if self.json {
                 page.items.iter().try_for_each(|item| self.report(item.get(), ""))?;
