@@ -108,6 +108,10 @@ impl AuthSettings {
         self.authenticator.is_some() || self.password_file.is_some() || self.listed.is_some()
     }
 
+    pub(crate) fn has_rules(&self) -> bool {
+        self.authorizer.is_some() || self.acl_file.is_some() || self.listed.is_some()
+    }
+
     pub(crate) fn allows_anonymous(&self) -> bool {
         self.allow_anonymous.unwrap_or(!self.has_passwords())
     }

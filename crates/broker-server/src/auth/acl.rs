@@ -53,7 +53,7 @@ impl Acl {
             }
             Ok(())
         })?;
-        Ok(acl)
+        Ok(acl.compacted())
     }
 
     /// The filters must have passed [`check_rule`].
@@ -64,7 +64,13 @@ impl Acl {
             user.publishes.iter().for_each(|filter| rules.add_topic(filter, Rights::WRITE));
             user.reads.iter().for_each(|filter| rules.add_topic(filter, Rights::READ));
         }
-        acl
+        acl.compacted()
+    }
+
+    fn compacted(mut self) -> Self {
+        let lists = self.users.values_mut().chain([&mut self.anonymous, &mut self.patterns]);
+        lists.for_each(|rules| unshared(rules).compact());
+        self
     }
 
     fn rules_of(&mut self, user: Option<&str>) -> &mut Rules {

@@ -140,6 +140,13 @@ impl Auth {
         self.0.policy.read().settings.allows_anonymous()
     }
 
+    /// Whether `settings` lack passwords or an ACL that is in force.
+    pub(crate) fn would_be_unlocked_by(&self, settings: &AuthSettings) -> bool {
+        let old = &self.0.policy.read().settings;
+        (old.has_passwords() && !settings.has_passwords())
+            || (old.has_rules() && !settings.has_rules())
+    }
+
     /// For a post, which has no client id.
     pub(crate) fn may_publish(&self, user: Option<&str>, topic: Topic<'_>) -> bool {
         let authorizer = self.0.policy.read().authorizer.clone();

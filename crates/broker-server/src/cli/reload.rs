@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use anyhow::ensure;
 use tracing::{error, info, warn};
 
 use crate::bridge::Bridge;
@@ -32,6 +33,15 @@ pub(super) struct Forwarding {
 
 impl Running {
     pub(super) fn reload(&mut self, broker: &Broker, config: anyhow::Result<Config>) {
+        // A file that was caught half written is valid, and would open the broker to everybody.
+        let config = config.and_then(|config| {
+            let is_unlocking = broker.auth().would_be_unlocked_by(&config.auth);
+            ensure!(
+                !is_unlocking,
+                "they turn passwords or the ACL off, which only a restart may do"
+            );
+            Ok(config)
+        });
         let outcomes = match config {
             Ok(config) => self.apply(broker, &config),
             // A renewed certificate or a removed user must not wait for a typing error to be mended.

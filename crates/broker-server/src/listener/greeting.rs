@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{debug, warn};
 
-use super::admission::Limit;
+use super::admission::{Limit, Seat};
 use super::descriptors::Share;
 use super::socket::ClientSocket;
 use super::url::Transport;
@@ -51,8 +51,8 @@ struct Greeting {
     listener: Arc<Listener>,
     peer: SocketAddr,
     deadline: Instant,
-    /// From the client's certificate, where that takes the place of what CONNECT says.
-    claim: Option<Claim>,
+    /// The client's certificate with its name, where that takes the place of what CONNECT says.
+    certificate: Option<Option<Arc<str>>>,
 }
 
 enum Failure {
@@ -60,31 +60,29 @@ enum Failure {
     Step(&'static str, io::Error),
 }
 
-pub(super) async fn greet(listener: Arc<Listener>, socket: Accepted, peer: SocketAddr) {
-    let deadline = Instant::now() + listener.front.engine.settings().connect_timeout;
-    let mut greeting = Greeting { listener, peer, deadline, claim: None };
-    let Err(failure) = greeting.run(socket).await else { return };
-    let (admission, peer) = (&greeting.listener.front.admission, greeting.peer);
-    match failure {
-        Failure::Limit(limit) => admission.report(limit, peer),
-        Failure::Step(step, cause) => match cause.kind() {
-            ErrorKind::QuotaExceeded => admission.report(Limit::GreetingBytes, peer),
-            // As health checks and port scans do.
-            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-                debug!(%peer, "the client left during the {step}");
-            }
-            _ => warn!(%peer, cause = %tls::explain(&cause), "{step} failed"),
-        },
+/// A socket past a limit is closed before this returns, and so before the next is accepted.
+pub(super) fn greet(
+    listener: Arc<Listener>,
+    socket: Accepted,
+    peer: SocketAddr,
+) -> impl Future<Output = ()> {
+    let Front { engine, admission, .. } = &listener.front;
+    let seat = if Share::Mqtt.holds(&socket.0) { admission.seat() } else { Err(Limit::OpenFiles) };
+    let admitted = seat.map(|seat| (seat, socket)).map_err(|limit| admission.report(limit, peer));
+    let deadline = Instant::now() + engine.settings().connect_timeout;
+    let mut greeting = Greeting { listener, peer, deadline, certificate: None };
+    async move {
+        if let Ok((seat, socket)) = admitted
+            && let Err(failure) = greeting.run(seat, socket).await
+        {
+            greeting.report(failure);
+        }
     }
 }
 
 impl Greeting {
-    async fn run(&mut self, socket: Accepted) -> Result<(), Failure> {
-        let admission = &self.listener.front.admission;
-        if !Share::Mqtt.holds(&socket.0) {
-            return Err(Failure::Limit(Limit::OpenFiles));
-        }
-        let (seat, allowance) = (admission.seat().map_err(Failure::Limit)?, admission.allowance());
+    async fn run(&mut self, seat: Seat, socket: Accepted) -> Result<(), Failure> {
+        let allowance = self.listener.front.admission.allowance();
         let Some(stream) = socket.register(self.peer) else { return Ok(()) };
         let mut socket = ClientSocket { seat, stream, allowance: Arc::downgrade(&allowance) };
 
@@ -103,13 +101,7 @@ impl Greeting {
     async fn secure(&mut self, acceptor: Acceptor, socket: ClientSocket) -> Result<(), Failure> {
         let stream = self.step("TLS handshake", Box::pin(acceptor.accept(socket))).await?;
         if self.listener.settings.cert_as_user {
-            self.claim = tls::client_name(&stream).map(|name| match name {
-                Some(name) => Claim::Certified(name),
-                None => {
-                    warn!(peer = %self.peer, "the client's certificate has no common name");
-                    Claim::Nameless
-                }
-            });
+            self.certificate = tls::client_name(&stream);
         }
         self.upgrade(Box::new(stream)).await
     }
@@ -131,7 +123,7 @@ impl Greeting {
             self.hand_over(stream, Login::Refused(Refusal::NotAuthorized), bytes);
             return Ok(());
         };
-        let (claim, auth) = (self.claim.take().unwrap_or(claim), &self.listener.front.auth);
+        let (claim, auth) = (self.certified().unwrap_or(claim), &self.listener.front.auth);
         loop {
             let decision = tokio::select! {
                 biased;
@@ -178,6 +170,31 @@ impl Greeting {
             Ok(stream) => tokio::spawn(engine.serve_as(Box::new(stream), peer, login, first_bytes)),
             Err(stream) => tokio::spawn(engine.serve_as(stream, peer, login, first_bytes)),
         };
+    }
+
+    fn certified(&mut self) -> Option<Claim> {
+        Some(self.certificate.take()?.map_or_else(
+            || {
+                warn!(peer = %self.peer, "the client's certificate has no common name");
+                Claim::Nameless
+            },
+            Claim::Certified,
+        ))
+    }
+
+    fn report(&self, failure: Failure) {
+        let (admission, peer) = (&self.listener.front.admission, self.peer);
+        match failure {
+            Failure::Limit(limit) => admission.report(limit, peer),
+            Failure::Step(step, cause) => match cause.kind() {
+                ErrorKind::QuotaExceeded => admission.report(Limit::GreetingBytes, peer),
+                // As health checks and port scans do.
+                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                    debug!(%peer, "the client left during the {step}");
+                }
+                _ => warn!(%peer, cause = %tls::explain(&cause), "{step} failed"),
+            },
+        }
     }
 
     /// All the steps together get one `connect_timeout`.
@@ -232,4 +249,18 @@ async fn read_more(stream: &mut impl Stream, bytes: &mut Vec<u8>) -> io::Result<
         })
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A fleet that comes at once leaves the heap as large as all its greetings together.
+    #[test]
+    fn a_plain_greeting_is_small() {
+        fn size<F>(_: fn(Arc<Listener>, Accepted, SocketAddr) -> F) -> usize {
+            size_of::<F>()
+        }
+        assert!(size(greet) <= 1024, "{} bytes", size(greet));
+    }
 }

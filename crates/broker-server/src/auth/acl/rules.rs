@@ -2,6 +2,7 @@
 //!
 //! A match allocates nothing, and its cost follows the topic's depth, not the number of rules.
 
+use std::mem;
 use std::ops::BitOr;
 
 use foldhash::HashMap;
@@ -62,7 +63,7 @@ enum Level {
     Template(Box<[Piece]>),
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 enum Piece {
     Text(Box<str>),
     User,
@@ -103,6 +104,21 @@ impl Rules {
             }
         };
         &mut self.compared[place].1
+    }
+
+    /// Joins levels that can only follow each other, so that one comparison covers them. No rule may
+    /// be added afterwards.
+    pub(super) fn compact(&mut self) {
+        for (level, child) in &mut self.compared {
+            child.compact();
+            if (child.exact | child.rest) == Rights::default()
+                && let [(next, grandchild)] = &mut child.compared[..]
+                && let Some(joined) = level.join(next)
+            {
+                (*level, *child) = (joined, mem::take(grandchild));
+            }
+        }
+        self.hashed.iter_mut().flat_map(|all| all.values_mut()).for_each(Self::compact);
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -166,6 +182,18 @@ impl Level {
         Self::Template(pieces.into())
     }
 
+    fn join(&self, next: &Self) -> Option<Self> {
+        match (self, next) {
+            (Self::Literal(own), Self::Literal(next)) => {
+                Some(Self::Literal(format!("{own}/{next}").into()))
+            }
+            (Self::Literal(own), Self::Template(next)) => Some(Self::Template(
+                [&[Piece::Text(format!("{own}/").into())], &next[..]].concat().into(),
+            )),
+            _ => None,
+        }
+    }
+
     fn starts_with_text(&self) -> bool {
         match self {
             Self::Literal(_) => true,
@@ -178,7 +206,7 @@ impl Level {
     #[inline]
     fn strip<'t>(&self, topic: &'t str, names: Option<&Names>) -> Option<&'t str> {
         match self {
-            Self::Literal(text) => topic.strip_prefix(&**text),
+            Self::Literal(text) => strip_text(topic, text),
             Self::Any => Some(split_level(topic).1),
             Self::Template(pieces) => pieces.iter().try_fold(topic, |left, piece| {
                 let text = match piece {
@@ -186,10 +214,17 @@ impl Level {
                     Piece::User => &names?.user,
                     Piece::ClientId => &names?.client_id,
                 };
-                left.strip_prefix(&**text).filter(|_| !text.is_empty())
+                strip_text(left, text).filter(|_| !text.is_empty())
             }),
         }
     }
+}
+
+/// Most rules that do not match are told by their first byte, without a call to compare the rest.
+#[inline]
+fn strip_text<'t>(topic: &'t str, text: &str) -> Option<&'t str> {
+    let may_match = text.is_empty() || topic.as_bytes().first() == text.as_bytes().first();
+    may_match.then(|| topic.strip_prefix(text))?
 }
 
 #[inline]

@@ -82,7 +82,9 @@ fn the_trie_agrees_with_trying_each_rule_in_turn() {
                 Vec::from_iter((0..rng.usize(1..4)).map(|_| words[rng.usize(..words.len())]));
             (levels.join("/") + ["", "", "/#"][rng.usize(..3)], rng.usize(..8))
         };
-        let rules = Vec::from_iter((0..30).map(|_| path(&words)).filter(|rule| !rule.0.is_empty()));
+        let rules = Vec::from_iter(
+            (0..2 + seed % 40).map(|_| path(&words)).filter(|rule| !rule.0.is_empty()),
+        );
         let access = |kind: usize| ["read", "write", "readwrite", "deny"][kind % 4];
         let lines = rules.iter().map(|(filter, kind)| {
             format!("{} {} {filter}\n", ["topic", "pattern"][kind / 4], access(*kind))

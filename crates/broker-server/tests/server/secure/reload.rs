@@ -75,6 +75,21 @@ fn locking_an_open_broker_disconnects_names_that_were_taken_on_trust() {
 }
 
 #[test]
+fn settings_that_were_cut_short_do_not_unlock_the_broker() {
+    let mut site = Site::with_acl("user alice\ntopic a\n");
+    for settings in ["", PASSWORDS, ACL] {
+        site.folder.write("broker.toml", settings);
+        assert!(site.fail_to_reload().contains("only a restart may do"));
+        assert_refused(
+            &Login::clean(Version::V5, "ship"),
+            site.address,
+            ReasonCode::NOT_AUTHORIZED,
+        );
+    }
+    assert!(!may_publish(&mut site.connect("alice"), "b"));
+}
+
+#[test]
 fn settings_that_need_a_restart_are_named() {
     let mut site = Site::start(Folder::new(), &[TCP]);
     site.folder
