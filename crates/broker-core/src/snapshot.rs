@@ -168,7 +168,8 @@ impl Snapshots {
             (state.journal.next_offset(), state.clock.now(), 0);
         (state.oldest_released, state.released_bytes) = (Offset::MAX, 0);
         state.journal.append(&Record::Clock(state.clock.note()));
-        let mut pins = Pins::default();
+        // Sized ahead, since growing a table of a million would hold the lock for long.
+        let mut pins = Pins::with_capacity(0, state.retained.len());
         let below = state.dispatching.begin_restating(&mut state.journal, &mut pins);
         // A new dispatcher may start at any message that a topic queue has kept.
         let oldest = if state.dispatching.topic_count() > 0 { Offset::ZERO } else { self.start };

@@ -85,12 +85,14 @@ impl Inquiry {
     }
 }
 
-/// Inquiries on their way to being answered. It goes to and fro until they all are.
+/// Inquiries on their way to being answered. It goes to and fro while they are gathered, so that its
+/// list grows outside the lock, and then until they all are answered.
 #[derive(Debug, Default)]
 pub(crate) struct Survey {
     inquiries: Vec<Inquiry>,
-    /// Messages that have expired by this time are not heads.
-    now: Timestamp,
+    added: Vec<Inquiry>,
+    /// Once it has all its inquiries: messages that have expired by this time are not heads.
+    expired_by: Option<Timestamp>,
     /// The inquiries below this index have been begun, and those of them that are not yet answered.
     begun: usize,
     active: Vec<usize>,
@@ -99,23 +101,38 @@ pub(crate) struct Survey {
 }
 
 impl Survey {
-    pub(super) fn new(inquiries: Vec<Inquiry>, now: Timestamp) -> Self {
-        Self { inquiries, now, ..Self::default() }
+    pub(super) fn len(&self) -> usize {
+        self.inquiries.len() + self.added.len()
     }
 
-    /// The inquiries, or the survey again if it has to run some more.
-    pub(super) fn into_answers(self) -> Result<Vec<Inquiry>, Self> {
-        if self.is_finished() { Ok(self.inquiries) } else { Err(self) }
+    pub(super) fn add(&mut self, inquiry: Inquiry) {
+        self.added.push(inquiry);
+    }
+
+    /// No more inquiries will be added, so reading can start.
+    pub(super) fn close(&mut self, expired_by: Timestamp) {
+        self.expired_by = Some(expired_by);
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.expired_by.is_some()
+    }
+
+    /// Takes out the inquiries of a closed survey if they all are answered, and opens it again.
+    pub(super) fn take_answers(&mut self) -> Option<Vec<Inquiry>> {
+        self.is_finished().then(|| std::mem::take(self).inquiries)
     }
 
     /// Goes on for a bounded while, which may wait for the disk.
     pub(crate) fn run(&mut self, persistence: &dyn Persistence) -> Result<(), PersistenceError> {
+        self.inquiries.append(&mut self.added);
+        let Some(expired_by) = self.expired_by else { return Ok(()) };
         if self.begun == 0 {
             self.form_groups();
         }
         let (mut records, mut bytes) = (0, 0);
         while !self.is_finished() && records < RECORDS_PER_RUN && bytes < BYTES_PER_RUN {
-            records += self.read_block(persistence, &mut bytes)?;
+            records += self.read_block(persistence, expired_by, &mut bytes)?;
         }
         Ok(())
     }
@@ -141,6 +158,7 @@ impl Survey {
     fn read_block(
         &mut self,
         persistence: &dyn Persistence,
+        expired_by: Timestamp,
         bytes: &mut usize,
     ) -> Result<usize, PersistenceError> {
         let Inquiry { group, end: start, .. } =
@@ -172,7 +190,7 @@ impl Survey {
             let Ok(record) = found else { return ControlFlow::Continue(()) };
             let counts =
                 |queue: &QueueId| starts.get(queue).is_some_and(|from| *from <= record.offset());
-            block.push(record, record.queues().filter(counts), self.now);
+            block.push(record, record.queues().filter(counts), expired_by);
             *bytes += record.as_bytes().len();
             if block.len() < limit && *bytes < BYTES_PER_RUN {
                 return ControlFlow::Continue(());

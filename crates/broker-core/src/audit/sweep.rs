@@ -60,31 +60,29 @@ pub(super) struct Sweep {
     pub(super) dropped: Option<(u64, String)>,
     next: Place,
     listed: Vec<Holder>,
-    asked: Vec<Inquiry>,
     answered: Vec<Inquiry>,
 }
 
 impl Sweep {
     pub(super) fn new(orders: Orders) -> Self {
-        let (findings, weight, next_expiry, dropped, listed, asked, answered) = Default::default();
+        let (findings, weight, next_expiry, dropped, listed, answered) = Default::default();
         let next = Place::FIRST;
-        Self { orders, findings, weight, next_expiry, dropped, next, listed, asked, answered }
+        Self { orders, findings, weight, next_expiry, dropped, next, listed, answered }
     }
 
-    /// Takes back a survey, and gives the next one to run unless the sweep is over. That may be an
-    /// empty one, whose way round lets others have the lock.
-    pub(super) fn step(&mut self, state: &mut State, survey: Survey) -> Option<Survey> {
-        match survey.into_answers() {
-            Ok(answers) if answers.is_empty() => {}
-            Ok(answers) => self.answered = answers,
-            Err(unfinished) => return Some(unfinished),
+    /// Takes back its survey, and gives it out again unless the sweep is over. Even with nothing to
+    /// read, the way round lets others have the lock.
+    pub(super) fn step(&mut self, state: &mut State, mut survey: Survey) -> Option<Survey> {
+        if survey.is_closed() {
+            let Some(answers) = survey.take_answers() else { return Some(survey) };
+            self.answered = answers;
         }
         let mut weight = 0;
         while weight < WEIGHT_PER_STEP {
             if let Some(answer) = self.answered.pop() {
                 weight += 2 * answer.holder.weight(state);
                 let seeks_head = self.apply(state, &answer);
-                self.visit(state, answer.holder, seeks_head);
+                self.visit(state, &mut survey, answer.holder, seeks_head);
             } else if let Some(holder) = self.listed.pop() {
                 let own_weight = holder.weight(state);
                 (weight, self.weight) = (weight + own_weight, self.weight + own_weight);
@@ -93,23 +91,22 @@ impl Sweep {
                     Head::Expiring => self.orders.has_expiries,
                     Head::Lasting => false,
                 });
-                self.visit(state, holder, seeks_head);
-            } else if self.asked.len() < INQUIRIES_PER_SURVEY && !matches!(self.next, Place::End) {
+                self.visit(state, &mut survey, holder, seeks_head);
+            } else if survey.len() < INQUIRIES_PER_SURVEY && !matches!(self.next, Place::End) {
                 self.next = self.next.list(state, &mut self.listed);
                 weight += usize::from(self.listed.is_empty());
             } else {
-                let inquiries = std::mem::take(&mut self.asked);
-                return (!inquiries.is_empty())
-                    .then(|| Survey::new(inquiries, self.orders.expired_by));
+                survey.close(self.orders.expired_by);
+                return (survey.len() > 0).then_some(survey);
             }
         }
-        Some(Survey::default())
+        Some(survey)
     }
 
     /// Asks what is still to be read for a reader, or else adds it to the findings.
-    fn visit(&mut self, state: &mut State, holder: Holder, seeks_head: bool) {
+    fn visit(&mut self, state: &mut State, survey: &mut Survey, holder: Holder, seeks_head: bool) {
         if let Some(inquiry) = self.next_inquiry(state, holder, seeks_head) {
-            return self.asked.push(inquiry);
+            return survey.add(inquiry);
         }
         let Some((position, tally)) = holder.reader(state) else { return };
         let growth = tally.0.as_ref().map_or(0, |count| count.growth.into());
