@@ -60,7 +60,7 @@ function showHealth(stats) {
   } else if (stats.disk && stats.disk.used_percent >= NEARLY_FULL_PERCENT) {
     showCondition("warn", "Nearly full", [`Storage is ${stats.disk.used_percent}% full.`, advice]);
   } else {
-    showCondition("good", "Accepting messages");
+    showCondition("good", "Ready");
   }
   update(find("about", HTMLElement), `Version ${stats.version}, up for ${duration(stats.uptime_seconds)}`);
   const backup = find("backup", HTMLElement);

@@ -2,7 +2,7 @@
 
 import { read, waiting } from "./api.mjs";
 import { Chart, sparkline } from "./chart.mjs";
-import { find, foreign, html, note, state, update } from "./dom.mjs";
+import { find, foreign, html, note, update } from "./dom.mjs";
 import { bytes, capitalised, count, counted, duration, latency, rate } from "./format.mjs";
 import { BacklogHistory, percentile, perSecond, readerKey, StatsHistory } from "./history.mjs";
 import { address, bridgeState, dispatcherState, foreignIfAny, stacked, waitingCount } from "./lists.mjs";
@@ -47,8 +47,7 @@ const BACKLOGS = {
   empty: "No message is waiting.",
   columns: [
     ["Reader", "name", readerLink],
-    ["Kind", "text", ({ kind }) => note(kind === "group" ? "shared group" : kind)],
-    ["State", "text", ({ online }) => (online === null ? note("–") : online ? state("good", "online") : state("idle", "away"))],
+    ["Kind", "text", ({ kind, online }) => (online === null ? kind : [`${kind}, `, html("span", { class: online ? "good" : "idle" }, online ? "online" : "away")])],
     ["Last minute", "text", trend],
     ["Messages", "number", ({ backlog }) => count(waiting(backlog))],
     ["Size", "number", ({ backlog }) => bytes(backlog.bytes)],
