@@ -21,6 +21,9 @@ export const bytes = orDash((value) => {
   return `${(power ? brief : whole).format(value / 1024 ** power)} ${units[power]}`;
 });
 
+/** @type {(format: Format) => Format} */
+export const eachSecond = (format) => orDash((value) => `${format(value)}/s`);
+
 export const latency = orDash((seconds) => (seconds < 1 ? `${brief.format(seconds * 1000)} ms` : `${brief.format(seconds)} s`));
 
 export const duration = orDash((value) => {

@@ -17,6 +17,8 @@ export const TREND_MS = 60_000;
 const SMOOTHING = 3;
 /** A trend is not judged on less than this. */
 const SHORTEST_TREND_MS = 3000;
+/** With more messages than this in a minute, a third of it without any means that they have stopped. */
+const TRICKLE = 3;
 
 export class StatsHistory {
   /** Null stands where the broker restarted or did not answer. @type {{ at: number, interval: Interval | null }[]} */
@@ -100,6 +102,7 @@ function growth(points) {
   const swing = Math.max(...values) - Math.min(...values);
   if (Math.abs(moved) > swing / 2) return (moved * 1000) / elapsed;
   // A trickle may add nothing for that long, and still never stop.
-  const isTrickle = points.every(({ value }, index) => index === 0 || value >= points[index - 1].value);
-  return isTrickle ? ((last.value - points[0].value) * 1000) / (last.at - points[0].at) : 0;
+  const added = last.value - points[0].value;
+  const isTrickle = added <= TRICKLE && points.every(({ value }, index) => index === 0 || value >= points[index - 1].value);
+  return isTrickle ? (added * 1000) / (last.at - points[0].at) : 0;
 }

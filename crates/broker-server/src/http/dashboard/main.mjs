@@ -113,8 +113,7 @@ async function refresh() {
   }
   if (document.hidden) return;
   pager?.refresh(stats);
-  await overview.readBacklogs();
-  if (!pager) await overview.readOutlets();
+  void overview.refresh(!pager);
 }
 
 form.addEventListener("submit", async (event) => {

@@ -1,9 +1,9 @@
 // The first page: how the broker is doing, and who is falling behind.
 
-import { read, waiting } from "./api.mjs";
+import { explain, needsSignIn, read, waiting } from "./api.mjs";
 import { Chart, sparkline } from "./chart.mjs";
 import { find, foreign, html, note, update } from "./dom.mjs";
-import { bytes, capitalised, count, counted, duration, latency, rate } from "./format.mjs";
+import { bytes, capitalised, count, counted, duration, eachSecond, latency, rate } from "./format.mjs";
 import { BacklogHistory, percentile, perSecond, readerKey, StatsHistory } from "./history.mjs";
 import { address, bridgeState, dispatcherState, foreignIfAny, stacked, waitingCount } from "./lists.mjs";
 import { Table } from "./table.mjs";
@@ -85,11 +85,18 @@ function losses({ dropped, refused, corrupt_records }) {
   return new Map([...named("dropped", dropped), ...named("refused", refused), ["damaged records", corrupt_records]]);
 }
 
+/** @type {(id: string, reading: Promise<void>) => Promise<void>} */
+async function reporting(id, reading) {
+  const fault = await reading.then(() => "", (error) => (needsSignIn(error) ? "" : `Not up to date: ${explain(error)}.`));
+  update(find(id, HTMLElement), ...(fault ? [fault] : []));
+}
+
 export class Overview {
   #stats = new StatsHistory();
   #backlogs = new BacklogHistory();
   /** @type {Traced[]} */
   #readers = [];
+  #isReading = false;
   #rates = new Chart(find("rates", HTMLElement), rate, 2);
   #latency = new Chart(find("latency", HTMLElement), latency, 0.001);
   #backlogTable = new Table(find("backlogs", HTMLElement), BACKLOGS);
@@ -124,8 +131,20 @@ export class Overview {
     this.#stats.add(Date.now(), null);
   }
 
+  /**
+   * Reads the tables. One that is slow, or fails, says so in its own card and holds up nothing else.
+   * @param {boolean} isShown Backlogs are followed even while they are not.
+   * @returns {Promise<void>}
+   */
+  async refresh(isShown) {
+    if (this.#isReading) return;
+    this.#isReading = true;
+    await Promise.all([reporting("backlogs-fault", this.#readBacklogs()), isShown && reporting("outlets-fault", this.#readOutlets())]);
+    this.#isReading = false;
+  }
+
   /** @type {() => Promise<void>} */
-  async readBacklogs() {
+  async #readBacklogs() {
     /** @type {{ items: Reader[] }} */
     const { items } = await read("backlogs");
     this.#readers = this.#backlogs.add(Date.now(), items);
@@ -133,7 +152,7 @@ export class Overview {
   }
 
   /** Those in trouble come first. @type {() => Promise<void>} */
-  async readOutlets() {
+  async #readOutlets() {
     /** @type {[Page<Bridge>, Page<Dispatcher>]} */
     const [bridges, dispatchers] = [await read("bridges"), await read("dispatchers")];
     /** @type {Outlet[]} */
@@ -176,17 +195,17 @@ export class Overview {
   /** @type {(stats: Stats) => void} */
   #showTiles(stats) {
     const { backlog, disk } = stats;
-    const flow = (/** @type {(stats: Stats) => number} */ counter) => `${bytes(this.#stats.latest(perSecond(counter)))}/s of MQTT`;
+    const flow = (/** @type {(stats: Stats) => number} */ counter) => eachSecond(bytes)(this.#stats.latest(perSecond(counter)));
     const scale = { max: 100, low: NEARLY_FULL_PERCENT, high: 95, optimum: 0, "aria-label": "Share of the store in use" };
     const meter = html("meter", { ...scale, value: disk?.full ? 100 : (disk?.used_percent ?? 0) });
     /** @type {[label: string, value: string, ...detail: Content[]][]} */
     const tiles = [
       ["Clients", count(stats.clients_connected), `and ${count(stats.clients_disconnected)} away`],
-      ["In", `${rate(this.#stats.latest(received))}/s`, flow((stats) => stats.bytes_received)],
-      ["Out", `${rate(this.#stats.latest(sent))}/s`, flow((stats) => stats.bytes_sent)],
+      ["Messages in", eachSecond(rate)(this.#stats.latest(received)), flow((stats) => stats.bytes_received)],
+      ["Messages out", eachSecond(rate)(this.#stats.latest(sent)), flow((stats) => stats.bytes_sent)],
       ["Waiting", count(waiting(backlog)), `${bytes(backlog.bytes)} for ${counted(stats.readers_behind, "reader")}`],
       ["Dead letters", count(stats.dead_letters), stats.dead_letters ? html("a", { href: "#dead-letters" }, "Replay or purge") : "None given up"],
-      disk ? ["Disk", bytes(disk.used_bytes), meter, `${bytes(disk.room_bytes)} free`] : ["Disk", "none", "Nothing survives a restart"],
+      disk ? ["Disk", bytes(disk.used_bytes), meter, disk.full ? "full" : `${bytes(disk.room_bytes)} free`] : ["Disk", "none", "Nothing survives a restart"],
     ];
     const holder = find("tiles", HTMLElement);
     tiles.forEach(([label, value, ...detail], index) => {
