@@ -1,12 +1,11 @@
 // Checks a broker with MQTT.js in Chromium. Usage: node mqtt_js.mjs ws://HOST:PORT/PATH
 
 import assert from "node:assert/strict";
-import { once } from "node:events";
 import { readFileSync } from "node:fs";
-import { createServer } from "node:http";
 
 import { check } from "./check.mjs";
 import { withChromium } from "./chromium.mjs";
+import { serveSite } from "./site.mjs";
 
 /** @typedef {typeof import("./mqtt_js_page.mjs")} Actions */
 
@@ -23,12 +22,10 @@ const files = {
   "/actions.js": script("mqtt_js_page.mjs"),
 };
 
-const site = createServer((request, response) => {
+const site = await serveSite((request, response) => {
   const file = files[request.url ?? ""];
   response.writeHead(file ? 200 : 404, { "content-type": file?.[0] ?? "text/plain" }).end(file?.[1]);
 });
-await once(site.listen(0, "127.0.0.1").unref(), "listening");
-const { port } = /** @type {import("node:net").AddressInfo} */ (site.address());
 
 await withChromium(async (browser) => {
   /**
@@ -41,7 +38,7 @@ await withChromium(async (browser) => {
   async function inPage(name, ...args) {
     const page = await browser.newPage();
     try {
-      await page.goto(`http://127.0.0.1:${port}/`);
+      await page.goto(site);
       const call = { module: "/actions.js", name: String(name), args: /** @type {unknown[]} */ (args) };
       return await page.evaluate(
         async ({ module, name, args }) => (await import(module))[name](...args),

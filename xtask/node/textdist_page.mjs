@@ -5,11 +5,12 @@ import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
-import { createServer, get } from "node:http";
+import { get } from "node:http";
 import { createInterface } from "node:readline";
 import mqtt from "mqtt";
 import { check } from "./check.mjs";
 import { withChromium } from "./chromium.mjs";
+import { serveOtherSite } from "./site.mjs";
 
 const [textdist, broker, screenshots, corpus] = process.argv.slice(2);
 const MARKUP = `<img src=x onerror="document.title='ran'"><script>document.title='ran'</script> & "quotes"`;
@@ -169,11 +170,9 @@ async function checkPage(browser) {
   });
 
   await check("results page: another site can neither read, send nor frame it", async () => {
-    const site = createServer((_, response) => response.setHeader("content-type", "text/html").end("<p>"));
-    await once(site.listen(0, "127.0.0.1"), "listening");
     const other = await browser.newPage();
     try {
-      await other.goto(`http://127.0.0.1:${/** @type {import("node:net").AddressInfo} */ (site.address()).port}`);
+      await other.goto(await serveOtherSite());
       const before = listed().length;
       const outcomes = await other.evaluate(async (url) => {
         const post = { method: "POST", body: JSON.stringify({ all: true, text: "forged" }) };
@@ -193,7 +192,6 @@ async function checkPage(browser) {
       assert.equal(rebound.resume().statusCode, 403);
     } finally {
       await other.close();
-      site.close();
     }
   });
 

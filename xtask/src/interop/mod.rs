@@ -4,7 +4,7 @@ mod mosquitto;
 mod tally;
 mod textdist;
 
-use std::path::PathBuf;
+use std::path::{self, Path, PathBuf};
 use std::process;
 
 use anyhow::Result;
@@ -62,6 +62,16 @@ fn check(options: &Options) -> Result<Tally> {
     if tally.has_failures() {
         eprintln!("The broker's log ends:\n{}", broker.log_tail()?);
     }
+    dashboard(&binary, &mut tally)?;
     textdist::check(&Programs::find(options.textdist.as_deref(), Some(&binary))?, &mut tally)?;
     Ok(tally)
+}
+
+/// Leaves its screenshots in `target/xtask/dashboard`.
+fn dashboard(binary: &Path, tally: &mut Tally) -> Result<()> {
+    let folder = workspace::scratch()?;
+    let mut script = Node::prepare()?.script("dashboard.mjs")?;
+    script.arg(path::absolute(binary)?).arg(workspace::cache("dashboard")?).current_dir(&folder);
+    tally.script("dashboard", &mut script);
+    Ok(())
 }

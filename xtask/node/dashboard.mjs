@@ -1,0 +1,331 @@
+// The broker's dashboard, in Chromium, with real clients, a real consumer and a real bridge.
+// It runs in an empty folder. Arguments: the broker, and a folder for screenshots.
+
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { writeFileSync } from "node:fs";
+import { get } from "node:http";
+import { text as bodyOf } from "node:stream/consumers";
+import { check } from "./check.mjs";
+import { withChromium } from "./chromium.mjs";
+import { killAll, startHoldfast } from "./holdfast.mjs";
+import { serveOtherSite, serveSite } from "./site.mjs";
+
+const [binary, screenshots] = process.argv.slice(2);
+const TOKEN = "a-token-of-some-length";
+const MARKUP = `<img src=x onerror="document.title='ran'"><script>document.title='ran'</script>`;
+
+/** Each is used as a client id and as a topic. Beside it is how the page shows it, if that differs. */
+const HOSTILE = [
+  [MARKUP],
+  ["javascript:document.title='ran'"],
+  [".."],
+  ["../../sign-out?a=%2F&b"],
+  ["/"],
+  [" two  spaces "],
+  ["سفينة/7/وقود"],
+  [`z${"\u0301\u0316".repeat(30)}`],
+  ["ship-\u202e7-knat", "ship-U+202E7-knat"],
+  ["line\nbreak\u001b[31m\u200b", "lineU+000AbreakU+001B[31mU+200B"],
+  [`${"⚓".repeat(100)}${"W".repeat(60_000)}🚢`, `${"⚓".repeat(60)}…${"W".repeat(19)}🚢`],
+].map(([name, shown = name]) => ({ name, shown }));
+
+/** What the consumer has acknowledged. While it is undefined, the consumer refuses everything. @type {string[] | undefined} */
+let consumed;
+const consumer = await serveSite(async (request, response) => {
+  const body = await bodyOf(request);
+  consumed?.push(body);
+  response.end(JSON.stringify({ acknowledgement: consumed ? "ACK" : "NACK" }));
+});
+
+/**
+ * @param {import("playwright-core").Browser} browser
+ * @returns {Promise<void>}
+ */
+async function checkDashboard(browser) {
+  writeFileSync("token", `${TOKEN}\n`);
+  const shore = await startHoldfast(binary, "shore", "");
+  const locked = `[http]\nadmin_token_file = "token"\n`;
+  const outlets = `[[dispatcher]]\nname = ".."\nurl = "${consumer}"\nfilters = ["orders/#"]\nattempts = 1
+    [[bridge]]\nname = "shore"\nurl = "${shore.tcp}"\nout = ["ship/#"]\n`;
+  let broker = await startHoldfast(binary, "ship", locked + outlets);
+  const url = broker.http;
+
+  const context = await browser.newContext({ viewport: { width: 1280, height: 900 }, locale: "en-GB" });
+  context.setDefaultTimeout(25_000);
+  const page = await context.newPage();
+  /** @type {string[]} */
+  const faults = [];
+  page.on("pageerror", (error) => faults.push(error.message));
+  page.on("console", (message) => /Content.Security.Policy|Trusted/i.test(message.text()) && faults.push(message.text()));
+  page.on("request", (request) => request.url().startsWith(`${url}/`) || faults.push(request.url()));
+
+  const rows = page.locator("#list tbody tr");
+  const backlogs = page.locator("#backlogs tbody tr");
+  const names = () => rows.locator("td.name").allTextContents();
+  const see = (/** @type {string | RegExp} */ words) => page.getByText(words).filter({ visible: true }).first().waitFor();
+  const shoot = (/** @type {string} */ name) => page.screenshot({ path: `${screenshots}/${name}.png`, fullPage: true });
+  const fits = () => page.evaluate(() => document.documentElement.scrollWidth <= innerWidth);
+  /** @type {(name: string) => Promise<void>} */
+  const open = async (name) => {
+    await page.locator("#tabs").getByRole("link", { name }).click();
+    await page.locator("#tabs [aria-current]", { hasText: name }).waitFor();
+  };
+  /** @type {(count: number) => Promise<unknown>} */
+  const rowsAre = async (count) => {
+    await (count ? rows.nth(count - 1) : page.locator("#list .empty")).waitFor();
+    await rows.nth(count).waitFor({ state: "detached" });
+  };
+  /** @type {(row: import("playwright-core").Locator, name: string) => Promise<void>} */
+  const act = async (row, name) => {
+    await row.getByRole("button", { name, exact: true }).click();
+    await page.getByRole("dialog").getByRole("button", { name }).click();
+  };
+  /** @type {(route: string) => Promise<Record<string, unknown>[]>} */
+  const listed = async (route) =>
+    (await (await fetch(`${url}/api/v1/${route}`, { headers: { authorization: `Bearer ${TOKEN}` } })).json()).items;
+  /** @type {(id: string, filter: string) => Promise<void>} */
+  const leaveSession = async (id, filter) => {
+    const client = await broker.connect(id, { clean: false });
+    await client.subscribeAsync(filter, { qos: 1 });
+    await client.endAsync();
+  };
+  const signIn = async (token = TOKEN) => {
+    await page.getByLabel("Token").fill(token);
+    await page.keyboard.press("Enter");
+  };
+
+  await check("dashboard: asks for the token, and keeps it from scripts", async () => {
+    await page.goto(url);
+    await signIn("wrong");
+    await see("That is not the token.");
+    await shoot("sign-in");
+    await signIn();
+    await see(/^Ready$/);
+    await page.reload();
+    await see("No message is waiting.");
+    assert.equal(await page.evaluate(() => document.cookie + localStorage.length + sessionStorage.length), "00");
+  });
+
+  const publisher = await broker.connect("publisher");
+
+  await check("dashboard: tells a growing backlog from a larger one that is not, and charts the traffic", async () => {
+    await Promise.all([leaveSession("stalled", "bulk"), leaveSession("falling-behind", "ship/fuel")]);
+    await publisher.publishAsync("bulk", Buffer.alloc(1 << 20), { qos: 1 });
+    const traffic = setInterval(() => publisher.publish("ship/fuel", "81", { qos: 1 }), 20);
+    try {
+      await backlogs.filter({ hasText: "falling-behind" }).getByText(/growing \d+\/s/).waitFor();
+      assert.match(await backlogs.first().innerText(), /^stalled.*away.*\t1\t1 MiB/s);
+      await page.getByLabel("Growing fastest").check();
+      assert.match(await backlogs.first().innerText(), /^falling-behind/);
+      await see(/^In [1-9]/);
+      await see(/^Sync p99 [\d.]+ m?s/);
+      assert.match((await page.locator("#latency .line").first().getAttribute("d")) ?? "", /^M[\d. ]+h0/);
+      await shoot("overview");
+    } finally {
+      clearInterval(traffic);
+    }
+    await page.getByRole("link", { name: "stalled" }).click();
+    await rowsAre(1);
+    assert.match(await rows.innerText(), /^stalled.*never expires.*bulk/s);
+  });
+
+  await check("dashboard: works out rates, percentiles and trends", async () => {
+    const found = await page.evaluate(async (module) => {
+      const { BacklogHistory, percentile, perSecond, StatsHistory } = await import(module);
+      const stats = new StatsHistory();
+      for (const [uptime_seconds, bytes_received, fast, all] of [[1, 10, 5, 5], [3, 50, 55, 105], [1, 0, 0, 0], [2, 7, 0, 0]]) {
+        const sync = { count: all, buckets: [{ le: 1, count: fast }, { le: 3, count: all }] };
+        stats.add(0, { uptime_seconds, bytes_received, sync });
+      }
+      const values = (/** @type {unknown} */ measure) => stats.series(measure).map((/** @type {{ value: number }} */ point) => point.value);
+      const trends = [[0, 10, 20], [20, 10, 0], [0, 40, 2], [0, 1, 1, 1, 1, 1], [0, 9, 9, 9]].map((sizes) => {
+        const backlogs = new BacklogHistory();
+        return sizes.map((messages, step) => backlogs.add(step * 10_000, [{ backlog: { messages, inflight: 0 } }])).at(-1)[0].trend.perSecond;
+      });
+      const rates = values(perSecond((/** @type {{ bytes_received: number }} */ stats) => stats.bytes_received));
+      return { rates, p75: values(percentile((/** @type {{ sync: unknown }} */ stats) => stats.sync, 0.75)), trends };
+    }, `${url}/dashboard/history.mjs`);
+    assert.deepEqual(found, { rates: [null, 20, null, 7], p75: [null, 2, null, null], trends: [1, -1, 0, 0.02, 0] });
+  });
+
+  await check("dashboard: shows a bridge's link, and its backlog once that fails", async () => {
+    await open("Bridges");
+    await rows.filter({ hasText: /connected.*[1-9][\d.]* (Ki)?B on the link/ }).waitFor();
+    await shore.kill();
+    await rows.filter({ hasText: "connecting" }).waitFor();
+    await publisher.publishAsync("ship/position", "54 N", { qos: 1 });
+    await rows.locator('[data-heading="Oldest"]', { hasText: /\d s/ }).waitFor();
+    await shoot("bridges");
+  });
+
+  await check("dashboard: hostile client ids and topics stay text, and stay within the page", async () => {
+    for (const { name } of HOSTILE) {
+      const client = await broker.connect(name, { clean: false, username: name.slice(0, 80) });
+      await client.subscribeAsync(name, { qos: 1 });
+      await client.publishAsync(name, MARKUP, { qos: 1, retain: true });
+    }
+    for (const tab of ["Clients", "Sessions", "Retained"]) {
+      await open(tab);
+      await rows.first().waitFor();
+      const shown = await names();
+      assert.deepEqual(HOSTILE.filter((hostile) => !shown.includes(hostile.shown)), [], tab);
+      assert.equal(await page.locator("main :is(img, script, a[href^=javascript])").count(), 0);
+      assert.ok(await fits(), tab);
+      await shoot(tab.toLowerCase());
+    }
+    assert.equal(await page.title(), "Holdfast");
+  });
+
+  await check("dashboard: fits a phone, in the dark", async () => {
+    await page.emulateMedia({ colorScheme: "dark" });
+    await page.setViewportSize({ width: 360, height: 740 });
+    for (const tab of ["Overview", "Clients", "Sessions", "Retained", "Bridges"]) {
+      await open(tab);
+      await (tab === "Overview" ? backlogs : rows).first().waitFor();
+      assert.ok(await fits(), tab);
+      await shoot(`phone-${tab.toLowerCase()}`);
+    }
+  });
+  await page.emulateMedia({ colorScheme: "light" });
+  await page.setViewportSize({ width: 1280, height: 900 });
+
+  await check("dashboard: an action reaches the very client id or topic, whatever it holds", async () => {
+    for (const [tab, verb, route, field] of [["Clients", "Disconnect", "clients", "client_id"], ["Sessions", "Drop", "sessions", "client_id"], ["Retained", "Delete", "retained", "topic"]]) {
+      await open(tab);
+      for (const { name, shown } of [HOSTILE[2], HOSTILE[3], ...HOSTILE.slice(-2)]) {
+        const row = rows.filter({ has: page.locator("td.name").getByText(shown, { exact: true }) });
+        const before = (await listed(route)).map((item) => item[field]);
+        await act(row, verb);
+        await row.waitFor({ state: "detached" });
+        const after = (await listed(route)).map((item) => item[field]);
+        assert.deepEqual(before.filter((own) => !after.includes(own)), [name]);
+      }
+    }
+  });
+
+  await check("dashboard: pages and filters by keyboard alone, and Escape changes nothing", async () => {
+    const topics = Array.from({ length: 60 }, (_, index) => `hold/${index + 10}`);
+    await Promise.all(topics.map((topic) => publisher.publishAsync(topic, Buffer.from([255]), { qos: 1, retain: true })));
+    await page.getByLabel("Topic starts with").pressSequentially("hold/");
+    for (const number of [1, 2, 3]) {
+      const expected = topics.slice(25 * (number - 1), 25 * number);
+      await rows.last().filter({ hasText: expected.at(-1) }).waitFor();
+      assert.deepEqual(await names(), expected);
+      await page.getByRole("button", { name: "Next" }).press("Enter");
+    }
+    await page.keyboard.press("Shift+Tab");
+    await page.keyboard.press("Shift+Tab");
+    await publisher.publishAsync("hold/69", "refreshed under the focus", { qos: 1, retain: true });
+    await see("refreshed under the focus");
+    await page.keyboard.press("Enter");
+    await page.getByRole("dialog").getByText("hold/69").waitFor();
+    await shoot("question");
+    await page.keyboard.press("Escape");
+    await page.getByRole("button", { name: "Previous" }).press("Enter");
+    await see("Page 2");
+    assert.equal((await listed("retained?prefix=hold/")).length, 60);
+  });
+
+  await check("dashboard: replays and purges dead letters, and shows their numbers whole", async () => {
+    for (const id of ["18446744073709551615", "2", "3", "4"]) {
+      await publisher.publishAsync("orders/<b>new</b>", `{"id":${id}}`, { qos: 1 });
+    }
+    await open("Dead letters");
+    await rowsAre(4);
+    await see('{"id":18446744073709551615}');
+    await shoot("dead-letters");
+    consumed = [];
+    await act(rows.nth(1), "Purge");
+    await rowsAre(3);
+    await act(rows.nth(1), "Replay");
+    await rowsAre(2);
+    await open("Dispatchers");
+    await rows.first().waitFor();
+    await shoot("dispatchers");
+    await act(rows, "Replay all");
+    await see("Replayed 2: ..");
+    await rows.locator('[data-heading="Delivered"]', { hasText: "3" }).waitFor();
+    assert.deepEqual(consumed.map((body) => body.match(/"id":(\d+)/)?.[1]), ["3", "18446744073709551615", "4"]);
+  });
+
+  await check("dashboard: another site can neither read, change nor frame it, even while signed in", async () => {
+    const other = await context.newPage();
+    await other.goto(await serveOtherSite());
+    const answers = await other.evaluate(async (url) => {
+      const credentials = /** @type {const} */ ("include");
+      const post = { credentials, method: "POST", body: JSON.stringify({ client_id: "stalled" }) };
+      const settled = await Promise.allSettled([
+        fetch(`${url}/api/v1/clients`, { credentials }),
+        fetch(`${url}/api/v1/sessions/drop`, { ...post, headers: { "content-type": "application/json" } }),
+        fetch(`${url}/api/v1/sessions/drop`, { ...post, mode: "no-cors" }),
+        fetch(`${url}/api/v1/sign-out`, { ...post, mode: "no-cors" }),
+      ]);
+      const frame = Object.assign(document.createElement("iframe"), { src: url });
+      await new Promise((resolve) => ((frame.onload = resolve), document.body.append(frame)));
+      return settled.filter((outcome) => outcome.status === "fulfilled" && outcome.value.type !== "opaque").length;
+    }, url);
+    assert.equal(answers, 0);
+    assert.equal(await other.frameLocator("iframe").locator("#tabs").count(), 0);
+    await other.close();
+    assert.equal((await listed("sessions?client_id=stalled")).length, 1);
+    assert.equal(await page.evaluate(async () => (await fetch("api/v1/stats")).status), 200);
+    const [rebound] = await once(get(url, { headers: { host: "rebound.example" } }), "response");
+    assert.equal(rebound.resume().statusCode, 403);
+  });
+
+  await check("dashboard: says when the broker is frozen, and recovers", async () => {
+    await open("Overview");
+    broker.signal("SIGSTOP");
+    await see("What is shown is from");
+    assert.equal(await page.title(), "Unreachable · Holdfast");
+    await shoot("unreachable");
+    broker.signal("SIGCONT");
+    await see(/^Ready$/);
+  });
+
+  await check("dashboard: a sign-out ends the access, and leaves no name in the page", async () => {
+    await page.getByRole("button", { name: "Sign out" }).click();
+    await page.getByLabel("Token").waitFor();
+    assert.doesNotMatch(await page.content(), /stalled|shore/);
+    assert.equal(await page.evaluate(async () => (await fetch("api/v1/stats")).status), 401);
+  });
+
+  await check("dashboard: follows a restart without a token, and forgets a removed dispatcher and bridge", async () => {
+    await broker.kill();
+    await see("The broker does not answer.");
+    broker = await startHoldfast(binary, "ship", "", new URL(url).host);
+    for (const tab of ["Dispatchers", "Bridges"]) {
+      await open(tab);
+      await act(rows.filter({ hasText: "removed" }), "Drop");
+      await rowsAre(0);
+    }
+    assert.ok(await page.getByRole("button", { name: "Sign out" }).isHidden());
+  });
+
+  await check("dashboard: says when storage is full, and dropping the largest backlog ends that", async () => {
+    await broker.kill();
+    broker = await startHoldfast(binary, "small", `[storage]\nmax_bytes = "4MiB"`, new URL(url).host);
+    await leaveSession("hoarder", "bulk");
+    const client = await broker.connect("filler", { protocolVersion: 5 });
+    await assert.rejects(async () => {
+      for (let sent = 0; sent < 1000; sent += 1) await client.publishAsync("bulk", Buffer.alloc(16_384), { qos: 1 });
+    }, /Quota exceeded/);
+    await open("Overview");
+    await see("Storage is full");
+    await page.getByRole("link", { name: "hoarder" }).waitFor();
+    assert.equal(await page.title(), "Full · Holdfast");
+    await shoot("full");
+    await page.getByRole("link", { name: "hoarder" }).click();
+    await act(rows, "Drop");
+    await see(/^Ready$/);
+  });
+
+  await check("dashboard: throws nothing, breaks no policy, and asks no other address", async () => assert.deepEqual(faults, []));
+}
+
+try {
+  await withChromium(checkDashboard);
+} finally {
+  killAll();
+}
