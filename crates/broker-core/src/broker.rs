@@ -121,6 +121,13 @@ impl Broker {
         protocol::close(&mut self.state, id, Cause::Lost);
     }
 
+    /// The connection has ended through no fault of the client's, because the node that relayed it
+    /// was lost. Its will waits for `will_grace`, as after a restart.
+    pub fn handle_relay_lost(&mut self, id: ConnectionId, now: Instant) {
+        self.state.clock.advance(now);
+        protocol::close(&mut self.state, id, Cause::RelayLost);
+    }
+
     /// The socket would not take all of a transmit.
     pub fn handle_blocked(&mut self, id: ConnectionId) {
         self.state.connections[id].is_blocked = true;
