@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use mqtt_codec::{
     Delivery, Disconnect, Filter, Packet, PacketId, Properties, PropertiesBuf, Publish, QoS,
-    ReasonCode, Subscribe, SubscribeOptions, Topic, Version,
+    Subscribe, SubscribeOptions, Topic, Version,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -88,10 +88,7 @@ impl Connection {
         let mut refusal = Error::Closed;
         for dialect in options.dialects() {
             match Self::attempt(options, dialect, dial()).await {
-                Err(
-                    error @ (Error::Refused(ReasonCode::UNSUPPORTED_PROTOCOL_VERSION)
-                    | Error::Closed),
-                ) => refusal = error,
+                Err(error) if error.may_mean_wrong_version() => refusal = error,
                 outcome => return outcome,
             }
         }

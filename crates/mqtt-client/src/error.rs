@@ -43,6 +43,17 @@ pub enum Error {
     Unexpected(PacketType),
 }
 
+impl Error {
+    /// A broker that hangs up before it has read all of a CONNECT resets the connection.
+    pub(crate) fn may_mean_wrong_version(&self) -> bool {
+        match self {
+            Self::Refused(reason) => *reason == ReasonCode::UNSUPPORTED_PROTOCOL_VERSION,
+            Self::Io(cause) => cause.kind() == io::ErrorKind::ConnectionReset,
+            other => matches!(other, Self::Closed),
+        }
+    }
+}
+
 /// Why a packet was not queued. The connection is unharmed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
