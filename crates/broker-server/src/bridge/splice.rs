@@ -44,7 +44,7 @@ pub(super) trait Ends {
     fn record(&mut self, far: &FarSession);
 
     /// Returns whether there was room for the dead letter.
-    fn set_aside(&mut self, rejection: Rejection<'_>) -> bool;
+    fn set_aside(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool;
 }
 
 /// What the far end's CONNACK has said.
@@ -182,7 +182,7 @@ impl<'a> Splice<'a> {
         self.outbound.deadline()
     }
 
-    pub(super) fn to_core(&mut self) -> &mut ToCore {
+    pub(super) fn for_core(&mut self) -> &mut ToCore {
         &mut self.shared.to_core
     }
 

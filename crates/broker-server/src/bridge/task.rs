@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use broker_core::dispatch::{BridgeSession, FarSession, Rejection};
 use mqtt_client::{Connection, Event, SendError};
-use mqtt_codec::Packet;
+use mqtt_codec::{Packet, PacketId};
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{Instrument, debug, info, warn};
 
@@ -160,7 +160,7 @@ impl Task {
             splice.pump(&mut Wiring { engine, plan, far }, Instant::now());
             gauge.update(|status| splice.report(status));
             let (deadline, has_room) =
-                (splice.deadline(), splice.to_core().0.len() < MAX_UNREAD_BYTES);
+                (splice.deadline(), splice.for_core().0.len() < MAX_UNREAD_BYTES);
             // All that one read from the far end brought reaches the core together.
             tokio::select! {
                 biased;
@@ -171,7 +171,7 @@ impl Task {
                     Ok(_) => {}
                     Err(cause) => break End::Far(cause),
                 },
-                bytes = near.exchange(splice.to_core()) => {
+                bytes = near.exchange(splice.for_core()) => {
                     let (Some(bytes), now) = (bytes, Instant::now()) else { break End::Near };
                     near::packets(&bytes).for_each(|packet| splice.handle_core(&packet, now));
                 }
@@ -195,7 +195,7 @@ impl Task {
             }
         });
         let has_worked = splice.has_carried() || began.elapsed() >= STEADY;
-        near.close(std::mem::take(splice.to_core())).await;
+        near.close(std::mem::take(splice.for_core())).await;
         if matches!(end, End::Stopping) {
             return None;
         }
@@ -241,10 +241,14 @@ impl Ends for Wiring<'_> {
             self.engine.queues(|queues| queues.bridge(&self.plan.bridge.name).set_far_session(far));
     }
 
-    fn set_aside(&mut self, rejection: Rejection<'_>) -> bool {
+    fn set_aside(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool {
         let super::Bridge { name, dead_letters, .. } = &self.plan.bridge;
-        let kept =
-            self.engine.queues(|queues| queues.bridge(name).set_aside(rejection, dead_letters));
-        matches!(kept, Ok(Ok(())))
+        let kept = self.engine.queues(|queues| {
+            let mut session = queues.bridge(name);
+            session
+                .set_aside(rejection, dead_letters)
+                .map(|()| delivery.map(|id| session.let_go(id)))
+        });
+        matches!(kept, Ok(Ok(_)))
     }
 }

@@ -115,8 +115,7 @@ impl<'a> BridgeSession<'a> {
         drained
     }
 
-    /// Keeps a dead letter, in the bridge's list and in each of `queues`. Whatever then acknowledges
-    /// the message comes later in the log, so no crash keeps that and loses the letter.
+    /// Keeps a dead letter, in the bridge's list and in each of `queues`. Then [`let_go`](Self::let_go).
     pub fn set_aside(
         &mut self,
         rejection: Rejection<'_>,
@@ -138,6 +137,22 @@ impl<'a> BridgeSession<'a> {
             &record,
         );
         Ok(())
+    }
+
+    /// Records a delivery as dealt with, in the same batch as its dead letter, so that a crash neither
+    /// loses the message nor leaves it in both places. It is still to be acknowledged as usual.
+    pub fn let_go(&mut self, packet_id: PacketId) {
+        let State { sessions, journal, stats, .. } = &mut *self.state;
+        let Some(session) = self.id.map(|id| &mut sessions[id]) else { return };
+        let Some(delivery) = session.inflight.find(packet_id).cloned() else { return };
+        if delivery.grant.qos == QoS::ExactlyOnce {
+            session.change(journal, SessionChange::Released(delivery.sequence));
+        } else {
+            session.inflight.remove(delivery.sequence);
+            session.record_progress(journal);
+            stats.messages_inflight -= 1;
+        }
+        self.state.note_delivered(delivery.source);
     }
 
     /// Whether [`Self::replay`] has somewhere to put a letter.

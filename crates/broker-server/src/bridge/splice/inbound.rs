@@ -13,11 +13,16 @@ pub(super) struct Inbound {
     /// The messages that the far end awaits an answer to, which must keep their order
     /// [MQTT-4.6.0-2], and whether each has been dealt with.
     owed: VecDeque<(Delivery, bool)>,
+    /// How many of those, from the first on, are known to have been.
+    dealt_with: usize,
     completed: Vec<PacketId>,
     /// Packet ids that the core holds from earlier connections, and this one has not spoken of.
     unclaimed: BTreeSet<PacketId>,
-    /// Those that the bridge has released itself, whose PUBCOMP is nobody's.
-    forgetting: BTreeSet<PacketId>,
+    /// Those that this connection has brought, and not yet released.
+    held: BTreeSet<PacketId>,
+    /// For each PUBREL that the core has yet to answer, whether it is the bridge's own.
+    releases: VecDeque<bool>,
+    forgetting: usize,
     /// The core has refused a message, so all that follow stay unanswered too. It closes the
     /// connection when it has room, and the far end then sends them again in order.
     is_full: bool,
@@ -34,15 +39,12 @@ impl Inbound {
     }
 
     pub(super) fn is_forgetting(&self) -> bool {
-        !self.forgetting.is_empty()
+        self.forgetting > 0
     }
 
     pub(super) fn handle_publish(&mut self, shared: &mut Shared<'_>, publish: &Publish<'_>) {
-        match publish.delivery {
-            Delivery::ExactlyOnce(id) if publish.dup => drop(self.unclaimed.remove(&id)),
-            // Resends come first [MQTT-4.6.0-1], so any id left is of a session that has been lost.
-            Delivery::ExactlyOnce(_) => self.forget_unclaimed(shared),
-            _ => {}
+        if let Delivery::ExactlyOnce(id) = publish.delivery {
+            self.claim(shared, id, publish.dup);
         }
         let is_answered = publish.delivery != Delivery::AtMostOnce;
         if self.is_full && is_answered {
@@ -67,7 +69,10 @@ impl Inbound {
             self.is_full = true;
             shared.complain("storage is full, so messages wait at the far end".into());
         }
-        let waiting = self.owed.iter_mut().find(|(_, is_done)| !is_done);
+        while self.owed.get(self.dealt_with).is_some_and(|(_, is_done)| *is_done) {
+            self.dealt_with += 1;
+        }
+        let waiting = self.owed.get_mut(self.dealt_with);
         let Some((_, is_done)) = waiting.filter(|_| !self.is_full) else { return };
         (*is_done, shared.has_carried) = (true, true);
         if ack.reason.is_error() {
@@ -79,16 +84,20 @@ impl Inbound {
 
     pub(super) fn handle_pubrel(&mut self, shared: &mut Shared<'_>, id: PacketId) {
         self.unclaimed.remove(&id);
-        shared.to_core.push(&Packet::PubRel(Ack::new(id)));
+        self.held.remove(&id);
+        self.release(shared, id, false);
     }
 
     pub(super) fn handle_pubcomp(&mut self, id: PacketId) {
-        if !self.forgetting.remove(&id) {
+        if self.releases.pop_front() == Some(true) {
+            self.forgetting -= 1;
+        } else {
             self.completed.push(id);
         }
     }
 
     pub(super) fn pump(&mut self, ends: &mut impl Ends) {
+        self.dealt_with = 0;
         let answers =
             std::iter::from_fn(|| match self.owed.pop_front_if(|(_, is_done)| *is_done)? {
                 (Delivery::ExactlyOnce(id), _) => Some(Packet::PubRec(Ack::new(id))),
@@ -102,10 +111,30 @@ impl Inbound {
         }
     }
 
+    /// Sees to it that the core does not take a new message for a repeat.
+    fn claim(&mut self, shared: &mut Shared<'_>, id: PacketId, is_resend: bool) {
+        let is_held = !self.held.insert(id);
+        if is_resend {
+            self.unclaimed.remove(&id);
+            return;
+        }
+        // Resends come first [MQTT-4.6.0-1], so any id left is of a session that has been lost.
+        self.forget_unclaimed(shared);
+        // Mosquitto can have more messages on their way than there are packet ids.
+        if is_held {
+            self.release(shared, id, true);
+        }
+    }
+
+    fn release(&mut self, shared: &mut Shared<'_>, id: PacketId, is_own: bool) {
+        shared.to_core.push(&Packet::PubRel(Ack::new(id)));
+        self.releases.push_back(is_own);
+        self.forgetting += usize::from(is_own);
+    }
+
     fn forget_unclaimed(&mut self, shared: &mut Shared<'_>) {
         for id in std::mem::take(&mut self.unclaimed) {
-            shared.to_core.push(&Packet::PubRel(Ack::new(id)));
-            self.forgetting.insert(id);
+            self.release(shared, id, true);
         }
     }
 

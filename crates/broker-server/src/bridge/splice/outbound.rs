@@ -23,6 +23,7 @@ const UNSTATED_QOS2_WINDOW: u16 = 20;
 const ATTEMPTS: u32 = 3;
 /// On a compressed link, less than this waits up to half a round trip for company.
 const BURST_BYTES: usize = 8 << 10;
+const SHORTEST_LINGER: Duration = Duration::from_millis(5);
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
 const LONG_ROUND_TRIP: Duration = Duration::from_millis(100);
 /// How long a trial waits for the core to hand over its witnesses.
@@ -35,7 +36,6 @@ pub(super) struct Outbound {
     /// No parcel before this one is unsent.
     next: usize,
     unsent_bytes: usize,
-    flying: usize,
     /// The most parcels on their way. After trouble it starts at one, and each answer adds one.
     ramp: usize,
     window: Window,
@@ -46,8 +46,9 @@ pub(super) struct Outbound {
     is_on_trial: bool,
     last_burst: Instant,
     deadline: Option<Instant>,
-    /// The length of each burst that awaits its confirmation, to a far end that has only QoS 0.
+    /// How many parcels of each burst went at QoS 0, for which the answer to a ping must do.
     unconfirmed: VecDeque<usize>,
+    unasked: usize,
     releases: Vec<PacketId>,
     releasing: usize,
     core_window: u16,
@@ -61,7 +62,6 @@ impl Outbound {
             parcels: VecDeque::new(),
             next: 0,
             unsent_bytes: 0,
-            flying: 0,
             ramp: if suspicion.wants_care() { 1 } else { usize::MAX },
             window: Window::new(),
             hold: suspicion.is_trial_due().then(|| now + GATHERING),
@@ -71,6 +71,7 @@ impl Outbound {
             last_burst: now,
             deadline: None,
             unconfirmed: VecDeque::new(),
+            unasked: 0,
             releases,
             releasing: 0,
             core_window: 0,
@@ -127,7 +128,8 @@ impl Outbound {
 
     pub(super) fn handle_confirmed(&mut self, shared: &mut Shared<'_>, now: Instant) {
         let count = self.unconfirmed.pop_front().unwrap_or(0);
-        let sent = (0..self.parcels.len()).filter(|index| is_sent(&self.parcels[*index]));
+        let is_it = |own| is_sent(own) && own.link_delivery(&shared.far) == Delivery::AtMostOnce;
+        let sent = (0..self.parcels.len()).filter(|index| is_it(&self.parcels[*index]));
         for index in Vec::from_iter(sent.take(count)) {
             self.answer(shared, index, ReasonCode::SUCCESS, now);
         }
@@ -154,7 +156,7 @@ impl Outbound {
         };
         let hangup = Hangup {
             id,
-            was_alone: self.flying == 1,
+            was_alone: self.window.flying() == 1,
             delay: now - flight.began,
             has_other_message,
         };
@@ -182,7 +184,7 @@ impl Outbound {
         if self.hold.is_none() {
             self.settle(shared, ends, now);
         }
-        if self.flying == 0 {
+        if self.window.flying() == 0 {
             self.deadline = self.deadline.or(self.hold);
         }
         self.size_core_window(shared, ends);
@@ -190,7 +192,7 @@ impl Outbound {
 
     fn size_core_window(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends) {
         let (limit, round_trip) = (most_in_flight(shared), self.window.round_trip());
-        if self.flying >= limit.into()
+        if self.window.flying() >= most_unanswered(shared)
             && self.window.has_room_for_burst()
             && round_trip >= LONG_ROUND_TRIP
             && !std::mem::replace(&mut shared.memory.has_warned_of_window, true)
@@ -204,7 +206,7 @@ impl Outbound {
         }
         let ahead = if self.unsent_bytes < AHEAD_BYTES { AHEAD } else { 0 };
         // In steps, so that the core is seldom told.
-        let wanted = (self.flying + self.releasing + ahead).next_multiple_of(AHEAD / 2);
+        let wanted = (self.window.flying() + self.releasing + ahead).next_multiple_of(AHEAD / 2);
         let window = limit.min(wanted.try_into().unwrap_or(u16::MAX));
         if std::mem::replace(&mut self.core_window, window) != window {
             ends.set_window(window);
@@ -212,28 +214,22 @@ impl Outbound {
     }
 
     fn send(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
-        self.hold.take_if(|until| *until <= now && self.flying == 0);
+        self.hold.take_if(|until| *until <= now && self.window.flying() == 0);
         if self.hold.is_some() || self.is_on_trial {
             return;
         }
-        let flying = self.flying;
+        let flying = self.window.flying();
         if let Some(witness) = self.call_witness(shared) {
             self.launch(shared, witness, ends, now);
-            self.is_on_trial = self.flying > 0;
+            self.is_on_trial = self.window.flying() > 0;
         }
-        if self.flying > 0
-            && shared.far.is_compressed
-            && (1..BURST_BYTES).contains(&self.unsent_bytes)
-        {
-            let until = self.last_burst + (self.window.round_trip() / 2).min(LONGEST_LINGER);
-            self.deadline = Some(until).filter(|until| *until > now + Duration::from_millis(5));
-        }
-        let may_start = self.deadline.is_none() && !self.is_on_trial;
-        let has_room = self.window.has_room_for_burst();
-        // Two always fit, so that the link does not idle between large messages.
+        self.deadline = self.linger(shared).filter(|until| *until > now + SHORTEST_LINGER);
+        let most = self.ramp.min(most_unanswered(shared));
+        let may_start =
+            self.deadline.is_none() && !self.is_on_trial && self.window.has_room_for_burst();
         while may_start
-            && self.flying < self.ramp
-            && (self.flying < 2 || (has_room && self.window.has_room()))
+            && self.window.flying() < most
+            && self.window.has_room()
             && let Some(parcel) = self.parcels.get(self.next)
         {
             if parcel.stage == Stage::Unsent {
@@ -241,13 +237,22 @@ impl Outbound {
             }
             self.next += 1;
         }
-        if self.flying > flying {
+        if self.window.flying() > flying {
             self.last_burst = now;
-            if shared.far.max_qos == QoS::AtMostOnce {
-                self.unconfirmed.push_back(self.flying - flying);
-                ends.confirm();
-            }
         }
+        if self.unasked > 0 {
+            self.unconfirmed.push_back(std::mem::take(&mut self.unasked));
+            ends.confirm();
+        }
+    }
+
+    /// Until when to wait for more to send, if that is worth it and more could come.
+    fn linger(&self, shared: &Shared<'_>) -> Option<Instant> {
+        let is_worth_it = shared.far.is_compressed
+            && self.window.flying() > 0
+            && (1..BURST_BYTES).contains(&self.unsent_bytes)
+            && 2 * (self.parcels.len() + self.releasing) < most_in_flight(shared).into();
+        is_worth_it.then(|| self.last_burst + (self.window.round_trip() / 2).min(LONGEST_LINGER))
     }
 
     /// The parcel to send ahead of the oldest, if that is due for a trial.
@@ -284,10 +289,8 @@ impl Outbound {
             Stage::Expired
         } else if let Err(cause) = parcel.send(&shared.far, ends, now) {
             Stage::Rejected(cause)
-        } else if parcel.delivery == Delivery::AtMostOnce {
-            Stage::Taken
         } else {
-            self.flying += 1;
+            self.unasked += usize::from(parcel.link_delivery(&shared.far) == Delivery::AtMostOnce);
             Stage::Sent(self.window.launch(parcel.len_bytes(), now))
         };
     }
@@ -297,8 +300,8 @@ impl Outbound {
         if let Stage::Sent(flight) = parcel.stage {
             self.window.land(flight, now);
         }
-        self.flying -= 1;
-        let is_once = parcel.link_delivery(&shared.far).qos() == QoS::ExactlyOnce;
+        let qos = parcel.link_delivery(&shared.far).qos();
+        let is_once = qos == QoS::ExactlyOnce;
         let is_held = reason == ReasonCode::PACKET_IDENTIFIER_IN_USE && is_once && parcel.dup;
         let is_taken = !reason.is_error() || is_held;
         if std::mem::take(&mut self.is_on_trial) {
@@ -309,7 +312,7 @@ impl Outbound {
         parcel.stage = match reason {
             _ if parcel.is_copy => Stage::Taken,
             // Again after the one that it overtook, so that the last word is the newest.
-            _ if is_taken && has_overtaken && !is_once => Stage::Unsent,
+            _ if is_taken && has_overtaken && qos == QoS::AtLeastOnce => Stage::Unsent,
             _ if is_taken => Stage::Taken,
             ReasonCode::QUOTA_EXCEEDED | ReasonCode::PACKET_IDENTIFIER_IN_USE => Stage::Unsent,
             ReasonCode::UNSPECIFIED_ERROR | ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR
@@ -346,7 +349,7 @@ impl Outbound {
     /// Tells the core of the oldest parcels, as far as their fate is known.
     fn settle(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
         while let Some(parcel) = self.parcels.front() {
-            let topic = parcel.topic.as_str();
+            let (topic, id) = (parcel.topic.as_str(), parcel.delivery.packet_id());
             match &parcel.stage {
                 Stage::Unsent | Stage::Sent(_) => return,
                 _ if parcel.is_copy => {}
@@ -355,7 +358,7 @@ impl Outbound {
                     tracing::info!(?topic, "dropping a message that expired");
                     shared.news.dropped += 1;
                 }
-                Stage::Rejected(cause) if ends.set_aside(parcel.rejection(cause)) => {
+                Stage::Rejected(cause) if ends.set_aside(parcel.rejection(cause), id) => {
                     tracing::warn!(?topic, ?cause, "keeping a dead letter");
                     shared.news.error = Some(format!("kept a dead letter: {cause}"));
                 }
@@ -395,6 +398,13 @@ impl Outbound {
 
 fn is_sent(parcel: &Parcel) -> bool {
     matches!(parcel.stage, Stage::Sent(_))
+}
+
+/// At QoS 2 a message is in flight for a second round trip. If all were in their first at once, their
+/// PUBRELs would queue behind them, and the link would then idle until those were answered.
+fn most_unanswered(shared: &Shared<'_>) -> usize {
+    let is_twice = shared.plan.bridge.qos.min(shared.far.max_qos) == QoS::ExactlyOnce;
+    usize::from(most_in_flight(shared)).div_ceil(if is_twice { 2 } else { 1 })
 }
 
 /// The core keeps to this, and so to the far end's Receive Maximum [MQTT5-3.3.4-7].

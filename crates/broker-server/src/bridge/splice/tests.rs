@@ -1,1 +1,248 @@
+//! A splice between a scripted core and far end, on a clock that the test moves.
 
+mod hangups;
+mod rig;
+
+use mqtt_codec::{Ack, PacketId, Property, Publish, QoS, ReasonCode, SubAck, Version};
+
+use self::rig::*;
+use super::*;
+
+const FULL: ReasonCode = ReasonCode::QUOTA_EXCEEDED;
+
+#[test]
+fn the_core_lets_go_only_when_the_far_end_has_acknowledged() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    link.deliver(QoS::AtLeastOnce, 1..=2);
+    link.deliver(QoS::ExactlyOnce, [3]);
+    link.expect(&["PUBLISH 1", "PUBLISH 2", "PUBLISH 3"], &[]);
+    link.far(Packet::PubAck(ack(1)));
+    link.expect(&[], &["PUBACK 1"]);
+    link.far(Packet::PubAck(ack(2))).far(Packet::PubRec(ack(3)));
+    link.expect(&[], &["PUBACK 2", "PUBREC 3"]);
+    link.core(Packet::PubRel(ack(3))).expect(&["PUBREL 3"], &[]);
+    link.far(Packet::PubComp(ack(3))).expect(&[], &["PUBCOMP 3"]);
+}
+
+#[test]
+fn a_full_far_end_is_waited_for_and_then_gets_everything_in_order() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    link.deliver(QoS::AtLeastOnce, 1..=3).take();
+    link.refuse(1, FULL).far(Packet::PubAck(ack(2))).refuse(3, FULL).expect(&[], &[]);
+    assert_eq!(link.status().state, BridgeState::FarEndFull);
+    for _ in 0..20 {
+        link.wait().expect(&["PUBLISH 1"], &[]);
+        link.refuse(1, FULL);
+    }
+    link.wait().far(Packet::PubAck(ack(1)));
+    // 2 was taken out of turn, and goes again so that it is the newer.
+    link.expect(&["PUBLISH 1", "PUBLISH 2", "PUBLISH 3"], &["PUBACK 1"]);
+    assert_eq!(link.status().state, BridgeState::Connected);
+    assert!(link.ends.letters.is_empty());
+}
+
+#[test]
+fn at_qos_2_a_message_taken_out_of_turn_is_neither_released_nor_sent_again() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    link.deliver(QoS::ExactlyOnce, 1..=2).take();
+    link.refuse(1, FULL).far(Packet::PubRec(ack(2))).expect(&[], &[]);
+    link.wait().far(Packet::PubRec(ack(1))).expect(&["PUBLISH 1"], &["PUBREC 1", "PUBREC 2"]);
+}
+
+#[test]
+fn a_refusal_for_good_makes_a_dead_letter_and_a_vague_one_only_at_the_third_time() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    link.deliver(QoS::AtLeastOnce, 1..=2).take();
+    link.refuse(1, ReasonCode::NOT_AUTHORIZED).expect(&[], &["PUBACK 1"]);
+    for _ in 0..2 {
+        link.refuse(2, ReasonCode::UNSPECIFIED_ERROR).wait().expect(&["PUBLISH 2"], &[]);
+    }
+    link.refuse(2, ReasonCode::UNSPECIFIED_ERROR).expect(&[], &["PUBACK 2"]);
+    assert_eq!(link.ends.letters, [(1, 1), (2, 3)]);
+}
+
+#[test]
+fn a_message_is_kept_until_there_is_room_for_its_dead_letter() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    (link.ends.too_large, link.ends.is_full) = (Some(1), true);
+    link.deliver(QoS::AtLeastOnce, 1..=2).far(Packet::PubAck(ack(2)));
+    link.wait().expect(&["PUBLISH 2"], &[]);
+    link.ends.is_full = false;
+    link.wait().expect(&[], &["PUBACK 1", "PUBACK 2"]);
+    assert_eq!(link.ends.letters, [(1, 0)]);
+}
+
+#[test]
+fn the_core_is_held_to_the_far_ends_receive_maximum() {
+    let mut rig = Rig::new(|bridge| bridge.qos = QoS::ExactlyOnce);
+    assert_eq!(rig.connect(Greeting { receive_maximum: 5, ..V5 }, resumption()).ends.window, 5);
+    assert_eq!(rig.connect(V3, resumption()).ends.window, 20);
+    assert_eq!(rig.connect(V5, resumption()).ends.window, 128);
+}
+
+#[test]
+fn a_far_end_without_qos_2_or_retain_gets_the_message_without() {
+    let mut rig = Rig::new(|_| {});
+    let far = Greeting { max_qos: QoS::AtLeastOnce, retains: false, ..V5 };
+    let mut link = rig.connect(far, resumption());
+    link.core(Packet::Publish(Publish { retain: true, ..publish("a", QoS::ExactlyOnce, &[1]) }));
+    assert_eq!(link.ends.last_publish(), (QoS::AtLeastOnce, false, None));
+    link.far(Packet::PubAck(ack(1))).core(Packet::PubRel(ack(1)));
+    link.expect(&["PUBLISH 1"], &["PUBREC 1", "PUBCOMP 1"]);
+}
+
+#[test]
+fn a_far_end_with_only_qos_0_acknowledges_by_answering_a_ping() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(Greeting { max_qos: QoS::AtMostOnce, ..V5 }, resumption());
+    link.deliver(QoS::AtLeastOnce, 1..=2).deliver(QoS::AtLeastOnce, [3]);
+    link.expect(&["PUBLISH 1", "PUBLISH 2", "PINGREQ", "PUBLISH 3", "PINGREQ"], &[]);
+    link.confirmed().expect(&[], &["PUBACK 1", "PUBACK 2"]);
+}
+
+#[test]
+fn qos_0_that_outruns_the_link_is_dropped_and_not_heaped_up() {
+    let mut rig = Rig::new(|bridge| bridge.keep_qos0 = false);
+    let mut link = rig.connect(V5, resumption());
+    let message = publish("a", QoS::AtLeastOnce, &[1; 100_000]);
+    for _ in 0..100 {
+        link.core(Packet::Publish(Publish {
+            delivery: mqtt_codec::Delivery::AtMostOnce,
+            ..message
+        }));
+    }
+    link.expect(&["PUBLISH 1", "PINGREQ", "PUBLISH 1", "PINGREQ"], &[]);
+    assert_eq!(link.status().messages_dropped, 87);
+    link.confirmed().expect(&["PUBLISH 1", "PINGREQ"], &[]);
+}
+
+#[test]
+fn the_time_that_a_message_waits_counts_against_its_expiry() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    for (id, secs) in [(1, 100), (2, 30)] {
+        let mut list = mqtt_codec::PropertiesBuf::new();
+        list.push(Property::MessageExpiryInterval(secs)).unwrap();
+        let (payload, properties) = ([id], list.as_properties());
+        link.core(Packet::Publish(Publish {
+            properties,
+            ..publish("a", QoS::AtLeastOnce, &payload)
+        }));
+    }
+    link.refuse(1, FULL).refuse(2, FULL).take();
+    link.pass(Duration::from_secs(40));
+    assert_eq!(link.ends.last_publish().2, Some(60));
+    link.far(Packet::PubAck(ack(1))).expect(&["PUBLISH 1"], &["PUBACK 1", "PUBACK 2"]);
+    assert_eq!((link.status().messages_sent, link.status().messages_dropped), (1, 1));
+}
+
+#[test]
+fn on_a_compressed_link_small_messages_wait_a_moment_for_each_other() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(Greeting { is_compressed: true, ..V5 }, resumption());
+    link.deliver(QoS::AtLeastOnce, [1]).pass(Duration::from_millis(600));
+    link.far(Packet::PubAck(ack(1))).take();
+    link.deliver(QoS::AtLeastOnce, [2]).expect(&["PUBLISH 2"], &[]);
+    link.deliver(QoS::AtLeastOnce, [3]).deliver(QoS::AtLeastOnce, [4]).expect(&[], &[]);
+    link.pass(Duration::from_millis(300)).expect(&["PUBLISH 3", "PUBLISH 4"], &[]);
+}
+
+#[test]
+fn what_comes_in_is_acknowledged_after_the_core_and_in_order_even_if_it_is_dropped() {
+    let mut rig = Rig::new(|_| {});
+    (rig.own.max_topic_levels, rig.own.max_packet_bytes) = (3.try_into().unwrap(), 100);
+    let mut link = rig.connect(V5, resumption());
+    link.far(Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[1])));
+    for (topic, payload) in [("stray", &[2][..]), ("in/a/b/c", &[3]), ("in/a", &[4; 92])] {
+        link.far(Packet::Publish(publish(topic, QoS::AtLeastOnce, payload)));
+    }
+    link.far(Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[5; 91])));
+    link.expect(&[], &["PUBLISH 1", "PUBLISH 5"]);
+    link.core(Packet::PubAck(ack(1)))
+        .expect(&["PUBACK 1", "PUBACK 2", "PUBACK 3", "PUBACK 4"], &[]);
+    assert_eq!(link.status().messages_dropped, 3);
+}
+
+#[test]
+fn while_this_broker_is_full_nothing_comes_in_and_all_still_goes_out() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    link.far(Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[1]))).take();
+    link.core(Packet::PubAck(Ack { reason: FULL, ..ack(1) }));
+    link.far(Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[2])));
+    link.deliver(QoS::AtLeastOnce, [7]).far(Packet::PubAck(ack(7)));
+    link.expect(&["PUBLISH 7"], &["PUBACK 7"]);
+}
+
+#[test]
+fn the_packet_ids_of_a_lost_session_are_released_before_anything_is_asked_for() {
+    let mut rig = Rig::new(|_| {});
+    let held = Resumption { receipts: vec![id(1)], ..resumption() };
+    let mut link = rig.greet(Greeting { has_session: false, ..V5 }, held);
+    link.expect(&[], &["PUBREL 1"]);
+    link.core(Packet::PubComp(ack(1))).expect(&["SUBSCRIBE in/#"], &[]);
+}
+
+#[test]
+fn a_session_that_was_lost_unheard_is_known_by_its_first_new_message() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, Resumption { receipts: vec![id(1), id(2)], ..resumption() });
+    link.far(Packet::Publish(Publish { dup: true, ..publish("in/a", QoS::ExactlyOnce, &[1]) }));
+    link.far(Packet::Publish(publish("in/a", QoS::ExactlyOnce, &[2])));
+    link.expect(&[], &["PUBLISH 1", "PUBREL 2", "PUBLISH 2"]);
+    link.core(Packet::PubRec(ack(1))).core(Packet::PubComp(ack(2))).core(Packet::PubRec(ack(2)));
+    link.expect(&["PUBREC 1", "PUBREC 2"], &[]);
+}
+
+#[test]
+fn a_new_message_under_a_packet_id_that_is_still_held_is_not_taken_for_a_repeat() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    for dup in [false, true, false] {
+        link.far(Packet::Publish(Publish { dup, ..publish("in/a", QoS::ExactlyOnce, &[1]) }));
+    }
+    link.expect(&[], &["PUBLISH 1", "PUBLISH 1", "PUBREL 1", "PUBLISH 1"]);
+}
+
+#[test]
+fn a_new_store_releases_every_packet_id_before_it_sends_at_qos_2() {
+    let mut rig = Rig::new(|bridge| bridge.qos = QoS::ExactlyOnce);
+    let mut link = rig.connect(V5, Resumption { far: FarSession::default(), ..resumption() });
+    for number in 1..=u16::MAX {
+        assert!(link.ends.window == 0 && link.ends.recorded.is_none());
+        link.far(Packet::PubComp(Ack::new(PacketId::new(number).unwrap())));
+    }
+    let (to_far, to_core) = link.take();
+    assert_eq!((to_far.last().unwrap().as_str(), to_core.len()), ("PUBREL 65535", 0));
+    assert!(link.ends.window > 0 && link.ends.recorded.unwrap().has_own_ids);
+}
+
+#[test]
+fn it_subscribes_again_only_if_the_session_may_be_new_or_a_filter_was_refused() {
+    let mut rig = Rig::new(|_| {});
+    let suback = |reason| {
+        let properties = mqtt_codec::Properties::EMPTY;
+        Packet::SubAck(SubAck { packet_id: id(9), properties, reasons: vec![reason] })
+    };
+    for reason in [ReasonCode::NOT_AUTHORIZED, ReasonCode::GRANTED_QOS_1] {
+        rig.greet(V3, resumption()).far(suback(reason)).expect(&["SUBSCRIBE in/#"], &[]);
+    }
+    rig.greet(V3, resumption()).expect(&[], &[]);
+    rig.greet(Greeting { is_unbroken: false, ..V3 }, resumption()).expect(&["SUBSCRIBE in/#"], &[]);
+}
+
+#[test]
+fn a_far_end_that_echoes_has_each_echo_cancelled_once() {
+    let mut rig = Rig::new(|_| {});
+    let far = Greeting { version: Version::V3_1_1, echoes: true, ..V5 };
+    let mut link = rig.connect(far, resumption());
+    let message = Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[1]));
+    link.core(message.clone()).take();
+    link.far(message.clone()).expect(&["PUBACK 1"], &[]);
+    link.far(message).expect(&[], &["PUBLISH 1"]);
+}

@@ -4,6 +4,9 @@
 //! pings and acknowledgements wait behind them. So each answer measures the rate of delivery, and
 //! the window is what that rate carries in twice the shortest round trip. It doubles each round trip
 //! until the link is full, and then stands.
+//!
+//! A path that has become longer looks just like a queue. So now and then the window is let run
+//! empty, and the round trip is measured afresh.
 
 use std::time::{Duration, Instant};
 
@@ -12,12 +15,17 @@ const LEAST_BYTES: usize = 4 << 10;
 const MOST_BYTES: usize = 16 << 20;
 /// Allows for the far end's syncs, where the round trip itself is next to nothing.
 const SLACK: Duration = Duration::from_millis(50);
+/// Measuring afresh idles the link for a round trip, so once in this many costs 1% of it.
+const ROUND_TRIPS_TRUSTED: u32 = 100;
 
 pub(super) struct Window {
     limit_bytes: usize,
+    flying: usize,
     flying_bytes: usize,
     delivered_bytes: u64,
-    round_trip: Option<Duration>,
+    /// The shortest, and when it is to be measured afresh.
+    round_trip: Option<(Duration, Instant)>,
+    is_emptying: bool,
 }
 
 /// A message on its way.
@@ -26,43 +34,60 @@ pub(super) struct Flight {
     pub(super) began: Instant,
     bytes: usize,
     delivered_before: u64,
+    measures_afresh: bool,
 }
 
 impl Window {
     pub(super) fn new() -> Self {
-        Self { limit_bytes: FIRST_BYTES, flying_bytes: 0, delivered_bytes: 0, round_trip: None }
+        let (flying, flying_bytes, delivered_bytes, round_trip, is_emptying) = Default::default();
+        Self {
+            limit_bytes: FIRST_BYTES,
+            flying,
+            flying_bytes,
+            delivered_bytes,
+            round_trip,
+            is_emptying,
+        }
     }
 
+    /// How many messages are on their way.
+    pub(super) fn flying(&self) -> usize {
+        self.flying
+    }
+
+    /// Two messages always fit, so that the link does not idle between large ones.
     pub(super) fn has_room(&self) -> bool {
-        self.flying_bytes < self.limit_bytes
+        self.flying < 2 || self.flying_bytes < self.limit_bytes
     }
 
     /// Sending a message for each answer would make every burst one message long, and a burst is
     /// what shares a flush, a TLS record and TCP's headers.
     pub(super) fn has_room_for_burst(&self) -> bool {
-        self.flying_bytes <= self.limit_bytes / 4 * 3
+        self.flying < 2 || (!self.is_emptying && self.flying_bytes <= self.limit_bytes / 4 * 3)
     }
 
-    /// The shortest seen.
     pub(super) fn round_trip(&self) -> Duration {
-        self.round_trip.unwrap_or_default()
+        self.round_trip.map_or(Duration::ZERO, |(shortest, _)| shortest)
     }
 
     pub(super) fn launch(&mut self, bytes: usize, now: Instant) -> Flight {
-        self.flying_bytes += bytes;
-        Flight { began: now, bytes, delivered_before: self.delivered_bytes }
+        let measures_afresh = std::mem::take(&mut self.is_emptying);
+        if let Some((shortest, due)) = self.round_trip.as_mut().filter(|_| measures_afresh) {
+            *due = trusted_until(*shortest, now);
+        }
+        (self.flying, self.flying_bytes) = (self.flying + 1, self.flying_bytes + bytes);
+        Flight { began: now, bytes, delivered_before: self.delivered_bytes, measures_afresh }
     }
 
     pub(super) fn land(&mut self, flight: Flight, now: Instant) {
-        self.flying_bytes -= flight.bytes;
+        (self.flying, self.flying_bytes) = (self.flying - 1, self.flying_bytes - flight.bytes);
         self.delivered_bytes += flight.bytes as u64;
         let taken = now.saturating_duration_since(flight.began).max(Duration::from_micros(1));
-        let mut shortest = self.round_trip.unwrap_or(taken).min(taken);
-        if self.limit_bytes == LEAST_BYTES {
-            // So small a window queues little, so the path itself has become longer.
-            shortest = shortest.max(taken / 2);
-        }
-        self.round_trip = Some(shortest);
+        let known = self.round_trip.filter(|own| own.0 < taken && !flight.measures_afresh);
+        let (shortest, due) =
+            *self.round_trip.insert(known.unwrap_or((taken, trusted_until(taken, now))));
+        self.is_emptying = due <= now;
+
         let (target, delivered) =
             (2 * shortest + SLACK, self.delivered_bytes - flight.delivered_before);
         // Twice at most, since an answer that comes at once says little of the rate.
@@ -71,6 +96,10 @@ impl Window {
         let limit = if taken < target { wanted.max(self.limit_bytes) } else { wanted };
         self.limit_bytes = limit.clamp(LEAST_BYTES, MOST_BYTES);
     }
+}
+
+fn trusted_until(round_trip: Duration, now: Instant) -> Instant {
+    now + round_trip.max(SLACK) * ROUND_TRIPS_TRUSTED
 }
 
 #[cfg(test)]
@@ -116,9 +145,12 @@ mod tests {
     }
 
     #[test]
-    fn it_recovers_when_the_path_becomes_much_longer() {
-        let round_trip =
-            |at: Duration| Duration::from_millis(if at.as_secs() < 10 { 30 } else { 700 });
-        assert!(drain(64_000, round_trip).0 > 0.9);
+    fn it_recovers_when_the_path_becomes_longer() {
+        for (before, after) in [(30, 60), (30, 100), (30, 700), (300, 500), (300, 650), (300, 1500)]
+        {
+            let millis = |at: Duration| if at.as_secs() < 10 { before } else { after };
+            let (used, _) = drain(64_000, |at| Duration::from_millis(millis(at)));
+            assert!(used > 0.95, "{used} after {before} ms became {after}");
+        }
     }
 }

@@ -1,0 +1,97 @@
+//! The `[[bridge]]` table, the transports and the secrets.
+
+use broker_server::QoS;
+use mqtt_codec::Version::V5;
+
+use crate::mqtt::{Login, Publication};
+use crate::process::{Folder, LOOPBACK};
+use crate::secure::authority::Authority;
+
+const START: &str = "[[bridge]]\nname = 'shore'\n";
+const USUAL: &str = "url = 'tcp://shore.example'\nout = ['ship/#']\n";
+/// The password is `hunter2`.
+const PASSWORD_LINE: &str = "ship-7:$6$MDEyMzQ1Njc4OWFi$Kgl3AxuVCetFEGDDZOAh44c3ssh9wvPft10MPC9Tjr1rwsIDmYUEICH/zUOFhM8vCQKmMb8nXrQTl7q2T8alUw==";
+
+#[test]
+fn check_shows_the_defaults_and_no_secret() {
+    let tables = format!(
+        "{START}{USUAL}username = 'ship'\npassword = 'hunter2'\n\
+         [[bridge]]\nname = 'web'\nurl = 'ws://ship:hunter2@shore.example/mqtt?token=hunter2'\nin = ['#']"
+    );
+    let shown = Folder::with("ship.toml", tables).run("check --config ship.toml").succeeded();
+    assert!(!format!("{shown:?}").contains("hunter2"), "{shown:?}");
+    for line in
+        ["url = \"tcp://shore.example:1883\"", "qos = 1", "compress = true", "keep_qos0 = true"]
+    {
+        assert!(shown.stdout.contains(line), "{shown:?}");
+    }
+    Folder::with("ship.toml", shown.stdout)
+        .run("check --config ship.toml")
+        .failed_with(&["has hidden"]);
+}
+
+#[test]
+fn a_table_that_cannot_work_is_refused_with_its_cause() {
+    for (keys, cause) in [
+        ("out = ['#']".into(), "bridge.url: this key is missing"),
+        ("url = 'http://ship:hunter2@shore'".into(), "starts with tcp://"),
+        ("url = 'tcp://shore'".into(), "needs filters"),
+        (format!("{USUAL}in = ['a/#/b']"), "\"a/#/b\" is not a filter"),
+        (format!("{USUAL}in = ['$share/g/a']"), "shared subscription"),
+        (format!("{USUAL}qos = 0"), "bridge.qos: must be from 1 to 2"),
+        (format!("{USUAL}remote_prefix = 'fleet/7'"), "write \"fleet/7/\""),
+        (format!("{USUAL}remote_prefix = 'fleet/+/'"), "cannot start a topic"),
+        (format!("{USUAL}password = 'hunter2'"), "needs a username"),
+        (format!("{USUAL}username = 'a'\npassword_file = 'nowhere'"), "cannot read"),
+        (format!("{USUAL}username = 'a'\npassword_file = 'ship.toml'"), "the password alone"),
+        (format!("{USUAL}ca = 'ship.toml'"), "need a tls://"),
+        (format!("{USUAL}dead_letters = ['refused']"), "no [[dead_letter]]"),
+        (format!("{USUAL}{START}{USUAL}"), "another of that name"),
+    ] {
+        let folder = Folder::with("ship.toml", START.to_owned() + &keys);
+        let ended = folder.run("check --config ship.toml").failed_with(&["ship.toml:", cause]);
+        assert!(!ended.stderr.contains("hunter2"), "{ended:?}");
+    }
+}
+
+#[test]
+fn it_logs_in_over_each_transport_and_takes_up_a_mended_password_by_itself() {
+    let (folder, authority) = (Folder::new(), Authority::new("fleet"));
+    authority.equip(&folder);
+    authority.issue("ship-7").save(&folder, "ship");
+    folder.write("passwords", PASSWORD_LINE);
+    let tls = "cert = 'server.pem'\nkey = 'server.key'\nclient_ca = 'ca.pem'\n";
+    let listeners = [("tcp", ""), ("ws", ""), ("tls", tls), ("wss", tls)];
+    let tables = listeners
+        .map(|(scheme, keys)| format!("[[listener]]\nurl = '{scheme}://127.0.0.1:0'\n{keys}"));
+    folder.write(
+        "shore.toml",
+        format!("[auth]\npassword_file = 'passwords'\nallow_anonymous = true\n{}", tables.concat()),
+    );
+    let mut shore = folder.start("--config shore.toml --memory --no-http");
+    let addresses = listeners.map(|(scheme, _)| (scheme, shore.stderr.listening(scheme)));
+    let mut office =
+        Login::clean(V5, "office").open(addresses[0].1).subscribed("#", QoS::AtLeastOnce);
+
+    for (scheme, address) in addresses {
+        let tls = if ["tls", "wss"].contains(&scheme) {
+            "ca = 'ca.pem'\ncert = 'ship.pem'\nkey = 'ship.key'"
+        } else {
+            ""
+        };
+        let keys =
+            "out = ['#']\nusername = 'ship-7'\npassword_file = 'secret'\nmax_retry_delay = '50ms'";
+        folder.write("ship.toml", format!("{START}url = '{scheme}://{address}'\n{keys}\n{tls}"));
+        folder.write("secret", if scheme == "tcp" { "hunter1" } else { "hunter2" });
+        let mut ship = folder.start(&format!("--config ship.toml --memory {LOOPBACK}"));
+        let mut sensor = Login::clean(V5, "sensor").open(ship.stderr.listening("tcp"));
+        sensor.publish(&Publication::new("log", scheme, QoS::AtLeastOnce));
+        if scheme == "tcp" {
+            shore.stderr.wait_for("refusing a login");
+            folder.write("secret", "\u{feff}hunter2\r\n");
+        }
+        assert_eq!(office.receive().payload, scheme.as_bytes());
+        let log = ship.stop().stderr;
+        assert!(log.contains("compressed=true") && !log.contains("hunter"), "{log}");
+    }
+}

@@ -1,0 +1,55 @@
+//! One end has no room.
+
+use broker_server::bridge::{BridgeProtocol, BridgeState};
+use broker_server::persistence::Options;
+use broker_server::{Broker, MemoryPersistence, Message, SegmentPersistence};
+
+use super::{bridge, expect_numbers, settle, ship, status};
+use crate::embedded::serve;
+use crate::process::Folder;
+
+const COUNT: u32 = 400;
+
+fn small_store(folder: &Folder) -> SegmentPersistence {
+    let mut options = Options::default();
+    options.max_bytes = Some(4 << 20);
+    SegmentPersistence::open_with(folder.path("data"), options).unwrap()
+}
+
+/// More than a small store holds.
+fn flood(broker: &Broker, topic: &str) {
+    (0..COUNT).for_each(|number| {
+        broker.publish(&Message::new(topic, format!("{number:16000}"))).unwrap()
+    });
+}
+
+#[test]
+fn a_full_far_end_is_waited_for_at_either_version() {
+    for protocol in [BridgeProtocol::V5, BridgeProtocol::V3_1_1] {
+        let folder = Folder::new();
+        let (shore, address) = serve(small_store(&folder));
+        drop(shore.subscribe_as("office", "ship/#").unwrap());
+        let mut bridge = bridge(address);
+        (bridge.protocol, bridge.compress) = (protocol, false);
+        let (ship, _) = ship(MemoryPersistence::new(), &bridge);
+        flood(&ship, "ship/log");
+        assert!(
+            status(&ship, |own| own.state == BridgeState::FarEndFull).messages_sent < COUNT.into()
+        );
+        expect_numbers(&mut shore.subscribe_as("office", "ship/#").unwrap(), 0..COUNT);
+        assert_eq!(status(&ship, |own| own.state == BridgeState::Connected).dead_letters, 0);
+    }
+}
+
+#[test]
+fn while_this_end_is_full_messages_wait_at_the_far_end() {
+    let ((shore, address), folder) = (serve(MemoryPersistence::new()), Folder::new());
+    let mut bridge = bridge(address);
+    bridge.compress = false;
+    let (ship, _) = ship(small_store(&folder), &bridge);
+    drop(ship.subscribe_as("crew", "orders/#").unwrap());
+    settle(&ship);
+    flood(&shore, "orders/route");
+    status(&ship, |own| own.last_error.as_ref().is_some_and(|own| own.contains("storage is full")));
+    expect_numbers(&mut ship.subscribe_as("crew", "orders/#").unwrap(), 0..COUNT);
+}
