@@ -16,18 +16,16 @@ const LEAST_SHARE: f64 = 0.9;
 const MOST_BYTES_RATIO: f64 = 0.25;
 
 /// Drains a backlog of about a minute. The time counts from CONNECT, so it includes the ramp.
-pub(super) fn link_use(yard: &Yard, far: Far, qos: QoS) -> Result<String> {
-    let count = match far {
-        Far::Holdfast => 24_000,
-        Far::Mosquitto => 4000,
-        Far::DefaultMosquitto => 2000,
-    };
+pub(super) fn link_use(yard: &Yard, far: Far, qos: QoS, protocol: &str) -> Result<String> {
+    let count = if far == Far::Holdfast { 36_000 } else { 4000 };
+    let more = format!("protocol = '{protocol}'");
     let messages: Vec<_> = Telemetry::new(yard.seed).take(count).collect();
-    let link = carry(yard.shore(far)?, |link| yard.ship(link.address(), qos, ""), &messages, None)?;
+    let link =
+        carry(yard.shore(far)?, |link| yard.ship(link.address(), qos, &more), &messages, None)?;
     let (share, (up, _)) = (link.share_used(), link.bytes());
     let result = format!("{:.1}% of the link, {count} messages in {up} bytes", 100.0 * share);
     // Its Receive Maximum of 20 sets the rate, whatever the bridge does.
-    ensure!(share >= LEAST_SHARE || far == Far::DefaultMosquitto, "{result}");
+    ensure!(share >= LEAST_SHARE || (far, protocol) == (Far::DefaultMosquitto, "5"), "{result}");
     Ok(result)
 }
 
@@ -56,8 +54,7 @@ pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<S
         each(own),
         each(theirs),
     );
-    // A message that travels alone has no burst to share its flush and its codes with.
-    ensure!(ratio <= MOST_BYTES_RATIO || per_sec.is_some(), "{result}");
+    ensure!(ratio <= MOST_BYTES_RATIO, "{result}");
     Ok(result)
 }
 

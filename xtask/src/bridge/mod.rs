@@ -80,7 +80,7 @@ fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
             if !is_short {
                 checks.push((
                     format!("link use, {to}"),
-                    Box::new(move || cost::link_use(yard, far, qos)),
+                    Box::new(move || cost::link_use(yard, far, qos, "5")),
                 ));
             }
         }
@@ -88,9 +88,11 @@ fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
     let count = if is_short { 600 } else { 3000 };
     checks.push(("bytes of a backlog".into(), Box::new(move || cost::bytes(yard, count, None))));
     if !is_short {
-        let far = Far::DefaultMosquitto;
-        let check = move || cost::link_use(yard, far, QoS::AtLeastOnce);
-        checks.push(("link use, Mosquitto with its default window".into(), Box::new(check)));
+        for protocol in ["5", "3.1.1"] {
+            let check =
+                move || cost::link_use(yard, Far::DefaultMosquitto, QoS::AtLeastOnce, protocol);
+            checks.push((format!("link use, a default Mosquitto at {protocol}"), Box::new(check)));
+        }
         for (rate, count) in [(20, 1200), (2, 240)] {
             let check = move || cost::bytes(yard, count, Some(rate));
             checks.push((format!("bytes at {rate} messages a second"), Box::new(check)));

@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use anyhow::Result;
 use mqtt_client::codec::QoS;
@@ -16,6 +17,10 @@ use crate::{textdist, workspace};
 pub(super) const PREFIX: &str = "fleet/7/";
 /// Mosquitto otherwise drops all but 1,000 messages of a backlog.
 const UNBOUNDED_QUEUE: &str = "max_queued_messages 0\n";
+
+/// Held while a server starts. A process that is forked while a free port is being picked holds that
+/// port for a moment, and would pass for its server.
+static STARTING: Mutex<()> = Mutex::new(());
 
 pub(super) struct Yard {
     pub(super) holdfast: PathBuf,
@@ -54,6 +59,7 @@ impl Yard {
     }
 
     fn holdfast(&self, settings: &str) -> Result<Station> {
+        let _alone = STARTING.lock();
         let ([address], folder) = (server::free_addresses()?, workspace::scratch()?);
         let file = folder.path().join("broker.toml");
         fs::write(&file, settings)?;
@@ -67,6 +73,7 @@ impl Yard {
 
 impl Station {
     pub(super) fn mosquitto(more: &str) -> Result<Self> {
+        let _alone = STARTING.lock();
         textdist::Broker::mosquitto(&format!("{UNBOUNDED_QUEUE}{more}\n")).map(Self::Mosquitto)
     }
 
@@ -87,14 +94,19 @@ impl Station {
         }
     }
 
-    pub(super) fn server(&mut self) -> &mut Server {
+    pub(super) fn kill_and_restart(&mut self) -> Result<()> {
+        let _alone = STARTING.lock();
+        self.server().kill_and_restart().map(drop)
+    }
+
+    fn server(&mut self) -> &mut Server {
         match self {
             Self::Holdfast { server, .. } => server,
             Self::Mosquitto(broker) => &mut broker.server,
         }
     }
 
-    /// For a failure's report.
+    /// Its last lines.
     pub(super) fn log(&mut self) -> String {
         self.server().log_tail().unwrap_or_default()
     }

@@ -47,15 +47,16 @@ pub(super) fn run(yard: &Yard, far: Far, qos: QoS, rounds: usize) -> Result<Stri
     // Mosquitto loses what it has acknowledged when it is killed.
     let faults = [Cut, KillShip, Stall, Darkness, HalfCut, KillShore];
     let (faults, batch) =
-        if far == Far::Holdfast { (&faults[..], 600) } else { (&faults[..5], 120) };
+        if far == Far::Holdfast { (&faults[..], 800) } else { (&faults[..5], 120) };
     let (mut telemetry, mut random) = (Telemetry::new(yard.seed), Rng::with_seed(yard.seed));
     let (mut sent, mut orders) = (Vec::new(), Vec::new());
     for fault in faults.repeat(rounds) {
         let (before, readings) = (link.bytes().0, Vec::from_iter(telemetry.by_ref().take(batch)));
         Client::open(ship.address(), "sensors")?.publish(&readings, qos)?;
         sent.extend(readings.iter().map(|own| own.under(PREFIX)));
-        // By then the bridge has subscribed, too.
         await_bytes(&link, before + UNDER_WAY_BYTES).with_context(|| ship.log())?;
+        // The first time, this lets the bridge's SUBSCRIBE arrive.
+        thread::sleep(SATELLITE.round_trip / 2);
         let numbers = orders.len()..orders.len() + 60;
         let batch = Vec::from_iter(
             numbers.map(|number| Message::new("orders/route", format!("order {number}"))),
@@ -64,14 +65,14 @@ pub(super) fn run(yard: &Yard, far: Far, qos: QoS, rounds: usize) -> Result<Stri
             .publish(&Vec::from_iter(batch.iter().map(|own| own.under(PREFIX))), qos)?;
         orders.extend(batch);
 
-        thread::sleep(Duration::from_millis(random.u64(100..1200)));
+        thread::sleep(Duration::from_millis(random.u64(..1000)));
         match fault {
             Cut => link.cut(true),
             HalfCut => link.cut(false),
             Stall => link.stall(Duration::from_millis(1500)),
             Darkness => link.go_dark(),
-            KillShip => drop(ship.server().kill_and_restart()?),
-            KillShore => drop(shore.server().kill_and_restart()?),
+            KillShip => ship.kill_and_restart()?,
+            KillShore => shore.kill_and_restart()?,
         }
     }
 
@@ -146,7 +147,7 @@ pub(super) fn mosquitto_limits(yard: &Yard) -> Result<String> {
             .with_context(|| format!("{limit:?} at {protocol}\n{}", ship.log()))?;
         ensure!(repeats == 0, "a message came twice with {limit:?} at {protocol}");
         let began = Instant::now();
-        while !ship.server().log_tail()?.contains("keeping a dead letter") {
+        while !ship.log().contains("keeping a dead letter") {
             ensure!(
                 began.elapsed() < PATIENCE,
                 "no dead letter with {limit:?} at {protocol}\n{}",
