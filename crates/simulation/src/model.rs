@@ -137,6 +137,7 @@ impl Model {
         let will = login.will.as_ref().map(|will| {
             let message =
                 self.messages.add(Source::Will(client), will.content.clone(), now, now_ms);
+            self.space.note_sent(&self.messages[message]);
             note!(self.report, "{client} makes {message} its will: {will:?}");
             message
         });

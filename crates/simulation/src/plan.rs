@@ -57,6 +57,7 @@ pub(crate) struct Plan {
     pub(crate) ambush: Option<Count>,
     pub(crate) topics: Vec<&'static str>,
     pub(crate) max_payload_bytes: usize,
+    pub(crate) max_will_bytes: usize,
     /// NACKs in a row that make a dead letter. None for a run with no dispatchers.
     pub(crate) attempts: Option<NonZeroU32>,
     pub(crate) clients: Vec<Habits>,
@@ -167,6 +168,7 @@ impl Plan {
             ambush: rng.one_in(3).then(|| rng.pick(&AMBUSHES)),
             topics: some_of(rng, &TOPICS),
             max_payload_bytes: rng.pick(&[10, 100, 100, 700]),
+            max_will_bytes: 0,
             attempts,
             clients,
         };
@@ -178,7 +180,7 @@ impl Plan {
         };
         if plan.opening == Opening::None {
             plan.has_sync_interval = rng.one_in(8);
-            let cap_bytes = plan.max_payload_bytes as u64 * rng.pick(&[1, 5, 20]);
+            let cap_bytes = (plan.max_payload_bytes as u64 + 200) * rng.pick(&[1, 3, 8]);
             plan.settings.max_backlog_bytes = rng.one_in(8).then_some(cap_bytes);
         }
         plan
@@ -213,6 +215,8 @@ impl Plan {
             segment_bytes: BOUND_BYTES / 16,
             snapshot_interval_bytes: BOUND_BYTES / 16 / 4 * 3,
             max_payload_bytes: 20_000,
+            // So that a few spend all that a full store lends them, and the next must wait.
+            max_will_bytes: 8000,
             ..self
         }
     }

@@ -23,6 +23,8 @@ pub(crate) struct Process {
     pub(crate) is_unsynced: bool,
     /// Whether the answers for such batches reach anybody before that sync.
     pub(crate) is_heard_early: bool,
+    /// The size of the last snapshot that the store was given.
+    pub(crate) snapshot_bytes: u64,
     has_sync_interval: bool,
     commit: Option<Commit>,
     fetches: Vec<Fetch>,
@@ -73,6 +75,7 @@ impl Process {
             sockets: Vec::new(),
             is_unsynced: false,
             is_heard_early: false,
+            snapshot_bytes: 0,
             has_sync_interval: plan.has_sync_interval,
             commit: None,
             fetches: Vec::new(),
@@ -174,6 +177,7 @@ impl Process {
         note!(report, "disk reclaims behind the snapshot at {:?}", snapshot.records());
         let failed = Failure::by_file(Count::StruckCompactions, Count::StruckSnapshots);
         self.store.reclaim(&snapshot).map_err(failed)?;
+        self.snapshot_bytes = snapshot.len_bytes();
         report.count(Count::Reclaims);
         self.maintain(report).map(|()| true)
     }
@@ -218,11 +222,17 @@ impl Process {
         &mut self,
         now: Instant,
         wall: SystemTime,
+        rng: &mut Rng,
         report: &mut Report,
     ) -> Result<(), Failure> {
         note!(report, "broker ticks");
         self.broker.handle_tick(now, wall);
-        self.maintain(report)
+        // One thread does both, and it measures only when it has no snapshot to reclaim behind.
+        match self.has_snapshot() {
+            false => self.maintain(report),
+            true if rng.bool() => self.reclaim(report).map(drop),
+            true => Ok(()),
+        }
     }
 
     /// Stops as on SIGTERM.

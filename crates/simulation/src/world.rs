@@ -221,9 +221,9 @@ impl World {
     fn pass_time(&mut self, range_ms: Range<u64>) -> Result<(), Failure> {
         self.model.report.now_ms += self.rng.u64(range_ms);
         let (now, wall) = (self.now(), self.machine.wall(self.model.report.now_ms));
-        self.process
-            .as_mut()
-            .map_or(Ok(()), |process| process.tick(now, wall, &mut self.model.report))
+        self.process.as_mut().map_or(Ok(()), |process| {
+            process.tick(now, wall, &mut self.rng, &mut self.model.report)
+        })
     }
 
     fn crash(&mut self) -> Result<(), Stop> {

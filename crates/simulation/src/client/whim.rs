@@ -88,8 +88,9 @@ impl Client {
             clean_start |= expiry_secs == 0;
             expiry_secs = if clean_start { 0 } else { NEVER };
         }
+        let padding = Some(rng.usize(..=plan.max_will_bytes));
         let will = rng.one_in(self.habits.has_will_one_in).then(|| Will {
-            content: Content { expiry_secs: None, padding: Some(0), ..self.any_content(plan, rng) },
+            content: Content { expiry_secs: None, padding, ..self.any_content(plan, rng) },
             delay_secs: if self.is_v5() { rng.pick(&[0, 0, 3, LONGEST_WAIT_SECS]) } else { 0 },
         });
         let keep_alive_secs = self.habits.keep_alive_secs;

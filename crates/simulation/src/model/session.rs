@@ -160,9 +160,9 @@ impl Session {
         }
 
         let Some(earlier) = self.marks.pass(id, messages) else {
-            // Its publisher's repeat is a new message, and a limit on size may have held it back.
+            // Its publisher's repeat is a new message, and what is not owed may be overtaken.
             let may_be_late =
-                message.times_sent > 1 || !self.has_room_for(message) || self.cut.contains(&id);
+                message.times_sent > 1 || !self.takes_for_sure(message) || self.cut.contains(&id);
             return if self.ceiling(message) == QoS::AtMostOnce {
                 Err(format!("{id} at QoS 0 is late or repeated"))
             } else if !is_repeat && !may_be_late {
@@ -226,7 +226,11 @@ impl Session {
     }
 
     fn may_have_lost(&self, message: &Message, messages: &Messages, space: &Space) -> bool {
-        space.may_have_cut(message, messages, |topic| self.covering(topic).next().is_some())
+        // A queue that a bridge shares holds QoS 0 too, but no other reader's backlog does.
+        space.may_have_cut(message, messages, |own| {
+            self.ceiling(own) > QoS::AtMostOnce
+                && self.covering(&own.content.topic).next().is_some()
+        })
     }
 
     /// Nothing acknowledges QoS 0, but such a message is as safe as a later one on its connection.

@@ -66,17 +66,16 @@ impl Space {
         self.drops_oldest && self.was_short_since(message.sent)
     }
 
-    /// Whether it may have been cut from the backlog of a session that `takes` some topics.
+    /// Whether it may have been cut from the backlog of a session that `takes` some messages.
     pub(super) fn may_have_cut(
         &self,
         message: &Message,
         messages: &Messages,
-        takes: impl Fn(&str) -> bool,
+        takes: impl Fn(&Message) -> bool,
     ) -> bool {
         let is_past = |cap_bytes| {
-            let mut behind = messages
-                .newest_first()
-                .filter(|own| own.settled > message.sent && takes(&own.content.topic));
+            let mut behind =
+                messages.newest_first().filter(|own| own.settled > message.sent && takes(own));
             let mut bytes = 0;
             behind.any(|own| {
                 bytes += stored_bytes(own) * own.times_sent as u64;

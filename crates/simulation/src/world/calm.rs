@@ -176,6 +176,12 @@ impl World {
         self.check_no_damage()
     }
 
+    /// What a state of over a quarter of a segment adds: three snapshots, and twice one between each.
+    fn large_state_bytes(&self) -> u64 {
+        let snapshot_bytes = self.process.as_ref().map_or(0, |own| own.snapshot_bytes);
+        if snapshot_bytes > self.plan.segment_bytes / 4 { 7 * snapshot_bytes } else { 0 }
+    }
+
     /// Under steady traffic, disk use settles within twice the live data and four segments. An idle
     /// broker writes nothing.
     fn check_log_shrinks(&mut self) -> Result<(), Stop> {
@@ -184,16 +190,19 @@ impl World {
         let live_bytes = self.model.retained_bytes(TOPIC_BYTES)
             + SESSION_BYTES * self.clients.len() as u64
             + padding;
-        let limit_bytes = 2 * live_bytes + 4 * self.plan.segment_bytes;
+        let bound_bytes = 2 * live_bytes + 4 * self.plan.segment_bytes;
         let content = Content::new("$aside/steady", QoS::AtLeastOnce, padding as usize);
-        let (mut rounds_within, mut most_bytes) = (0, 0);
-        for round in 0..4 * limit_bytes / padding + SETTLED_ROUNDS {
+        let (mut rounds_within, mut excess) = (0, (0, 0));
+        for _ in 0..8 * bound_bytes / padding + SETTLED_ROUNDS {
             self.clients[publisher]
                 .publish(Content { retain: true, ..content.clone() }, &mut self.model);
             self.settle()?;
             let used_bytes = self.machine.log_bytes();
-            rounds_within = if used_bytes <= limit_bytes { rounds_within + 1 } else { 0 };
-            most_bytes = if round % SETTLED_ROUNDS == 0 { 0 } else { most_bytes }.max(used_bytes);
+            let limit_bytes = bound_bytes + self.large_state_bytes();
+            rounds_within += 1;
+            if used_bytes > limit_bytes {
+                (rounds_within, excess) = (0, (used_bytes, limit_bytes));
+            }
             if rounds_within == SETTLED_ROUNDS {
                 break;
             }
@@ -203,7 +212,8 @@ impl World {
         let is_idle = self.is_idle_for(1)? || self.is_idle_for(6)?;
         let report = &mut self.model.report;
         if rounds_within < SETTLED_ROUNDS {
-            report.fail(format!("the log keeps reaching {most_bytes} bytes, over {limit_bytes}"));
+            let (used_bytes, limit_bytes) = excess;
+            report.fail(format!("the log keeps reaching {used_bytes} bytes, over {limit_bytes}"));
         } else if !is_idle {
             report.fail("an idle broker goes on using its disk".into());
         } else {
