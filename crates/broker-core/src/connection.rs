@@ -193,7 +193,7 @@ impl Writer<'_> {
             ..Load::default()
         };
         if self.connection.outbox.is_deferring() {
-            self.connection.outbox.defer(gate, load, outgoing.parts(), self.pool);
+            self.connection.outbox.defer(gate, load, outgoing, self.pool);
             self.count(outgoing, None);
         } else {
             self.publish(gate, outgoing, None, load);

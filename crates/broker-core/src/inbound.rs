@@ -8,6 +8,9 @@ use crate::protocol::Violation;
 /// The largest packet accepted from a client that has not sent its CONNECT.
 const MAX_UNCONNECTED_BYTES: usize = 1 << 20;
 
+/// Of one SUBSCRIBE or UNSUBSCRIBE, which is applied while every other client waits.
+const MAX_FILTERS: usize = 65_535;
+
 /// Frames and validates what one connection sends.
 ///
 /// It keeps the bytes of an unfinished packet and nothing else: an idle connection owns no buffer,
@@ -72,6 +75,10 @@ impl Inbound {
                 None => (Version::V3_1_1, self.max_packet_bytes.min(MAX_UNCONNECTED_BYTES)),
             };
             match Packet::decode(input, version, limit) {
+                Ok(Some((packet, _))) if count_filters(&packet) > MAX_FILTERS => {
+                    (packets.error, self.failed) =
+                        (Some(Violation::TooManyFilters(MAX_FILTERS)), true);
+                }
                 Ok(Some((packet, length))) => {
                     if let Packet::Connect(connect) = &packet {
                         self.version.get_or_insert(connect.version);
@@ -95,5 +102,14 @@ impl Inbound {
             }
         }
         &[]
+    }
+}
+
+#[inline]
+fn count_filters(packet: &Packet<'_>) -> usize {
+    match packet {
+        Packet::Subscribe(request) => request.filters.len(),
+        Packet::Unsubscribe(request) => request.filters.len(),
+        _ => 0,
     }
 }

@@ -125,6 +125,12 @@ impl Session {
 
     pub(crate) fn pass_to(&mut self, journal: &mut Journal, owner: Owner) {
         if self.owner != owner {
+            // A stranger may have left these, to have the user's next messages taken for repeats.
+            if self.owner == Owner::Anybody {
+                for packet_id in self.receipts.clone() {
+                    self.change(journal, SessionChange::ReceiptReleased(packet_id));
+                }
+            }
             self.owner = owner;
             self.record_opening(journal);
         }

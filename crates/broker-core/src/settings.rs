@@ -22,7 +22,7 @@ pub struct Settings {
     /// to its share of the rest, and past all of it the clients that hold the most are closed.
     pub max_total_pending_bytes: usize,
     /// Bytes of packets that have begun to arrive, from all clients together. Past it the clients
-    /// that hold the most are closed. One packet always fits.
+    /// that hold the most are closed. Keep it well above `max_packet_bytes`.
     pub max_total_unfinished_bytes: usize,
     /// Subscriptions in one session.
     pub max_subscriptions: usize,

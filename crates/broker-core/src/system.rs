@@ -2,6 +2,7 @@
 //!
 //! They behave as retained messages at QoS 0, and yet are never stored: an idle broker writes nothing.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::BrokerStats;
@@ -54,6 +55,8 @@ pub(crate) struct System {
     last: Option<(Timestamp, BrokerStats)>,
     loads: [[f64; LOAD_MINUTES.len()]; LOADS.len()],
     announced: Vec<Figure>,
+    /// With the count of bytes received, which tells one read from the next.
+    for_newcomers: Option<(u64, Arc<[Figure]>)>,
 }
 
 impl System {
@@ -81,11 +84,15 @@ impl System {
         changed
     }
 
-    /// A subscriber has been told figures that the others have not, and one of them may go back to
-    /// what it was. So the next update repeats them all.
-    pub(crate) fn figures_for_newcomer(&mut self, stats: &BrokerStats) -> Vec<Figure> {
+    /// The figures as of the current read, which may bring any number of subscriptions.
+    ///
+    /// The others have not been told these, and one may go back to what it was. So the next update
+    /// repeats them all.
+    pub(crate) fn figures_for_newcomer(&mut self, stats: &BrokerStats) -> Arc<[Figure]> {
         self.announced.clear();
-        self.figures(stats)
+        let known = self.for_newcomers.take().filter(|(read, _)| *read == stats.bytes_received);
+        let known = known.unwrap_or_else(|| (stats.bytes_received, self.figures(stats).into()));
+        self.for_newcomers.insert(known).1.clone()
     }
 
     fn figures(&self, stats: &BrokerStats) -> Vec<Figure> {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytes::Buf;
 use segment_store::Offset;
 
+use super::outgoing::Outgoing;
 use super::pool::{BufferPool, SharedPayload};
 use crate::journal::Gate;
 
@@ -66,12 +67,16 @@ struct Run {
     load: Load,
 }
 
+/// Only the last run may be added to, and none is empty.
+#[derive(Debug, Default)]
+struct Deferred(Vec<Run>);
+
 #[derive(Debug, Default)]
 pub(crate) struct Outbox {
     closed: VecDeque<Run>,
     open: Run,
     /// Live QoS 0 messages that must not overtake retained ones.
-    deferred: Option<Box<Run>>,
+    deferred: Option<Box<Deferred>>,
     /// Everything above, and the transmit that is being written.
     load: Load,
     /// The part of that which is not in shared payloads.
@@ -129,31 +134,37 @@ impl Outbox {
         self.deferred.get_or_insert_default();
     }
 
-    pub(crate) fn defer(
+    /// Keeps a prepared QoS 0 message back until [`Self::stop_deferring`].
+    pub(super) fn defer(
         &mut self,
         gate: Gate,
         load: Load,
-        parts: [&[u8]; 2],
+        outgoing: &mut Outgoing<'_>,
         pool: &mut BufferPool,
     ) {
-        self.count_in(load.bytes(), pool);
-        let run = self.deferred.get_or_insert_default();
+        let Deferred(runs) = &mut **self.deferred.get_or_insert_default();
+        let mut run = runs.pop_if(|last| last.shared.is_none()).unwrap_or_default();
+        let before_bytes = run.bytes.len();
+        run.shared = (!outgoing.write(None, &mut run.bytes)).then(|| outgoing.share_payload(pool));
         run.gate = run.gate.max(gate);
-        parts.iter().for_each(|part| run.bytes.extend_from_slice(part));
         run.load += load;
+        let added_bytes = run.bytes.len() - before_bytes;
+        runs.push(run);
         self.load += load;
+        self.count_in(added_bytes, pool);
     }
 
     /// Queues what was deferred.
     pub(crate) fn stop_deferring(&mut self) {
-        if let Some(run) = self.deferred.take().filter(|run| !run.bytes.is_empty()) {
+        for run in self.deferred.take().map(|own| own.0).unwrap_or_default() {
             self.close_run();
-            self.open = Run { gate: run.gate.max(self.open.gate), ..*run };
+            self.open.gate = run.gate.max(self.open.gate);
+            self.closed.push_back(Run { gate: self.open.gate, ..run });
         }
     }
 
     pub(super) fn drop_deferred(&mut self, pool: &mut BufferPool) {
-        if let Some(run) = self.deferred.take() {
+        for run in self.deferred.take().map(|own| own.0).unwrap_or_default() {
             self.load -= run.load;
             self.count_out(run.bytes.len(), pool);
         }

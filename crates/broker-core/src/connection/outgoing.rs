@@ -109,10 +109,6 @@ impl<'a> Outgoing<'a> {
         self.buffers.head.len() + self.message.payload.len()
     }
 
-    pub(super) fn parts(&self) -> [&[u8]; 2] {
-        [&self.buffers.head, self.message.payload]
-    }
-
     /// Appends the packet to `out`, and returns true, or else all but a payload that is to be shared.
     #[inline]
     pub(super) fn write(&mut self, id: Option<PacketId>, out: &mut Vec<u8>) -> bool {

@@ -24,8 +24,8 @@ pub(super) fn greet(state: &mut State, scratch: &mut Scratch, client: Client, ne
     if state.settings.sys_interval.is_none() {
         return;
     }
-    for figure in state.system.figures_for_newcomer(&state.stats()) {
-        let message = message(&figure);
+    for figure in state.system.figures_for_newcomer(&state.stats()).iter() {
+        let message = message(figure);
         if new.filter.as_filter().matches(message.topic)
             && access::check_read(state, client, message.topic)
         {

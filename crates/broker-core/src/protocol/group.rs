@@ -217,11 +217,12 @@ fn readers<'a>(
 
 /// Whether any member may read `topic`, be it online, away, or yet to return after a restart.
 fn has_reader(state: &State, route: RouteId, topic: Topic<'_>) -> bool {
-    let members = || state.router.members.of(state.router[route].queue);
-    let mut away = members().map(|id| &state.sessions[id]).filter(|own| own.connection.is_none());
-    readers(state, route, Some(topic)).next().is_some()
+    let (members, queue) = (&state.router.members, state.router[route].queue);
+    let sessions = members.of(queue).map(|id| &state.sessions[id]);
+    let mut away = sessions.filter(|own| own.connection.is_none());
+    members.count(queue) < state.router[route].subscription_count()
+        || readers(state, route, Some(topic)).next().is_some()
         || away.any(|own| state.rules.rights(&own.owner, &own.client_id).may_read(topic))
-        || members().count() < state.router[route].subscription_count()
 }
 
 fn has_larger_member(state: &State, route: RouteId, topic: Option<Topic<'_>>, bytes: u32) -> bool {

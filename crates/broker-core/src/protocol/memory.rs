@@ -23,7 +23,7 @@ pub(crate) fn enforce_memory_limits(state: &mut State) {
 fn shed_unfinished(state: &mut State) {
     let holders = largest_first(state, |own| own.unfinished_bytes as usize);
     let target_bytes = relief(state.settings.max_total_unfinished_bytes);
-    // The last is spared, so that one packet always fits.
+    // The last is spared, so that a lone packet always fits.
     for &id in holders.split_last().map_or(&[][..], |(_, others)| others) {
         if state.connections.unfinished_bytes() <= target_bytes {
             break;
@@ -39,8 +39,9 @@ fn shed_unfinished(state: &mut State) {
 #[cold]
 fn shed_pending(state: &mut State) {
     // Output that only waits for its gate or its turn is on its way out.
-    let holders =
-        largest_first(state, |own| usize::from(own.is_blocked) * own.outbox.load().bytes());
+    let holders = largest_first(state, |own| {
+        usize::from(own.is_blocked || own.outbox.is_deferring()) * own.outbox.load().bytes()
+    });
     let mut excess_bytes =
         state.connections.pending_bytes() - relief(state.settings.max_total_pending_bytes);
     for &id in holders.split_last().map_or(&[][..], |(_, others)| others) {

@@ -3,6 +3,7 @@
 //! A session's progress is recorded before its subscriptions change. So replay never judges, by
 //! new subscriptions, a message that was delivered under the old ones.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 
 use mqtt_codec::{
@@ -31,7 +32,7 @@ pub(super) fn handle_subscribe(
         _ => None,
     });
     state.sessions[client.session].record_progress(&mut state.journal);
-    let (mut reasons, mut system) = (Vec::new(), Vec::new());
+    let (mut reasons, mut system) = (Vec::new(), BTreeSet::new());
     for &(filter, options) in &request.filters {
         let queue = QueueId::named(filter.as_str());
         let wants_figures = filter.as_str().starts_with("$SYS/")

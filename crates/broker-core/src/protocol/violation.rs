@@ -25,6 +25,8 @@ pub(crate) enum Violation {
     NoRoomForConnAck,
     #[error("the topic has more levels than max_topic_levels allows")]
     TooManyLevels,
+    #[error("the packet has more than {0} filters")]
+    TooManyFilters(usize),
     #[error("topic alias {0} is above the maximum")]
     TopicAliasTooHigh(u16),
     #[error("topic alias {0} has not been set")]
@@ -59,7 +61,7 @@ impl Violation {
             Self::Malformed(error) => error.reason_code(),
             Self::AuthenticationMethod => ReasonCode::BAD_AUTHENTICATION_METHOD,
             Self::EmptyClientId => ReasonCode::CLIENT_IDENTIFIER_NOT_VALID,
-            Self::NoRoomForConnAck => ReasonCode::PACKET_TOO_LARGE,
+            Self::NoRoomForConnAck | Self::TooManyFilters(_) => ReasonCode::PACKET_TOO_LARGE,
             Self::TooManyLevels => ReasonCode::TOPIC_NAME_INVALID,
             Self::TopicAliasTooHigh(_) => ReasonCode::TOPIC_ALIAS_INVALID,
             Self::StorageFull | Self::UnfinishedMemory | Self::PendingMemory => {

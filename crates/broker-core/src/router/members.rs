@@ -38,6 +38,10 @@ impl Members {
         self.0.get(&queue).into_iter().flat_map(|group| &group.sessions).copied()
     }
 
+    pub(crate) fn count(&self, queue: QueueId) -> usize {
+        self.0.get(&queue).map_or(0, |group| group.sessions.len())
+    }
+
     pub(crate) fn restricted(&self, queue: QueueId) -> Option<&(Offset, TopicBuf)> {
         self.0.get(&queue)?.restricted.as_ref()
     }

@@ -135,6 +135,17 @@ fn a_device_keeps_its_session_when_passwords_come_in() {
 }
 
 #[test]
+fn a_packet_id_that_a_stranger_left_held_swallows_no_message_of_the_users() {
+    let rig = Rig::new();
+    let watcher = rig.subscriber(v3("watcher"), "a", 2);
+    let stranger = rig.dial_as(Who::Anonymous, v3("c").persistent()).accepted();
+    stranger.send(qos2("elsewhere", "").id(1));
+    stranger.vanish();
+    log_in(&rig, "ann", v3("c").persistent()).publish(qos2("a", "real"));
+    assert_eq!(watcher.drain_payloads(), ["real"]);
+}
+
+#[test]
 fn the_programs_own_session_is_closed_to_users() {
     let rig = Rig::new();
     rig.dial_as(Who::Embedded, v5("logger").persistent()).accepted().disconnect();

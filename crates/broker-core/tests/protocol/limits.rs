@@ -18,6 +18,17 @@ fn a_session_at_its_limit_gets_no_new_subscription_but_may_change_or_replace_one
     assert_eq!(rig.stats().subscriptions_refused, 1);
 }
 
+#[test]
+fn a_packet_with_more_filters_than_can_be_applied_at_once_is_refused_whole() {
+    let rig = Rig::new();
+    for packet in [Subscribe(1, vec![filter("a", 0); 65_536]), Unsubscribe(1, vec!["a"; 65_536])] {
+        let client = rig.connect(v5("c").persistent());
+        client.send(packet);
+        client.expect_disconnect(Reason::PACKET_TOO_LARGE);
+    }
+    assert_eq!(rig.stats().subscriptions, 0);
+}
+
 fn ten_a_second() -> Rig {
     Rig::with(|settings| settings.max_publish_rate = Some(nonzero(10)))
 }
@@ -77,7 +88,7 @@ fn the_largest_unfinished_packets_give_way_and_not_the_latest() {
 }
 
 #[test]
-fn one_packet_always_fits() {
+fn a_lone_packet_always_fits() {
     let rig = Rig::with(|settings| settings.max_total_unfinished_bytes = KIB);
     let (client, rest) = begin_packet(&rig, "c", 150 * KIB);
     client.send_bytes(&rest);
@@ -132,4 +143,27 @@ fn stalled_clients_with_one_large_message_each_are_closed_and_get_it_later() {
     }));
     assert!(rig.stats().connections_shed >= 7);
     assert!(names.iter().all(|name| rig.resume(v3(name).persistent()).drain().len() == 1));
+}
+
+#[test]
+fn messages_that_wait_behind_retained_ones_are_shared_and_bounded_too() {
+    let rig = Rig::with(|settings| settings.max_total_pending_bytes = 200 * KIB);
+    rig.publish_all(["a/1", "a/2"].map(|topic| qos1(topic, "retained").retained()));
+    let stuck = || rig.subscriber(v5("").with(receive_maximum(1)), "a/#", 1);
+    let slow = Vec::from_iter((0..10).map(|_| stuck()));
+    rig.publish(qos0("a", "x".repeat(100 * KIB)));
+    assert_eq!(rig.stats().pending_bytes / KIB as u64, 100);
+    for client in &slow[..5] {
+        let lengths = client.drain().into_iter().map(|message| message.payload.len());
+        assert!(lengths.eq([8, 8, 100 * KIB]));
+    }
+    slow.iter().for_each(Client::vanish);
+
+    let _slow = Vec::from_iter((0..10).map(|index| {
+        let client = stuck();
+        client.subscribe(&format!("own/{index}"), 0);
+        rig.publish(qos0(&format!("own/{index}"), "x".repeat(60 * KIB)));
+        assert!(rig.stats().pending_bytes <= 200 * KIB as u64);
+        client
+    }));
 }
