@@ -7,7 +7,7 @@
 use std::ops::{ControlFlow, Range};
 
 use foldhash::HashMap;
-use segment_store::{Offset, QueueId};
+use segment_store::{Corruption, Offset, QueueId};
 
 use super::Holder;
 use super::block::Block;
@@ -98,6 +98,8 @@ pub(crate) struct Survey {
     active: Vec<usize>,
     /// The records that the next block may have, if all that is sought may be near.
     stride: usize,
+    /// What was met where a reader may be moved past it, and so would never report it.
+    pub(super) damage: Vec<Corruption>,
 }
 
 impl Survey {
@@ -182,12 +184,18 @@ impl Survey {
         }
         let queues: Vec<_> = starts.keys().copied().collect();
         let is_counting = active().any(|own| own.job == Job::Count);
+        let seeks_head = active().any(|own| own.job == Job::Head);
         let limit = if is_counting { RECORDS_PER_RUN } else { self.stride };
 
         let mut block = Block::default();
         persistence.read(&queues, start..reached, &mut |found| {
-            // Damage is for the reader to report, when it comes to it.
-            let Ok(record) = found else { return ControlFlow::Continue(()) };
+            let record = match found {
+                Ok(record) => record,
+                Err(damage) => {
+                    self.damage.extend(seeks_head.then_some(damage));
+                    return ControlFlow::Continue(());
+                }
+            };
             let counts =
                 |queue: &QueueId| starts.get(queue).is_some_and(|from| *from <= record.offset());
             block.push(record, record.queues().filter(counts), expired_by);

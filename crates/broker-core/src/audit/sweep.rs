@@ -10,7 +10,7 @@ use super::holder::{Holder, Place};
 use super::survey::{Inquiry, Survey};
 use super::tally::{Count, Head};
 use crate::fetch::Position;
-use crate::state::State;
+use crate::state::{State, report_damage};
 use crate::time::Timestamp;
 
 /// The weight of the readers looked at in one step, which bounds its time under the broker's lock.
@@ -73,6 +73,9 @@ impl Sweep {
     /// Takes back its survey, and gives it out again unless the sweep is over. Even with nothing to
     /// read, the way round lets others have the lock.
     pub(super) fn step(&mut self, state: &mut State, mut survey: Survey) -> Option<Survey> {
+        for damage in survey.damage.drain(..) {
+            report_damage(&mut state.stats, &damage, "a message at the head of a backlog");
+        }
         if survey.is_closed() {
             let Some(answers) = survey.take_answers() else { return Some(survey) };
             self.answered = answers;

@@ -37,6 +37,17 @@ fn a_reader_counts_a_damaged_message_once_and_goes_on() {
 }
 
 #[test]
+fn damage_that_the_audit_moves_an_absent_reader_past_is_counted() {
+    let rig = Rig::with(|settings| settings.max_backlog_bytes = Some(1 << 20));
+    rig.subscriber(v3("a").persistent(), "t", 1).disconnect();
+    rig.publish_all([qos1("t", "damaged"), qos1("t", "after")]);
+    rig.damage("damaged");
+    rig.advance(secs(1));
+    assert_eq!(rig.resume(v3("a").persistent()).drain_payloads(), ["after"]);
+    assert_eq!(rig.stats().corrupt_records, 1);
+}
+
+#[test]
 fn a_backlog_that_ends_in_damage_gives_way_to_live_messages() {
     let (rig, login) = (Rig::new(), v3("a").persistent());
     rig.subscriber(login.clone(), "t", 1).disconnect();

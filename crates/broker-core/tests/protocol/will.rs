@@ -244,3 +244,17 @@ fn connack_waits_for_the_end_of_the_previous_will() {
         second.accepted();
     }
 }
+
+#[test]
+fn a_client_whose_relay_is_lost_has_the_grace_of_a_restart() {
+    let rig = Rig::new();
+    let watcher = rig.subscriber(v3("watcher"), "gone", 1);
+    for name in ["returns", "stays away"] {
+        rig.connect(v3(name).will(qos1("gone", name))).lose_relay();
+    }
+    rig.advance(secs(29));
+    let _back = rig.connect(v3("returns"));
+    watcher.expect_nothing();
+    rig.advance(secs(1));
+    assert_eq!(watcher.drain_payloads(), ["stays away"]);
+}

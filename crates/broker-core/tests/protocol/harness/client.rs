@@ -226,6 +226,11 @@ impl Client {
         self.rig.step(|driver| driver.broker.handle_input_end(id, driver.now));
     }
 
+    pub(crate) fn lose_relay(&self) {
+        let id = self.link.borrow().id.expect("the connection is open");
+        self.rig.broker(|broker, now| broker.handle_relay_lost(id, now));
+    }
+
     /// Loses the connection without a word.
     pub(crate) fn vanish(&self) {
         self.rig.step(|driver| driver.close(&mut self.link.borrow_mut()));
