@@ -18,6 +18,7 @@ use crate::{NodeId, transfer};
 
 type CallError = RPCError<NodeId, Member, RaftError<NodeId>>;
 type Response = AppendEntriesResponse<NodeId>;
+type Exchange = BoxFuture<'static, io::Result<(Link, Response)>>;
 
 pub(crate) struct Network(pub(crate) Arc<Shared>);
 
@@ -28,7 +29,7 @@ pub(crate) struct Peer {
     /// The engine gives up on an append after one heartbeat, and then asks again. On a slow disk or
     /// link none would ever finish, so the exchange is kept here, and the next call takes it up.
     /// The mutex is never locked, and only makes this `Sync`.
-    under_way: Option<(Span, Mutex<BoxFuture<'static, io::Result<(Link, Response)>>>)>,
+    under_way: Option<(Span, Mutex<Exchange>)>,
 }
 
 /// The entries that a request carries: those after `previous`, up to `last`.

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use broker_core::{BrokerStats, Persistence, Settings};
+use broker_core::{BrokerStats, MemoryPersistence, Persistence, Settings};
 use mqtt_codec::Topic;
 use parking_lot::Mutex;
 
 use crate::auth::{Auth, AuthSettings, Policy};
 use crate::bridge::{Bridge, BridgeStatus, Bridges};
+use crate::cluster::Gateway;
 use crate::dead_letter::{Couriers, DeadLetterHandler, DeadLetterQueue};
 use crate::engine::{Engine, Threads};
 use crate::events::Observers;
@@ -51,7 +52,8 @@ impl Broker {
     pub fn start(persistence: impl Persistence, settings: Settings) -> Result<Self, Error> {
         let (engine, threads) = Engine::start(persistence, settings)?;
         let (auth, admission, acceptors, http_ports, bridges) = Default::default();
-        let (front, threads) = (Front { engine: engine.clone(), auth, admission }, Some(threads));
+        let (front, threads) =
+            (Front { engine: engine.clone(), auth, admission, gateway: None }, Some(threads));
         let (publishers, dispatchers, requests, couriers, observers) = Default::default();
         Ok(Self {
             engine,
@@ -264,6 +266,21 @@ impl Broker {
     /// handlers get 5 s.
     pub fn stop(mut self) -> Result<(), Error> {
         self.stop_threads()
+    }
+
+    /// One that keeps nothing, and whose ports lead to `gateway`.
+    pub(crate) fn fronting(gateway: Gateway, settings: Settings) -> Result<Self, Error> {
+        let mut broker = Self::start(MemoryPersistence::new(), settings)?;
+        broker.front.gateway = Some(gateway);
+        Ok(broker)
+    }
+
+    pub(crate) fn gateway(&self) -> Option<&Gateway> {
+        self.front.gateway.as_ref()
+    }
+
+    pub(crate) fn http_port(&self) -> Option<HttpPort> {
+        self.http_ports.lock().first().cloned()
     }
 
     pub(crate) fn engine(&self) -> &Engine {

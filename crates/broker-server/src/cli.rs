@@ -4,6 +4,7 @@ mod admin;
 mod allocator;
 mod completions;
 mod import;
+mod node;
 mod passwd;
 mod reload;
 mod serve;

@@ -4,6 +4,7 @@
 
 mod auth_keys;
 mod bridge_keys;
+mod cluster_keys;
 mod dispatch_keys;
 mod hrotti;
 mod http_keys;
@@ -25,10 +26,11 @@ pub(crate) use self::source::ConfigError;
 use self::source::Source;
 use crate::auth::{AuthSettings, Policy};
 use crate::bridge::Bridge;
+use crate::cluster::ClusterSettings;
 use crate::listener::{Address, ConnectionLimits, ListenError, ListenUrl, ListenerSettings};
 use crate::logging::LogSettings;
 use crate::tls::{Acceptor, TlsFiles};
-use crate::{Dispatcher, Error, HttpSettings};
+use crate::{Dispatcher, HttpSettings};
 
 #[derive(Clone)]
 pub(crate) struct Config {
@@ -43,6 +45,7 @@ pub(crate) struct Config {
     pub(crate) dispatchers: Vec<Dispatcher>,
     pub(crate) bridges: Vec<Bridge>,
     pub(crate) dead_letters: Vec<DeadLetterFile>,
+    pub(crate) cluster: Option<ClusterSettings>,
     /// What the files said that had no effect.
     ignored: Vec<String>,
 }
@@ -81,6 +84,7 @@ impl Default for Config {
             dispatchers: Vec::new(),
             bridges: Vec::new(),
             dead_letters: Vec::new(),
+            cluster: None,
             ignored: Vec::new(),
         }
     }
@@ -102,7 +106,8 @@ impl Config {
     }
 
     /// Reads every file that the settings name, so that a bad one is found before a long recovery.
-    pub(crate) fn check_files(&self) -> Result<(), Error> {
+    pub(crate) fn check_files(&self) -> anyhow::Result<()> {
+        self.check_cluster()?;
         Policy::load(&self.auth)?;
         for listener in &self.listeners {
             listener.tls_files()?.map(Acceptor::load).transpose()?;
@@ -130,6 +135,7 @@ impl Config {
         let urls =
             BTreeSet::from_iter(removed.chain(added).map(|own| format!("listener {}", own.url)));
         keys.extend(urls);
+        keys.extend((self.cluster != new.cluster).then(|| "cluster".into()));
         keys
     }
 
@@ -159,6 +165,7 @@ impl Config {
             }
         }
         warnings.extend(self.http_warnings());
+        warnings.extend(self.cluster_warnings());
         if self.storage.memory {
             warnings.push("running in memory: nothing will survive a restart".into());
         } else if let Some(interval) = self.storage.log.sync_interval {

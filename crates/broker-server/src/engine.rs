@@ -142,6 +142,11 @@ impl Engine {
         self.0.core.with(|locked| locked.phase == Phase::Running && !locked.core.is_full())
     }
 
+    /// Closes every connection at once, and commits nothing more.
+    pub(crate) fn abandon(&self) {
+        self.0.core.end(None);
+    }
+
     /// Resolves once the broker has been told to stop, or has failed.
     pub(crate) async fn stopping(&self) {
         self.0.core.stopping().await;

@@ -91,6 +91,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether it only means that a node of a cluster no longer leads.
+    pub(crate) fn is_deposition(&self) -> bool {
+        let Self::Persistence(PersistenceError::Store(cause)) = self else { return false };
+        matches!(cause.downcast_ref(), Some(broker_cluster::Error::Deposed { .. }))
+    }
+
     pub(crate) fn file(path: &Path, reason: impl fmt::Display) -> Self {
         Self::File { path: path.into(), line: None, reason: reason.to_string() }
     }

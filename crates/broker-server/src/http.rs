@@ -7,6 +7,7 @@ mod connection;
 mod dashboard;
 mod ingest;
 mod metrics;
+mod relay;
 mod reply;
 mod routes;
 mod site;
@@ -28,11 +29,13 @@ use self::access::Access;
 use self::api::Bookmarks;
 use self::body::Budget;
 use self::connection::Seats;
+pub(crate) use self::relay::Backend;
 use self::routes::Routes;
 use self::site::Site;
 use self::token::Token;
 pub(crate) use self::token::read_token;
 use crate::bridge::Bridges;
+use crate::cluster::Gateway;
 use crate::engine::Engine;
 use crate::listener::{Address, Admission, ListenError, Port};
 use crate::shutdown::Shutdown;
@@ -100,9 +103,10 @@ impl HttpSettings {
 }
 
 /// A port that is being served.
+#[derive(Clone)]
 pub(crate) struct HttpPort {
     address: SocketAddr,
-    token: Option<Arc<Token>>,
+    shared: Arc<Shared>,
 }
 
 impl HttpPort {
@@ -112,7 +116,7 @@ impl HttpPort {
 
     /// Reads the token's file again. After an error the old token stays in force.
     pub(crate) fn reload(&self) -> Result<(), Error> {
-        self.token.as_deref().map_or(Ok(()), Token::reload)
+        self.shared.access.token.as_ref().map_or(Ok(()), Token::reload)
     }
 }
 
@@ -128,7 +132,7 @@ pub(crate) fn open(
     let shared = Arc::new(Shared::new(broker, address, settings)?);
     let port = Port::bind(address)
         .map_err(|source| ListenError::Bind { url: format!("{scheme}://{address}"), source })?;
-    let opened = HttpPort { address: port.address(), token: shared.access.token.clone() };
+    let opened = HttpPort { address: port.address(), shared: shared.clone() };
     let (url, routes) = (format!("{scheme}://{}", opened.address), Routes::new(shared.clone()));
     port.accept(broker.engine(), url, move |_, socket, peer| {
         let (seat, tls) = (shared.seats.take(), tls.clone());
@@ -157,9 +161,11 @@ struct Shared {
     engine: Engine,
     bridges: Bridges,
     admission: Arc<Admission>,
-    access: Access,
-    seats: Seats,
-    bodies: Budget,
+    /// In a cluster, the way to the engine that has the state.
+    gateway: Option<Gateway>,
+    access: Arc<Access>,
+    seats: Arc<Seats>,
+    bodies: Arc<Budget>,
     bookmarks: Bookmarks,
 }
 
@@ -177,15 +183,16 @@ impl Shared {
             engine: broker.engine().clone(),
             bridges: broker.bridges.clone(),
             admission: broker.admission().clone(),
-            access: Access {
+            gateway: broker.gateway().cloned(),
+            access: Arc::new(Access {
                 site,
-                token: token.map(Arc::new),
+                token,
                 auth: broker.auth().clone(),
                 allows_anonymous_posts: settings.allow_anonymous,
                 refusals: Default::default(),
-            },
-            seats: Seats::new(settings.max_connections),
-            bodies: Budget::new(settings.max_total_body_bytes),
+            }),
+            seats: Seats::new(settings.max_connections).into(),
+            bodies: Budget::new(settings.max_total_body_bytes).into(),
             bookmarks: Bookmarks::default(),
         })
     }

@@ -4,6 +4,7 @@ pub mod auth;
 pub mod bridge;
 mod broker;
 mod cli;
+mod cluster;
 mod config;
 pub mod dead_letter;
 mod dispatcher;

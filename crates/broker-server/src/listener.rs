@@ -25,6 +25,7 @@ use self::greeting::Listener;
 pub use self::settings::ListenerSettings;
 pub(crate) use self::url::{Address, ListenUrl};
 use crate::auth::Auth;
+use crate::cluster::Gateway;
 use crate::engine::Engine;
 use crate::logging::Throttle;
 use crate::tls::Acceptor;
@@ -65,6 +66,8 @@ pub(crate) struct Front {
     pub(crate) engine: Engine,
     pub(crate) auth: Auth,
     pub(crate) admission: Arc<Admission>,
+    /// In a cluster, it takes the clients in place of the engine.
+    pub(crate) gateway: Option<Gateway>,
 }
 
 impl Front {

@@ -76,7 +76,10 @@ pub(crate) fn start(settings: LogSettings) -> anyhow::Result<Log> {
             .map_err(|cause| anyhow::anyhow!("RUST_LOG={directives:?}: {cause}"))?
             .boxed(),
         _ => filter_fn(move |line| {
-            *line.level() <= level.most_verbose() && targets.of(line) != Target::Discard
+            // The Raft engine reports every call to a node that is down. The cluster says it once.
+            *line.level() <= level.most_verbose()
+                && targets.of(line) != Target::Discard
+                && !line.target().starts_with("openraft")
         })
         .with_max_level_hint(level.most_verbose())
         .boxed(),

@@ -79,7 +79,7 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-fn server_config(files: &TlsFiles) -> Result<Arc<ServerConfig>, Error> {
+pub(crate) fn server_config(files: &TlsFiles) -> Result<Arc<ServerConfig>, Error> {
     let identity = SingleCertAndKey::from(identity(&files.cert, &files.key)?);
     let verifier = files.clients.as_ref().map(client_verifier).transpose()?;
     let config = ServerConfig::builder_with_provider(provider())

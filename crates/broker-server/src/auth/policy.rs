@@ -11,7 +11,7 @@ use std::time::Duration;
 use broker_core::access::{Authorizer, Login, Refusal};
 use mqtt_codec::Topic;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::acl::Acl;
 use super::passwords::Passwords;
@@ -32,8 +32,11 @@ pub(crate) struct Auth(Arc<Shared>);
 
 struct Shared {
     policy: RwLock<Arc<Policy>>,
-    /// Held through a change, so that changes build on each other.
-    changing: Mutex<()>,
+    /// Held through a change, so that changes build on each other. On the leader of a cluster it has
+    /// the engine that the clients are passed on to.
+    changing: Mutex<Option<Engine>>,
+    /// For the clients that a follower relays, of which no engine here knows.
+    announced: watch::Sender<Arc<Policy>>,
     hashing: Arc<Semaphore>,
     asking: Arc<Semaphore>,
 }
@@ -125,6 +128,7 @@ impl Default for Auth {
         Self(Arc::new(Shared {
             policy: RwLock::default(),
             changing: Mutex::default(),
+            announced: watch::Sender::default(),
             hashing: Semaphore::new((cores / 2).clamp(1, MAX_HASHING_THREADS)).into(),
             asking: Semaphore::new(AUTHENTICATOR_THREADS).into(),
         }))
@@ -238,13 +242,36 @@ impl Auth {
         self.change(engine, |old| Ok(old.clone()), Some(user))
     }
 
+    /// Puts the rules, and later changes to them, in force on one more engine.
+    pub(crate) fn extend_to(&self, engine: Option<Engine>) -> Result<(), Error> {
+        let mut leading = self.0.changing.lock();
+        *leading = engine;
+        let authorizer = self.0.policy.read().authorizer.clone();
+        leading.as_ref().map_or(Ok(()), |own| own.core(|core| core.set_authorizer(authorizer)))
+    }
+
+    /// Resolves once a change takes the grounds from a login that has just been confirmed.
+    pub(crate) fn revocation(&self, login: Login) -> impl Future<Output = ()> + use<> {
+        let mut policies = self.0.announced.subscribe();
+        let mut old = policies.borrow().clone();
+        async move {
+            while policies.changed().await.is_ok() {
+                let new = policies.borrow_and_update().clone();
+                if new.revokes(&old, &login) {
+                    return;
+                }
+                old = new;
+            }
+        }
+    }
+
     fn change(
         &self,
         engine: &Engine,
         make: impl FnOnce(&Policy) -> Result<Policy, Error>,
         unwanted: Option<&str>,
     ) -> Result<(), Error> {
-        let _changing = self.0.changing.lock();
+        let leading = self.0.changing.lock();
         let old = self.0.policy.read().clone();
         let mut new = make(&old)?;
         new.has_certified_users |= old.has_certified_users;
@@ -257,12 +284,16 @@ impl Auth {
         let is_unwanted =
             |login: &Login| matches!(login, Login::User(user) if Some(&**user) == unwanted);
         let mut current = self.0.policy.write();
-        engine.core(|core| {
+        let enforce = |core: &mut broker_core::Broker| {
             // First, so that the wills of those who must leave are judged by the new rules.
             core.set_authorizer(new.authorizer.clone());
             core.disconnect_logins(|login: &Login| new.revokes(&old, login) || is_unwanted(login));
-        })?;
+        };
+        engine.core(enforce)?;
+        // It fails only if its term is over, and its clients with it.
+        let _ = leading.as_ref().map(|engine| engine.core(enforce));
         *current = Arc::new(new);
+        self.0.announced.send_replace(current.clone());
         Ok(())
     }
 }

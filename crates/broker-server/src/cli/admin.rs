@@ -2,6 +2,7 @@
 
 mod backup;
 mod client;
+mod cluster;
 mod pinned;
 mod status;
 mod table;
@@ -61,6 +62,11 @@ enum Command {
     DeadLetters(DeadLetters),
     /// List the bridges
     Bridges,
+    /// Show each node's role and lag, or add, remove or replace one
+    Cluster {
+        #[command(subcommand)]
+        action: Option<cluster::Action>,
+    },
     /// Copy the data into a new folder, which --data-dir opens, while the broker runs
     Backup { dir: PathBuf },
 }
@@ -200,6 +206,7 @@ impl<W: Write> Admin<W> {
                 Some(action) => self.change_letters(&action, &owner.query()),
             },
             Command::Bridges => self.list(&views::BRIDGES, Vec::new(), None),
+            Command::Cluster { action } => self.cluster(action),
             Command::Backup { dir } => {
                 let backup::Taken { files, bytes } = backup::take(&self.client, &dir)?;
                 let (dir, size) = (dir.to_string_lossy(), bytesize::ByteSize(bytes));

@@ -20,8 +20,12 @@ pub(super) struct Running {
     /// Where each of its listeners was bound, in order.
     pub(super) listeners: Vec<SocketAddr>,
     pub(super) http: Option<SocketAddr>,
-    pub(super) forwarding: Forwarding,
 }
+
+/// Brings all that forwards messages into line with the settings, wherever that runs.
+pub(super) trait Forward: FnOnce(&Config) -> anyhow::Result<()> {}
+
+impl<F: FnOnce(&Config) -> anyhow::Result<()>> Forward for F {}
 
 /// The dispatchers, bridges and dead-letter queues that run, by name.
 #[derive(Default)]
@@ -32,7 +36,12 @@ pub(super) struct Forwarding {
 }
 
 impl Running {
-    pub(super) fn reload(&mut self, broker: &Broker, config: anyhow::Result<Config>) {
+    pub(super) fn reload(
+        &self,
+        broker: &Broker,
+        config: anyhow::Result<Config>,
+        forward: impl Forward,
+    ) {
         // A file that was caught half written is valid, and would open the broker to everybody.
         let config = config.and_then(|config| {
             let is_unlocking = broker.auth().would_be_unlocked_by(&config.auth);
@@ -43,7 +52,7 @@ impl Running {
             Ok(config)
         });
         let outcomes = match config {
-            Ok(config) => self.apply(broker, &config),
+            Ok(config) => self.apply(broker, &config, forward),
             // A renewed certificate or a removed user must not wait for a typing error to be mended.
             Err(cause) => vec![
                 ("settings", Err(cause)),
@@ -62,7 +71,12 @@ impl Running {
         info!(faults, "reloaded");
     }
 
-    fn apply(&mut self, broker: &Broker, new: &Config) -> Vec<(&'static str, anyhow::Result<()>)> {
+    fn apply(
+        &self,
+        broker: &Broker,
+        new: &Config,
+        forward: impl Forward,
+    ) -> Vec<(&'static str, anyhow::Result<()>)> {
         let old = &self.started_with;
         let keys = old.keys_that_need_a_restart(new);
         if !keys.is_empty() {
@@ -88,7 +102,7 @@ impl Running {
             outcomes.push(("certificates", reloaded.map_err(Into::into)));
             outcomes.push(("admin credentials", broker.reload_tokens().map_err(Into::into)));
         }
-        outcomes.push(("dispatchers and bridges", self.forwarding.apply(broker, new)));
+        outcomes.push(("dispatchers and bridges", forward(new)));
         outcomes
     }
 }

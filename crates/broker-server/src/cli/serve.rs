@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 
 use anyhow::Context;
 use broker_core::{MemoryPersistence, SegmentPersistence};
+use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{debug, info, warn};
 
-use super::Options;
-use super::reload::{Forwarding, Running};
+use super::reload::{Forward, Forwarding, Running};
+use super::{Options, node};
 use crate::config::Config;
 use crate::listener::Address;
 use crate::{Broker, import, logging};
@@ -31,18 +32,31 @@ pub(super) fn run(options: &Options) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot start the main runtime")?;
     // Caught from here on, so a signal that comes during recovery takes effect after it.
-    let mut signals = runtime.block_on(Signals::catch()).context("cannot catch signals")?;
+    let signals = runtime.block_on(Signals::catch()).context("cannot catch signals")?;
 
-    let broker = start(&config)?;
-    let opened = open(&broker, config).map(|mut running| {
+    match config.cluster.clone() {
+        Some(cluster) => node::run(options, config, &cluster, &runtime, signals)?,
+        None => run_alone(options, config, &runtime, signals)?,
+    }
+    info!("stopped");
+    Ok(())
+}
+
+fn run_alone(
+    options: &Options,
+    config: Config,
+    runtime: &Runtime,
+    mut signals: Signals,
+) -> anyhow::Result<()> {
+    let (broker, mut forwarding) = (start(&config)?, Forwarding::default());
+    let mut forward = |config: &Config| forwarding.apply(&broker, config);
+    let opened = open(&broker, config, &mut forward).map(|running| {
         while runtime.block_on(signals.wants_reload(&broker)) {
-            running.reload(&broker, options.config());
+            running.reload(&broker, options.config(), &mut forward);
         }
     });
     broker.stop()?;
-    opened?;
-    info!("stopped");
-    Ok(())
+    opened
 }
 
 pub(super) fn start(config: &Config) -> anyhow::Result<Broker> {
@@ -52,6 +66,13 @@ pub(super) fn start(config: &Config) -> anyhow::Result<Broker> {
     }
     let dir = &storage.data_dir;
     let failure = || format!("cannot use the data folder {}", dir.display());
+    // What was written here would be on no other node, under offsets that the cluster uses too.
+    anyhow::ensure!(
+        !dir.join(broker_cluster::FOLDER).join("log").exists(),
+        "{} belongs to a node of a cluster; to use it alone and for good, delete {:?} from it",
+        dir.display(),
+        broker_cluster::FOLDER
+    );
     info!(data_dir = %dir.display(), "opening the store");
     let store = SegmentPersistence::open_with(dir, storage.log.clone()).with_context(|| {
         // The store has changed nothing in a folder that is not its own.
@@ -68,16 +89,19 @@ pub(super) fn start(config: &Config) -> anyhow::Result<Broker> {
 }
 
 /// The ports come last, so that no client gets past a rule, and no message past a dispatcher.
-fn open(broker: &Broker, config: Config) -> anyhow::Result<Running> {
+pub(super) fn open(
+    broker: &Broker,
+    config: Config,
+    forward: impl Forward,
+) -> anyhow::Result<Running> {
     broker.set_connection_limits(config.limits);
     broker.set_auth(&config.auth)?;
     if config.listeners.iter().any(|listener| listener.settings.cert_as_user) {
         broker.auth().expect_certified_users(broker.engine())?;
     }
-    let mut forwarding = Forwarding::default();
-    forwarding.apply(broker, &config)?;
+    forward(&config)?;
     let (listeners, http) = open_ports(broker, &config)?;
-    Ok(Running { started_with: config, listeners, http, forwarding })
+    Ok(Running { started_with: config, listeners, http })
 }
 
 fn open_ports(
@@ -98,7 +122,7 @@ fn open_ports(
     Ok((listeners, http.context("the HTTP port, which --http moves and --no-http turns off")?))
 }
 
-struct Signals {
+pub(super) struct Signals {
     interrupt: Signal,
     terminate: Signal,
     hangup: Signal,
@@ -114,7 +138,7 @@ impl Signals {
     }
 
     /// Waits for a signal. False if the process is to stop, as it also is when its storage has failed.
-    async fn wants_reload(&mut self, broker: &Broker) -> bool {
+    pub(super) async fn wants_reload(&mut self, broker: &Broker) -> bool {
         let signal = tokio::select! {
             _ = self.interrupt.recv() => "SIGINT",
             _ = self.terminate.recv() => "SIGTERM",

@@ -27,7 +27,6 @@ pub(super) struct Section<T: 'static> {
 }
 
 pub(super) const SECTIONS: [Section<Config>; 5] = [STORAGE, MQTT, LOG, AUTH, HTTP];
-pub(super) const SECTIONS_NOT_BUILT: [&str; 1] = ["cluster"];
 
 /// The most that four bytes of remaining length can say.
 const MAX_REMAINING_LENGTH: u64 = 268_435_455;

@@ -8,13 +8,15 @@ use toml::de::{DeTable, DeValue};
 
 use super::auth_keys::{LISTENER, check_listener};
 use super::bridge_keys::{BRIDGE, check_bridge};
+use super::cluster_keys::{CLUSTER, NEEDED};
 use super::dispatch_keys::{DEAD_LETTER, DISPATCHER, check_dead_letter, check_dispatcher};
-use super::keys::{SECTIONS, SECTIONS_NOT_BUILT, Section};
+use super::keys::{SECTIONS, Section};
 use super::source::{ConfigError, Source};
 use super::value::{Checked, Value};
 use super::{Config, DeadLetterFile, Listener};
 use crate::Dispatcher;
 use crate::bridge::Bridge;
+use crate::cluster::ClusterSettings;
 use crate::logging::Targets;
 
 const NOT_BUILT: &str = "this feature is not built yet";
@@ -25,9 +27,7 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
     sections.sort_by_key(|(name, _)| [DISPATCHER.name, BRIDGE.name].contains(name));
     for (name, entry) in sections {
         if let Some(section) = SECTIONS.iter().find(|section| section.name == name) {
-            let table = entry.value.as_table();
-            let table = table.ok_or_else(|| entry.error(format!("write this as [{name}]")))?;
-            read_section(config, section, table, source)?;
+            read_section(config, section, entry.table(name)?, source)?;
         } else if name == LISTENER.name {
             let blank = Listener::default();
             config.listeners = read_tables(&entry, &LISTENER, &blank, &["url"], check_listener)?;
@@ -46,13 +46,16 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
             config.bridges = read_tables(&entry, &BRIDGE, &blank, &needed, |own, earlier| {
                 check_bridge(own, earlier, &config.dead_letters)
             })?;
-        } else if SECTIONS_NOT_BUILT.contains(&name) {
-            return Err(entry.error(NOT_BUILT));
+        } else if name == CLUSTER.name {
+            let mut cluster = ClusterSettings::default();
+            read_whole(&mut cluster, &CLUSTER, entry.table(name)?, &NEEDED, source, entry.line)?;
+            cluster.check().map_err(|cause| entry.error(cause))?;
+            config.cluster = Some(cluster);
         } else {
             let sections = SECTIONS.map(|section| format!("[{}]", section.name)).join(", ");
             let hint = format!(
-                "the sections are {sections}, [[{}]], [[{}]], [[{}]] and [[{}]]",
-                LISTENER.name, DISPATCHER.name, DEAD_LETTER.name, BRIDGE.name
+                "the sections are {sections}, [{}], [[{}]], [[{}]], [[{}]] and [[{}]]",
+                CLUSTER.name, LISTENER.name, DISPATCHER.name, DEAD_LETTER.name, BRIDGE.name
             );
             return Err(entry.unknown(name, &hint));
         }
@@ -73,6 +76,8 @@ pub(super) fn write(config: &Config) -> String {
     for section in &SECTIONS {
         blocks.push(format!("[{}]\n{}", section.name, show_section(config, section)));
     }
+    let cluster = config.cluster.as_ref().map(|own| show_section(own, &CLUSTER));
+    blocks.extend(cluster.map(|keys| format!("[{}]\n{keys}", CLUSTER.name)));
     blocks.extend(show_tables(&config.listeners, &LISTENER));
     blocks.extend(show_tables(&config.dispatchers, &DISPATCHER));
     blocks.extend(show_tables(&config.dead_letters, &DEAD_LETTER));
@@ -119,6 +124,21 @@ fn read_section<T>(
     Ok(())
 }
 
+/// Reads the table that starts at `line`, which must have the keys `needed`.
+fn read_whole<T>(
+    settings: &mut T,
+    section: &Section<T>,
+    table: &DeTable<'_>,
+    needed: &[&str],
+    source: &Source,
+    line: usize,
+) -> Result<(), ConfigError> {
+    read_section(settings, section, table, source)?;
+    needed.iter().find(|key| !table.contains_key(**key)).map_or(Ok(()), |key| {
+        Err(source.error(line, &format!("{}.{key}", section.name), "this key is missing"))
+    })
+}
+
 /// Reads each `[[table]]` over a copy of `blank`, and checks it against those before it.
 fn read_tables<T: Clone>(
     entry: &Entry<'_>,
@@ -134,10 +154,7 @@ fn read_tables<T: Clone>(
     for item in entry.value.as_array().ok_or_else(shape)?.iter() {
         let table = item.get_ref().as_table().ok_or_else(shape)?;
         let (mut settings, line) = (blank.clone(), source.line_at(item.span().start));
-        read_section(&mut settings, section, table, source)?;
-        if let Some(key) = needed.iter().find(|key| !table.contains_key(**key)) {
-            return Err(source.error(line, &format!("{name}.{key}"), "this key is missing"));
-        }
+        read_whole(&mut settings, section, table, needed, source, line)?;
         check(&settings, &all).map_err(|cause| source.error(line, name, cause))?;
         all.push(settings);
     }
@@ -172,6 +189,10 @@ fn entries<'a>(
 impl Entry<'_> {
     fn error(&self, cause: impl Display) -> ConfigError {
         self.source.error(self.line, &self.path, cause)
+    }
+
+    fn table(&self, name: &str) -> Result<&DeTable<'_>, ConfigError> {
+        self.value.as_table().ok_or_else(|| self.error(format!("write this as [{name}]")))
     }
 
     /// Says where the key belongs, if anywhere, and otherwise gives `hint`.

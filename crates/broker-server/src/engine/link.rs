@@ -62,6 +62,14 @@ impl Link {
         });
     }
 
+    /// The node that relayed this connection is gone. Its client may soon be back through another.
+    pub(crate) fn lose_relay(&mut self, cx: &Context<'_>) {
+        let now = Instant::now();
+        self.core.with(|locked| {
+            self.output.update(locked, cx, |core, id| core.handle_relay_lost(id, now))
+        });
+    }
+
     pub(crate) fn report_blocked(&mut self, cx: &Context<'_>) {
         self.core
             .with(|locked| self.output.update(locked, cx, broker_core::Broker::handle_blocked));

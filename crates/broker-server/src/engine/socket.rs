@@ -10,6 +10,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use broker_cluster::LinkLost;
 use broker_core::Status;
 use bytes::Buf;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -35,6 +36,7 @@ pub(super) struct Connection<S> {
     link: Link,
     peer: SocketAddr,
     has_input_ended: bool,
+    is_relay_lost: bool,
     /// Writing has failed. Reading goes on, since what the client sent before it left still counts.
     has_output_ended: bool,
     is_blocked: bool,
@@ -49,6 +51,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             link,
             peer,
             has_input_ended: false,
+            is_relay_lost: false,
             has_output_ended: false,
             is_blocked: false,
             is_shut_down: false,
@@ -96,7 +99,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             if !buffer.filled().is_empty() {
                 self.link.receive(buffer.filled(), cx);
             }
-            if has_ended {
+            if has_ended && self.is_relay_lost {
+                self.link.lose_relay(cx);
+            } else if has_ended {
                 self.link.end_input(cx);
             }
             has_ended || !buffer.filled().is_empty()
@@ -112,6 +117,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 Poll::Pending => return false,
                 Poll::Ready(Ok(())) if buffer.remaining() < room => continue,
                 Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(cause)) if LinkLost::caused(&cause) => self.is_relay_lost = true,
                 Poll::Ready(Err(cause)) => self.log(&cause),
             }
             self.has_input_ended = true;

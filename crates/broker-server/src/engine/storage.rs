@@ -86,7 +86,9 @@ pub(super) fn end_on_failure<T>(
         Ok(Err(error)) => Error::Persistence(error),
         Err(_) => Error::Panicked,
     };
-    tracing::error!(cause = %failure, "storage has failed, so the broker stops");
+    if !failure.is_deposition() {
+        tracing::error!(cause = %failure, "storage has failed, so the broker stops");
+    }
     core.end(Some(failure));
     None
 }

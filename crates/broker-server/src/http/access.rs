@@ -2,7 +2,6 @@
 //! any use for the other. No other site's page gets into either.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use base64::Engine;
@@ -21,7 +20,7 @@ use crate::logging::Throttle;
 
 pub(super) struct Access {
     pub(super) site: Site,
-    pub(super) token: Option<Arc<Token>>,
+    pub(super) token: Option<Token>,
     pub(super) auth: Auth,
     pub(super) allows_anonymous_posts: bool,
     pub(super) refusals: Refusals,
@@ -47,7 +46,7 @@ pub(super) enum Audience {
 }
 
 /// Whoever has been let in to post: a user, or nobody in particular.
-pub(super) struct Poster(Option<String>);
+pub(super) struct Poster(pub(super) Option<String>);
 
 impl Access {
     pub(super) fn admit(

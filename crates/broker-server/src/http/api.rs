@@ -6,6 +6,7 @@
 mod backlogs;
 mod backup;
 mod bridges;
+mod cluster;
 mod dead_letters;
 mod dispatchers;
 mod page;
@@ -61,6 +62,9 @@ pub(super) fn routes() -> impl Iterator<Item = Route> {
         ("/api/v1/dead-letters/{id}", get(dead_letters::show).delete(one(Action::Purge))),
         ("/api/v1/dead-letters/{id}/replay", post(one(Action::Replay))),
         ("/api/v1/bridges", get(bridges::list)),
+        ("/api/v1/cluster", get(cluster::show)),
+        ("/api/v1/cluster/add", post(cluster::add)),
+        ("/api/v1/cluster/remove", post(cluster::remove)),
         ("/api/v1/backup", get(backup::take)),
     ];
     entrance.into_iter().chain(inside.map(|(path, own)| (path, Audience::Administrators, own)))

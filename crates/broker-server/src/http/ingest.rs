@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use axum::body::{Body, Bytes, HttpBody};
 use broker_core::dispatch::{QueueError, Receipt};
 use http::Request;
 use mqtt_codec::Topic;
@@ -10,7 +11,7 @@ use serde::Serialize;
 
 use super::access::Poster;
 use super::reply::{self, Refusal, Reply};
-use super::{Shared, body};
+use super::{Shared, body, relay};
 use crate::dispatcher::blocking;
 use crate::envelope::Incoming;
 
@@ -32,8 +33,23 @@ pub(super) async fn post(
     peer: SocketAddr,
     request: Request<hyper::body::Incoming>,
 ) -> Reply {
+    let poster = shared.access.admit_poster(peer, request.headers()).await?;
+    match &shared.gateway {
+        // Boxed, so that a single broker's posts do not carry its state.
+        Some(gateway) => {
+            Box::pin(relay::forward(gateway, request.map(Body::new), peer, poster)).await
+        }
+        None => take(shared, poster, request).await,
+    }
+}
+
+/// Stores a post that has been let in.
+pub(super) async fn take(
+    shared: &Arc<Shared>,
+    poster: Poster,
+    request: Request<impl HttpBody<Data = Bytes, Error: ToString> + Unpin>,
+) -> Reply {
     let (head, body) = request.into_parts();
-    let poster = shared.access.admit_poster(peer, &head.headers).await?;
     body::check_is_json(&head.headers)?;
     // The headers share the connection's read buffer, which is reused only once they are gone.
     drop(head);

@@ -15,11 +15,11 @@ use hyper::body::Incoming;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 
-use super::access::Audience;
+use super::access::{Audience, Poster};
 use super::connection::Seat;
 use super::reply::{Refusal, Reply};
-use super::{POST_PATHS, Shared, api, dashboard, ingest, metrics};
-use crate::engine::Engine;
+use super::{POST_PATHS, Shared, api, dashboard, ingest, metrics, relay};
+use crate::cluster::Gateway;
 
 pub(super) const DESCRIPTION: &str = include_str!("openapi.json");
 
@@ -88,7 +88,12 @@ async fn guard(
     next: Next,
 ) -> Reply {
     shared.access.admit(audience, peer, request.headers())?;
-    let mut response = next.run(request).await;
+    let mut response = match &shared.gateway {
+        Some(gateway) if relay::is_for_leader(request.uri().path(), audience) => {
+            relay::forward(gateway, request, peer, Poster(None)).await?
+        }
+        _ => next.run(request).await,
+    };
     response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     Ok(response)
 }
@@ -97,8 +102,8 @@ fn wrong_method(method: &Method) -> Refusal {
     Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes no {method}"))
 }
 
-async fn readiness(State(engine): State<Engine>) -> (StatusCode, &'static str) {
-    if engine.is_ready() {
+async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
+    if shared.gateway.as_ref().map_or_else(|| shared.engine.is_ready(), Gateway::is_ready) {
         (StatusCode::OK, "ready\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not able to acknowledge messages\n")

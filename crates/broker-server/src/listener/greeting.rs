@@ -161,15 +161,22 @@ impl Greeting {
     /// The connection stays on this worker, whose runtime its socket is tied to. A bridge's offer of
     /// compression is taken up only once it has logged in.
     fn hand_over(&self, stream: impl Stream, login: Login, first_bytes: Vec<u8>) {
-        let (engine, peer) = (&self.listener.front.engine, self.peer);
         let compressed = match login {
             Login::Refused(_) => Err(stream),
             _ => Compressed::accept(stream, &first_bytes),
         };
         match compressed {
-            Ok(stream) => tokio::spawn(engine.serve_as(Box::new(stream), peer, login, first_bytes)),
-            Err(stream) => tokio::spawn(engine.serve_as(stream, peer, login, first_bytes)),
-        };
+            Ok(stream) => self.serve(Box::new(stream), login, first_bytes),
+            Err(stream) => self.serve(stream, login, first_bytes),
+        }
+    }
+
+    fn serve(&self, stream: impl Stream, login: Login, first_bytes: Vec<u8>) {
+        let (front, peer) = (&self.listener.front, self.peer);
+        match &front.gateway {
+            Some(gateway) => gateway.serve(front, stream, peer, login, first_bytes),
+            None => drop(tokio::spawn(front.engine.serve_as(stream, peer, login, first_bytes))),
+        }
     }
 
     fn certified(&mut self) -> Option<Claim> {

@@ -5,6 +5,8 @@ mod admin;
 mod bridge;
 mod check;
 mod closing;
+#[cfg(target_os = "linux")]
+mod cluster;
 mod embedded;
 mod faulty_store;
 mod full;

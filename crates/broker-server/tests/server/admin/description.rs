@@ -79,6 +79,7 @@ fn every_operation_answers_as_it_is_described() {
         let id = operation["operationId"].as_str().unwrap();
         let (query, body) = match id {
             "backup" => continue,
+            _ if path.starts_with("/api/v1/cluster") => continue,
             "post" | "postAsMmmq" => ("", Some(posted.clone())),
             "signIn" => ("", Some(json!({ "token": "any" }))),
             "disconnectClient" => ("", Some(json!({ "client_id": "panel" }))),
@@ -119,6 +120,48 @@ fn every_operation_answers_as_it_is_described() {
         let content = operation["responses"]["200"]["content"].get(media_type).expect(id);
         if media_type == "application/json" {
             description.check(&content["schema"], &reply.json(), id);
+        }
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_follower_answers_as_is_described_for_the_cluster_and_for_all_that_it_relays() {
+    let mut cluster = crate::cluster::Cluster::new("").started();
+    let [_, follower, other] = cluster.leader();
+    let server = cluster.node(follower);
+    let description = Description::of(server);
+    let folder = Folder::new();
+    let mut single = Server::start(&folder, "");
+    for (path, method, operation) in description.operations() {
+        let json = |part: &Value| part["content"]["application/json"]["schema"].clone();
+        let id = operation["operationId"].as_str().unwrap();
+        let body = match id {
+            "showCluster" => json!({}),
+            "addNode" => json!({ "node": 4, "address": "nowhere", "replaces": 3 }),
+            "removeNode" => json!({ "node": other + 1 }),
+            _ if method != "get" || id == "backup" => continue,
+            _ => {
+                let status = |server: &mut Server| {
+                    server
+                        .http
+                        .request(&format!("GET {}", path.replace("{id}", "1")), JSON, "")
+                        .status()
+                };
+                assert_eq!(status(server), status(&mut single), "{id}");
+                continue;
+            }
+        };
+        description.check(&json(&operation["requestBody"]), &body, id);
+        let reply = server.http.request(
+            &format!("{} {path}", method.to_uppercase()),
+            JSON,
+            if method == "get" { String::new() } else { body.to_string() },
+        );
+        if id == "addNode" {
+            reply.refused(409, "HOST:PORT");
+        } else {
+            description.check(&json(&operation["responses"]["200"]), &reply.ok(), id);
         }
     }
 }

@@ -34,7 +34,8 @@ fn a_full_far_end_is_waited_for_at_either_version() {
         let (ship, _) = ship(MemoryPersistence::new(), &bridge);
         flood(&ship, "ship/log");
         assert!(
-            status(&ship, |own| own.state == BridgeState::FarEndFull).messages_sent < COUNT.into()
+            status(&ship, |own| own.state == BridgeState::FarEndFull).messages_sent
+                < u64::from(COUNT)
         );
         expect_numbers(&mut shore.subscribe_as("office", "ship/#").unwrap(), 0..COUNT);
         assert_eq!(status(&ship, |own| own.state == BridgeState::Connected).dead_letters, 0);

@@ -1,0 +1,86 @@
+//! `broker-server admin cluster`.
+
+use std::io::Write;
+
+use anyhow::Context;
+use broker_cluster::NodeId;
+use clap::Subcommand;
+use http::Method;
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+
+use super::Admin;
+use super::table::Kind::{Number, Size, Text};
+use super::table::{Table, View};
+
+const NODES: View = View {
+    route: "cluster",
+    plural: "nodes",
+    columns: &[
+        ("NODE", "id", Number),
+        ("ADDRESS", "address", Text),
+        ("ROLE", "role", Text),
+        ("TERM", "progress.term", Number),
+        ("RECORDS", "progress.next_offset", Number),
+        ("LAG", "progress.lag_records", Number),
+        ("RAFT LOG", "progress.log_bytes", Size),
+        ("ROOM", "progress.room_bytes", Size),
+        ("ERROR", "error", Text),
+    ],
+};
+
+#[derive(Subcommand)]
+pub(super) enum Action {
+    /// Bring in a node that is running on an empty data folder, and wait for it to catch up
+    Add {
+        node: NodeId,
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Take a node out, whether or not it is running
+    Remove { node: NodeId },
+    /// Bring in a node under a new id, and take out the one whose place it takes
+    Replace {
+        old: NodeId,
+        new: NodeId,
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+}
+
+#[derive(Deserialize)]
+struct Status {
+    nodes: Vec<Box<RawValue>>,
+}
+
+impl<W: Write> Admin<W> {
+    pub(super) fn cluster(&mut self, action: Option<Action>) -> anyhow::Result<()> {
+        let (route, arguments, done) = match action {
+            None => return self.show_cluster(),
+            Some(Action::Add { node, address }) => {
+                ("add", json!({ "node": node, "address": address }), format!("added node {node}"))
+            }
+            Some(Action::Remove { node }) => {
+                ("remove", json!({ "node": node }), format!("removed node {node}"))
+            }
+            Some(Action::Replace { old, new, address }) => {
+                let arguments = json!({ "node": new, "address": address, "replaces": old });
+                ("add", arguments, format!("replaced node {old} by node {new}"))
+            }
+        };
+        let route = format!("{}/{route}", NODES.route);
+        let reply = self.client.call(Method::POST, &route, &[], Some(arguments))?;
+        self.report(reply.get(), &done)
+    }
+
+    fn show_cluster(&mut self) -> anyhow::Result<()> {
+        let reply = self.client.get(NODES.route, &[])?;
+        if self.json {
+            return self.report(reply.get(), "");
+        }
+        let status: Status =
+            serde_json::from_str(reply.get()).context("the reply names no nodes")?;
+        Ok(Table::new(&NODES).print(&status.nodes, &mut self.out)?)
+    }
+}

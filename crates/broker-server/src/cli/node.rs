@@ -1,0 +1,146 @@
+//! Runs the process as a node of a cluster: its ports all the time, and a broker whenever it leads.
+
+use anyhow::Context;
+use broker_cluster::{Office, Term};
+use tokio::runtime::Runtime;
+use tracing::warn;
+
+use super::Options;
+use super::reload::Forwarding;
+use super::serve::{self, Signals};
+use crate::cluster::{ClusterSettings, Gateway};
+use crate::config::Config;
+use crate::dead_letter::FileWriter;
+use crate::http::Backend;
+use crate::listener::Reserved;
+use crate::{Broker, Settings};
+
+/// For links to other nodes, the Raft log and snapshots.
+const DESCRIPTORS: usize = 64;
+
+struct Server {
+    front: Broker,
+    gateway: Gateway,
+    /// As at the start, since a change to them takes a restart.
+    settings: Settings,
+    /// As last loaded, for the dispatchers and bridges of the next term.
+    config: Config,
+    leading: Option<Leading>,
+}
+
+struct Leading {
+    broker: Broker,
+    office: Office,
+    forwarding: Forwarding,
+}
+
+enum Event {
+    Reload,
+    Stop,
+    Elected(Term),
+    TermEnded,
+}
+
+pub(super) fn run(
+    options: &Options,
+    config: Config,
+    cluster: &ClusterSettings,
+    runtime: &Runtime,
+    mut signals: Signals,
+) -> anyhow::Result<()> {
+    check_dead_letter_folders(&config)?;
+    let _descriptors = Reserved::new(DESCRIPTORS);
+    let node = cluster.start(&config.storage)?;
+    let gateway = Gateway::new(node.cluster().clone());
+    let front = Broker::fronting(gateway.clone(), config.mqtt.clone())?;
+    let mut settings = config.mqtt.clone();
+    settings.acknowledges_only_by_commit = true;
+    let mut server = Server { front, gateway, settings, config: config.clone(), leading: None };
+
+    let served = serve::open(&server.front, config, |_: &Config| Ok(())).and_then(|running| {
+        loop {
+            match runtime.block_on(server.next_event(&mut signals)) {
+                Event::Stop => return Ok(()),
+                Event::Elected(term) => server.lead(term)?,
+                Event::TermEnded => server.step_down()?,
+                Event::Reload => {
+                    let Server { front, config, leading, .. } = &mut server;
+                    running.reload(front, options.config(), |new: &Config| {
+                        check_dead_letter_folders(new)?;
+                        if let Some(Leading { broker, forwarding, .. }) = leading {
+                            forwarding.apply(broker, new)?;
+                        }
+                        *config = new.clone();
+                        Ok(())
+                    });
+                }
+            }
+        }
+    });
+    let stepped_down = server.step_down();
+    // Before the front, so that the leader sees a node go and not each of its clients.
+    node.stop().context("this node has left the cluster")?;
+    server.front.stop()?;
+    served.and(stepped_down)
+}
+
+/// Otherwise a follower would find out only once it was needed.
+fn check_dead_letter_folders(config: &Config) -> anyhow::Result<()> {
+    config
+        .dead_letters
+        .iter()
+        .try_for_each(|own| Ok(FileWriter::new(&own.dir, &own.name).map(drop)?))
+}
+
+impl Server {
+    async fn next_event(&self, signals: &mut Signals) -> Event {
+        let change = async {
+            let Some(Leading { broker, office, .. }) = &self.leading else {
+                return self.gateway.cluster().lead().await.map_or(Event::Stop, Event::Elected);
+            };
+            tokio::select! {
+                _ = office.ended() => Event::TermEnded,
+                () = broker.failed() => Event::TermEnded,
+            }
+        };
+        tokio::select! {
+            biased;
+            reloads = signals.wants_reload(&self.front) => if reloads { Event::Reload } else { Event::Stop },
+            event = change => event,
+        }
+    }
+
+    /// Clients come last, so that none gets past a rule, and no message past a dispatcher.
+    fn lead(&mut self, term: Term) -> anyhow::Result<()> {
+        let office = term.office();
+        let broker = match Broker::start(term, self.settings.clone()) {
+            Err(cause) if cause.is_deposition() => return Ok(()),
+            started => started.context("cannot recover the cluster's log")?,
+        };
+        let leading = Leading { broker, office, forwarding: Forwarding::default() };
+        let Leading { broker, office, forwarding } = self.leading.insert(leading);
+        let started = self.front.auth().extend_to(Some(broker.engine().clone()));
+        match started.map_err(Into::into).and_then(|()| forwarding.apply(broker, &self.config)) {
+            Err(_) if office.has_ended() => return Ok(()),
+            started => started?,
+        }
+        let http = Backend::new(&self.front, broker)?;
+        self.gateway.open(office, broker.engine().clone(), http);
+        Ok(())
+    }
+
+    /// Fails if the broker did, for any other reason than the end of its term.
+    fn step_down(&mut self) -> anyhow::Result<()> {
+        let Some(Leading { broker, office, .. }) = self.leading.take() else { return Ok(()) };
+        self.gateway.close();
+        if office.has_ended() {
+            broker.engine().abandon();
+            warn!("{}", pollster::block_on(office.ended()));
+        }
+        self.front.auth().extend_to(None)?;
+        match broker.stop() {
+            Err(cause) if cause.is_deposition() => Ok(()),
+            stopped => Ok(stopped?),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! HTTP in a cluster. The node that has the client decides whether to let a request in, as it does
+//! for a login. What then needs the broker's state is answered by the leader's [`Backend`].
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use broker_cluster::{Relay, Stream};
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tracing::debug;
+
+use super::access::{Audience, Poster};
+use super::reply::{Refusal, Reply};
+use super::{HttpSettings, POST_PATHS, Shared, ingest, routes};
+use crate::cluster::{Gateway, Header, Route};
+use crate::{Broker, Error};
+
+/// Answers requests that some node has let in, for one term of office.
+#[derive(Clone)]
+pub(crate) struct Backend {
+    shared: Arc<Shared>,
+    api: TowerToHyperService<Router>,
+}
+
+impl Backend {
+    /// It shares the rules, limits and counters of the front's port, if there is one.
+    pub(crate) fn new(front: &Broker, leading: &Broker) -> Result<Self, Error> {
+        let port = match front.http_port() {
+            Some(port) => port.shared,
+            None => Shared::new(front, &"localhost:0".parse()?, &HttpSettings::default())?.into(),
+        };
+        let shared = Arc::new(Shared {
+            engine: leading.engine().clone(),
+            bridges: leading.bridges.clone(),
+            gateway: None,
+            admission: port.admission.clone(),
+            access: port.access.clone(),
+            seats: port.seats.clone(),
+            bodies: port.bodies.clone(),
+            bookmarks: Default::default(),
+        });
+        let relayed = routes::table().filter(|(path, audience, _)| is_for_leader(path, *audience));
+        let router = relayed.fold(Router::new(), |router, (path, _, own)| router.route(path, own));
+        Ok(Self { api: TowerToHyperService::new(router.with_state(shared.clone())), shared })
+    }
+
+    /// The follower has the timeouts, and closes the stream when its client goes.
+    pub(crate) async fn serve(self, stream: Stream, peer: SocketAddr, poster: Option<String>) {
+        let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
+            let (backend, poster) = (self.clone(), Poster(poster.clone()));
+            async move {
+                Ok::<_, Infallible>(backend.answer(request.map(Body::new), peer, poster).await)
+            }
+        });
+        let served = hyper::server::conn::http1::Builder::new()
+            .half_close(true)
+            .serve_connection(TokioIo::new(stream), service);
+        served.await.unwrap_or_else(|cause| debug!(%cause, "a relayed HTTP request broke off"));
+    }
+
+    async fn answer(&self, mut request: Request, peer: SocketAddr, poster: Poster) -> Response {
+        if POST_PATHS.contains(&request.uri().path()) {
+            ingest::take(&self.shared, poster, request).await.into_response()
+        } else {
+            request.extensions_mut().insert(peer);
+            self.api.call(request).await.into_response()
+        }
+    }
+}
+
+/// Whether a route needs the broker's state. The cluster's own must answer without a leader.
+pub(super) fn is_for_leader(path: &str, audience: Audience) -> bool {
+    matches!(audience, Audience::Administrators) && !path.starts_with("/api/v1/cluster")
+}
+
+pub(super) async fn forward(
+    gateway: &Gateway,
+    request: Request,
+    peer: SocketAddr,
+    poster: Poster,
+) -> Reply {
+    match gateway.route() {
+        Some(Route::Local(service)) => Ok(service.http.answer(request, peer, poster).await),
+        Some(Route::Relay(relay)) => {
+            ask(&relay, request, Header::Http { peer, poster: poster.0 }).await.map_err(|cause| {
+                debug!(%cause, "cannot relay an HTTP request");
+                Refusal::busy(
+                    "the leader was lost, and may or may not have carried out the request",
+                )
+            })
+        }
+        None => Err(Refusal::busy("this node is out of touch with a leader")),
+    }
+}
+
+/// A stream for each request costs a few bytes, and no round trip.
+async fn ask(relay: &Relay, request: Request, header: Header) -> anyhow::Result<Response> {
+    let stream = header.open(relay)?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request).await?.map(Body::new))
+}

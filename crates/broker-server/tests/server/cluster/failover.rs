@@ -1,0 +1,140 @@
+//! What clients see when nodes go.
+
+use mqtt_codec::{Ack, Packet, Property, QoS, Version};
+
+use super::Cluster;
+use crate::http::consumer::Consumer;
+use crate::http::{Server, orders, wait_until};
+use crate::mqtt::{Event, Login, Publication};
+use crate::process::Folder;
+
+const V5: Version = Version::V5;
+
+fn message(topic: &str, payload: &str) -> Publication {
+    Publication::new(topic, payload, QoS::AtLeastOnce)
+}
+
+#[test]
+fn all_state_outlives_the_leader_and_is_found_through_any_node() {
+    let (consumer, shore_folder) = (Consumer::start(), Folder::new());
+    let shore = Server::start(&shore_folder, "");
+    let mut ashore =
+        Login::clean(V5, "ashore").open(shore.mqtt).subscribed("log/#", QoS::AtLeastOnce);
+    let bridge = format!(
+        "[[bridge]]\nname = 'shore'\nurl = 'tcp://{}'\nout = ['log/#']\nqos = 2",
+        shore.mqtt
+    );
+    let settings = format!("[mqtt]\nwill_grace = '100ms'\n{}", orders(&consumer.url, &bridge));
+    let mut cluster = Cluster::new(&settings).started();
+    let [leader, near, far] = cluster.leader();
+
+    let (away, sender) = (Login::persistent(V5, "away"), Login::persistent(V5, "sender"));
+    away.open(cluster.mqtt(far)).subscribed("plant/#", QoS::ExactlyOnce).disconnect();
+    let doomed = Login::clean(V5, "doomed").with_will(message("plant/will", "gone"));
+    let _doomed = doomed.open(cluster.mqtt(leader));
+    let mut sending = sender.open(cluster.mqtt(near));
+    sending.publish(&message("plant/state", "running").retained());
+    sending.publish(&message("log/1", "first"));
+    assert_eq!(ashore.receive().payload, b"first");
+    let once = Publication::new("plant/once", "once", QoS::ExactlyOnce);
+    sending.send(&once.packet());
+    sending.expect(Event::PubRec(once.id));
+    cluster.node(far).http.post("order.new", 1);
+    consumer.expect(1).ack();
+    cluster.node(leader).http.post("order.new", 2);
+    let _unanswered = consumer.expect(2);
+    // Checkpoints are written four times a second, which is sooner than this will comes.
+    let mut watcher =
+        Login::clean(V5, "watcher").open(cluster.mqtt(near)).subscribed("tick", QoS::AtLeastOnce);
+    let will = message("tick", "").with([Property::WillDelayInterval(1)]);
+    drop(Login::persistent(V5, "timer").with_will(will).open(cluster.mqtt(far)));
+    watcher.receive();
+
+    cluster.nodes[leader] = None;
+    sending.expect(Event::Closed);
+    cluster.leader();
+
+    consumer.expect(2).ack();
+    let mut sending = sender.resume(cluster.mqtt(far));
+    sending.send(&once.packet());
+    sending.expect(Event::PubRec(once.id));
+    sending.send(&Packet::PubRel(Ack::new(once.id)));
+    sending.expect(Event::PubComp(once.id));
+    sending.publish(&message("log/2", "second"));
+    assert_eq!(ashore.receive().payload, b"second");
+
+    let mut back = away.resume(cluster.mqtt(near));
+    for payload in ["running", "once", "gone"] {
+        assert_eq!(back.receive().payload, payload.as_bytes());
+    }
+    back.ping();
+    let mut late =
+        Login::clean(V5, "late").open(cluster.mqtt(far)).subscribed("plant/+", QoS::AtLeastOnce);
+    assert_eq!(late.receive().payload, b"running");
+}
+
+#[test]
+fn a_node_without_a_majority_closes_its_clients_and_takes_nothing() {
+    for survivor in 0..2 {
+        let mut cluster = Cluster::new("").started();
+        let roles = cluster.leader();
+        let (last, login) = (roles[survivor], Login::clean(V5, "client"));
+        let mut client = login.open(cluster.mqtt(last));
+        (0..3).filter(|index| *index != last).for_each(|index| cluster.nodes[index] = None);
+
+        // Nobody wants this message, so a single broker would acknowledge it at once.
+        client.send(&message("nobody", "x").packet());
+        client.expect(Event::Closed);
+        wait_until(|| !cluster.is_ready(last));
+        let mut refused = login.dial(cluster.mqtt(last));
+        refused.flush();
+        assert!(matches!(refused.next(), Event::Refused(_)));
+        cluster
+            .node(last)
+            .http
+            .try_post("a", 1)
+            .unwrap()
+            .refused(503, "out of touch with a leader");
+        wait_until(|| cluster.status(last)["nodes"][last]["role"] == "leaderless");
+
+        cluster.start(roles[2]);
+        cluster.leader();
+        login.open(cluster.mqtt(last)).publish(&message("nobody", "x"));
+    }
+}
+
+#[test]
+fn the_clients_of_a_lost_follower_have_time_to_return_before_their_wills() {
+    let mut cluster = Cluster::new("").started();
+    let [leader, lost, _] = cluster.leader();
+    let mut watcher = Login::clean(V5, "watcher")
+        .open(cluster.mqtt(leader))
+        .subscribed("will/+", QoS::AtLeastOnce);
+    let login =
+        |name: &str| Login::clean(V5, name).with_will(message(&format!("will/{name}"), name));
+    drop(login("crashed").open(cluster.mqtt(lost)));
+    assert_eq!(watcher.receive().payload, b"crashed");
+
+    let _stranded = login("stranded").open(cluster.mqtt(lost));
+    cluster.nodes[lost] = None;
+    wait_until(|| cluster.node(leader).http.api("GET", "stats").ok()["clients_connected"] == 1);
+    Login::clean(V5, "other").open(cluster.mqtt(leader)).publish(&message("will/none", "none"));
+    assert_eq!(watcher.receive().payload, b"none");
+}
+
+#[test]
+fn a_client_that_reads_nothing_holds_up_no_other_on_its_follower() {
+    let mut cluster = Cluster::new("").started();
+    let [leader, follower, _] = cluster.leader();
+    let address = cluster.mqtt(follower);
+    let [mut stalled, mut quick] = ["stalled", "quick"]
+        .map(|name| Login::persistent(V5, name).open(address).subscribed("bulk", QoS::AtLeastOnce));
+    // Far more than the sockets and the stream's window hold.
+    let (mut sender, bulk) =
+        (Login::clean(V5, "sender").open(cluster.mqtt(leader)), "x".repeat(256 << 10));
+    for _ in 0..64 {
+        sender.publish(&message("bulk", &bulk));
+        assert_eq!(quick.receive().payload.len(), bulk.len());
+    }
+    (0..64).for_each(|_| assert_eq!(stalled.receive().payload.len(), bulk.len()));
+}
