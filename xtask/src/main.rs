@@ -3,6 +3,8 @@
 #[cfg(target_os = "linux")]
 mod bench;
 mod bridge;
+#[cfg(target_os = "linux")]
+mod cluster;
 mod experiments;
 mod fuzz;
 mod interop;
@@ -29,6 +31,9 @@ enum Task {
     Interop(interop::Options),
     /// Run bridges over a slow link that is cut and stalled, and measure them
     BridgeTest(bridge::Options),
+    /// Run three nodes under load, and kill, pause, cut off and wipe them
+    #[cfg(target_os = "linux")]
+    ClusterTest(cluster::Options),
     /// Repeat the text distribution experiments, and write the results into their manual
     Experiments(experiments::Options),
     /// Run the core and the store on a seeded disk and network that fail
@@ -45,6 +50,8 @@ fn main() -> Result<()> {
         Task::Bench(options) => workspace::optimised(|| bench::run(&options)),
         Task::Interop(options) => interop::run(&options),
         Task::BridgeTest(options) => bridge::run(&options),
+        #[cfg(target_os = "linux")]
+        Task::ClusterTest(options) => cluster::run(&options),
         Task::Experiments(options) => workspace::optimised(|| experiments::run(&options)),
         Task::Sim(options) => sim::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),

@@ -5,6 +5,7 @@
 mod access;
 mod broker;
 mod chart;
+mod cluster;
 mod host;
 mod limits;
 mod load;
@@ -37,7 +38,7 @@ pub(crate) struct Options {
     /// What to run: scenarios, or groups of them. `rates` is the nine from pairs-0 to ping-1, and
     /// posts. `v5`, `ws`, `16b`, `64k` and `cores` vary the nine. `costs` sets pairs-1 with ACLs
     /// beside the open broker, and ping-1 beside the disk. `latency`, `scale` and `memory` are
-    /// slow, and the last needs 7 GiB of disk
+    /// slow, and the last needs 7 GiB of disk. `cluster` measures three nodes
     #[arg(long, value_delimiter = ',', default_value = Variant::Base.group(), value_parser = scenario_names())]
     scenarios: Vec<String>,
     /// The brokers to run [default: Holdfast, and each peer found on PATH]
@@ -64,6 +65,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     ensure!(can_draw || options.chart.is_none(), "--chart needs a scenario of `rates`");
     let brokers = options.find_brokers()?;
     let host = Host::prepare()?;
+    if options.wants(cluster::NAME, cluster::NAME) {
+        ensure!(
+            options.scenarios.len() == 1,
+            "`cluster` has a report of its own, so ask for it alone"
+        );
+        return cluster::run(&host, &brokers, options);
+    }
     let mut report = Report::default();
     let (began, stolen_before) = (Instant::now(), host::stolen_seconds()?);
     for scenario in scenarios {
@@ -144,7 +152,7 @@ fn scenario_names() -> PossibleValuesParser {
     let groups = Variant::ALL.map(Variant::group).into_iter().chain(probe::GROUPS.map(|g| g.0));
     let rates = throughput::scenarios().map(|scenario| &*scenario.name.leak()).chain([posts::NAME]);
     let probes = probe::GROUPS.iter().flat_map(|group| group.2).map(|probe| probe.name);
-    PossibleValuesParser::new(groups.chain(rates).chain(probes))
+    PossibleValuesParser::new(groups.chain([cluster::NAME]).chain(rates).chain(probes))
 }
 
 fn parse_seconds(text: &str) -> Result<Duration> {
