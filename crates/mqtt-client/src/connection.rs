@@ -247,12 +247,13 @@ impl Connection {
         let limits = Limits::new(connack.properties, options.keep_alive_secs);
         let (session_present, now) = (connack.session_present, Instant::now());
         let is_compressed = options.compress && compression::is_named_in(connack.properties);
+        let stated = options.stated_packet_bytes().filter(|_| version == Version::V5);
         transport.incoming.take(bytes);
         Ok(Self {
             transport: if is_compressed { transport.compressed() } else { transport },
             version,
             is_bridge,
-            max_packet_bytes,
+            max_packet_bytes: stated.unwrap_or(max_packet_bytes),
             patience,
             session_present,
             properties,

@@ -42,8 +42,8 @@ pub struct Options {
     pub properties: PropertiesBuf,
     /// Whom to trust, for `tls://` and `wss://`. The default is the system's authorities.
     pub tls: Option<Tls>,
-    /// The longest packet to accept: 64 MiB by default. The broker is told so, unless `properties`
-    /// has a Maximum Packet Size.
+    /// The longest packet to accept: 64 MiB by default. At MQTT 5 the broker is told so, and a
+    /// Maximum Packet Size among `properties` takes its place.
     pub max_packet_bytes: usize,
     /// How long either direction may be quiet before a ping: 60 by default. With 0 there are no
     /// pings, and a dead link goes unnoticed.
@@ -125,6 +125,13 @@ impl Options {
             .chain([plain(last)])
     }
 
+    pub(crate) fn stated_packet_bytes(&self) -> Option<usize> {
+        self.properties.as_properties().iter().find_map(|property| match property {
+            Property::MaximumPacketSize(bytes) => Some(bytes.get() as usize),
+            _ => None,
+        })
+    }
+
     pub(crate) fn encode_connect(&self, dialect: Dialect) -> Result<Vec<u8>, EncodeError> {
         let (Dialect { version, bridge }, mut properties) = (dialect, self.properties.clone());
         if self.compress {
@@ -134,8 +141,7 @@ impl Options {
             0 => {}
             secs => properties.push(Property::SessionExpiryInterval(secs))?,
         }
-        let is_limit = |property| matches!(property, Property::MaximumPacketSize(_));
-        if !self.properties.as_properties().iter().any(is_limit)
+        if self.stated_packet_bytes().is_none()
             && let Some(bytes) = u32::try_from(self.max_packet_bytes).ok().and_then(NonZeroU32::new)
         {
             properties.push(Property::MaximumPacketSize(bytes))?;

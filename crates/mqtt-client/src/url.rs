@@ -83,6 +83,10 @@ impl FromStr for BrokerUrl {
         let host = uri.host().filter(|host| !host.is_empty()).ok_or(UrlError::Syntax)?;
         let authority = uri.authority().ok_or(UrlError::Syntax)?.as_str();
         let (user, address) = authority.rsplit_once('@').unwrap_or(("", authority));
+        // A password with a slash in it would otherwise be shown as a port and a path.
+        if user.is_empty() && text.contains('@') {
+            return Err(UrlError::Syntax);
+        }
         let port = match address.strip_prefix(host).ok_or(UrlError::Syntax)? {
             "" => default_port,
             rest => match rest.strip_prefix(':').map(str::parse) {
@@ -154,6 +158,7 @@ mod tests {
             ("shore:1883", UrlError::Scheme),
             ("http://shore", UrlError::Scheme),
             ("tcp://", UrlError::Syntax),
+            ("ws://ship:12/secret@shore", UrlError::Syntax),
             ("tcp://:1883", UrlError::Syntax),
             ("tcp://shore:99999", UrlError::Port),
             ("tcp://shore:0", UrlError::Port),
