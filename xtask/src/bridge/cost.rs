@@ -13,6 +13,8 @@ use super::telemetry::Telemetry;
 use crate::slow_link::SlowLink;
 
 const LEAST_SHARE: f64 = 0.9;
+/// Mosquitto's.
+const DEFAULT_RECEIVE_MAXIMUM: f64 = 20.0;
 const MOST_BYTES_RATIO: f64 = 0.25;
 
 /// Drains a backlog of about a minute. The time counts from CONNECT, so it includes the ramp.
@@ -20,12 +22,22 @@ pub(super) fn link_use(yard: &Yard, far: Far, qos: QoS, protocol: &str) -> Resul
     let count = if far == Far::Holdfast { 36_000 } else { 4000 };
     let more = format!("protocol = '{protocol}'");
     let messages: Vec<_> = Telemetry::new(yard.seed).take(count).collect();
-    let link =
-        carry(yard.shore(far)?, |link| yard.ship(link.address(), qos, &more), &messages, None)?;
+    let link = carry(
+        yard.shore(far)?,
+        |link| yard.ship(link.address(), qos, &more),
+        &messages,
+        None,
+        false,
+    )?;
     let (share, (up, _)) = (link.share_used(), link.bytes());
     let result = format!("{:.1}% of the link, {count} messages in {up} bytes", 100.0 * share);
-    // Its Receive Maximum of 20 sets the rate, whatever the bridge does.
-    ensure!(share >= LEAST_SHARE || (far, protocol) == (Far::DefaultMosquitto, "5"), "{result}");
+    let is_capped = (far, protocol) == (Far::DefaultMosquitto, "5");
+    let most_per_sec = DEFAULT_RECEIVE_MAXIMUM / SATELLITE.round_trip.as_secs_f64();
+    let cap = most_per_sec * (8 * up) as f64 / count as f64 / f64::from(SATELLITE.bits_per_sec);
+    ensure!(share >= LEAST_SHARE * if is_capped { cap } else { 1.0 }, "{result}");
+    if is_capped {
+        return Ok(format!("{result}; its Receive Maximum allows {:.1}%", 100.0 * cap));
+    }
     Ok(result)
 }
 
@@ -38,12 +50,13 @@ pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<S
         let theirs = scope.spawn(|| {
             let ship =
                 |link: &_| Station::mosquitto_ship(link, &["ship/# out"], "notifications false");
-            carry(yard.shore(Far::Mosquitto)?, ship, &messages, per_sec)
+            carry(yard.shore(Far::Mosquitto)?, ship, &messages, per_sec, true)
                 .context("Mosquitto's bridge")
         });
         let ship = |link: &SlowLink| yard.ship(link.address(), QoS::AtLeastOnce, "");
-        let own =
-            yard.shore(Far::Holdfast).and_then(|shore| carry(shore, ship, &messages, per_sec));
+        let own = yard
+            .shore(Far::Holdfast)
+            .and_then(|shore| carry(shore, ship, &messages, per_sec, false));
         (own, theirs.join().expect("a check reports its failure"))
     });
     let (own, theirs) = (total(own?), total(theirs?));
@@ -64,11 +77,13 @@ fn carry(
     ship: impl FnOnce(&SlowLink) -> Result<Station>,
     messages: &[Message],
     per_sec: Option<u32>,
+    is_baseline: bool,
 ) -> Result<SlowLink> {
     let mut listener =
         Client::open(shore.address(), "office")?.subscribed("fleet/#", QoS::AtLeastOnce)?;
     let link = SlowLink::to(shore.address(), SATELLITE)?;
-    link.set_down(per_sec.is_none());
+    // Mosquitto's bridge loses messages to attempts that fail, and its bytes are the same either way.
+    link.set_down(per_sec.is_none() && !is_baseline);
     let mut ship = ship(&link)?;
     let mut sensors = Client::open(ship.address(), "sensors")?;
     match per_sec {

@@ -75,9 +75,11 @@ fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
                 (format!("{far:?} at QoS {}", qos.level()), if is_short { 1 } else { 4 });
             checks.push((
                 format!("faults, {to}"),
-                Box::new(move || voyage::run(yard, far, qos, rounds)),
+                Box::new(move || voyage::run(yard, far, qos, "5", rounds)),
             ));
             if !is_short {
+                let check = move || voyage::run(yard, far, qos, "3.1.1", 1);
+                checks.push((format!("faults, {to} and 3.1.1"), Box::new(check)));
                 checks.push((
                     format!("link use, {to}"),
                     Box::new(move || cost::link_use(yard, far, qos, "5")),

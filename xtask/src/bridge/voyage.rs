@@ -35,11 +35,18 @@ enum Fault {
 }
 
 /// Publishes at both ends, and strikes while each batch is crossing.
-pub(super) fn run(yard: &Yard, far: Far, qos: QoS, rounds: usize) -> Result<String> {
+pub(super) fn run(
+    yard: &Yard,
+    far: Far,
+    qos: QoS,
+    protocol: &str,
+    rounds: usize,
+) -> Result<String> {
     use Fault::{Cut, Darkness, HalfCut, KillShip, KillShore, Stall};
     let mut shore = yard.shore(far)?;
     let link = SlowLink::to(shore.address(), SATELLITE)?;
-    let mut ship = yard.ship(link.address(), qos, IMPATIENT)?;
+    let mut ship =
+        yard.ship(link.address(), qos, &format!("{IMPATIENT}\nprotocol = '{protocol}'"))?;
     // These two stay away until the end, so that any repeat is the bridge's.
     Client::open(shore.address(), "office")?.subscribed("fleet/7/ship/#", qos)?;
     Client::open(ship.address(), "crew")?.subscribed("orders/#", qos)?;
@@ -156,7 +163,10 @@ pub(super) fn mosquitto_limits(yard: &Yard) -> Result<String> {
             thread::sleep(Duration::from_millis(10));
         }
     }
-    Ok(format!("{} ways of refusing, and each made one dead letter", cases.len()))
+    Ok(format!(
+        "{} ways of refusing, and each made a dead letter and let the rest through",
+        cases.len()
+    ))
 }
 
 /// Returns how many came more than once.

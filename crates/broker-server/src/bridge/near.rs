@@ -12,7 +12,7 @@ use mqtt_codec::{
     Subscribe, Unsubscribe, Version,
 };
 
-use super::settings::Plan;
+use super::settings::{Plan, without_query};
 use super::splice::{ToCore, subscription_options};
 use crate::Error;
 use crate::engine::{Engine, Link};
@@ -22,6 +22,8 @@ pub(super) struct Near {
     link: Link,
     /// The deliveries that the core has sent PUBREL for while there was no far end to tell.
     pub(super) releases: Vec<PacketId>,
+    /// Whether opening it drew the client id for the far end.
+    pub(super) has_new_id: bool,
 }
 
 impl Near {
@@ -29,15 +31,16 @@ impl Near {
     pub(super) async fn open(engine: &Engine, plan: &Plan) -> Result<Self, Error> {
         let (name, client_id) = (&plan.bridge.name, bridge_client_id(&plan.bridge.name));
         let drawn = format!("bridge{:016x}", crate::dispatcher::random_seed());
-        engine.queues(|queues| {
+        let has_new_id = engine.queues(|queues| {
             let mut session = queues.bridge(name);
-            let far = next_far_session(session.far_session(), session.exists(), plan, drawn);
+            let far = next_far_session(session.far_session(), session.exists(), plan, &drawn);
             session.set_far_session(&far);
+            client_id_of(&far) == drawn
         })?;
 
         let mut terms = BridgeTerms::new(0);
         terms.keeps_qos0 = plan.bridge.keep_qos0;
-        let mut near = Self { link: engine.link(None), releases: Vec::new() };
+        let mut near = Self { link: engine.link(None), releases: Vec::new(), has_new_id };
         near.link.log_in(Login::Bridge(terms));
         let mut properties = PropertiesBuf::new();
         properties.push(Property::SessionExpiryInterval(u32::MAX)).expect("any number fits");
@@ -142,18 +145,25 @@ pub(super) fn packets(mut bytes: &[u8]) -> impl Iterator<Item = Packet<'_>> {
     })
 }
 
+/// The client id in what is recorded as a session's name: its URL, a space, and the id.
+pub(super) fn client_id_of(far: &FarSession) -> &str {
+    far.client_id.split_once(' ').map_or(&far.client_id, |(_, client_id)| client_id)
+}
+
 /// What must be on record before the far end hears of this run's settings.
 fn next_far_session(
     mut far: FarSession,
     has_session: bool,
     plan: &Plan,
-    drawn: String,
+    drawn: &str,
 ) -> FarSession {
-    let kept = Some(&far.client_id).filter(|id| !id.is_empty());
-    let client_id = plan.bridge.client_id.as_ref().or(kept).cloned().unwrap_or(drawn);
-    // A new session numbers its deliveries from the start again.
-    far.has_own_ids &= has_session && client_id == far.client_id;
-    far.client_id = client_id;
+    let kept = Some(client_id_of(&far)).filter(|id| !id.is_empty());
+    let client_id = plan.bridge.client_id.as_deref().or(kept).unwrap_or(drawn);
+    let name = format!("{} {client_id}", without_query(&plan.options.url));
+    // A new session numbers its deliveries from the start again, and another broker has not heard
+    // the PUBRELs that went to the last.
+    far.has_own_ids &= has_session && name == far.client_id;
+    far.client_id = name;
     far.filters.retain(|filter| !plan.mapping.remote_filters.contains(filter));
     far.filters.extend(plan.mapping.remote_filters.iter().cloned());
     far

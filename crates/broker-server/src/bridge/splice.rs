@@ -8,6 +8,7 @@ mod handshake;
 mod inbound;
 mod outbound;
 mod parcel;
+mod parked;
 mod suspicion;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ use self::echo::Echoes;
 use self::handshake::Handshake;
 use self::inbound::Inbound;
 use self::outbound::Outbound;
+use self::parked::Verdicts;
 use self::suspicion::Suspicion;
 use super::settings::{Bridge, Plan};
 use super::status::{BridgeState, BridgeStatus};
@@ -73,9 +75,14 @@ pub(super) struct Resumption {
 /// What a bridge carries from one connection to the next. Losing it costs only time and repeats.
 pub(super) struct Memory {
     pub(super) backoff: Backoff,
+    /// Its client id was drawn in this run, so no other store can have used it.
+    pub(super) has_new_id: bool,
+    /// How many packet ids a sweep has released.
+    swept: u32,
     is_subscribed: bool,
     has_warned_of_window: bool,
     suspicion: Suspicion,
+    verdicts: Verdicts,
     echoes: Echoes,
 }
 
@@ -135,7 +142,7 @@ impl<'a> Splice<'a> {
             Packet::Publish(publish) => inbound.handle_publish(shared, publish),
             Packet::PubRel(ack) => inbound.handle_pubrel(shared, ack.packet_id),
             Packet::PubAck(ack) | Packet::PubRec(ack) => outbound.handle_answer(shared, ack, now),
-            Packet::PubComp(_) if handshake.is_sweeping() => handshake.handle_swept(),
+            Packet::PubComp(_) if handshake.is_sweeping() => handshake.handle_swept(shared),
             Packet::PubComp(ack) => outbound.handle_pubcomp(shared, ack.packet_id),
             Packet::SubAck(ack) => handshake.handle_suback(shared, ack),
             Packet::UnsubAck(_) => handshake.handle_unsuback(shared),
@@ -217,8 +224,16 @@ impl Shared<'_> {
 
 impl Memory {
     pub(super) fn new(bridge: &Bridge) -> Self {
-        let (is_subscribed, has_warned_of_window, suspicion, echoes) = Default::default();
-        Self { backoff: backoff(bridge), is_subscribed, has_warned_of_window, suspicion, echoes }
+        Self {
+            backoff: backoff(bridge),
+            has_new_id: false,
+            swept: 0,
+            is_subscribed: false,
+            has_warned_of_window: false,
+            suspicion: Suspicion::default(),
+            verdicts: Verdicts::default(),
+            echoes: Echoes::default(),
+        }
     }
 
     /// How long to wait after a connection.

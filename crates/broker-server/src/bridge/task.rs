@@ -52,6 +52,7 @@ impl Task {
     }
 
     pub(super) async fn run(mut self, near: Near, ending: impl Future<Output = ()>) {
+        self.memory.has_new_id = near.has_new_id;
         let span = tracing::error_span!("bridge", name = self.plan.bridge.name);
         let running = async {
             let (mut near, mut ending, mut delay) = (Some(near), pin!(ending), Duration::ZERO);
@@ -104,7 +105,8 @@ impl Task {
             Some(near) => Ok(near),
             None => self.open_near().await,
         };
-        let client_id = self.session(|session| session.far_session().client_id);
+        let client_id =
+            self.session(|session| near::client_id_of(&session.far_session()).to_owned());
         let (mut near, client_id) = match opened.and_then(|near| Ok((near, client_id?))) {
             Ok(both) => both,
             Err(cause) => {

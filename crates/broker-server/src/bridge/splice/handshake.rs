@@ -19,13 +19,11 @@ pub(super) struct Handshake {
     sweep: Option<Sweep>,
 }
 
-/// A session that this store did not start may hold QoS 2 packet ids of the store before it, and
-/// would take a new message with one of them for a repeat. A clean start would end that too, along
+/// A session that this store did not start, or has been away from at another URL, may hold stale
+/// QoS 2 packet ids, and would take a new message with one of them for a repeat. A clean start would end that too, along
 /// with all that waits there for this broker. So every id is released instead, once.
-#[derive(Default)]
 struct Sweep {
     sent: u32,
-    answered: u32,
 }
 
 impl Handshake {
@@ -41,19 +39,21 @@ impl Handshake {
                 let lost = "the far end has lost this bridge's session, and whatever waited in it";
                 shared.complain(lost.into());
             }
-            (far.has_own_ids, far.filters) = (true, mapping.remote_filters.clone());
+            far.filters = mapping.remote_filters.clone();
             shared.memory.echoes = Default::default();
         }
+        let is_new = std::mem::take(&mut shared.memory.has_new_id) || !greeting.has_session;
+        far.has_own_ids |= is_new;
         let uses_ids = shared.plan.bridge.qos.min(greeting.max_qos) == QoS::ExactlyOnce;
         let sweep =
             (uses_ids && !far.has_own_ids && !mapping.local_filters.is_empty()).then(|| {
                 tracing::info!(
                     "releasing the packet ids that an earlier store may have left at the far end"
                 );
-                Sweep::default()
+                Sweep { sent: shared.memory.swept }
             });
         let is_subscribe_due = !shared.memory.is_subscribed;
-        Self { far, is_unrecorded: !greeting.has_session, is_subscribe_due, spare_ids, sweep }
+        Self { far, is_unrecorded: is_new, is_subscribe_due, spare_ids, sweep }
     }
 
     /// Returns whether messages may go out. While the core `is_forgetting` the packet ids of a lost
@@ -71,7 +71,7 @@ impl Handshake {
             }
         }
         if let Some(sweep) = &mut self.sweep {
-            while sweep.sent < PACKET_IDS.min(sweep.answered + SWEEP_WINDOW) {
+            while sweep.sent < PACKET_IDS.min(shared.memory.swept + SWEEP_WINDOW) {
                 sweep.sent += 1;
                 let id = PacketId::new(sweep.sent as u16).expect("the count starts at 1");
                 let _ = ends.send(&Packet::PubRel(Ack::new(id)));
@@ -88,12 +88,10 @@ impl Handshake {
         self.sweep.is_some()
     }
 
-    pub(super) fn handle_swept(&mut self) {
-        let is_done = |sweep: &mut Sweep| {
-            sweep.answered += 1;
-            sweep.answered == PACKET_IDS
-        };
-        if self.sweep.take_if(is_done).is_some() {
+    pub(super) fn handle_swept(&mut self, shared: &mut Shared<'_>) {
+        shared.memory.swept += 1;
+        if shared.memory.swept == PACKET_IDS {
+            (self.sweep, shared.memory.swept) = (None, 0);
             (self.far.has_own_ids, self.is_unrecorded) = (true, true);
         }
     }

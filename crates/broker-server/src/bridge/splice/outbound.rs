@@ -10,6 +10,7 @@ use mqtt_client::{Backoff, Error};
 use mqtt_codec::{Ack, Delivery, Packet, PacketId, Publish, QoS, ReasonCode, Topic, Version};
 
 use super::parcel::{Parcel, Stage};
+use super::parked::Parked;
 use super::suspicion::Hangup;
 use super::window::Window;
 use super::{Ends, Shared, backoff};
@@ -27,7 +28,9 @@ const SHORTEST_LINGER: Duration = Duration::from_millis(5);
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
 const LONG_ROUND_TRIP: Duration = Duration::from_millis(100);
 /// How long a trial waits for the core to hand over its witnesses.
-const GATHERING: Duration = Duration::from_millis(100);
+const GATHERING: Duration = Duration::from_millis(500);
+/// The most that is held of possible witnesses, or of dead letters that wait for room.
+const HELD_BYTES: usize = 128 << 20;
 /// The largest message that is kept as a witness.
 const WITNESS_BYTES: usize = 64 << 10;
 
@@ -50,7 +53,9 @@ pub(super) struct Outbound {
     unconfirmed: VecDeque<usize>,
     unasked: usize,
     releases: Vec<PacketId>,
+    /// QoS 2 deliveries between PUBREC and PUBCOMP.
     releasing: usize,
+    parked: Parked,
     core_window: u16,
 }
 
@@ -58,13 +63,15 @@ impl Outbound {
     pub(super) fn new(shared: &mut Shared<'_>, releases: Vec<PacketId>, now: Instant) -> Self {
         let suspicion = &mut shared.memory.suspicion;
         suspicion.begin_connection();
+        let gathering = suspicion.last_taken.is_none().then_some(GATHERING);
+        let wait = if suspicion.is_trial_due() { gathering } else { suspicion.pause() };
         Self {
             parcels: VecDeque::new(),
             next: 0,
             unsent_bytes: 0,
             ramp: if suspicion.wants_care() { 1 } else { usize::MAX },
             window: Window::new(),
-            hold: suspicion.is_trial_due().then(|| now + GATHERING),
+            hold: wait.map(|wait| now + wait),
             backoff: backoff(&shared.plan.bridge),
             is_far_end_full: false,
             is_on_trial: false,
@@ -72,14 +79,15 @@ impl Outbound {
             deadline: None,
             unconfirmed: VecDeque::new(),
             unasked: 0,
+            releasing: releases.len(),
             releases,
-            releasing: 0,
+            parked: Parked::default(),
             core_window: 0,
         }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.deadline
+        self.deadline.into_iter().chain(self.parked.deadline()).min()
     }
 
     pub(super) fn is_far_end_full(&self) -> bool {
@@ -97,7 +105,7 @@ impl Outbound {
             shared.news.dropped += 1;
             return;
         }
-        let parcel = Parcel::new(publish, &shared.plan.mapping, now);
+        let mut parcel = Parcel::new(publish, &shared.plan.mapping, now);
         let comes_back = |topic| shared.plan.mapping.to_local(topic).is_some();
         if shared.far.echoes
             && !parcel.dup
@@ -105,7 +113,10 @@ impl Outbound {
         {
             shared.memory.echoes.expect(&parcel.remote_topic, &parcel.payload);
         }
-        self.unsent_bytes += parcel.len_bytes();
+        match shared.memory.verdicts.of(&parcel) {
+            Some(verdict) => (parcel.stage, parcel.refusals) = verdict,
+            None => self.unsent_bytes += parcel.len_bytes(),
+        }
         self.parcels.push_back(parcel);
     }
 
@@ -143,8 +154,10 @@ impl Outbound {
         now: Instant,
     ) {
         self.settle(shared, ends, now);
-        let (suspicion, has_other_message) = (&mut shared.memory.suspicion, self.parcels.len() > 1);
-        suspicion.put_off_trial();
+        let suspicion = &mut shared.memory.suspicion;
+        if suspicion.is_trial_due() {
+            suspicion.put_off_trial();
+        }
         if self.is_on_trial {
             suspicion.end_trial(false);
             return shared
@@ -154,12 +167,7 @@ impl Outbound {
         let (Stage::Sent(flight), Some(id)) = (&oldest.stage, oldest.delivery.packet_id()) else {
             return;
         };
-        let hangup = Hangup {
-            id,
-            was_alone: self.window.flying() == 1,
-            delay: now - flight.began,
-            has_other_message,
-        };
+        let hangup = Hangup { id, was_alone: self.window.flying() == 1, delay: now - flight.began };
         if let Some(strikes) = suspicion.judge(&hangup, cause) {
             oldest.refusals = strikes;
             oldest.stage = Stage::Rejected(format!("sending it ends the connection: {cause}"));
@@ -170,20 +178,18 @@ impl Outbound {
     pub(super) fn pump(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
         for id in self.releases.drain(..) {
             let has_qos2 = shared.far.max_qos == QoS::ExactlyOnce;
-            if has_qos2 && ends.send(&Packet::PubRel(Ack::new(id))).is_ok() {
-                self.releasing += 1;
-            } else {
+            if !has_qos2 || ends.send(&Packet::PubRel(Ack::new(id))).is_err() {
+                self.releasing = self.releasing.saturating_sub(1);
                 shared.to_core.push(&Packet::PubComp(Ack::new(id)));
             }
         }
-        if self.hold.is_none_or(|until| until <= now) {
-            self.settle(shared, ends, now);
+        while let Some(parcel) = self.parked.retry(shared, ends, now) {
+            self.let_go(shared, parcel);
         }
+        self.settle(shared, ends, now);
         self.deadline = None;
         self.send(shared, ends, now);
-        if self.hold.is_none() {
-            self.settle(shared, ends, now);
-        }
+        self.settle(shared, ends, now);
         if self.window.flying() == 0 {
             self.deadline = self.deadline.or(self.hold);
         }
@@ -204,10 +210,13 @@ impl Outbound {
                  max_inflight and the far end's Receive Maximum",
             );
         }
-        let ahead = if self.unsent_bytes < AHEAD_BYTES { AHEAD } else { 0 };
+        let is_gathering = shared.memory.suspicion.is_trial_due();
+        let has_room = self.unsent_bytes < if is_gathering { HELD_BYTES } else { AHEAD_BYTES };
+        let ahead = if has_room && self.parked.len_bytes() < HELD_BYTES { AHEAD } else { 0 };
         // In steps, so that the core is seldom told.
         let wanted = (self.window.flying() + self.releasing + ahead).next_multiple_of(AHEAD / 2);
-        let window = limit.min(wanted.try_into().unwrap_or(u16::MAX));
+        let wanted = if is_gathering { wanted } else { wanted.min(limit.into()) };
+        let window = (wanted + self.parked.len()).try_into().unwrap_or(u16::MAX);
         if std::mem::replace(&mut self.core_window, window) != window {
             ends.set_window(window);
         }
@@ -224,7 +233,8 @@ impl Outbound {
             self.is_on_trial = self.window.flying() > 0;
         }
         self.deadline = self.linger(shared).filter(|until| *until > now + SHORTEST_LINGER);
-        let most = self.ramp.min(most_unanswered(shared));
+        let unreleased = usize::from(most_in_flight(shared)).saturating_sub(self.releasing);
+        let most = self.ramp.min(most_unanswered(shared)).min(unreleased);
         let may_start =
             self.deadline.is_none() && !self.is_on_trial && self.window.has_room_for_burst();
         while may_start
@@ -246,13 +256,17 @@ impl Outbound {
         }
     }
 
-    /// Until when to wait for more to send, if that is worth it and more could come.
+    /// Until when to wait for more to send, if that is worth it. Near the limit on messages in flight
+    /// the wait is short, since it takes from the rate.
     fn linger(&self, shared: &Shared<'_>) -> Option<Instant> {
+        let is_near_limit =
+            2 * (self.parcels.len() + self.releasing) >= most_in_flight(shared).into();
         let is_worth_it = shared.far.is_compressed
             && self.window.flying() > 0
-            && (1..BURST_BYTES).contains(&self.unsent_bytes)
-            && 2 * (self.parcels.len() + self.releasing) < most_in_flight(shared).into();
-        is_worth_it.then(|| self.last_burst + (self.window.round_trip() / 2).min(LONGEST_LINGER))
+            && self.unsent_bytes > 0
+            && (is_near_limit || self.unsent_bytes < BURST_BYTES);
+        let linger = self.window.round_trip() / if is_near_limit { 8 } else { 2 };
+        is_worth_it.then(|| self.last_burst + linger.min(LONGEST_LINGER))
     }
 
     /// The parcel to send ahead of the oldest, if that is due for a trial.
@@ -279,7 +293,11 @@ impl Outbound {
             let other = &self.parcels[*index];
             (other.topic == oldest.topic, other.len_bytes() >= oldest.len_bytes())
         });
-        others.get((trials as usize).checked_rem(others.len())?).copied()
+        if others.is_empty() {
+            suspicion.put_off_trial();
+        }
+        // Further ahead each time, in case those next to it are as bad.
+        others.get(((1usize << (trials % 8)) - 1).checked_rem(others.len())?).copied()
     }
 
     fn launch(&mut self, shared: &Shared<'_>, index: usize, ends: &mut impl Ends, now: Instant) {
@@ -297,9 +315,8 @@ impl Outbound {
 
     fn answer(&mut self, shared: &mut Shared<'_>, index: usize, reason: ReasonCode, now: Instant) {
         let (parcel, has_overtaken) = (&mut self.parcels[index], index > self.next);
-        if let Stage::Sent(flight) = parcel.stage {
-            self.window.land(flight, now);
-        }
+        let Stage::Sent(flight) = parcel.stage else { return };
+        self.window.land(flight, now);
         let qos = parcel.link_delivery(&shared.far).qos();
         let is_once = qos == QoS::ExactlyOnce;
         let is_held = reason == ReasonCode::PACKET_IDENTIFIER_IN_USE && is_once && parcel.dup;
@@ -334,7 +351,10 @@ impl Outbound {
                 (self.unsent_bytes + parcel.len_bytes(), self.next.min(index));
         }
         if is_unsent && !is_taken && self.hold.is_none() {
-            (self.hold, self.ramp) = (Some(now + self.backoff.next_delay()), 1);
+            // A long message is tried seldom, since each try costs all of it.
+            let sending = (now - flight.began).saturating_sub(self.window.round_trip());
+            let sending = if parcel.len_bytes() > BURST_BYTES { sending } else { Duration::ZERO };
+            (self.hold, self.ramp) = (Some(now + self.backoff.next_delay().max(4 * sending)), 1);
         } else if self.hold.is_none() {
             self.ramp = self.ramp.saturating_add(1);
         }
@@ -348,30 +368,26 @@ impl Outbound {
 
     /// Tells the core of the oldest parcels, as far as their fate is known.
     fn settle(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
-        while let Some(parcel) = self.parcels.front() {
-            let (topic, id) = (parcel.topic.as_str(), parcel.delivery.packet_id());
-            match &parcel.stage {
-                Stage::Unsent | Stage::Sent(_) => return,
-                _ if parcel.is_copy => {}
-                Stage::Taken => shared.news.sent += 1,
-                Stage::Expired => {
-                    tracing::info!(?topic, "dropping a message that expired");
-                    shared.news.dropped += 1;
-                }
-                Stage::Rejected(cause) if ends.set_aside(parcel.rejection(cause), id) => {
-                    tracing::warn!(?topic, ?cause, "keeping a dead letter");
-                    shared.news.error = Some(format!("kept a dead letter: {cause}"));
-                }
-                Stage::Rejected(_) => {
-                    self.hold = Some(now + self.backoff.next_delay());
-                    return shared.complain("storage has no room for a dead letter".into());
-                }
-            }
-            let Some(parcel) = self.parcels.pop_front() else { return };
+        let is_known = |own: &mut Parcel| !matches!(own.stage, Stage::Unsent | Stage::Sent(_));
+        while let Some(parcel) = self.parcels.pop_front_if(is_known) {
             self.next = self.next.saturating_sub(1);
-            if !parcel.is_copy {
-                self.let_go(shared, parcel);
+            if parcel.is_copy {
+                continue;
             }
+            shared.memory.suspicion.clear();
+            let done = match parcel.stage {
+                Stage::Rejected(_) => self.parked.set_aside(shared, parcel, ends, now),
+                Stage::Expired => {
+                    tracing::info!(topic = ?parcel.topic.as_str(), "dropping a message that expired");
+                    shared.news.dropped += 1;
+                    Some(parcel)
+                }
+                _ => {
+                    shared.news.sent += 1;
+                    Some(parcel)
+                }
+            };
+            done.into_iter().for_each(|parcel| self.let_go(shared, parcel));
         }
     }
 
@@ -380,10 +396,12 @@ impl Outbound {
         match parcel.delivery {
             Delivery::AtMostOnce => return,
             Delivery::AtLeastOnce(id) => shared.to_core.push(&Packet::PubAck(Ack::new(id))),
-            Delivery::ExactlyOnce(id) => shared.to_core.push(&Packet::PubRec(Ack::new(id))),
+            Delivery::ExactlyOnce(id) => {
+                self.releasing += 1;
+                shared.to_core.push(&Packet::PubRec(Ack::new(id)));
+            }
         }
         shared.has_carried = true;
-        shared.memory.suspicion.clear();
         if parcel.stage != Stage::Taken {
             shared.memory.echoes.take(&parcel.remote_topic, &parcel.payload);
             return;
@@ -407,7 +425,7 @@ fn most_unanswered(shared: &Shared<'_>) -> usize {
     usize::from(most_in_flight(shared)).div_ceil(if is_twice { 2 } else { 1 })
 }
 
-/// The core keeps to this, and so to the far end's Receive Maximum [MQTT5-3.3.4-7].
+/// The far end's Receive Maximum, or less [MQTT5-3.3.4-7].
 fn most_in_flight(shared: &Shared<'_>) -> u16 {
     let is_unstated =
         shared.far.version < Version::V5 && shared.plan.bridge.qos == QoS::ExactlyOnce;

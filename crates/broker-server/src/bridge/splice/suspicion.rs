@@ -48,7 +48,6 @@ pub(super) struct Hangup {
     pub(super) was_alone: bool,
     /// Since it was sent.
     pub(super) delay: Duration,
-    pub(super) has_other_message: bool,
 }
 
 #[derive(PartialEq, Eq)]
@@ -68,6 +67,15 @@ impl Suspicion {
         self.suspect.is_some_and(|suspect| suspect.is_sent_alone)
     }
 
+    /// How long to idle before sending the suspect. Every other time it goes later, so that a link
+    /// which ends each connection at a fixed age does not seem to keep time with it.
+    pub(super) fn pause(&self) -> Option<Duration> {
+        let is_due = |own: &Suspect| {
+            own.is_sent_alone && own.strikes % 2 == 1 && own.last_delay > 2 * JITTER
+        };
+        self.suspect.filter(is_due).map(|suspect| suspect.last_delay / 2)
+    }
+
     pub(super) fn is_trial_due(&self) -> bool {
         self.suspect.is_some_and(|suspect| suspect.is_trial_due)
     }
@@ -79,9 +87,11 @@ impl Suspicion {
         Some((suspect.id, suspect.failed_trials))
     }
 
-    /// A trial whose connection ends before its witness is sent waits for the next strike.
+    /// There was no witness to send. The next trial is two strikes on, so that there is a wait between.
     pub(super) fn put_off_trial(&mut self) {
-        self.begin_trial();
+        if let Some(suspect) = &mut self.suspect {
+            (suspect.is_trial_due, suspect.next_trial_at) = (false, suspect.strikes + 2);
+        }
     }
 
     pub(super) fn end_trial(&mut self, has_witness_passed: bool) {
@@ -135,8 +145,7 @@ impl Suspicion {
         if blame == Blame::TheMessage || (suspect.has_witness_passed && is_alike) {
             return Some(suspect.strikes);
         }
-        let has_witness = hangup.has_other_message || self.last_taken.is_some();
-        suspect.is_trial_due = has_witness && suspect.strikes >= suspect.next_trial_at;
+        suspect.is_trial_due = suspect.strikes >= suspect.next_trial_at;
         None
     }
 }

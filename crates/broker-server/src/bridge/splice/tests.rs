@@ -66,15 +66,53 @@ fn a_refusal_for_good_makes_a_dead_letter_and_a_vague_one_only_at_the_third_time
 }
 
 #[test]
-fn a_message_is_kept_until_there_is_room_for_its_dead_letter() {
+fn a_message_is_kept_until_there_is_room_for_its_dead_letter_and_holds_up_no_other() {
+    let mut rig = Rig::new(|_| {});
+    let far = Greeting { receive_maximum: 1, ..V5 };
+    let mut link = rig.connect(far, resumption());
+    link.ends.is_full = true;
+    link.deliver(QoS::AtLeastOnce, [1]).refuse(1, ReasonCode::NOT_AUTHORIZED);
+    assert_eq!(link.ends.window, 2);
+    link.deliver(QoS::AtLeastOnce, [2]).far(Packet::PubAck(ack(2)));
+    link.wait().expect(&["PUBLISH 1", "PUBLISH 2"], &["PUBACK 2"]);
+
+    let mut link = rig.connect(far, resumption());
+    link.ends.is_full = true;
+    link.core(Packet::Publish(Publish { dup: true, ..publish("a", QoS::AtLeastOnce, &[1]) }));
+    link.expect(&[], &[]);
+    link.ends.is_full = false;
+    link.wait().expect(&[], &["PUBACK 1"]);
+    assert_eq!(link.ends.letters, [(1, 1)]);
+}
+
+#[test]
+fn a_message_past_the_far_ends_packet_size_is_set_aside_unsent() {
     let mut rig = Rig::new(|_| {});
     let mut link = rig.connect(V5, resumption());
-    (link.ends.too_large, link.ends.is_full) = (Some(1), true);
-    link.deliver(QoS::AtLeastOnce, 1..=2).far(Packet::PubAck(ack(2)));
-    link.wait().expect(&["PUBLISH 2"], &[]);
-    link.ends.is_full = false;
-    link.wait().expect(&[], &["PUBACK 1", "PUBACK 2"]);
+    link.ends.too_large = Some(1);
+    link.deliver(QoS::AtLeastOnce, 1..=2).expect(&["PUBLISH 2"], &["PUBACK 1"]);
     assert_eq!(link.ends.letters, [(1, 0)]);
+}
+
+#[test]
+fn a_sweep_that_is_cut_goes_on_where_it_was() {
+    let mut rig = Rig::new(|bridge| bridge.qos = QoS::ExactlyOnce);
+    let new_store = || Resumption { far: FarSession::default(), ..resumption() };
+    rig.connect(V5, new_store()).far(Packet::PubComp(ack(1))).far(Packet::PubComp(ack(2)));
+    assert_eq!(rig.greet(V5, new_store()).take().0[1], "PUBREL 3");
+}
+
+#[test]
+fn a_trial_fetches_witnesses_past_a_large_suspect_and_past_the_window() {
+    let mut rig = Rig::new(|bridge| bridge.qos = QoS::ExactlyOnce);
+    let large = vec![1; 2 << 20];
+    let windows = [(); 4].map(|()| {
+        let mut link = rig.connect(V3, resumption());
+        link.core(Packet::Publish(publish("a", QoS::ExactlyOnce, &large)));
+        link.end(&mqtt_client::Error::Closed, Duration::ZERO);
+        link.ends.window
+    });
+    assert_eq!(windows, [20, 20, 20, 128]);
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! The `[[bridge]]` table, the transports and the secrets.
 
-use broker_server::QoS;
+use broker_server::{MemoryPersistence, QoS};
 use mqtt_codec::Version::V5;
+use rustix::process::Signal;
 
+use super::{expect_numbers, table};
+use crate::embedded::serve;
 use crate::mqtt::{Login, Publication};
 use crate::process::{Folder, LOOPBACK};
 use crate::secure::authority::Authority;
@@ -52,6 +55,31 @@ fn a_table_that_cannot_work_is_refused_with_its_cause() {
         let ended = folder.run("check --config ship.toml").failed_with(&["ship.toml:", cause]);
         assert!(!ended.stderr.contains("hunter2"), "{ended:?}");
     }
+}
+
+#[test]
+fn a_reload_adds_moves_and_removes_a_bridge_without_a_loss_and_leaves_an_unchanged_one_alone() {
+    let [(first, first_address), (second, second_address)] =
+        [(); 2].map(|()| serve(MemoryPersistence::new()));
+    let [mut old, mut new] = [&first, &second].map(|shore| shore.subscribe("ship/#").unwrap());
+    let folder = Folder::with("ship.toml", "");
+    let mut ship = folder.start(&format!("{LOOPBACK} --config ship.toml"));
+    let mut sensor = Login::clean(V5, "sensor").open(ship.stderr.listening("tcp"));
+    let mut reload_and_publish = |tables: String, number: u32| {
+        folder.write("ship.toml", tables);
+        ship.signal(Signal::HUP);
+        assert!(ship.stderr.wait_for("reloaded").contains("faults=0"));
+        sensor.publish(&Publication::new("ship/log", number.to_string(), QoS::AtLeastOnce));
+    };
+    for number in 0..2 {
+        reload_and_publish(table(first_address), number);
+        expect_numbers(&mut old, number..number + 1);
+    }
+    reload_and_publish(String::new(), 2);
+    reload_and_publish(table(second_address), 3);
+    expect_numbers(&mut new, 2..4);
+    assert_eq!(first.stats().publishes_received, 2);
+    assert_eq!(ship.stop().stderr.matches("connected to the far end").count(), 2);
 }
 
 #[test]

@@ -124,3 +124,30 @@ fn a_far_end_that_has_lost_its_session_is_subscribed_to_again_and_none_of_its_me
     new.publish(&order("Kobe")).unwrap();
     assert_eq!(text(&mut crew), "Kobe");
 }
+
+#[test]
+fn a_far_end_that_is_gone_back_to_holds_no_packet_id_from_before() {
+    let [(main, main_address), (_standby, standby_address)] =
+        [(); 2].map(|()| serve(MemoryPersistence::new()));
+    let (ship, _) = serve(MemoryPersistence::new());
+    let mut office = main.subscribe("ship/log").unwrap();
+    let visit = |address| {
+        let mut bridge = bridge(address);
+        (bridge.client_id, bridge.qos) = (Some("ship-7".into()), QoS::ExactlyOnce);
+        ship.add_bridge(&bridge).unwrap();
+        settle(&ship);
+    };
+    for address in [main_address, standby_address] {
+        visit(address);
+        ship.remove_bridge("shore");
+    }
+    // As if their PUBRELs had gone to the standby, and their turn had come round again.
+    let mut ghost = Login::persistent(V5, "ship-7").resume(main_address);
+    for id in (1..=9).filter_map(mqtt_codec::PacketId::new) {
+        ghost.send(&Publication { id, ..Publication::new("ghost", "", QoS::ExactlyOnce) }.packet());
+        ghost.expect(Event::PubRec(id));
+    }
+    visit(main_address);
+    publish_numbers(&ship, "ship/log", 0..3);
+    expect_numbers(&mut office, 0..3);
+}

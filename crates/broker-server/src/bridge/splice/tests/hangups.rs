@@ -101,3 +101,19 @@ fn a_disconnect_that_names_the_fault_needs_only_that_the_message_was_alone() {
         (vec![3], vec![1, 2, 4, 5], 3)
     );
 }
+
+#[test]
+fn a_link_that_ends_every_connection_at_the_same_age_is_not_held_against_a_long_message() {
+    let (mut rig, age) = (Rig::new(|_| {}), Duration::from_secs(3));
+    for _ in 0..30 {
+        let mut link = rig.connect(V5, resumption());
+        let began = link.now();
+        link.deliver(QoS::AtLeastOnce, 1..=2);
+        if link.is_waiting() {
+            link.wait();
+        }
+        assert_eq!(link.take().0[0], "PUBLISH 1", "there was a trial");
+        let left = age - (link.now() - began);
+        link.end(&Error::Closed, left);
+    }
+}

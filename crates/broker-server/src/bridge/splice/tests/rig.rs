@@ -142,6 +142,10 @@ impl Link<'_> {
         self.pass(self.splice.deadline().unwrap() - self.now)
     }
 
+    pub(super) fn now(&self) -> Instant {
+        self.now
+    }
+
     pub(super) fn is_waiting(&self) -> bool {
         self.splice.deadline().is_some()
     }
