@@ -96,7 +96,8 @@ impl Audit {
         // It would be out of date by the next time that the store fills.
         self.level_bytes.take_if(|_| !is_pressed);
         let has_cap_to_check =
-            state.settings.max_backlog_bytes.is_some() && last.is_none_or(|last| end > last.end);
+            state.settings.max_backlog_bytes.or(state.settings.max_group_backlog_bytes).is_some()
+                && last.is_none_or(|last| end > last.end);
         let is_enforcing = is_pressed || has_cap_to_check;
         let rest = if is_enforcing { REST } else { COUNTING_REST };
         if self.sweep.is_some()

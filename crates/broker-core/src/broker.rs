@@ -235,6 +235,7 @@ impl Broker {
                 protocol::close(state, id, Cause::RoomReturned);
             }
         }
+        self.snapshots.note_measure();
         self.audit.handle_measure(&self.snapshots);
     }
 

@@ -46,6 +46,8 @@ pub struct Settings {
     pub when_full: WhenFull,
     /// The most that waits in the log for one session. Past it, the oldest messages are dropped.
     pub max_backlog_bytes: Option<u64>,
+    /// The same for one shared group.
+    pub max_group_backlog_bytes: Option<u64>,
     /// How often the figures under `$SYS` are brought up to date. With none, there are none.
     pub sys_interval: Option<Duration>,
     /// Makes CONNACK, SUBACK and the answer to every publish wait for a commit, even if they need
@@ -84,6 +86,7 @@ impl Default for Settings {
             retention: Some(Duration::from_secs(7 * 24 * 3600)),
             when_full: WhenFull::Refuse,
             max_backlog_bytes: None,
+            max_group_backlog_bytes: None,
             sys_interval: Some(Duration::from_secs(10)),
             acknowledges_only_by_commit: false,
         }

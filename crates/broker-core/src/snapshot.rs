@@ -68,6 +68,8 @@ pub(crate) struct Snapshots {
     /// Whether the store has taken other records since it was last full. It may then fill up with
     /// what is out of date, though no reader has let go of anything.
     may_hold_waste: bool,
+    /// The store has been handed a snapshot, and not been measured since.
+    is_reclaiming: bool,
     walk: Option<Walk>,
     begun: u64,
     finished: Option<Snapshot>,
@@ -85,6 +87,7 @@ impl Snapshots {
             due_bytes: state.journal.footprint_bytes().saturating_add(gap_bytes),
             owed: 0,
             may_hold_waste: true,
+            is_reclaiming: false,
             walk: None,
             begun: 0,
             finished: None,
@@ -137,12 +140,22 @@ impl Snapshots {
     }
 
     pub(crate) fn take_durable(&mut self, durable: Offset) -> Option<Snapshot> {
-        self.finished.take_if(|own| own.records().end <= durable)
+        let snapshot = self.finished.take_if(|own| own.records().end <= durable)?;
+        self.is_reclaiming = true;
+        Some(snapshot)
+    }
+
+    pub(crate) fn note_measure(&mut self) {
+        self.is_reclaiming = false;
     }
 
     #[inline]
     fn has_space_to_free(&self, state: &State) -> bool {
         let is_pressed = state.capacity.is_pressed();
+        // Each is written to the reserve, so they must not outrun a reclaim that is slow.
+        if is_pressed && (self.is_reclaiming || self.finished.is_some()) {
+            return false;
+        }
         state.oldest_released < if is_pressed { Offset::MAX } else { self.start }
             || (is_pressed && self.owed > 0)
             || (state.capacity.is_full() && self.may_hold_waste)

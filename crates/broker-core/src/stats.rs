@@ -92,7 +92,7 @@ pub struct Drops {
     pub too_large: u64,
     /// Expired while it waited.
     pub expired: u64,
-    /// Cut from a backlog, by `max_backlog_bytes` or to make room in a full store.
+    /// Cut from a backlog, by its cap or to make room in a full store.
     pub backlog_cut: u64,
     /// Its record was damaged.
     pub damaged: u64,

@@ -139,8 +139,11 @@ impl Sweep {
             holder.reader(state)?.1.count().end = span.range.end;
             return Some(Inquiry::new(holder, Job::Count, span));
         }
-        let cap_bytes =
-            state.settings.max_backlog_bytes.filter(|_| matches!(holder, Holder::Session(_)));
+        let cap_bytes = match holder {
+            Holder::Session(_) => state.settings.max_backlog_bytes,
+            Holder::Group(_) => state.settings.max_group_backlog_bytes,
+            Holder::Dispatcher(..) => None,
+        };
         let allowed_bytes = cap_bytes.unwrap_or(u64::MAX).min(self.orders.level_bytes);
         let (_, &mut Count { messages, bytes, .. }) = holder.count(state)?;
         let excess_bytes = bytes.max(0).cast_unsigned().saturating_sub(allowed_bytes);

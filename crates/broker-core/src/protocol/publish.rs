@@ -81,7 +81,20 @@ pub(super) fn handle(
     }
     let Some(gate) = route(state, buffers, message, Publisher::Client(client.session, receipt))
     else {
-        refuse(state, client, message.qos, packet_id);
+        let is_v5 = state.connections[client.connection].terms.version == Version::V5;
+        if is_v5
+            && !state.capacity.is_full()
+            && message.len_bytes() as u64 > state.capacity.size_bytes()
+        {
+            // It is no use trying again, so the messages after it need not wait for that.
+            let (reason, text) = (
+                ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR,
+                "the message is larger than the whole store",
+            );
+            answer_no(state, client, message.qos, packet_id, reason, text);
+        } else {
+            refuse(state, client, message.qos, packet_id);
+        }
         return Ok(());
     };
     if let Some(id) = receipt {
@@ -214,14 +227,22 @@ fn refuse(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
     if !std::mem::replace(&mut connection.is_refused, true) {
         state.capacity.note_refused(client.connection);
     }
-    if connection.terms.version != Version::V5 {
-        return;
+    if connection.terms.version == Version::V5 {
+        let text = Violation::StorageFull.to_string();
+        answer_no(state, client, qos, packet_id, ReasonCode::QUOTA_EXCEEDED, &text);
     }
-    let properties = connection.terms.explain_problem(&Violation::StorageFull.to_string(), 0);
-    let ack = Ack {
-        packet_id,
-        reason: ReasonCode::QUOTA_EXCEEDED,
-        properties: properties.as_properties(),
-    };
+}
+
+#[cold]
+fn answer_no(
+    state: &mut State,
+    client: Client,
+    qos: QoS,
+    packet_id: PacketId,
+    reason: ReasonCode,
+    text: &str,
+) {
+    let properties = state.connections[client.connection].terms.explain_problem(text, 0);
+    let ack = Ack { packet_id, reason, properties: properties.as_properties() };
     state.writer(client.connection).reply(Gate::OPEN, &answer(qos, ack));
 }

@@ -83,9 +83,9 @@ fn nothing_is_acknowledged_past_the_room_that_was_measured() {
 #[test]
 fn after_one_refusal_a_connection_gets_only_refusals_and_is_closed_when_room_returns() {
     let rig = full_rig();
-    rig.measure(0, SIZE);
+    rig.measure(SIZE / 2, SIZE / 2);
     let (client, other) = (rig.connect(publisher()), rig.connect(v5("other")));
-    client.send_all([qos1("a", "m".repeat(SIZE as usize)), qos1("a", "overtaker").id(2)]);
+    client.send_all([qos1("a", "m".repeat(SIZE as usize / 2)), qos1("a", "overtaker").id(2)]);
     client.expect(PubAck(1, FULL));
     client.expect(PubAck(2, FULL));
     // One message that is too large does not make the store full.
@@ -262,6 +262,8 @@ fn drop_oldest_waits_to_see_what_a_cut_has_freed() {
     rig.publish_all(kilobytes("a", 0..800));
     rig.measure(950_000, 50_000);
     (0..30).for_each(|_| rig.advance(millis(300)));
+    // Each of the three snapshots that free it is followed by a measure.
+    stay_at(&rig, 950_000, 2);
     assert_eq!(rig.stats().publishes_dropped, 200);
     stay_at(&rig, 950_000, 1);
     assert_eq!(rig.stats().publishes_dropped, 350);
@@ -359,4 +361,37 @@ fn a_store_that_fills_with_what_is_out_of_date_frees_it_once() {
     let end = rig.store().end();
     (0..10).for_each(|round| stay_at(&rig, SIZE - round % 2 * 100_000, 1));
     assert_eq!(rig.store().end(), end);
+}
+
+#[test]
+fn a_message_larger_than_the_whole_store_is_refused_for_good_and_holds_up_no_other() {
+    let rig = full_rig();
+    rig.measure(0, SIZE);
+    let client = rig.connect(publisher());
+    client.send(qos1("a", "x".repeat(SIZE as usize)));
+    client.expect(PubAck(1, Reason::IMPLEMENTATION_SPECIFIC_ERROR));
+    client.publish(qos1("a", "next"));
+    assert_eq!(rig.resume(v3("away").persistent()).drain_payloads(), ["next"]);
+}
+
+#[test]
+fn a_group_has_a_cap_of_its_own() {
+    let rig = Rig::with(|settings| settings.max_group_backlog_bytes = Some(10_500));
+    rig.subscriber(v3("member").persistent(), "$share/g/a", 1).disconnect();
+    rig.subscriber(v3("away").persistent(), "a", 1).disconnect();
+    rig.publish_all(kilobytes("a", 0..30));
+    stay_at(&rig, 0, 3);
+    assert_eq!(drained_numbers(&rig.resume(v3("member").persistent())), Vec::from_iter(20..30));
+    assert_eq!(rig.resume(v3("away").persistent()).drain().len(), 30);
+}
+
+#[test]
+fn a_full_store_gets_no_further_snapshot_until_it_has_dealt_with_the_last() {
+    let rig = full_rig();
+    rig.connect(v3("away")).disconnect();
+    let before = rig.store().snapshot_count();
+    (0..20).for_each(|_| rig.advance(millis(300)));
+    assert_eq!(rig.store().snapshot_count(), before + 1);
+    stay_at(&rig, SIZE, 1);
+    assert_eq!(rig.store().snapshot_count(), before + 2);
 }
