@@ -8,6 +8,7 @@ pub(crate) mod hash;
 mod lines;
 pub(crate) mod passwords;
 mod policy;
+mod turns;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -31,6 +32,9 @@ pub struct AuthSettings {
     pub acl_file: Option<PathBuf>,
     /// Whether a client may connect as nobody. With none, it may unless passwords are checked.
     pub allow_anonymous: Option<bool>,
+    /// Lets a user have only the client ids `USER` and `USER:ANYTHING`, and an anonymous client only
+    /// `:ANYTHING`. Anybody may leave the choice to the broker.
+    pub bind_client_ids: bool,
     /// Takes the place of the password file.
     pub authenticator: Option<Arc<dyn Authenticator>>,
     /// Takes the place of the ACL file.
@@ -122,6 +126,7 @@ impl fmt::Debug for AuthSettings {
         (f.debug_struct("AuthSettings").field("password_file", &self.password_file))
             .field("acl_file", &self.acl_file)
             .field("allow_anonymous", &self.allow_anonymous)
+            .field("bind_client_ids", &self.bind_client_ids)
             .finish_non_exhaustive()
     }
 }

@@ -301,9 +301,11 @@ impl Broker {
         address: SocketAddr,
         files: Option<TlsFiles>,
     ) -> Result<(), Error> {
-        let acceptors = self.acceptors.lock();
-        let port = acceptors.iter().find(|(own, _)| *own == address);
-        port.map_or(Ok(()), |(_, tls)| tls.reload(files))
+        self.acceptor(address).map_or(Ok(()), |tls| tls.reload(files))
+    }
+
+    pub(crate) fn acceptor(&self, address: SocketAddr) -> Option<Acceptor> {
+        self.acceptors.lock().iter().find(|(own, _)| *own == address).map(|(_, tls)| tls.clone())
     }
 
     pub(crate) fn reload_tokens(&self) -> Result<(), Error> {

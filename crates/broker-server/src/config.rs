@@ -115,7 +115,7 @@ impl Config {
         if self.http.is_some() {
             self.http_settings.check_files()?;
         }
-        Ok(())
+        self.dead_letters.iter().try_for_each(DeadLetterFile::check_dir)
     }
 
     /// The keys that `new` changes, and a reload cannot.
@@ -162,6 +162,9 @@ impl Config {
                 warnings.push(
                     "the ACL takes user names on trust, since there is no password_file".into(),
                 );
+            }
+            if auth.bind_client_ids {
+                warnings.push("bind_client_ids has no effect, since nothing verifies users".into());
             }
         }
         warnings.extend(self.http_warnings());

@@ -10,6 +10,7 @@ mod metrics;
 mod relay;
 mod reply;
 mod routes;
+mod seats;
 mod site;
 #[cfg(test)]
 mod tests;
@@ -28,9 +29,9 @@ use tracing::debug;
 use self::access::Access;
 use self::api::Bookmarks;
 use self::body::Budget;
-use self::connection::Seats;
 pub(crate) use self::relay::Backend;
 use self::routes::Routes;
+use self::seats::Seats;
 use self::site::Site;
 use self::token::Token;
 pub(crate) use self::token::read_token;
@@ -65,6 +66,8 @@ pub struct HttpSettings {
     pub key: Option<PathBuf>,
     /// Connections that may be open at once. A few more may each make one request, but no post.
     pub max_connections: NonZeroUsize,
+    /// The same, for one IPv4 address or IPv6 /64.
+    pub max_connections_per_address: NonZeroUsize,
     /// The memory that bodies over 16 KiB may take together. One alone always fits.
     pub max_total_body_bytes: usize,
 }
@@ -78,6 +81,7 @@ impl Default for HttpSettings {
             cert: None,
             key: None,
             max_connections: const { NonZeroUsize::new(4096).unwrap() },
+            max_connections_per_address: const { NonZeroUsize::new(1024).unwrap() },
             max_total_body_bytes: 256 << 20,
         }
     }
@@ -135,7 +139,7 @@ pub(crate) fn open(
     let opened = HttpPort { address: port.address(), shared: shared.clone() };
     let (url, routes) = (format!("{scheme}://{}", opened.address), Routes::new(shared.clone()));
     port.accept(broker.engine(), url, move |_, socket, peer| {
-        let (seat, tls) = (shared.seats.take(), tls.clone());
+        let (seat, tls) = (shared.seats.take(peer), tls.clone());
         let (routes, work) = (routes.clone(), shutdown.work());
         async move {
             let Some(seat) = seat else { return };
@@ -191,7 +195,7 @@ impl Shared {
                 allows_anonymous_posts: settings.allow_anonymous,
                 refusals: Default::default(),
             }),
-            seats: Seats::new(settings.max_connections).into(),
+            seats: Seats::new(settings).into(),
             bodies: Budget::new(settings.max_total_body_bytes).into(),
             bookmarks: Bookmarks::default(),
         })

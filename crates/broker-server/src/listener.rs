@@ -17,8 +17,8 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tracing::{error, info, warn};
 
-pub(crate) use self::admission::Admission;
 pub use self::admission::ConnectionLimits;
+pub(crate) use self::admission::{Admission, network_of};
 pub(crate) use self::descriptors::Reserved;
 use self::descriptors::Share;
 use self::greeting::Listener;

@@ -1,22 +1,21 @@
 //! The server's log: which lines are kept, how they look, and where they go.
 
+mod fields;
 mod queue;
 mod throttle;
 
-use std::fmt::{self, Write as _};
 use std::io::{self, IsTerminal};
 
 use anyhow::Context;
-use tracing::field::Field;
 use tracing::{Level, Metadata, error};
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::filter::{EnvFilter, filter_fn};
 use tracing_subscriber::fmt::MakeWriter;
-use tracing_subscriber::fmt::format::{self, Writer};
+use tracing_subscriber::fmt::format;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
 use self::queue::{Drain, Queue};
-pub(crate) use self::throttle::Throttle;
+pub(crate) use self::throttle::{Throttle, ThrottleByAddress};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LogSettings {
@@ -96,12 +95,12 @@ pub(crate) fn start(settings: LogSettings) -> anyhow::Result<Log> {
 
     let layer = tracing_subscriber::fmt::layer().with_writer(streams);
     let layer = match format {
-        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+        LogFormat::Json => layer.json().event_format(fields::Json).boxed(),
         LogFormat::Text => {
             let colour = io::stderr().is_terminal()
                 && (!uses_stdout || io::stdout().is_terminal())
                 && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-            let fields = format::debug_fn(write_field).delimited(" ");
+            let fields = format::debug_fn(fields::write_text).delimited(" ");
             layer.with_ansi(colour).with_target(false).fmt_fields(fields).boxed()
         }
     };
@@ -158,42 +157,5 @@ impl<'a> MakeWriter<'a> for Streams {
             (Target::Stdout, Some(stdout)) => stdout,
             _ => &self.stderr,
         }
-    }
-}
-
-fn write_field(line: &mut Writer<'_>, field: &Field, value: &dyn fmt::Debug) -> fmt::Result {
-    if field.name() != "message" {
-        write!(line, "{field}=")?;
-    }
-    write!(Escaped(line), "{value:?}")
-}
-
-/// Control characters, and those at which some viewers break a line or turn the text around.
-fn steers(own: char) -> bool {
-    own.is_control() || matches!(own, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Escapes what steers, so that no client id or topic can start a line or command a terminal.
-struct Escaped<W>(W);
-
-impl<W: fmt::Write> fmt::Write for Escaped<W> {
-    fn write_str(&mut self, mut text: &str) -> fmt::Result {
-        while let Some((at, control)) = text.char_indices().find(|(_, c)| steers(*c)) {
-            write!(self.0, "{}{}", &text[..at], control.escape_default())?;
-            text = &text[at + control.len_utf8()..];
-        }
-        self.0.write_str(text)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn control_characters_are_escaped_and_other_text_is_kept() {
-        let mut line = Escaped(String::new());
-        line.write_str("배\r\nINFO \u{1b}[2J\u{85}\u{2028}\u{202e}é").unwrap();
-        assert_eq!(line.0, r"배\r\nINFO \u{1b}[2J\u{85}\u{2028}\u{202e}é");
     }
 }

@@ -55,6 +55,18 @@ impl Acceptor {
         Ok(())
     }
 
+    /// A check of clients that is in force, and that `new` lacks.
+    pub(crate) fn lock_missing_from(&self, new: &TlsFiles) -> Option<&'static str> {
+        match (self.0.lock().0.clients.as_ref()?, &new.clients) {
+            (_, None) => Some("client_ca"),
+            (old, Some(new)) if old.crl.is_some() && new.crl.is_none() => Some("client_crl"),
+            (old, Some(new)) if old.is_required && !new.is_required => {
+                Some("the need for a client certificate")
+            }
+            _ => None,
+        }
+    }
+
     /// It has no timeout of its own.
     pub(crate) async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
         &self,

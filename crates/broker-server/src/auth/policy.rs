@@ -6,15 +6,15 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use broker_core::access::{Authorizer, Login, Refusal};
 use mqtt_codec::Topic;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use super::acl::Acl;
-use super::passwords::Passwords;
+use super::passwords::{Attempt, Passwords};
+use super::turns::{Check, Turns};
 use super::{AuthSettings, Authenticator, Credentials, Verdict};
 use crate::Error;
 use crate::engine::Engine;
@@ -23,8 +23,6 @@ use crate::engine::Engine;
 const MAX_HASHING_THREADS: usize = 8;
 /// An embedder's authenticator mostly waits, for a database or another service.
 const AUTHENTICATOR_THREADS: usize = 16;
-/// How long a login waits for its verdict. It is long, since a whole fleet may be ahead of it.
-const MAX_WAIT: Duration = Duration::from_secs(60);
 
 /// A handle to a broker's rules.
 #[derive(Clone)]
@@ -37,8 +35,8 @@ struct Shared {
     changing: Mutex<Option<Engine>>,
     /// For the clients that a follower relays, of which no engine here knows.
     announced: watch::Sender<Arc<Policy>>,
-    hashing: Arc<Semaphore>,
-    asking: Arc<Semaphore>,
+    hashing: Arc<Turns>,
+    asking: Arc<Turns>,
 }
 
 /// Settings, with their files read.
@@ -71,6 +69,41 @@ pub(crate) enum Claim {
 pub(crate) struct Decision {
     login: Login,
     policy: Arc<Policy>,
+}
+
+/// A password, and the entry that it must match.
+struct PasswordCheck {
+    attempt: Attempt,
+    password: Vec<u8>,
+}
+
+impl Check for PasswordCheck {
+    fn is_proven(&self) -> bool {
+        self.attempt.is_proven()
+    }
+
+    fn run(self) -> Verdict {
+        if self.attempt.verify(&self.password) { Verdict::Accepted } else { Verdict::Refused }
+    }
+}
+
+impl Decision {
+    /// Whether `bind_client_ids` keeps this login from `client_id`. The separator is a colon since no
+    /// name in a password file has one, and so no user's ids are another's too.
+    pub(crate) fn forbids(&self, client_id: &str) -> bool {
+        let owner = match &self.login {
+            Login::User(user) => &**user,
+            Login::Anonymous => "",
+            _ => return false,
+        };
+        let rest = client_id.strip_prefix(owner);
+        let is_own = rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(':'));
+        self.policy.settings.bind_client_ids && !is_own && !client_id.is_empty()
+    }
+
+    pub(crate) fn refuse(&mut self) {
+        self.login = Login::Refused(Refusal::NotAuthorized);
+    }
 }
 
 impl Policy {
@@ -129,8 +162,8 @@ impl Default for Auth {
             policy: RwLock::default(),
             changing: Mutex::default(),
             announced: watch::Sender::default(),
-            hashing: Semaphore::new((cores / 2).clamp(1, MAX_HASHING_THREADS)).into(),
-            asking: Semaphore::new(AUTHENTICATOR_THREADS).into(),
+            hashing: Turns::new((cores / 2).clamp(1, MAX_HASHING_THREADS)),
+            asking: Turns::new(AUTHENTICATOR_THREADS),
         }))
     }
 }
@@ -144,11 +177,18 @@ impl Auth {
         self.0.policy.read().settings.allows_anonymous()
     }
 
-    /// Whether `settings` lack passwords or an ACL that is in force.
-    pub(crate) fn would_be_unlocked_by(&self, settings: &AuthSettings) -> bool {
+    /// A key that locks the broker now, and that `new` lacks.
+    pub(crate) fn lock_missing_from(&self, new: &AuthSettings) -> Option<&'static str> {
         let old = &self.0.policy.read().settings;
-        (old.has_passwords() && !settings.has_passwords())
-            || (old.has_rules() && !settings.has_rules())
+        let opens_by_default = new.allow_anonymous.is_none() && new.allows_anonymous();
+        [
+            ("password_file", old.has_passwords() && !new.has_passwords()),
+            ("acl_file", old.has_rules() && !new.has_rules()),
+            ("allow_anonymous = false", !old.allows_anonymous() && opens_by_default),
+            ("bind_client_ids", old.bind_client_ids && !new.bind_client_ids),
+        ]
+        .into_iter()
+        .find_map(|(key, is_missing)| is_missing.then_some(key))
     }
 
     /// For a post, which has no client id.
@@ -200,24 +240,19 @@ impl Auth {
     }
 
     async fn ask(&self, users: &Users, credentials: &Credentials) -> Verdict {
+        let address = credentials.peer.ip();
         match users {
             Users::Custom(custom) => {
                 let (custom, credentials) = (custom.clone(), credentials.clone());
-                in_turn(&self.0.asking, move || custom.verify(&credentials)).await
+                self.0.asking.take(address, move || custom.verify(&credentials)).await
             }
             Users::Passwords(passwords) => {
-                match passwords.attempt(&credentials.user, &credentials.password) {
-                    None => Verdict::Refused,
-                    Some(attempt) if attempt.is_proven() => Verdict::Accepted,
-                    Some(attempt) => {
-                        let password = credentials.password.clone();
-                        let verify = move || match attempt.verify(&password) {
-                            true => Verdict::Accepted,
-                            false => Verdict::Refused,
-                        };
-                        in_turn(&self.0.hashing, verify).await
-                    }
-                }
+                let Credentials { user, password, .. } = credentials;
+                let Some(attempt) = passwords.attempt(user, password) else {
+                    return Verdict::Refused;
+                };
+                let check = PasswordCheck { attempt, password: password.clone() };
+                self.0.hashing.take(address, check).await
             }
         }
     }
@@ -296,20 +331,4 @@ impl Auth {
         self.0.announced.send_replace(current.clone());
         Ok(())
     }
-}
-
-/// Runs `job` off the workers, first come first served. Dropping the future gives up its place.
-async fn in_turn(
-    threads: &Arc<Semaphore>,
-    job: impl FnOnce() -> Verdict + Send + 'static,
-) -> Verdict {
-    let verdict = async {
-        let thread = threads.clone().acquire_owned().await.ok()?;
-        let run = move || {
-            let _thread = thread;
-            job()
-        };
-        tokio::task::spawn_blocking(run).await.ok()
-    };
-    tokio::time::timeout(MAX_WAIT, verdict).await.ok().flatten().unwrap_or(Verdict::Unavailable)
 }

@@ -6,12 +6,13 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use anyhow::ensure;
+use anyhow::bail;
 use tracing::{error, info, warn};
 
 use crate::bridge::Bridge;
 use crate::config::{Config, DeadLetterFile, Listener};
 use crate::dead_letter::{CounterQueue, FileWriter, TimerQueue};
+use crate::tls::TlsFiles;
 use crate::{Broker, Dispatcher, dispatcher};
 
 /// What is in force.
@@ -43,13 +44,9 @@ impl Running {
         forward: impl Forward,
     ) {
         // A file that was caught half written is valid, and would open the broker to everybody.
-        let config = config.and_then(|config| {
-            let is_unlocking = broker.auth().would_be_unlocked_by(&config.auth);
-            ensure!(
-                !is_unlocking,
-                "they turn passwords or the ACL off, which only a restart may do"
-            );
-            Ok(config)
+        let config = config.and_then(|config| match self.lock_missing_from(broker, &config) {
+            Some(lock) => bail!("they drop {lock}, which only a restart may do"),
+            None => Ok(config),
         });
         let outcomes = match config {
             Ok(config) => self.apply(broker, &config, forward),
@@ -71,6 +68,24 @@ impl Running {
         info!(faults, "reloaded");
     }
 
+    fn lock_missing_from(&self, broker: &Broker, new: &Config) -> Option<&'static str> {
+        broker.auth().lock_missing_from(&new.auth).or_else(|| {
+            self.tls_files(new)
+                .find_map(|(address, files)| broker.acceptor(address)?.lock_missing_from(&files?))
+        })
+    }
+
+    /// What `new` names for each open listener. One that it lacks keeps its files.
+    fn tls_files(&self, new: &Config) -> impl Iterator<Item = (SocketAddr, Option<TlsFiles>)> {
+        let open = self.started_with.listeners.iter().zip(&self.listeners);
+        open.enumerate().map(|(place, (listener, address))| {
+            // Its own place comes first, since listeners on port 0 can look alike.
+            let mut candidates = new.listeners.get(place).into_iter().chain(&new.listeners);
+            let successor = candidates.find(|own| own.fixed_part() == listener.fixed_part());
+            (*address, successor.map(Listener::tls_files).and_then(Result::ok).flatten())
+        })
+    }
+
     fn apply(
         &self,
         broker: &Broker,
@@ -89,12 +104,8 @@ impl Running {
         broker.set_connection_limits(new.limits);
         let mut outcomes =
             vec![("passwords and ACLs", broker.set_auth(&new.auth).map_err(Into::into))];
-        for (place, (listener, address)) in old.listeners.iter().zip(&self.listeners).enumerate() {
-            // Its own place comes first, since listeners on port 0 can look alike.
-            let mut candidates = new.listeners.get(place).into_iter().chain(&new.listeners);
-            let successor = candidates.find(|own| own.fixed_part() == listener.fixed_part());
-            let files = successor.map(Listener::tls_files).and_then(Result::ok).flatten();
-            outcomes.push(("certificates", broker.reload_tls(*address, files).map_err(Into::into)));
+        for (address, files) in self.tls_files(new) {
+            outcomes.push(("certificates", broker.reload_tls(address, files).map_err(Into::into)));
         }
         if let Some(address) = self.http {
             let files = new.http_settings.tls_files();

@@ -30,8 +30,12 @@ pub(super) const AUTH: Section<Config> = Section {
                 auth.allow_anonymous.or(auth.has_passwords().then_some(false)).map(Into::into)
             },
         },
+        Key {
+            name: "bind_client_ids",
+            read: |config, value| value.boolean().map(|on| config.auth.bind_client_ids = on),
+            show: |config| config.auth.bind_client_ids.then_some(true.into()),
+        },
     ],
-    not_built: &[],
 };
 
 pub(super) const LISTENER: Section<Listener> = Section {
@@ -78,7 +82,6 @@ pub(super) const LISTENER: Section<Listener> = Section {
             show: |own| own.settings.proxy_protocol.then_some(true.into()),
         },
     ],
-    not_built: &[],
 };
 
 pub(super) fn check_listener(listener: &Listener, _earlier: &[Listener]) -> Checked<()> {

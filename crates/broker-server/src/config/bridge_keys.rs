@@ -157,7 +157,6 @@ pub(super) const BRIDGE: Section<Bridge> = Section {
             show: |own| Some(show_duration(own.max_retry_delay).into()),
         },
     ],
-    not_built: &[],
 };
 
 pub(super) fn check_bridge(

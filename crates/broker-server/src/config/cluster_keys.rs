@@ -64,7 +64,6 @@ pub(super) const CLUSTER: Section<ClusterSettings> = Section {
             show: |own| own.election_timeout.map(|timeout| show_duration(timeout).into()),
         },
     ],
-    not_built: &[],
 };
 
 fn peers(value: &Value<'_>) -> Checked<BTreeMap<NodeId, String>> {

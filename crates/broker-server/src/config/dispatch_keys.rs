@@ -1,8 +1,10 @@
 //! The keys of `[[dispatcher]]` and `[[dead_letter]]`.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{self, PathBuf};
 use std::time::Duration;
 
+use anyhow::Context;
 use broker_core::dispatch::Start;
 
 use super::keys::{DAY, Key, Section, positive};
@@ -17,6 +19,23 @@ pub(crate) struct DeadLetterFile {
     pub(crate) dir: PathBuf,
     pub(crate) count: Option<u32>,
     pub(crate) interval: Option<Duration>,
+}
+
+impl DeadLetterFile {
+    /// Finds out whether `dir` is there or can be made, and leaves nothing behind.
+    pub(super) fn check_dir(&self) -> anyhow::Result<()> {
+        let probe = || -> io::Result<()> {
+            let dir = path::absolute(&self.dir)?;
+            match dir.ancestors().find(|own| own.symlink_metadata().is_ok()) {
+                Some(nearest) if !dir.is_dir() => tempfile::tempdir_in(nearest).map(drop),
+                _ => Ok(()),
+            }
+        };
+        // The error's own text has the name of the probe in it.
+        probe().map_err(|cause| io::Error::from(cause.kind())).with_context(|| {
+            format!("the dead-letter queue {:?}: cannot create {}", self.name, self.dir.display())
+        })
+    }
 }
 
 const STARTS: &[(&str, Start)] = &[("earliest", Start::Earliest), ("latest", Start::Latest)];
@@ -101,7 +120,6 @@ pub(super) const DISPATCHER: Section<Dispatcher> = Section {
             show: |own| own.ca.as_deref().map(|path| show_path(path).into()),
         },
     ],
-    not_built: &[],
 };
 
 pub(super) const DEAD_LETTER: Section<DeadLetterFile> = Section {
@@ -133,7 +151,6 @@ pub(super) const DEAD_LETTER: Section<DeadLetterFile> = Section {
             show: |own| own.interval.map(|interval| show_duration(interval).into()),
         },
     ],
-    not_built: &[],
 };
 
 pub(super) fn check_dead_letter(queue: &DeadLetterFile, earlier: &[DeadLetterFile]) -> Checked<()> {

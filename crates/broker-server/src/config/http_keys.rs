@@ -63,6 +63,17 @@ pub(super) const HTTP: Section<Config> = Section {
             show: |config| Some((config.http_settings.max_connections.get() as i64).into()),
         },
         Key {
+            name: "max_connections_per_address",
+            read: |config, value| {
+                let count = NonZeroUsize::new(value.number(1..=1_000_000)?);
+                config.http_settings.max_connections_per_address = count.expect("it is at least 1");
+                Ok(())
+            },
+            show: |config| {
+                Some((config.http_settings.max_connections_per_address.get() as i64).into())
+            },
+        },
+        Key {
             name: "max_total_body_bytes",
             read: |config, value| {
                 value
@@ -72,7 +83,6 @@ pub(super) const HTTP: Section<Config> = Section {
             show: |config| Some(show_size(config.http_settings.max_total_body_bytes as u64).into()),
         },
     ],
-    not_built: &[],
 };
 
 fn show_file(path: &Option<PathBuf>) -> Option<toml::Value> {

@@ -22,8 +22,6 @@ pub(super) struct Key<T> {
 pub(super) struct Section<T: 'static> {
     pub(super) name: &'static str,
     pub(super) keys: &'static [Key<T>],
-    /// Keys that are reserved for features to come. Ignoring one would break what it promises.
-    pub(super) not_built: &'static [&'static str],
 }
 
 pub(super) const SECTIONS: [Section<Config>; 5] = [STORAGE, MQTT, LOG, AUTH, HTTP];
@@ -95,6 +93,14 @@ const STORAGE: Section<Config> = Section {
             show: |config| config.mqtt.max_backlog_bytes.map(|bytes| show_size(bytes).into()),
         },
         Key {
+            name: "max_group_backlog_bytes",
+            read: |config, value| {
+                let bytes = value.size(1..=MAX_SIZE);
+                bytes.map(|bytes| config.mqtt.max_group_backlog_bytes = Some(bytes))
+            },
+            show: |config| config.mqtt.max_group_backlog_bytes.map(|bytes| show_size(bytes).into()),
+        },
+        Key {
             name: "max_bytes",
             read: |config, value| {
                 let range = 1 << 20..=MAX_SIZE;
@@ -103,7 +109,6 @@ const STORAGE: Section<Config> = Section {
             show: |config| config.storage.log.max_bytes.map(|bytes| show_size(bytes).into()),
         },
     ],
-    not_built: &[],
 };
 
 const MQTT: Section<Config> = Section {
@@ -243,7 +248,6 @@ const MQTT: Section<Config> = Section {
             show: |config| config.mqtt.session_expiry.map(|expiry| show_duration(expiry).into()),
         },
     ],
-    not_built: &[],
 };
 
 const LEVELS: &[(&str, LogLevel)] = &[
@@ -274,7 +278,6 @@ const LOG: Section<Config> = Section {
             show: |config| Some(show_choice(FORMATS, config.log.format).into()),
         },
     ],
-    not_built: &[],
 };
 
 pub(super) fn positive(value: &Value<'_>) -> Checked<NonZeroU16> {

@@ -19,8 +19,6 @@ use crate::bridge::Bridge;
 use crate::cluster::ClusterSettings;
 use crate::logging::Targets;
 
-const NOT_BUILT: &str = "this feature is not built yet";
-
 pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigError> {
     let file = DeTable::parse(source.text()).map_err(|error| syntax_error(source, &error))?;
     let mut sections = entries(source, "", file.get_ref());
@@ -114,8 +112,6 @@ fn read_section<T>(
         if let Some(key) = section.keys.iter().find(|key| key.name == name) {
             let value = Value { raw: entry.value, folder: source.folder() };
             (key.read)(settings, &value).map_err(|cause| entry.error(cause))?;
-        } else if section.not_built.contains(&name) {
-            return Err(entry.error(NOT_BUILT));
         } else {
             let names: Vec<_> = section.keys.iter().map(|key| key.name).collect();
             return Err(entry.unknown(name, &format!("this section has {}", names.join(", "))));
@@ -214,6 +210,21 @@ fn syntax_error(source: &Source, error: &toml::de::Error) -> ConfigError {
     let is_key =
         |text: &&str| text.bytes().all(|own| own.is_ascii_alphabetic() || b"._".contains(&own));
     let key = assignment.map(|(key, _)| key.trim()).filter(is_key);
-    let cause = source.odd_space(line).unwrap_or_else(|| error.message().into());
+    let mut cause = source.odd_space(line).unwrap_or_else(|| error.message().into());
+    if is_mosquittos(source, line) {
+        cause += "; if this is Mosquitto's file, docs/mosquitto.md has its settings against ours";
+    }
     source.error(line, key.unwrap_or(""), format!("not valid TOML: {cause}"))
+}
+
+/// Whether `line` is `option value`, in a file that has no line of TOML.
+fn is_mosquittos(source: &Source, line: usize) -> bool {
+    let is_option = |line: &str| {
+        line.trim().split_once([' ', '\t']).is_some_and(|(name, value)| {
+            name.bytes().all(|own| own.is_ascii_lowercase() || own == b'_')
+                && !value.trim_start().starts_with('=')
+        })
+    };
+    let is_blank = |line: &str| line.trim().is_empty() || line.trim().starts_with('#');
+    is_option(source.line(line)) && source.text().lines().all(|own| is_blank(own) || is_option(own))
 }

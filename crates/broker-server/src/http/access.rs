@@ -16,7 +16,7 @@ use super::reply::{Challenge, Refusal};
 use super::site::{Denial, Site, Visit};
 use super::token::Token;
 use crate::auth::{Auth, Verdict};
-use crate::logging::Throttle;
+use crate::logging::ThrottleByAddress;
 
 pub(super) struct Access {
     pub(super) site: Site,
@@ -30,7 +30,7 @@ pub(super) struct Access {
 pub(super) struct Refusals {
     pub(super) wrong_credentials: AtomicU64,
     pub(super) forbidden_posts: AtomicU64,
-    lines: Throttle,
+    lines: ThrottleByAddress,
 }
 
 /// Whom a route answers.
@@ -159,7 +159,7 @@ impl Access {
     /// The log gets no part of what was offered: even a user name may be a misplaced password.
     fn wrong(&self, challenge: Challenge, cause: &str, peer: SocketAddr) -> Refusal {
         self.refusals.wrong_credentials.fetch_add(1, Ordering::Relaxed);
-        if let Some(times) = self.refusals.lines.due() {
+        if let Some(times) = self.refusals.lines.due(peer.ip()) {
             warn!(%peer, times, "refused an HTTP request: {cause}");
         }
         Refusal::unauthorized(challenge, cause)

@@ -19,7 +19,7 @@ use super::{CLIENT_TIMEOUT, Shared};
 /// The least that a body must average once the timeout has passed. A 2,400 bit/s link manages it.
 const SLOWEST_BYTES_PER_SECOND: u64 = 256;
 /// A body this small is part of what its connection costs. So large ones cannot crowd it out.
-const UNCOUNTED_BYTES: usize = 16 << 10;
+pub(super) const UNCOUNTED_BYTES: usize = 16 << 10;
 /// The longest client id or topic, with every byte escaped, and room to spare.
 const MAX_ARGUMENTS_BYTES: usize = 512 << 10;
 
@@ -114,15 +114,17 @@ impl Drop for Share<'_> {
 }
 
 /// What a route of the API is told in its body.
-pub(super) struct Arguments<T>(pub(super) T);
+pub(super) struct Arguments<T, const MAX_BYTES: usize = MAX_ARGUMENTS_BYTES>(pub(super) T);
 
-impl<T: DeserializeOwned> FromRequest<Arc<Shared>> for Arguments<T> {
+impl<T: DeserializeOwned, const MAX_BYTES: usize> FromRequest<Arc<Shared>>
+    for Arguments<T, MAX_BYTES>
+{
     type Rejection = Refusal;
 
     async fn from_request(request: Request, shared: &Arc<Shared>) -> Result<Self, Refusal> {
         check_is_json(request.headers())?;
         let mut share = shared.bodies.share();
-        let body = share.read(request.into_body(), ("the API takes", MAX_ARGUMENTS_BYTES)).await?;
+        let body = share.read(request.into_body(), ("the API takes", MAX_BYTES)).await?;
         serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body))
             .map(Self)
             .map_err(|cause| Refusal::bad_request(format!("cannot use the body: {cause}")))

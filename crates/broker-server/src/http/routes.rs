@@ -16,8 +16,8 @@ use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 
 use super::access::{Audience, Poster};
-use super::connection::Seat;
 use super::reply::{Refusal, Reply};
+use super::seats::Seat;
 use super::{POST_PATHS, Shared, api, dashboard, ingest, metrics, relay};
 use crate::cluster::Gateway;
 
@@ -60,8 +60,8 @@ impl Routes {
         }
         Ok(if request.method() != Method::POST {
             ([(ALLOW, "POST")], wrong_method(request.method())).into_response()
-        } else if seat.is_spare() {
-            Refusal::busy("the port has as many connections as max_connections allows")
+        } else if let Some(limit) = seat.past_limit() {
+            Refusal::busy(format!("the port has as many connections as {limit} allows"))
                 .into_response()
         } else {
             ingest::post(&self.shared, peer, request).await.into_response()

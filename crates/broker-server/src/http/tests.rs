@@ -20,8 +20,8 @@ fn start() -> Broker {
 fn connect(broker: &Broker, peer: &str, settings: &HttpSettings) -> (DuplexStream, JoinHandle<()>) {
     let (client, server) = duplex(4096);
     let shared = Shared::new(broker, &"0.0.0.0:8080".parse().unwrap(), settings).unwrap();
-    let (seat, routes) = (shared.seats.take().unwrap(), Routes::new(shared.into()));
     let (peer, work) = (SocketAddr::new(peer.parse().unwrap(), 1), Shutdown::default().work());
+    let (seat, routes) = (shared.seats.take(peer).unwrap(), Routes::new(shared.into()));
     (client, tokio::spawn(connection::serve(server, peer, seat, routes, work)))
 }
 

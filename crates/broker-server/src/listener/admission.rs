@@ -44,6 +44,7 @@ impl Default for ConnectionLimits {
 pub(crate) struct Admission {
     counts: Mutex<Counts>,
     refused: AtomicU64,
+    abandoned: AtomicU64,
     reports: [Throttle; 4],
 }
 
@@ -71,6 +72,17 @@ impl Admission {
 
     pub(crate) fn refused(&self) -> u64 {
         self.refused.load(Ordering::Relaxed)
+    }
+
+    /// Logins whose clients left before the verdict.
+    pub(crate) fn abandoned(&self) -> u64 {
+        self.abandoned.load(Ordering::Relaxed)
+    }
+
+    /// Like a refusal, it always gets a line, since it may have been a guess.
+    pub(super) fn report_abandoned(&self, peer: SocketAddr, client_id: &str) {
+        self.abandoned.fetch_add(1, Ordering::Relaxed);
+        warn!(%peer, ?client_id, "a login was abandoned");
     }
 
     pub(super) fn seat(self: &Arc<Self>) -> Result<Seat, Limit> {
@@ -109,11 +121,7 @@ pub(super) struct Seat {
 impl Seat {
     /// Called once, when the client's own address is known.
     pub(super) fn assign(&mut self, address: IpAddr) -> Result<(), Limit> {
-        // One IPv6 host can use any address of its /64.
-        let network = match address {
-            IpAddr::V4(_) => address,
-            IpAddr::V6(own) => Ipv6Addr::from_bits(own.to_bits() >> 64 << 64).into(),
-        };
+        let network = network_of(address);
         let Counts { limits, by_network, .. } = &mut *self.admission.counts.lock();
         if by_network.get(&network).copied().unwrap_or(0) >= limits.max_connections_per_address {
             return Err(Limit::PerAddress);
@@ -167,6 +175,14 @@ impl Drop for Allowance {
         if charged > 0 {
             self.admission.counts.lock().greeting_bytes -= charged;
         }
+    }
+}
+
+/// What counts as one address. One IPv6 host can use any address of its /64.
+pub(crate) fn network_of(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(_) => address,
+        IpAddr::V6(own) => Ipv6Addr::from_bits(own.to_bits() >> 64 << 64).into(),
     }
 }
 

@@ -34,6 +34,8 @@ const READ_BYTES: usize = 4096;
 
 /// A login that has waited this long is given up if its client has left.
 const LONG_WAIT: Duration = Duration::from_secs(1);
+/// How much that follows its CONNECT is read to find that out.
+const READ_AHEAD_BYTES: usize = 8 << 10;
 
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 
@@ -125,13 +127,18 @@ impl Greeting {
         };
         let (claim, auth) = (self.certified().unwrap_or(claim), &self.listener.front.auth);
         loop {
-            let decision = tokio::select! {
+            let mut decision = tokio::select! {
                 biased;
                 decision = auth.decide(&claim) => decision,
-                cause = abandoned(&mut stream, &mut bytes, length) => {
-                    return Err(Failure::Step("login", cause));
+                () = abandoned(&mut stream, &mut bytes, length) => {
+                    self.listener.front.admission.report_abandoned(self.peer, client_id(&bytes));
+                    return Ok(());
                 }
             };
+            if decision.forbids(client_id(&bytes)) {
+                warn!(peer = %self.peer, "bind_client_ids keeps this client id for another user");
+                decision.refuse();
+            }
             if let Some((login, _unchanging)) = auth.confirm(decision) {
                 self.hand_over(stream, login, bytes);
                 return Ok(());
@@ -230,14 +237,22 @@ fn claim_of(connect: &Connect<'_>, peer: SocketAddr) -> Claim {
     })
 }
 
+/// Of the CONNECT that `bytes` start with.
+fn client_id(bytes: &[u8]) -> &str {
+    match Packet::decode(bytes, Version::V3_1_1, MAX_CONNECT_BYTES) {
+        Ok(Some((Packet::Connect(connect), _))) => connect.client_id,
+        _ => "",
+    }
+}
+
 /// Resolves if a waiting client leaves. Hashing for those who have gone would make a crowded broker
-/// late for all who stay. One that sent more than its CONNECT is served even so.
-async fn abandoned(stream: &mut impl Stream, bytes: &mut Vec<u8>, length: usize) -> io::Error {
+/// late for all who stay.
+async fn abandoned(stream: &mut impl Stream, bytes: &mut Vec<u8>, length: usize) {
     sleep(LONG_WAIT).await;
-    if bytes.len() == length
-        && let Err(cause) = read_more(stream, bytes).await
-    {
-        return cause;
+    while bytes.len() - length < READ_AHEAD_BYTES {
+        if read_more(stream, bytes).await.is_err() {
+            return;
+        }
     }
     future::pending().await
 }

@@ -62,6 +62,7 @@ fn with_no_arguments_the_defaults_apply_and_one_line_warns_of_anonymous_clients(
         [http]
         listen = "127.0.0.1:8080"
         max_connections = 4096
+        max_connections_per_address = 1024
         max_total_body_bytes = "256MiB"
         [[listener]]
         url = "tcp://0.0.0.0:1883"
@@ -155,4 +156,36 @@ fn mistakes_are_named_on_standard_error() {
     Process::spawn(folder.command("check").env("HROTTI_URL", "udp://localhost"))
         .finish()
         .failed_with(&["HROTTI_URL", "udp://localhost"]);
+}
+
+#[test]
+fn a_dead_letter_folder_that_cannot_be_made_fails_and_one_that_can_is_not_made() {
+    let folder = Folder::with("file", "");
+    let check = |dir: &str| {
+        folder.write("a.toml", format!("[[dead_letter]]\nname = 'q'\ndir = '{dir}'\ncount = 1"));
+        folder.run("check --config a.toml")
+    };
+    for dir in ["file", "file/letters"] {
+        check(dir).failed_with(&["\"q\": cannot create", dir, "not a directory"]);
+    }
+    check("new/letters").succeeded();
+    assert_eq!(std::fs::read_dir(folder.path("")).unwrap().count(), 2);
+}
+
+#[test]
+fn mosquittos_file_gets_a_pointer_to_the_page_on_moving() {
+    let text = "\u{feff}# Ours.\r\n\r\nlistener 1883\r\n  password_file\t/etc/a=b\r\n";
+    let folder = Folder::with("mosquitto.conf", text);
+    folder.run("check --config mosquitto.conf").failed_with(&[".conf:3: ", "docs/mosquitto.md"]);
+    folder.write("own.toml", "[auth]\nallow_anonymous true\n");
+    let ended = folder.run("check --config own.toml").failed_with(&["not valid TOML"]);
+    assert!(!ended.stderr.contains("Mosquitto"));
+}
+
+#[test]
+fn sessions_and_shared_groups_each_have_their_own_cap() {
+    let text = "[storage]\nmax_backlog_bytes = '1MiB'\nmax_group_backlog_bytes = '2GiB'";
+    let storage = &settings(&Folder::with("a.toml", text), "--config a.toml", "")["storage"];
+    let caps = ["max_backlog_bytes", "max_group_backlog_bytes"].map(|key| storage[key].as_str());
+    assert_eq!(caps, [Some("1MiB"), Some("2GiB")]);
 }

@@ -50,7 +50,14 @@ fn the_json_format_is_an_object_per_line() {
     let line: Value = server.stderr.wait_for("listening").parse().unwrap();
     assert_eq!((&line["level"], &line["message"]), (&"INFO".into(), &"listening".into()));
     let address = line["url"].as_str().unwrap().strip_prefix("tcp://").unwrap();
-    Client::connect(address.parse().unwrap(), "a \"quoted\" id");
+    let (awkward, long) = ("a \"quoted\" \\n\n\u{202e}id", "x".repeat(2000));
+    for (client_id, logged) in [(awkward, awkward.into()), (&long, "x".repeat(1024) + "…")] {
+        Client::connect(address.parse().unwrap(), client_id);
+        let text = server.stderr.wait_for(r#""message":"connected""#);
+        let line: Value = text.parse().unwrap();
+        assert_eq!(line["client_id"], logged);
+        assert!(line["session_present"] == false && !text.contains('\u{202e}'), "{text}");
+    }
     for line in server.stop().stderr.lines() {
         assert!(line.parse::<Value>().unwrap()["timestamp"].is_string(), "{line}");
     }
@@ -61,9 +68,9 @@ fn a_log_that_nobody_reads_delays_no_client_and_its_losses_are_reported() {
     let folder = Folder::with("broker.toml", "log.level = 'protocol'");
     let mut server = start(&folder, "");
     let mut client = Client::connect(server.stderr.listening("tcp"), "ship");
-    // Each line holds the topic, so these come to 20 MB.
-    let packet = publish(&"t".repeat(10_000), b"");
-    (0..2000).for_each(|_| client.send(&packet));
+    // Each line holds the topic, so these come to 10 MB.
+    let packet = publish(&"t".repeat(1000), b"");
+    (0..10_000).for_each(|_| client.send(&packet));
     client.exchange(PINGREQ, PINGRESP);
     server.stderr.wait_for("log lines were dropped");
 }

@@ -103,6 +103,7 @@ impl Login {
         Self { will: Some(will), ..self }
     }
 
+    #[allow(clippy::wrong_self_convention, reason = "one logs in as a user; nothing is converted")]
     pub(crate) fn as_user(self, user: &str, password: &str) -> Self {
         Self { credentials: Some((user.into(), password.into())), ..self }
     }

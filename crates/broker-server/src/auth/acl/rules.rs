@@ -50,8 +50,7 @@ pub(super) struct Rules {
     /// Of the rules that end in a `#` after here.
     rest: Rights,
     compared: Vec<(Level, Rules)>,
-    /// The literal levels that came once `compared` was full.
-    #[expect(clippy::box_collection, reason = "nearly every node is without one")]
+    /// The literal levels that came once `compared` was full. Boxed, since nearly every node has none.
     hashed: Option<Box<HashMap<Box<str>, Rules>>>,
 }
 

@@ -16,7 +16,7 @@ use tracing::info;
 
 use crate::http::Shared;
 use crate::http::access::{Access, Audience, cookie_name, cookies};
-use crate::http::body::Arguments;
+use crate::http::body::{Arguments, UNCOUNTED_BYTES};
 use crate::http::reply::{self, Reply};
 use crate::http::site::Visit;
 use crate::http::token::SIGN_IN_LIFETIME;
@@ -35,11 +35,12 @@ pub(super) async fn show(
     standing(access, access.admit(Audience::Administrators, peer, &headers).is_ok())
 }
 
+/// Strangers can call it, so its body is too small to count towards the posters' budget.
 pub(super) async fn sign_in(
     State(shared): State<Arc<Shared>>,
     Extension(peer): Extension<SocketAddr>,
     headers: HeaderMap,
-    Arguments(offer): Arguments<Offer>,
+    Arguments(offer): Arguments<Offer, UNCOUNTED_BYTES>,
 ) -> Reply {
     let access = &shared.access;
     let Some(token) = &access.token else { return Ok(standing(access, true)) };

@@ -94,6 +94,7 @@ impl Stats {
             ("delivery_forbidden", stats.deliveries_forbidden),
             ("subscription_limit", stats.subscriptions_refused),
             ("connection_limit", shared.admission.refused()),
+            ("login_abandoned", shared.admission.abandoned()),
             ("http_connection_limit", shared.seats.past_limit()),
             ("http_credentials", count(&own.wrong_credentials)),
         ];

@@ -75,3 +75,24 @@ fn headers_without_end_are_refused() {
     stream.read_exact(&mut status).unwrap();
     assert_eq!(&status, b"HTTP/1.1 431");
 }
+
+#[test]
+fn one_address_has_a_limit_of_its_own() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "http.max_connections_per_address = 1");
+    let another = || Client::new(server.http.address);
+    another().try_post("a", 1).unwrap().refused(503, "max_connections_per_address");
+    assert_eq!(another().api("GET", "stats").ok()["http_connections"], 1);
+}
+
+#[test]
+fn a_sign_in_is_too_small_to_spend_the_budget_for_bodies() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, "");
+    let sign_in = |bytes: usize| {
+        let body = format!(r#"{{"token":"a"}}{}"#, " ".repeat(bytes - 13));
+        Client::new(server.http.address).request("POST /api/v1/sign-in", JSON, body)
+    };
+    sign_in(16 << 10).ok();
+    sign_in((16 << 10) + 1).refused(413, "16384 bytes");
+}

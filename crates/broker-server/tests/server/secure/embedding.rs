@@ -81,8 +81,13 @@ fn a_login_may_wait_past_the_connect_timeout_but_not_once_its_client_has_left() 
         connection.flush();
         connection
     });
+    // What follows the CONNECT does not hide that it has left.
+    hasty.stream.write_all(b"\x30").unwrap();
     hasty.stream.shutdown(std::net::Shutdown::Write).unwrap();
     hasty.expect(Event::Closed);
+    let http = broker.listen_http("127.0.0.1:0", &Default::default()).unwrap();
+    let stats = crate::http::client::Client::new(http).api("GET", "stats").ok();
+    assert_eq!(stats["refused"]["login_abandoned"], 1);
     Client(dial(address)).expect_close();
     (0..2).for_each(|_| answer.send(Verdict::Accepted).unwrap());
     patient.expect(Event::ConnAck { session_present: false });

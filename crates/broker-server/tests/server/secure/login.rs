@@ -115,3 +115,50 @@ fn hrottis_users_get_their_passwords_and_topics() {
     assert_thrown_out(bob);
     alice.ping();
 }
+
+#[test]
+fn a_refusal_of_huge_names_is_a_short_line_with_the_address_first_and_the_cause_last() {
+    let mut site = Site::start(with_users(&["alice"]), &[PASSWORDS, TCP]);
+    let huge = "x".repeat(65_535);
+    let login = Login::clean(Version::V5, &huge).as_user(&huge, "guess");
+    assert_refused(&login, site.address, ReasonCode::BAD_USER_NAME_OR_PASSWORD);
+    let line = site.server.stderr.wait_for("Z  WARN refusing a login peer=127.0.0.1:");
+    let (cut, cause) = ("x".repeat(1024) + "…", "the user name or password is wrong");
+    assert!(line.ends_with(&format!(" client_id={cut:?} user={cut:?} cause={cause}")), "{line}");
+}
+
+#[test]
+fn a_guess_that_does_not_wait_for_its_answer_is_logged_whatever_follows_it() {
+    // Which of the two lines it gets depends on how long this hash takes.
+    let hash = format!("$7$1000000$c2FsdHNhbHRzYWx0${}==", "A".repeat(86));
+    let mut site =
+        Site::start(Folder::with("passwords", format!("alice:{hash}")), &[PASSWORDS, TCP]);
+    for extra in [&b""[..], b"\x30"] {
+        let guess = Login::clean(Version::V5, "guesser").as_user("alice", "guess").bytes();
+        Client(dial(site.address)).send(&[&guess, extra].concat());
+    }
+    for _ in 0..2 {
+        let line = site.server.stderr.wait_for("guesser");
+        assert!(line.contains("WARN a login was abandoned") || line.contains("WARN refusing"));
+    }
+}
+
+#[test]
+fn bound_client_ids_are_their_users_alone_even_while_unused() {
+    let settings = [PASSWORDS, "auth.allow_anonymous = true\nauth.bind_client_ids = true\n", TCP];
+    let mut site = Site::start(with_users(&["ship", "ship-7"]), &settings);
+    let login = |user: &str, client_id: &str| match user {
+        "" => Login::clean(Version::V5, client_id),
+        _ => signed(Login::clean(Version::V5, client_id), user),
+    };
+    for (user, id) in [("ship", "ship-7"), ("ship", "ship-7:a"), ("ship", ":a"), ("", "ship")] {
+        assert_refused(&login(user, id), site.address, ReasonCode::NOT_AUTHORIZED);
+        site.server.stderr.wait_for("bind_client_ids keeps this client id");
+    }
+    for (user, id) in [("ship-7", "ship-7"), ("ship", "ship:a"), ("ship", ""), ("", ":a"), ("", "")]
+    {
+        login(user, id).open(site.address);
+    }
+    site.edit("broker.toml", "auth.bind_client_ids = true", "");
+    assert!(site.fail_to_reload().contains("they drop bind_client_ids"));
+}

@@ -99,3 +99,15 @@ fn settings_that_need_a_restart_are_named() {
     assert!(line.contains("mqtt.max_inflight, listener tcp://127.0.0.1:0"), "{line}");
     Login::clean(Version::V5, "ship").open(site.address);
 }
+
+#[test]
+fn anonymous_clients_are_let_in_by_a_key_that_says_so_and_not_by_one_that_is_gone() {
+    let mut site = Site::start(Folder::new(), &["auth.allow_anonymous = false\n", TCP]);
+    let login = Login::clean(Version::V5, "ship");
+    site.folder.write("broker.toml", TCP);
+    assert!(site.fail_to_reload().contains("they drop allow_anonymous = false"));
+    assert_refused(&login, site.address, ReasonCode::NOT_AUTHORIZED);
+    site.folder.write("broker.toml", ["auth.allow_anonymous = true\n", TCP].concat());
+    site.reload();
+    login.open(site.address);
+}

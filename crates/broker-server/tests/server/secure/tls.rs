@@ -211,3 +211,50 @@ fn a_file_that_cannot_serve_is_named_with_its_cause_and_no_key_is_quoted() {
     }
     folder.run(&format!("check {START}")).succeeded();
 }
+
+#[test]
+fn a_reload_can_add_checks_of_certificates_and_cannot_drop_them() {
+    let (mut site, authority) = start(Folder::new(), &[TLS]);
+    let (ca, crl) = ("client_ca = 'ca.pem'\n", "client_crl = 'crl.pem'\n");
+    site.folder.write("crl.pem", authority.revoke(&["alice"]));
+    site.folder.write("broker.toml", [TLS, ca, crl].concat());
+    site.reload();
+    for (keys, lock) in [
+        (["", "", ""], "client_ca"),
+        ([ca, "", ""], "client_crl"),
+        ([ca, crl, "client_cert_optional = true"], "the need for a client certificate"),
+    ] {
+        site.folder.write("broker.toml", TLS.to_owned() + &keys.concat());
+        assert!(site.fail_to_reload().contains(&format!("they drop {lock}")));
+        let gets_in = |name: Option<&str>| {
+            let client = authority.client(name.map(|name| authority.issue(name)).as_ref());
+            log_in(&mut client(dial(site.address)), &anonymous("ship")).is_ok()
+        };
+        assert_eq!([None, Some("alice"), Some("bob")].map(gets_in), [false, false, true]);
+    }
+}
+
+#[test]
+fn admin_knows_its_broker_by_a_version_1_certificate() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use rustls::pki_types::{CertificateDer, pem::PemObject};
+
+    let (folder, authority) = (Folder::new(), Authority::new("first"));
+    let mut identity = authority.issue("server");
+    let mut der = CertificateDer::from_pem_slice(identity.cert.as_bytes()).unwrap().to_vec();
+    let version = der.windows(5).position(|own| own == [0xa0, 3, 2, 1, 2]).unwrap() + 4;
+    der[version] = 0;
+    let body = BASE64_STANDARD.encode(der);
+    identity.cert = format!("-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n");
+    identity.save(&folder, "server");
+    folder.write(
+        "broker.toml",
+        ["http = { cert = 'server.pem', key = 'server.key' }\n", TCP].concat(),
+    );
+    let mut server = folder.start("--config broker.toml --http 127.0.0.1:0");
+    let admin =
+        format!("admin clients --config broker.toml --server {}", server.stderr.listening("https"));
+    folder.run(&admin).succeeded();
+    authority.equip(&folder);
+    folder.run(&admin).failed_with(&["is not the cert in [http]"]);
+}
