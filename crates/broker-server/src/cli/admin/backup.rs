@@ -1,13 +1,15 @@
-//! Unpacking a backup into a folder, which gets its name only once all of it is on disk.
+//! Unpacking a backup into a folder, which gets its name only once all of it is on disk and has
+//! been read back.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read};
+use std::ops::ControlFlow;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use http::Method;
-use segment_store::Inspection;
+use segment_store::{Finding, Inspection};
 
 use super::client::Client;
 
@@ -39,8 +41,9 @@ pub(super) fn take(client: &Client, dir: &Path) -> anyhow::Result<Taken> {
         .prefix(&format!("{}.partial-", name.display()))
         .tempdir_in(parent)
         .with_context(unusable)?;
-    let taken =
-        unpack(archive, partial.path()).context("the backup failed, and nothing is kept")?;
+    let failed = "the backup failed, and nothing is kept";
+    let taken = unpack(archive, partial.path()).context(failed)?;
+    let is_sound = is_sound(partial.path()).context(failed)?;
 
     let publish = || {
         File::open(partial.path())?.sync_all()?;
@@ -49,7 +52,22 @@ pub(super) fn take(client: &Client, dir: &Path) -> anyhow::Result<Taken> {
     };
     publish().with_context(unusable)?;
     let _moved = partial.keep();
+    // The broker's own files are most likely damaged too, so there may be no better copy to take.
+    ensure!(
+        is_sound,
+        "the backup is damaged, and is kept in {dir:?}; the broker's own store may be damaged too, \
+         and `broker-server store verify --data-dir` on the copy says what that has cost"
+    );
     Ok(taken)
+}
+
+fn is_sound(dir: &Path) -> anyhow::Result<bool> {
+    let mut is_sound = true;
+    Inspection::open(dir).context("the archive is not a data folder")?.scan(|finding| {
+        is_sound &= !matches!(finding, Finding::Loss(_) | Finding::DamagedCopy(_));
+        if is_sound { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    Ok(is_sound)
 }
 
 fn unpack(archive: impl Read, dir: &Path) -> anyhow::Result<Taken> {
@@ -72,6 +90,5 @@ fn unpack(archive: impl Read, dir: &Path) -> anyhow::Result<Taken> {
     // Through a proxy, a reply that broke off between two files can seem to end there.
     let rest_bytes = io::copy(&mut archive.into_inner(), &mut io::sink())?;
     ensure!(rest_bytes >= BLOCK_BYTES, "the archive lacks its end");
-    Inspection::open(dir).context("the archive is not a data folder")?;
     Ok(taken)
 }

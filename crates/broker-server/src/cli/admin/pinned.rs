@@ -3,32 +3,38 @@
 //! That certificate is made out to the broker's public name, perhaps by a private authority, while
 //! `admin --config` calls it on loopback. Whoever proves that it holds the key is that broker.
 
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::crypto::{
+    WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature_with_raw_key,
+};
+use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use crate::tls::pem;
 
 /// Makes `config` accept the first certificate in the PEM file `cert`, and no other.
 pub(super) fn trust_only(config: &mut ClientConfig, cert: &Path) -> anyhow::Result<()> {
-    let read = || {
-        let text = fs::read_to_string(cert)?;
-        anyhow::Ok(CertificateDer::from_pem_slice(text.trim_start_matches('\u{feff}').as_bytes())?)
-    };
-    let cert = read().with_context(|| format!("cannot use the certificate {}", cert.display()))?;
+    let path = cert.display();
+    let cert = pem::certificates(cert)?.swap_remove(0);
+    let (_, parsed) = X509Certificate::from_der(&cert)
+        .ok()
+        .with_context(|| format!("{path}: the first certificate is damaged"))?;
+    let key = parsed.public_key().raw.to_vec().into();
     let algorithms = config.crypto_provider().signature_verification_algorithms;
-    config.dangerous().set_certificate_verifier(Arc::new(Pinned { cert, algorithms }));
+    config.dangerous().set_certificate_verifier(Arc::new(Pinned { cert, key, algorithms }));
     Ok(())
 }
 
 #[derive(Debug)]
 struct Pinned {
     cert: CertificateDer<'static>,
+    /// Taken out here, since rustls reads no X.509 version 1. The broker always agrees to TLS 1.3.
+    key: SubjectPublicKeyInfoDer<'static>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -60,10 +66,10 @@ impl ServerCertVerifier for Pinned {
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        cert: &CertificateDer<'_>,
+        _cert: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, cert, signature, &self.algorithms)
+        verify_tls13_signature_with_raw_key(message, &self.key, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

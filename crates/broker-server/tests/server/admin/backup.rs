@@ -136,6 +136,13 @@ fn an_archive_that_is_cut_short_or_strays_leaves_nothing_behind() {
         assert_eq!(fs::read_dir(folder.path("out")).unwrap().count(), 0);
     }
     back_up_from_mock(&folder, "", archive).succeeded();
+
+    // Damage is another matter, since there may be no better copy.
+    fs::remove_dir_all(folder.path("out")).unwrap();
+    let mut damaged = archive.to_vec();
+    damaged[archive.windows(1000).position(|own| own == [b' '; 1000]).unwrap()] = b'x';
+    back_up_from_mock(&folder, "", &damaged).failed_with(&["is damaged, and is kept", "out/copy"]);
+    folder.run("store verify --data-dir out/copy").failed_with(&["the store is damaged"]);
 }
 
 #[test]
