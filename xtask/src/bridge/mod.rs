@@ -38,7 +38,7 @@ pub(crate) struct Options {
 /// A name, and what gives its result in words.
 type Check<'a> = (String, Box<dyn FnOnce() -> Result<String> + Send + 'a>);
 
-/// The checks mostly wait for their links, so all run at once.
+/// The checks that are timed come last, so that the others do not compete with them.
 pub(crate) fn run(options: &Options) -> Result<()> {
     let holdfast = match &options.holdfast {
         Some(path) => std::path::absolute(path)?,
@@ -47,9 +47,21 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let yard = Yard { holdfast, seed: options.seed };
     let mut checks = checks(&yard, options.short);
     checks.retain(|(name, _)| name.contains(&options.only));
-    let (count, mut failed) = (checks.len(), 0);
+    let count = checks.len();
+    let (timed, others) = checks.into_iter().partition(|(name, _)| name.starts_with("link use"));
+    let failed = run_together(others) + run_together(timed);
+    println!("{} passed, {failed} failed", count - failed);
+    if failed > 0 || count == 0 {
+        process::exit(1);
+    }
+    Ok(())
+}
+
+/// They mostly wait for their links. Returns how many failed.
+fn run_together(checks: Vec<Check<'_>>) -> usize {
     thread::scope(|scope| {
         let running = checks.into_iter().map(|(name, check)| (name, scope.spawn(check)));
+        let mut failed = 0;
         for (name, check) in running.collect::<Vec<_>>() {
             match check.join().expect("a check reports its failure") {
                 Ok(result) => println!("ok {name}: {result}"),
@@ -59,12 +71,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 }
             }
         }
-    });
-    println!("{} passed, {failed} failed", count - failed);
-    if failed > 0 || count == 0 {
-        process::exit(1);
-    }
-    Ok(())
+        failed
+    })
 }
 
 fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {

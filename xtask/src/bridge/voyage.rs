@@ -53,8 +53,9 @@ pub(super) fn run(
 
     // Mosquitto loses what it has acknowledged when it is killed.
     let faults = [Cut, KillShip, Stall, Darkness, HalfCut, KillShore];
-    let (faults, batch) =
-        if far == Far::Holdfast { (&faults[..], 800) } else { (&faults[..5], 120) };
+    let faults = if far == Far::Holdfast { &faults[..] } else { &faults[..5] };
+    // About two seconds of the link, which only two Holdfasts at MQTT 5 compress.
+    let batch = if (far, protocol) == (Far::Holdfast, "5") { 800 } else { 120 };
     let (mut telemetry, mut random) = (Telemetry::new(yard.seed), Rng::with_seed(yard.seed));
     let (mut sent, mut orders) = (Vec::new(), Vec::new());
     for fault in faults.repeat(rounds) {

@@ -27,7 +27,7 @@ const BURST_BYTES: usize = 8 << 10;
 const SHORTEST_LINGER: Duration = Duration::from_millis(5);
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
 const LONG_ROUND_TRIP: Duration = Duration::from_millis(100);
-/// How long a trial waits for the core to hand over its witnesses.
+/// How long a trial waits, once it has the suspect, for the core to hand over witnesses.
 const GATHERING: Duration = Duration::from_millis(500);
 /// The most that is held of possible witnesses, or of dead letters that wait for room.
 const HELD_BYTES: usize = 128 << 20;
@@ -63,8 +63,7 @@ impl Outbound {
     pub(super) fn new(shared: &mut Shared<'_>, releases: Vec<PacketId>, now: Instant) -> Self {
         let suspicion = &mut shared.memory.suspicion;
         suspicion.begin_connection();
-        let gathering = suspicion.last_taken.is_none().then_some(GATHERING);
-        let wait = if suspicion.is_trial_due() { gathering } else { suspicion.pause() };
+        let wait = suspicion.pause().filter(|_| !suspicion.is_trial_due());
         Self {
             parcels: VecDeque::new(),
             next: 0,
@@ -112,6 +111,10 @@ impl Outbound {
             && Topic::new(&parcel.remote_topic).is_ok_and(comes_back)
         {
             shared.memory.echoes.expect(&parcel.remote_topic, &parcel.payload);
+        }
+        let suspicion = &shared.memory.suspicion;
+        if self.parcels.is_empty() && suspicion.is_trial_due() && suspicion.last_taken.is_none() {
+            self.hold = Some(now + GATHERING);
         }
         match shared.memory.verdicts.of(&parcel) {
             Some(verdict) => (parcel.stage, parcel.refusals) = verdict,
