@@ -26,9 +26,10 @@ use mqtt_codec::{Topic, TopicBuf};
 use segment_store::{Offset, Pins, QueueId};
 
 pub(crate) use self::bridge::BridgeChange;
-pub use self::bridge::{
-    BRIDGE_PREFIX, BridgeSession, FarSession, Rejection, bridge_client_id, open_replay,
-};
+pub use self::bridge::{BRIDGE_PREFIX, bridge_client_id};
+// For broker-server alone, and no promise to others.
+#[doc(hidden)]
+pub use self::bridge::{BridgeSession, FarSession, Rejection, open_replay};
 use self::dead_letter::DeadLetters;
 pub use self::dead_letter::{DeadLetter, Letters, LettersPage, LettersRead};
 pub(crate) use self::dead_letter::{LetterList, StoredLetter};

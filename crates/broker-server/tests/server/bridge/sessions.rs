@@ -103,8 +103,7 @@ fn a_new_store_loses_nothing_to_the_session_that_the_old_one_left() {
 }
 
 #[test]
-fn a_far_end_that_has_lost_its_session_is_subscribed_to_again_and_none_of_its_messages_is_swallowed()
- {
+fn a_far_end_that_has_lost_its_session_is_subscribed_to_again_and_has_nothing_swallowed() {
     let ((old, address), (new, new_address)) =
         (serve(MemoryPersistence::new()), serve(MemoryPersistence::new()));
     let link = Proxy::new(Some(address));
@@ -114,6 +113,7 @@ fn a_far_end_that_has_lost_its_session_is_subscribed_to_again_and_none_of_its_me
     let mut crew = ship.subscribe("orders/#").unwrap();
     let order = |words| Message::new("orders/route", words).with_qos(QoS::ExactlyOnce);
     settle(&ship);
+    until(|| (ship.stats().messages_inflight == 0).then_some(()));
     // The stall comes with the PUBREC, so the ship is left holding the first packet id.
     link.limit(1);
     old.publish(&order("Busan")).unwrap();
