@@ -125,5 +125,5 @@ async fn append(
         let kept_up = metrics.wait_for(|own| has_kept_up(own.last_applied.map(|id| id.index)));
         kept_up.await.map_err(io::Error::other)?;
     }
-    Ok(Appended { response, room_bytes: shared.storage.replica.space().room_bytes })
+    Ok(Appended { response, room_bytes: shared.storage.room_bytes() })
 }

@@ -97,7 +97,7 @@ pub(crate) fn report(shared: &Shared) -> Report {
         term: metrics.map_or(0, |own| own.vote.leader_id().term),
         next_offset: storage.replica.next_offset().get(),
         log_bytes: storage.log.bytes_after(None),
-        room_bytes: storage.replica.space().room_bytes,
+        room_bytes: storage.room_bytes(),
     }
 }
 

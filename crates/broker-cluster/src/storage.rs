@@ -15,6 +15,7 @@ mod write;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use parking_lot::RwLock;
 use segment_store::disk::{Disk, UnmappedDisk};
@@ -33,6 +34,9 @@ use crate::{Error, NodeId};
 pub const FOLDER: &str = "cluster";
 
 const LOG_SEGMENT_BYTES: u64 = 32 << 20;
+
+/// More than a broker writes between two measures of its room.
+const BURST_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Storage {
     pub(crate) log: RaftLog,
@@ -103,6 +107,12 @@ impl Storage {
         let log = self.replica.open()?;
         let (store, expected) = (log.next_offset(), Offset::new(state.checkpoint.next));
         if store < expected { Err(Error::Diverged { store, expected }) } else { Ok(log) }
+    }
+
+    /// What the store can still take. Each byte is in the Raft log too for a while, on the same disk.
+    pub(crate) fn room_bytes(&self) -> u64 {
+        let shared_bytes = self.log.room_bytes.load(Ordering::Relaxed);
+        self.replica.space().room_bytes.min(shared_bytes - BURST_BYTES.min(shared_bytes / 2))
     }
 
     /// Whether the node has never been part of a cluster.

@@ -201,6 +201,7 @@ impl Term {
         let Office { shared, tenure } = &self.office;
         self.check()?;
         let own = shared.storage.replica.maintain().map_err(|error| shared.storage.fail(error))?;
+        let own = Space::new(own.used_bytes, shared.storage.room_bytes());
         let voters = Vec::from_iter(shared.membership().voter_ids());
         let room_of = |id: &_| {
             let heard = shared.peers.room_bytes(*id, shared.config.majority_timeout());

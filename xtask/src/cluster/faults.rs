@@ -138,8 +138,11 @@ impl Trial {
     /// A node without a majority must fail `/readyz`, and from then on let no client in.
     fn check_refuses(&mut self, place: usize) -> Result<()> {
         wait_for("/readyz to fail", || {
-            let (mut stream, mut reply) =
-                (TcpStream::connect(self.nodes.http_port(place))?, String::new());
+            // One that has just been started may have yet to open the port.
+            let Ok(mut stream) = TcpStream::connect(self.nodes.http_port(place)) else {
+                return Ok(None);
+            };
+            let mut reply = String::new();
             stream.write_all(b"GET /readyz HTTP/1.0\r\n\r\n")?;
             stream.shutdown(std::net::Shutdown::Write)?;
             stream.read_to_string(&mut reply)?;

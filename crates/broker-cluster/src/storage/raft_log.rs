@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{ControlFlow, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{LogState, RaftLogReader};
@@ -32,6 +33,8 @@ pub(crate) struct RaftLog {
     /// Locked for the whole of a write, so that writes reach the disk and the index in one order.
     writer: Mutex<Batch>,
     index: Mutex<Index>,
+    /// As last measured.
+    pub(super) room_bytes: AtomicU64,
 }
 
 #[derive(Default)]
@@ -74,7 +77,7 @@ impl RaftLog {
             },
         )?;
         let (held, writer) = (Held(RwLock::new(Some(log))), Mutex::new(Batch::new(Offset::ZERO)));
-        let log = Self { held, writer, index: Mutex::new(index) };
+        let log = Self { held, writer, index: Mutex::new(index), room_bytes: u64::MAX.into() };
         if state.is_none() {
             let mut folder = [0; 16];
             getrandom::fill(&mut folder).map_err(|e| Error::io("get random bytes", e.into()))?;
@@ -200,7 +203,9 @@ impl RaftLog {
         let reclaimable = self.index.lock().reclaimable.take();
         self.held.with(|log| {
             reclaimable.iter().try_for_each(|snapshot| log.reclaim(snapshot))?;
-            Ok((log.maintain()?, log.segment_max_bytes()))
+            let space = log.maintain()?;
+            self.room_bytes.store(space.room_bytes, Ordering::Relaxed);
+            Ok((space, log.segment_max_bytes()))
         })
     }
 }

@@ -81,6 +81,7 @@ fn tls() -> Tls {
     let (cert, key) = (made.cert.der().clone(), made.signing_key.serialize_der());
     let mut roots = RootCertStore::empty();
     roots.add(cert.clone()).unwrap();
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds anywhere")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let server = ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()

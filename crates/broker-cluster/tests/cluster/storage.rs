@@ -3,8 +3,9 @@
 use broker_cluster::{Error, NodeId};
 use broker_core::Persistence;
 use segment_store::disk::Disk;
+use segment_store::{Batch, Pins, Snapshot};
 
-use crate::rig::{DIR, ELECTION_TIMEOUT, Rig, SEGMENT_BYTES, eventually};
+use crate::rig::{DIR, ELECTION_TIMEOUT, Rig, SEGMENT_BYTES, batch_of, eventually};
 
 fn churn(rig: &Rig, len_bytes: usize) {
     eventually("a commit and a reclaim", || {
@@ -31,7 +32,7 @@ fn a_batch_of_many_parts_arrives_whole() {
 }
 
 #[test]
-fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_can_lead() {
+fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_is_counted_on() {
     let mut rig = Rig::of_three();
     let [away, other] = rig.followers();
     rig.cut_power(away);
@@ -106,4 +107,39 @@ fn the_room_is_a_majoritys_and_a_full_leader_makes_way() {
     set_room(leader, 8 << 20);
     eventually("another to lead", || room().filter(|bytes| *bytes > 0 && rig.leader().0 != leader));
     rig.finish();
+}
+
+#[test]
+fn small_disks_that_fill_together_stop_no_node_and_can_be_drained() {
+    const DISK_BYTES: u64 = 8 << 20;
+    let mut rig = Rig::new();
+    rig.edit = Box::new(|config| config.store = Default::default());
+    (1..=3).for_each(|id| rig.disk(id).set_capacity(DISK_BYTES));
+    let rig = rig.start_three();
+
+    // As fast as it can, and as a broker does: up to the room that was last reported.
+    let mut stored_bytes = 0;
+    eventually("the cluster to be full", || {
+        let term = rig.leader().1;
+        let (mut next, room_bytes) =
+            (term.replay(&mut |_| {}).ok()?, term.maintain().ok()??.room_bytes);
+        for _ in 0..room_bytes.div_ceil(64 << 10) {
+            term.commit(&batch_of(next, &[vec![1; 64 << 10]])).ok()?;
+            (next, stored_bytes) = (next.next(), stored_bytes + (64 << 10));
+        }
+        std::thread::sleep(ELECTION_TIMEOUT);
+        (room_bytes == 0).then_some(())
+    });
+    assert!(stored_bytes > DISK_BYTES / 8, "only {stored_bytes} bytes fitted");
+
+    eventually("room to return", || {
+        let term = rig.leader().1;
+        let mut batch = Batch::new(term.replay(&mut |_| {}).ok()?);
+        batch.push(&[], |body| body.push(0));
+        term.commit(&batch).ok()?;
+        term.reclaim(&Snapshot::new(batch.first_offset()..batch.next_offset(), Pins::default()))
+            .ok()?;
+        term.maintain().ok()?.filter(|space| space.room_bytes > DISK_BYTES / 16)
+    });
+    rig.settle();
 }
