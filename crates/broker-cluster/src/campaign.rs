@@ -17,12 +17,14 @@ pub(crate) async fn watch(shared: &Shared, raft: &Raft) {
     let config = &shared.config;
     loop {
         let is_allowed = !shared.hears_leader()
-            && shared.resigned_until().is_none()
+            && !shared.stands_aside()
             && tokio::time::timeout(config.election_timeout, is_majority_leaderless(shared))
                 .await
                 .unwrap_or(false)
             && !shared.hears_leader();
         raft.runtime_config().elect(is_allowed);
+        // The engine cannot hand the lead over. A leader that falls silent is replaced.
+        raft.runtime_config().heartbeat(!shared.stands_aside());
         tokio::time::sleep(config.heartbeat()).await;
     }
 }

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
 use tracing::{info, warn};
@@ -55,6 +56,10 @@ pub(crate) async fn form(shared: &Shared) -> Result<(), Error> {
 async fn wait_to_found(shared: &Shared) -> BTreeMap<NodeId, Member> {
     let config = &shared.config;
     let mut reported = None;
+    if config.peers.len() < 3 {
+        // Its cluster may have grown past these settings, and then none of the others is asked.
+        tokio::time::sleep(config.append_timeout()).await;
+    }
     loop {
         let reports = join_all(config.peers.iter().map(async |(&id, address)| {
             if id == config.node {
@@ -63,7 +68,9 @@ async fn wait_to_found(shared: &Shared) -> BTreeMap<NodeId, Member> {
             let target = Target { id, address: address.clone(), folder: None };
             (id, Request::Report.ask(config, &target).await)
         }));
-        match judge(config.node, shared.folder, reports.await) {
+        let judged = judge(config.node, shared.folder, reports.await);
+        let is_wiped = shared.is_wiped.load(Ordering::Relaxed);
+        match judged.and_then(|all| if is_wiped { Err(Obstacle::Wiped) } else { Ok(all) }) {
             Ok(folders) => {
                 let member = |id, folder| Member { address: config.peers[&id].clone(), folder };
                 return folders.into_iter().map(|(id, folder)| (id, member(id, folder))).collect();

@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::path::{self, Path};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 use std::{fmt, panic};
@@ -47,6 +48,8 @@ pub(crate) struct Shared {
     pub(crate) raft: SetOnce<Raft>,
     /// A cluster has called this node as one of its members.
     pub(crate) invitation: Notify,
+    /// A cluster has called for another folder under this node's id.
+    pub(crate) is_wiped: AtomicBool,
     pub(crate) peers: Peers,
     /// Has a receiver for each snapshot that is being sent.
     pub(crate) transfers: watch::Sender<()>,
@@ -94,6 +97,7 @@ impl Node {
             runtime: runtime.handle().clone(),
             raft: SetOnce::new(),
             invitation: Notify::new(),
+            is_wiped: AtomicBool::new(false),
             peers: Peers::default(),
             transfers: watch::Sender::default(),
             changing: Default::default(),
@@ -255,7 +259,7 @@ impl Shared {
     pub(crate) fn leads(&self) -> bool {
         let is_leader = |raft: &Raft| raft.server_metrics().borrow().state == ServerState::Leader;
         self.raft.get().is_some_and(is_leader)
-            && self.resigned_until().is_none()
+            && !self.stands_aside()
             && raft::is_majority(&self.membership(), |id| self.is_with_me(id))
     }
 
@@ -273,8 +277,10 @@ impl Shared {
         *self.resigned_until.lock() = Some(Instant::now() + self.config.append_timeout());
     }
 
-    pub(crate) fn resigned_until(&self) -> Option<Instant> {
-        self.resigned_until.lock().filter(|until| *until > Instant::now())
+    /// Whether it should leave the lead to others: it has resigned, or its store hangs.
+    pub(crate) fn stands_aside(&self) -> bool {
+        self.resigned_until.lock().is_some_and(|until| until > Instant::now())
+            || self.storage.replica.is_stalled(self.config.append_timeout())
     }
 
     fn end_term(&self) {

@@ -1,13 +1,16 @@
 //! Answering other nodes.
 
+use std::collections::VecDeque;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
@@ -20,11 +23,16 @@ use crate::{membership, relay, status, transfer};
 /// Callers try again several times a second.
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
+/// Callers that have yet to prove the secret. Without a bound they could take every descriptor.
+const MAX_UNPROVEN: usize = 32;
+
 /// The engine holds committed entries in memory until they are applied, however many there are.
 const MAX_UNAPPLIED_BYTES: u64 = 32 << 20;
 
 pub(crate) async fn listen(shared: Arc<Shared>, listener: TcpListener) {
     let warned = Arc::new(Mutex::new(None::<Instant>));
+    let (places, mut unproven) =
+        (Arc::new(Semaphore::new(MAX_UNPROVEN)), VecDeque::<oneshot::Sender<()>>::new());
     loop {
         let (stream, peer) = match listener.accept().await {
             Ok(accepted) => accepted,
@@ -35,9 +43,26 @@ pub(crate) async fn listen(shared: Arc<Shared>, listener: TcpListener) {
                 continue;
             }
         };
+        // The oldest makes way, so that idle strangers cannot keep a node out.
+        unproven.retain(|eviction| !eviction.is_closed());
+        if unproven.len() >= MAX_UNPROVEN {
+            unproven.pop_front();
+        }
+        let Ok(place) = Arc::clone(&places).acquire_owned().await else { return };
+        let (eviction, evicted) = oneshot::channel();
+        unproven.push_back(eviction);
         let (shared, warned) = (Arc::clone(&shared), Arc::clone(&warned));
         tokio::spawn(async move {
-            let Err(cause) = serve(&shared, stream).await else { return };
+            let accepted = tokio::select! {
+            accepted = link::accept(&shared.config, shared.folder, stream) => accepted,
+            _ = evicted => return,
+            };
+            drop(place);
+            let cause = match accepted {
+                Ok((link, caller)) => return serve(&shared, link, caller).await,
+                Err(cause) => cause,
+            };
+            shared.is_wiped.fetch_or(link::is_wrong_folder(&cause), Ordering::Relaxed);
             let mut warned = warned.lock();
             let is_hang_up = matches!(
                 cause.kind(),
@@ -53,15 +78,12 @@ pub(crate) async fn listen(shared: Arc<Shared>, listener: TcpListener) {
     }
 }
 
-/// Fails only if the caller is not let in.
-async fn serve(shared: &Arc<Shared>, stream: TcpStream) -> io::Result<()> {
-    let (link, caller) = link::accept(&shared.config, shared.folder, stream).await?;
+async fn serve(shared: &Arc<Shared>, link: Link, caller: Caller) {
     let served = match caller.purpose {
         Purpose::Requests => answer(shared, link, &caller).await,
         Purpose::Relay => relay::serve(shared, link, caller.id).await,
     };
     served.unwrap_or_else(|cause| debug!(node = caller.id, %cause, "a link has ended"));
-    Ok(())
 }
 
 async fn answer(shared: &Arc<Shared>, mut link: Link, caller: &Caller) -> io::Result<()> {

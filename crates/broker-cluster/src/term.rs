@@ -58,10 +58,9 @@ pub(crate) async fn take_office(shared: &Arc<Shared>) -> Result<Term, Error> {
     let raft = shared.raft.wait().await;
     let mut metrics = raft.server_metrics();
     loop {
-        if let Some(until) = shared.resigned_until() {
-            tokio::time::sleep_until(until.into()).await;
+        while shared.stands_aside() {
+            sleep(shared.config.heartbeat()).await;
         }
-        raft.runtime_config().heartbeat(true);
         let leading = metrics.wait_for(|own| own.state == ServerState::Leader).await;
         let vote = leading.map_err(|_| Error::Stopped)?.vote;
         let opened = tokio::select! {
@@ -106,6 +105,8 @@ impl Tenure {
         let metrics = shared.raft.get().map(|raft| raft.server_metrics().borrow().clone());
         if !metrics.is_some_and(|own| own.vote == self.vote && own.state == ServerState::Leader) {
             self.end(OUTVOTED);
+        } else if shared.stands_aside() {
+            self.end("its storage is full or does not answer");
         } else if !shared.leads() {
             self.end("it has lost touch with the majority");
         }
@@ -215,7 +216,6 @@ impl Term {
         {
             warn!("this node's storage is full, so it makes way for one that has room");
             shared.resign();
-            self.raft.runtime_config().heartbeat(false);
             return Err(tenure.end("its storage is full, and others have room"));
         }
         Ok(Space::new(own.used_bytes, own.room_bytes.min(majority_bytes)))

@@ -70,6 +70,14 @@ enum Refusal {
     WrongFolder,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("node {caller} wants node {meant}, with other data than this")]
+struct Misdirected {
+    caller: NodeId,
+    meant: NodeId,
+    refusal: Refusal,
+}
+
 pub(crate) async fn dial(config: &Config, target: &Target, purpose: Purpose) -> io::Result<Link> {
     let connect = async {
         let stream = TcpStream::connect(&target.address).await?;
@@ -112,9 +120,12 @@ pub(crate) async fn accept(
     within(config.reply_timeout(), accept).await
 }
 
-/// Whether a call failed because the node that was called is not the member that had its id.
+/// Whether a call failed, at either end, because the node that was called is not the member that had its id.
 pub(crate) fn is_wrong_folder(error: &io::Error) -> bool {
-    matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(Refusal::WrongFolder))
+    let refusal = error.get_ref().and_then(|inner| {
+        inner.downcast_ref().or(inner.downcast_ref::<Misdirected>().map(|own| &own.refusal))
+    });
+    matches!(refusal, Some(Refusal::WrongFolder))
 }
 
 pub(super) async fn call(
@@ -169,11 +180,8 @@ pub(super) async fn answer(
     let verdict = postcard::to_stdvec(&refusal).map_err(invalid)?;
     let proof = hmac::sign(&config.secret.0, &[CALLED, &said, &verdict].concat());
     write(&mut link, &[proof.as_ref(), &verdict].concat()).await?;
-    if refusal.is_some() {
-        let Caller { id, to, .. } = caller;
-        return Err(io::Error::other(format!(
-            "node {id} wants node {to}, with other data than this"
-        )));
+    if let Some(refusal) = refusal {
+        return Err(io::Error::other(Misdirected { caller: caller.id, meant: caller.to, refusal }));
     }
     link.reader.max_bytes = MAX_FRAME_BYTES;
     Ok((link, caller))

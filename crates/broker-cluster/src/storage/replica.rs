@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use segment_store::disk::{Disk, File};
@@ -30,6 +30,7 @@ pub(crate) struct Replica {
     /// As last seen, for those who must not wait for the store.
     next: AtomicU64,
     space: Mutex<Space>,
+    appending_since: Mutex<Option<Instant>>,
 }
 
 /// Writes a snapshot's files, one after the other.
@@ -52,6 +53,7 @@ impl Replica {
             settled: Mutex::new(settled),
             reclaimable: Mutex::default(),
             maintaining: Mutex::default(),
+            appending_since: Mutex::default(),
             next: AtomicU64::new(0),
             space: Mutex::new(Space::new(0, u64::MAX)),
         }
@@ -102,9 +104,16 @@ impl Replica {
         if store != expected {
             return Err(Error::Diverged { store, expected });
         }
+        *self.appending_since.lock() = Some(Instant::now());
         self.with(|log| log.append(batch))?;
+        *self.appending_since.lock() = None;
         self.next.store(batch.next_offset().get(), Ordering::Relaxed);
         Ok(())
+    }
+
+    /// The engine does not notice this, and would go on leading with nothing acknowledged.
+    pub(crate) fn is_stalled(&self, patience: Duration) -> bool {
+        self.appending_since.lock().is_some_and(|since| since.elapsed() > patience)
     }
 
     /// Reclaiming can take seconds, so it is left to [`Self::maintain`].

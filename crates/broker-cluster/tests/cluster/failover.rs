@@ -1,6 +1,9 @@
 //! Who leads, and what a term of office promises.
 
+use std::io::Read;
+use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use broker_cluster::{Error, Role, Tls};
 use broker_core::Persistence;
@@ -109,4 +112,31 @@ fn nodes_talk_over_tls_and_not_to_one_without_it_or_with_another_certificate() {
         eventually("the cause", || rig.view(1, 3).error.filter(|error| error.contains(cause)));
         assert_eq!(rig.view(3, 3).role, Role::Leaderless);
     }
+}
+
+#[test]
+fn a_leader_whose_store_hangs_is_replaced() {
+    let rig = Rig::of_three();
+    let (old, term) = rig.leader();
+    *rig.stalled.lock() = Some(old);
+    assert!(term.commit(&batch_of(Offset::ZERO, &[b"stuck".to_vec()])).is_err());
+    rig.commit(&[b"after".to_vec()]);
+    assert_ne!(rig.leader().0, old);
+    *rig.stalled.lock() = None;
+    rig.finish();
+}
+
+#[test]
+fn idle_strangers_on_a_nodes_port_are_few_and_keep_no_node_out() {
+    let mut rig = Rig::new();
+    // So that no handshake times out.
+    rig.edit = Box::new(|config| config.election_timeout = Duration::from_secs(60));
+    (1..=2).for_each(|id| rig.start(id));
+    let address = rig.network.routes.lock().listening[&1];
+    let strangers = Vec::from_iter((0..100).map(|_| TcpStream::connect(address).unwrap()));
+    for mut stranger in &strangers[..60] {
+        stranger.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
+    }
+    assert_eq!(rig.view(2, 1).role, Role::Joining);
 }

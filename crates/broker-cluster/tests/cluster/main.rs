@@ -6,4 +6,5 @@ mod members;
 mod network;
 mod relay;
 mod rig;
+mod stalling;
 mod storage;

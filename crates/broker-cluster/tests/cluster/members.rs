@@ -93,6 +93,24 @@ fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
 }
 
 #[test]
+fn a_wiped_node_whose_settings_name_only_itself_founds_no_second_cluster() {
+    let mut rig = Rig::new();
+    rig.edit = Box::new(|config| config.peers.retain(|id, _| config.node != 1 || *id == 1));
+    rig.start(1);
+    rig.leader();
+    for id in [2, 3] {
+        rig.start(id);
+        change(&rig, 1, &add(&rig, id)).unwrap();
+    }
+    rig.wipe(1);
+    rig.start(1);
+    // Each look takes three election timeouts, so together they outlast its wait to be called.
+    rig.cut([(2, 3), (3, 2)]);
+    (0..4).for_each(|_| drop(rig.status(2)));
+    assert_eq!(rig.view(1, 1).role, Role::Joining);
+}
+
+#[test]
 fn a_change_that_would_cost_data_or_the_majority_is_refused() {
     let mut rig = Rig::of_three();
     fill_alone(&mut rig, 4);

@@ -13,6 +13,7 @@ use segment_store::disk::SimDisk;
 use segment_store::{Batch, Corruption, Log, Offset, Pins, QueueId, Record, Snapshot};
 
 use crate::network::Network;
+use crate::stalling::Stalling;
 
 pub(crate) const DIR: &str = "/data";
 pub(crate) const QUEUE: QueueId = QueueId::new(1);
@@ -24,6 +25,8 @@ pub(crate) struct Rig {
     pub(crate) disks: BTreeMap<NodeId, SimDisk>,
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) edit: Box<dyn Fn(&mut Config)>,
+    /// The node whose store cannot start a segment for now.
+    pub(crate) stalled: Arc<Mutex<Option<NodeId>>>,
     pub(crate) network: Network,
 }
 
@@ -60,8 +63,8 @@ impl Rig {
     pub(crate) fn new() -> Self {
         let filter = tracing_subscriber::EnvFilter::try_from_default_env().unwrap_or("off".into());
         let _ = tracing_subscriber::fmt().with_env_filter(filter).with_test_writer().try_init();
-        let (nodes, disks, ledger) = Default::default();
-        Self { nodes, disks, ledger, edit: Box::new(|_| {}), network: Network::new() }
+        let (nodes, disks, ledger, stalled) = Default::default();
+        Self { nodes, disks, ledger, stalled, edit: Box::new(|_| {}), network: Network::new() }
     }
 
     /// Nodes 1 to 3, all of which have joined.
@@ -91,7 +94,13 @@ impl Rig {
     pub(crate) fn start(&mut self, id: NodeId) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         self.network.routes.lock().listening.insert(id, listener.local_addr().unwrap());
-        let node = Node::start_on(self.disk(id), self.config(id), DIR, listener).unwrap();
+        let node = Node::start_on(
+            Stalling { disk: self.disk(id), id, stalled: self.stalled.clone() },
+            self.config(id),
+            DIR,
+            listener,
+        )
+        .unwrap();
         let (cluster, ledger) = (node.cluster().clone(), self.ledger.clone());
         self.network.runtime.spawn(async move {
             while let Ok(term) = cluster.lead().await {
