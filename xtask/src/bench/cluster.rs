@@ -144,7 +144,7 @@ fn catch_up(mut nodes: Nodes, [leader, away, _]: [usize; PLACES]) -> Result<()> 
         seconds = began.elapsed().as_secs_f64();
         level.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
     })?;
-    let snapshots = nodes.count_in_logs("received a snapshot")? - (PLACES - 1);
+    let snapshots = nodes.snapshots()? - (PLACES - 1);
     let failover = fail_over(&mut nodes, leader, away)?;
     let each = BACKLOG_MESSAGES / BACKLOG.shape.publishers() as u64;
     Backlog::of_absent(nodes.mqtt_ports()[away], BACKLOG).filled_with(each).drain()?;

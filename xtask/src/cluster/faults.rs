@@ -16,7 +16,7 @@ use super::proxy::{Proxies, Way};
 const MESSAGES_AFTER: u64 = 100;
 
 /// Enough to have the Raft log trimmed past a node that is away.
-const MESSAGES_FOR_A_SNAPSHOT: u64 = 1000;
+const MESSAGES_FOR_A_SNAPSHOT: u64 = 1500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fault {
@@ -78,6 +78,7 @@ impl Trial {
         };
         let (from, to) =
             ((0..PLACES).map(|own| (victim, own)), (0..PLACES).map(|own| (own, victim)));
+        let snapshots = self.nodes.snapshots()?;
         self.load.take_longest_pause();
         match fault {
             Fault::KillLeader | Fault::KillFollower => self.nodes.kill(victim),
@@ -116,6 +117,9 @@ impl Trial {
             _ => self.proxies.cut([]),
         }
         self.nodes.start_all()?;
+        if fault == Fault::KillFollower {
+            wait_for("a snapshot", || Ok((self.nodes.snapshots()? > snapshots).then_some(())))?;
+        }
         Ok(pause)
     }
 

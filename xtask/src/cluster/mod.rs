@@ -77,9 +77,6 @@ fn strike(trial: &mut Trial, faults: &[Fault]) -> Result<()> {
         let [median, longest] = [own.len() / 2, own.len() - 1].map(|at| own[at].as_secs_f64());
         println!("| {fault} | {} | {median:.2} s | {longest:.2} s |", own.len());
     }
-    println!(
-        "\n{tally}\n{} snapshots were installed.",
-        trial.nodes.count_in_logs("received a snapshot")?
-    );
+    println!("\n{tally}\n{} snapshots were installed.", trial.nodes.snapshots()?);
     Ok(())
 }

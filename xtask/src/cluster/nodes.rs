@@ -220,12 +220,13 @@ impl Nodes {
         Ok(())
     }
 
-    pub(crate) fn count_in_logs(&self, text: &str) -> Result<usize> {
+    /// How many the nodes have installed, by their logs.
+    pub(crate) fn snapshots(&self) -> Result<usize> {
         let mut count = 0;
         for entry in fs::read_dir(self.folder.path())? {
             let path = entry?.path();
             if path.extension().is_some_and(|own| own == "log") {
-                count += fs::read_to_string(path)?.matches(text).count();
+                count += fs::read_to_string(path)?.matches("received a snapshot").count();
             }
         }
         Ok(count)

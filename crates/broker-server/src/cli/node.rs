@@ -3,6 +3,7 @@
 use anyhow::Context;
 use broker_cluster::{Office, Term};
 use tokio::runtime::Runtime;
+use tracing::subscriber::{self, NoSubscriber};
 use tracing::warn;
 
 use super::Options;
@@ -52,7 +53,9 @@ pub(super) fn run(
     let _descriptors = Reserved::new(DESCRIPTORS);
     let node = cluster.start(&config.storage)?;
     let gateway = Gateway::new(node.cluster().clone());
-    let front = Broker::fronting(gateway.clone(), config.mqtt.clone())?;
+    // It would log that it has recovered no sessions, which reads as if they were lost.
+    let start_front = || Broker::fronting(gateway.clone(), config.mqtt.clone());
+    let front = subscriber::with_default(NoSubscriber::new(), start_front)?;
     let mut settings = config.mqtt.clone();
     settings.acknowledges_only_by_commit = true;
     let mut server = Server { front, gateway, settings, config: config.clone(), leading: None };
