@@ -1,6 +1,9 @@
 //! One network connection: its terms, its output, and how far it has come.
 //!
 //! What must outlive a connection belongs to its session.
+//!
+//! What runs once for each recipient of a fan-out is always inlined, and what is rare never is. Left
+//! to the compiler, the calls cost a third of the rate.
 
 mod aliases;
 mod outbox;
@@ -114,18 +117,19 @@ impl Connection {
 
     /// Encodes `outgoing` for this client, and returns whether the client accepts a packet of that
     /// size [MQTT5-3.1.2-24]. If so, the packet must be queued next.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn prepare(&mut self, outgoing: &mut Outgoing<'_>, grant: &Grant) -> bool {
         self.terms.topic_aliases.is_some_and(|most| self.prepare_aliased(outgoing, grant, most))
             || self.prepare_unaliased(outgoing, grant)
     }
 
     /// As [`Self::prepare`], for a packet that may leave out of turn and so must use no alias.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn prepare_unaliased(&self, outgoing: &mut Outgoing<'_>, grant: &Grant) -> bool {
         fits(&self.terms, outgoing, grant, Naming::Topic)
     }
 
+    #[inline(never)]
     fn prepare_aliased(
         &mut self,
         outgoing: &mut Outgoing<'_>,
@@ -153,7 +157,7 @@ impl Connection {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn fits(terms: &Terms, outgoing: &mut Outgoing<'_>, grant: &Grant, naming: Naming) -> bool {
     outgoing.encode(terms.version, grant, naming) && terms.accepts(outgoing.len_bytes())
 }
@@ -185,7 +189,7 @@ impl Writer<'_> {
     }
 
     /// Queues a prepared live QoS 0 message, or defers it while retained messages are owed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish_droppable(&mut self, gate: Gate, outgoing: &mut Outgoing<'_>) {
         let load = Load {
             droppable_bytes: outgoing.len_bytes(),
@@ -201,7 +205,7 @@ impl Writer<'_> {
     }
 
     /// Queues a prepared message that was given room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish_paced(
         &mut self,
         gate: Gate,
@@ -212,7 +216,7 @@ impl Writer<'_> {
         self.publish(gate, outgoing, packet_id, load);
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(
         &mut self,
         gate: Gate,
@@ -228,11 +232,18 @@ impl Writer<'_> {
         self.count(outgoing, id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&mut self, outgoing: &Outgoing<'_>, packet_id: Option<PacketId>) {
         self.stats.messages_sent += 1;
         self.stats.publishes_sent += 1;
         self.stats.publish_bytes_sent += outgoing.message.payload.len() as u64;
+        if tracing::enabled!(target: "protocol", tracing::Level::TRACE) {
+            self.trace(outgoing, packet_id);
+        }
+    }
+
+    #[cold]
+    fn trace(&self, outgoing: &Outgoing<'_>, packet_id: Option<PacketId>) {
         tracing::trace!(
             target: "protocol",
             peer = %Peer(self.connection.peer),

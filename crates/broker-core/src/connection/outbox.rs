@@ -93,7 +93,7 @@ impl Outbox {
     }
 
     /// Holds all that is queued from now on until `gate` opens.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hold(&mut self, gate: Gate) {
         if gate > self.open.gate {
             self.close_run();
@@ -102,7 +102,7 @@ impl Outbox {
     }
 
     /// The buffer to append one packet to, before accounting for it with [`Self::appended`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn buffer(&mut self, pool: &mut BufferPool) -> &mut Vec<u8> {
         if self.open.bytes.capacity() == 0 {
             self.open.bytes = pool.take();
@@ -110,7 +110,7 @@ impl Outbox {
         &mut self.open.bytes
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn appended(
         &mut self,
         load: Load,
@@ -135,6 +135,7 @@ impl Outbox {
     }
 
     /// Keeps a prepared QoS 0 message back until [`Self::stop_deferring`].
+    #[cold]
     pub(super) fn defer(
         &mut self,
         gate: Gate,
@@ -225,6 +226,7 @@ impl Outbox {
         self.closed.iter().chain((!self.open.bytes.is_empty()).then_some(&self.open))
     }
 
+    #[inline(never)]
     fn close_run(&mut self) {
         if !self.open.bytes.is_empty() {
             let run = self.take_open_run();

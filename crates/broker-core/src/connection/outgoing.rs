@@ -93,7 +93,7 @@ impl<'a> Outgoing<'a> {
     }
 
     /// Makes the packet ready for one recipient, and returns whether MQTT can carry it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn encode(&mut self, version: Version, grant: &Grant, naming: Naming) -> bool {
         let shape = Shape::new(version, grant, naming);
         if shape == self.shape && shape != Shape::UNIQUE {
@@ -110,7 +110,7 @@ impl<'a> Outgoing<'a> {
     }
 
     /// Appends the packet to `out`, and returns true, or else all but a payload that is to be shared.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, id: Option<PacketId>, out: &mut Vec<u8>) -> bool {
         let start = out.len();
         out.extend_from_slice(&self.buffers.head);
@@ -124,6 +124,7 @@ impl<'a> Outgoing<'a> {
         is_whole
     }
 
+    #[inline(never)]
     pub(super) fn share_payload(&mut self, pool: &BufferPool) -> Arc<SharedPayload> {
         let copy = || pool.share(self.message.payload);
         let Some(offset) = self.offset else {

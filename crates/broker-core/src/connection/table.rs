@@ -110,7 +110,7 @@ impl Connections {
     }
 
     /// Whether a live QoS 0 message may be queued.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_droppable_room(&self, id: ConnectionId, settings: &Settings) -> bool {
         let load = self[id].outbox.load();
         let is_deep = |depth| load.droppable_messages as usize >= usize::from(depth);
@@ -120,7 +120,7 @@ impl Connections {
     }
 
     /// Whether a message that could wait in the log may be queued.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_paced_room(&self, id: ConnectionId, settings: &Settings) -> bool {
         self[id].outbox.load().paced_bytes < self.allowance(settings).max(1)
     }
@@ -170,7 +170,7 @@ impl Connections {
         self.iter().map(|(id, _)| id).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn writer<'a>(
         &'a mut self,
         id: ConnectionId,

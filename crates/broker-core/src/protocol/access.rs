@@ -42,7 +42,7 @@ pub(crate) fn disconnect_logins(
 }
 
 /// Counts the message if `client` may not be sent it.
-#[inline]
+#[inline(always)]
 pub(super) fn check_read(state: &mut State, client: Client, topic: Topic<'_>) -> bool {
     let is_allowed = state.connections[client.connection].rights.may_read(topic);
     state.stats.deliveries_forbidden += u64::from(!is_allowed);

@@ -10,7 +10,7 @@ use crate::session::Source;
 use crate::state::State;
 
 /// How many new messages that could wait in the log may go to `client` now.
-#[inline]
+#[inline(always)]
 pub(super) fn room(state: &State, client: Client) -> usize {
     if !state.connections.has_paced_room(client.connection, &state.settings) {
         return 0;
@@ -19,7 +19,7 @@ pub(super) fn room(state: &State, client: Client) -> usize {
 }
 
 /// Sends a message for which `client` has room, or drops one that is too large for it.
-#[inline]
+#[inline(always)]
 pub(super) fn send(
     state: &mut State,
     client: Client,
@@ -35,7 +35,7 @@ pub(super) fn send(
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn send_prepared(
     state: &mut State,
     client: Client,
@@ -55,7 +55,7 @@ pub(super) fn send_prepared(
 }
 
 /// Sends a live message at QoS 0, or drops it if the client is too slow.
-#[inline]
+#[inline(always)]
 pub(super) fn send_droppable(
     state: &mut State,
     client: Client,

@@ -109,7 +109,16 @@ pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: M
     );
 }
 
-#[inline]
+/// Gives a bridge a message that cannot be kept for it, unless that would overtake those that were.
+#[cold]
+fn offer_unkept(state: &mut State, client: Client, outgoing: &mut Outgoing<'_>, grant: Grant) {
+    if can_take_directly(state, client) {
+        let grant = Grant { qos: QoS::AtMostOnce, ..grant };
+        deliver::send_droppable(state, client, outgoing, &grant, Gate::OPEN);
+    }
+}
+
+#[inline(always)]
 fn can_take_directly(state: &State, client: Client) -> bool {
     let session = &state.sessions[client.session];
     session.position == Position::Live
@@ -164,7 +173,7 @@ impl Entry<'_> {
     }
 
     /// Gives the message to one session, for its matching `subscribers`, or leaves it in the log.
-    #[inline]
+    #[inline(always)]
     fn offer<'s>(
         &mut self,
         state: &mut State,
@@ -179,12 +188,10 @@ impl Entry<'_> {
         let is_paced =
             subscribers.clone().any(|own| own.is_paced && own.wish.waits_at(self.message.qos));
         let grant = Grant::new(&self.message, subscribers.map(|own| own.wish));
-        if !(is_paced && self.may_wait) {
-            // What there was no room to keep for a bridge must not overtake what was kept.
-            if !is_paced || can_take_directly(state, client) {
-                let grant = Grant { qos: QoS::AtMostOnce, ..grant };
-                deliver::send_droppable(state, client, outgoing, &grant, gate);
-            }
+        if !is_paced {
+            deliver::send_droppable(state, client, outgoing, &grant, gate);
+        } else if !self.may_wait {
+            offer_unkept(state, client, outgoing, grant);
         } else if can_take_directly(state, client) {
             deliver::send(state, client, outgoing, grant, self.source(), gate);
         } else {

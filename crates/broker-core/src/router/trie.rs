@@ -13,7 +13,7 @@ const ROOT: NodeId = 0;
 
 #[derive(Debug, Default)]
 struct Node {
-    literals: HashMap<Box<str>, NodeId>,
+    literals: Literals,
     /// The child for `+`.
     any_level: Option<NodeId>,
     /// The child for `#`.
@@ -22,12 +22,51 @@ struct Node {
     routes: SmallVec<[RouteId; 2]>,
 }
 
+/// A node's children by their level. Most nodes have one, which is quicker to compare than to hash.
+#[derive(Debug, Default)]
+enum Literals {
+    #[default]
+    None,
+    One(Box<str>, NodeId),
+    Many(HashMap<Box<str>, NodeId>),
+}
+
+impl Literals {
+    #[inline]
+    fn get(&self, level: &str) -> Option<NodeId> {
+        match self {
+            Self::None => None,
+            Self::One(only, child) => (**only == *level).then_some(*child),
+            Self::Many(children) => children.get(level).copied(),
+        }
+    }
+
+    /// The level must be new.
+    fn insert(&mut self, level: &str, child: NodeId) {
+        let mut children = match std::mem::take(self) {
+            Self::None => return *self = Self::One(level.into(), child),
+            Self::One(only, first) => HashMap::from_iter([(only, first)]),
+            Self::Many(children) => children,
+        };
+        children.insert(level.into(), child);
+        *self = Self::Many(children);
+    }
+
+    /// The level must be there.
+    fn remove(&mut self, level: &str) {
+        match self {
+            Self::Many(children) if children.len() > 1 => drop(children.remove(level)),
+            _ => *self = Self::None,
+        }
+    }
+}
+
 impl Node {
     fn child(&self, level: &str) -> Option<NodeId> {
         match level {
             "+" => self.any_level,
             "#" => self.any_rest,
-            literal => self.literals.get(literal).copied(),
+            literal => self.literals.get(literal),
         }
     }
 
@@ -35,14 +74,14 @@ impl Node {
         match (level, child) {
             ("+", _) => self.any_level = child,
             ("#", _) => self.any_rest = child,
-            (literal, Some(child)) => drop(self.literals.insert(literal.into(), child)),
-            (literal, None) => drop(self.literals.remove(literal)),
+            (literal, Some(child)) => self.literals.insert(literal, child),
+            (literal, None) => self.literals.remove(literal),
         }
     }
 
     fn is_empty(&self) -> bool {
         self.routes.is_empty()
-            && self.literals.is_empty()
+            && matches!(self.literals, Literals::None)
             && self.any_level.or(self.any_rest).is_none()
     }
 }
@@ -107,8 +146,7 @@ impl Trie {
                 continue;
             };
             let level = &rest[..rest.bytes().position(|byte| byte == b'/').unwrap_or(rest.len())];
-            let children =
-                [node.literals.get(level).copied(), node.any_level.filter(|_| wildcards_apply)];
+            let children = [node.literals.get(level), node.any_level.filter(|_| wildcards_apply)];
             for child in children.into_iter().flatten() {
                 self.stack.push((child, start + level.len() + 1));
             }
