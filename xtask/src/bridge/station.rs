@@ -1,14 +1,16 @@
 //! The brokers at the two ends of a link.
 
-use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mqtt_client::codec::QoS;
 use tempfile::TempDir;
 
+use super::SATELLITE;
 use crate::server::{self, Server};
 use crate::slow_link::SlowLink;
 use crate::{textdist, workspace};
@@ -78,13 +80,23 @@ impl Station {
     }
 
     /// A Mosquitto whose bridge does what that of [`Yard::ship`] does, with these `topic` lines.
+    ///
+    /// It returns once the bridge is up, since Mosquitto can lose what is published while it connects.
     pub(super) fn mosquitto_ship(link: &SlowLink, topics: &[&str], more: &str) -> Result<Self> {
         let topics = topics.iter().map(|topic| format!("topic {topic} 1 \"\" {PREFIX}\n"));
-        Self::mosquitto(&format!(
+        let ship = Self::mosquitto(&format!(
             "max_inflight_messages 1024\nconnection shore\naddress {}\nrestart_timeout 1\n{}{more}",
             link.address(),
             topics.collect::<String>(),
-        ))
+        ))?;
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while matches!(link.bytes(), (0, _) | (_, 0)) {
+            ensure!(Instant::now() < deadline, "Mosquitto's bridge did not connect");
+            thread::sleep(Duration::from_millis(20));
+        }
+        // The answer has been counted, and may still be on its way.
+        thread::sleep(SATELLITE.round_trip);
+        Ok(ship)
     }
 
     pub(super) fn address(&self) -> SocketAddr {
