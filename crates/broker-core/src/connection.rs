@@ -3,7 +3,7 @@
 //! What must outlive a connection belongs to its session.
 //!
 //! What runs once for each recipient of a fan-out is always inlined, and what is rare never is. Left
-//! to the compiler, the calls cost a third of the rate.
+//! to the compiler, the calls cost about a fifth of the rate.
 
 mod aliases;
 mod outbox;
