@@ -74,9 +74,11 @@ impl Queues<'_> {
         Ok(self.receipt())
     }
 
-    /// Covers every change so far.
-    pub fn receipt(&self) -> Receipt {
-        Receipt(self.state.journal.gate())
+    /// Covers every change so far. Under
+    /// [`acknowledges_only_by_commit`](crate::Settings::acknowledges_only_by_commit) it also waits
+    /// for a commit that has not begun yet.
+    pub fn receipt(&mut self) -> Receipt {
+        Receipt(self.state.acknowledgement_gate(self.state.journal.gate()))
     }
 
     /// Whether all that `receipt` covers has been committed, so that it may be reported as done.

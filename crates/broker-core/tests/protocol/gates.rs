@@ -294,3 +294,18 @@ fn over_a_replicated_log_every_acknowledgement_waits_for_a_commit() {
     after_a_commit(&client);
     assert_eq!(client.message().payload, "once");
 }
+
+#[test]
+fn over_a_replicated_log_a_receipt_waits_for_a_commit_that_begins_after_it() {
+    let rig = Rig::with(|settings| settings.acknowledges_only_by_commit = true);
+    let is_durable = |receipt| rig.queues(|queues| queues.is_durable(receipt));
+    rig.hold_syncs();
+    let first = rig.queues(|queues| queues.receipt());
+    rig.start_sync();
+    let second = rig.queues(|queues| queues.receipt());
+    assert_eq!([first, second].map(is_durable), [false, false]);
+    rig.sync();
+    assert_eq!([first, second].map(is_durable), [true, false]);
+    rig.sync();
+    assert!(is_durable(second));
+}

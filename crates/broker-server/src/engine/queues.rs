@@ -42,6 +42,15 @@ impl Engine {
         self.until(|queues| queues.is_durable(receipt).then_some(())).await
     }
 
+    /// Returns once this broker is known to have led at some time after the call. Over a replicated
+    /// log that takes a commit.
+    pub(crate) async fn confirm(&self) -> Result<(), Error> {
+        if !self.settings().acknowledges_only_by_commit {
+            return Ok(());
+        }
+        self.durable(self.queues(|queues| queues.receipt())?).await
+    }
+
     /// Reads from the log on the calling thread, which may wait for the disk. A failure ends the
     /// broker.
     pub(crate) fn read<T>(
