@@ -3,6 +3,8 @@
 //! Every call is brief, however large the broker. So lists come a page at a time, and the sizes of
 //! backlogs are counted in the background: about once a second, for two minutes after any call
 //! that gives a [`Backlog`].
+//!
+//! It is hidden, so any release may change it, except for [`Backlog`], which `broker-server` exports.
 
 mod backlog;
 mod client;

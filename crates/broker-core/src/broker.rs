@@ -123,6 +123,7 @@ impl Broker {
 
     /// The connection has ended through no fault of the client's, because the node that relayed it
     /// was lost. Its will waits for `will_grace`, as after a restart.
+    #[doc(hidden)]
     pub fn handle_relay_lost(&mut self, id: ConnectionId, now: Instant) {
         self.state.clock.advance(now);
         protocol::close(&mut self.state, id, Cause::RelayLost);
@@ -286,12 +287,14 @@ impl Broker {
     }
 
     /// The topic queues, dispatchers and dead letters, as of `now`.
+    #[doc(hidden)]
     pub fn queues(&mut self, now: Instant) -> Queues<'_> {
         self.state.clock.advance(now);
         Queues { state: &mut self.state, scratch: &mut self.scratch }
     }
 
     /// The clients, sessions, backlogs and retained messages, as of `now`.
+    #[doc(hidden)]
     pub fn admin(&mut self, now: Instant) -> Admin<'_> {
         self.state.clock.advance(now);
         Admin { state: &mut self.state, scratch: &mut self.scratch, audit: &mut self.audit }

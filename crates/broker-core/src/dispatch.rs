@@ -8,6 +8,9 @@
 //! 1. [`Queues::poll_lease`] gives a topic's turn to the driver.
 //! 2. [`Lease::read`] brings its next message from the log.
 //! 3. [`Queues::finish`] takes the consumer's answer.
+//!
+//! It is hidden, so any release may change it, except for [`DeadLetter`] and [`Start`], which
+//! `broker-server` exports.
 
 mod bridge;
 mod dead_letter;
@@ -26,10 +29,9 @@ use mqtt_codec::{Topic, TopicBuf};
 use segment_store::{Offset, Pins, QueueId};
 
 pub(crate) use self::bridge::BridgeChange;
-pub use self::bridge::{BRIDGE_PREFIX, bridge_client_id};
-// For broker-server alone, and no promise to others.
-#[doc(hidden)]
-pub use self::bridge::{BridgeSession, FarSession, Rejection, open_replay};
+pub use self::bridge::{
+    BRIDGE_PREFIX, BridgeSession, FarSession, Rejection, bridge_client_id, open_replay,
+};
 use self::dead_letter::DeadLetters;
 pub use self::dead_letter::{DeadLetter, Letters, LettersPage, LettersRead};
 pub(crate) use self::dead_letter::{LetterList, StoredLetter};

@@ -6,6 +6,7 @@ mod json;
 mod losses;
 
 pub use self::losses::explain_losses;
+use crate::PersistenceError;
 use crate::record::Record;
 
 /// A record's body as one JSON object, or none if this release did not write it.
@@ -16,7 +17,8 @@ pub fn to_json(body: &[u8]) -> Option<String> {
     Record::decode(body).map(|record| json::record(&record).to_string())
 }
 
-/// Whether this release can read a record's body.
-pub fn is_known(body: &[u8]) -> bool {
-    Record::decode(body).is_some()
+/// Fails as a start would, if this release cannot read a record.
+pub fn check(record: segment_store::Record<'_>) -> Result<(), PersistenceError> {
+    let unknown = PersistenceError::UnknownRecord { offset: record.offset() };
+    Record::decode(record.body()).map(drop).ok_or(unknown)
 }

@@ -1,14 +1,18 @@
 #![doc = include_str!("../README.md")]
+#![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
 pub mod access;
+#[doc(hidden)]
 pub mod admin;
 mod audit;
 mod broker;
 mod capacity;
 mod connection;
+#[doc(hidden)]
 pub mod dispatch;
 mod fetch;
 mod inbound;
+#[doc(hidden)]
 pub mod inspect;
 mod journal;
 mod message;

@@ -52,6 +52,7 @@ pub struct Settings {
     pub sys_interval: Option<Duration>,
     /// Makes CONNACK, SUBACK and the answer to every publish wait for a commit, even if they need
     /// nothing stored. For a replicated log, where only a commit shows that this broker still leads.
+    #[doc(hidden)]
     pub acknowledges_only_by_commit: bool,
 }
 

@@ -21,6 +21,10 @@ use parking_lot::Mutex;
 
 pub(crate) use self::mapping::{check_prefix, filter};
 pub(crate) use self::settings::without_query;
+#[doc(inline)]
+pub use broker_core::admin::Backlog;
+pub use mqtt_codec::Version;
+
 pub use self::settings::{Bridge, BridgeProtocol};
 use self::status::Gauge;
 pub use self::status::{BridgeState, BridgeStatus};

@@ -11,6 +11,7 @@ pub(crate) mod list;
 use std::error::Error;
 use std::time::Duration;
 
+#[doc(inline)]
 pub use broker_core::dispatch::DeadLetter;
 
 pub(crate) use self::courier::Couriers;
@@ -47,6 +48,7 @@ impl<F: FnMut(&[DeadLetter]) -> Result<(), HandlerError> + Send + 'static> DeadL
 
 /// Hands over once it holds this many letters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(clippy::exhaustive_structs, reason = "another rule is another queue")]
 pub struct CounterQueue(pub u64);
 
 impl DeadLetterQueue for CounterQueue {
@@ -57,6 +59,7 @@ impl DeadLetterQueue for CounterQueue {
 
 /// Hands over each time that this long has passed, and at a clean stop.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(clippy::exhaustive_structs, reason = "another rule is another queue")]
 pub struct TimerQueue(pub Duration);
 
 impl DeadLetterQueue for TimerQueue {

@@ -19,10 +19,18 @@ const EVENTS_AT_ONCE: usize = 1024;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// This topic got a queue: with its first message, or its first since all others were let go.
-    TopicQueueInitialized(String),
-    /// A message entered this topic's queue.
-    MessageArrived(String),
+    /// A topic got a queue: with its first message, or its first since all others were let go.
+    #[non_exhaustive]
+    TopicQueueInitialized {
+        /// The topic.
+        topic: String,
+    },
+    /// A message entered a topic's queue.
+    #[non_exhaustive]
+    MessageArrived {
+        /// The topic.
+        topic: String,
+    },
     /// The observer fell more than 8,192 events behind, and missed this many.
     Missed(u64),
 }
@@ -42,10 +50,10 @@ impl Events {
         loop {
             return Ok(match self.0.recv().await {
                 Ok(dispatch::Event::TopicQueueInitialized(topic)) => {
-                    Event::TopicQueueInitialized(topic.as_str().into())
+                    Event::TopicQueueInitialized { topic: topic.as_str().into() }
                 }
                 Ok(dispatch::Event::MessageArrived(topic)) => {
-                    Event::MessageArrived(topic.as_str().into())
+                    Event::MessageArrived { topic: topic.as_str().into() }
                 }
                 Ok(_) => continue,
                 Err(RecvError::Lagged(count)) => Event::Missed(count),

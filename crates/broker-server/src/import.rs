@@ -203,12 +203,8 @@ impl Importer<'_> {
         let checkpoints = Vec::from_iter(checkpoints.iter().map(|(name, next)| {
             (name.as_str(), run.offsets.partition_point(|offset| offset < next))
         }));
-        let import = Import {
-            topic: topic.as_topic(),
-            payloads: &payloads,
-            checkpoints: &checkpoints,
-            mark,
-        };
+        let mut import = Import::new(topic.as_topic(), &payloads, mark);
+        import.checkpoints = &checkpoints;
         let is_full = self.engine.is_running() && !self.engine.is_ready();
         ensure!(!is_full, "storage is full; make room and run this again, and it will go on");
         let seed = random_seed();

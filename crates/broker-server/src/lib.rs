@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
 pub mod auth;
 pub mod bridge;
@@ -22,11 +23,13 @@ mod tls;
 mod websocket;
 
 pub use broker::Broker;
+#[doc(inline)]
 pub use broker_core::dispatch::Start;
 pub use broker_core::{
     BrokerStats, Drops, MemoryPersistence, Persistence, PersistenceError, SegmentPersistence,
     Settings, WhenFull,
 };
+#[doc(hidden)]
 pub use cli::run_command_line;
 pub use dispatcher::{AckBy, Dispatcher};
 pub use error::Error;

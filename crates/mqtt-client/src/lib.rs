@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
 mod backoff;
 mod compression;
@@ -14,6 +15,7 @@ mod url;
 mod websocket;
 
 pub use backoff::Backoff;
+#[doc(hidden)]
 pub use compression::Compressed;
 pub use connection::{Connection, Event};
 pub use error::{Error, SendError};

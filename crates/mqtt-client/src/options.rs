@@ -27,7 +27,8 @@ pub struct Options {
     /// sign sends no echo, and leaves retain flags as they were published. One that refuses it is
     /// tried again without. Off by default.
     pub bridge: bool,
-    /// Whether to offer [compression](crate::Compressed) at MQTT 5. Off by default.
+    /// Whether to offer, at MQTT 5, to compress the connection as one stream each way. Holdfast
+    /// agrees, and any other broker gets plain MQTT. Off by default.
     pub compress: bool,
     /// Whether to discard the session that the broker holds. The default is to.
     pub clean_start: bool,
@@ -68,6 +69,7 @@ pub(crate) struct Dialect {
 
 /// A user name, and perhaps a password. `Debug` hides the password.
 #[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Credentials {
     /// The user name.
     pub username: String,
@@ -161,6 +163,13 @@ impl Options {
         let mut bytes = Vec::new();
         Packet::Connect(Box::new(connect)).encode(version, &mut bytes)?;
         Ok(bytes)
+    }
+}
+
+impl Credentials {
+    /// A user name, with a password or without.
+    pub fn new(username: impl Into<String>, password: Option<Vec<u8>>) -> Self {
+        Self { username: username.into(), password }
     }
 }
 

@@ -23,6 +23,7 @@ pub struct Tls(Arc<ClientConfig>);
 pub enum TlsError {
     /// A file of certificates or a key could not be used.
     #[error("cannot use {} for TLS: {cause}", path.display())]
+    #[non_exhaustive]
     File {
         /// The file.
         path: PathBuf,

@@ -12,6 +12,7 @@ use crate::{DecodeError, EncodeError, MAX_REMAINING_BYTES, QoS, Topic};
 
 /// An MQTT 5 property and its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Property<'a> {
     /// Whether the payload is UTF-8 text.
     PayloadFormatIndicator(bool),
@@ -247,6 +248,7 @@ macro_rules! property_ids {
     ($($code:literal $variant:ident $name:literal in $places:pat,)+) => {
         /// Which property, without its value. It displays as the standard's name.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
         pub enum PropertyId {
             $(#[doc = concat!($name, ".")] $variant = $code,)+
         }

@@ -17,6 +17,7 @@ use std::path::Path;
 pub(crate) use os::OsDisk;
 #[cfg(feature = "sim")]
 pub use sim::{Fault, SimDisk};
+#[doc(hidden)]
 pub use unmapped::UnmappedDisk;
 
 /// A file system.

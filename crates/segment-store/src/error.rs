@@ -15,6 +15,7 @@ use crate::{Corruption, Offset};
 pub enum Error {
     /// The disk failed or refused.
     #[error("cannot {action} {path:?}: {cause}")]
+    #[non_exhaustive]
     Io {
         /// What was tried, as a verb.
         action: &'static str,
@@ -25,12 +26,14 @@ pub enum Error {
     },
     /// There is no room. Nothing was lost or changed, and the call can be made again.
     #[error("no space is left for {path:?}")]
+    #[non_exhaustive]
     Full {
         /// The file that could not grow.
         path: PathBuf,
     },
     /// The cap on the folder leaves no room to work in.
     #[error("max_bytes is {max_bytes}, but a log needs at least {least_bytes} bytes")]
+    #[non_exhaustive]
     CapTooSmall {
         /// The cap that was asked for.
         max_bytes: u64,
@@ -39,24 +42,28 @@ pub enum Error {
     },
     /// The folder is open already.
     #[error("{path:?} is in use by another process, or by another log in this one")]
+    #[non_exhaustive]
     Locked {
         /// The folder.
         path: PathBuf,
     },
     /// The folder holds no log, and is not empty either.
     #[error("{path:?} is not part of a log, and a new log needs a folder of its own")]
+    #[non_exhaustive]
     ForeignFile {
         /// One of the files in it.
         path: PathBuf,
     },
     /// There is no log to inspect.
     #[error("{path:?} holds no log")]
+    #[non_exhaustive]
     NoLog {
         /// The folder.
         path: PathBuf,
     },
     /// A later release wrote this log. It was left as it is.
     #[error("{path:?} has format version {version}, which only a newer release can read")]
+    #[non_exhaustive]
     NewerFormat {
         /// The file that says so.
         path: PathBuf,
@@ -65,12 +72,14 @@ pub enum Error {
     },
     /// There are segments, but no copy of their list can be read. They were left as they are.
     #[error("{path:?} holds segments, but both copies of the manifest are missing or damaged")]
+    #[non_exhaustive]
     ManifestLost {
         /// The folder.
         path: PathBuf,
     },
     /// A write or a sync failed earlier, so only recovery can tell what the disk holds.
     #[error("{path:?} takes no more writes until it is opened again, after: {cause}")]
+    #[non_exhaustive]
     Poisoned {
         /// The folder.
         path: PathBuf,
@@ -79,12 +88,14 @@ pub enum Error {
     },
     /// The log was closed.
     #[error("{path:?} is closed")]
+    #[non_exhaustive]
     Closed {
         /// The folder.
         path: PathBuf,
     },
     /// A batch does not start where the log ends.
     #[error("a batch starts at offset {first}, but {path:?} goes on at {next}")]
+    #[non_exhaustive]
     OutOfOrder {
         /// The folder.
         path: PathBuf,
@@ -95,6 +106,7 @@ pub enum Error {
     },
     /// A batch would take more than 2 GiB on disk.
     #[error("a batch of {len_bytes} bytes is over the 2 GiB that {path:?} takes at once")]
+    #[non_exhaustive]
     BatchTooLarge {
         /// The folder.
         path: PathBuf,
@@ -103,6 +115,7 @@ pub enum Error {
     },
     /// A snapshot covers records that are not in the log.
     #[error("a snapshot covers offsets {records:?}, but {path:?} ends at {next}")]
+    #[non_exhaustive]
     SnapshotNotDurable {
         /// The folder.
         path: PathBuf,
@@ -113,6 +126,7 @@ pub enum Error {
     },
     /// A snapshot is older than one that the log was given before.
     #[error("a snapshot starts at offset {start}, but {path:?} knows a newer one")]
+    #[non_exhaustive]
     StaleSnapshot {
         /// The folder.
         path: PathBuf,
@@ -121,6 +135,7 @@ pub enum Error {
     },
     /// A backup was read so slowly that the log ran out of room for the files that it kept for it.
     #[error("{path:?} was freed before the backup had copied it, because the log needed the space")]
+    #[non_exhaustive]
     BackupOvertaken {
         /// The file that is gone.
         path: PathBuf,
@@ -128,8 +143,9 @@ pub enum Error {
     /// A message is lost. Those after it can still be read.
     #[error(transparent)]
     Corrupt(#[from] Corruption),
-    /// The log was written by something other than a store.
-    #[error("the record at offset {offset} of {path:?} was not written by a store")]
+    /// The log was written by a newer release, or by something other than a store.
+    #[error("the record at offset {offset} of {path:?} is a newer release's, or not a store's")]
+    #[non_exhaustive]
     NotAStore {
         /// The folder.
         path: PathBuf,
@@ -138,6 +154,7 @@ pub enum Error {
     },
     /// No such checkpoint was subscribed, or it was dropped.
     #[error("topic {topic:?} has no checkpoint {name:?}")]
+    #[non_exhaustive]
     UnknownCheckpoint {
         /// The topic.
         topic: String,
@@ -146,6 +163,7 @@ pub enum Error {
     },
     /// A commit names an offset that no record has yet.
     #[error("cannot commit offset {offset}: {path:?} ends at {next}")]
+    #[non_exhaustive]
     CommitPastEnd {
         /// The folder.
         path: PathBuf,

@@ -34,6 +34,7 @@ pub const MAX_ENVELOPE_BYTES: usize = MAX_TEXT_BYTES + 4096;
 
 /// How texts are protected. Both ends must be set to the same one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Profile {
     /// Compress, then AES-GCM. For real links.
     #[default]

@@ -25,6 +25,7 @@ pub struct Key(Zeroizing<[u8; KEY_BYTES]>);
 pub enum KeyError {
     /// The file could not be read.
     #[error("cannot read the key file {}: {cause}", path.display())]
+    #[non_exhaustive]
     Unreadable {
         /// The file.
         path: PathBuf,
@@ -33,6 +34,7 @@ pub enum KeyError {
     },
     /// The file holds something other than a key.
     #[error("{} is not a key file: it must hold the 64 hexadecimal digits that `textdist keygen` prints, and nothing else", path.display())]
+    #[non_exhaustive]
     NotAKeyFile {
         /// The file.
         path: PathBuf,

@@ -1,5 +1,6 @@
 #![cfg_attr(feature = "delivery", doc = include_str!("../README.md"))]
 #![cfg_attr(not(feature = "delivery"), doc = "The envelope that texts travel in, alone.")]
+#![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
 mod dictionary;
 pub mod envelope;

@@ -76,6 +76,7 @@ fn forge(profile: Profile) -> Result<String> {
                 envelope.len().checked_sub(16 + ORDER.len()).context("no room for the text")?;
             apply(&mut envelope[start..], &change);
         }
+        other => anyhow::bail!("there is no forgery for `{other}`"),
     }
     Ok(match sealer.open(&envelope) {
         Ok(opened) => format!("**accepted**, as \"{}\"", String::from_utf8(opened.text)?),

@@ -27,6 +27,7 @@ impl ConnectionId {
 
 /// What the broker wants done with a connection's socket.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Status {
     /// Read from it.
     Reading,

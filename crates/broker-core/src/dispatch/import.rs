@@ -16,6 +16,7 @@ use crate::state::State;
 
 /// Consecutive messages of one topic from another system.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Import<'a> {
     /// Their topic.
     pub topic: Topic<'a>,
@@ -27,8 +28,16 @@ pub struct Import<'a> {
     pub mark: ImportMark,
 }
 
+impl<'a> Import<'a> {
+    /// With no checkpoints.
+    pub fn new(topic: Topic<'a>, payloads: &'a [&'a [u8]], mark: ImportMark) -> Self {
+        Self { topic, payloads, checkpoints: &[], mark }
+    }
+}
+
 /// How far a topic's source has been read. The broker keeps it, and gives it no meaning.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(clippy::exhaustive_structs, reason = "its stored form is fixed")]
 pub struct ImportMark {
     /// The source's own number for its next message.
     pub position: u64,

@@ -180,7 +180,7 @@ impl Bridge {
         match only("the user name", [url_user, self.username.clone()])? {
             Some(username) => {
                 check_text("username", &username)?;
-                Ok(Some(Credentials { username, password }))
+                Ok(Some(Credentials::new(username, password)))
             }
             None if password.is_some() => Err("a password needs a username".into()),
             None => Ok(None),

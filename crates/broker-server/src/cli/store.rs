@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use broker_core::{PersistenceError, inspect};
+use broker_core::inspect;
 use clap::{Args, Subcommand};
 use segment_store::{Finding, Inspection, Loss, Record};
 use serde_json::{Value, json};
@@ -39,8 +39,10 @@ fn verify(log: &Inspection) -> anyhow::Result<()> {
     let (mut sound, mut damaged_copies, mut unknown) = (0u64, 0, None);
     log.scan(|finding| {
         match finding {
-            Finding::Record(record, _) if inspect::is_known(record.body()) => sound += 1,
-            Finding::Record(record, _) => unknown = unknown.or(Some(record.offset())),
+            Finding::Record(record, _) => match inspect::check(record) {
+                Ok(()) => sound += 1,
+                Err(error) => _ = unknown.get_or_insert(error),
+            },
             Finding::Loss(loss) => losses.push(loss),
             Finding::DamagedCopy(path) => {
                 damaged_copies += 1;
@@ -64,8 +66,8 @@ fn verify(log: &Inspection) -> anyhow::Result<()> {
     lines.push(format!("sound records: {sound}\nlosses: {}", losses.len()));
     end_output(writeln!(io::stdout(), "{}", lines.join("\n")))?;
 
-    if let Some(offset) = unknown {
-        bail!(PersistenceError::UnknownRecord { offset });
+    if let Some(error) = unknown {
+        bail!(error);
     }
     ensure!(losses.is_empty(), "the store is damaged; a broker starts without the lost records");
     ensure!(damaged_copies == 0, "the store is damaged, but has lost no record");

@@ -18,6 +18,7 @@ const OS: OsDisk = OsDisk::WRITABLE;
 ///
 /// It copies where a log would map, so open a log with [`Log::open`](crate::Log::open) instead.
 #[derive(Clone, Copy, Debug, Default)]
+#[expect(clippy::exhaustive_structs, reason = "it is hidden")]
 pub struct UnmappedDisk;
 
 struct UnmappedFile(Arc<dyn File>);

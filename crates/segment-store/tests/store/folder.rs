@@ -39,7 +39,7 @@ fn a_folder_is_created_with_its_parents_and_locked_until_the_log_is_dropped() {
     let dir = tempfile::tempdir().unwrap();
     let nested = dir.path().join("a b/ü");
     let log = open(&nested).unwrap();
-    assert!(matches!(open(&nested), Err(Error::Locked { path }) if path == nested));
+    assert!(matches!(open(&nested), Err(Error::Locked { path, .. }) if path == nested));
     drop(log);
     open(&nested).unwrap();
 }
@@ -49,7 +49,9 @@ fn somebody_elses_folder_is_refused() {
     for name in ["notes.txt", "1.mmm", "manifest.2"] {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(name), "mine").unwrap();
-        assert!(matches!(refusal(dir.path()), Error::ForeignFile { path } if path.ends_with(name)));
+        assert!(
+            matches!(refusal(dir.path()), Error::ForeignFile { path, .. } if path.ends_with(name))
+        );
     }
 }
 

@@ -32,6 +32,7 @@ pub enum Error {
     Prefix,
     /// The broker refused the credentials or the subscription before ever accepting them.
     #[error("{broker}: {cause}")]
+    #[non_exhaustive]
     Refused {
         /// The broker's URL.
         broker: String,

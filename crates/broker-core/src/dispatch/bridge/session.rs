@@ -22,6 +22,7 @@ pub struct BridgeSession<'a> {
 
 /// A message that a bridge's far end will never take.
 #[derive(Debug, Clone, Copy)]
+#[expect(clippy::exhaustive_structs, reason = "it is hidden")]
 pub struct Rejection<'a> {
     /// Its topic on this broker.
     pub topic: Topic<'a>,

@@ -11,12 +11,11 @@ use crate::harness::*;
 /// The numbers in `range`, of which the dispatcher has passed those below `next`.
 fn import(rig: &Rig, topic: &str, range: Range<usize>, next: usize) {
     let texts = numbers(range.clone());
-    let import = Import {
-        topic: Topic::new(topic).unwrap(),
-        payloads: &Vec::from_iter(texts.iter().map(String::as_bytes)),
-        checkpoints: &[(NAME, next.clamp(range.start, range.end) - range.start)],
-        mark: ImportMark { position: range.end as u64, fingerprint: 7 },
-    };
+    let payloads = Vec::from_iter(texts.iter().map(String::as_bytes));
+    let checkpoints = [(NAME, next.clamp(range.start, range.end) - range.start)];
+    let mark = ImportMark { position: range.end as u64, fingerprint: 7 };
+    let mut import = Import::new(Topic::new(topic).unwrap(), &payloads, mark);
+    import.checkpoints = &checkpoints;
     rig.queues(|queues| queues.import(&import, 1));
 }
 

@@ -146,9 +146,10 @@ fn events_follow_the_sync_for_posts_and_for_what_a_dispatcher_takes() {
     dispatch_all(&broker, &consumer);
     broker.publish(&Message::new("a", "2")).unwrap();
 
-    let arrived = Event::MessageArrived("a".into());
-    for expected in [Event::TopicQueueInitialized("a".into()), arrived.clone(), arrived] {
-        assert_eq!(wait(events.recv_async()).unwrap(), expected);
+    let mut next = || wait(events.recv_async()).unwrap();
+    assert!(matches!(next(), Event::TopicQueueInitialized { topic, .. } if topic == "a"));
+    for _ in 0..2 {
+        assert!(matches!(next(), Event::MessageArrived { topic, .. } if topic == "a"));
     }
     (1..=2).for_each(|number| drop(consumer.expect(number).ack()));
     broker.stop().unwrap();
@@ -161,7 +162,7 @@ fn an_observer_that_falls_behind_is_told_how_much_it_missed() {
     let (mut slow, mut quick) = (broker.events().unwrap(), broker.events().unwrap());
     for _ in 0..10 {
         wait(join_all((0..1000).map(|_| broker.post_async("a", "1"))));
-        let is_arrival = |event: &Event| matches!(event, Event::MessageArrived(_));
+        let is_arrival = |event: &Event| matches!(event, Event::MessageArrived { .. });
         assert_eq!(quick.by_ref().filter(is_arrival).take(1000).count(), 1000);
     }
     broker.stop().unwrap();

@@ -145,7 +145,8 @@ fn leave_dispatching_undone(driver: &mut Driver) {
     answer(driver, orders, Answer::Ack);
     answer(driver, orders, Answer::Nack("out of stock".into()));
     let topic = Topic::new("legacy").unwrap();
-    let import = Import { topic, payloads: &[b"old"], checkpoints: &[("former", 0)], mark: MARK };
+    let mut import = Import::new(topic, &[b"old"], MARK);
+    import.checkpoints = &[("former", 0)];
     driver.queues().import(&import, 8);
 }
 

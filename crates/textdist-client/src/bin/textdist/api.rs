@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use textdist_client::{MessageStatus, State, Status, TextType, UserName};
+use textdist_client::{MessageId, MessageStatus, State, Status, TextType, UserName};
 
 /// The body of `POST /api/messages`, which has either `to` or `all`.
 #[derive(Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub(crate) struct Overview {
     /// Of the messages that have been sealed.
     text_bytes: usize,
     envelope_bytes: usize,
-    pub(crate) messages: Vec<MessageStatus>,
+    pub(crate) messages: Vec<Message>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +47,34 @@ pub(crate) struct User {
     pub(crate) name: UserName,
     pub(crate) online: bool,
     pub(crate) problem: Option<String>,
+}
+
+/// One text to one user. `--json` prints it as it is.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Message {
+    pub(crate) id: MessageId,
+    pub(crate) to: UserName,
+    pub(crate) state: State,
+    r#type: TextType,
+    pub(crate) preview: String,
+    pub(crate) text_bytes: usize,
+    pub(crate) envelope_bytes: Option<usize>,
+    stored_unix_ms: u64,
+}
+
+impl From<MessageStatus> for Message {
+    fn from(status: MessageStatus) -> Self {
+        Self {
+            id: status.id,
+            to: status.to,
+            state: status.state,
+            r#type: status.text_type,
+            preview: status.preview,
+            text_bytes: status.text_bytes,
+            envelope_bytes: status.envelope_bytes,
+            stored_unix_ms: status.stored_unix_ms,
+        }
+    }
 }
 
 impl Overview {
@@ -78,7 +106,7 @@ impl Overview {
             counts,
             text_bytes,
             envelope_bytes,
-            messages,
+            messages: messages.into_iter().map(Message::from).collect(),
         }
     }
 }

@@ -53,7 +53,7 @@ impl Link {
         }
         if let Some(username) = self.broker_user {
             let password = mqtt.credentials.take().and_then(|credentials| credentials.password);
-            mqtt.credentials = Some(Credentials { username, password });
+            mqtt.credentials = Some(Credentials::new(username, password));
         }
         if let Some(path) = &self.password_file {
             let credentials =

@@ -11,11 +11,11 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{delete, get, post};
 use axum::{Json, Router, middleware};
-use textdist_client::{Error, MAX_TEXT_BYTES, MessageId, MessageStatus, Sender};
+use textdist_client::{Error, MAX_TEXT_BYTES, MessageId, Sender};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::api::{NewText, Overview, Selection};
+use crate::api::{Message, NewText, Overview, Selection};
 use crate::keys::KeyFolder;
 
 /// JSON may spell one byte as six, and there is the list of recipients besides.
@@ -66,7 +66,7 @@ async fn status(
 async fn send(
     State(office): State<Office>,
     Json(new): Json<NewText>,
-) -> Result<Json<Vec<MessageStatus>>, Refusal> {
+) -> Result<Json<Vec<Message>>, Refusal> {
     // So that a key which was added or removed a moment ago counts. A failure is logged elsewhere.
     let mut keys = office.keys.lock().await;
     let _ = keys.reload(&office.sender).await;
@@ -78,12 +78,14 @@ async fn send(
         (false, false) => office.sender.send(&new.to, new.text_type, new.text).await,
         _ => return Err((StatusCode::BAD_REQUEST, "give either `to` or `all`".into())),
     };
-    sent.map(Json).map_err(|error| match error {
-        Error::UnknownUser(_) | Error::NoRecipients => {
-            (StatusCode::BAD_REQUEST, format!("{error} in {}", folder.display()))
-        }
-        _ => refusal(error),
-    })
+    sent.map(|sent| Json(sent.into_iter().map(Message::from).collect())).map_err(
+        |error| match error {
+            Error::UnknownUser(_) | Error::NoRecipients => {
+                (StatusCode::BAD_REQUEST, format!("{error} in {}", folder.display()))
+            }
+            _ => refusal(error),
+        },
+    )
 }
 
 async fn cancel(

@@ -47,7 +47,7 @@ pub enum Problem {
 }
 
 /// One text to one user.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MessageStatus {
     /// The message id.
@@ -57,7 +57,6 @@ pub struct MessageStatus {
     /// How far it has got.
     pub state: State,
     /// The app's label.
-    #[serde(rename = "type")]
     pub text_type: TextType,
     /// The first 120 characters, which are kept after the text is deleted.
     pub preview: String,
