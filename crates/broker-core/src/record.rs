@@ -151,6 +151,6 @@ untagged! {
     LetterList { range, count, removed }
     Retention { horizon, periods }
     Period { ends_at, end, posts, bytes }
-    FarSession { client_id, has_own_ids, filters }
+    FarSession { url, client_id, has_own_ids, filters }
     ImportMark { position, fingerprint }
 }

@@ -10,8 +10,9 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-/// `TDD`, then the format's version.
-const MAGIC: &[u8] = b"TDD\x01";
+/// What a file starts with, before the version of its format.
+const MAGIC: &[u8] = b"TDD";
+const VERSION: u8 = 1;
 /// Deflate can point back no further than this.
 const MAX_BYTES: usize = 32 << 10;
 
@@ -34,6 +35,7 @@ pub struct DictionaryId(pub(crate) [u8; 4]);
 pub enum DictionaryError {
     /// The file could not be read.
     #[error("cannot read the dictionary {}: {cause}", path.display())]
+    #[non_exhaustive]
     Unreadable {
         /// The file.
         path: PathBuf,
@@ -42,7 +44,15 @@ pub enum DictionaryError {
     },
     /// The file is not a dictionary, or has been changed.
     #[error("{} is not a dictionary from `textdist train`, or was changed since: copy it as a binary file", path.display())]
+    #[non_exhaustive]
     NotADictionary {
+        /// The file.
+        path: PathBuf,
+    },
+    /// The file has a version of the format that came after this release.
+    #[error("{} is a dictionary of a newer release", path.display())]
+    #[non_exhaustive]
+    NewerFormat {
         /// The file.
         path: PathBuf,
     },
@@ -80,20 +90,25 @@ impl Dictionary {
         File::open(path)
             .and_then(|file| file.take(2 * MAX_BYTES as u64).read_to_end(&mut bytes))
             .map_err(|cause| DictionaryError::Unreadable { path: path.into(), cause })?;
-        Self::from_bytes(&bytes)
-            .ok_or_else(|| DictionaryError::NotADictionary { path: path.into() })
+        Self::from_bytes(&bytes).ok_or_else(|| match bytes.strip_prefix(MAGIC) {
+            Some(&[version, ..]) if version > VERSION => {
+                DictionaryError::NewerFormat { path: path.into() }
+            }
+            _ => DictionaryError::NotADictionary { path: path.into() },
+        })
     }
 
     /// The inverse of [`to_bytes`](Self::to_bytes), or `None` if the bytes were changed.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let (&id, phrases) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+        let (&id, phrases) =
+            bytes.strip_prefix(MAGIC)?.strip_prefix(&[VERSION])?.split_first_chunk()?;
         let dictionary = Self::from_phrases(str::from_utf8(phrases).ok()?);
         (phrases.len() <= MAX_BYTES && dictionary.id.0 == id).then_some(dictionary)
     }
 
     /// The contents of a dictionary file.
     pub fn to_bytes(&self) -> Vec<u8> {
-        [MAGIC, &self.id.0, self.text.as_bytes()].concat()
+        [MAGIC, &[VERSION], &self.id.0, self.text.as_bytes()].concat()
     }
 
     /// The id that envelopes and logins name it by.

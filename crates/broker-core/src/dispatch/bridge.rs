@@ -23,7 +23,9 @@ pub fn bridge_client_id(name: &str) -> String {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FarSession {
-    /// Which session it is: the far end's URL, a space, and the client id there.
+    /// The far end, without any credentials or query.
+    pub url: String,
+    /// The client id there.
     pub client_id: String,
     /// Whether every QoS 2 packet id that it holds is one that this store gave out.
     pub has_own_ids: bool,

@@ -45,7 +45,7 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             json!({"kind": "marks", "marks": Value::from_iter(marks)})
         }
         Record::Bridge(BridgeChange::FarSession(name, far)) => json!({
-            "kind": "far_session", "bridge": name, "client_id": far.client_id,
+            "kind": "far_session", "bridge": name, "url": far.url, "client_id": far.client_id,
             "has_own_ids": far.has_own_ids,
             "filters": Value::from_iter(far.filters.iter().map(|own| own.as_str())),
         }),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use mqtt_codec::{Properties, PropertiesBuf, Property, QoS, RetainHandling, SubscribeOptions};
 
 use super::*;
-use crate::dispatch::{DispatcherId, Pattern};
+use crate::dispatch::{DispatcherId, Pattern, open_replay};
 use crate::session::Sequence;
 
 const NUMBER: SessionNumber = SessionNumber(Offset::new(300));
@@ -41,6 +41,20 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         raises_from: Some(QoS::AtMostOnce),
         span: AT..Offset::MAX,
         retained: Some(Box::new(RetainedCursor { as_of: AT, after: Some(topic.to_buf()) })),
+    };
+    let plain = |retain_handling| {
+        session(SessionChange::Subscribed(Subscription {
+            filter: "a".parse().unwrap(),
+            options: SubscribeOptions {
+                retain_as_published: true,
+                retain_handling,
+                ..SubscribeOptions::new(QoS::AtMostOnce)
+            },
+            id: None,
+            raises_from: None,
+            span: AT..AT,
+            retained: None,
+        }))
     };
     let progress = Progress {
         checkpoint: AT,
@@ -90,6 +104,8 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
             b"\x04\xac\x02\x02\x03a/+\x01\x01\0\x02\x01\x05\x01\0\
               \x09\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01\x01\x09\x01\x03a/b",
         ),
+        (plain(RetainHandling::Always), b"\x04\xac\x02\x02\x01a\0\0\x01\0\0\0\x09\x09\0"),
+        (plain(RetainHandling::IfNew), b"\x04\xac\x02\x02\x01a\0\0\x01\x01\0\0\x09\x09\0"),
         (
             session(SessionChange::Unsubscribed(QUEUE)),
             b"\x04\xac\x02\x03\x01\x02\x03\x04\x05\x06\x07\x08",
@@ -102,6 +118,10 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         (
             session(SessionChange::Published(published)),
             b"\x04\xac\x02\x05\x07\x01\x01\x01\x02\x03\x04\x05\x06\x07\x08\x09\x02\x01\x01\x05",
+        ),
+        (
+            session(SessionChange::Published(delivery(Stage::Published, Source::Unstored))),
+            b"\x04\xac\x02\x05\x07\x01\0\x02\x01\x01\x05",
         ),
         (session(SessionChange::Released(Sequence(7))), b"\x04\xac\x02\x06\x07"),
         (session(SessionChange::Completed(Sequence(7))), b"\x04\xac\x02\x07\x07"),
@@ -122,6 +142,10 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         (Record::GroupEnded(QUEUE), b"\x09\x01\x02\x03\x04\x05\x06\x07\x08"),
         (Record::Marks(vec![Mark { offset: AT, at: Timestamp(2) }]), b"\x0c\x01\x09\x02"),
         (Record::Clock(ClockNote { now: Timestamp(2), wall_ahead_ms: 3 }), b"\x0a\x02\x03"),
+        (
+            Record::Clock(ClockNote { now: Timestamp(2), wall_ahead_ms: -2 }),
+            b"\x0a\x02\xfe\xff\xff\xff\xff\xff\xff\xff\xff\x01",
+        ),
     ]
 }
 
@@ -139,6 +163,7 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     let (patterns, filters) = (vec![Pattern::new("a.*")], vec!["#".parse().unwrap()]);
     let definition = Definition { id, name: "d".into(), seed: 7, patterns, filters };
     let far = FarSession {
+        url: "u".into(),
         client_id: "c".into(),
         has_own_ids: true,
         filters: vec!["#".parse().unwrap()],
@@ -179,7 +204,10 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     let changes = changes.into_iter().map(|(change, bytes)| (Record::Dispatch(change), bytes));
     let others: [(_, &[u8]); _] = [
         (post, b"\x01\x03\x03\0\x01\0\0\x03a.b\0\x02hi"),
-        (Record::Bridge(BridgeChange::FarSession("b", far)), b"\x0d\x01\x01b\x01c\x01\x01\x01#"),
+        (
+            Record::Bridge(BridgeChange::FarSession("b", far)),
+            b"\x0d\x01\x01b\x01u\x01c\x01\x01\x01#",
+        ),
         (
             Record::Bridge(BridgeChange::DeadLetter(letter, Properties::EMPTY)),
             b"\x0d\x02\x01d\x02no\x03\x04\x03a.b\x02hi\0",
@@ -213,4 +241,12 @@ fn a_body_that_is_shorter_longer_or_of_another_tag_is_no_record() {
         assert_eq!(Record::decode(&[bytes, &[0]].concat()), None, "{record:?}");
         assert_eq!(Record::decode(&[&[0x7f], &bytes[1..]].concat()), None, "{record:?}");
     }
+}
+
+#[test]
+fn a_replayed_letter_keeps_its_topic_in_a_first_property_with_no_name() {
+    let stored = Properties::from_bytes(b"\x26\0\0\0\x03a/b\x01\x01").unwrap();
+    let (topic, own) = open_replay(stored).unwrap();
+    assert_eq!(topic.as_str(), "a/b");
+    assert!(own.eq([Property::PayloadFormatIndicator(true)]));
 }

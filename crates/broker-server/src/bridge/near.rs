@@ -35,7 +35,7 @@ impl Near {
             let mut session = queues.bridge(name);
             let far = next_far_session(session.far_session(), session.exists(), plan, &drawn);
             session.set_far_session(&far);
-            client_id_of(&far) == drawn
+            far.client_id == drawn
         })?;
 
         let mut terms = BridgeTerms::new(0);
@@ -145,9 +145,8 @@ pub(super) fn packets(mut bytes: &[u8]) -> impl Iterator<Item = Packet<'_>> {
     })
 }
 
-/// The client id in what is recorded as a session's name: its URL, a space, and the id.
 pub(super) fn client_id_of(far: &FarSession) -> &str {
-    far.client_id.split_once(' ').map_or(&far.client_id, |(_, client_id)| client_id)
+    &far.client_id
 }
 
 /// What must be on record before the far end hears of this run's settings.
@@ -157,13 +156,13 @@ fn next_far_session(
     plan: &Plan,
     drawn: &str,
 ) -> FarSession {
-    let kept = Some(client_id_of(&far)).filter(|id| !id.is_empty());
-    let client_id = plan.bridge.client_id.as_deref().or(kept).unwrap_or(drawn);
-    let name = format!("{} {client_id}", without_query(&plan.options.url));
+    let kept = Some(far.client_id.as_str()).filter(|id| !id.is_empty());
+    let client_id = plan.bridge.client_id.as_deref().or(kept).unwrap_or(drawn).to_owned();
+    let url = without_query(&plan.options.url);
     // A new session numbers its deliveries from the start again, and another broker has not heard
     // the PUBRELs that went to the last.
-    far.has_own_ids &= has_session && name == far.client_id;
-    far.client_id = name;
+    far.has_own_ids &= has_session && url == far.url && client_id == far.client_id;
+    (far.url, far.client_id) = (url, client_id);
     far.filters.retain(|filter| !plan.mapping.remote_filters.contains(filter));
     far.filters.extend(plan.mapping.remote_filters.iter().cloned());
     far

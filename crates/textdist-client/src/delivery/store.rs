@@ -88,6 +88,18 @@ impl Store {
     }
 }
 
+/// A state folder with a log called `name`, of these records, for tests of the stored format.
+#[cfg(test)]
+pub(crate) fn folder_of(name: &str, records: &[(&[QueueId], Vec<u8>)]) -> tempfile::TempDir {
+    let (state, mut batch) =
+        (tempfile::tempdir().unwrap(), segment_store::Batch::new(Offset::ZERO));
+    for (queues, body) in records {
+        batch.push(queues, |out| out.extend(body));
+    }
+    Log::open(state.path().join(name), Options::default()).unwrap().append(&batch).unwrap();
+    state
+}
+
 /// Texts wait in the clear. A file system without permissions, such as FAT, is no reason to stop.
 #[cfg(unix)]
 fn keep_private(dir: &Path) {

@@ -3,6 +3,8 @@
 use super::control::{Answer, Challenge, Control, ToReceiver, ToSender, Visit};
 use super::stream::{ContentHash, Digest, Place};
 use crate::envelope::{Header, Sealer};
+use crate::gcm::Gcm;
+use crate::key::Purpose;
 use crate::{Dictionary, Key, Profile};
 
 const PAGE: &str = include_str!("../../../../docs/text-distribution-format.md");
@@ -16,7 +18,7 @@ fn vector(name: &str) -> Vec<u8> {
 }
 
 fn key() -> Key {
-    Key::from(std::array::from_fn(|index| index as u8))
+    "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f".parse().unwrap()
 }
 
 fn header() -> Header {
@@ -47,6 +49,9 @@ fn every_documented_digest_and_control_message_matches() {
     let (challenge, visit) = (Challenge([0xcc; 8]), Visit([0xee; 8]));
     assert_eq!(control.open_as_receiver(&vector("probe")), Some(ToReceiver::Probe(challenge)));
     assert_eq!(control.open_as_receiver(&vector("gap")), Some(ToReceiver::Gap(PLACE, id, digest)));
+    let longer = Gcm::new(&key(), Purpose::ControlToReceiver, 0xc1, &"ship-7".parse().unwrap())
+        .seal([0; 12], &[&[1], &challenge.0[..], b"a later field"].concat());
+    assert_eq!(control.open_as_receiver(&longer), Some(ToReceiver::Probe(challenge)));
     let answer = Answer {
         challenge,
         visit,

@@ -207,3 +207,19 @@ fn a_dictionary_file_that_was_changed_is_refused() {
     let bytes = Dictionary::train(&[ORDER, ORDER]).unwrap().to_bytes();
     assert!(each_flip(&bytes).all(|flipped| Dictionary::from_bytes(&flipped).is_none()));
 }
+
+#[test]
+fn an_envelope_or_a_dictionary_of_a_newer_version_is_not_called_damaged() {
+    let [sealed, paper] = PROFILES.map(sealer);
+    let (mut frame, mut member) = (seal(&sealed, ORDER), gunzip(&seal(&paper, ORDER)));
+    (frame[0], member[0]) = (0xa2, 2);
+    assert_eq!(sealed.open(&frame), Err(Error::UnknownFormat));
+    assert_eq!(paper.open(&gzip(&member)), Err(Error::UnknownFormat));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (bytes, says) in [("TDD\x02", "of a newer release"), ("TDD\x01", "is not a dictionary")] {
+        std::fs::write(&file, bytes).unwrap();
+        let error = Dictionary::read(&file).unwrap_err();
+        assert!(error.to_string().contains(says), "{error}");
+    }
+}

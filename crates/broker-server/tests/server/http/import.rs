@@ -105,6 +105,17 @@ fn messages_and_checkpoints_come_over_and_the_source_is_untouched() {
     import(&folder, 0, 9);
 }
 
+/// Another fingerprint would make a source that an earlier release imported look like a stranger.
+#[test]
+fn the_stored_fingerprint_of_a_source_never_changes() {
+    let folder = Folder::new();
+    let entries = (0..2).map(|n| format!(r#"{{"topic":{{"name":"a"}},"content":{n}}}"#));
+    write_segment(&folder, "a", 0, segment(entries));
+    import(&folder, 2, 0);
+    let dump = folder.run("store dump --data-dir data").succeeded().stdout;
+    assert!(dump.contains(r#""fingerprint":"73d8c46254534e4c""#), "{dump}");
+}
+
 #[test]
 fn a_source_that_has_grown_adds_only_what_is_new() {
     let folder = Folder::new();

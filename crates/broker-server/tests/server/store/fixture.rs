@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use broker_core::access::Login;
 use broker_core::dispatch::{Answer, Letters};
@@ -11,7 +12,7 @@ use mqtt_codec::Topic;
 use serde_json::Value;
 
 use super::driver::Driver;
-use super::wire::{self, Packet};
+use super::wire::{self, PUBREL, Packet};
 use super::{VERIFY, dump, history, read_files, survivors, unpack};
 use crate::process::Folder;
 
@@ -26,6 +27,15 @@ fn path() -> PathBuf {
 
 fn copy() -> Folder {
     unpack(&read_files(&path()))
+}
+
+/// What a session is sent after its CONNACK, before it leaves again.
+fn resume(driver: &mut Driver, client_id: &str) -> Vec<Packet> {
+    let id = driver.connect(&[]);
+    let mut replies = driver.send(id, &wire::resume(client_id));
+    assert_eq!(replies.remove(0), Packet(0x20, vec![1, 0]), "{client_id}");
+    driver.hang_up(id);
+    replies
 }
 
 #[test]
@@ -50,16 +60,51 @@ fn its_posts_dispatchers_and_dead_letters_are_there() {
     let folder = copy();
     let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
     let names = BTreeSet::from_iter(driver.queues().dispatchers().into_iter().map(|own| own.name));
-    assert!(names.iter().eq(["alarms", "orders"]), "{names:?}");
+    assert!(names.iter().eq(["alarms", "orders", "retries"]), "{names:?}");
     assert_eq!(driver.queues().import_mark(Topic::new("legacy").unwrap()), Some(history::MARK));
 
-    let read = driver.queues().read_letters(Letters::Dispatcher("orders"), 0..u64::MAX, 10);
-    let letters = Vec::from_iter(read.run(&driver.store).unwrap().letters());
-    assert!(matches!(&letters[..], [only] if only.cause.contains("out of stock")), "{letters:?}");
-    for (name, pattern, payload) in [("orders", "order.*", "waiting"), ("new", "legacy", "old")] {
+    for (list, causes) in [
+        (Letters::Dispatcher("orders"), &["out of stock"][..]),
+        (Letters::Dispatcher("$bridge/shore"), &["turned away"]),
+        (Letters::Queue("filed"), &["out of stock", "not now"]),
+    ] {
+        let page = driver.queues().read_letters(list, 0..u64::MAX, 10).run(&driver.store).unwrap();
+        assert_eq!(Vec::from_iter(page.letters().map(|letter| letter.cause)), causes);
+    }
+    for (name, pattern, payload) in [
+        ("orders", "order.*", "waiting"),
+        ("retries", "retry", "replayed"),
+        ("new", "legacy", "old"),
+    ] {
         let dispatcher = history::register(&mut driver, name, pattern);
         assert_eq!(history::answer(&mut driver, dispatcher, Answer::Ack), payload.as_bytes());
     }
+}
+
+/// Clients and consumers know a repeat by these, so an upgrade must not change them.
+#[test]
+fn what_was_under_way_comes_again_with_the_same_packet_ids_and_idempotency_key() {
+    let folder = copy();
+    let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
+    let resent = resume(&mut driver, "holder");
+    assert_eq!(resent[0], Packet(PUBREL, vec![0, 2]));
+    assert_eq!(resent[1].delivery(), (3, history::IN_FLIGHT.into()));
+
+    let orders = history::register(&mut driver, "orders", "order.*");
+    let turn = driver.queues().poll_lease(orders).unwrap().read(&driver.store).unwrap();
+    assert_eq!(turn.dispatch().unwrap().idempotency_key, "0000000000000007-31-d73ca391");
+}
+
+#[test]
+fn its_shared_group_has_its_backlog_and_its_delayed_will_falls_due() {
+    let folder = copy();
+    let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
+    let payloads =
+        |packets: Vec<Packet>| Vec::from_iter(packets.iter().map(|own| own.delivery().1));
+    assert_eq!(payloads(resume(&mut driver, "deckhand")), [history::CHORE]);
+    assert_eq!(payloads(resume(&mut driver, "watcher")), ["gone"]);
+    driver.pass(Duration::from_secs(200));
+    assert_eq!(payloads(resume(&mut driver, "watcher")), ["gone", "gone"]);
 }
 
 #[test]
@@ -79,7 +124,6 @@ fn its_sessions_go_to_their_owners_alone_and_its_bridge_gets_what_it_kept() {
     }
     assert_eq!(payloads, [history::RAISED]);
     assert_eq!(driver.queues().bridge("shore").far_session(), history::far_session());
-    assert_eq!(driver.queues().count_letters(Letters::Dispatcher("$bridge/shore")), 1);
     let is_bridges_letter = |line: &Value| {
         line["record"]["kind"] == "dead_letter" && line["record"]["properties"].is_array()
     };

@@ -9,8 +9,8 @@ use std::time::Duration;
 use broker_core::ConnectionId;
 use broker_core::access::{BridgeTerms, Login};
 use broker_core::dispatch::{
-    Answer, DispatcherId, DispatcherSettings, FarSession, Import, ImportMark, Pattern, Rejection,
-    bridge_client_id,
+    Answer, DispatcherId, DispatcherSettings, FarSession, Import, ImportMark, Letters, Pattern,
+    Rejection, bridge_client_id,
 };
 use mqtt_codec::{PropertiesBuf, Property, Topic};
 
@@ -28,6 +28,8 @@ pub(super) const HELD: (u16, &str) = (77, "<held>");
 pub(super) const IN_FLIGHT: &str = "<in flight>";
 /// What waits for the bridge `shore`.
 pub(super) const RAISED: &str = "<raised>";
+/// What waits for the shared group of the client `deckhand`.
+pub(super) const CHORE: &str = "<chore>";
 pub(super) const AWKWARD: &str = "two\nlines \"quoted\" \u{1b}[31m ü";
 pub(super) const MARK: ImportMark = ImportMark { position: 5, fingerprint: 6 };
 
@@ -57,6 +59,9 @@ fn live(dir: &Path) {
     driver.hang_up(absent);
     driver.send(sender, &publish("fleet/held", 2, HELD.0, HELD.1));
     leave_exchanges_open(&mut driver, sender, "holder", IN_FLIGHT);
+    let deckhand = driver.subscribe("deckhand", "$share/crew/chores", 1);
+    driver.hang_up(deckhand);
+    driver.send(sender, &publish("chores", 1, 1, CHORE));
     leave_dispatching_undone(&mut driver);
     leave_owned_sessions(&mut driver, sender);
     for round in 0..ROUNDS {
@@ -118,7 +123,7 @@ fn leave_owned_sessions(driver: &mut Driver, sender: ConnectionId) {
 
 pub(super) fn far_session() -> FarSession {
     let mut far = FarSession::default();
-    (far.client_id, far.has_own_ids) = ("ship-7".into(), true);
+    (far.url, far.client_id, far.has_own_ids) = ("tls://shore:8883".into(), "ship-7".into(), true);
     far.filters.push("orders/#".parse().unwrap());
     far
 }
@@ -126,6 +131,7 @@ pub(super) fn far_session() -> FarSession {
 pub(super) fn register(driver: &mut Driver, name: &str, pattern: &str) -> DispatcherId {
     let mut settings = DispatcherSettings::new(name);
     (settings.patterns, settings.attempts) = (vec![Pattern::new(pattern)], NonZeroU32::MIN);
+    settings.dead_letters.push("filed".into());
     driver.queues().register(settings, 7).unwrap()
 }
 
@@ -144,6 +150,14 @@ fn leave_dispatching_undone(driver: &mut Driver) {
     }
     answer(driver, orders, Answer::Ack);
     answer(driver, orders, Answer::Nack("out of stock".into()));
+
+    let retries = register(driver, "retries", "retry");
+    driver.queues().post(Topic::new("retry").unwrap(), b"replayed").unwrap();
+    answer(driver, retries, Answer::Nack("not now".into()));
+    let read = driver.queues().read_letters(Letters::Dispatcher("retries"), 0..u64::MAX, 1);
+    let page = read.run(&driver.store).unwrap();
+    driver.queues().replay_letters(&page).unwrap();
+
     let topic = Topic::new("legacy").unwrap();
     let mut import = Import::new(topic, &[b"old"], MARK);
     import.checkpoints = &[("former", 0)];

@@ -70,3 +70,24 @@ impl Saved for Taken {
         self.digests.len() * size_of::<Digest>()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Error;
+    use crate::delivery::store::{Store, folder_of};
+
+    fn open(body: &[u8]) -> Result<Taken, Error> {
+        let state = folder_of("taken", &[(&[], body.into())]);
+        Store::open(state.path()).map(|(_, taken)| taken)
+    }
+
+    #[test]
+    fn version_1_is_read_and_written_and_a_newer_one_is_refused() {
+        let mut taken = open(b"\x01DearliestLATEST..").unwrap();
+        assert_eq!(taken.digests, [Digest(*b"earliest"), Digest(*b"LATEST..")]);
+        taken.push(Digest(*b"and more"));
+        assert_eq!(taken.unsaved.records().next().unwrap().body(), b"\x01Dand more");
+        assert!(matches!(open(b"\x02Dearliest"), Err(Error::ForeignState(_))));
+    }
+}
