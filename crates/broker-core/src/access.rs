@@ -166,9 +166,9 @@ impl Rights {
     #[inline]
     pub(crate) fn may_publish(&self, topic: Topic<'_>) -> bool {
         match self {
-            _ if topic.as_str().starts_with(BRIDGE_PREFIX) => false,
-            Self::Unbounded => true,
-            _ if is_brokers_own(topic) => false,
+            // A bridge would take it for one of its own dead letters, replayed.
+            Self::Unbounded => !topic.as_str().starts_with(BRIDGE_PREFIX),
+            _ if is_reserved(topic) && !is_mosquitto_bridge_state(topic) => false,
             Self::Open => true,
             Self::Ruled(permissions) => permissions.may_publish(topic),
         }
@@ -189,10 +189,14 @@ impl fmt::Debug for Rights {
     }
 }
 
-/// All of `$SYS` but where a Mosquitto bridge reports its state.
+/// Whether `topic` is the broker's own: `$SYS`, or under that or [`BRIDGE_PREFIX`].
 #[inline]
-fn is_brokers_own(topic: Topic<'_>) -> bool {
-    let Some(rest) = topic.as_str().strip_prefix("$SYS") else { return false };
-    let is_bridge_state = rest.starts_with("/broker/connection/") && rest.ends_with("/state");
-    (rest.is_empty() || rest.starts_with('/')) && !is_bridge_state
+pub(crate) fn is_reserved(topic: Topic<'_>) -> bool {
+    let name = topic.as_str();
+    name == "$SYS" || name.starts_with("$SYS/") || name.starts_with(BRIDGE_PREFIX)
+}
+
+/// Where a Mosquitto bridge reports its state, as a client of the broker at its far end.
+fn is_mosquitto_bridge_state(topic: Topic<'_>) -> bool {
+    topic.as_str().starts_with("$SYS/broker/connection/") && topic.as_str().ends_with("/state")
 }

@@ -13,6 +13,7 @@ use super::{
     DispatcherStatus, Dispatching, Event, Import, ImportMark, Lease, Letters, LettersPage,
     LettersRead, Start, Turn, import, lease, record,
 };
+use crate::access::is_reserved;
 use crate::journal::Gate;
 use crate::message::Message;
 use crate::protocol::{self, Scratch};
@@ -39,8 +40,8 @@ pub enum QueueError {
     /// The topic is past `max_topic_levels`.
     #[error("the topic has more levels than max_topic_levels allows")]
     TooManyLevels,
-    /// The topic is under `$SYS/` or [`BRIDGE_PREFIX`].
-    #[error("topics under $SYS/ and $bridge/ are the broker's own")]
+    /// The topic is `$SYS`, or is under that or [`BRIDGE_PREFIX`].
+    #[error("$SYS and the topics under $SYS/ and $bridge/ are the broker's own")]
     ReservedTopic,
     /// The store has no room for the message, or for the copy of a dead letter.
     #[error("storage is full")]
@@ -65,7 +66,7 @@ impl Queues<'_> {
         if self.state.settings.is_too_deep(topic.as_str()) {
             return Err(QueueError::TooManyLevels);
         }
-        if ["$SYS/", BRIDGE_PREFIX].iter().any(|prefix| topic.as_str().starts_with(prefix)) {
+        if is_reserved(topic) {
             return Err(QueueError::ReservedTopic);
         }
         protocol::post(self.state, self.scratch, Message::plain(topic, payload))

@@ -1,5 +1,8 @@
 //! The figures under `$SYS`.
 
+use broker_core::dispatch::QueueError;
+use mqtt_codec::Topic;
+
 use crate::harness::*;
 
 const CONNECTED: &str = "$SYS/broker/clients/connected";
@@ -58,4 +61,14 @@ fn no_client_speaks_for_the_broker_but_a_mosquitto_bridge_of_its_own_state() {
     client.publish_all([qos1("$SYSTEM", ""), qos1("$SYS/broker/connection/ship/state", "up")]);
     rig.advance(secs(10));
     assert_eq!(watcher.drain_payloads(), ["up"]);
+}
+
+#[test]
+fn no_post_speaks_for_the_broker_or_for_a_bridge() {
+    let rig = Rig::new();
+    let post = |topic| rig.queues(|queues| queues.post(Topic::new(topic).unwrap(), b"").err());
+    for topic in [CONNECTED, "$SYS", "$bridge/shore", "$SYS/broker/connection/ship/state"] {
+        assert_eq!(post(topic), Some(QueueError::ReservedTopic), "{topic}");
+    }
+    assert_eq!(["$SYSTEM", "$bridges"].map(post), [None, None]);
 }

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use broker_core::dispatch::QueueError;
 use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, StatusCode};
 use mqtt_codec::Topic;
@@ -137,13 +136,10 @@ impl Access {
     }
 
     pub(super) fn admit_topic(&self, poster: &Poster, topic: Topic<'_>) -> Result<(), Refusal> {
-        // `$SYS/#` matches this too. The core refuses what is under it.
-        if topic.as_str() == "$SYS" {
-            Err(self.forbid_post(QueueError::ReservedTopic))
-        } else if !self.auth.may_publish(poster.0.as_deref(), topic) {
-            Err(self.forbid_post("the ACL does not allow this post's topic"))
-        } else {
+        if self.auth.may_publish(poster.0.as_deref(), topic) {
             Ok(())
+        } else {
+            Err(self.forbid_post("the ACL does not allow this post's topic"))
         }
     }
 
