@@ -9,7 +9,7 @@ use mqtt_codec::QoS;
 
 use super::DeadLetterFile;
 use super::keys::{DAY, Key, Section, positive};
-use super::value::{Checked, Value, show_choice, show_duration, show_path};
+use super::value::{Checked, Value, show_choice, show_duration, show_list, show_path};
 use crate::bridge::{self, Bridge, BridgeProtocol};
 use crate::dispatcher::check_name;
 use crate::dispatcher::endpoint::HIDDEN;
@@ -213,10 +213,6 @@ fn show_url(url: &BrokerUrl) -> String {
 
 fn show_text(text: &str) -> Option<toml::Value> {
     (!text.is_empty()).then(|| text.into())
-}
-
-fn show_list(list: &[String]) -> Option<toml::Value> {
-    (!list.is_empty()).then(|| list.to_vec().into())
 }
 
 fn show_file(path: &Option<PathBuf>) -> Option<toml::Value> {

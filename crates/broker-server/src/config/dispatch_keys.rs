@@ -8,7 +8,7 @@ use anyhow::Context;
 use broker_core::dispatch::Start;
 
 use super::keys::{DAY, Key, Section, positive};
-use super::value::{Checked, Value, show_choice, show_duration, show_path};
+use super::value::{Checked, Value, show_choice, show_duration, show_list, show_path};
 use crate::dispatcher::endpoint::{self, Endpoint, HIDDEN};
 use crate::dispatcher::{self, AckBy, Dispatcher};
 
@@ -183,8 +183,4 @@ pub(super) fn check_dispatcher(
 fn name(value: &Value<'_>) -> Checked<String> {
     let name = value.text()?;
     dispatcher::check_name(name).map(|()| name.into())
-}
-
-fn show_list(list: &[String]) -> Option<toml::Value> {
-    (!list.is_empty()).then(|| list.to_vec().into())
 }

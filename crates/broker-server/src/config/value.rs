@@ -146,6 +146,11 @@ pub(super) fn show_path(path: &Path) -> String {
     std::path::absolute(path).as_deref().unwrap_or(path).display().to_string()
 }
 
+/// An empty list is left out.
+pub(super) fn show_list(list: &[String]) -> Option<toml::Value> {
+    (!list.is_empty()).then(|| list.to_vec().into())
+}
+
 pub(super) fn show_size(bytes: u64) -> String {
     in_largest_unit(bytes.into(), "B", &[("KiB", 1024), ("MiB", 1024), ("GiB", 1024)])
 }
