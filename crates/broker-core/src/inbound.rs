@@ -5,9 +5,6 @@ use mqtt_codec::{Packet, Version};
 use crate::Settings;
 use crate::protocol::Violation;
 
-/// The largest packet accepted from a client that has not sent its CONNECT.
-const MAX_UNCONNECTED_BYTES: usize = 1 << 20;
-
 /// Of one SUBSCRIBE or UNSUBSCRIBE, which is applied while every other client waits.
 const MAX_FILTERS: usize = 65_535;
 
@@ -35,6 +32,10 @@ pub struct Packets<'a> {
 }
 
 impl Inbound {
+    /// The largest remaining length accepted from a client until it has sent its CONNECT.
+    #[doc(hidden)]
+    pub const MAX_CONNECT_BYTES: usize = 1 << 20;
+
     /// A reader for a new connection.
     pub fn new(settings: &Settings) -> Self {
         Self {
@@ -72,7 +73,7 @@ impl Inbound {
         while !self.failed {
             let (version, limit) = match self.version {
                 Some(version) => (version, self.max_packet_bytes),
-                None => (Version::V3_1_1, self.max_packet_bytes.min(MAX_UNCONNECTED_BYTES)),
+                None => (Version::V3_1_1, self.max_packet_bytes.min(Self::MAX_CONNECT_BYTES)),
             };
             match Packet::decode(input, version, limit) {
                 Ok(Some((packet, _))) if count_filters(&packet) > MAX_FILTERS => {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
+use broker_core::Inbound;
 use broker_core::access::{Login, Refusal};
 use mqtt_client::Compressed;
 use mqtt_codec::{Connect, Packet, Version};
@@ -28,8 +29,6 @@ use crate::auth::{Claim, Credentials};
 use crate::tls::{self, Acceptor};
 use crate::websocket;
 
-/// The greatest remaining length of a CONNECT.
-const MAX_CONNECT_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 4096;
 
 /// A login that has waited this long is given up if its client has left.
@@ -152,7 +151,8 @@ impl Greeting {
         stream: &mut impl Stream,
         bytes: &mut Vec<u8>,
     ) -> io::Result<Option<(Claim, usize)>> {
-        let limit = self.listener.front.engine.settings().max_packet_bytes.min(MAX_CONNECT_BYTES);
+        let limit =
+            self.listener.front.engine.settings().max_packet_bytes.min(Inbound::MAX_CONNECT_BYTES);
         loop {
             read_more(stream, bytes).await?;
             match Packet::decode(bytes, Version::V3_1_1, limit) {
@@ -239,7 +239,7 @@ fn claim_of(connect: &Connect<'_>, peer: SocketAddr) -> Claim {
 
 /// Of the CONNECT that `bytes` start with.
 fn client_id(bytes: &[u8]) -> &str {
-    match Packet::decode(bytes, Version::V3_1_1, MAX_CONNECT_BYTES) {
+    match Packet::decode(bytes, Version::V3_1_1, Inbound::MAX_CONNECT_BYTES) {
         Ok(Some((Packet::Connect(connect), _))) => connect.client_id,
         _ => "",
     }
