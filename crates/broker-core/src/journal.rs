@@ -37,11 +37,11 @@ pub(crate) struct Journal {
     trimmed_at: Offset,
     committing_bytes: usize,
     taken_bytes: u64,
-    /// What records with several queues have added to the indexes, in all and up to `durable`.
+    /// What records with several queues have added to the indexes.
     row_bytes: u64,
-    durable_row_bytes: u64,
-    /// The first of these as of each batch that is out.
-    committing_row_bytes: VecDeque<u64>,
+    /// The footprint as of each batch that is out, and as of the last that came back.
+    committing_footprints: VecDeque<u64>,
+    durable_footprint_bytes: u64,
 }
 
 impl Journal {
@@ -54,8 +54,8 @@ impl Journal {
             committing_bytes: 0,
             taken_bytes: 0,
             row_bytes: 0,
-            durable_row_bytes: 0,
-            committing_row_bytes: VecDeque::new(),
+            committing_footprints: VecDeque::new(),
+            durable_footprint_bytes: next.get() * RECORD_OVERHEAD_BYTES,
         }
     }
 
@@ -117,18 +117,16 @@ impl Journal {
 
     /// What [`Self::footprint_bytes`] was after the last durable record.
     pub(crate) fn durable_footprint_bytes(&self) -> u64 {
-        self.taken_bytes - self.committing_bytes as u64
-            + self.durable_row_bytes
-            + self.durable.get() * RECORD_OVERHEAD_BYTES
+        self.durable_footprint_bytes
     }
 
     pub(crate) fn take_batch(&mut self) -> Batch {
         let next = self.next_offset();
         let mut fresh = self.spare.take().unwrap_or_else(|| Batch::new(next));
         fresh.reset(next);
+        self.committing_footprints.push_back(self.footprint_bytes());
         self.committing_bytes += self.open.len_bytes();
         self.taken_bytes += self.open.len_bytes() as u64;
-        self.committing_row_bytes.push_back(self.row_bytes);
         std::mem::replace(&mut self.open, fresh)
     }
 
@@ -143,7 +141,8 @@ impl Journal {
         assert_eq!(batch.first_offset(), self.durable, "batches become durable in order");
         self.durable = batch.next_offset();
         self.committing_bytes -= batch.len_bytes();
-        self.durable_row_bytes = self.committing_row_bytes.pop_front().expect("the batch was out");
+        self.durable_footprint_bytes =
+            self.committing_footprints.pop_front().expect("the batch was out");
         self.spare = Some(batch);
     }
 }
