@@ -71,30 +71,12 @@ pub(super) fn handle(
         return Ok(());
     }
     if !access::check_publish(state, client, topic) {
-        // MQTT 3 has no way to say it but closing, after which the client would only send the same
-        // again. So there it is acknowledged, as a message that nobody wants is [MQTT-3.3.5-2].
-        let ack = Ack { reason: ReasonCode::NOT_AUTHORIZED, ..Ack::new(packet_id) };
-        let is_v5 = state.connections[client.connection].terms.version == Version::V5;
-        let ack = if is_v5 { ack } else { Ack::new(packet_id) };
-        state.writer(client.connection).reply(Gate::OPEN, &answer(message.qos, ack));
+        forbid(state, client, message.qos, packet_id);
         return Ok(());
     }
     let Some(gate) = route(state, buffers, message, Publisher::Client(client.session, receipt))
     else {
-        let is_v5 = state.connections[client.connection].terms.version == Version::V5;
-        if is_v5
-            && !state.capacity.is_full()
-            && message.len_bytes() as u64 > state.capacity.size_bytes()
-        {
-            // It is no use trying again, so the messages after it need not wait for that.
-            let (reason, text) = (
-                ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR,
-                "the message is larger than the whole store",
-            );
-            answer_no(state, client, message.qos, packet_id, reason, text);
-        } else {
-            refuse(state, client, message.qos, packet_id);
-        }
+        refuse_misfit(state, client, message.qos, packet_id, message.len_bytes());
         return Ok(());
     };
     if let Some(id) = receipt {
@@ -219,18 +201,44 @@ fn answer(qos: QoS, ack: Ack<'_>) -> Packet<'_> {
     if qos == QoS::ExactlyOnce { Packet::PubRec(ack) } else { Packet::PubAck(ack) }
 }
 
+/// MQTT 3 has no way to say it but closing, after which the client would only send the same again.
+/// So there it is acknowledged, as a message that nobody wants is [MQTT-3.3.5-2].
+#[cold]
+fn forbid(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
+    let reason =
+        if can_say_no(state, client) { ReasonCode::NOT_AUTHORIZED } else { ReasonCode::SUCCESS };
+    let ack = Ack { reason, ..Ack::new(packet_id) };
+    state.writer(client.connection).reply(Gate::OPEN, &answer(qos, ack));
+}
+
+/// Answers a message of `bytes` that there was no room for.
+#[cold]
+fn refuse_misfit(state: &mut State, client: Client, qos: QoS, packet_id: PacketId, bytes: usize) {
+    let never_fits = !state.capacity.is_full() && bytes as u64 > state.capacity.size_bytes();
+    if never_fits && can_say_no(state, client) {
+        // It is no use trying again, so the messages after it need not wait for that.
+        let text = "the message is larger than the whole store";
+        answer_no(state, client, qos, packet_id, ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR, text);
+    } else {
+        refuse(state, client, qos, packet_id);
+    }
+}
+
 /// MQTT 3 cannot say no. There the message goes unanswered, and the connection is closed once it
 /// has drained its own backlog, which may be the very thing that fills the store.
 #[cold]
 fn refuse(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
-    let connection = &mut state.connections[client.connection];
-    if !std::mem::replace(&mut connection.is_refused, true) {
+    if !std::mem::replace(&mut state.connections[client.connection].is_refused, true) {
         state.capacity.note_refused(client.connection);
     }
-    if connection.terms.version == Version::V5 {
+    if can_say_no(state, client) {
         let text = Violation::StorageFull.to_string();
         answer_no(state, client, qos, packet_id, ReasonCode::QUOTA_EXCEEDED, &text);
     }
+}
+
+fn can_say_no(state: &State, client: Client) -> bool {
+    state.connections[client.connection].terms.version == Version::V5
 }
 
 #[cold]
