@@ -23,8 +23,7 @@ pub(crate) fn enforce_memory_limits(state: &mut State) {
 fn shed_unfinished(state: &mut State) {
     let holders = largest_first(state, |own| own.unfinished_bytes as usize);
     let target_bytes = relief(state.settings.max_total_unfinished_bytes);
-    // The last is spared, so that a lone packet always fits.
-    for &id in holders.split_last().map_or(&[][..], |(_, others)| others) {
+    for id in holders {
         if state.connections.unfinished_bytes() <= target_bytes {
             break;
         }
@@ -44,7 +43,7 @@ fn shed_pending(state: &mut State) {
     });
     let mut excess_bytes =
         state.connections.pending_bytes() - relief(state.settings.max_total_pending_bytes);
-    for &id in holders.split_last().map_or(&[][..], |(_, others)| others) {
+    for id in holders {
         let held_bytes = state.connections[id].outbox.load().bytes();
         shed(state, id, Violation::PendingMemory);
         state.connections.abandon(id);
@@ -60,11 +59,13 @@ fn relief(limit_bytes: usize) -> usize {
     limit_bytes / 4 * 3
 }
 
+/// The holders that may be closed. The smallest is spared, so that a lone packet always fits.
 fn largest_first(state: &State, held_bytes: impl Fn(&Connection) -> usize) -> Vec<ConnectionId> {
     let clients = (state.connections.iter())
         .filter(|(_, own)| !own.login.is_trusted() && own.phase != Phase::Abandoned);
     let mut holders: Vec<_> = clients.filter(|(_, own)| held_bytes(own) > 0).collect();
     holders.sort_by_key(|(_, own)| Reverse(held_bytes(own)));
+    holders.pop();
     holders.into_iter().map(|(id, _)| id).collect()
 }
 
