@@ -93,15 +93,14 @@ impl Engine {
     /// Speaks MQTT on `stream`, of which `first_bytes` have been read, until either end closes.
     ///
     /// The core has the login and those bytes by the time that this returns.
-    pub(crate) fn serve_as<S: AsyncRead + AsyncWrite + Unpin>(
+    pub(crate) fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
         peer: SocketAddr,
         login: Login,
         first_bytes: Vec<u8>,
     ) -> impl Future<Output = ()> + use<S> {
-        let mut link = self.link(Some(peer));
-        link.log_in(login);
+        let mut link = self.link(Some(peer), login);
         link.receive(&first_bytes, &Context::from_waker(Waker::noop()));
         socket::Connection::new(stream, link, peer)
     }
@@ -121,8 +120,8 @@ impl Engine {
         &self.0.core.timings
     }
 
-    pub(crate) fn link(&self, peer: Option<SocketAddr>) -> Link {
-        Link::open(self.0.core.clone(), &self.0.settings, peer)
+    pub(crate) fn link(&self, peer: Option<SocketAddr>, login: Login) -> Link {
+        Link::open(self.0.core.clone(), &self.0.settings, peer, login)
     }
 
     pub(crate) fn settings(&self) -> &Settings {

@@ -40,8 +40,8 @@ impl Near {
 
         let mut terms = BridgeTerms::new(0);
         terms.keeps_qos0 = plan.bridge.keep_qos0;
-        let mut near = Self { link: engine.link(None), releases: Vec::new(), has_new_id };
-        near.link.log_in(Login::Bridge(terms));
+        let link = engine.link(None, Login::Bridge(terms));
+        let mut near = Self { link, releases: Vec::new(), has_new_id };
         let mut properties = PropertiesBuf::new();
         properties.push(Property::SessionExpiryInterval(u32::MAX)).expect("any number fits");
         near.request(&Packet::Connect(Box::new(Connect {

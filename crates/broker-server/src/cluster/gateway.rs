@@ -90,7 +90,7 @@ impl Gateway {
                 return;
             }
         };
-        tokio::spawn(engine.serve_as(stream, peer, login, first_bytes));
+        tokio::spawn(engine.serve(stream, peer, login, first_bytes));
     }
 }
 
@@ -117,7 +117,7 @@ impl Relayed for Service {
         match serde_json::from_slice(header) {
             // Inside the task, so that the cluster's threads do not wait for the core's lock.
             Ok(Header::Mqtt { peer, login }) => self.engine.spawn(async move {
-                tokio::spawn(engine.serve_as(stream, peer, login.into(), Vec::new()));
+                tokio::spawn(engine.serve(stream, peer, login.into(), Vec::new()));
             }),
             Ok(Header::Http { peer, poster }) => engine.spawn(http.serve(stream, peer, poster)),
             Err(cause) => warn!(%cause, "a follower relays what this release cannot read"),

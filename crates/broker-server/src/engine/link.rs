@@ -29,19 +29,21 @@ pub(crate) struct Output {
 }
 
 impl Link {
-    pub(super) fn open(core: Arc<CoreLock>, settings: &Settings, peer: Option<SocketAddr>) -> Self {
+    pub(super) fn open(
+        core: Arc<CoreLock>,
+        settings: &Settings,
+        peer: Option<SocketAddr>,
+        login: Login,
+    ) -> Self {
         let (now, is_socket) = (Instant::now(), peer.is_some());
         let id = core.with(|locked| {
             locked.sockets += usize::from(is_socket);
-            locked.core.accept(peer, now)
+            let id = locked.core.accept(peer, now);
+            locked.core.handle_login(id, login);
+            id
         });
         let output = Output { id, status: Status::Reading, transmit: None };
         Self { core, inbound: Inbound::new(settings), is_socket, output }
-    }
-
-    /// Before the CONNECT.
-    pub(crate) fn log_in(&mut self, login: Login) {
-        self.core.with(|locked| locked.core.handle_login(self.output.id, login));
     }
 
     /// Applies what the client sent. It is decoded before the lock is taken.

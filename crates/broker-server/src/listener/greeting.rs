@@ -182,7 +182,7 @@ impl Greeting {
         let (front, peer) = (&self.listener.front, self.peer);
         match &front.gateway {
             Some(gateway) => gateway.serve(front, stream, peer, login, first_bytes),
-            None => drop(tokio::spawn(front.engine.serve_as(stream, peer, login, first_bytes))),
+            None => drop(tokio::spawn(front.engine.serve(stream, peer, login, first_bytes))),
         }
     }
 

@@ -53,8 +53,7 @@ impl LocalConnection {
             password: None,
             properties: properties.as_properties(),
         };
-        let mut link = engine.link(None);
-        link.log_in(Login::Embedded);
+        let link = engine.link(None, Login::Embedded);
         let mut connection =
             Self { link, messages: VecDeque::new(), has_reply: false, refusal: None };
         connection.request(&Packet::Connect(Box::new(connect)), true).await?;
