@@ -50,8 +50,8 @@ pub struct Settings {
     pub max_group_backlog_bytes: Option<u64>,
     /// How often the figures under `$SYS` are brought up to date. With none, there are none.
     pub sys_interval: Option<Duration>,
-    /// Makes CONNACK, SUBACK and the answer to every publish wait for a commit, even if they need
-    /// nothing stored. For a replicated log, where only a commit shows that this broker still leads.
+    /// Makes every acknowledgement wait for a commit, even if it needs nothing stored. For a
+    /// replicated log, where only a commit shows that this broker still leads.
     #[doc(hidden)]
     pub acknowledges_only_by_commit: bool,
 }

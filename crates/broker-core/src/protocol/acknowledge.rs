@@ -1,12 +1,19 @@
-//! PUBACK, PUBREC, PUBREL and PUBCOMP.
+//! A client's PUBACK, PUBREC, PUBREL and PUBCOMP, and the way out for the broker's acknowledgements.
 //!
 //! An id that is not in flight is no error: it may answer a delivery from before a crash.
 
 use mqtt_codec::{Ack, Packet, PacketId, QoS, ReasonCode};
 
 use super::{Client, Violation};
+use crate::journal::Gate;
 use crate::session::{SessionChange, Stage};
 use crate::state::State;
+
+/// Queues an acknowledgement of any kind, which itself depends only on `gate`.
+pub(super) fn send(state: &mut State, client: Client, gate: Gate, packet: &Packet<'_>) {
+    let gate = state.acknowledgement_gate(gate);
+    state.writer(client.connection).reply(gate, packet);
+}
 
 #[inline]
 pub(super) fn handle_puback(
@@ -52,9 +59,7 @@ pub(super) fn handle_pubrec(
     }
     if !ack.reason.is_error() {
         let gate = session.gate();
-        state
-            .writer(client.connection)
-            .reply(gate, &Packet::PubRel(answer(ack.packet_id, source.is_some())));
+        send(state, client, gate, &Packet::PubRel(answer(ack.packet_id, source.is_some())));
     }
     source.into_iter().for_each(|source| state.note_delivered(source));
     Ok(())
@@ -70,7 +75,7 @@ pub(super) fn handle_pubrel(state: &mut State, client: Client, ack: &Ack<'_>) {
         *unreleased = unreleased.saturating_sub(1);
     }
     let gate = session.gate();
-    state.writer(client.connection).reply(gate, &Packet::PubComp(answer(ack.packet_id, is_known)));
+    send(state, client, gate, &Packet::PubComp(answer(ack.packet_id, is_known)));
 }
 
 pub(super) fn handle_pubcomp(

@@ -8,7 +8,7 @@ use mqtt_codec::{Ack, Packet, QoS, Version};
 use segment_store::{Offset, QueueId};
 use smallvec::SmallVec;
 
-use super::{Cause, Client, Violation, access, close, deliver, group};
+use super::{Cause, Client, Violation, access, acknowledge, close, deliver, group};
 use crate::connection::{ConnectionId, EncodeBuffers, Outgoing, Phase};
 use crate::fetch::{self, Found, Frontier, Need, Page, Plan, Position, Purpose, Query};
 use crate::journal::Gate;
@@ -156,7 +156,7 @@ fn give_up(state: &mut State, client: Client, sequence: Sequence) {
     if qos == QoS::ExactlyOnce {
         session.change(&mut state.journal, SessionChange::Released(sequence));
         let (gate, pubrel) = (session.gate(), Packet::PubRel(Ack::new(sequence.packet_id())));
-        state.writer(client.connection).reply(gate, &pubrel);
+        acknowledge::send(state, client, gate, &pubrel);
     } else {
         session.inflight.remove(sequence);
         state.stats.messages_inflight -= 1;

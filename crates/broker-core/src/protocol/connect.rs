@@ -9,7 +9,7 @@ use mqtt_codec::{
 };
 
 use super::close::{Cause, close, end_session};
-use super::{Client, Violation, backlog, publish};
+use super::{Client, Violation, acknowledge, backlog, publish};
 use crate::Settings;
 use crate::access::{Login, Owner};
 use crate::connection::{ConnectionId, Peer, Phase, Terms};
@@ -67,10 +67,9 @@ pub(super) fn handle(
     let has_recorded = state.journal.next_offset() > first_record;
     let gate =
         if has_recorded { state.journal.gate() } else { state.sessions.ending_gate(client_id) };
-    let gate = state.acknowledgement_gate(gate);
     let session_present = resumed.is_some();
     let connack = ConnAck { session_present, reason: ReasonCode::SUCCESS, properties };
-    state.writer(connection).reply(gate, &Packet::ConnAck(connack));
+    acknowledge::send(state, client, gate, &Packet::ConnAck(connack));
     let peer = Peer(state.connections[connection].peer);
     let user = owner.user().map(tracing::field::debug);
     tracing::info!(%peer, ?client_id, user, version = %terms.version, session_present, "connected");
@@ -220,7 +219,7 @@ fn resend_pubrels(state: &mut State, client: Client) {
     let mut writer = state.connections.writer(client.connection, &mut state.stats);
     for delivery in state.sessions[client.session].inflight.iter() {
         if delivery.stage == Stage::Released {
-            // The CONNACK before it already waits for the session's records.
+            // The CONNACK before it already waits for all that an acknowledgement must.
             writer.reply(Gate::OPEN, &Packet::PubRel(Ack::new(delivery.sequence.packet_id())));
         }
     }

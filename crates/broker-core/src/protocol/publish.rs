@@ -9,7 +9,7 @@ use mqtt_codec::{
 };
 
 use super::route::{Publisher, RouteBuffers, route};
-use super::{Client, Scratch, Violation, access};
+use super::{Client, Scratch, Violation, access, acknowledge};
 use crate::access::Login;
 use crate::journal::Gate;
 use crate::message::Message;
@@ -59,8 +59,7 @@ pub(super) fn handle(
     let session = &state.sessions[client.session];
     // A repeat is acknowledged and goes no further [MQTT-4.3.3-2], even when storage is full.
     if receipt.is_some_and(|id| session.holds_receipt(id)) {
-        let gate = state.acknowledgement_gate(session.gate());
-        state.writer(client.connection).reply(gate, &Packet::PubRec(Ack::new(packet_id)));
+        acknowledge::send(state, client, session.gate(), &Packet::PubRec(Ack::new(packet_id)));
         return Ok(());
     }
     check_quota(state, client)?;
@@ -86,6 +85,7 @@ pub(super) fn handle(
     let is_unheard = !buffers.was_wanted();
     let reason = if is_unheard { ReasonCode::NO_MATCHING_SUBSCRIBERS } else { ReasonCode::SUCCESS };
     let ack = Ack { reason, ..Ack::new(packet_id) };
+    // Routing has given an acknowledgement's gate already, since QoS 2 deliveries wait for it too.
     state.writer(client.connection).reply(gate, &answer(message.qos, ack));
     Ok(())
 }
@@ -208,7 +208,7 @@ fn forbid(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
     let reason =
         if can_say_no(state, client) { ReasonCode::NOT_AUTHORIZED } else { ReasonCode::SUCCESS };
     let ack = Ack { reason, ..Ack::new(packet_id) };
-    state.writer(client.connection).reply(Gate::OPEN, &answer(qos, ack));
+    acknowledge::send(state, client, Gate::OPEN, &answer(qos, ack));
 }
 
 /// Answers a message of `bytes` that there was no room for.
@@ -252,5 +252,5 @@ fn answer_no(
 ) {
     let properties = state.connections[client.connection].terms.explain_problem(text, 0);
     let ack = Ack { packet_id, reason, properties: properties.as_properties() };
-    state.writer(client.connection).reply(Gate::OPEN, &answer(qos, ack));
+    acknowledge::send(state, client, Gate::OPEN, &answer(qos, ack));
 }

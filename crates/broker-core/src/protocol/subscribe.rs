@@ -12,7 +12,7 @@ use mqtt_codec::{
 };
 use segment_store::QueueId;
 
-use super::{Client, Scratch, announce, backlog, group};
+use super::{Client, Scratch, acknowledge, announce, backlog, group};
 use crate::connection::Phase;
 use crate::fetch::Position;
 use crate::retained::RetainedCursor;
@@ -91,8 +91,7 @@ pub(super) fn give_up_backlog(state: &mut State, subscription: &Subscription, po
 }
 
 fn reply(state: &mut State, client: Client, packet: &Packet<'_>) {
-    let gate = state.acknowledgement_gate(state.sessions[client.session].gate());
-    state.writer(client.connection).reply(gate, packet);
+    acknowledge::send(state, client, state.sessions[client.session].gate(), packet);
     // At once, since the next packet of this read may be a message for the new subscription.
     backlog::pump(state, client.connection);
 }

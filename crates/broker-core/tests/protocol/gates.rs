@@ -1,5 +1,7 @@
 //! Output that reports durable state leaves only after its sync, and other output does not wait.
 
+use mqtt_codec::Version;
+
 use crate::harness::*;
 
 /// Gives the topic `t` something durable that wants it, and returns how to log in and publish.
@@ -273,31 +275,76 @@ fn when_the_disk_falls_behind_only_those_who_feed_it_are_paused_and_they_do_not_
     writer.expect_closed();
 }
 
-#[test]
-fn over_a_replicated_log_every_acknowledgement_waits_for_a_commit() {
-    let rig = Rig::with(|settings| settings.acknowledges_only_by_commit = true);
+fn replicated() -> Rig {
+    Rig::with(|settings| settings.acknowledges_only_by_commit = true)
+}
+
+/// Sends `request` while a commit is under way, and checks that only the next brings the answer.
+#[track_caller]
+fn ask_in_a_commit(rig: &Rig, client: &Client, request: impl Into<Packet>) -> Option<Packet> {
     rig.hold_syncs();
-    let after_a_commit = |client: &Client| {
-        client.expect_nothing();
-        rig.sync();
-    };
-    let client = rig.dial(v3("c"));
-    after_a_commit(&client);
-    let client = client.accepted();
-    client.send(Subscribe(1, vec![filter("a", 2)]));
-    after_a_commit(&client);
-    client.expect(SubAck(1, vec![Reason::GRANTED_QOS_2]));
-    client.send(qos1("unwanted", ""));
-    after_a_commit(&client);
-    client.expect(PubAck(1, OK));
-    client.send(qos2("a", "once"));
-    after_a_commit(&client);
-    assert_eq!(client.message().payload, "once");
+    rig.queues(|queues| queues.receipt());
+    rig.start_sync();
+    client.send(request);
+    rig.sync();
+    client.expect_nothing();
+    rig.release_syncs();
+    client.try_receive()
+}
+
+#[test]
+fn over_a_replicated_log_every_acknowledgement_waits_for_a_commit_that_begins_after_it() {
+    for login in [v3("c"), v5("c"), v3("c").persistent(), v5("c").persistent()] {
+        let (rig, is_v5) = (replicated(), login.version == Version::V5);
+        let told = |reason| if is_v5 { reason } else { OK };
+        let (unheard, forbidden) = (Reason::NO_MATCHING_SUBSCRIBERS, Reason::NOT_AUTHORIZED);
+        let unknown = told(Reason::PACKET_IDENTIFIER_NOT_FOUND);
+        let absent = Vec::from_iter(is_v5.then_some(Reason::NO_SUBSCRIPTION_EXISTED));
+        let client = rig.open(login.version);
+        assert!(matches!(ask_in_a_commit(&rig, &client, login), Some(ConnAck(false, OK, _))));
+        for (request, answer) in [
+            (Subscribe(1, vec![filter("a", 2)]), SubAck(1, vec![Reason::GRANTED_QOS_2])),
+            (Unsubscribe(1, vec!["b"]), UnsubAck(1, absent)),
+            (Publish(qos1("b", "")), PubAck(1, told(unheard))),
+            (Publish(qos2("b", "")), PubRec(1, told(unheard))),
+            (Publish(qos2("b", "").dup()), PubRec(1, OK)),
+            (PubRel(1, OK), PubComp(1, OK)),
+            (PubRel(1, OK), PubComp(1, unknown)),
+            (PubRec(7, OK), PubRel(7, unknown)),
+            (Publish(qos1("$SYS/x", "")), PubAck(1, told(forbidden))),
+            (Publish(qos2("$SYS/x", "")), PubRec(1, told(forbidden))),
+        ] {
+            assert_eq!(ask_in_a_commit(&rig, &client, request), Some(answer));
+        }
+
+        let Some(Publish(delivery)) = ask_in_a_commit(&rig, &client, qos2("a", "once")) else {
+            panic!("there was no delivery");
+        };
+        client.expect(PubRec(1, OK));
+        for _ in 0..2 {
+            let answer = ask_in_a_commit(&rig, &client, PubRec(delivery.id, OK));
+            assert_eq!(answer, Some(PubRel(delivery.id, OK)));
+        }
+    }
+}
+
+#[test]
+fn over_a_replicated_log_the_refusal_of_a_publish_waits_for_a_commit_too() {
+    let rig = replicated();
+    let client = rig.connect(v5("c").persistent());
+    rig.measure(0, 100_000);
+    let answer = ask_in_a_commit(&rig, &client, qos1("a", "x".repeat(200_000)));
+    assert_eq!(answer, Some(PubAck(1, Reason::IMPLEMENTATION_SPECIFIC_ERROR)));
+    rig.measure(100_000, 0);
+    for _ in 0..2 {
+        let answer = ask_in_a_commit(&rig, &client, qos1("a", ""));
+        assert_eq!(answer, Some(PubAck(1, Reason::QUOTA_EXCEEDED)));
+    }
 }
 
 #[test]
 fn over_a_replicated_log_a_receipt_waits_for_a_commit_that_begins_after_it() {
-    let rig = Rig::with(|settings| settings.acknowledges_only_by_commit = true);
+    let rig = replicated();
     let is_durable = |receipt| rig.queues(|queues| queues.is_durable(receipt));
     rig.hold_syncs();
     let first = rig.queues(|queues| queues.receipt());
