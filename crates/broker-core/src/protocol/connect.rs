@@ -22,6 +22,8 @@ use crate::will::{Will, WillChange};
 const CONNACK_BYTES: usize = 5;
 /// About what a persistent session takes in the store, besides its name and subscriptions.
 const SESSION_BYTES: usize = 128;
+/// A will up to this size is stored even in a full store, so that its client can come to drain it.
+const SMALL_WILL_BYTES: usize = 1024;
 
 pub(super) fn handle(
     state: &mut State,
@@ -41,6 +43,10 @@ pub(super) fn handle(
         return Err(Violation::NoRoomForConnAck);
     }
 
+    let will = connect.will.as_ref().map(|will| Will::new(will, owner.clone()));
+    if let Some(will) = &will {
+        admit_will(state, client_id, will, connect.clean_start)?;
+    }
     let is_new = expiry_secs > 0 && state.sessions.find(client_id).is_none();
     if is_new && !state.capacity.admit(&state.journal, SESSION_BYTES + 2 * client_id.len()) {
         return Err(Violation::StorageFull);
@@ -56,10 +62,9 @@ pub(super) fn handle(
     let client = Client { connection, session };
     attach(state, client, expiry_secs);
     // A client that returns in time is not announced as gone [MQTT5-3.1.3-9].
-    match &connect.will {
+    match will {
         Some(will) => {
-            let change = WillChange::Set(Arc::new(Will::new(will, owner.clone())));
-            state.wills.change(&mut state.journal, client_id, change);
+            state.wills.change(&mut state.journal, client_id, WillChange::Set(Arc::new(will)))
         }
         None => publish::withdraw_will(state, client_id),
     }
@@ -122,6 +127,25 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
     } else {
         Ok(())
     }
+}
+
+/// A large will needs room. It may borrow only if its client resumes a session, whose backlog may be
+/// what fills the store: others would spend what new sessions and subscriptions depend on.
+fn admit_will(
+    state: &mut State,
+    client_id: &str,
+    will: &Will,
+    clean_start: bool,
+) -> Result<(), Violation> {
+    let State { capacity, journal, sessions, clock, .. } = state;
+    let names_bytes = client_id.len() + will.owner.user().map_or(0, str::len);
+    let bytes = names_bytes + will.message(clock.now()).len_bytes();
+    let may_borrow =
+        || !clean_start && sessions.find(client_id).is_some_and(|id| sessions[id].is_persistent());
+    let fits = bytes <= SMALL_WILL_BYTES
+        || capacity.has_room(journal, bytes)
+        || (may_borrow() && capacity.admit(journal, bytes));
+    if fits { Ok(()) } else { Err(Violation::NoRoomForWill) }
 }
 
 /// An id that no session or will has [MQTT5-3.2.2-16]. The time keeps apart those of different runs.

@@ -41,6 +41,8 @@ pub(crate) enum Violation {
     LateSessionExpiry,
     #[error("storage is full")]
     StorageFull,
+    #[error("storage has no room for so large a will")]
+    NoRoomForWill,
     #[error(transparent)]
     Login(Refusal),
     #[error("the client id belongs to another user")]
@@ -64,9 +66,10 @@ impl Violation {
             Self::NoRoomForConnAck | Self::TooManyFilters(_) => ReasonCode::PACKET_TOO_LARGE,
             Self::TooManyLevels => ReasonCode::TOPIC_NAME_INVALID,
             Self::TopicAliasTooHigh(_) => ReasonCode::TOPIC_ALIAS_INVALID,
-            Self::StorageFull | Self::UnfinishedMemory | Self::PendingMemory => {
-                ReasonCode::QUOTA_EXCEEDED
-            }
+            Self::StorageFull
+            | Self::NoRoomForWill
+            | Self::UnfinishedMemory
+            | Self::PendingMemory => ReasonCode::QUOTA_EXCEEDED,
             Self::Login(Refusal::BadCredentials) => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
             Self::Login(Refusal::NotAuthorized) | Self::AnothersSession => {
                 ReasonCode::NOT_AUTHORIZED
@@ -91,6 +94,7 @@ impl Violation {
             self,
             Self::EmptyClientId
                 | Self::StorageFull
+                | Self::NoRoomForWill
                 | Self::Login(_)
                 | Self::AnothersSession
                 | Self::Malformed(DecodeError::UnsupportedVersion { .. })

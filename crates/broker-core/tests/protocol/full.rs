@@ -201,6 +201,39 @@ fn past_a_small_overdraft_wills_wait_and_new_sessions_and_subscriptions_are_refu
 }
 
 #[test]
+fn a_large_will_is_refused_without_room_while_others_connect_and_drain() {
+    let rig = full_rig();
+    rig.measure(0, SIZE);
+    rig.publish(qos1("a", "waiting"));
+    let large = |login: Login| login.will(qos1("wills", "w".repeat(1024)));
+    let device = rig.connect(large(v5("device")));
+    rig.measure(SIZE, 0);
+    let end = rig.store().end();
+    for _ in 0..50 {
+        rig.dial(large(v5("device"))).expect_refusal(FULL);
+        rig.dial(large(v3("new").persistent())).expect_refusal(Reason::SERVER_UNAVAILABLE);
+        rig.dial(large(v5("away"))).expect_refusal(FULL);
+    }
+    assert_eq!(rig.store().end(), end);
+    device.ping();
+
+    let small = |login: Login| login.persistent().will(qos1("wills", "w".repeat(1000)));
+    rig.subscriber(small(v3("new")), "b", 1);
+    assert_eq!(rig.resume(small(v3("away"))).drain_payloads(), ["waiting"]);
+    rig.measure(0, SIZE);
+    rig.connect(large(v5("device")));
+}
+
+#[test]
+fn a_large_will_borrows_from_the_overdraft_if_its_client_resumes_a_session() {
+    let rig = full_rig();
+    let away = v5("away").persistent().will(qos1("wills", "w".repeat(8000)));
+    (0..2).for_each(|_| rig.resume(away.clone()).disconnect());
+    rig.dial(away).expect_refusal(FULL);
+    rig.resume(v5("away").persistent().will(qos1("wills", "gone")));
+}
+
+#[test]
 fn expired_messages_make_room_though_their_reader_never_returns() {
     let rig = full_rig();
     rig.measure(0, SIZE);
