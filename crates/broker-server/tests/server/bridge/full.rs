@@ -2,9 +2,9 @@
 
 use broker_server::bridge::{BridgeProtocol, BridgeState};
 use broker_server::persistence::Options;
-use broker_server::{Broker, MemoryPersistence, Message, SegmentPersistence};
+use broker_server::{Broker, MemoryPersistence, Message, QoS, SegmentPersistence};
 
-use super::{bridge, expect_numbers, settle, ship, status};
+use super::{bridge, expect_numbers, publish_numbers, settle, ship, status};
 use crate::embedded::serve;
 use crate::process::Folder;
 
@@ -39,6 +39,27 @@ fn a_full_far_end_is_waited_for_at_either_version() {
         );
         expect_numbers(&mut shore.subscribe_as("office", "ship/#").unwrap(), 0..COUNT);
         assert_eq!(status(&ship, |own| own.state == BridgeState::Connected).dead_letters, 0);
+    }
+}
+
+#[test]
+fn a_message_larger_than_the_far_ends_whole_store_is_set_aside_and_holds_up_no_other() {
+    for qos in [QoS::AtLeastOnce, QoS::ExactlyOnce] {
+        let folder = Folder::new();
+        let (shore, address) = serve(small_store(&folder));
+        let mut office = shore.subscribe_as("office", "ship/#").unwrap();
+        let mut bridge = bridge(address);
+        (bridge.protocol, bridge.qos, bridge.compress) = (BridgeProtocol::V5, qos, false);
+        let (ship, _) = ship(MemoryPersistence::new(), &bridge);
+        publish_numbers(&ship, "ship/log", 0..20);
+        ship.publish(&Message::new("ship/video", vec![0; 5 << 20])).unwrap();
+        publish_numbers(&ship, "ship/log", 20..40);
+
+        expect_numbers(&mut office, 0..40);
+        let end = status(&ship, |own| own.dead_letters == 1 && own.backlog.in_flight == 0);
+        assert_eq!(end.state, BridgeState::Connected);
+        let cause = end.last_error.unwrap();
+        assert!(cause.contains("Implementation specific error"), "{cause}");
     }
 }
 
