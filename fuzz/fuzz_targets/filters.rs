@@ -32,13 +32,16 @@ fuzz_target!(|input: &str| {
             for &topic in &topics {
                 let is_match = covers(filter.as_str(), topic.as_str());
                 assert_eq!(filter.matches(topic), is_match, "{filter} on {topic}");
-                expected.extend(is_match.then(|| (number, topic.to_string())));
+                let arrives = is_match && may_publish(topic.as_str());
+                expected.extend(arrives.then(|| (number, topic.to_string())));
             }
         }
         expected
     };
 
-    let mut rig = Rig::new(Settings::default());
+    let mut settings = Settings::default();
+    settings.sys_interval = None;
+    let mut rig = Rig::new(settings);
     let mut socket = rig.accept();
     let mut exchange = |packets: Vec<Vec<u8>>| exchange(&mut rig, &mut socket, &packets.concat());
     exchange(vec![v5(Packet::Connect(Box::new(connect(Version::V5, "fuzz"))))]);
@@ -85,6 +88,14 @@ fn is_filter(filter: &str) -> bool {
     let levels = Vec::from_iter(filter.split('/'));
     let is_level = |level: &&str| level.is_empty() || *level == "+" || is_topic(level);
     !filter.is_empty() && levels.strip_suffix(&["#"]).unwrap_or(&levels).iter().all(is_level)
+}
+
+fn may_publish(topic: &str) -> bool {
+    match Vec::from_iter(topic.split('/'))[..] {
+        ["$SYS", "broker", "connection", .., "state"] => true,
+        ["$SYS", ..] | ["$bridge", _, ..] => false,
+        _ => true,
+    }
 }
 
 fn covers(filter: &str, topic: &str) -> bool {
