@@ -7,6 +7,7 @@ mod catalog;
 mod plan;
 mod reclaim;
 mod recovery;
+mod replay;
 mod rewrite;
 mod space;
 mod view;
@@ -23,6 +24,7 @@ use parking_lot::Mutex;
 use self::catalog::Catalog;
 use self::reclaim::Reclaimer;
 pub(crate) use self::recovery::find_end;
+pub use self::replay::Place;
 use self::space::Budget;
 pub use self::space::Space;
 use self::writer::Writer;
@@ -112,8 +114,37 @@ impl Log {
     /// Visits every record from the replay start to the end, in order, with or without queues.
     ///
     /// The replay start is the beginning of the log, or of a snapshot given to [`Log::reclaim`].
-    pub fn replay(&self, visit: impl FnMut(Result<Record<'_>, Corruption>)) -> Result<(), Error> {
-        self.catalog.view().replay(self.catalog.folder(), visit)
+    pub fn replay(
+        &self,
+        mut visit: impl FnMut(Result<Record<'_>, Corruption>),
+    ) -> Result<(), Error> {
+        let view = self.catalog.view();
+        Place::at(view.replay_start).advance(&view, self.catalog.folder(), |found| {
+            visit(found);
+            ControlFlow::Continue(())
+        })
+    }
+
+    /// Where [`Log::replay`] would begin.
+    #[doc(hidden)]
+    pub fn replay_start(&self) -> Offset {
+        self.catalog.view().replay_start
+    }
+
+    /// Replays from `place` until `visit` breaks, and moves it past what was visited.
+    ///
+    /// Returns false, having visited nothing, if the replay start has passed it.
+    #[doc(hidden)]
+    pub fn replay_from(
+        &self,
+        place: &mut Place,
+        visit: impl FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
+    ) -> Result<bool, Error> {
+        let view = self.catalog.view();
+        if place.next() < view.replay_start {
+            return Ok(false);
+        }
+        place.advance(&view, self.catalog.folder(), visit).map(|()| true)
     }
 
     /// Visits the records in `range` that name any of `queues`, in order and once each.

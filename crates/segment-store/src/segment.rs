@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 pub(crate) use open::{OpenSegment, Published, Spare};
-pub(crate) use scan::{Found, Window, scan};
+pub(crate) use scan::{Found, Window, scan, scan_from};
 pub(crate) use sealed::SealedSegment;
 
 use crate::disk::Mapping;

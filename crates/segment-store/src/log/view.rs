@@ -3,9 +3,9 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use crate::folder::{Folder, Name};
+use crate::folder::Folder;
 use crate::manifest::Manifest;
-use crate::segment::{Extent, Found, Lease, Published, SealedSegment, Visited, scan};
+use crate::segment::{Extent, Lease, Published, SealedSegment, Visited};
 use crate::{Error, Offset, QueueId};
 
 #[derive(Clone)]
@@ -84,26 +84,6 @@ impl View {
         }
         if let Some(open) = &self.open {
             let _ = open.read(queues, range, &mut visit);
-        }
-        Ok(())
-    }
-
-    pub(super) fn replay(
-        &self,
-        folder: &Folder,
-        mut visit: impl FnMut(Visited<'_>),
-    ) -> Result<(), Error> {
-        let range = self.replay_start..self.next;
-        for (extent, lease) in self.segments().skip(self.sealed_below(range.start).len()) {
-            scan(folder.open(Name::Segment(extent.id))?.as_ref(), extent, |found| match found {
-                Found::Frame(frame, _) if frame.record.offset() < range.start => {}
-                Found::Frame(frame, _) => visit(Ok(frame.record)),
-                Found::Hole(hole) => {
-                    if let Some(hole) = hole.within(&range) {
-                        visit(Err(lease.lost(hole.offsets, hole.cause)));
-                    }
-                }
-            })?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Reading a segment from front to back without its index or a mapping, stepping over damage.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use super::frame::{self, Frame};
 use super::{Extent, HEADER_BYTES};
@@ -31,12 +31,27 @@ pub(crate) fn scan(
     extent: &Extent,
     mut visit: impl FnMut(Found<'_>),
 ) -> Result<(), Error> {
-    let mut wanted = extent.offsets.clone();
+    let visit = |found: Found<'_>| {
+        visit(found);
+        ControlFlow::Continue(())
+    };
+    scan_from(file, extent, extent.offsets.start, HEADER_BYTES, visit).map(drop)
+}
+
+/// Like [`scan`], from the offset `first`, whose frame is not before `position`, until `visit` breaks.
+pub(crate) fn scan_from(
+    file: Option<&Handle>,
+    extent: &Extent,
+    first: Offset,
+    mut position: u64,
+    mut visit: impl FnMut(Found<'_>) -> ControlFlow<()>,
+) -> Result<ControlFlow<()>, Error> {
+    let mut wanted = first..extent.offsets.end;
     let mut cause = Damage::Missing;
     if let Some(file) = file {
         let mut window = Window::new(file, extent.len_bytes)?;
         cause = if window.end < extent.len_bytes { Damage::Truncated } else { Damage::Checksum };
-        let (mut position, mut good_end) = (HEADER_BYTES, HEADER_BYTES);
+        let mut good_end = position;
         while let Some(bytes) = window.next_candidate(position, extent.salt, &wanted)? {
             position = bytes.start + frame::ALIGN_BYTES as u64;
             let Some(frame) = window.get(&bytes)?.and_then(|b| frame::decode(extent.salt, b))
@@ -44,17 +59,20 @@ pub(crate) fn scan(
                 continue;
             };
             let offset = frame.record.offset();
-            if bytes.start > good_end && wanted.start < offset {
-                visit(Found::Hole(Hole { offsets: wanted.start..offset, cause: Damage::Checksum }));
-            }
+            let hole = Hole { offsets: wanted.start..offset, cause: Damage::Checksum };
+            let is_hole = bytes.start > good_end && wanted.start < offset;
             (position, good_end, wanted.start) = (bytes.end, bytes.end, offset.next());
-            visit(Found::Frame(frame, bytes));
+            if (is_hole && visit(Found::Hole(hole)).is_break())
+                || visit(Found::Frame(frame, bytes)).is_break()
+            {
+                return Ok(ControlFlow::Break(()));
+            }
         }
     }
-    if !wanted.is_empty() {
-        visit(Found::Hole(Hole { offsets: wanted, cause }));
+    if wanted.is_empty() {
+        return Ok(ControlFlow::Continue(()));
     }
-    Ok(())
+    Ok(visit(Found::Hole(Hole { offsets: wanted, cause })))
 }
 
 impl<'a> Window<'a> {

@@ -6,7 +6,7 @@ use std::thread;
 
 use fastrand::Rng;
 use segment_store::disk::{Fault, SimDisk};
-use segment_store::{Batch, Error, Log, Offset, QueueId};
+use segment_store::{Batch, Error, Log, Offset, Pins, Place, QueueId};
 
 use crate::rig::*;
 
@@ -201,4 +201,37 @@ fn pinned_records_stay_readable_while_other_threads_append_and_reclaim() {
         appended.unwrap();
     });
     assert!(read(&log, &[B], ALL).intact().len() < 1400, "nothing was reclaimed");
+}
+
+#[test]
+fn a_replay_in_steps_keeps_up_with_appends_and_knows_when_it_is_overtaken() {
+    let (disk, mut rng) = (SimDisk::new(0), Rng::with_seed(2));
+    let (mut log, queue) = (open(&disk, 4096), QueueId::new(1));
+    let (mut place, mut seen) = (Place::at(Offset::ZERO), Vec::new());
+    for round in 0..300 {
+        fill(&log, queue, rng.u64(..8));
+        if round % 50 == 49 {
+            drop(log);
+            log = open(&disk, 4096);
+        }
+        if rng.u8(..10) == 0 {
+            place = Place::at(place.next());
+        }
+        let stop = if round < 299 { seen.len() + rng.usize(1..10) } else { usize::MAX };
+        let step = log.replay_from(&mut place, |found| {
+            let record = found.unwrap();
+            assert_eq!(record.body(), body(record.offset()));
+            seen.push(record.offset().get());
+            if seen.len() < stop { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        assert!(step.unwrap() && seen.len() <= stop);
+        assert_eq!(place.next().get(), seen.len() as u64);
+    }
+    assert_eq!(seen, Vec::from_iter(0..log.next_offset().get()));
+
+    while log.replay_start() <= place.next() {
+        fill(&log, queue, 100);
+        snapshot(&log, &Pins::default());
+    }
+    assert!(!log.replay_from(&mut place, |_| panic!("records are missing before this")).unwrap());
 }
