@@ -39,5 +39,7 @@ pub use inbound::{Inbound, Packets};
 pub use persistence::{
     MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, check_contract,
 };
+#[doc(hidden)]
+pub use recovery::Replay;
 pub use settings::{Settings, WhenFull};
 pub use stats::{BrokerStats, Drops};

@@ -12,6 +12,7 @@ use segment_store::{Backup, Batch, Corruption, Offset, QueueId, Record, Snapshot
 pub use self::contract::check_contract;
 pub use self::memory::MemoryPersistence;
 pub use self::segment::SegmentPersistence;
+use crate::Replay;
 
 /// A log of opaque records, each of which names the queues that it belongs to.
 ///
@@ -70,6 +71,13 @@ pub trait Persistence: Send + Sync + 'static {
         self.inner().map_or(16 << 20, Persistence::snapshot_interval_bytes)
     }
 
+    /// What [`replay`](Self::replay) would lead to and return, if that has been kept ready. It is
+    /// then not called. This is not passed on, since a wrapper may change what the records say.
+    #[doc(hidden)]
+    fn take_replay(&self) -> Result<Option<(Replay, Offset)>, PersistenceError> {
+        Ok(None)
+    }
+
     /// The store that this one wraps, if any.
     ///
     /// Each method that has a default passes the call on to it. So a wrapper writes only what it
@@ -122,6 +130,7 @@ pub enum PersistenceError {
     Full,
     /// A record is undamaged, and yet this release cannot read it.
     #[error("the record at offset {offset} was written by a newer release, or by another program")]
+    #[non_exhaustive]
     UnknownRecord {
         /// The first such record.
         offset: Offset,

@@ -3,10 +3,10 @@
 //! Replay applies each record through the function that applied it live. Then the connections that
 //! were open count as closed, from the moment that service resumes.
 
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
-use segment_store::Offset;
+use segment_store::{Corruption, Offset};
 
 use crate::access::Owner;
 use crate::dispatch::Dispatching;
@@ -30,27 +30,23 @@ pub(crate) fn recover(
     now: Instant,
     wall: SystemTime,
 ) -> Result<(State, Snapshots), PersistenceError> {
-    let (mut replay, mut stats) = (Replay::default(), BrokerStats::default());
-    let (mut replayed_bytes, mut unknown) = (0, None);
-    let end = persistence.replay(&mut |found| match found {
-        Ok(raw) => {
-            replayed_bytes += raw.as_bytes().len() as u64;
-            match Record::decode(raw.body()) {
-                Some(record) => replay.apply(raw, record, &settings),
-                None => unknown = unknown.or(Some(raw.offset())),
-            }
+    let (replay, end) = match persistence.take_replay()? {
+        Some(ready) => ready,
+        None => {
+            let mut replay = Replay::new(&settings);
+            let end = persistence.replay(&mut |found| replay.visit(found))?;
+            (replay, end)
         }
-        Err(damage) => report_damage(&mut stats, &damage, REPLAY_COST),
-    })?;
-    if let Some(offset) = unknown {
+    };
+    if let Some(offset) = replay.unknown {
         return Err(PersistenceError::UnknownRecord { offset });
     }
 
-    let Replay { sessions, retained, wills, groups, dispatching, marks, clock_note, .. } = replay;
+    let Replay { sessions, retained, wills, groups, dispatching, marks, stats, .. } = replay;
     let mut state = State {
         settings,
         rules: Default::default(),
-        clock: Clock::start(now, wall, clock_note),
+        clock: Clock::start(now, wall, replay.clock_note),
         marks,
         journal: Journal::new(end),
         capacity: Default::default(),
@@ -74,12 +70,18 @@ pub(crate) fn recover(
     resume_service(&mut state);
     state.stats.messages_inflight = state.sessions.inflight_count() as u64;
     tracing::info!(sessions = state.sessions.len(), retained = state.retained.len(), "recovered");
-    let snapshots = Snapshots::new(&state, persistence.snapshot_interval_bytes(), replayed_bytes);
+    let snapshots = Snapshots::new(&state, persistence.snapshot_interval_bytes(), replay.bytes);
     Ok((state, snapshots))
 }
 
+/// A broker's state, as far as its log has been read. A cluster's followers each keep one.
 #[derive(Default)]
-struct Replay {
+pub struct Replay {
+    retention: Option<Duration>,
+    stats: BrokerStats,
+    bytes: u64,
+    /// The first record that this release cannot read.
+    unknown: Option<Offset>,
     sessions: Sessions,
     numbers: HashMap<SessionNumber, SessionId>,
     retained: Retained,
@@ -91,11 +93,29 @@ struct Replay {
 }
 
 impl Replay {
-    fn apply(&mut self, raw: segment_store::Record<'_>, record: Record<'_>, settings: &Settings) {
+    /// Before any record, for a broker that would have `settings`.
+    pub fn new(settings: &Settings) -> Self {
+        Self { retention: settings.retention, ..Self::default() }
+    }
+
+    /// Takes the next of what [`Persistence::replay`] visits.
+    pub fn visit(&mut self, found: Result<segment_store::Record<'_>, Corruption>) {
+        let raw = match found {
+            Ok(raw) => raw,
+            Err(damage) => return report_damage(&mut self.stats, &damage, REPLAY_COST),
+        };
+        self.bytes += raw.as_bytes().len() as u64;
+        match Record::decode(raw.body()) {
+            Some(record) => self.apply(raw, record),
+            None => self.unknown = self.unknown.or(Some(raw.offset())),
+        }
+    }
+
+    fn apply(&mut self, raw: segment_store::Record<'_>, record: Record<'_>) {
         match record {
             Record::Message(stored) => {
                 self.apply_message(raw.offset(), &stored);
-                self.dispatching.replay_message(raw, &stored, settings.retention);
+                self.dispatching.replay_message(raw, &stored, self.retention);
             }
             Record::Dispatch(change) => self.dispatching.replay(raw, change),
             Record::Bridge(change) => self.dispatching.replay_bridge(raw, change),

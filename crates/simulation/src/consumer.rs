@@ -171,7 +171,7 @@ impl Consumers {
         let count = match list {
             Letters::Queue(_) => cx.queues.remove_letters(&page),
             // A store that is full refuses, and the operator tries again later.
-            Letters::Dispatcher(_) => cx.queues.replay_letters(&page).unwrap_or(0),
+            _ => cx.queues.replay_letters(&page).unwrap_or(0),
         };
         note!(cx.model.report, "{count} letters leave {list:?}");
         count > 0

@@ -1,9 +1,10 @@
 //! What outlasts the broker's process: the disk and the clocks.
 
 use std::ops::{ControlFlow, Range};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use broker_core::{Persistence, PersistenceError, SegmentPersistence};
+use broker_core::{Persistence, PersistenceError, Replay, SegmentPersistence, Settings};
 use segment_store::disk::SimDisk;
 use segment_store::{Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot};
 
@@ -18,7 +19,13 @@ pub(crate) struct Machine {
     /// Only differences from it matter, so its value cannot make two runs differ.
     origin: Instant,
     wall_behind: Duration,
+    history: Option<History>,
 }
+
+/// Every record ever committed. A cluster's follower may have replayed far more than its store
+/// still has, so some runs recover from this.
+#[derive(Clone, Default)]
+struct History(Arc<Mutex<Vec<Vec<u8>>>>);
 
 impl Machine {
     pub(crate) fn new(seed: u64, plan: &Plan) -> Self {
@@ -27,7 +34,8 @@ impl Machine {
             disk.set_capacity(BOUND_BYTES);
         }
         let (origin, wall_behind) = (Instant::now(), Duration::ZERO);
-        Self { disk: FaultyDisk::new(disk), origin, wall_behind }
+        let history = (seed.is_multiple_of(4) && !plan.has_sync_interval).then(History::default);
+        Self { disk: FaultyDisk::new(disk), origin, wall_behind, history }
     }
 
     pub(crate) fn instant(&self, now_ms: u64) -> Instant {
@@ -69,7 +77,29 @@ impl Machine {
         options.sync_interval = plan.has_sync_interval.then_some(Duration::from_secs(1 << 30));
         let log =
             Log::open_on(self.disk.clone(), "data", options).map_err(PersistenceError::store)?;
-        Ok(Store { log: log.into(), snapshot_interval_bytes: plan.snapshot_interval_bytes })
+        Ok(Store {
+            log: log.into(),
+            snapshot_interval_bytes: plan.snapshot_interval_bytes,
+            standby: self.history.clone().map(|history| (history, plan.settings.clone())),
+        })
+    }
+}
+
+impl History {
+    fn add(&self, record: Record<'_>) {
+        let mut records = self.0.lock().unwrap();
+        if record.offset().get() == records.len() as u64 {
+            records.push(record.as_bytes().to_vec());
+        }
+    }
+
+    fn replay(&self, settings: &Settings, end: Offset) -> Replay {
+        let (records, mut replay) = (self.0.lock().unwrap(), Replay::new(settings));
+        assert_eq!(records.len() as u64, end.get(), "the store has lost or gained records");
+        for (offset, bytes) in (0..).map(Offset::new).zip(&*records) {
+            replay.visit(Ok(Record::from_bytes(offset, bytes).expect("it was a record")));
+        }
+        replay
     }
 }
 
@@ -77,6 +107,7 @@ impl Machine {
 pub(crate) struct Store {
     log: SegmentPersistence,
     snapshot_interval_bytes: u64,
+    standby: Option<(History, Settings)>,
 }
 
 impl Store {
@@ -93,7 +124,19 @@ impl Persistence for Store {
     }
 
     fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {
-        self.log.commit(batch)
+        self.log.commit(batch)?;
+        if let Some((history, _)) = &self.standby {
+            batch.records().for_each(|record| history.add(record));
+        }
+        Ok(())
+    }
+
+    fn take_replay(&self) -> Result<Option<(Replay, Offset)>, PersistenceError> {
+        let Some((history, settings)) = &self.standby else { return Ok(None) };
+        // A commit that failed may have reached the disk.
+        let end =
+            self.log.replay(&mut |found| found.into_iter().for_each(|own| history.add(own)))?;
+        Ok(Some((history.replay(settings, end), end)))
     }
 
     fn read(

@@ -166,7 +166,7 @@ fn a_record_of_an_unknown_kind_refuses_the_start_and_names_its_offset() {
         let started =
             Broker::recover(&store, Settings::default(), Instant::now(), SystemTime::UNIX_EPOCH);
         assert!(
-            matches!(started, Err(PersistenceError::UnknownRecord { offset }) if offset.get() == 1),
+            matches!(started, Err(PersistenceError::UnknownRecord { offset, .. }) if offset.get() == 1),
             "{body:?} gave {started:?}"
         );
     }
