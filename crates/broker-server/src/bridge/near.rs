@@ -145,10 +145,6 @@ pub(super) fn packets(mut bytes: &[u8]) -> impl Iterator<Item = Packet<'_>> {
     })
 }
 
-pub(super) fn client_id_of(far: &FarSession) -> &str {
-    &far.client_id
-}
-
 /// What must be on record before the far end hears of this run's settings.
 fn next_far_session(
     mut far: FarSession,

@@ -105,8 +105,7 @@ impl Task {
             Some(near) => Ok(near),
             None => self.open_near().await,
         };
-        let client_id =
-            self.session(|session| near::client_id_of(&session.far_session()).to_owned());
+        let client_id = self.session(|session| session.far_session().client_id);
         let (mut near, client_id) = match opened.and_then(|near| Ok((near, client_id?))) {
             Ok(both) => both,
             Err(cause) => {
@@ -116,7 +115,11 @@ impl Task {
         };
         let connecting = async {
             sleep(delay).await;
-            self.dialer.connect(&client_id).await
+            let far = self.dialer.connect(&client_id).await?;
+            // A cluster's next leader may have used the far session, and finished what this one
+            // would send again. After this commit, any other leader's connection replaces this one.
+            self.engine.confirm().await.map_err(|cause| cause.to_string())?;
+            Ok(far)
         };
         match tokio::select!(far = connecting => Some(far), () = near.idle() => None) {
             Some(Ok((far, greeting))) => Ok((near, far, greeting)),

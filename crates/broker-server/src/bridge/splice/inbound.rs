@@ -75,7 +75,9 @@ impl Inbound {
         let waiting = self.owed.get_mut(self.dealt_with);
         let Some((_, is_done)) = waiting.filter(|_| !self.is_full) else { return };
         (*is_done, shared.has_carried) = (true, true);
-        if ack.reason.is_error() {
+        if ack.reason == ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR {
+            self.count_drop(shared, "", "it is larger than this broker's store");
+        } else if ack.reason.is_error() {
             self.count_drop(shared, "", "its topic is reserved");
         } else {
             shared.news.received += 1;
