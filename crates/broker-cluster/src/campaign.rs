@@ -5,10 +5,13 @@
 //! pre-vote. This holds its timer back and does no more: the election itself is the engine's.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use tracing::warn;
 
+use crate::Role;
 use crate::node::Shared;
 use crate::raft::{Raft, is_majority};
 use crate::rpc::{Report, Request};
@@ -40,10 +43,19 @@ async fn is_majority_leaderless(shared: &Shared) -> bool {
     let mut leaderless = BTreeSet::from([config.node]);
     while !is_majority(&membership, |id| leaderless.contains(&id)) {
         match answers.next().await {
+            Some((_, Ok(report))) if report.role == Role::Leader => note_members(shared, &report),
             Some((id, Ok(report))) => leaderless.extend((!report.hears_leader).then_some(id)),
             Some((id, Err(cause))) => shared.peers.note_trouble(id, &cause),
             None => return false,
         }
     }
     true
+}
+
+/// Nobody tells a node that it has been removed. It only stops hearing from the leader.
+fn note_members(shared: &Shared, leader: &Report) {
+    let is_removed = !leader.members.contains_key(&shared.config.node);
+    if !shared.is_removed.swap(is_removed, Ordering::Relaxed) && is_removed {
+        warn!("this node has been removed from the cluster, and can be stopped");
+    }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use broker_core::Settings;
 use ring::hmac;
 use segment_store::Options;
 
@@ -39,6 +40,9 @@ pub struct Config {
     /// How long a leader must be silent before another can be elected: 600 ms unless set. Every
     /// other timeout is a multiple of it.
     pub election_timeout: Duration,
+    /// The settings of the broker that this node would run as the leader. With them it keeps that
+    /// broker's state in memory while it follows, and takes over sooner.
+    pub standby: Option<Settings>,
 }
 
 /// A cluster's shared secret.
@@ -56,7 +60,8 @@ impl Config {
     /// The settings of `node`, with defaults for all that can have one.
     pub fn new(node: NodeId, peers: BTreeMap<NodeId, String>, secret: Secret) -> Self {
         let election_timeout = Duration::from_millis(600);
-        Self { node, peers, secret, tls: None, store: Options::default(), election_timeout }
+        let store = Options::default();
+        Self { node, peers, secret, tls: None, store, election_timeout, standby: None }
     }
 
     /// Finds what would stop a node from starting, without touching the disk or the network.

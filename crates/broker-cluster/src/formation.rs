@@ -141,6 +141,7 @@ mod tests {
             next_offset: 0,
             log_bytes: 0,
             room_bytes: 0,
+            trouble: None,
         };
         let mut reports = Vec::from_iter((1..=3).map(|id| Some(blank(id))));
         edit(&mut reports);

@@ -1,7 +1,9 @@
 #![doc = include_str!("../README.md")]
+#![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
 mod campaign;
 mod config;
+mod damage;
 mod error;
 mod formation;
 mod link;
@@ -13,6 +15,7 @@ mod raft;
 mod relay;
 mod rpc;
 mod service;
+mod standby;
 mod status;
 mod storage;
 mod term;
@@ -21,9 +24,10 @@ mod upkeep;
 
 pub use config::{Config, NodeId, Secret, Tls};
 pub use error::Error;
-pub use membership::{Change, ChangeError};
+pub use membership::ChangeError;
 pub use node::{Cluster, Node};
 pub use relay::{LinkLost, Relay, Relayed, Stream};
 pub use status::{NodeStatus, Progress, Role, Status};
+#[doc(hidden)]
 pub use storage::FOLDER;
 pub use term::{Office, Term};

@@ -66,6 +66,32 @@ impl Link {
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
         postcard::from_bytes(self.reader.read().await?).map_err(invalid)
     }
+
+    /// Sends a message of any size, in frames of which the last is empty. Each has `patience`.
+    pub(crate) async fn send_long(
+        &mut self,
+        message: &(impl Serialize + Sync),
+        patience: Duration,
+    ) -> io::Result<()> {
+        let bytes = postcard::to_stdvec(message).map_err(invalid)?;
+        for part in bytes.chunks(PART_BYTES).chain([&[][..]]) {
+            within(patience, self.writer.write(Frame::of(part))).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn receive_long<T: DeserializeOwned>(
+        &mut self,
+        patience: Duration,
+    ) -> io::Result<T> {
+        let mut bytes = Vec::new();
+        loop {
+            match within(patience, self.reader.read()).await? {
+                [] => return postcard::from_bytes(&bytes).map_err(invalid),
+                part => bytes.extend_from_slice(part),
+            }
+        }
+    }
 }
 
 impl Reader {
@@ -101,6 +127,10 @@ impl Writer {
 impl Frame {
     pub(crate) fn new() -> Self {
         Self(vec![0; HEADER_BYTES])
+    }
+
+    fn of(bytes: &[u8]) -> Self {
+        Self([&[0; HEADER_BYTES], bytes].concat())
     }
 
     /// To append to.

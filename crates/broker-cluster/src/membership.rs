@@ -18,31 +18,11 @@ use crate::node::Shared;
 use crate::raft::{Member, Raft, is_majority_of};
 use crate::rpc::{Report, Request};
 
-/// A change to the cluster's members.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Change {
-    /// Brings in a node that is running on an empty folder.
-    Add {
-        /// Its id.
-        node: NodeId,
-        /// Its `HOST:PORT`.
-        address: String,
-    },
-    /// Takes a node out, whether or not it is running.
-    Remove {
-        /// Its id.
-        node: NodeId,
-    },
-    /// Does both at once, so that the number of voters never changes.
-    Replace {
-        /// The node that leaves.
-        old: NodeId,
-        /// The node that joins.
-        node: NodeId,
-        /// Its `HOST:PORT`.
-        address: String,
-    },
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Change {
+    Add { node: NodeId, address: String },
+    Remove { node: NodeId },
+    Replace { old: NodeId, node: NodeId, address: String },
 }
 
 /// Why a change was not made, or not finished.
@@ -122,7 +102,9 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
     };
     let membership = shared.membership();
     let is_member = |id| membership.membership().get_node(&id).is_some();
-    if let Some(node) = leaving.filter(|id| !is_member(*id)) {
+    // A replacement that was finished unheard is asked for again.
+    let is_done = joining.is_some_and(|(new, _)| membership.voter_ids().any(|id| id == new));
+    if let Some(node) = leaving.filter(|id| !is_member(*id) && !is_done) {
         return refuse(format!("node {node} is not a member"));
     }
     // If a change was interrupted there are two sets, and the last is the one that was meant.

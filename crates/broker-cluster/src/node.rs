@@ -16,14 +16,16 @@ use tokio::sync::{Notify, SetOnce, watch};
 use tokio::task::AbortHandle;
 
 use crate::link::Target;
+use crate::membership::Change;
 use crate::network::Network;
 use crate::peers::Peers;
 use crate::raft::{self, FolderId, Member, Membership, Raft};
+use crate::standby::Standby;
 use crate::storage::{LogStore, Machine, Storage, Volume};
 use crate::term::{self, Tenure};
 use crate::{
-    Change, ChangeError, Config, Error, NodeId, Relay, Status, Term, campaign, formation,
-    membership, relay, service, status, upkeep,
+    ChangeError, Config, Error, NodeId, Relay, Status, Term, campaign, formation, membership,
+    relay, service, standby, status, upkeep,
 };
 
 /// So that relayed clients and heartbeats need not take turns.
@@ -50,6 +52,11 @@ pub(crate) struct Shared {
     pub(crate) invitation: Notify,
     /// A cluster has called for another folder under this node's id.
     pub(crate) is_wiped: AtomicBool,
+    /// The leader, when last asked, did not count this node as a member.
+    pub(crate) is_removed: AtomicBool,
+    /// What an operator should see to.
+    pub(crate) trouble: Mutex<Option<&'static str>>,
+    pub(crate) standby: Mutex<Option<Standby>>,
     pub(crate) peers: Peers,
     /// Has a receiver for each snapshot that is being sent.
     pub(crate) transfers: watch::Sender<()>,
@@ -74,6 +81,7 @@ impl Node {
     }
 
     /// Like [`Node::start`], on another disk than the operating system's.
+    #[doc(hidden)]
     pub fn start_on(
         disk: impl Disk + Clone,
         config: Config,
@@ -98,6 +106,9 @@ impl Node {
             raft: SetOnce::new(),
             invitation: Notify::new(),
             is_wiped: AtomicBool::new(false),
+            is_removed: AtomicBool::new(false),
+            trouble: Mutex::default(),
+            standby: Mutex::default(),
             peers: Peers::default(),
             transfers: watch::Sender::default(),
             changing: Default::default(),
@@ -165,6 +176,7 @@ async fn run(shared: &Arc<Shared>, listener: TcpListener) -> Error {
         tokio::spawn(relay::follow(Arc::clone(shared), raft.clone()));
         tokio::select! {
             () = campaign::watch(shared, &raft) => Ok(()),
+            cause = standby::keep(shared) => Err(cause),
             trimmed = upkeep::trim_log(shared, &raft) => trimmed,
         }
     };
@@ -204,16 +216,35 @@ impl Cluster {
         self.run(async |shared| status::survey(&shared).await).await
     }
 
-    /// Changes the members, and waits for that, including for a new node to catch up. If this is
-    /// cancelled, the change goes on.
-    pub async fn change(&self, change: Change) -> Result<(), ChangeError> {
-        let changed = self.run(async |shared| membership::change(&shared, change).await).await;
-        changed.map_err(|cause| ChangeError::Interrupted(cause.to_string()))?
+    /// Brings in `node`, which is running at `address` on an empty folder, and waits for it to catch
+    /// up. Like any change, it goes on if this is cancelled.
+    pub async fn add(&self, node: NodeId, address: &str) -> Result<(), ChangeError> {
+        self.change(Change::Add { node, address: address.into() }).await
+    }
+
+    /// Takes `node` out, whether or not it is running.
+    pub async fn remove(&self, node: NodeId) -> Result<(), ChangeError> {
+        self.change(Change::Remove { node }).await
+    }
+
+    /// Adds `node` and removes `old` at once, so that the number of voters never changes.
+    pub async fn replace(
+        &self,
+        old: NodeId,
+        node: NodeId,
+        address: &str,
+    ) -> Result<(), ChangeError> {
+        self.change(Change::Replace { old, node, address: address.into() }).await
     }
 
     /// Resolves once the node has failed or has been stopped.
     pub async fn stopped(&self) -> Error {
         self.0.storage.failure.wait().await.clone()
+    }
+
+    async fn change(&self, change: Change) -> Result<(), ChangeError> {
+        let changed = self.run(async |shared| membership::change(&shared, change).await).await;
+        changed.map_err(|cause| ChangeError::Interrupted(cause.to_string()))?
     }
 
     /// Runs `work` on the node's own threads, for as long as the caller waits for it.
@@ -281,6 +312,23 @@ impl Shared {
     pub(crate) fn stands_aside(&self) -> bool {
         self.resigned_until.lock().is_some_and(|until| until > Instant::now())
             || self.storage.replica.is_stalled(self.config.append_timeout())
+    }
+
+    /// Returns whether it is news.
+    pub(crate) fn note_trouble(&self, trouble: &'static str) -> bool {
+        self.trouble.lock().replace(trouble) != Some(trouble)
+    }
+
+    /// Does `work` on the calling thread, unless the node stops first.
+    pub(crate) fn block_on<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let _runtime = self.runtime.enter();
+        pollster::block_on(async {
+            tokio::select! {
+                biased;
+                _ = self.storage.failure.wait() => None,
+                done = work => Some(done),
+            }
+        })
     }
 
     fn end_term(&self) {

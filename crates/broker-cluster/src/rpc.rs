@@ -1,4 +1,7 @@
 //! What nodes ask each other, one request at a time on each link.
+//!
+//! Nodes of two releases meet during an upgrade, and postcard knows fields and variants only by
+//! their order. So a message never changes: what is new gets a new request, at the end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -9,10 +12,12 @@ use openraft::raft::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::damage::Wanted;
 use crate::link::{self, Link, Purpose, Target};
-use crate::raft::{FolderId, Types, Vote};
-use crate::storage::Checkpoint;
-use crate::{Change, Config, NodeId, Role};
+use crate::membership::Change;
+use crate::raft::{FolderId, Types};
+use crate::transfer::Offer;
+use crate::{Config, NodeId, Role};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -22,10 +27,13 @@ pub(crate) enum Request {
     Vote(VoteRequest<NodeId>),
     /// Answered with [`Appended`].
     Append(AppendEntriesRequest<Types>),
-    /// Followed by the pieces of a store, and then answered with [`Installed`].
-    Snapshot(Vote, Checkpoint),
+    /// Answered with whether there is room. If so, the pieces of a store follow, and are answered
+    /// with [`Installed`].
+    Snapshot(Offer),
     /// Answered with `None` now and then, and with `Some` result at last.
     Change(Change),
+    /// Answered with a long [`Loan`](crate::damage::Loan).
+    Borrow(Wanted),
 }
 
 pub(crate) type Voted = VoteResponse<NodeId>;
@@ -53,6 +61,8 @@ pub(crate) struct Report {
     pub(crate) next_offset: u64,
     pub(crate) log_bytes: u64,
     pub(crate) room_bytes: u64,
+    /// What an operator should see to.
+    pub(crate) trouble: Option<String>,
 }
 
 impl Request {
@@ -70,5 +80,94 @@ impl Request {
         let ask =
             async { self.over(&mut link::dial(config, target, Purpose::Requests).await?).await };
         link::within(config.reply_timeout(), ask).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use openraft::CommittedLeaderId;
+
+    use super::*;
+    use crate::ChangeError;
+    use crate::damage::Loan;
+    use crate::raft::{LogId, Vote};
+    use crate::transfer::Piece;
+
+    fn hex(message: impl Serialize) -> String {
+        let bytes = postcard::to_stdvec(&message).unwrap();
+        bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Entries and checkpoints are as in the Raft log, which has a test of its own.
+    #[test]
+    fn the_messages_stay_as_they_are() {
+        let id = |index| Some(LogId::new(CommittedLeaderId::new(2, 1), index));
+        let (vote, address) = (Vote::new_committed(7, 2), String::from("a:1"));
+        let append = AppendEntriesRequest {
+            vote,
+            prev_log_id: id(4),
+            entries: vec![],
+            leader_commit: id(3),
+        };
+        let appended = |response| hex(Appended { response, room_bytes: 9 });
+        let report = Report {
+            folder: [0xaa; 16],
+            is_blank: false,
+            peers: [1].into(),
+            members: [(2, [0xbb; 16])].into(),
+            role: Role::Removed,
+            hears_leader: true,
+            term: 3,
+            next_offset: 4,
+            log_bytes: 5,
+            room_bytes: 6,
+            trouble: Some("x".into()),
+        };
+        let (aa, bb) = ("aa".repeat(16), "bb".repeat(16));
+        let roles = [Role::Leader, Role::Follower, Role::Learner, Role::Joining, Role::Leaderless];
+        let change = |change| hex(Request::Change(change));
+        let errors = [
+            ChangeError::NoLeader,
+            ChangeError::Refused("x".into()),
+            ChangeError::Interrupted("y".into()),
+        ];
+        for (found, expected) in [
+            (hex(Request::Report), "00"),
+            (hex(report), &format!("{aa} 00 0101 0102{bb} 07 01 03040506 010178")),
+            (hex(roles), "0001020304"),
+            (hex(Request::Vote(VoteRequest::new(vote, id(4)))), "01 070201 01020104"),
+            (hex(Voted { vote, vote_granted: true, last_log_id: id(4) }), "070201 01 01020104"),
+            (hex(Request::Append(append)), "02 070201 01020104 00 01020103"),
+            (appended(AppendEntriesResponse::Success), "00 09"),
+            (appended(AppendEntriesResponse::PartialSuccess(id(4))), "01 01020104 09"),
+            (appended(AppendEntriesResponse::Conflict), "02 09"),
+            (appended(AppendEntriesResponse::HigherVote(vote)), "03 070201 09"),
+            (
+                hex(Request::Snapshot(Offer {
+                    vote,
+                    checkpoint: Default::default(),
+                    len_bytes: 9,
+                })),
+                "03 070201 000000000000 09",
+            ),
+            (
+                hex([Piece::File("x".into()), Piece::Bytes("y".into()), Piece::End]),
+                "000178 010179 02",
+            ),
+            (hex(Installed::new(vote)), "070201"),
+            (change(Change::Add { node: 4, address: address.clone() }), "0400 04 03613a31"),
+            (change(Change::Remove { node: 4 }), "0401 04"),
+            (change(Change::Replace { old: 3, node: 4, address }), "0402 0304 03613a31"),
+            (hex(errors), "00 010178 020179"),
+            (
+                hex(Request::Borrow(Wanted { queues: Some(vec![1]), offsets: 2..3 })),
+                "05 010101 0203",
+            ),
+            (hex(Loan::Records { records: vec![(2, Bytes::from("x"))], end: 3 }), "00 01020178 03"),
+            (hex(Loan::Nothing { end: 3 }), "01 03"),
+        ] {
+            assert_eq!(found, expected.replace(' ', ""));
+        }
     }
 }

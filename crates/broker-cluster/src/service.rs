@@ -18,7 +18,7 @@ use crate::link::{self, Caller, Link, Purpose, within};
 use crate::node::Shared;
 use crate::raft::{Raft, Types};
 use crate::rpc::{Appended, Request};
-use crate::{membership, relay, status, transfer};
+use crate::{damage, membership, relay, status, transfer};
 
 /// Callers try again several times a second.
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
@@ -54,8 +54,8 @@ pub(crate) async fn listen(shared: Arc<Shared>, listener: TcpListener) {
         let (shared, warned) = (Arc::clone(&shared), Arc::clone(&warned));
         tokio::spawn(async move {
             let accepted = tokio::select! {
-            accepted = link::accept(&shared.config, shared.folder, stream) => accepted,
-            _ = evicted => return,
+                accepted = link::accept(&shared.config, shared.folder, stream) => accepted,
+                _ = evicted => return,
             };
             drop(place);
             let cause = match accepted {
@@ -88,14 +88,14 @@ async fn serve(shared: &Arc<Shared>, link: Link, caller: Caller) {
 
 async fn answer(shared: &Arc<Shared>, mut link: Link, caller: &Caller) -> io::Result<()> {
     let patience = shared.config.idle_timeout();
+    let is_member = || {
+        let stranger = "only a cluster that has this node as a member may ask that";
+        caller.to_folder.ok_or_else(|| link::invalid(stranger))
+    };
     let engine = async || {
-        if caller.to_folder.is_none() {
-            return Err(link::invalid(
-                "only a cluster that has this node as a member may ask that",
-            ));
-        }
+        is_member()?;
         shared.invitation.notify_one();
-        Ok(shared.raft.wait().await)
+        io::Result::Ok(shared.raft.wait().await)
     };
     loop {
         match within(patience, link.receive()).await? {
@@ -108,11 +108,17 @@ async fn answer(shared: &Arc<Shared>, mut link: Link, caller: &Caller) -> io::Re
                 let appended = append(shared, engine().await?, request).await?;
                 within(patience, link.send(&appended)).await?;
             }
-            Request::Snapshot(vote, checkpoint) => {
-                let raft = engine().await?;
+            Request::Snapshot(offer) => {
                 let installed =
-                    transfer::receive(shared, raft, &mut link, vote, checkpoint).await?;
+                    transfer::receive(shared, engine().await?, &mut link, offer).await?;
                 within(patience, link.send(&installed)).await?;
+            }
+            Request::Borrow(wanted) => {
+                is_member()?;
+                let lent = shared
+                    .storage
+                    .run(move |own| own.replica.with(|log| damage::lend(log, &wanted)));
+                link.send_long(&lent.await.map_err(io::Error::other)?, patience).await?;
             }
             Request::Change(change) => {
                 let mut changed = pin!(membership::change_as_leader(shared, change));

@@ -1,6 +1,7 @@
 //! Roles and lag. Each node is asked about itself, so any node can tell, with or without a majority.
 
 use std::fmt;
+use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
 use openraft::ServerState;
@@ -35,7 +36,7 @@ pub struct NodeStatus {
     pub role: Role,
     /// How far it has come, if it answered.
     pub progress: Option<Progress>,
-    /// Why it did not.
+    /// Why it did not, or else what is wrong with it.
     pub error: Option<String>,
 }
 
@@ -74,6 +75,8 @@ pub enum Role {
     Unreachable,
     /// It answers, but without the data that it had. It takes no part, and must be replaced.
     Wiped,
+    /// The cluster goes on without it.
+    Removed,
 }
 
 pub(crate) fn report(shared: &Shared) -> Report {
@@ -82,6 +85,7 @@ pub(crate) fn report(shared: &Shared) -> Report {
     let (is_blank, hears_leader) = (storage.is_blank(), shared.hears_leader());
     let role = match metrics.as_ref().map(|own| own.state) {
         _ if is_blank => Role::Joining,
+        _ if !hears_leader && shared.is_removed.load(Ordering::Relaxed) => Role::Removed,
         _ if !hears_leader => Role::Leaderless,
         Some(ServerState::Leader) => Role::Leader,
         Some(ServerState::Learner) => Role::Learner,
@@ -98,16 +102,18 @@ pub(crate) fn report(shared: &Shared) -> Report {
         next_offset: storage.replica.next_offset().get(),
         log_bytes: storage.log.bytes_after(None),
         room_bytes: storage.room_bytes(),
+        trouble: shared.trouble.lock().map(String::from),
     }
 }
 
 pub(crate) async fn survey(shared: &Shared) -> Status {
     let (config, membership) = (&shared.config, shared.membership());
     let mut targets = Vec::from_iter(membership.nodes().map(|(id, own)| shared.target(*id, own)));
-    if targets.is_empty() {
-        let peers = config.peers.clone().into_iter();
-        targets.extend(peers.map(|(id, address)| Target { id, address, folder: None }));
-    }
+    let is_joining = targets.is_empty();
+    let is_listed = targets.iter().any(|target| target.id == config.node);
+    let peers = config.peers.clone().into_iter();
+    let unlisted = peers.filter(|(id, _)| is_joining || (*id == config.node && !is_listed));
+    targets.extend(unlisted.map(|(id, address)| Target { id, address, folder: None }));
     let answers = join_all(targets.iter().map(async |target| {
         if target.id == config.node {
             Ok(report(shared))
@@ -119,11 +125,11 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
     let most = answers.iter().flatten().map(|report| report.next_offset).max().unwrap_or(0);
     let describe =
         |(Target { id, address, .. }, answer): (Target, std::io::Result<Report>)| match answer {
-            Ok(Report { role, term, next_offset, log_bytes, room_bytes, .. }) => {
+            Ok(Report { role, term, next_offset, log_bytes, room_bytes, trouble, .. }) => {
                 let lag_records = most - next_offset;
                 let progress =
                     Some(Progress { term, next_offset, lag_records, log_bytes, room_bytes });
-                NodeStatus { id, address, role, progress, error: None }
+                NodeStatus { id, address, role, progress, error: trouble }
             }
             Err(cause) => {
                 let role =

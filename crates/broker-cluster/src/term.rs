@@ -8,11 +8,13 @@ use std::fmt;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use broker_core::{Persistence, PersistenceError};
+use broker_core::{Persistence, PersistenceError, Replay};
 use bytes::Bytes;
 use openraft::ServerState;
 use parking_lot::Mutex;
-use segment_store::{Backup, Batch, Corruption, Log, Offset, QueueId, Record, Snapshot, Space};
+use segment_store::{
+    Backup, Batch, Corruption, Log, Offset, Place, QueueId, Record, Snapshot, Space,
+};
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -20,9 +22,10 @@ use tracing::{info, warn};
 use crate::node::Shared;
 use crate::raft::{Command, Outcome, PART_BYTES, Raft, Vote};
 use crate::storage::{encode_batch, encode_reclaim};
-use crate::{Error, Relayed};
+use crate::{Error, Relayed, damage, standby};
 
 const OUTVOTED: &str = "another node has stood for election, or this one was removed";
+const OVERTAKEN: &str = "its store freed records while they were being replayed";
 
 /// A full leader makes way if a majority has room for this many segments. With less, stores that
 /// are filling together would pass the lead around.
@@ -180,12 +183,9 @@ impl Term {
     }
 
     /// Reads the store, which after the term may be one that another leader has changed.
-    fn read_store<T>(
-        &self,
-        read: impl FnOnce(&Log) -> Result<T, segment_store::Error>,
-    ) -> Result<T, Error> {
+    fn read_store<T>(&self, read: impl FnOnce(&Shared) -> Result<T, Error>) -> Result<T, Error> {
         self.check()?;
-        let found = self.office.shared.storage.replica.with(read)?;
+        let found = read(&self.office.shared)?;
         self.check().map(|()| found)
     }
 
@@ -227,7 +227,25 @@ impl Persistence for Term {
         &self,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
     ) -> Result<Offset, PersistenceError> {
-        Ok(self.read_store(|log| log.replay(visit).map(|()| log.next_offset()))?)
+        let mut visit = |found: Result<Record<'_>, Corruption>| {
+            visit(found);
+            ControlFlow::Continue(())
+        };
+        loop {
+            let start = self.office.shared.storage.replica.with(|log| Ok(log.replay_start()))?;
+            let mut place = Place::at(start);
+            if self.read_store(|shared| damage::replay(shared, &mut place, &mut visit))? {
+                return Ok(place.next());
+            }
+            // A reclaim of the last term has finished meanwhile. What was visited cannot be taken back.
+            if place.next() > start {
+                return Err(self.office.tenure.end(OVERTAKEN).into());
+            }
+        }
+    }
+
+    fn take_replay(&self) -> Result<Option<(Replay, Offset)>, PersistenceError> {
+        Ok(self.read_store(standby::take)?)
     }
 
     fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {
@@ -240,7 +258,7 @@ impl Persistence for Term {
         range: Range<Offset>,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
     ) -> Result<(), PersistenceError> {
-        Ok(self.read_store(|log| log.read(queues, range, visit))?)
+        Ok(self.read_store(|shared| damage::read(shared, queues, range, visit))?)
     }
 
     /// Every node reclaims by itself, once it has applied this. Here that is done before returning.
@@ -254,7 +272,7 @@ impl Persistence for Term {
     }
 
     fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
-        Ok(Some(self.read_store(Log::backup)?))
+        Ok(Some(self.read_store(|shared| shared.storage.replica.with(Log::backup))?))
     }
 
     fn snapshot_interval_bytes(&self) -> u64 {

@@ -20,8 +20,18 @@ use crate::storage::{Checkpoint, Files, Image, Incoming};
 
 const PIECE_BYTES: u64 = 256 << 10;
 
+const NO_ROOM: &str = "it cannot catch up, since its disk has no room for a copy of the store";
+
 #[derive(Serialize, Deserialize)]
-enum Piece {
+pub(crate) struct Offer {
+    pub(crate) vote: Vote,
+    pub(crate) checkpoint: Checkpoint,
+    /// About what the files come to.
+    pub(crate) len_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Piece {
     File(String),
     Bytes(Bytes),
     End,
@@ -39,11 +49,15 @@ pub(crate) async fn send(
     checkpoint: Checkpoint,
 ) -> io::Result<Installed> {
     let mut link = link::dial(&shared.config, target, Purpose::Requests).await?;
-    let _keeps_the_log = shared.transfers.subscribe();
-    info!(node = target.id, "sending a snapshot");
-    let patience = shared.config.idle_timeout();
+    let (patience, len_bytes) =
+        (shared.config.idle_timeout(), shared.storage.replica.space().used_bytes);
     let send = async {
-        within(patience, link.send(&Request::Snapshot(vote, checkpoint))).await?;
+        let _keeps_the_log = shared.transfers.subscribe();
+        let offer = Request::Snapshot(Offer { vote, checkpoint, len_bytes });
+        if !within(patience, offer.over::<bool>(&mut link)).await? {
+            return Err(io::Error::other("it has no room for a snapshot"));
+        }
+        info!(node = target.id, "sending a snapshot");
         // Taken after the checkpoint, so it holds at least what that covers.
         let storage = Arc::clone(&shared.storage);
         let backup = spawn_blocking(move || storage.replica.with(Log::backup)).await?;
@@ -60,7 +74,7 @@ pub(crate) async fn send(
     };
     let installed = send.await;
     if installed.is_err() {
-        // The engine would start over at once, perhaps on a disk that it cannot fit on.
+        // The engine would start over at once.
         drop(link);
         tokio::time::sleep(shared.config.append_timeout()).await;
     }
@@ -84,8 +98,7 @@ pub(crate) async fn receive(
     shared: &Shared,
     raft: &Raft,
     link: &mut Link,
-    vote: Vote,
-    checkpoint: Checkpoint,
+    Offer { vote, checkpoint, len_bytes }: Offer,
 ) -> io::Result<Installed> {
     let own_vote = raft.server_metrics().borrow().vote;
     if own_vote > vote {
@@ -94,7 +107,17 @@ pub(crate) async fn receive(
     let storage = &shared.storage;
     let turn = storage.turn_to_receive().await;
     let incoming = storage.run(|storage| storage.replica.incoming()).await;
-    if let Err(cause) = write(shared, link, incoming.map_err(io::Error::other)?).await {
+    let incoming = incoming.map_err(io::Error::other)?;
+    let has_room = incoming.free_bytes > len_bytes;
+    if !has_room && shared.note_trouble(NO_ROOM) {
+        let free_bytes = incoming.free_bytes;
+        warn!(len_bytes, free_bytes, "cannot catch up until there is room for the leader's store");
+    }
+    within(shared.config.append_timeout(), link.send(&has_room)).await?;
+    if !has_room {
+        return Err(io::Error::other(NO_ROOM));
+    }
+    if let Err(cause) = write(shared, link, incoming).await {
         warn!(%cause, "cannot receive a snapshot");
         storage.run(|own| own.replica.discard_incoming()).await.map_err(io::Error::other)?;
         return Err(cause);
@@ -102,6 +125,7 @@ pub(crate) async fn receive(
     let (meta, files) = (checkpoint.meta(), Files::Received { _turn: turn });
     let snapshot = Snapshot { meta, snapshot: Box::new(Image { checkpoint, files }) };
     let installed = raft.install_full_snapshot(vote, snapshot).await.map_err(io::Error::other)?;
+    *shared.trouble.lock() = None;
     info!(next_offset = %storage.replica.next_offset(), "received a snapshot");
     // The engine drops one that it has no use for, and the files would stay.
     let _turn = storage.turn_to_receive().await;

@@ -188,9 +188,7 @@ pub(super) async fn answer(
 }
 
 pub(super) async fn write(link: &mut Link, bytes: &[u8]) -> io::Result<()> {
-    let mut frame = Frame::new();
-    frame.bytes().extend_from_slice(bytes);
-    link.writer.write(frame).await
+    link.writer.write(Frame::of(bytes)).await
 }
 
 /// What the two ends of one TLS session know, and nobody else (RFC 9266).

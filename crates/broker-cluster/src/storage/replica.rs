@@ -35,6 +35,8 @@ pub(crate) struct Replica {
 
 /// Writes a snapshot's files, one after the other.
 pub(crate) struct Incoming {
+    /// On the disk, before the first file.
+    pub(crate) free_bytes: u64,
     disk: Arc<dyn Disk>,
     dir: PathBuf,
     file: Option<Box<dyn File>>,
@@ -140,7 +142,9 @@ impl Replica {
     pub(crate) fn incoming(&self) -> Result<Incoming, Error> {
         self.discard_incoming()?;
         let (disk, dir) = (Arc::clone(&self.volume.disk), self.incoming_dir());
-        Ok(Incoming { disk, dir, file: None, position: 0, unsynced_bytes: 0 })
+        let free_bytes =
+            disk.free_bytes(&dir).map_err(|cause| Error::io(format!("measure {dir:?}"), cause))?;
+        Ok(Incoming { free_bytes, disk, dir, file: None, position: 0, unsynced_bytes: 0 })
     }
 
     pub(crate) fn discard_incoming(&self) -> Result<(), Error> {

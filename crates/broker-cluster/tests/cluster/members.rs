@@ -1,6 +1,6 @@
 //! Forming a cluster, and changing who is in it.
 
-use broker_cluster::{Change, ChangeError, NodeId, Role, Secret};
+use broker_cluster::{ChangeError, Cluster, NodeId, Role, Secret};
 use segment_store::{Log, Offset};
 
 use crate::rig::{DIR, Rig, batch_of, eventually};
@@ -11,15 +11,24 @@ fn fill_alone(rig: &mut Rig, id: NodeId) {
 }
 
 /// Asks node `asked` until there is a leader who sees it through.
-fn change(rig: &Rig, asked: NodeId, change: &Change) -> Result<(), String> {
-    eventually("a change", || match pollster::block_on(rig.cluster(asked).change(change.clone())) {
+fn change(
+    rig: &Rig,
+    asked: NodeId,
+    change: impl AsyncFn(&Cluster) -> Result<(), ChangeError>,
+) -> Result<(), String> {
+    eventually("a change", || match pollster::block_on(change(rig.cluster(asked))) {
         Err(ChangeError::NoLeader | ChangeError::Interrupted(_)) => None,
         made => Some(made.map_err(|refusal| refusal.to_string())),
     })
 }
 
-fn add(rig: &Rig, node: NodeId) -> Change {
-    Change::Add { node, address: rig.network.address(0, node) }
+fn add(rig: &Rig, asked: NodeId, node: NodeId) -> Result<(), String> {
+    let address = rig.network.address(0, node);
+    change(rig, asked, async |cluster| cluster.add(node, &address).await)
+}
+
+fn remove(rig: &Rig, asked: NodeId, node: NodeId) -> Result<(), String> {
+    change(rig, asked, async |cluster| cluster.remove(node).await)
 }
 
 fn members(rig: &Rig) -> Vec<NodeId> {
@@ -60,13 +69,15 @@ fn a_wiped_node_has_no_vote_until_it_is_replaced_under_a_new_id() {
     }
     rig.cut([]);
     eventually("the wiped node to be named", || (rig.view(2, 1).role == Role::Wiped).then_some(()));
-    assert!(change(&rig, 2, &add(&rig, 1)).unwrap_err().contains("needs a new id"));
+    assert!(add(&rig, 2, 1).unwrap_err().contains("needs a new id"));
 
     rig.wipe(1);
     rig.start(4);
-    let replace = Change::Replace { old: 1, node: 4, address: rig.network.address(0, 4) };
-    change(&rig, 3, &replace).unwrap();
-    assert_eq!(members(&rig), [2, 3, 4]);
+    let address = rig.network.address(0, 4);
+    for _asked_again in 0..2 {
+        change(&rig, 3, async |cluster| cluster.replace(1, 4, &address).await).unwrap();
+        assert_eq!(members(&rig), [2, 3, 4]);
+    }
     rig.cut_power(2);
     rig.finish();
 }
@@ -77,17 +88,18 @@ fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
     rig.edit = Box::new(|config| config.peers.retain(|id, _| [1, config.node].contains(id)));
     rig.start(1);
     rig.commit(&[b"alone".to_vec()]);
-    assert!(change(&rig, 1, &Change::Remove { node: 1 }).unwrap_err().contains("last voter"));
+    assert!(remove(&rig, 1, 1).unwrap_err().contains("last voter"));
     for id in [2, 3] {
         rig.start(id);
-        change(&rig, 1, &add(&rig, id)).unwrap();
+        add(&rig, 1, id).unwrap();
     }
     assert_eq!(members(&rig), [1, 2, 3]);
 
     let (leader, [asked, _]) = (rig.leader().0, rig.followers());
-    change(&rig, asked, &Change::Remove { node: leader }).unwrap();
+    remove(&rig, asked, leader).unwrap();
     eventually("another leader", || (rig.leader().0 != leader).then_some(()));
     assert_eq!(members(&rig).len(), 2);
+    eventually("it to know", || (rig.view(leader, leader).role == Role::Removed).then_some(()));
     rig.cut_power(leader);
     rig.finish();
 }
@@ -100,7 +112,7 @@ fn a_wiped_node_whose_settings_name_only_itself_founds_no_second_cluster() {
     rig.leader();
     for id in [2, 3] {
         rig.start(id);
-        change(&rig, 1, &add(&rig, id)).unwrap();
+        add(&rig, 1, id).unwrap();
     }
     rig.wipe(1);
     rig.start(1);
@@ -117,18 +129,18 @@ fn a_change_that_would_cost_data_or_the_majority_is_refused() {
     rig.start(4);
     rig.edit = Box::new(|config| config.secret = Secret::new(&[8; 32]).unwrap());
     rig.start(5);
-    for (asked_for, reason) in [
-        (add(&rig, 4), "node 4 holds data"),
-        (add(&rig, 5), "its secret"),
-        (
-            Change::Add { node: 6, address: rig.network.address(0, 4) },
-            "node 4 answers at that address",
-        ),
-        (Change::Add { node: 6, address: "nowhere".into() }, "is not HOST:PORT"),
-        (Change::Remove { node: 9 }, "node 9 is not a member"),
-        (Change::Replace { old: 3, node: 3, address: "a:1".into() }, "an id of its own"),
+    let add_at = |address: &str| change(&rig, 1, async |cluster| cluster.add(6, address).await);
+    let replace = |old, node| change(&rig, 1, async |own| own.replace(old, node, "a:1").await);
+    for (outcome, reason) in [
+        (add(&rig, 1, 4), "node 4 holds data"),
+        (add(&rig, 1, 5), "its secret"),
+        (add_at(&rig.network.address(0, 4)), "node 4 answers at that address"),
+        (add_at("nowhere"), "is not HOST:PORT"),
+        (remove(&rig, 1, 9), "node 9 is not a member"),
+        (replace(9, 6), "node 9 is not a member"),
+        (replace(3, 3), "an id of its own"),
     ] {
-        let refusal = change(&rig, 1, &asked_for).unwrap_err();
+        let refusal = outcome.unwrap_err();
         assert!(refusal.contains(reason), "{refusal}");
     }
 
@@ -136,7 +148,9 @@ fn a_change_that_would_cost_data_or_the_majority_is_refused() {
     rig.isolate(3);
     rig.commit(&[]);
     assert_eq!(rig.view(1, 3).role, Role::Unreachable);
-    assert!(change(&rig, 1, &Change::Remove { node: 2 }).unwrap_err().contains("too few"));
-    change(&rig, 1, &Change::Remove { node: 3 }).unwrap();
+    assert!(remove(&rig, 1, 2).unwrap_err().contains("too few"));
+    remove(&rig, 1, 3).unwrap();
     assert_eq!(members(&rig), [1, 2]);
+    rig.cut([]);
+    eventually("it to find out", || (rig.view(3, 3).role == Role::Removed).then_some(()));
 }

@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use broker_cluster::{Cluster, Config, Node, NodeId, NodeStatus, Role, Secret, Status, Term};
 use broker_core::Persistence;
 use parking_lot::Mutex;
-use segment_store::disk::SimDisk;
+use segment_store::disk::{Disk, SimDisk};
 use segment_store::{Batch, Corruption, Log, Offset, Pins, QueueId, Record, Snapshot};
 
 use crate::network::Network;
 use crate::stalling::Stalling;
 
 pub(crate) const DIR: &str = "/data";
+pub(crate) const LOG: &str = "/data/cluster/log";
 pub(crate) const QUEUE: QueueId = QueueId::new(1);
 pub(crate) const ELECTION_TIMEOUT: Duration = Duration::from_millis(240);
 pub(crate) const SEGMENT_BYTES: u64 = 32 << 10;
@@ -122,6 +124,52 @@ impl Rig {
     pub(crate) fn wipe(&mut self, id: NodeId) {
         self.cut_power(id);
         self.disks.insert(id, SimDisk::new(id + 100));
+    }
+
+    /// Stops a node cleanly.
+    pub(crate) fn stop(&mut self, id: NodeId) {
+        self.network.routes.lock().listening.remove(&id);
+        self.nodes.remove(&id).unwrap().stop().unwrap();
+    }
+
+    /// The path and contents of each file in `dir`.
+    pub(crate) fn files(&self, id: NodeId, dir: &str) -> Vec<(PathBuf, Vec<u8>)> {
+        let disk = &self.disks[&id];
+        let paths =
+            disk.list(dir.as_ref()).unwrap().into_iter().map(|name| Path::new(dir).join(name));
+        let read = |path: PathBuf| {
+            let file = disk.open(&path).ok()?;
+            let mut bytes = vec![0; file.len_bytes().unwrap() as usize];
+            file.read_at(&mut bytes, 0).unwrap();
+            Some((path, bytes))
+        };
+        paths.filter_map(read).collect()
+    }
+
+    /// Puts `files` on an empty disk.
+    pub(crate) fn restore(&mut self, id: NodeId, files: Vec<(PathBuf, Vec<u8>)>) {
+        let disk = self.disk(id);
+        [DIR, "/data/cluster", LOG].iter().for_each(|dir| disk.create_dir(dir.as_ref()).unwrap());
+        for (path, bytes) in files {
+            disk.create(&path).unwrap().write_at(&bytes, 0).unwrap();
+        }
+    }
+
+    /// Has the lead go round until it comes to `id`.
+    pub(crate) fn elect(&self, id: NodeId) -> Arc<Term> {
+        loop {
+            self.settle();
+            let (leader, term) = self.leader();
+            if leader == id {
+                return term;
+            }
+            self.isolate(leader);
+            eventually("another leader", || {
+                self.ledger.serving().iter().any(|own| own.0 != leader).then_some(())
+            });
+            pollster::block_on(term.office().ended());
+            self.cut([]);
+        }
     }
 
     pub(crate) fn cut(&self, ways: impl IntoIterator<Item = (NodeId, NodeId)>) {

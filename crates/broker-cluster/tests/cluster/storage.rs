@@ -5,7 +5,7 @@ use broker_core::Persistence;
 use segment_store::disk::Disk;
 use segment_store::{Batch, Pins, Snapshot};
 
-use crate::rig::{DIR, ELECTION_TIMEOUT, Rig, SEGMENT_BYTES, batch_of, eventually};
+use crate::rig::{DIR, ELECTION_TIMEOUT, LOG, Rig, SEGMENT_BYTES, batch_of, eventually};
 
 fn churn(rig: &Rig, len_bytes: usize) {
     eventually("a commit and a reclaim", || {
@@ -57,6 +57,34 @@ fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_is_counted_on()
 }
 
 #[test]
+fn a_node_with_no_room_for_the_store_says_so_and_gets_it_once_it_has() {
+    let mut rig = Rig::of_three();
+    let [away, other] = rig.followers();
+    rig.cut_power(away);
+    (0..40).for_each(|fill| rig.commit(&[vec![fill; 200 << 10]]));
+    eventually("the log to be trimmed", || {
+        let nodes = rig.status(other).nodes;
+        nodes.iter().flat_map(|node| node.progress).all(|own| own.log_bytes < 1 << 20).then_some(())
+    });
+    let disk = rig.disk(away);
+    disk.set_capacity(disk.used_bytes() + (6 << 20));
+    rig.start(away);
+    assert!(
+        eventually("its complaint", || rig
+            .view(other, away)
+            .error
+            .filter(|own| own.contains("room")))
+        .contains("cannot catch up")
+    );
+    assert_eq!(disk.list("/data/cluster/incoming".as_ref()).unwrap().len(), 0);
+
+    disk.set_capacity(u64::MAX);
+    rig.settle();
+    eventually("it to be well", || rig.view(other, away).error.is_none().then_some(()));
+    rig.finish();
+}
+
+#[test]
 fn every_node_frees_what_the_leader_lets_go_of() {
     let rig = Rig::of_three();
     let mut written_bytes = 0;
@@ -65,7 +93,7 @@ fn every_node_frees_what_the_leader_lets_go_of() {
         churn(&rig, SEGMENT_BYTES as usize);
         written_bytes += SEGMENT_BYTES;
         let is_small = |id, dir| segment_bytes(&rig, id, dir) < written_bytes / 2;
-        (1..=3).all(|id| is_small(id, DIR) && is_small(id, "/data/cluster/log")).then_some(())
+        (1..=3).all(|id| is_small(id, DIR) && is_small(id, LOG)).then_some(())
     });
     rig.finish();
 }

@@ -51,7 +51,7 @@ pub(super) fn run(
 ) -> anyhow::Result<()> {
     check_dead_letter_folders(&config)?;
     let _descriptors = Reserved::new(DESCRIPTORS);
-    let node = cluster.start(&config.storage)?;
+    let node = cluster.start(&config.storage, &config.mqtt)?;
     let gateway = Gateway::new(node.cluster().clone());
     // It would log that it has recovered no sessions, which reads as if they were lost.
     let start_front = || Broker::fronting(gateway.clone(), config.mqtt.clone());

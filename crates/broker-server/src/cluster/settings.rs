@@ -11,10 +11,10 @@ use broker_cluster::{Config, Node, NodeId, Secret, Tls};
 use rustls::{ClientConfig, RootCertStore};
 use tracing::info;
 
-use crate::Error;
 use crate::config::Storage;
 use crate::listener::Address;
 use crate::tls::{self, TlsFiles, pem};
+use crate::{Error, Settings};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ClusterSettings {
@@ -56,9 +56,9 @@ impl ClusterSettings {
         Ok(config)
     }
 
-    pub(crate) fn start(&self, storage: &Storage) -> anyhow::Result<Node> {
+    pub(crate) fn start(&self, storage: &Storage, mqtt: &Settings) -> anyhow::Result<Node> {
         let mut config = self.load()?;
-        config.store = storage.log.clone();
+        (config.store, config.standby) = (storage.log.clone(), Some(mqtt.clone()));
         let address = self.address();
         let listener = TcpListener::bind(&address).with_context(|| {
             format!(

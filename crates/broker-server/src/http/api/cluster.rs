@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use broker_cluster::{Change, ChangeError, Cluster, NodeId};
+use broker_cluster::{ChangeError, Cluster, NodeId};
 use http::StatusCode;
 use serde::Deserialize;
 
@@ -34,22 +34,21 @@ pub(super) async fn add(
     State(shared): State<Arc<Shared>>,
     Arguments(Joining { node, address, replaces }): Arguments<Joining>,
 ) -> Reply {
-    let wanted = match replaces {
-        Some(old) => Change::Replace { old, node, address },
-        None => Change::Add { node, address },
-    };
-    change(shared, wanted).await
+    answer(match replaces {
+        Some(old) => cluster(&shared)?.replace(old, node, &address).await,
+        None => cluster(&shared)?.add(node, &address).await,
+    })
 }
 
 pub(super) async fn remove(
     State(shared): State<Arc<Shared>>,
     Arguments(Leaving { node }): Arguments<Leaving>,
 ) -> Reply {
-    change(shared, Change::Remove { node }).await
+    answer(cluster(&shared)?.remove(node).await)
 }
 
-async fn change(shared: Arc<Shared>, change: Change) -> Reply {
-    cluster(&shared)?.change(change).await.map_err(|cause| match cause {
+fn answer(changed: Result<(), ChangeError>) -> Reply {
+    changed.map_err(|cause| match cause {
         ChangeError::Refused(_) => Refusal::new(StatusCode::CONFLICT, cause),
         _ => Refusal::busy(cause),
     })?;
