@@ -8,7 +8,7 @@ import { get } from "node:http";
 import { text as bodyOf } from "node:stream/consumers";
 import { check } from "./check.mjs";
 import { withChromium } from "./chromium.mjs";
-import { killAll, startHoldfast } from "./holdfast.mjs";
+import { killAll, startCluster, startHoldfast } from "./holdfast.mjs";
 import { serveOtherSite, serveSite } from "./site.mjs";
 
 const [binary, screenshots] = process.argv.slice(2);
@@ -319,6 +319,26 @@ async function checkDashboard(browser) {
     await page.getByRole("link", { name: "hoarder" }).click();
     await act(rows, "Drop");
     await see(/^Ready$/);
+  });
+
+  await check("dashboard: shows a cluster's nodes, the loss of one, and the loss of the majority", async () => {
+    assert.ok(await page.locator("#cluster").isHidden());
+    await broker.kill();
+    const [first, ...others] = await startCluster(binary, new URL(url).host);
+    const nodes = page.locator("#nodes tbody tr");
+    await open("Overview");
+    await nodes.filter({ hasText: "follower" }).nth(1).waitFor();
+    await see(/^Ready$/);
+    assert.match(await nodes.first().innerText(), /this one/);
+    await others[0].kill();
+    await see("Node 2 needs seeing to.");
+    await shoot("degraded");
+    await others[1].kill();
+    await see("This node finds no leader");
+    await nodes.filter({ hasText: "leaderless" }).waitFor();
+    await shoot("leaderless");
+    await first.kill();
+    await page.locator("#cluster").waitFor({ state: "hidden" });
   });
 
   await check("dashboard: throws nothing, breaks no policy, and asks no other address", async () => assert.deepEqual(faults, []));

@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { writeFileSync } from "node:fs";
+import { createServer } from "node:net";
 import { createInterface } from "node:readline";
 import mqtt from "mqtt";
 
@@ -56,4 +57,26 @@ export async function startHoldfast(binary, name, settings, address = "127.0.0.1
     signal: (signal) => void child.kill(signal),
     kill: () => (child.kill("SIGKILL"), once(child, "exit")),
   };
+}
+
+/**
+ * Nodes 1 to 3.
+ * @param {string} binary
+ * @param {string} address Of the first one's HTTP port.
+ * @returns {Promise<Holdfast[]>}
+ */
+export async function startCluster(binary, address) {
+  const ids = [1, 2, 3];
+  const holders = ids.map(() => createServer().listen(0, "127.0.0.1"));
+  await Promise.all(holders.map((holder) => once(holder, "listening")));
+  const ports = holders.map((holder) => /** @type {import("node:net").AddressInfo} */ (holder.address()).port);
+  const peers = ports.map((port, index) => `${ids[index]} = "127.0.0.1:${port}"`).join(", ");
+  writeFileSync("secret", "0123456789abcdef".repeat(2));
+  const nodes = [];
+  for (const id of ids) {
+    await once(holders[id - 1].close(), "close");
+    const settings = `[cluster]\nnode = ${id}\npeers = { ${peers} }\nsecret_file = "secret"\n`;
+    nodes.push(await startHoldfast(binary, `node-${id}`, settings, id === 1 ? address : undefined));
+  }
+  return nodes;
 }

@@ -9,5 +9,5 @@ mod header;
 mod settings;
 
 pub(crate) use self::gateway::{Gateway, Route};
-pub(crate) use self::header::Header;
+pub(crate) use self::header::{Admitted, Header};
 pub(crate) use self::settings::ClusterSettings;

@@ -174,6 +174,10 @@ struct Shared {
 }
 
 impl Shared {
+    fn is_ready(&self) -> bool {
+        self.gateway.as_ref().map_or_else(|| self.engine.is_ready(), Gateway::is_ready)
+    }
+
     fn new(broker: &Broker, address: &Address, settings: &HttpSettings) -> Result<Self, Error> {
         let listen = address.to_string();
         let listen_name = listen.rsplit_once(':').map(|(name, _port)| name.to_owned());

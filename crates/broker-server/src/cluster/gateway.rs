@@ -52,10 +52,14 @@ impl Gateway {
         *self.local.write() = None;
     }
 
+    /// The broker, while this node leads.
+    pub(crate) fn local(&self) -> Option<Service> {
+        self.local.read().clone()
+    }
+
     /// None while this node knows of no broker that is serving.
     pub(crate) fn route(&self) -> Option<Route> {
-        let local = self.local.read().clone();
-        local.map(Route::Local).or_else(|| self.cluster.relay().map(Route::Relay))
+        self.local().map(Route::Local).or_else(|| self.cluster.relay().map(Route::Relay))
     }
 
     pub(crate) fn is_ready(&self) -> bool {
@@ -119,7 +123,7 @@ impl Relayed for Service {
             Ok(Header::Mqtt { peer, login }) => self.engine.spawn(async move {
                 tokio::spawn(engine.serve(stream, peer, login.into(), Vec::new()));
             }),
-            Ok(Header::Http { peer, poster }) => engine.spawn(http.serve(stream, peer, poster)),
+            Ok(Header::Http(admitted)) => engine.spawn(http.serve(stream, admitted)),
             Err(cause) => warn!(%cause, "a follower relays what this release cannot read"),
         }
     }

@@ -1,4 +1,6 @@
 //! What a follower tells the leader about a stream that it relays. The leader takes its word.
+//!
+//! The two may be of different releases, so a name here never changes.
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,15 +12,16 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Header {
-    Mqtt {
-        peer: SocketAddr,
-        login: Who,
-    },
-    /// One request, which has been let in: as this user, if it is a post.
-    Http {
-        peer: SocketAddr,
-        poster: Option<String>,
-    },
+    Mqtt { peer: SocketAddr, login: Who },
+    Http(Admitted),
+}
+
+/// One HTTP request, as it was let in.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Admitted {
+    Post { user: Option<String> },
+    Admin { peer: SocketAddr },
 }
 
 /// The logins that a client on a socket can have.
@@ -61,6 +64,26 @@ impl From<Who> for Login {
             Who::BadCredentials => Self::Refused(Refusal::BadCredentials),
             Who::NotAuthorized => Self::Refused(Refusal::NotAuthorized),
             Who::Busy => Self::Refused(Refusal::Busy),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headers_stay_as_they_are() {
+        let logins = ["unchecked", "anonymous", "bad_credentials", "not_authorized", "busy"];
+        let logins = logins.map(|name| format!("{name:?}")).into_iter();
+        let mqtt = logins.chain([r#"{"user":"a"}"#.into()]);
+        let mqtt =
+            mqtt.map(|login| format!(r#"{{"mqtt":{{"peer":"10.0.0.1:1","login":{login}}}}}"#));
+        let http =
+            [r#"{"http":{"post":{"user":"a"}}}"#, r#"{"http":{"admin":{"peer":"[::1]:1"}}}"#];
+        for text in mqtt.chain(http.map(String::from)) {
+            let header: Header = serde_json::from_str(&text).unwrap();
+            assert_eq!(serde_json::to_string(&header).unwrap(), text);
         }
     }
 }

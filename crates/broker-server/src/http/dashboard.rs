@@ -33,6 +33,7 @@ pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let scripts = embed!(
         "api.mjs",
         "chart.mjs",
+        "cluster.mjs",
         "dialog.mjs",
         "dom.mjs",
         "format.mjs",

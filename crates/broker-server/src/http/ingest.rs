@@ -12,6 +12,7 @@ use serde::Serialize;
 use super::access::Poster;
 use super::reply::{self, Refusal, Reply};
 use super::{Shared, body, relay};
+use crate::cluster::Admitted;
 use crate::dispatcher::blocking;
 use crate::envelope::Incoming;
 
@@ -37,7 +38,8 @@ pub(super) async fn post(
     match &shared.gateway {
         // Boxed, so that a single broker's posts do not carry its state.
         Some(gateway) => {
-            Box::pin(relay::forward(gateway, request.map(Body::new), peer, poster)).await
+            let admitted = Admitted::Post { user: poster.0 };
+            Box::pin(relay::forward(gateway, request.map(Body::new), admitted)).await
         }
         None => take(shared, poster, request).await,
     }

@@ -1,6 +1,9 @@
 //! `/metrics`, in Prometheus's text format.
 //!
 //! No client can add series at will: of the readers, only the largest few are named.
+//!
+//! In a cluster every node reports the nodes as it finds them, and only the leader the broker. So a
+//! sum over all nodes counts nothing twice, and a node without a leader still says so.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,6 +11,7 @@ use std::{fmt, mem};
 
 use axum::extract::State;
 use axum::response::IntoResponse;
+use broker_cluster::{NodeStatus, Progress, Role, Status};
 use http::header::CONTENT_TYPE;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
@@ -17,7 +21,7 @@ use ring::digest::{SHA256, digest};
 
 use super::Shared;
 use super::api::{Backlog, Bridge, Disk, Dispatcher, Histogram, Reader, Stats, await_count};
-use super::reply::Reply;
+use super::reply::{Refusal, Reply};
 
 const NAMED_READERS: usize = 10;
 const MAX_LABEL_BYTES: usize = 128;
@@ -28,7 +32,6 @@ type Metric<T> = (&'static str, MetricType, &'static str, fn(&T) -> u64);
 
 #[rustfmt::skip]
 const BROKER: &[Metric<Stats>] = &[
-    ("ready", Gauge, "Whether the broker can acknowledge messages", |s| s.ready.into()),
     ("uptime_seconds", Gauge, "Time since the start", |s| s.uptime_seconds as u64),
     ("clients_connected", Gauge, "Clients that are connected", |s| s.clients_connected),
     ("clients_disconnected", Gauge, "Sessions whose client is away", |s| s.clients_disconnected),
@@ -97,17 +100,54 @@ const BRIDGE: &[Metric<Bridge>] = &[
     ("dead_letters", Gauge, "Its dead letters", |own| own.dead_letters),
 ];
 
+#[rustfmt::skip]
+const CLUSTER: &[Metric<Status>] = &[
+    ("leading", Gauge, "Whether this node leads", |own| (own.leader == Some(own.node)).into()),
+    ("has_leader", Gauge, "Whether it finds a leader with a majority", |own| own.leader.is_some().into()),
+];
+
+#[rustfmt::skip]
+const NODE: &[Metric<NodeStatus>] = &[
+    ("healthy", Gauge, "Whether it votes, and has nothing wrong", |own| {
+        (matches!(own.role, Role::Leader | Role::Follower) && own.error.is_none()).into()
+    }),
+];
+
+#[rustfmt::skip]
+const PROGRESS: &[Metric<Progress>] = &[
+    ("term", Gauge, "The latest Raft term that it knows of", |own| own.term),
+    ("lag_records", Gauge, "How far its store is behind the furthest", |own| own.lag_records),
+    ("log_bytes", Gauge, "What its Raft log holds", |own| own.log_bytes),
+    ("room_bytes", Gauge, "What its store can still take", |own| own.room_bytes),
+];
+
 pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
-    await_count(&shared.engine).await?;
     let (mut registry, mut text) = (Registry::with_prefix("holdfast"), String::new());
-    registry.register_collector(Box::new(Scrape {
-        stats: Stats::read(&shared)?,
-        readers: Reader::largest(&shared.engine, NAMED_READERS)?,
-        dispatchers: Dispatcher::all(&shared.engine)?,
-        bridges: Bridge::all(&shared)?,
-    }));
+    let mut process = Process { is_ready: shared.is_ready(), cluster: None };
+    let mut serving = Some(shared.clone());
+    if let Some(gateway) = &shared.gateway {
+        process.cluster = Some(gateway.cluster().status().await.map_err(Refusal::busy)?);
+        serving = gateway.local().map(|service| service.http.shared);
+    }
+    registry.register_collector(Box::new(process));
+    if let Some(shared) = serving {
+        await_count(&shared.engine).await?;
+        registry.register_collector(Box::new(Scrape {
+            stats: Stats::read(&shared)?,
+            readers: Reader::largest(&shared.engine, NAMED_READERS)?,
+            dispatchers: Dispatcher::all(&shared.engine)?,
+            bridges: Bridge::all(&shared)?,
+        }));
+    }
     prometheus_text::encode(&mut text, &registry).expect("a string takes any text");
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+/// What every process reports, whether or not it has the broker.
+#[derive(Debug)]
+struct Process {
+    is_ready: bool,
+    cluster: Option<Status>,
 }
 
 #[derive(Debug)]
@@ -118,11 +158,37 @@ struct Scrape {
     bridges: Vec<Bridge>,
 }
 
+impl Collector for Process {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let mut out = Exposition(encoder);
+        let version = [(vec![("version", env!("CARGO_PKG_VERSION").into())], &())];
+        out.table("", &[("build_info", Gauge, "The release that is running", |()| 1)], &version)?;
+        let help = "Whether the broker can acknowledge messages";
+        out.table(
+            "",
+            &[("ready", Gauge, help, |own| *own)],
+            &[(Vec::new(), &u64::from(self.is_ready))],
+        )?;
+
+        let Some(status) = &self.cluster else { return Ok(()) };
+        out.table("cluster_", CLUSTER, &[(Vec::new(), status)])?;
+        let nodes = || status.nodes.iter().map(|node| (vec![("node", node.id.to_string())], node));
+        let roles =
+            nodes().map(|(id, node)| ([id, vec![("role", node.role.to_string())]].concat(), &()));
+        let progress = nodes().filter_map(|(id, node)| Some((id, node.progress.as_ref()?)));
+        out.table(
+            "cluster_node_",
+            &[("role", Gauge, "What it does", |()| 1)],
+            &Vec::from_iter(roles),
+        )?;
+        out.table("cluster_node_", NODE, &Vec::from_iter(nodes()))?;
+        out.table("cluster_node_", PROGRESS, &Vec::from_iter(progress))
+    }
+}
+
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (mut out, stats) = (Exposition(encoder), &self.stats);
-        let version = [(vec![("version", stats.version.into())], &())];
-        out.table("", &[("build_info", Gauge, "The release that is running", |()| 1)], &version)?;
         out.table("", BROKER, &[(Vec::new(), stats)])?;
         out.table("", DISK, &Vec::from_iter(stats.disk.iter().map(|disk| (Vec::new(), disk))))?;
         out.table("", BACKLOG, &[(Vec::new(), &stats.backlog)])?;

@@ -2,7 +2,6 @@
 //! for a login. What then needs the broker's state is answered by the leader's [`Backend`].
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::Router;
@@ -17,14 +16,14 @@ use tracing::debug;
 
 use super::access::{Audience, Poster};
 use super::reply::{Refusal, Reply};
-use super::{HttpSettings, POST_PATHS, Shared, ingest, routes};
-use crate::cluster::{Gateway, Header, Route};
+use super::{HttpSettings, Shared, ingest, routes};
+use crate::cluster::{Admitted, Gateway, Header, Route};
 use crate::{Broker, Error};
 
 /// Answers requests that some node has let in, for one term of office.
 #[derive(Clone)]
 pub(crate) struct Backend {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     api: TowerToHyperService<Router>,
 }
 
@@ -51,12 +50,10 @@ impl Backend {
     }
 
     /// The follower has the timeouts, and closes the stream when its client goes.
-    pub(crate) async fn serve(self, stream: Stream, peer: SocketAddr, poster: Option<String>) {
+    pub(crate) async fn serve(self, stream: Stream, admitted: Admitted) {
         let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
-            let (backend, poster) = (self.clone(), Poster(poster.clone()));
-            async move {
-                Ok::<_, Infallible>(backend.answer(request.map(Body::new), peer, poster).await)
-            }
+            let (backend, admitted) = (self.clone(), admitted.clone());
+            async move { Ok::<_, Infallible>(backend.answer(request.map(Body::new), admitted).await) }
         });
         let served = hyper::server::conn::http1::Builder::new()
             .half_close(true)
@@ -64,31 +61,30 @@ impl Backend {
         served.await.unwrap_or_else(|cause| debug!(%cause, "a relayed HTTP request broke off"));
     }
 
-    async fn answer(&self, mut request: Request, peer: SocketAddr, poster: Poster) -> Response {
-        if POST_PATHS.contains(&request.uri().path()) {
-            ingest::take(&self.shared, poster, request).await.into_response()
-        } else {
-            request.extensions_mut().insert(peer);
-            self.api.call(request).await.into_response()
+    async fn answer(&self, mut request: Request, admitted: Admitted) -> Response {
+        match admitted {
+            Admitted::Post { user } => {
+                ingest::take(&self.shared, Poster(user), request).await.into_response()
+            }
+            Admitted::Admin { peer } => {
+                request.extensions_mut().insert(peer);
+                self.api.call(request).await.into_response()
+            }
         }
     }
 }
 
-/// Whether a route needs the broker's state. The cluster's own must answer without a leader.
+/// Whether a route needs the broker's state. Those about the cluster must answer without a leader.
 pub(super) fn is_for_leader(path: &str, audience: Audience) -> bool {
-    matches!(audience, Audience::Administrators) && !path.starts_with("/api/v1/cluster")
+    let is_own = path == "/metrics" || path.starts_with("/api/v1/cluster");
+    matches!(audience, Audience::Administrators) && !is_own
 }
 
-pub(super) async fn forward(
-    gateway: &Gateway,
-    request: Request,
-    peer: SocketAddr,
-    poster: Poster,
-) -> Reply {
+pub(super) async fn forward(gateway: &Gateway, request: Request, admitted: Admitted) -> Reply {
     match gateway.route() {
-        Some(Route::Local(service)) => Ok(service.http.answer(request, peer, poster).await),
+        Some(Route::Local(service)) => Ok(service.http.answer(request, admitted).await),
         Some(Route::Relay(relay)) => {
-            ask(&relay, request, Header::Http { peer, poster: poster.0 }).await.map_err(|cause| {
+            ask(&relay, request, Header::Http(admitted)).await.map_err(|cause| {
                 debug!(%cause, "cannot relay an HTTP request");
                 Refusal::busy(
                     "the leader was lost, and may or may not have carried out the request",

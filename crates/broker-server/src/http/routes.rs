@@ -15,11 +15,11 @@ use hyper::body::Incoming;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 
-use super::access::{Audience, Poster};
+use super::access::Audience;
 use super::reply::{Refusal, Reply};
 use super::seats::Seat;
 use super::{POST_PATHS, Shared, api, dashboard, ingest, metrics, relay};
-use crate::cluster::Gateway;
+use crate::cluster::Admitted;
 
 pub(super) const DESCRIPTION: &str = include_str!("openapi.json");
 
@@ -90,7 +90,7 @@ async fn guard(
     shared.access.admit(audience, peer, request.headers())?;
     let mut response = match &shared.gateway {
         Some(gateway) if relay::is_for_leader(request.uri().path(), audience) => {
-            relay::forward(gateway, request, peer, Poster(None)).await?
+            relay::forward(gateway, request, Admitted::Admin { peer }).await?
         }
         _ => next.run(request).await,
     };
@@ -103,7 +103,7 @@ fn wrong_method(method: &Method) -> Refusal {
 }
 
 async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
-    if shared.gateway.as_ref().map_or_else(|| shared.engine.is_ready(), Gateway::is_ready) {
+    if shared.is_ready() {
         (StatusCode::OK, "ready\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not able to acknowledge messages\n")

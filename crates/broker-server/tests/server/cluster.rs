@@ -76,6 +76,10 @@ impl Cluster {
         get(self.node(index).http.address, "/readyz").starts_with("HTTP/1.1 200")
     }
 
+    fn metrics(&mut self, index: usize) -> String {
+        get(self.node(index).http.address, "/metrics")
+    }
+
     fn status(&mut self, index: usize) -> Value {
         self.node(index).http.api("GET", "cluster").ok()
     }

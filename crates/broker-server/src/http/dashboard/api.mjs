@@ -8,6 +8,9 @@
  * @typedef {{ kind: string, name: string, topic: string | null, online: boolean | null, backlog: Backlog }} Reader
  * @typedef {{ filter: string, members_connected: number, backlog: Backlog }} Group
  *
+ * @typedef {{ node: number, leader: number | null, nodes: ClusterNode[] }} Cluster
+ * @typedef {{ id: number, address: string, role: string, progress: { lag_records: number, room_bytes: number } | null, error: string | null }} ClusterNode
+ *
  * @typedef {object} Stats
  * @property {string} version
  * @property {number} uptime_seconds

@@ -1,6 +1,7 @@
 // Asks the broker how it is each second, and shows the sign-in, an alarm, or the page that the address names.
 
 import { change, explain, needsSignIn, read, Refusal } from "./api.mjs";
+import { Nodes } from "./cluster.mjs";
 import { announce, dismiss } from "./dialog.mjs";
 import { find, foreign, html, update } from "./dom.mjs";
 import { bytes, capitalised, duration } from "./format.mjs";
@@ -16,6 +17,7 @@ const [main, tabs, signOut, alarm] = ["main", "tabs", "sign-out", "alarm"].map((
 const form = find("sign-in", HTMLFormElement);
 const token = find("token", HTMLInputElement);
 const overview = new Overview();
+const nodes = new Nodes();
 
 /** @type {Pager | undefined} */
 let pager;
@@ -53,10 +55,13 @@ function showCondition(tone, condition, warning) {
 /** @type {(stats: Stats) => void} */
 function showHealth(stats) {
   const advice = "Let the largest backlog drain, drop its session, or make room on the disk.";
+  const [ailing] = nodes.ailing();
   if (stats.disk?.full) {
     showCondition("bad", "Full", ["Storage is full, so new messages are refused.", `${advice} Publishing then resumes by itself.`]);
   } else if (!stats.ready) {
     showCondition("bad", "Not ready", ["The broker cannot acknowledge messages.", "Its log says why."]);
+  } else if (ailing) {
+    showCondition("warn", "Degraded", [`Node ${ailing.id} needs seeing to.`, "The cluster is serving, but can bear one failure less."]);
   } else if (stats.disk && stats.disk.used_percent >= NEARLY_FULL_PERCENT) {
     showCondition("warn", "Nearly full", [`Storage is ${stats.disk.used_percent}% full.`, advice]);
   } else {
@@ -73,8 +78,12 @@ function showSilence(error) {
   overview.recordGap();
   main.classList.add("stale");
   const age = lastHeard ? `What is shown is from ${lastHeard.toLocaleString()}. ` : "";
-  const [condition, headline] =
-    error instanceof Refusal ? ["Refused", `The broker refuses this page: ${error.message}.`] : ["Unreachable", "The broker does not answer."];
+  if (!(error instanceof Refusal)) nodes.forget();
+  const [condition, headline] = !(error instanceof Refusal)
+    ? ["Unreachable", "The broker does not answer."]
+    : nodes.isLeaderless()
+      ? ["No leader", "This node finds no leader, so it acknowledges nothing."]
+      : ["Refused", `The broker refuses this page: ${error.message}.`];
   showCondition("bad", condition, [headline, `${age}This page keeps trying.`]);
 }
 
@@ -88,6 +97,7 @@ function showSignIn() {
   showPage();
   dismiss();
   overview.forget();
+  nodes.forget();
   token.focus();
 }
 
@@ -100,6 +110,7 @@ async function refresh() {
     if (access.token_required && !access.signed_in) return showSignIn();
     signOut.hidden = !access.token_required;
   }
+  void nodes.refresh();
   /** @type {Stats} */
   const stats = await read("stats");
   lastHeard = new Date();

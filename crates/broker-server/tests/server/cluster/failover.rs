@@ -1,5 +1,8 @@
 //! What clients see when nodes go.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
 use mqtt_codec::{Ack, Packet, Property, QoS, Version};
 
 use super::Cluster;
@@ -96,6 +99,11 @@ fn a_node_without_a_majority_closes_its_clients_and_takes_nothing() {
             .unwrap()
             .refused(503, "out of touch with a leader");
         wait_until(|| cluster.status(last)["nodes"][last]["role"] == "leaderless");
+        let (metrics, id) = (cluster.metrics(last), last + 1);
+        let role = format!("cluster_node_role{{node=\"{id}\",role=\"leaderless\"}} 1");
+        for line in ["ready 0", "cluster_has_leader 0", &role] {
+            assert!(metrics.contains(&format!("\nholdfast_{line}\n")), "{line} in {metrics}");
+        }
 
         cluster.start(roles[2]);
         cluster.leader();
@@ -137,4 +145,62 @@ fn a_client_that_reads_nothing_holds_up_no_other_on_its_follower() {
         assert_eq!(quick.receive().payload.len(), bulk.len());
     }
     (0..64).for_each(|_| assert_eq!(stalled.receive().payload.len(), bulk.len()));
+}
+
+#[test]
+fn every_node_reports_the_cluster_and_only_the_leader_the_broker() {
+    let mut cluster = Cluster::new("").started();
+    let [leader, follower, lost] = cluster.leader();
+    cluster.nodes[lost] = None;
+    for node in [leader, follower] {
+        let (metrics, leads) = (cluster.metrics(node), node == leader);
+        let has = |line: String| metrics.contains(&format!("\nholdfast_{line}"));
+        let of = |name, index: usize, value| {
+            has(format!("cluster_node_{name}{{node=\"{}\"}} {value}", index + 1))
+        };
+        assert!(
+            has("ready 1".into()) && has(format!("cluster_leading {}", u8::from(leads))),
+            "{metrics}"
+        );
+        assert!(of("healthy", follower, "1") && of("healthy", lost, "0"), "{metrics}");
+        assert!(of("lag_records", follower, "") && !of("lag_records", lost, ""), "{metrics}");
+        assert_eq!(has("sessions ".into()), leads);
+    }
+}
+
+#[test]
+fn the_bridge_of_a_leader_that_may_have_been_deposed_sends_nothing_again() {
+    const PUBLISH: u8 = 3;
+    let far = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("tcp://{}", far.local_addr().unwrap());
+    let bridge = format!("[[bridge]]\nname = 'shore'\nurl = '{url}'\nout = ['log']\nqos = 2");
+    let mut cluster = Cluster::new(&bridge).started();
+    let [leader, followers @ ..] = cluster.leader();
+    let message = Publication::new("log", "once", QoS::ExactlyOnce);
+    Login::clean(V5, "sender").open(cluster.mqtt(leader)).publish(&message);
+    // The kinds of the packets that come, none of which is long.
+    let kinds = |mut link: TcpStream| {
+        std::iter::from_fn(move || {
+            let mut head = [0; 2];
+            link.read_exact(&mut head).ok()?;
+            link.read_exact(&mut vec![0; head[1].into()]).ok().map(|()| head[0] >> 4)
+        })
+    };
+    let accept = || {
+        let link = far.accept().unwrap().0;
+        let mut sent = kinds(link.try_clone().unwrap());
+        sent.next().expect("a CONNECT");
+        (link, sent)
+    };
+
+    let (mut link, mut sent) = accept();
+    link.write_all(&[0x20, 3, 0, 0, 0]).unwrap();
+    assert!(sent.any(|kind| kind == PUBLISH));
+    drop((link, sent));
+
+    // For all that the leader knows, the others have elected one of them and finished the exchange.
+    let (mut link, mut sent) = accept();
+    followers.into_iter().for_each(|index| cluster.nodes[index] = None);
+    link.write_all(&[0x20, 3, 1, 0, 0]).unwrap();
+    assert!(!sent.any(|kind| kind == PUBLISH));
 }
