@@ -21,7 +21,7 @@ pub(super) const NAME: &str = "cluster";
 
 const SCENARIOS: [&str; 2] = ["pairs-1", "ping-1"];
 const IDLE_CLIENTS: usize = 10_000;
-const SESSIONS: usize = 200_000;
+const SESSIONS: usize = 1_000_000;
 const BACKLOG: Workload = Workload::new(Shape::Pairs(100), 1, 256, 64);
 const BACKLOG_MESSAGES: u64 = 4_000_000;
 
@@ -31,8 +31,11 @@ type Measure = (f64, Vec<f64>);
 pub(super) fn run(host: &Host, brokers: &[Broker], options: &Options) -> Result<()> {
     let find = |kind| brokers.iter().find(|broker| broker.kind == kind);
     let holdfast = find(Kind::Holdfast).context("the cluster's scenarios need Holdfast")?;
-    let start = || {
+    let start = |has_tls: bool| {
         let mut nodes = Nodes::new(holdfast.program(), "")?;
+        if has_tls {
+            nodes.use_tls()?;
+        }
         host.on_cores(&host.cores, || nodes.start_all())?;
         let leader = nodes.leader()?;
         // Followers connect to a new leader a moment after it has been elected.
@@ -52,23 +55,25 @@ pub(super) fn run(host: &Host, brokers: &[Broker], options: &Options) -> Result<
                 measure(&[server.pid()], at, workload, duration)
             })
         };
-        let through = |step: usize| {
-            let (nodes, places) = start()?;
+        let through = |step: usize, has_tls| {
+            let (nodes, places) = start(has_tls)?;
             let pids = places.iter().map(|place| nodes.pid(*place)).collect::<Result<Vec<_>>>()?;
             measure(&pids, nodes.mqtt_ports()[places[step]], workload, duration)
         };
-        let mut rows: [(&str, Vec<Measure>); 4] = [
+        let mut rows: [(&str, Vec<Measure>); 5] = [
             "Mosquitto, in memory",
             "One node",
             "Three nodes, clients on the leader",
             "Three nodes, clients on a follower",
+            "The same, with TLS between the nodes",
         ]
         .map(|name| (name, Vec::new()));
         for _ in 0..options.repeats.get() {
             rows[0].1.extend(find(Kind::Mosquitto).map(alone).transpose()?);
             rows[1].1.push(alone(holdfast)?);
-            rows[2].1.push(through(0)?);
-            rows[3].1.push(through(1)?);
+            rows[2].1.push(through(0, false)?);
+            rows[3].1.push(through(1, false)?);
+            rows[4].1.push(through(1, true)?);
         }
         for (name, mut runs) in rows {
             runs.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -78,12 +83,12 @@ pub(super) fn run(host: &Host, brokers: &[Broker], options: &Options) -> Result<
         }
     }
 
-    let (nodes, places) = start()?;
+    let (nodes, places) = start(false)?;
     idle(&nodes, places)?;
     drop(nodes);
-    let (nodes, places) = start()?;
+    let (nodes, places) = start(false)?;
     sessions(nodes, places)?;
-    let (nodes, places) = start()?;
+    let (nodes, places) = start(false)?;
     host.on_cores(&host.cores, || catch_up(nodes, places))
 }
 
@@ -157,14 +162,15 @@ fn catch_up(mut nodes: Nodes, [leader, away, _]: [usize; PLACES]) -> Result<()> 
     Ok(())
 }
 
-/// A new leader replays the store, which takes longer the more sessions there are.
+/// A new leader has the sessions ready, and builds their routes.
 fn sessions(mut nodes: Nodes, [leader, follower, _]: [usize; PLACES]) -> Result<()> {
     load::abandon_sessions(nodes.mqtt_ports()[leader], SESSIONS, &BACKLOG)?;
-    let each = host::anonymous_bytes(nodes.pid(leader)?)? / SESSIONS as f64;
+    let each = |place| anyhow::Ok(host::anonymous_bytes(nodes.pid(place)?)? / SESSIONS as f64);
+    let (leading, following) = (each(leader)?, each(follower)?);
     let failover = fail_over(&mut nodes, leader, follower)?;
     println!(
-        "With {SESSIONS} absent sessions, at {each:.0} bytes each on the leader, publishing resumes \
-         {failover:.2} s after the leader is killed."
+        "With {SESSIONS} absent sessions, at {leading:.0} bytes each on the leader and {following:.0} on a \
+         follower, publishing resumes {failover:.2} s after the leader is killed."
     );
     Ok(())
 }

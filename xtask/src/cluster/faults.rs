@@ -133,7 +133,7 @@ impl Trial {
         let before = self.load.acknowledged();
         wait_for("publishing to go on", || {
             self.nodes.check_running()?;
-            self.load.check()?;
+            self.load.ledger().check()?;
             let mut both = before.into_iter().zip(self.load.acknowledged());
             Ok(both.all(|(before, now)| now >= before + count).then_some(()))
         })

@@ -2,8 +2,10 @@
 //! paused, cut off and wiped. Any loss, repeat at QoS 2 or reordering fails it. Times are only reported.
 
 mod faults;
+mod ledger;
 mod load;
 pub(crate) mod nodes;
+mod outlets;
 mod proxy;
 
 use std::collections::BTreeMap;
@@ -15,6 +17,7 @@ use anyhow::{Context, Result};
 use self::faults::{Fault, Trial};
 use self::load::Load;
 use self::nodes::Nodes;
+use self::outlets::Outlets;
 use self::proxy::Proxies;
 use crate::workspace::{self, Profile};
 
@@ -49,11 +52,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         faults.extend(round);
     }
 
-    let mut nodes = Nodes::new(&program, SETTINGS)?;
+    let outlets = Outlets::start(&program)?;
+    let mut nodes = Nodes::new(&program, &[SETTINGS, &outlets.settings()?].concat())?;
     let proxies = Proxies::start(nodes.cluster_ports())?;
     nodes.reach_through(proxies.addresses());
     nodes.start_all()?;
-    let load = Load::start(nodes.mqtt_ports())?;
+    let load = Load::start(nodes.mqtt_ports(), &outlets)?;
     let mut trial = Trial { nodes, proxies, load, rng };
     let outcome = strike(&mut trial, &faults);
     if outcome.is_err() {
@@ -69,7 +73,7 @@ fn strike(trial: &mut Trial, faults: &[Fault]) -> Result<()> {
         eprintln!("{fault}: publishing paused for {:.2} s", pause.as_secs_f64());
         pauses.entry(fault).or_default().push(pause);
     }
-    let tally = trial.load.finish()?;
+    trial.load.finish()?;
 
     println!("| Fault | Times | Median pause | Longest |\n|---|---|---|---|");
     for (fault, mut own) in pauses {
@@ -77,6 +81,6 @@ fn strike(trial: &mut Trial, faults: &[Fault]) -> Result<()> {
         let [median, longest] = [own.len() / 2, own.len() - 1].map(|at| own[at].as_secs_f64());
         println!("| {fault} | {} | {median:.2} s | {longest:.2} s |", own.len());
     }
-    println!("\n{tally}\n{} snapshots were installed.", trial.nodes.snapshots()?);
+    println!("\n{}\n{} snapshots were installed.", trial.load.ledger(), trial.nodes.snapshots()?);
     Ok(())
 }

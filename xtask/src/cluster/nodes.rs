@@ -23,6 +23,8 @@ pub(crate) struct Nodes {
     processes: [Option<KillOnDrop>; PLACES],
     program: PathBuf,
     settings: String,
+    /// More of `[cluster]`.
+    tls: &'static str,
     ids: [u64; PLACES],
     mqtt: [SocketAddr; PLACES],
     http: [SocketAddr; PLACES],
@@ -61,6 +63,7 @@ impl Nodes {
             processes: Default::default(),
             program: program.canonicalize()?,
             settings: settings.into(),
+            tls: "",
             ids: [1, 2, 3],
             mqtt,
             http,
@@ -86,6 +89,15 @@ impl Nodes {
         self.reached_at = proxies;
     }
 
+    /// Has the nodes use TLS between them, with one certificate for all.
+    pub(crate) fn use_tls(&mut self) -> Result<()> {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+        fs::write(self.folder.path().join("node.pem"), made.cert.pem())?;
+        fs::write(self.folder.path().join("node.key"), made.signing_key.serialize_pem())?;
+        self.tls = "cert = 'node.pem'\nkey = 'node.key'\nca = 'node.pem'\n";
+        Ok(())
+    }
+
     /// Starts whichever are not running, and waits until all are level with a leader.
     pub(crate) fn start_all(&mut self) -> Result<()> {
         for place in 0..PLACES {
@@ -100,10 +112,11 @@ impl Nodes {
         let id = self.ids[place];
         let peers = (0..PLACES).map(|at| format!("{} = \"{}\"", self.ids[at], self.reached_at[at]));
         let text = format!(
-            "{}\n[cluster]\nnode = {id}\npeers = {{ {} }}\nlisten = \"{}\"\nsecret_file = \"secret\"\n",
+            "{}\n[cluster]\nnode = {id}\npeers = {{ {} }}\nlisten = \"{}\"\nsecret_file = \"secret\"\n{}",
             self.settings,
             Vec::from_iter(peers).join(", "),
             self.cluster[place],
+            self.tls,
         );
         let file = self.folder.path().join(format!("{id}.toml"));
         fs::write(&file, text)?;
