@@ -34,6 +34,7 @@ pub struct Config {
     /// What nodes prove to each other that they know.
     pub secret: Secret,
     /// Without it, what nodes send each other can be read and changed on the way.
+    #[doc(hidden)]
     pub tls: Option<Tls>,
     /// The layout of the store. Its `sync_interval` is not used: the Raft log is what is synced.
     pub store: Options,

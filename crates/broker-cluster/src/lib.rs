@@ -22,7 +22,9 @@ mod term;
 mod transfer;
 mod upkeep;
 
-pub use config::{Config, NodeId, Secret, Tls};
+#[doc(hidden)]
+pub use config::Tls;
+pub use config::{Config, NodeId, Secret};
 pub use error::Error;
 pub use membership::ChangeError;
 pub use node::{Cluster, Node};
