@@ -30,6 +30,7 @@ pub enum Login {
     /// The near end of one of this broker's own bridges, which is as free as the program. No client
     /// can take its session, which never expires, and its subscriptions get each message at their
     /// own QoS, whatever it was published at.
+    #[doc(hidden)]
     Bridge(BridgeTerms),
 }
 
@@ -49,6 +50,7 @@ pub enum Refusal {
 }
 
 /// What sets a bridge's connection apart.
+#[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BridgeTerms {
@@ -70,7 +72,24 @@ impl BridgeTerms {
 /// It and its permissions are called while the broker waits, so they must not block.
 pub trait Authorizer: Send + Sync + 'static {
     /// The rights of one client. They are asked for when it connects, and kept while it stays.
-    fn permissions(&self, user: Option<&str>, client_id: &str) -> Box<dyn Permissions>;
+    fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions>;
+}
+
+/// The client that an [`Authorizer`] is asked about.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Identity<'a> {
+    /// None if it is anonymous.
+    pub user: Option<&'a str>,
+    /// Empty for a post over HTTP.
+    pub client_id: &'a str,
+}
+
+impl<'a> Identity<'a> {
+    /// A client of which no more is known.
+    pub fn new(user: Option<&'a str>, client_id: &'a str) -> Self {
+        Self { user, client_id }
+    }
 }
 
 /// The rights of one client, which are asked about for every message.
@@ -146,7 +165,7 @@ impl Rules {
         match owner {
             Owner::Program | Owner::Bridge => Rights::Unbounded,
             Owner::Anybody | Owner::User(_) => self.0.as_ref().map_or(Rights::Open, |rules| {
-                Rights::Ruled(rules.permissions(owner.user(), client_id))
+                Rights::Ruled(rules.permissions(&Identity::new(owner.user(), client_id)))
             }),
         }
     }

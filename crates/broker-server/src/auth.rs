@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use broker_core::access::{Authorizer, Permissions};
+pub use broker_core::access::{Authorizer, Identity, Permissions};
 pub use mqtt_codec::Topic;
 
 pub(crate) use self::acl::check_rule;

@@ -4,6 +4,7 @@ use std::fmt;
 
 /// The version of MQTT that a connection speaks, fixed by its CONNECT.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Version {
     /// MQTT 3.1: `MQIsdp`, level 3.
     V3_1,

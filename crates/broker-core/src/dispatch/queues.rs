@@ -216,7 +216,6 @@ impl Queues<'_> {
     }
 
     /// The bridge called `name`, whether or not it has run.
-    #[doc(hidden)]
     pub fn bridge<'b>(&'b mut self, name: &'b str) -> BridgeSession<'b> {
         BridgeSession::new(self.state, name)
     }

@@ -111,7 +111,7 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
         Version::V3_1 => false,
         // [MQTT-3.1.3-8]
         Version::V3_1_1 => connect.clean_start,
-        Version::V5 => true,
+        _ => true,
     };
     if connect.client_id.is_empty() && !can_assign_id {
         Err(Violation::EmptyClientId)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use broker_core::access::{Authorizer, Login as Who, Permissions, Refusal};
+use broker_core::access::{Authorizer, Identity, Login as Who, Permissions, Refusal};
 use mqtt_codec::Topic;
 
 use crate::harness::*;
@@ -15,8 +15,8 @@ struct OwnTopics {
 struct Prefix(Option<String>);
 
 impl Authorizer for OwnTopics {
-    fn permissions(&self, user: Option<&str>, _: &str) -> Box<dyn Permissions> {
-        let user = user.filter(|user| *user != self.revoked);
+    fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions> {
+        let user = client.user.filter(|user| *user != self.revoked);
         Box::new(Prefix(user.map(|user| if user == "admin" { "" } else { user }.into())))
     }
 }

@@ -10,7 +10,7 @@ mod tests;
 use std::path::Path;
 use std::sync::Arc;
 
-use broker_core::access::{Authorizer, Permissions};
+use broker_core::access::{Authorizer, Identity, Permissions};
 use foldhash::HashMap;
 use mqtt_codec::{Filter, Topic};
 
@@ -113,7 +113,8 @@ pub(crate) fn check_rule(filter: &str) -> Result<(), String> {
 }
 
 impl Authorizer for Acl {
-    fn permissions(&self, user: Option<&str>, client_id: &str) -> Box<dyn Permissions> {
+    fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions> {
+        let Identity { user, client_id, .. } = *client;
         let own = user.map_or(Some(&self.anonymous), |user| self.users.get(user));
         let is_plain = |name: &str| !name.contains(['+', '#']);
         let has_patterns =

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
 
-use broker_core::access::{Authorizer, Login, Refusal};
+use broker_core::access::{Authorizer, Identity, Login, Refusal};
 use mqtt_codec::Topic;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
@@ -194,7 +194,7 @@ impl Auth {
     /// For a post, which has no client id.
     pub(crate) fn may_publish(&self, user: Option<&str>, topic: Topic<'_>) -> bool {
         let authorizer = self.0.policy.read().authorizer.clone();
-        authorizer.is_none_or(|own| own.permissions(user, "").may_publish(topic))
+        authorizer.is_none_or(|own| own.permissions(&Identity::new(user, "")).may_publish(topic))
     }
 
     /// For a post. With no passwords set, nobody is accepted.

@@ -76,12 +76,8 @@ fn admin<T>(engine: &Engine, action: impl FnOnce(&mut Admin<'_>) -> T) -> Result
     engine.core(|core| action(&mut core.admin(now)))
 }
 
-fn protocol_name(version: Version) -> &'static str {
-    match version {
-        Version::V3_1 => "3.1",
-        Version::V3_1_1 => "3.1.1",
-        Version::V5 => "5",
-    }
+fn protocol_name(version: Version) -> String {
+    version.to_string().trim_end_matches(".0").into()
 }
 
 /// To the millisecond, which is as exact as the core's clock.

@@ -34,6 +34,7 @@ impl FromExternalError<&[u8], DecodeError> for Fault {
     }
 }
 
+#[doc(hidden)]
 impl From<DecodeError> for nom::Err<Fault> {
     #[inline]
     fn from(cause: DecodeError) -> Self {

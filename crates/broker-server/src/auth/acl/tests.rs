@@ -22,7 +22,8 @@ pattern read %c/inbox
 
 /// `r`, `w`, both or neither.
 fn rights(acl: &Acl, user: Option<&str>, client_id: &str, topic: &str) -> String {
-    let (permissions, topic) = (acl.permissions(user, client_id), Topic::new(topic).unwrap());
+    let permissions = acl.permissions(&Identity::new(user, client_id));
+    let topic = Topic::new(topic).unwrap();
     let held = [('r', permissions.may_read(topic)), ('w', permissions.may_publish(topic))];
     held.into_iter().filter_map(|(letter, is_held)| is_held.then_some(letter)).collect()
 }

@@ -28,7 +28,7 @@ pub(in crate::http) struct Bridge {
     pub state: &'static str,
     pub state_seconds: f64,
     pub last_failure: Option<String>,
-    pub protocol: Option<&'static str>,
+    pub protocol: Option<String>,
     pub compressed: bool,
     pub backlog: Backlog,
     pub messages_sent: u64,

@@ -60,7 +60,7 @@ struct Client {
     client_id: String,
     user: Option<String>,
     address: Option<SocketAddr>,
-    protocol: &'static str,
+    protocol: String,
     connected_seconds: f64,
     keep_alive_seconds: u64,
     persistent: bool,

@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, mpsc};
 
-use broker_server::auth::{AuthSettings, Authorizer, Credentials, Permissions, Topic, Verdict};
+use broker_server::auth::{
+    AuthSettings, Authorizer, Credentials, Identity, Permissions, Topic, Verdict,
+};
 use broker_server::{Broker, Error, MemoryPersistence, Message, Settings};
 use parking_lot::Mutex;
 
@@ -96,8 +98,8 @@ fn a_login_may_wait_past_the_connect_timeout_but_not_once_its_client_has_left() 
 struct OwnTopic(String);
 
 impl Authorizer for OwnTopic {
-    fn permissions(&self, user: Option<&str>, _: &str) -> Box<dyn Permissions> {
-        Box::new(Self(format!("{}/{}", self.0, user.unwrap_or_default())))
+    fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions> {
+        Box::new(Self(format!("{}/{}", self.0, client.user.unwrap_or_default())))
     }
 }
 
