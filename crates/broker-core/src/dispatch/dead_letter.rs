@@ -39,7 +39,7 @@ pub struct DeadLetter {
 
 /// A list of dead letters, by its owner's name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[expect(clippy::exhaustive_enums, reason = "it is hidden")]
+#[non_exhaustive]
 pub enum Letters<'a> {
     /// Those of a dispatcher, or of a bridge by its client id, that have been neither replayed nor purged.
     Dispatcher(&'a str),
