@@ -1,23 +1,27 @@
 //! Runs the process as a node of a cluster: its ports all the time, and a broker whenever it leads.
 
+use std::time::Duration;
+
 use anyhow::Context;
 use broker_cluster::{Office, Term};
 use tokio::runtime::Runtime;
 use tracing::subscriber::{self, NoSubscriber};
-use tracing::warn;
+use tracing::{error, warn};
 
 use super::Options;
-use super::reload::Forwarding;
+use super::reload::{Forwarding, check_dead_letter_folders};
 use super::serve::{self, Signals};
 use crate::cluster::{ClusterSettings, Gateway};
 use crate::config::Config;
-use crate::dead_letter::FileWriter;
 use crate::http::Backend;
 use crate::listener::Reserved;
 use crate::{Broker, Settings};
 
 /// For links to other nodes, the Raft log and snapshots.
 const DESCRIPTORS: usize = 64;
+
+/// For a dispatcher or bridge that could not be started.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Server {
     front: Broker,
@@ -33,6 +37,8 @@ struct Leading {
     broker: Broker,
     office: Office,
     forwarding: Forwarding,
+    /// Why some of that could not be started.
+    failure: Option<String>,
 }
 
 enum Event {
@@ -40,6 +46,7 @@ enum Event {
     Stop,
     Elected(Term),
     TermEnded,
+    Retry,
 }
 
 pub(super) fn run(
@@ -66,6 +73,7 @@ pub(super) fn run(
                 Event::Stop => return Ok(()),
                 Event::Elected(term) => server.lead(term)?,
                 Event::TermEnded => server.step_down()?,
+                Event::Retry => server.start_forwarding(),
                 Event::Reload => {
                     let Server { front, config, leading, .. } = &mut server;
                     running.reload(front, options.config(), |new: &Config| {
@@ -87,23 +95,16 @@ pub(super) fn run(
     served.and(stepped_down)
 }
 
-/// Otherwise a follower would find out only once it was needed.
-fn check_dead_letter_folders(config: &Config) -> anyhow::Result<()> {
-    config
-        .dead_letters
-        .iter()
-        .try_for_each(|own| Ok(FileWriter::new(&own.dir, &own.name).map(drop)?))
-}
-
 impl Server {
     async fn next_event(&self, signals: &mut Signals) -> Event {
         let change = async {
-            let Some(Leading { broker, office, .. }) = &self.leading else {
+            let Some(Leading { broker, office, failure, .. }) = &self.leading else {
                 return self.gateway.cluster().lead().await.map_or(Event::Stop, Event::Elected);
             };
             tokio::select! {
                 _ = office.ended() => Event::TermEnded,
                 () = broker.failed() => Event::TermEnded,
+                () = tokio::time::sleep(RETRY_INTERVAL), if failure.is_some() => Event::Retry,
             }
         };
         tokio::select! {
@@ -120,16 +121,31 @@ impl Server {
             Err(cause) if cause.is_deposition() => return Ok(()),
             started => started.context("cannot recover the cluster's log")?,
         };
-        let leading = Leading { broker, office, forwarding: Forwarding::default() };
-        let Leading { broker, office, forwarding } = self.leading.insert(leading);
-        let started = self.front.auth().extend_to(Some(broker.engine().clone()));
-        match started.map_err(Into::into).and_then(|()| forwarding.apply(broker, &self.config)) {
+        let (engine, http) = (broker.engine().clone(), Backend::new(&self.front, &broker)?);
+        let (forwarding, failure) = Default::default();
+        self.leading = Some(Leading { broker, office: office.clone(), forwarding, failure });
+        match self.front.auth().extend_to(Some(engine.clone())) {
             Err(_) if office.has_ended() => return Ok(()),
-            started => started?,
+            extended => extended?,
         }
-        let http = Backend::new(&self.front, broker)?;
-        self.gateway.open(office, broker.engine().clone(), http);
+        self.start_forwarding();
+        if !office.has_ended() {
+            self.gateway.open(&office, engine, http);
+        }
         Ok(())
+    }
+
+    /// A file that has gone since the start must not cost the cluster a second node.
+    fn start_forwarding(&mut self) {
+        let Some(Leading { broker, office, forwarding, failure }) = &mut self.leading else {
+            return;
+        };
+        let cause =
+            forwarding.start_missing(broker, &self.config).err().map(|own| format!("{own:#}"));
+        if let Some(cause) = cause.as_ref().filter(|_| cause != *failure && !office.has_ended()) {
+            error!(%cause, "cannot start a dispatcher or bridge, and will keep trying");
+        }
+        *failure = cause;
     }
 
     /// Fails if the broker did, for any other reason than the end of its term.

@@ -4,6 +4,7 @@
 //! changes whole or not at all, and a fault in one does not hold up the others.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::net::SocketAddr;
 
 use anyhow::bail;
@@ -121,10 +122,7 @@ impl Running {
 impl Forwarding {
     /// One that changes is stopped and started again. Meanwhile its messages wait in the log.
     pub(super) fn apply(&mut self, broker: &Broker, config: &Config) -> anyhow::Result<()> {
-        let is_new = |queue: &&DeadLetterFile| self.queues.get(&queue.name) != Some(queue);
-        let opened: Vec<_> = (config.dead_letters.iter().filter(is_new))
-            .map(|queue| Ok((queue, FileWriter::new(&queue.dir, &queue.name)?)))
-            .collect::<anyhow::Result<_>>()?;
+        check_dead_letter_folders(config)?;
 
         // A restart is also how a dispatcher comes to read its `ca` again.
         let is_stale =
@@ -139,30 +137,54 @@ impl Forwarding {
             broker.remove_dead_letter_queue(&name);
         }
 
-        for (queue @ DeadLetterFile { name, count, interval, .. }, file) in opened {
-            match *interval {
+        self.start_missing(broker, config)
+    }
+
+    /// Starts all that it can of what is not running, and gives the first failure.
+    pub(super) fn start_missing(&mut self, broker: &Broker, config: &Config) -> anyhow::Result<()> {
+        let add_queue = |DeadLetterFile { name, dir, count, interval, .. }: &DeadLetterFile| {
+            let file = FileWriter::new(dir, name)?;
+            Ok(match *interval {
                 Some(interval) => broker.add_dead_letter_queue(name, TimerQueue(interval), file),
                 None => broker.add_dead_letter_queue(
                     name,
                     CounterQueue(count.map_or(1, u64::from)),
                     file,
                 ),
-            }?;
-            self.queues.insert(name.clone(), queue.clone());
-        }
-        for dispatcher in &config.dispatchers {
-            if !self.dispatchers.contains_key(&dispatcher.name) {
-                broker.add_dispatcher(dispatcher)?;
-                self.dispatchers.insert(dispatcher.name.clone(), dispatcher.clone());
-            }
-        }
-        for bridge in &config.bridges {
-            if !self.bridges.contains_key(&bridge.name) {
-                broker.add_bridge(bridge)?;
-                self.bridges.insert(bridge.name.clone(), bridge.clone());
-            }
-        }
+            }?)
+        };
+        let add_dispatcher = |own: &_| Ok(broker.add_dispatcher(own)?);
+        let add_bridge = |own: &_| Ok(broker.add_bridge(own)?);
+        start_each(&mut self.queues, &config.dead_letters, |own| &own.name, add_queue)
+            .and(start_each(
+                &mut self.dispatchers,
+                &config.dispatchers,
+                |own| &own.name,
+                add_dispatcher,
+            ))
+            .and(start_each(&mut self.bridges, &config.bridges, |own| &own.name, add_bridge))?;
         broker.bridges.warn_of_removed(broker.engine())?;
         Ok(dispatcher::warn_of_suspended(broker.engine())?)
     }
+}
+
+fn start_each<T: Clone>(
+    running: &mut BTreeMap<String, T>,
+    wanted: &[T],
+    name: fn(&T) -> &String,
+    start: impl Fn(&T) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut outcome = Ok(());
+    for own in wanted {
+        if let Entry::Vacant(place) = running.entry(name(own).clone()) {
+            outcome = outcome.and(start(own).map(|()| drop(place.insert_entry(own.clone()))));
+        }
+    }
+    outcome
+}
+
+/// Finds a fault before anything is stopped, and on a follower before it is needed.
+pub(super) fn check_dead_letter_folders(config: &Config) -> anyhow::Result<()> {
+    let mut queues = config.dead_letters.iter();
+    queues.try_for_each(|own| Ok(FileWriter::new(&own.dir, &own.name).map(drop)?))
 }

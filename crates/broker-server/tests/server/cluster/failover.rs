@@ -204,3 +204,26 @@ fn the_bridge_of_a_leader_that_may_have_been_deposed_sends_nothing_again() {
     link.write_all(&[0x20, 3, 1, 0, 0]).unwrap();
     assert!(!sent.any(|kind| kind == PUBLISH));
 }
+
+#[test]
+fn a_new_leader_serves_without_a_bridges_password_file_and_starts_it_once_that_is_back() {
+    let folder = Folder::new();
+    let shore = Server::start(&folder, "");
+    let mut ashore =
+        Login::clean(V5, "ashore").open(shore.mqtt).subscribed("log", QoS::AtLeastOnce);
+    let cluster = Cluster::new(&format!(
+        "[[bridge]]\nname = 'shore'\nurl = 'tcp://{}'\nout = ['log']\nusername = 'ship'\npassword_file = 'password'",
+        shore.mqtt
+    ));
+    cluster.folders.iter().for_each(|own| own.write("password", "secret"));
+    let mut cluster = cluster.started();
+    let [old, ..] = cluster.leader();
+    cluster.folders.iter().for_each(|own| std::fs::remove_file(own.path("password")).unwrap());
+    cluster.nodes[old] = None;
+
+    let [new, ..] = cluster.leader();
+    cluster.node(new).process.stderr.wait_for("cannot start a dispatcher or bridge");
+    Login::clean(V5, "sender").open(cluster.mqtt(new)).publish(&message("log", "meanwhile"));
+    cluster.folders[new].write("password", "secret");
+    assert_eq!(ashore.receive().payload, b"meanwhile");
+}
