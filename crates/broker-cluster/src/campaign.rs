@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -17,8 +18,13 @@ use crate::raft::{Raft, is_majority};
 use crate::rpc::{Report, Request};
 
 pub(crate) async fn watch(shared: &Shared, raft: &Raft) {
-    let config = &shared.config;
+    let (config, mut unobstructed_at) = (&shared.config, Instant::now());
     loop {
+        if !holds_a_minority(shared) {
+            unobstructed_at = Instant::now();
+        } else if unobstructed_at.elapsed() > config.majority_timeout() {
+            shared.resign();
+        }
         let is_allowed = !shared.hears_leader()
             && !shared.stands_aside()
             && tokio::time::timeout(config.election_timeout, is_majority_leaderless(shared))
@@ -30,6 +36,15 @@ pub(crate) async fn watch(shared: &Shared, raft: &Raft) {
         raft.runtime_config().heartbeat(!shared.stands_aside());
         tokio::time::sleep(config.heartbeat()).await;
     }
+}
+
+/// Those who still hear a leader vote for no other, and a majority without it may need them.
+fn holds_a_minority(shared: &Shared) -> bool {
+    let is_follower = |id| id != shared.config.node && shared.is_with_me(id);
+    shared.is_elected()
+        && !shared.stands_aside()
+        && !shared.leads()
+        && shared.membership().voter_ids().any(is_follower)
 }
 
 async fn is_majority_leaderless(shared: &Shared) -> bool {

@@ -1,10 +1,11 @@
 //! Reading the store, with what is damaged in this copy borrowed from another node's.
 //!
-//! A record has the same offset on every node, and all keep what the same snapshots pin. Only what
-//! no node can lend is reported as lost. The damaged file stays as it is.
+//! A record has the same offset on every node, and all keep what the same snapshots pin. A record is
+//! reported as lost only once a majority has found that it lacks it. The damaged file stays as it is.
 
-use std::io;
 use std::ops::{ControlFlow, Range};
+use std::sync::atomic::Ordering;
+use std::{io, thread};
 
 use bytes::Bytes;
 use segment_store::{Corruption, Log, Offset, Place, QueueId, Record};
@@ -14,12 +15,11 @@ use tracing::{debug, warn};
 use crate::Error;
 use crate::link::{self, Purpose, Target, within};
 use crate::node::Shared;
+use crate::raft::is_majority;
 use crate::rpc::Request;
 
 /// A loan ends at the first record that takes it past this size.
 const LOAN_BYTES: usize = 256 << 10;
-
-const TROUBLE: &str = "its store is damaged, so it should be replaced";
 
 type Visit<'a> = dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()> + 'a;
 
@@ -35,8 +35,20 @@ pub(crate) struct Wanted {
 pub(crate) enum Loan {
     /// All that is wanted below `end`.
     Records { records: Vec<(u64, Bytes)>, end: u64 },
-    /// It has nothing to lend below `end`.
-    Nothing { end: u64 },
+    /// Its own copy is damaged below `end`.
+    Lost { end: u64 },
+    /// It has yet to apply them.
+    Behind,
+    /// It may have freed them, since a replay can begin at this later snapshot.
+    Passed { replay_start: u64 },
+}
+
+/// Why borrowing ended before the damage did.
+enum Stop {
+    /// The visitor broke, just before this offset.
+    Before(Offset),
+    /// The replay must begin again, further on.
+    Passed,
 }
 
 /// As [`Log::read`].
@@ -59,7 +71,8 @@ pub(crate) fn read(
     }
 }
 
-/// As [`Log::replay_from`].
+/// As [`Log::replay_from`], but it may also return false after visiting some records. The replay must
+/// then begin again, at [`Replica::replay_start`](crate::storage::Replica::replay_start).
 pub(crate) fn replay(
     shared: &Shared,
     place: &mut Place,
@@ -70,9 +83,10 @@ pub(crate) fn replay(
         let own = until_damage(&mut met, visit);
         let is_whole = shared.storage.replica.with(|log| log.replay_from(place, own))?;
         let Some(damage) = met else { return Ok(is_whole) };
-        if let ControlFlow::Break(next) = borrow(shared, None, damage.offsets(), &damage, visit) {
+        if let ControlFlow::Break(stop) = borrow(shared, None, damage.offsets(), &damage, visit) {
+            let next = if let Stop::Before(next) = stop { next } else { damage.offsets().start };
             *place = Place::at(next);
-            return Ok(true);
+            return Ok(matches!(stop, Stop::Before(_)));
         }
     }
 }
@@ -91,58 +105,70 @@ fn until_damage(
     }
 }
 
-/// Visits what others have of `lost`, and the loss of the rest. It breaks with the next offset.
+/// Visits what others have of `lost`, and the loss of the rest.
 fn borrow(
     shared: &Shared,
     queues: Option<&[QueueId]>,
     lost: Range<Offset>,
     damage: &Corruption,
     visit: &mut Visit<'_>,
-) -> ControlFlow<Offset> {
-    if shared.note_trouble(TROUBLE) {
+) -> ControlFlow<Stop> {
+    if !shared.is_damaged.swap(true, Ordering::Relaxed) {
         warn!(%damage, "asking other nodes for what is damaged here; this node should be replaced");
     }
+    let loss = |offsets| Corruption::new(damage.path(), offsets, damage.cause());
     let queues = queues.map(|all| all.iter().map(|queue| queue.get()).collect());
     let mut wanted = Wanted { queues, offsets: lost.start.get()..lost.end.get() };
     while !wanted.offsets.is_empty() {
-        wanted.offsets.start = match ask_around(shared, &wanted) {
+        let end = match ask_around(shared, &wanted) {
             Loan::Records { records, end } => {
                 for (offset, bytes) in &records {
                     let offset = Offset::new(*offset);
-                    let spoilt =
-                        || Corruption::new(damage.path(), offset..offset.next(), damage.cause());
-                    let record = Record::from_bytes(offset, bytes).ok_or_else(spoilt);
-                    visit(record).map_break(|()| offset.next())?;
+                    let record = Record::from_bytes(offset, bytes);
+                    visit(record.ok_or_else(|| loss(offset..offset.next())))
+                        .map_break(|()| Stop::Before(offset.next()))?;
                 }
-                end
+                wanted.offsets.start = end;
+                continue;
             }
-            Loan::Nothing { end } => {
-                let offsets = Offset::new(wanted.offsets.start)..Offset::new(end);
-                let loss = Corruption::new(damage.path(), offsets, damage.cause());
-                visit(Err(loss)).map_break(|()| Offset::new(end))?;
-                end
+            Loan::Passed { replay_start } => {
+                shared.storage.replica.skip_replay_to(Offset::new(replay_start));
+                return ControlFlow::Break(Stop::Passed);
             }
+            Loan::Behind if shared.is_in_office() => {
+                thread::sleep(shared.config.heartbeat());
+                continue;
+            }
+            // Nothing that a node concludes out of office is committed.
+            Loan::Behind => wanted.offsets.end,
+            Loan::Lost { end } => end,
         };
+        let offsets = Offset::new(wanted.offsets.start)..Offset::new(end);
+        visit(Err(loss(offsets))).map_break(|()| Stop::Before(Offset::new(end)))?;
+        wanted.offsets.start = end;
     }
     ControlFlow::Continue(())
 }
 
-/// The first loan that has records, or else the shortest gap. Nodes that are known to be up go first.
+/// The first answer that helps, or else the shortest gap if a majority has one.
 fn ask_around(shared: &Shared, wanted: &Wanted) -> Loan {
-    let membership = shared.membership();
-    let mut others =
-        Vec::from_iter(membership.nodes().filter(|(id, _)| **id != shared.config.node));
+    let (node, membership) = (shared.config.node, shared.membership());
+    let mut others = Vec::from_iter(membership.nodes().filter(|(id, _)| **id != node));
     others.sort_by_key(|(id, _)| !shared.is_with_me(**id));
-    let mut gap_end = wanted.offsets.end;
+    let (mut lacking, mut gap_end) = (vec![node], wanted.offsets.end);
     for target in others.into_iter().map(|(id, member)| shared.target(*id, member)) {
         match shared.block_on(ask(shared, &target, wanted)) {
-            Some(Ok(Loan::Nothing { end })) => gap_end = gap_end.min(end),
+            Some(Ok(Loan::Lost { end })) => {
+                lacking.push(target.id);
+                gap_end = gap_end.min(end);
+            }
+            Some(Ok(Loan::Behind)) | None => {}
             Some(Ok(loan)) => return loan,
             Some(Err(cause)) => debug!(node = target.id, %cause, "cannot borrow records"),
-            None => break,
         }
     }
-    Loan::Nothing { end: gap_end }
+    let is_lost = is_majority(&membership, |id| lacking.contains(&id));
+    if is_lost { Loan::Lost { end: gap_end } } else { Loan::Behind }
 }
 
 async fn ask(shared: &Shared, target: &Target, wanted: &Wanted) -> io::Result<Loan> {
@@ -155,6 +181,9 @@ async fn ask(shared: &Shared, target: &Target, wanted: &Wanted) -> io::Result<Lo
 /// Answers another node from this one's store alone.
 pub(crate) fn lend(log: &Log, wanted: &Wanted) -> Result<Loan, segment_store::Error> {
     let (start, mut end) = (wanted.offsets.start, wanted.offsets.end.min(log.next_offset().get()));
+    if end <= start {
+        return Ok(Loan::Behind);
+    }
     let (mut records, mut len_bytes, mut gap_end) = (Vec::new(), 0, wanted.offsets.end);
     let range = Offset::new(start)..Offset::new(end);
     let visit = |found: Result<Record<'_>, Corruption>| match found {
@@ -181,9 +210,11 @@ pub(crate) fn lend(log: &Log, wanted: &Wanted) -> Result<Loan, segment_store::Er
         }
         None => log.replay_from(&mut Place::at(range.start), visit)?,
     };
-    Ok(if is_whole && end > start {
+    Ok(if !is_whole {
+        Loan::Passed { replay_start: log.replay_start().get() }
+    } else if end > start {
         Loan::Records { records, end }
     } else {
-        Loan::Nothing { end: gap_end }
+        Loan::Lost { end: gap_end }
     })
 }

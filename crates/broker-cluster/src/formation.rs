@@ -141,7 +141,8 @@ mod tests {
             next_offset: 0,
             log_bytes: 0,
             room_bytes: 0,
-            trouble: None,
+            is_damaged: false,
+            lacks_room: false,
         };
         let mut reports = Vec::from_iter((1..=3).map(|id| Some(blank(id))));
         edit(&mut reports);

@@ -176,7 +176,13 @@ async fn wait_to_catch_up(
             return Ok(());
         }
         let answer = Request::Report.ask::<Report>(&shared.config, target).await;
-        answer.map_err(|cause| interrupted(format!("cannot reach node {}: {cause}", target.id)))?;
+        let id = target.id;
+        if answer
+            .map_err(|cause| interrupted(format!("cannot reach node {id}: {cause}")))?
+            .lacks_room
+        {
+            return Err(interrupted(format!("node {id} has no room for a copy of the store")));
+        }
     }
 }
 

@@ -54,8 +54,10 @@ pub(crate) struct Shared {
     pub(crate) is_wiped: AtomicBool,
     /// The leader, when last asked, did not count this node as a member.
     pub(crate) is_removed: AtomicBool,
-    /// What an operator should see to.
-    pub(crate) trouble: Mutex<Option<&'static str>>,
+    /// Damage has been met in the store.
+    pub(crate) is_damaged: AtomicBool,
+    /// A snapshot that it needs does not fit on its disk.
+    pub(crate) lacks_room: AtomicBool,
     pub(crate) standby: Mutex<Option<Standby>>,
     pub(crate) peers: Peers,
     /// Has a receiver for each snapshot that is being sent.
@@ -107,7 +109,8 @@ impl Node {
             invitation: Notify::new(),
             is_wiped: AtomicBool::new(false),
             is_removed: AtomicBool::new(false),
-            trouble: Mutex::default(),
+            is_damaged: AtomicBool::new(false),
+            lacks_room: AtomicBool::new(false),
             standby: Mutex::default(),
             peers: Peers::default(),
             transfers: watch::Sender::default(),
@@ -286,10 +289,15 @@ impl Shared {
             || self.peers.room_bytes(id, self.config.majority_timeout()).is_some()
     }
 
-    /// Whether this node is the leader, with a majority behind it.
-    pub(crate) fn leads(&self) -> bool {
+    /// Whether the engine takes this node for the leader. It goes on doing so without a majority.
+    pub(crate) fn is_elected(&self) -> bool {
         let is_leader = |raft: &Raft| raft.server_metrics().borrow().state == ServerState::Leader;
         self.raft.get().is_some_and(is_leader)
+    }
+
+    /// Whether this node is the leader, with a majority behind it.
+    pub(crate) fn leads(&self) -> bool {
+        self.is_elected()
             && !self.stands_aside()
             && raft::is_majority(&self.membership(), |id| self.is_with_me(id))
     }
@@ -314,9 +322,8 @@ impl Shared {
             || self.storage.replica.is_stalled(self.config.append_timeout())
     }
 
-    /// Returns whether it is news.
-    pub(crate) fn note_trouble(&self, trouble: &'static str) -> bool {
-        self.trouble.lock().replace(trouble) != Some(trouble)
+    pub(crate) fn is_in_office(&self) -> bool {
+        self.tenure.borrow().as_ref().is_some_and(|tenure| !tenure.ended.initialized())
     }
 
     /// Does `work` on the calling thread, unless the node stops first.

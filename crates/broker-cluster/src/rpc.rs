@@ -61,8 +61,9 @@ pub(crate) struct Report {
     pub(crate) next_offset: u64,
     pub(crate) log_bytes: u64,
     pub(crate) room_bytes: u64,
-    /// What an operator should see to.
-    pub(crate) trouble: Option<String>,
+    pub(crate) is_damaged: bool,
+    /// A snapshot that it needs does not fit on its disk.
+    pub(crate) lacks_room: bool,
 }
 
 impl Request {
@@ -122,7 +123,8 @@ mod tests {
             next_offset: 4,
             log_bytes: 5,
             room_bytes: 6,
-            trouble: Some("x".into()),
+            is_damaged: true,
+            lacks_room: false,
         };
         let (aa, bb) = ("aa".repeat(16), "bb".repeat(16));
         let roles = [Role::Leader, Role::Follower, Role::Learner, Role::Joining, Role::Leaderless];
@@ -134,7 +136,7 @@ mod tests {
         ];
         for (found, expected) in [
             (hex(Request::Report), "00"),
-            (hex(report), &format!("{aa} 00 0101 0102{bb} 07 01 03040506 010178")),
+            (hex(report), &format!("{aa} 00 0101 0102{bb} 07 01 03040506 0100")),
             (hex(roles), "0001020304"),
             (hex(Request::Vote(VoteRequest::new(vote, id(4)))), "01 070201 01020104"),
             (hex(Voted { vote, vote_granted: true, last_log_id: id(4) }), "070201 01 01020104"),
@@ -165,7 +167,10 @@ mod tests {
                 "05 010101 0203",
             ),
             (hex(Loan::Records { records: vec![(2, Bytes::from("x"))], end: 3 }), "00 01020178 03"),
-            (hex(Loan::Nothing { end: 3 }), "01 03"),
+            (
+                hex([Loan::Lost { end: 3 }, Loan::Behind, Loan::Passed { replay_start: 4 }]),
+                "0103 02 0304",
+            ),
         ] {
             assert_eq!(found, expected.replace(' ', ""));
         }

@@ -144,6 +144,7 @@ async fn append(
         shared.peers.note_leader();
     }
     if response.is_success() {
+        shared.lacks_room.store(false, Ordering::Relaxed);
         // Holding back the answer holds back the next request.
         let log = &shared.storage.log;
         let has_kept_up = |applied: Option<u64>| {

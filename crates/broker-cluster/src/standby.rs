@@ -47,11 +47,10 @@ pub(crate) async fn keep(shared: &Arc<Shared>) -> Error {
 /// Returns how long to wait before the next step.
 fn step(shared: &Shared) -> Result<Duration, Error> {
     let (mut slot, idle) = (shared.standby.lock(), shared.config.heartbeat());
-    let is_leading = shared.tenure.borrow().is_some();
-    let Some(settings) = shared.config.standby.as_ref().filter(|_| !is_leading) else {
+    let Some(settings) = shared.config.standby.as_ref().filter(|_| !shared.is_in_office()) else {
         return Ok(idle);
     };
-    let start = shared.storage.replica.with(|log| Ok(log.replay_start()))?;
+    let start = shared.storage.replica.replay_start()?;
     slot.take_if(|own| own.place.next() < start || (own.start < start && own.is_old()));
     let standby = slot.get_or_insert_with(|| Standby::new(settings, start));
 

@@ -7,10 +7,10 @@ use futures_util::future::join_all;
 use openraft::ServerState;
 use serde::{Deserialize, Serialize};
 
-use crate::NodeId;
 use crate::link::{self, Target};
 use crate::node::Shared;
 use crate::rpc::{Report, Request};
+use crate::{NodeId, transfer};
 
 /// The cluster, as one node finds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -102,7 +102,8 @@ pub(crate) fn report(shared: &Shared) -> Report {
         next_offset: storage.replica.next_offset().get(),
         log_bytes: storage.log.bytes_after(None),
         room_bytes: storage.room_bytes(),
-        trouble: shared.trouble.lock().map(String::from),
+        is_damaged: shared.is_damaged.load(Ordering::Relaxed),
+        lacks_room: shared.lacks_room.load(Ordering::Relaxed),
     }
 }
 
@@ -125,11 +126,11 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
     let most = answers.iter().flatten().map(|report| report.next_offset).max().unwrap_or(0);
     let describe =
         |(Target { id, address, .. }, answer): (Target, std::io::Result<Report>)| match answer {
-            Ok(Report { role, term, next_offset, log_bytes, room_bytes, trouble, .. }) => {
+            Ok(ref report @ Report { role, term, next_offset, log_bytes, room_bytes, .. }) => {
                 let lag_records = most - next_offset;
                 let progress =
                     Some(Progress { term, next_offset, lag_records, log_bytes, room_bytes });
-                NodeStatus { id, address, role, progress, error: trouble }
+                NodeStatus { id, address, role, progress, error: trouble(report).map(Into::into) }
             }
             Err(cause) => {
                 let role =
@@ -141,6 +142,11 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
     let leaders = nodes.iter().filter(|node| node.role == Role::Leader);
     let leader = leaders.max_by_key(|node| node.progress.map(|own| own.term)).map(|node| node.id);
     Status { node: config.node, leader, nodes }
+}
+
+fn trouble(report: &Report) -> Option<&'static str> {
+    let damage = report.is_damaged.then_some("its store is damaged, so it should be replaced");
+    report.lacks_room.then_some(transfer::NO_ROOM).or(damage)
 }
 
 impl fmt::Display for Role {

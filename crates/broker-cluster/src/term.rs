@@ -25,7 +25,7 @@ use crate::storage::{encode_batch, encode_reclaim};
 use crate::{Error, Relayed, damage, standby};
 
 const OUTVOTED: &str = "another node has stood for election, or this one was removed";
-const OVERTAKEN: &str = "its store freed records while they were being replayed";
+const OVERTAKEN: &str = "its replay must begin again, at a later snapshot";
 
 /// A full leader makes way if a majority has room for this many segments. With less, stores that
 /// are filling together would pass the lead around.
@@ -232,12 +232,12 @@ impl Persistence for Term {
             ControlFlow::Continue(())
         };
         loop {
-            let start = self.office.shared.storage.replica.with(|log| Ok(log.replay_start()))?;
+            let start = self.office.shared.storage.replica.replay_start()?;
             let mut place = Place::at(start);
             if self.read_store(|shared| damage::replay(shared, &mut place, &mut visit))? {
                 return Ok(place.next());
             }
-            // A reclaim of the last term has finished meanwhile. What was visited cannot be taken back.
+            // What was visited cannot be taken back, so it falls to the next term.
             if place.next() > start {
                 return Err(self.office.tenure.end(OVERTAKEN).into());
             }

@@ -4,6 +4,7 @@
 
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use openraft::Snapshot;
@@ -12,15 +13,17 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
+use crate::Role;
 use crate::link::{self, Link, Purpose, Target, within};
 use crate::node::Shared;
 use crate::raft::{Raft, Vote};
-use crate::rpc::{Installed, Request};
+use crate::rpc::{Installed, Report, Request};
 use crate::storage::{Checkpoint, Files, Image, Incoming};
 
 const PIECE_BYTES: u64 = 256 << 10;
 
-const NO_ROOM: &str = "it cannot catch up, since its disk has no room for a copy of the store";
+pub(crate) const NO_ROOM: &str =
+    "it cannot catch up, since its disk has no room for a copy of the store";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Offer {
@@ -52,6 +55,13 @@ pub(crate) async fn send(
     let (patience, len_bytes) =
         (shared.config.idle_timeout(), shared.storage.replica.space().used_bytes);
     let send = async {
+        if shared.is_damaged.load(Ordering::Relaxed) && has_sound_heir(shared, target).await {
+            warn!(
+                "this node's store is damaged, so it makes way for one that can send a sound copy"
+            );
+            shared.resign();
+            return Err(io::Error::other("it needs a snapshot, and this node's store is damaged"));
+        }
         let _keeps_the_log = shared.transfers.subscribe();
         let offer = Request::Snapshot(Offer { vote, checkpoint, len_bytes });
         if !within(patience, offer.over::<bool>(&mut link)).await? {
@@ -79,6 +89,22 @@ pub(crate) async fn send(
         tokio::time::sleep(shared.config.append_timeout()).await;
     }
     installed
+}
+
+/// Whether a follower other than `target` has met no damage. A copy has all that its source has.
+async fn has_sound_heir(shared: &Shared, target: &Target) -> bool {
+    let membership = shared.membership();
+    for (id, member) in
+        membership.nodes().filter(|(id, _)| ![shared.config.node, target.id].contains(id))
+    {
+        let answer =
+            Request::Report.ask::<Report>(&shared.config, &shared.target(*id, member)).await;
+        if answer.is_ok_and(|own| own.role == Role::Follower && !own.is_damaged && !own.lacks_room)
+        {
+            return true;
+        }
+    }
+    false
 }
 
 impl Pieces {
@@ -109,7 +135,7 @@ pub(crate) async fn receive(
     let incoming = storage.run(|storage| storage.replica.incoming()).await;
     let incoming = incoming.map_err(io::Error::other)?;
     let has_room = incoming.free_bytes > len_bytes;
-    if !has_room && shared.note_trouble(NO_ROOM) {
+    if !shared.lacks_room.swap(!has_room, Ordering::Relaxed) && !has_room {
         let free_bytes = incoming.free_bytes;
         warn!(len_bytes, free_bytes, "cannot catch up until there is room for the leader's store");
     }
@@ -125,7 +151,7 @@ pub(crate) async fn receive(
     let (meta, files) = (checkpoint.meta(), Files::Received { _turn: turn });
     let snapshot = Snapshot { meta, snapshot: Box::new(Image { checkpoint, files }) };
     let installed = raft.install_full_snapshot(vote, snapshot).await.map_err(io::Error::other)?;
-    *shared.trouble.lock() = None;
+    shared.is_damaged.store(false, Ordering::Relaxed);
     info!(next_offset = %storage.replica.next_offset(), "received a snapshot");
     // The engine drops one that it has no use for, and the files would stay.
     let _turn = storage.turn_to_receive().await;

@@ -65,6 +65,11 @@ impl RaftLog {
     pub(super) fn open(log: Log, node: NodeId) -> Result<Self, Error> {
         let state = last_state(&log)?;
         let mut index = Index { state: state.clone().unwrap_or_default(), ..Index::default() };
+        // With its own vote committed, the engine would go on leading unelected. If the log has lost
+        // its end, it would then give new entries the ids of those that the followers hold.
+        if let Some(vote) = &mut index.state.vote {
+            vote.committed &= vote.leader_id().voted_for() != Some(node);
+        }
         scan(
             &log,
             Offset::new(index.state.live_offset)..Offset::MAX,

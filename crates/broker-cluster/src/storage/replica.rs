@@ -31,6 +31,8 @@ pub(crate) struct Replica {
     next: AtomicU64,
     space: Mutex<Space>,
     appending_since: Mutex<Option<Instant>>,
+    /// Another node's replay start, which lies past damage in this store.
+    skipped_to: AtomicU64,
 }
 
 /// Writes a snapshot's files, one after the other.
@@ -56,6 +58,7 @@ impl Replica {
             reclaimable: Mutex::default(),
             maintaining: Mutex::default(),
             appending_since: Mutex::default(),
+            skipped_to: AtomicU64::new(0),
             next: AtomicU64::new(0),
             space: Mutex::new(Space::new(0, u64::MAX)),
         }
@@ -83,6 +86,15 @@ impl Replica {
 
     pub(crate) fn next_offset(&self) -> Offset {
         Offset::new(self.next.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn replay_start(&self) -> Result<Offset, Error> {
+        let skipped_to = Offset::new(self.skipped_to.load(Ordering::Relaxed));
+        self.with(|log| Ok(log.replay_start().max(skipped_to)))
+    }
+
+    pub(crate) fn skip_replay_to(&self, snapshot_start: Offset) {
+        self.skipped_to.fetch_max(snapshot_start.get(), Ordering::Relaxed);
     }
 
     pub(crate) fn space(&self) -> Space {

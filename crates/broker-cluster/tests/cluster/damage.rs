@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use broker_cluster::{NodeId, Term};
 use broker_core::Persistence;
 use segment_store::disk::Disk;
-use segment_store::{Corruption, Offset, Record};
+use segment_store::{Corruption, Log, Offset, Pins, Record, Snapshot};
 
 use crate::rig::{DIR, LOG, QUEUE, Rig, collect, eventually};
 
@@ -45,7 +45,10 @@ fn check(term: &Term, lost: &[u8]) {
     term.replay(&mut |found| note(&mut replayed, found)).unwrap();
     // A record at a time, so that reads begin and end inside what is missing.
     for first in (0..RECORDS.into()).map(Offset::new) {
-        let mut visit = |found: Result<Record<'_>, _>| ControlFlow::Break(note(&mut read, found));
+        let mut visit = |found: Result<Record<'_>, _>| {
+            note(&mut read, found);
+            ControlFlow::Break(())
+        };
         term.read(&[QUEUE], first..Offset::MAX, &mut visit).unwrap();
     }
     let expected = Vec::from_iter((0..RECORDS).map(|fill| {
@@ -74,21 +77,79 @@ fn what_is_damaged_on_the_leader_is_read_from_whichever_node_has_it() {
 }
 
 #[test]
-fn a_node_whose_folder_is_put_back_to_an_older_copy_catches_up() {
+fn a_record_is_not_given_up_while_those_who_have_it_do_not_answer() {
     let mut rig = Rig::of_three();
-    let [restored, other] = rig.followers();
-    rig.stop(restored);
-    let copy = [rig.files(restored, DIR), rig.files(restored, LOG)].concat();
-    rig.start(restored);
-    (0..5).for_each(|fill| rig.commit(&[body(fill)]));
+    rig.commit(&[body(0)]);
     rig.settle();
+    spoil(&mut rig, 1, &[0], &[]);
+    let term = rig.elect(1);
+    // They refuse at once, long before the leader misses them.
+    [2, 3].into_iter().for_each(|id| rig.cut_power(id));
+    let read = term.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut |_| ControlFlow::Continue(()));
+    assert!(read.is_err() && term.office().has_ended());
+}
 
-    rig.wipe(restored);
-    rig.restore(restored, copy);
-    rig.start(restored);
-    eventually("it to catch up", || {
-        rig.view(other, restored).progress.filter(|own| own.next_offset == 5)
+#[test]
+fn a_replay_begins_at_a_later_snapshot_if_the_others_have_let_go_of_what_is_damaged() {
+    let mut rig = Rig::of_three();
+    (0..HUGE).for_each(|fill| rig.commit(&[body(fill)]));
+    rig.settle();
+    // As if this node had crashed before the reclaims that the others have made.
+    let free = |rig: &mut Rig, id| {
+        rig.stop(id);
+        let log = Log::open_on(rig.disk(id), DIR, Default::default()).unwrap();
+        for first in [10, 20, 29].map(Offset::new) {
+            log.reclaim(&Snapshot::new(first..first.next(), Pins::default())).unwrap();
+        }
+        let start = log.replay_start();
+        drop(log);
+        rig.start(id);
+        start
+    };
+    let starts = [2, 3].map(|id| free(&mut rig, id));
+    spoil(&mut rig, 1, &[1], &[]);
+
+    let mut replayed = Vec::new();
+    eventually("a whole replay", || {
+        replayed.clear();
+        rig.elect(1).replay(&mut |found| replayed.push(found.unwrap().offset())).ok()
     });
-    rig.cut_power(other);
+    assert!(starts.contains(&replayed[0]) && replayed[0] > Offset::new(1));
+    assert_eq!(replayed, Vec::from_iter((replayed[0].get()..HUGE.into()).map(Offset::new)));
+}
+
+#[test]
+fn a_damaged_leader_leaves_the_sending_of_a_snapshot_to_a_sound_node() {
+    let mut rig = Rig::of_three();
+    rig.commit(&[body(0)]);
+    rig.settle();
+    spoil(&mut rig, 1, &[0], &[]);
+    rig.elect(1).replay(&mut |_| {}).unwrap();
+
+    rig.start(4);
+    let address = rig.network.address(0, 4);
+    eventually("the replacement", || {
+        pollster::block_on(rig.cluster(2).replace(1, 4, &address)).ok()
+    });
+    rig.cut_power(1);
     rig.finish();
+}
+
+#[test]
+fn a_follower_or_leader_whose_folder_is_put_back_to_an_older_copy_catches_up() {
+    for is_leader in [false, true] {
+        let mut rig = Rig::of_three();
+        rig.commit(&[body(0)]);
+        rig.settle();
+        let restored = if is_leader { rig.leader().0 } else { rig.followers()[0] };
+        let copy = [rig.files(restored, DIR), rig.files(restored, LOG)].concat();
+        (1..5).for_each(|fill| rig.commit(&[body(fill)]));
+        rig.settle();
+
+        rig.wipe(restored);
+        rig.restore(restored, copy);
+        rig.start(restored);
+        (5..15).for_each(|fill| rig.commit(&[body(fill)]));
+        rig.finish();
+    }
 }

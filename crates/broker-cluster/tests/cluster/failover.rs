@@ -140,3 +140,21 @@ fn idle_strangers_on_a_nodes_port_are_few_and_keep_no_node_out() {
     }
     assert_eq!(rig.view(2, 1).role, Role::Joining);
 }
+
+#[test]
+fn a_leader_that_reaches_only_one_of_five_lets_the_others_elect() {
+    let mut rig = Rig::new();
+    rig.founders = 5;
+    (1..=5).for_each(|id| rig.start(id));
+    rig.settle();
+    let leader = rig.leader().0;
+    let [_reached, down, apart @ ..] = [1, 2, 3, 4].map(|step| (leader + step - 1) % 5 + 1);
+    rig.cut_power(down);
+    rig.cut(apart.into_iter().flat_map(|id| [(leader, id), (id, leader)]));
+    eventually("another leader", || {
+        rig.ledger.serving().iter().any(|own| own.0 != leader).then_some(())
+    });
+    rig.commit(&[b"by the three that are left".to_vec()]);
+    rig.cut([]);
+    rig.finish();
+}

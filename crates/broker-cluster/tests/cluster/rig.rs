@@ -26,6 +26,8 @@ pub(crate) struct Rig {
     pub(crate) nodes: BTreeMap<NodeId, Node>,
     pub(crate) disks: BTreeMap<NodeId, SimDisk>,
     pub(crate) ledger: Arc<Ledger>,
+    /// Nodes from 1 to this found the cluster.
+    pub(crate) founders: NodeId,
     pub(crate) edit: Box<dyn Fn(&mut Config)>,
     /// The node whose store cannot start a segment for now.
     pub(crate) stalled: Arc<Mutex<Option<NodeId>>>,
@@ -66,7 +68,15 @@ impl Rig {
         let filter = tracing_subscriber::EnvFilter::try_from_default_env().unwrap_or("off".into());
         let _ = tracing_subscriber::fmt().with_env_filter(filter).with_test_writer().try_init();
         let (nodes, disks, ledger, stalled) = Default::default();
-        Self { nodes, disks, ledger, stalled, edit: Box::new(|_| {}), network: Network::new() }
+        Self {
+            nodes,
+            disks,
+            ledger,
+            stalled,
+            founders: 3,
+            edit: Box::new(|_| {}),
+            network: Network::new(),
+        }
     }
 
     /// Nodes 1 to 3, all of which have joined.
@@ -85,8 +95,9 @@ impl Rig {
     }
 
     pub(crate) fn config(&self, id: NodeId) -> Config {
-        let peers = [1, 2, 3, id].map(|peer| (peer, self.network.address(id, peer)));
-        let mut config = Config::new(id, peers.into(), Secret::new(&[7; 32]).unwrap());
+        let peers =
+            (1..=self.founders).chain([id]).map(|peer| (peer, self.network.address(id, peer)));
+        let mut config = Config::new(id, peers.collect(), Secret::new(&[7; 32]).unwrap());
         (config.election_timeout, config.store.segment_max_bytes) =
             (ELECTION_TIMEOUT, SEGMENT_BYTES);
         (self.edit)(&mut config);
