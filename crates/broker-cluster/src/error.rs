@@ -61,6 +61,11 @@ pub enum Error {
         /// What it should be.
         expected: Offset,
     },
+    /// Some node has gone back to an older copy of its folder, and the logs have parted.
+    #[error(
+        "this node's Raft log contradicts the leader's, as after a folder is put back to an older copy"
+    )]
+    Forked,
     /// The Raft engine stopped by itself.
     #[error("the Raft engine failed: {reason}")]
     #[non_exhaustive]

@@ -21,8 +21,8 @@ use crate::{Error, NodeId, status};
 enum Obstacle {
     #[error("every node must be up for the first start, and node {0} is not: {1}")]
     Absent(NodeId, String),
-    #[error("node {0} has other nodes in its peers than this one has")]
-    OtherPeers(NodeId),
+    #[error("node {0} has other nodes in its peers than this one has: {1:?}")]
+    OtherPeers(NodeId, BTreeSet<NodeId>),
     #[error("nodes {0} and {1} both hold data, and all but one must start empty")]
     TwoStores(NodeId, NodeId),
     #[error("node {0} is about to form it")]
@@ -34,8 +34,8 @@ enum Obstacle {
     )]
     Stranger,
     #[error(
-        "it knows this node by a data folder that is gone. A wiped node must not vote under its \
-         old id: give it a new one, and run `admin cluster replace`"
+        "it knows this node's id by another data folder. Unless that node is running elsewhere, \
+         this one was wiped: give it a new id, and run `admin cluster replace`"
     )]
     Wiped,
 }
@@ -69,7 +69,7 @@ async fn wait_to_found(shared: &Shared) -> BTreeMap<NodeId, Member> {
             (id, Request::Report.ask(config, &target).await)
         }));
         let judged = judge(config.node, shared.folder, reports.await);
-        let is_wiped = shared.is_wiped.load(Ordering::Relaxed);
+        let is_wiped = shared.is_wiped.fetch_or(judged == Err(Obstacle::Wiped), Ordering::Relaxed);
         match judged.and_then(|all| if is_wiped { Err(Obstacle::Wiped) } else { Ok(all) }) {
             Ok(folders) => {
                 let member = |id, folder| Member { address: config.peers[&id].clone(), folder };
@@ -110,7 +110,7 @@ fn judge(
     for (id, answer) in answers {
         let report = answer.map_err(|cause| Obstacle::Absent(id, cause.to_string()))?;
         if report.peers != peers {
-            return Err(Obstacle::OtherPeers(id));
+            return Err(Obstacle::OtherPeers(id, report.peers));
         }
         if report.next_offset > 0
             && let Some(other) = holder.replace(id)
@@ -158,7 +158,10 @@ mod tests {
     fn a_cluster_is_founded_only_by_all_and_only_once() {
         assert_eq!(judged(|_| {}), Ok(3));
         assert_eq!(judged(|all| all[2] = None), Err(Obstacle::Absent(3, "down".into())));
-        assert_eq!(judged(|all| of(all, 2).peers = [1, 2].into()), Err(Obstacle::OtherPeers(2)));
+        assert_eq!(
+            judged(|all| of(all, 2).peers = [1, 2].into()),
+            Err(Obstacle::OtherPeers(2, [1, 2].into()))
+        );
         assert_eq!(judged(|all| of(all, 3).next_offset = 1), Err(Obstacle::OtherFounder(3)));
         let both = |all: &mut Vec<_>| (of(all, 1).next_offset, of(all, 3).next_offset) = (1, 1);
         assert_eq!(judged(both), Err(Obstacle::TwoStores(1, 3)));

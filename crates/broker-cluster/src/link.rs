@@ -96,16 +96,16 @@ impl Link {
 
 impl Reader {
     pub(crate) async fn read(&mut self) -> io::Result<&[u8]> {
-        let len_bytes = self.stream.read_u32_le().await? as usize;
+        let len_bytes = self.stream.read_u32_le().await.map_err(plain)? as usize;
         if len_bytes > self.max_bytes {
             return Err(invalid(format!("a frame of {len_bytes} bytes is over the limit")));
         }
-        let checksum = self.stream.read_u32_le().await?;
+        let checksum = self.stream.read_u32_le().await.map_err(plain)?;
         if self.buffer.len() < len_bytes {
             self.buffer.resize(len_bytes, 0);
         }
         let frame = &mut self.buffer[..len_bytes];
-        self.stream.read_exact(frame).await?;
+        self.stream.read_exact(frame).await.map_err(plain)?;
         if crc32c::crc32c(frame) == checksum {
             Ok(frame)
         } else {
@@ -149,6 +149,14 @@ pub(crate) async fn within<T>(
 ) -> io::Result<T> {
     let late = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
     tokio::time::timeout(limit, work).await.map_err(late)?
+}
+
+/// A node that stops says no goodbye, and TLS would describe that at length.
+fn plain(cause: io::Error) -> io::Error {
+    match cause.kind() {
+        kind @ io::ErrorKind::UnexpectedEof => io::Error::new(kind, "it hung up"),
+        _ => cause,
+    }
 }
 
 pub(crate) fn invalid(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {

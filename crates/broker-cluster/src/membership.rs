@@ -4,8 +4,8 @@
 //! step of the engine's. A change that was interrupted is finished by asking for it again.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use openraft::{ChangeMembers, ServerState};
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use crate::node::Shared;
 use crate::raft::{Member, Raft, is_majority_of};
 use crate::rpc::{Report, Request};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) enum Change {
     Add { node: NodeId, address: String },
     Remove { node: NodeId },
@@ -74,7 +74,7 @@ pub(crate) async fn change_as_leader(
             made = make(&shared, raft, &change) => made?,
             () = deposed(&shared) => return Err(interrupted("the leader has lost its majority")),
         }
-        info!(?change, "the cluster's members have changed");
+        info!(%change, voters = ?Vec::from_iter(shared.membership().voter_ids()), "the members are as asked");
         Ok(())
     };
     tokio::spawn(work).await.map_err(interrupted)?
@@ -109,6 +109,12 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
     }
     // If a change was interrupted there are two sets, and the last is the one that was meant.
     let mut voters = membership.membership().get_joint_config().last().cloned().unwrap_or_default();
+    if let Change::Replace { old, node, .. } = change
+        && voters.contains(old)
+        && voters.contains(node)
+    {
+        return refuse(format!("node {node} is a member already, so it cannot replace another"));
+    }
     voters.retain(|id| Some(*id) != leaving);
     voters.extend(joining.map(|(id, _)| id));
     let is_up = |id| shared.is_with_me(id) || joining.is_some_and(|(new, _)| new == id);
@@ -148,7 +154,12 @@ async fn vet(shared: &Shared, id: NodeId, address: &str) -> Result<Member, Chang
         Err(cause) => return refuse(format!("cannot reach node {id} at {address}: {cause}")),
     };
     match shared.membership().membership().get_node(&id) {
-        Some(known) if known.folder == report.folder => Ok(known.clone()),
+        Some(known) if known.folder == report.folder => match shared.target(id, known).address {
+            called if called == address || known.address == address => Ok(known.clone()),
+            called => refuse(format!(
+                "node {id} is a member at {called}; to move it, change peers on every node"
+            )),
+        },
         Some(_) => {
             refuse(format!("node {id} is a member with other data, so this one needs a new id"))
         }
@@ -182,6 +193,16 @@ async fn wait_to_catch_up(
             .lacks_room
         {
             return Err(interrupted(format!("node {id} has no room for a copy of the store")));
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Add { node, .. } => write!(f, "add {node}"),
+            Self::Remove { node } => write!(f, "remove {node}"),
+            Self::Replace { old, node, .. } => write!(f, "replace {old} by {node}"),
         }
     }
 }

@@ -127,7 +127,14 @@ mod tests {
             lacks_room: false,
         };
         let (aa, bb) = ("aa".repeat(16), "bb".repeat(16));
-        let roles = [Role::Leader, Role::Follower, Role::Learner, Role::Joining, Role::Leaderless];
+        let roles = [
+            Role::Leader,
+            Role::Follower,
+            Role::Learner,
+            Role::Joining,
+            Role::Leaderless,
+            Role::Wiped,
+        ];
         let change = |change| hex(Request::Change(change));
         let errors = [
             ChangeError::NoLeader,
@@ -137,7 +144,7 @@ mod tests {
         for (found, expected) in [
             (hex(Request::Report), "00"),
             (hex(report), &format!("{aa} 00 0101 0102{bb} 07 01 03040506 0100")),
-            (hex(roles), "0001020304"),
+            (hex(roles), "000102030406"),
             (hex(Request::Vote(VoteRequest::new(vote, id(4)))), "01 070201 01020104"),
             (hex(Voted { vote, vote_granted: true, last_log_id: id(4) }), "070201 01 01020104"),
             (hex(Request::Append(append)), "02 070201 01020104 00 01020103"),

@@ -34,6 +34,8 @@ pub struct NodeStatus {
     pub address: String,
     /// What it does.
     pub role: Role,
+    /// Whether it counts towards a majority.
+    pub votes: bool,
     /// How far it has come, if it answered.
     pub progress: Option<Progress>,
     /// Why it did not, or else what is wrong with it.
@@ -69,7 +71,7 @@ pub enum Role {
     Learner,
     /// It has never been in a cluster, and waits for one or for its first snapshot.
     Joining,
-    /// It hears from neither a leader nor a majority.
+    /// No leader's heartbeats reach it, and it leads no majority itself.
     Leaderless,
     /// It does not answer.
     Unreachable,
@@ -84,6 +86,7 @@ pub(crate) fn report(shared: &Shared) -> Report {
     let metrics = shared.raft.get().map(|raft| raft.server_metrics().borrow().clone());
     let (is_blank, hears_leader) = (storage.is_blank(), shared.hears_leader());
     let role = match metrics.as_ref().map(|own| own.state) {
+        _ if is_blank && shared.is_wiped.load(Ordering::Relaxed) => Role::Wiped,
         _ if is_blank => Role::Joining,
         _ if !hears_leader && shared.is_removed.load(Ordering::Relaxed) => Role::Removed,
         _ if !hears_leader => Role::Leaderless,
@@ -124,18 +127,33 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
     }))
     .await;
     let most = answers.iter().flatten().map(|report| report.next_offset).max().unwrap_or(0);
+    let votes = |id| membership.voter_ids().any(|voter| voter == id);
     let describe =
         |(Target { id, address, .. }, answer): (Target, std::io::Result<Report>)| match answer {
             Ok(ref report @ Report { role, term, next_offset, log_bytes, room_bytes, .. }) => {
                 let lag_records = most - next_offset;
                 let progress =
                     Some(Progress { term, next_offset, lag_records, log_bytes, room_bytes });
-                NodeStatus { id, address, role, progress, error: trouble(report).map(Into::into) }
+                NodeStatus {
+                    id,
+                    address,
+                    role,
+                    votes: votes(id),
+                    progress,
+                    error: trouble(report).map(Into::into),
+                }
             }
             Err(cause) => {
                 let role =
                     if link::is_wrong_folder(&cause) { Role::Wiped } else { Role::Unreachable };
-                NodeStatus { id, address, role, progress: None, error: Some(cause.to_string()) }
+                NodeStatus {
+                    id,
+                    address,
+                    role,
+                    votes: votes(id),
+                    progress: None,
+                    error: Some(cause.to_string()),
+                }
             }
         };
     let nodes = Vec::from_iter(targets.into_iter().zip(answers).map(describe));
@@ -145,8 +163,13 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
 }
 
 fn trouble(report: &Report) -> Option<&'static str> {
-    let damage = report.is_damaged.then_some("its store is damaged, so it should be replaced");
-    report.lacks_room.then_some(transfer::NO_ROOM).or(damage)
+    if report.lacks_room {
+        Some(transfer::NO_ROOM)
+    } else if report.is_damaged {
+        Some("its store is damaged, so it should be replaced")
+    } else {
+        (report.room_bytes == 0).then_some("its storage is full")
+    }
 }
 
 impl fmt::Display for Role {

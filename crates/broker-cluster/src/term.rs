@@ -7,6 +7,7 @@
 use std::fmt;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
+use std::time::Instant;
 
 use broker_core::{Persistence, PersistenceError, Replay};
 use bytes::Bytes;
@@ -27,9 +28,9 @@ use crate::{Error, Relayed, damage, standby};
 const OUTVOTED: &str = "another node has stood for election, or this one was removed";
 const OVERTAKEN: &str = "its replay must begin again, at a later snapshot";
 
-/// A full leader makes way if a majority has room for this many segments. With less, stores that
-/// are filling together would pass the lead around.
-const HANDOVER_SEGMENTS: u64 = 2;
+/// A leader with room for less than a segment makes way if a majority has room for this many. With
+/// fewer, stores that are filling together would pass the lead around.
+const HANDOVER_SEGMENTS: u64 = 3;
 
 /// The cluster's log, for one term of office. A commit returns once a majority has synced it.
 ///
@@ -39,6 +40,8 @@ pub struct Term {
     raft: Raft,
     /// The parts of two writes must not mingle.
     writing: Mutex<()>,
+    /// Since when others have had room that this node lacks. Their figures come a little late.
+    cramped_since: Mutex<Option<Instant>>,
 }
 
 /// A handle to a term of office, for those who do not hold its [`Term`].
@@ -93,7 +96,8 @@ pub(crate) async fn take_office(shared: &Arc<Shared>) -> Result<Term, Error> {
         info!(term = vote.leader_id().term, next_offset = next, "this node leads the cluster");
         let office = Office { shared: Arc::clone(shared), tenure };
         tokio::spawn(office.clone().watch(raft.clone()));
-        return Ok(Term { office, raft: raft.clone(), writing: Mutex::default() });
+        let (writing, cramped_since) = Default::default();
+        return Ok(Term { office, raft: raft.clone(), writing, cramped_since });
     }
 }
 
@@ -211,9 +215,12 @@ impl Term {
         let mut rooms = Vec::from_iter(voters.iter().filter_map(room_of));
         rooms.sort_unstable_by(|a, b| b.cmp(a));
         let majority_bytes = rooms.get(voters.len() / 2).or(rooms.last()).copied().unwrap_or(0);
-        if own.room_bytes == 0
-            && majority_bytes > HANDOVER_SEGMENTS * self.snapshot_interval_bytes()
-        {
+        let (segment_bytes, mut since) =
+            (self.snapshot_interval_bytes(), self.cramped_since.lock());
+        let is_cramped =
+            own.room_bytes < segment_bytes && majority_bytes > HANDOVER_SEGMENTS * segment_bytes;
+        *since = is_cramped.then(|| since.unwrap_or_else(Instant::now));
+        if since.is_some_and(|since| since.elapsed() > shared.config.majority_timeout()) {
             warn!("this node's storage is full, so it makes way for one that has room");
             shared.resign();
             return Err(tenure.end("its storage is full, and others have room"));

@@ -47,6 +47,9 @@ pub enum Refusal {
     /// The client may try again later.
     #[error("the broker is too busy for another client")]
     Busy,
+    /// The client may try again later, or elsewhere.
+    #[error("the broker is not serving")]
+    Unavailable,
 }
 
 /// What sets a bridge's connection apart.

@@ -7,6 +7,7 @@
 mod gateway;
 mod header;
 mod settings;
+mod tls;
 
 pub(crate) use self::gateway::{Gateway, Route};
 pub(crate) use self::header::{Admitted, Header};

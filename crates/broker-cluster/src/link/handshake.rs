@@ -71,7 +71,7 @@ enum Refusal {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("node {caller} wants node {meant}, with other data than this")]
+#[error("node {caller} wants node {meant}, but {refusal}")]
 struct Misdirected {
     caller: NodeId,
     meant: NodeId,
@@ -93,11 +93,15 @@ pub(crate) async fn dial(config: &Config, target: &Target, purpose: Purpose) -> 
         };
         call(config, link, session, target, purpose).await
     };
-    within(config.reply_timeout(), connect).await.map_err(|cause| match cause.kind() {
-        io::ErrorKind::UnexpectedEof => io::Error::other(
-            "it hung up during the handshake, as it does if its secret or its use of TLS differs",
-        ),
-        _ => cause,
+    within(config.reply_timeout(), connect).await.map_err(|cause| {
+        let is_tls = cause.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>());
+        match (cause.kind(), is_tls) {
+            (_, Some(rustls::Error::InvalidCertificate(_))) => cause,
+            (io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData, _) => io::Error::other(
+                "its secret or its use of TLS differs, or that is not a cluster port",
+            ),
+            _ => cause,
+        }
     })
 }
 

@@ -2,6 +2,9 @@
 //!
 //! Whether a write is void follows from the entries alone, so every node decides alike. A leader's
 //! first entry is blank and closes the office, so no write of an earlier term counts after it.
+//!
+//! A leader has one part under way at a time, and leaves office if that is void. So a second void
+//! part of one term of office counted on the leader, and this node's log is not the leader's.
 
 use std::mem;
 use std::sync::Arc;
@@ -26,6 +29,8 @@ struct Applier {
     /// The parts so far of a write that has more to come.
     parts: Vec<u8>,
     spare: Option<Batch>,
+    /// The term of office of the last part that was void.
+    voided: Option<u64>,
 }
 
 pub(crate) struct Checkpointer(Arc<Storage>);
@@ -57,6 +62,9 @@ impl Applier {
                         let whole = mem::take(&mut self.parts);
                         counts = self.write(storage, &whole)?;
                     }
+                }
+                if !counts && self.voided.replace(office) == Some(office) {
+                    return Err(Error::Forked);
                 }
             }
         }

@@ -140,20 +140,28 @@ async fn a_write_is_void_unless_its_office_and_first_offset_match() {
         entry(1, Command::Open),
         part(2, 1, true, batch(0..1, 1)),
         part(3, 1, true, batch(0..1, 9)),
-        part(4, 1, true, batch(2..3, 9)),
-        part(5, 1, false, whole.slice(..100)),
+        entry(4, Command::Open),
+        part(5, 4, true, batch(2..3, 9)),
+        entry(6, Command::Open),
+        part(7, 6, false, whole.slice(..100)),
         // A new leader, in the middle of a write.
-        Entry { log_id: id(1, 6), payload: EntryPayload::Blank },
-        part(7, 1, true, whole.slice(100..)),
-        entry(8, Command::Open),
-        part(9, 8, false, whole.slice(..100)),
-        part(10, 1, true, batch(1..2, 9)),
-        part(11, 8, true, whole.slice(100..)),
+        Entry { log_id: id(1, 8), payload: EntryPayload::Blank },
+        part(9, 6, true, whole.slice(100..)),
+        entry(10, Command::Open),
+        entry(11, Command::Open),
+        part(12, 11, false, whole.slice(..100)),
+        part(13, 10, true, batch(1..2, 9)),
+        part(14, 11, true, whole.slice(100..)),
     ];
-    let outcomes = Machine::new(Arc::clone(&storage)).apply(entries).await.unwrap();
+    let mut machine = Machine::new(Arc::clone(&storage));
+    let outcomes = machine.apply(entries).await.unwrap();
     let void = (0..).zip(outcomes).filter(|(_, outcome)| *outcome == Outcome::Void);
-    assert_eq!(Vec::from_iter(void.map(|(index, _)| index)), [0, 3, 4, 7, 10]);
+    assert_eq!(Vec::from_iter(void.map(|(index, _)| index)), [0, 3, 5, 9, 13]);
     assert_eq!(fills(&storage), [1, 4, 4]);
+
+    // No leader with this log would write on.
+    assert!(machine.apply([part(15, 10, true, batch(3..4, 9))]).await.is_err());
+    assert!(matches!(storage.failure.get(), Some(Error::Forked)));
 }
 
 #[tokio::test]

@@ -119,7 +119,7 @@ fn a_wiped_node_whose_settings_name_only_itself_founds_no_second_cluster() {
     // Each look takes three election timeouts, so together they outlast its wait to be called.
     rig.cut([(2, 3), (3, 2)]);
     (0..4).for_each(|_| drop(rig.status(2)));
-    assert_eq!(rig.view(1, 1).role, Role::Joining);
+    assert_eq!(rig.view(1, 1).role, Role::Wiped);
 }
 
 #[test]
@@ -138,6 +138,8 @@ fn a_change_that_would_cost_data_or_the_majority_is_refused() {
         (add_at("nowhere"), "is not HOST:PORT"),
         (remove(&rig, 1, 9), "node 9 is not a member"),
         (replace(9, 6), "node 9 is not a member"),
+        (replace(3, 2), "node 2 is a member already"),
+        (change(&rig, 1, async |own| own.add(2, &rig.network.address(9, 2)).await), "to move it"),
         (replace(3, 3), "an id of its own"),
     ] {
         let refusal = outcome.unwrap_err();

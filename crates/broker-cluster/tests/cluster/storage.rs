@@ -129,6 +129,9 @@ fn the_room_is_a_majoritys_and_a_full_leader_makes_way() {
     // Less than the reserve, and enough for the little that is written here.
     followers.into_iter().for_each(|id| set_room(id, 8 << 20));
     eventually("the cluster to be full", || room().filter(|bytes| *bytes == 0));
+    eventually("it to be shown", || {
+        rig.view(leader, followers[0]).error.filter(|own| own.contains("full"))
+    });
 
     followers.into_iter().for_each(|id| set_room(id, u64::MAX));
     eventually("room to return", || room().filter(|bytes| *bytes > 0));

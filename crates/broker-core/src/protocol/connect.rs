@@ -11,7 +11,7 @@ use mqtt_codec::{
 use super::close::{Cause, close, end_session};
 use super::{Client, Violation, acknowledge, backlog, publish};
 use crate::Settings;
-use crate::access::{Login, Owner};
+use crate::access::{Login, Owner, Refusal};
 use crate::connection::{ConnectionId, Peer, Phase, Terms};
 use crate::journal::Gate;
 use crate::session::{NEVER_EXPIRES, Presence, SessionChange, SessionId, Stage};
@@ -95,6 +95,8 @@ fn admit(
     // After a restart a will may be all that is left of a client.
     let owner = session.or(state.wills.get(client_id).map(|will| &will.owner));
     let violation = match login {
+        // It says nothing about the client, and a whole fleet gets it at once: it earns no line.
+        Login::Refused(Refusal::Unavailable) => return Err(Violation::Login(Refusal::Unavailable)),
         Login::Refused(refusal) => Violation::Login(*refusal),
         _ if owner.is_some_and(|owner| !login.may_claim(owner)) => Violation::AnothersSession,
         _ => return Ok(login.owner(connect.username)),

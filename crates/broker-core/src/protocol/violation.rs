@@ -75,6 +75,7 @@ impl Violation {
                 ReasonCode::NOT_AUTHORIZED
             }
             Self::Login(Refusal::Busy) => ReasonCode::SERVER_BUSY,
+            Self::Login(Refusal::Unavailable) => ReasonCode::SERVER_UNAVAILABLE,
             Self::PublishRate => ReasonCode::MESSAGE_RATE_TOO_HIGH,
             Self::ReceiveMaximumExceeded => ReasonCode::RECEIVE_MAXIMUM_EXCEEDED,
             Self::Tls

@@ -76,6 +76,7 @@ fn a_refused_login_is_told_why_and_disturbs_nothing() {
             (Refusal::BadCredentials, Reason::BAD_USER_NAME_OR_PASSWORD),
             (Refusal::NotAuthorized, Reason::NOT_AUTHORIZED),
             (Refusal::Busy, busy),
+            (Refusal::Unavailable, Reason::SERVER_UNAVAILABLE),
         ] {
             let stranger = rig.open_as(Who::Refused(refusal), version("c").version);
             let connect = Packet::from(version("c").will(qos1("a", "will")));

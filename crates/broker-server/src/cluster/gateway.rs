@@ -81,7 +81,7 @@ impl Gateway {
         let (engine, login) = match self.route() {
             Some(Route::Local(service)) => (service.engine, login),
             // The front's own core says "server unavailable", in the client's version of MQTT.
-            None => (front.engine.clone(), Login::Refused(Refusal::Busy)),
+            None => (front.engine.clone(), Login::Refused(Refusal::Unavailable)),
             Some(Route::Relay(relay)) => {
                 let opened = Header::Mqtt { peer, login: (&login).into() }.open(&relay);
                 match opened {

@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use broker_cluster::{Config, Node, NodeId, Secret, Tls};
-use rustls::{ClientConfig, RootCertStore};
+use broker_cluster::{Config, Node, NodeId, Secret};
 use tracing::info;
 
+use super::tls;
 use crate::config::Storage;
 use crate::listener::Address;
-use crate::tls::{self, TlsFiles, pem};
 use crate::{Error, Settings};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,7 +42,8 @@ impl ClusterSettings {
     /// Reads the secret and the certificates.
     pub(crate) fn load(&self) -> Result<Config, Error> {
         let path = &self.secret_file;
-        let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
+        let unread = |cause| Error::file(path, format!("{cause}; it is the cluster's secret_file"));
+        let bytes = fs::read(path).map_err(unread)?;
         // Nodes must agree on it, whichever editor saved it on each.
         let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
         let advice = "`openssl rand -hex 32` makes one";
@@ -51,7 +51,7 @@ impl ClusterSettings {
             Secret::new(secret).map_err(|cause| Error::file(path, format!("{cause}; {advice}")))?;
         let mut config = self.with(secret);
         if let (Some(cert), Some(key), Some(ca)) = (&self.cert, &self.key, &self.ca) {
-            config.tls = Some(load_tls(cert, key, ca)?);
+            config.tls = Some(tls::load(cert, key, ca, &self.peers[&self.node])?);
         }
         Ok(config)
     }
@@ -86,18 +86,4 @@ impl ClusterSettings {
         config.election_timeout = self.election_timeout.unwrap_or(config.election_timeout);
         config
     }
-}
-
-/// Only `ca` is trusted. A caller shows no certificate, since it proves that it knows the secret.
-fn load_tls(cert: &Path, key: &Path, ca: &Path) -> Result<Tls, Error> {
-    let server =
-        tls::server_config(&TlsFiles { cert: cert.into(), key: key.into(), clients: None })?;
-    let mut roots = RootCertStore::empty();
-    pem::add_authorities(&mut roots, ca)?;
-    let client = ClientConfig::builder_with_provider(tls::provider())
-        .with_protocol_versions(&[&rustls::version::TLS13])
-        .expect("ring has TLS 1.3")
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    Ok(Tls::new(server, client.into()))
 }

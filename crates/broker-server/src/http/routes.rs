@@ -75,6 +75,7 @@ pub(super) fn table() -> impl Iterator<Item = Route> {
     let own = [
         ("/healthz", Audience::Anybody, get(async || "ok\n")),
         ("/readyz", Audience::Anybody, get(readiness)),
+        ("/servingz", Audience::Anybody, get(service)),
         ("/metrics", Audience::Administrators, get(metrics::scrape)),
         ("/api/v1/openapi.json", Audience::Visitors, get(description)),
     ];
@@ -107,5 +108,15 @@ async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static s
         (StatusCode::OK, "ready\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not able to acknowledge messages\n")
+    }
+}
+
+/// Unlike readiness, this holds while the store is full, when subscribers must get in to drain it.
+async fn service(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
+    if shared.engine.is_running() && shared.gateway.as_ref().is_none_or(|own| own.route().is_some())
+    {
+        (StatusCode::OK, "serving\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "not taking clients\n")
     }
 }

@@ -85,6 +85,7 @@ async fn posting_and_administration_are_opened_to_other_machines_each_by_itself(
         ("POST /messages", "localhost", ["403", "200", "403"]),
         ("POST /mmmq/messages", "any.example", ["403", "200", "403"]),
         ("GET /readyz", "any.example", ["200", "200", "200"]),
+        ("GET /servingz", "any.example", ["200", "200", "200"]),
         ("GET /metrics", "any.example", ["403", "403", "200"]),
         ("GET /api/v1/dead-letters", "localhost", ["403", "403", "200"]),
         ("DELETE /api/v1/dispatchers/a", "localhost", ["403", "403", "404"]),

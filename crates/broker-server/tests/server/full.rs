@@ -69,6 +69,7 @@ fn a_full_broker_refuses_names_the_reader_lets_it_drain_and_resumes() {
     let warning = server.process.stderr.wait_for("storage is filling up");
     assert!(warning.contains(r#"session "ship-7""#), "{warning}");
     assert!(get(server.http, "/readyz").starts_with("HTTP/1.1 503"));
+    assert!(get(server.http, "/servingz").starts_with("HTTP/1.1 200"));
 
     let mut ship = ship().resume(server.mqtt);
     (0..count).for_each(|number| assert!(ship.receive().payload == message(number).payload));

@@ -7,11 +7,11 @@ use broker_cluster::NodeId;
 use clap::Subcommand;
 use http::Method;
 use serde::Deserialize;
-use serde_json::json;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use super::Admin;
-use super::table::Kind::{Number, Size, Text};
+use super::table::Kind::{Flag, Number, Prose, Size, Text};
 use super::table::{Table, View};
 
 const NODES: View = View {
@@ -21,12 +21,13 @@ const NODES: View = View {
         ("NODE", "id", Number),
         ("ADDRESS", "address", Text),
         ("ROLE", "role", Text),
+        ("VOTES", "votes", Flag),
         ("TERM", "progress.term", Number),
         ("RECORDS", "progress.next_offset", Number),
         ("LAG", "progress.lag_records", Number),
         ("RAFT LOG", "progress.log_bytes", Size),
         ("ROOM", "progress.room_bytes", Size),
-        ("ERROR", "error", Text),
+        ("ERROR", "error", Prose),
     ],
 };
 
@@ -56,12 +57,17 @@ struct Status {
 
 impl<W: Write> Admin<W> {
     pub(super) fn cluster(&mut self, action: Option<Action>) -> anyhow::Result<()> {
+        let mut is_fragile = false;
         let (route, arguments, done) = match action {
             None => return self.show_cluster(),
             Some(Action::Add { node, address }) => {
                 ("add", json!({ "node": node, "address": address }), format!("added node {node}"))
             }
             Some(Action::Remove { node }) => {
+                let status: Value = serde_json::from_str(self.client.get(NODES.route, &[])?.get())?;
+                let nodes = status["nodes"].as_array().into_iter().flatten();
+                is_fragile =
+                    nodes.filter(|own| own["votes"] == true && own["id"] != node).count() < 3;
                 ("remove", json!({ "node": node }), format!("removed node {node}"))
             }
             Some(Action::Replace { old, new, address }) => {
@@ -71,6 +77,9 @@ impl<W: Write> Admin<W> {
         };
         let route = format!("{}/{route}", NODES.route);
         let reply = self.client.call(Method::POST, &route, &[], Some(arguments))?;
+        if is_fragile {
+            eprintln!("warning: a cluster of fewer than three nodes stops when any one does");
+        }
         self.report(reply.get(), &done)
     }
 

@@ -25,6 +25,8 @@ pub(super) struct View {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Text,
+    /// Text that is never cut.
+    Prose,
     Json,
     Flag,
     Number,
@@ -82,6 +84,7 @@ pub(super) fn cell(item: &RawValue, path: &str, kind: Kind) -> String {
         let json = value.get();
         Some(match kind {
             Kind::Text => shorten(printable(&serde_json::from_str::<String>(json).ok()?)),
+            Kind::Prose => printable(&serde_json::from_str::<String>(json).ok()?),
             Kind::Json => shorten(json_line(json)),
             Kind::Flag => if json.parse().ok()? { "yes" } else { "no" }.into(),
             Kind::Number => json.parse::<u64>().ok()?.to_string(),

@@ -3,12 +3,13 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use mqtt_codec::{Ack, Packet, Property, QoS, Version};
+use mqtt_codec::{Ack, Packet, Property, QoS, ReasonCode, Version};
 
 use super::Cluster;
 use crate::http::consumer::Consumer;
 use crate::http::{Server, orders, wait_until};
 use crate::mqtt::{Event, Login, Publication};
+use crate::packets::get;
 use crate::process::Folder;
 
 const V5: Version = Version::V5;
@@ -91,7 +92,8 @@ fn a_node_without_a_majority_closes_its_clients_and_takes_nothing() {
         wait_until(|| !cluster.is_ready(last));
         let mut refused = login.dial(cluster.mqtt(last));
         refused.flush();
-        assert!(matches!(refused.next(), Event::Refused(_)));
+        refused.expect(Event::Refused(ReasonCode::SERVER_UNAVAILABLE));
+        assert!(get(cluster.node(last).http.address, "/servingz").starts_with("HTTP/1.1 503"));
         cluster
             .node(last)
             .http
@@ -107,6 +109,7 @@ fn a_node_without_a_majority_closes_its_clients_and_takes_nothing() {
 
         cluster.start(roles[2]);
         cluster.leader();
+        assert!(get(cluster.node(last).http.address, "/servingz").starts_with("HTTP/1.1 200"));
         login.open(cluster.mqtt(last)).publish(&message("nobody", "x"));
     }
 }

@@ -66,10 +66,9 @@ fn the_admin_command_shows_roles_and_changes_members() {
 
     admin("remove 9").failed_with(&["node 9 is not a member"]);
     admin("add 4 nowhere").failed_with(&["\"nowhere\" is not HOST:PORT"]);
-    assert_eq!(
-        admin(&format!("remove {}", gone + 1)).succeeded().stdout,
-        format!("removed node {}\n", gone + 1)
-    );
+    let removal = admin(&format!("remove {}", gone + 1)).succeeded();
+    assert_eq!(removal.stdout, format!("removed node {}\n", gone + 1));
+    assert!(removal.stderr.contains("fewer than three"));
     assert_eq!(roles().len(), 2);
 
     Server::start(&folder, "").http.api("GET", "cluster").refused(404, "no [cluster] section");
@@ -119,4 +118,21 @@ fn each_mistake_in_the_section_is_named() {
     ] {
         check(&good.replace(old, new)).failed_with(&[cause]);
     }
+}
+
+#[test]
+fn a_certificate_that_other_nodes_would_refuse_is_found_by_check() {
+    let (folder, authority) = (Folder::with("secret", SECRET), Authority::new("cluster"));
+    authority.equip(&folder);
+    Authority::new("stranger").issue("node").save(&folder, "foreign");
+    authority.issue("node").save(&folder, "own");
+    let check = |name: &str, host: &str| {
+        let tls = format!("cert = '{name}.pem'\nkey = '{name}.key'\nca = 'ca.pem'");
+        let section = format!("node = 1\npeers = {{ 1 = '{host}:7883' }}\nsecret_file = 'secret'");
+        folder.write("a.toml", format!("[cluster]\n{section}\n{tls}"));
+        folder.run("check --config a.toml")
+    };
+    check("own", "127.0.0.1").succeeded();
+    check("own", "[::2]").failed_with(&["own.pem", "lacks ::2"]);
+    check("foreign", "127.0.0.1").failed_with(&["foreign.pem", "not signed by"]);
 }
