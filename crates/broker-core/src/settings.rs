@@ -52,7 +52,6 @@ pub struct Settings {
     pub sys_interval: Option<Duration>,
     /// Makes every acknowledgement wait for a commit, even if it needs nothing stored. For a
     /// replicated log, where only a commit shows that this broker still leads.
-    #[doc(hidden)]
     pub acknowledges_only_by_commit: bool,
 }
 

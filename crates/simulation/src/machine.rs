@@ -135,7 +135,7 @@ impl Persistence for Store {
         let Some((history, settings)) = &self.standby else { return Ok(None) };
         // A commit that failed may have reached the disk.
         let end =
-            self.log.replay(&mut |found| found.into_iter().for_each(|own| history.add(own)))?;
+            self.log.replay(&mut |found| history.add(found.expect("nothing damages the disk")))?;
         Ok(Some((history.replay(settings, end), end)))
     }
 

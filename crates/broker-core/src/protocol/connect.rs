@@ -14,7 +14,7 @@ use crate::Settings;
 use crate::access::{Login, Owner, Refusal};
 use crate::connection::{ConnectionId, Peer, Phase, Terms};
 use crate::journal::Gate;
-use crate::session::{NEVER_EXPIRES, Presence, SessionChange, SessionId, Stage};
+use crate::session::{NEVER_EXPIRES, Presence, Session, SessionChange, SessionId, Stage};
 use crate::state::State;
 use crate::will::{Will, WillChange};
 
@@ -131,8 +131,8 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
     }
 }
 
-/// A large will needs room. It may borrow only if its client resumes a session, whose backlog may be
-/// what fills the store: others would spend what new sessions and subscriptions depend on.
+/// A large will needs room. It may borrow only if its client resumes a subscription, whose backlog may
+/// be what fills the store. A publisher that is refused comes back again and again, and would spend it all.
 fn admit_will(
     state: &mut State,
     client_id: &str,
@@ -142,8 +142,9 @@ fn admit_will(
     let State { capacity, journal, sessions, clock, .. } = state;
     let names_bytes = client_id.len() + will.owner.user().map_or(0, str::len);
     let bytes = names_bytes + will.message(clock.now()).len_bytes();
+    let subscribes = |own: &Session| own.is_persistent() && own.subscriptions().len() > 0;
     let may_borrow =
-        || !clean_start && sessions.find(client_id).is_some_and(|id| sessions[id].is_persistent());
+        || !clean_start && sessions.find(client_id).is_some_and(|id| subscribes(&sessions[id]));
     let fits = bytes <= SMALL_WILL_BYTES
         || capacity.has_room(journal, bytes)
         || (may_borrow() && capacity.admit(journal, bytes));

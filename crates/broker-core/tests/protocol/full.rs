@@ -225,8 +225,13 @@ fn a_large_will_is_refused_without_room_while_others_connect_and_drain() {
 }
 
 #[test]
-fn a_large_will_borrows_from_the_overdraft_if_its_client_resumes_a_session() {
+fn a_large_will_borrows_from_the_overdraft_if_its_client_resumes_a_subscription() {
     let rig = full_rig();
+    rig.connect(v5("publisher").persistent()).disconnect();
+    for _ in 0..100 {
+        let will = qos1("wills", "w".repeat(1500));
+        rig.dial(v5("publisher").persistent().will(will)).expect_refusal(FULL);
+    }
     let away = v5("away").persistent().will(qos1("wills", "w".repeat(8000)));
     (0..2).for_each(|_| rig.resume(away.clone()).disconnect());
     rig.dial(away).expect_refusal(FULL);
