@@ -207,6 +207,14 @@ impl Broker {
     /// From then on its messages are kept for it, even in runs that do not add it, until its session
     /// is dropped.
     pub fn add_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
+        bridge
+            .check()
+            .map_err(|reason| Error::InvalidBridge { name: bridge.name.clone(), reason })?;
+        self.add_checked_bridge(bridge)
+    }
+
+    /// If its files have gone since the check, it collects messages and keeps trying.
+    pub(crate) fn add_checked_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
         let invalid = |reason| Error::InvalidBridge { name: bridge.name.clone(), reason };
         self.couriers.check(&bridge.dead_letters).map_err(invalid)?;
         self.bridges.start(&self.engine, bridge, self.requests.work())

@@ -37,7 +37,7 @@ impl Dialer {
         // MQTT 3 cannot be told the limit. A message past it must be read to be got rid of.
         options.max_packet_bytes = options.max_packet_bytes.max(own.max_packet_bytes);
         let bridge = plan.bridge.clone();
-        Self { bridge, options, dialect: None, may_have_missed: true, has_stale_secrets: false }
+        Self { bridge, options, dialect: None, may_have_missed: true, has_stale_secrets: true }
     }
 
     pub(super) async fn connect(

@@ -118,9 +118,10 @@ impl Bridge {
 
     /// Finds whatever would keep it from starting. No reason quotes a secret.
     pub(crate) fn check(&self) -> Result<(), String> {
-        self.plan().map(drop)
+        self.read_secrets(&self.plan()?.options.url).map(drop)
     }
 
+    /// It reads no file. Its options get their secrets when it first connects.
     pub(super) fn plan(&self) -> Result<Plan, String> {
         check_name(&self.name)?;
         if self.qos == QoS::AtMostOnce {
@@ -145,7 +146,6 @@ impl Bridge {
         options.keep_alive_secs = keep_alive.ok_or("keep_alive must be from 1s to 18h")?;
         (options.patience, options.probe_after) = (self.timeout, Some(self.timeout / 4));
         options.slowest_bytes_per_sec = self.min_bytes_per_second;
-        (options.credentials, options.tls) = self.read_secrets(&options.url)?;
         Ok(Plan { bridge: self.clone(), mapping: Mapping::new(self)?, options })
     }
 

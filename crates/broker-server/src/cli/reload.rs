@@ -154,7 +154,7 @@ impl Forwarding {
             }?)
         };
         let add_dispatcher = |own: &_| Ok(broker.add_dispatcher(own)?);
-        let add_bridge = |own: &_| Ok(broker.add_bridge(own)?);
+        let add_bridge = |own: &_| Ok(broker.add_checked_bridge(own)?);
         start_each(&mut self.queues, &config.dead_letters, |own| &own.name, add_queue)
             .and(start_each(
                 &mut self.dispatchers,

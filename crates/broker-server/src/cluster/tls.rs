@@ -7,6 +7,7 @@ use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::{ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, RootCertStore};
+use tracing::warn;
 
 use crate::Error;
 use crate::tls::{self, TlsFiles, pem};
@@ -39,8 +40,9 @@ fn check_own(verifier: &WebPkiServerVerifier, cert: &Path, address: &str) -> Res
         return Ok(());
     };
     let cause = match fault {
-        // The clock may not have been set yet.
+        // The clock may not have been set yet, which must not keep the node from starting.
         CertificateError::ExpiredContext { .. } | CertificateError::NotValidYetContext { .. } => {
+            warn!(?cert, %fault, "other nodes will refuse this one's certificate");
             return Ok(());
         }
         CertificateError::UnknownIssuer => "it is not signed by the cluster's ca".into(),

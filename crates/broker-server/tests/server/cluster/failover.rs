@@ -1,5 +1,6 @@
 //! What clients see when nodes go.
 
+use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
@@ -209,24 +210,38 @@ fn the_bridge_of_a_leader_that_may_have_been_deposed_sends_nothing_again() {
 }
 
 #[test]
-fn a_new_leader_serves_without_a_bridges_password_file_and_starts_it_once_that_is_back() {
-    let folder = Folder::new();
+fn a_new_leader_serves_without_the_files_of_its_outlets_and_uses_them_once_they_are_back() {
+    let (folder, consumer) = (Folder::new(), Consumer::start());
     let shore = Server::start(&folder, "");
     let mut ashore =
         Login::clean(V5, "ashore").open(shore.mqtt).subscribed("log", QoS::AtLeastOnce);
-    let cluster = Cluster::new(&format!(
-        "[[bridge]]\nname = 'shore'\nurl = 'tcp://{}'\nout = ['log']\nusername = 'ship'\npassword_file = 'password'",
+    let outlets = format!(
+        "dead_letters = ['lost']\n[[dead_letter]]\nname = 'lost'\ndir = 'letters'\ncount = 1\n\
+         [[bridge]]\nname = 'shore'\nurl = 'tcp://{}'\nout = ['log']\nusername = 'ship'\n\
+         password_file = 'password'",
         shore.mqtt
-    ));
+    );
+    let cluster = Cluster::new(&orders(&consumer.url, &outlets));
     cluster.folders.iter().for_each(|own| own.write("password", "secret"));
     let mut cluster = cluster.started();
     let [old, ..] = cluster.leader();
-    cluster.folders.iter().for_each(|own| std::fs::remove_file(own.path("password")).unwrap());
+    for own in &cluster.folders {
+        fs::remove_file(own.path("password")).unwrap();
+        fs::remove_dir_all(own.path("letters")).unwrap();
+        own.write("letters", "a file in the folder's place");
+    }
     cluster.nodes[old] = None;
 
     let [new, ..] = cluster.leader();
     cluster.node(new).process.stderr.wait_for("cannot start a dispatcher or bridge");
+    wait_until(|| {
+        let bridge = &cluster.node(new).http.api("GET", "bridges").ok()["items"][0];
+        bridge["last_failure"].as_str().is_some_and(|cause| cause.contains("cannot read"))
+    });
     Login::clean(V5, "sender").open(cluster.mqtt(new)).publish(&message("log", "meanwhile"));
+    cluster.node(new).http.post("order.new", 1);
     cluster.folders[new].write("password", "secret");
+    fs::remove_file(cluster.folders[new].path("letters")).unwrap();
     assert_eq!(ashore.receive().payload, b"meanwhile");
+    consumer.expect(1).ack();
 }
