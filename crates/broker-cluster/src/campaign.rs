@@ -5,11 +5,13 @@
 //! pre-vote. This holds its timer back and does no more: the election itself is the engine's.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use tokio::time::timeout_at;
 use tracing::warn;
 
 use crate::Role;
@@ -27,9 +29,9 @@ pub(crate) async fn watch(shared: &Shared, raft: &Raft) {
         }
         let is_allowed = !shared.hears_leader()
             && !shared.stands_aside()
-            && tokio::time::timeout(config.election_timeout, is_majority_leaderless(shared))
-                .await
-                .unwrap_or(false)
+            // It cannot win, and a higher term would have it throw the snapshot away.
+            && !shared.storage.is_receiving()
+            && is_majority_leaderless(shared).await
             && !shared.hears_leader();
         raft.runtime_config().elect(is_allowed);
         // The engine cannot hand the lead over. A leader that falls silent is replaced.
@@ -48,13 +50,16 @@ fn holds_a_minority(shared: &Shared) -> bool {
 }
 
 async fn is_majority_leaderless(shared: &Shared) -> bool {
+    let deadline = tokio::time::Instant::now() + shared.config.election_timeout;
     let (config, membership) = (&shared.config, shared.membership());
     let others = membership.nodes().filter(|(id, _)| **id != config.node);
-    let mut answers = FuturesUnordered::new();
-    for target in others.map(|(id, member)| shared.target(*id, member)) {
-        answers
-            .push(async move { (target.id, Request::Report.ask::<Report>(config, &target).await) });
-    }
+    let mut answers = FuturesUnordered::from_iter(others.map(async |(id, member)| {
+        let target = shared.target(*id, member);
+        let answer =
+            timeout_at(deadline, shared.peers.ask::<Report>(config, &target, Request::Report));
+        let late = |_| Err(io::Error::other("it does not answer within election_timeout"));
+        (*id, answer.await.unwrap_or_else(late))
+    }));
     let mut leaderless = BTreeSet::from([config.node]);
     while !is_majority(&membership, |id| leaderless.contains(&id)) {
         match answers.next().await {

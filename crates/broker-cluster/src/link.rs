@@ -20,8 +20,8 @@ use crate::raft::PART_BYTES;
 
 const HEADER_BYTES: usize = 8;
 
-/// A request holds entries up to the size of a part, and then one more.
-const MAX_FRAME_BYTES: usize = 3 * PART_BYTES;
+/// A request holds entries up to the size of a part, and then one more. This leaves room to spare.
+const MAX_FRAME_BYTES: usize = 3 << 20;
 
 trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 use std::{fmt, io};
 
 use openraft::{ChangeMembers, ServerState};
@@ -18,7 +19,7 @@ use crate::node::Shared;
 use crate::raft::{Member, Raft, is_majority_of};
 use crate::rpc::{Report, Request};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Change {
     Add { node: NodeId, address: String },
     Remove { node: NodeId },
@@ -40,8 +41,21 @@ pub enum ChangeError {
     Interrupted(String),
 }
 
-/// Has the leader make the change, wherever that is.
+/// Has the leader make the change, wherever that is, or else the one that it makes way for.
 pub(crate) async fn change(shared: &Arc<Shared>, change: Change) -> Result<(), ChangeError> {
+    shared.leader().ok_or(ChangeError::NoLeader)?;
+    let mut since = None;
+    loop {
+        let made = ask_leader(shared, change.clone()).await;
+        let waited = since.get_or_insert_with(Instant::now).elapsed();
+        if made != Err(ChangeError::NoLeader) || waited > shared.config.append_timeout() {
+            return made;
+        }
+        tokio::time::sleep(shared.config.heartbeat()).await;
+    }
+}
+
+async fn ask_leader(shared: &Arc<Shared>, change: Change) -> Result<(), ChangeError> {
     let (config, membership) = (&shared.config, shared.membership());
     let leader = shared.leader().ok_or(ChangeError::NoLeader)?;
     if leader == config.node {
@@ -70,17 +84,18 @@ pub(crate) async fn change_as_leader(
     let work = async move {
         let raft = shared.raft.get().filter(|_| shared.leads()).ok_or(ChangeError::NoLeader)?;
         let _alone = shared.changing.try_lock().or(refuse("another change is under way"))?;
-        tokio::select! {
-            made = make(&shared, raft, &change) => made?,
-            () = deposed(&shared) => return Err(interrupted("the leader has lost its majority")),
-        }
+        let made = tokio::select! {
+            made = make(&shared, raft, &change) => made,
+            () = deposed(&shared) => Err(interrupted("the leader has lost its majority")),
+        };
+        made.map_err(|cause| if shared.stands_aside() { ChangeError::NoLeader } else { cause })?;
         info!(%change, voters = ?Vec::from_iter(shared.membership().voter_ids()), "the members are as asked");
         Ok(())
     };
     tokio::spawn(work).await.map_err(interrupted)?
 }
 
-/// A leader that removes itself steps down too, so this leaves it time to finish.
+/// A leader that has just been given new followers has yet to hear from them, so this waits a while.
 async fn deposed(shared: &Shared) {
     loop {
         let was_leading = shared.leads();
@@ -124,9 +139,23 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
     if !is_majority_of(&voters, is_up) {
         return refuse(format!("too few of the nodes that would remain, {voters:?}, are up"));
     }
+    let joining = match joining {
+        Some((node, address)) => Some((node, vet(shared, node, address).await?)),
+        None => None,
+    };
+    // If it crashed with the last step in its log alone, it could neither stand nor be outvoted.
+    if let Some(own) = leaving.filter(|id| *id == shared.config.node) {
+        if membership.voter_ids().all(|id| id == own) {
+            return refuse(format!(
+                "node {own} is the only voter: add the new one, then remove it"
+            ));
+        }
+        info!("this node is to be removed, so it makes way for another leader");
+        shared.resign();
+        return Err(ChangeError::NoLeader);
+    }
 
-    if let Some((node, address)) = joining {
-        let member = vet(shared, node, address).await?;
+    if let Some((node, member)) = joining {
         let learner = ChangeMembers::AddNodes(BTreeMap::from([(node, member.clone())]));
         raft.change_membership(learner, true).await.map_err(interrupted)?;
         wait_to_catch_up(shared, raft, &shared.target(node, &member)).await?;

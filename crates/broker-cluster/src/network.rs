@@ -10,7 +10,7 @@ use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
 use openraft::{RaftNetwork, RaftNetworkFactory, Snapshot};
 use parking_lot::Mutex;
 
-use crate::link::{self, Link, Purpose, Target};
+use crate::link::{self, Link, Target};
 use crate::node::Shared;
 use crate::raft::{LogId, Member, Types, Vote};
 use crate::rpc::{Appended, Installed, Request, Voted};
@@ -88,7 +88,7 @@ async fn exchange(
     let config = &shared.config;
     let mut link = match link {
         Some(link) => link,
-        None => link::dial(config, &target, Purpose::Requests).await?,
+        None => shared.peers.link_to(config, &target).await?,
     };
     let limit =
         if request.entries.is_empty() { config.reply_timeout() } else { config.append_timeout() };
@@ -131,7 +131,8 @@ impl RaftNetwork<Types> for Peer {
         request: VoteRequest<NodeId>,
         _: RPCOption,
     ) -> Result<Voted, CallError> {
-        let voted = Request::Vote(request).ask(&self.shared.config, &self.target).await;
+        let Shared { peers, config, .. } = &*self.shared;
+        let voted = peers.ask(config, &self.target, Request::Vote(request)).await;
         voted.map_err(|cause| self.unreachable(&cause).into())
     }
 

@@ -7,8 +7,11 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 
-use crate::NodeId;
+use crate::link::{self, Link, Purpose, Target};
+use crate::rpc::Request;
+use crate::{Config, NodeId};
 
 #[derive(Default)]
 pub(crate) struct Peers {
@@ -16,6 +19,9 @@ pub(crate) struct Peers {
     followers: Mutex<BTreeMap<NodeId, Answer>>,
     /// Why each could not be reached, so that the log says it once.
     troubles: Mutex<BTreeMap<NodeId, String>>,
+    /// The link on which each last answered in a campaign. The engine leaves a vote, and the first
+    /// heartbeat after it, too little time for a handshake over a long distance.
+    spare_links: Mutex<BTreeMap<NodeId, (Instant, Link)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,6 +51,30 @@ impl Peers {
     pub(crate) fn room_bytes(&self, id: NodeId, within: Duration) -> Option<u64> {
         let answer = self.followers.lock().get(&id).copied();
         answer.filter(|own| own.at.elapsed() < within).map(|own| own.room_bytes)
+    }
+
+    /// Asks on the link that was last used for this, if that is recent, and keeps it for the next time.
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        &self,
+        config: &Config,
+        target: &Target,
+        request: Request,
+    ) -> io::Result<T> {
+        let ask = async {
+            let mut link = self.link_to(config, target).await?;
+            let answer = request.over(&mut link).await?;
+            self.spare_links.lock().insert(target.id, (Instant::now(), link));
+            Ok(answer)
+        };
+        link::within(config.reply_timeout(), ask).await
+    }
+
+    pub(crate) async fn link_to(&self, config: &Config, target: &Target) -> io::Result<Link> {
+        let spare = self.spare_links.lock().remove(&target.id);
+        match spare.filter(|(at, _)| at.elapsed() < config.election_timeout) {
+            Some((_, link)) => Ok(link),
+            None => link::dial(config, target, Purpose::Requests).await,
+        }
     }
 
     pub(crate) fn note_trouble(&self, id: NodeId, cause: &io::Error) {

@@ -23,8 +23,9 @@ pub(crate) type Vote = openraft::Vote<NodeId>;
 pub(crate) type Membership = openraft::StoredMembership<NodeId, Member>;
 pub(crate) type StorageError = openraft::StorageError<NodeId>;
 
-/// The most that one entry carries, and about the most that one request does.
-pub(crate) const PART_BYTES: usize = 1 << 20;
+/// The most that one entry carries, and about the most that one request does. No heartbeat goes
+/// beside a request, so two of these must cross the link within an election timeout.
+pub(crate) const PART_BYTES: usize = 256 << 10;
 
 /// Drawn at random when a data folder is first used. A wiped node has another, so it cannot pass
 /// for the member that cast votes and held entries under its id.

@@ -167,6 +167,10 @@ impl Storage {
         Arc::clone(&self.receiving).lock_owned().await
     }
 
+    pub(crate) fn is_receiving(&self) -> bool {
+        self.receiving.try_lock().is_err()
+    }
+
     /// The engine trims the log as it starts to install a snapshot, not after. A crash in between
     /// would leave the node with neither.
     async fn wait_for_installation(&self, last: LogId) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use openraft::Snapshot;
 use segment_store::{Backup, BackupFile, Log};
 use serde::{Deserialize, Serialize};
@@ -54,7 +55,13 @@ pub(crate) async fn send(
     let mut link = link::dial(&shared.config, target, Purpose::Requests).await?;
     let (patience, len_bytes) =
         (shared.config.idle_timeout(), shared.storage.replica.space().used_bytes);
+    let keeps_the_log = shared.transfers.subscribe();
+    // The dial may have outlasted a partition. The engine tries again with a newer checkpoint.
+    if checkpoint.last < shared.storage.log.state().purged {
+        return Err(io::Error::other("the log was trimmed past the snapshot meant for it"));
+    }
     let send = async {
+        let _keeps_the_log = keeps_the_log;
         if shared.is_damaged.load(Ordering::Relaxed) && has_sound_heir(shared, target).await {
             warn!(
                 "this node's store is damaged, so it makes way for one that can send a sound copy"
@@ -62,7 +69,6 @@ pub(crate) async fn send(
             shared.resign();
             return Err(io::Error::other("it needs a snapshot, and this node's store is damaged"));
         }
-        let _keeps_the_log = shared.transfers.subscribe();
         let offer = Request::Snapshot(Offer { vote, checkpoint, len_bytes });
         if !within(patience, offer.over::<bool>(&mut link)).await? {
             return Err(io::Error::other("it has no room for a snapshot"));
@@ -126,8 +132,8 @@ pub(crate) async fn receive(
     link: &mut Link,
     Offer { vote, checkpoint, len_bytes }: Offer,
 ) -> io::Result<Installed> {
-    let own_vote = raft.server_metrics().borrow().vote;
-    if own_vote > vote {
+    let mut metrics = raft.server_metrics();
+    if metrics.borrow().vote > vote {
         return Err(io::Error::other("a deposed leader offers a snapshot"));
     }
     let storage = &shared.storage;
@@ -143,7 +149,11 @@ pub(crate) async fn receive(
     if !has_room {
         return Err(io::Error::other(NO_ROOM));
     }
-    if let Err(cause) = write(shared, link, incoming).await {
+    let written = tokio::select! {
+        written = write(shared, link, incoming) => written,
+        _ = metrics.wait_for(|own| own.vote > vote).map_ok(drop) => Err(io::Error::other("its sender is deposed")),
+    };
+    if let Err(cause) = written {
         warn!(%cause, "cannot receive a snapshot");
         storage.run(|own| own.replica.discard_incoming()).await.map_err(io::Error::other)?;
         return Err(cause);
@@ -151,6 +161,7 @@ pub(crate) async fn receive(
     let (meta, files) = (checkpoint.meta(), Files::Received { _turn: turn });
     let snapshot = Snapshot { meta, snapshot: Box::new(Image { checkpoint, files }) };
     let installed = raft.install_full_snapshot(vote, snapshot).await.map_err(io::Error::other)?;
+    shared.peers.note_leader();
     shared.is_damaged.store(false, Ordering::Relaxed);
     info!(next_offset = %storage.replica.next_offset(), "received a snapshot");
     // The engine drops one that it has no use for, and the files would stay.
@@ -162,7 +173,7 @@ pub(crate) async fn receive(
 async fn write(shared: &Shared, link: &mut Link, mut incoming: Incoming) -> io::Result<()> {
     loop {
         let piece = within(shared.config.append_timeout(), link.receive()).await?;
-        // No heartbeats come while a snapshot does.
+        // Heartbeats come beside a snapshot only while the leader has others to commit with.
         shared.peers.note_leader();
         let is_last = matches!(piece, Piece::End);
         let write = move || {

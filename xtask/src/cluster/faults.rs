@@ -16,7 +16,7 @@ use super::proxy::{Proxies, Way};
 const MESSAGES_AFTER: u64 = 100;
 
 /// Enough to have the Raft log trimmed past a node that is away.
-const MESSAGES_FOR_A_SNAPSHOT: u64 = 1500;
+const MESSAGES_FOR_A_SNAPSHOT: u64 = 2500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fault {

@@ -22,7 +22,7 @@ use self::proxy::Proxies;
 use crate::workspace::{self, Profile};
 
 /// Small, so that the Raft log is trimmed all the time, and an absent node soon needs a snapshot.
-const SETTINGS: &str = "[storage]\nsegment_max_bytes = \"64KiB\"\n";
+const SETTINGS: &str = "[storage]\nsegment_max_bytes = \"256KiB\"\n";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {

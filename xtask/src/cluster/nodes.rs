@@ -189,9 +189,10 @@ impl Nodes {
         })
     }
 
-    /// Waits until every node votes, and has all that any had a moment before.
+    /// Waits until every node votes, and has all that any had a second before at most. The end of a
+    /// snapshot is not enough, since the node may need another.
     pub(crate) fn wait_until_level(&mut self) -> Result<()> {
-        let mut goal = None;
+        let mut goal = None::<(Instant, _)>;
         wait_for("every node to catch up", || {
             let nodes = self.status(0)?;
             let votes = |node: &&Value| node["role"] == "leader" || node["role"] == "follower";
@@ -201,7 +202,8 @@ impl Nodes {
             if ends.len() < PLACES {
                 return Ok(None);
             }
-            let goal = *goal.get_or_insert(ends.iter().max().copied());
+            goal.take_if(|(set_at, _)| set_at.elapsed() > Duration::from_secs(1));
+            let (_, goal) = *goal.get_or_insert((Instant::now(), ends.iter().max().copied()));
             Ok((ends.iter().min().copied() >= goal).then_some(()))
         })
     }

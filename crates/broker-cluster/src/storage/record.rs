@@ -25,7 +25,7 @@ pub(crate) struct State {
     pub(crate) folder: FolderId,
     pub(super) vote: Option<Vote>,
     /// The last entry that was trimmed.
-    pub(super) purged: Option<LogId>,
+    pub(crate) purged: Option<LogId>,
     /// The offset in the Raft log below which no entry counts.
     pub(super) live_offset: u64,
     pub(crate) checkpoint: Checkpoint,

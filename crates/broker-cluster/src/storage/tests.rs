@@ -309,9 +309,9 @@ async fn the_log_matches_a_model_across_power_cuts() {
 #[tokio::test]
 async fn old_entries_come_from_the_disk_a_request_at_a_time() {
     let mut log = LogStore(open(&SimDisk::new(0)));
-    let entries = (0..40).map(|index| part(index, 0, false, vec![index as u8; 300 << 10].into()));
+    let entries = (0..160).map(|index| part(index, 0, false, vec![index as u8; 75 << 10].into()));
     log.0.log.append(entries.collect()).unwrap();
-    let found = log.limited_get_log_entries(2, 40).await.unwrap();
+    let found = log.limited_get_log_entries(2, 160).await.unwrap();
     assert_eq!(Vec::from_iter(found.iter().map(|entry| entry.log_id.index)), [2, 3, 4, 5]);
 }
 

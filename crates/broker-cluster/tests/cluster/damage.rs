@@ -128,9 +128,8 @@ fn a_damaged_leader_leaves_the_sending_of_a_snapshot_to_a_sound_node() {
 
     rig.start(4);
     let address = rig.network.address(0, 4);
-    eventually("the replacement", || {
-        pollster::block_on(rig.cluster(2).replace(1, 4, &address)).ok()
-    });
+    eventually("the new node", || pollster::block_on(rig.cluster(2).add(4, &address)).ok());
+    eventually("the removal", || pollster::block_on(rig.cluster(2).remove(1)).ok());
     rig.cut_power(1);
     rig.finish();
 }

@@ -158,3 +158,14 @@ fn a_leader_that_reaches_only_one_of_five_lets_the_others_elect() {
     rig.cut([]);
     rig.finish();
 }
+
+#[test]
+fn a_leader_is_elected_across_a_distance_that_leaves_a_vote_no_time_for_a_handshake() {
+    let mut rig = Rig::new();
+    rig.edit = Box::new(|config| config.election_timeout = 4 * ELECTION_TIMEOUT);
+    let mut rig = rig.start_three();
+    // With the handshake a request crosses six times, and the engine waits for less than five.
+    rig.network.routes.lock().delay = ELECTION_TIMEOUT * 5 / 12;
+    rig.cut_power(rig.leader().0);
+    rig.commit(&[b"far apart".to_vec()]);
+}

@@ -91,6 +91,11 @@ fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
     assert!(remove(&rig, 1, 1).unwrap_err().contains("last voter"));
     for id in [2, 3] {
         rig.start(id);
+        if id == 2 {
+            let address = rig.network.address(0, id);
+            let replaced = change(&rig, 1, async |own| own.replace(1, id, &address).await);
+            assert!(replaced.unwrap_err().contains("only voter"));
+        }
         add(&rig, 1, id).unwrap();
     }
     assert_eq!(members(&rig), [1, 2, 3]);
