@@ -3,11 +3,12 @@
 //! It goes file by file and a piece at a time, so neither end holds more than a piece of it.
 
 use std::io::{self, Read};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use futures_util::TryFutureExt;
+use futures_util::FutureExt;
 use openraft::Snapshot;
 use segment_store::{Backup, BackupFile, Log};
 use serde::{Deserialize, Serialize};
@@ -100,13 +101,10 @@ pub(crate) async fn send(
 /// Whether a follower other than `target` has met no damage. A copy has all that its source has.
 async fn has_sound_heir(shared: &Shared, target: &Target) -> bool {
     let membership = shared.membership();
-    for (id, member) in
-        membership.nodes().filter(|(id, _)| ![shared.config.node, target.id].contains(id))
-    {
-        let answer =
-            Request::Report.ask::<Report>(&shared.config, &shared.target(*id, member)).await;
-        if answer.is_ok_and(|own| own.role == Role::Follower && !own.is_damaged && !own.lacks_room)
-        {
+    let others = membership.nodes().filter(|(id, _)| ![shared.config.node, target.id].contains(id));
+    let is_sound = |own: Report| own.role == Role::Follower && !own.is_damaged && !own.lacks_room;
+    for other in others.map(|(id, member)| shared.target(*id, member)) {
+        if Request::Report.ask(&shared.config, &other).await.is_ok_and(is_sound) {
             return true;
         }
     }
@@ -149,11 +147,8 @@ pub(crate) async fn receive(
     if !has_room {
         return Err(io::Error::other(NO_ROOM));
     }
-    let written = tokio::select! {
-        written = write(shared, link, incoming) => written,
-        _ = metrics.wait_for(|own| own.vote > vote).map_ok(drop) => Err(io::Error::other("its sender is deposed")),
-    };
-    if let Err(cause) = written {
+    let deposed = metrics.wait_for(|own| own.vote > vote).map(drop);
+    if let Err(cause) = write(shared, link, incoming, deposed).await {
         warn!(%cause, "cannot receive a snapshot");
         storage.run(|own| own.replica.discard_incoming()).await.map_err(io::Error::other)?;
         return Err(cause);
@@ -170,9 +165,19 @@ pub(crate) async fn receive(
     Ok(installed)
 }
 
-async fn write(shared: &Shared, link: &mut Link, mut incoming: Incoming) -> io::Result<()> {
+/// It gives up only between two writes, so that none is still under way when the next snapshot comes.
+async fn write(
+    shared: &Shared,
+    link: &mut Link,
+    mut incoming: Incoming,
+    deposed: impl Future<Output = ()>,
+) -> io::Result<()> {
+    let mut deposed = pin!(deposed);
     loop {
-        let piece = within(shared.config.append_timeout(), link.receive()).await?;
+        let piece = tokio::select! {
+            piece = within(shared.config.append_timeout(), link.receive()) => piece?,
+            () = &mut deposed => return Err(io::Error::other("its sender is deposed")),
+        };
         // Heartbeats come beside a snapshot only while the leader has others to commit with.
         shared.peers.note_leader();
         let is_last = matches!(piece, Piece::End);
