@@ -131,8 +131,8 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
     }
 }
 
-/// A large will needs room. It may borrow only if its client resumes a subscription, whose backlog may
-/// be what fills the store. A publisher that is refused comes back again and again, and would spend it all.
+/// A large will needs room. It may borrow only if its client resumes a subscription, whose backlog
+/// may be what fills the store. A refused publisher comes back again and again, and would spend it all.
 fn admit_will(
     state: &mut State,
     client_id: &str,

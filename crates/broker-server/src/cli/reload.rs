@@ -4,7 +4,6 @@
 //! changes whole or not at all, and a fault in one does not hold up the others.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::net::SocketAddr;
 
 use anyhow::bail;
@@ -176,9 +175,14 @@ fn start_each<T: Clone>(
 ) -> anyhow::Result<()> {
     let mut outcome = Ok(());
     for own in wanted {
-        if let Entry::Vacant(place) = running.entry(name(own).clone()) {
-            outcome = outcome.and(start(own).map(|()| drop(place.insert_entry(own.clone()))));
+        if running.contains_key(name(own)) {
+            continue;
         }
+        let started = start(own);
+        if started.is_ok() {
+            running.insert(name(own).clone(), own.clone());
+        }
+        outcome = outcome.and(started);
     }
     outcome
 }
