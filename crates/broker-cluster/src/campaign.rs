@@ -25,7 +25,7 @@ pub(crate) async fn watch(shared: &Shared, raft: &Raft) {
         if !holds_a_minority(shared) {
             unobstructed_at = Instant::now();
         } else if unobstructed_at.elapsed() > config.majority_timeout() {
-            shared.resign();
+            shared.resign("it reaches only a minority");
         }
         let is_allowed = !shared.hears_leader()
             && !shared.stands_aside()

@@ -4,7 +4,6 @@
 //! reported as lost only once a majority has found that it lacks it. The damaged file stays as it is.
 
 use std::ops::{ControlFlow, Range};
-use std::sync::atomic::Ordering;
 use std::{io, thread};
 
 use bytes::Bytes;
@@ -43,12 +42,12 @@ pub(crate) enum Loan {
     Passed { replay_start: u64 },
 }
 
-/// Why borrowing ended before the damage did.
+/// Why borrowing ended before the damage did, with the first offset that was not visited.
 enum Stop {
-    /// The visitor broke, just before this offset.
+    /// The visitor broke.
     Before(Offset),
     /// The replay must begin again, further on.
-    Passed,
+    Passed(Offset),
 }
 
 /// As [`Log::read`].
@@ -84,7 +83,7 @@ pub(crate) fn replay(
         let is_whole = shared.storage.replica.with(|log| log.replay_from(place, own))?;
         let Some(damage) = met else { return Ok(is_whole) };
         if let ControlFlow::Break(stop) = borrow(shared, None, damage.offsets(), &damage, visit) {
-            let next = if let Stop::Before(next) = stop { next } else { damage.offsets().start };
+            let (Stop::Before(next) | Stop::Passed(next)) = stop;
             *place = Place::at(next);
             return Ok(matches!(stop, Stop::Before(_)));
         }
@@ -113,7 +112,7 @@ fn borrow(
     damage: &Corruption,
     visit: &mut Visit<'_>,
 ) -> ControlFlow<Stop> {
-    if !shared.is_damaged.swap(true, Ordering::Relaxed) {
+    if shared.storage.replica.note_damage() {
         warn!(%damage, "asking other nodes for what is damaged here; this node should be replaced");
     }
     let loss = |offsets| Corruption::new(damage.path(), offsets, damage.cause());
@@ -133,7 +132,7 @@ fn borrow(
             }
             Loan::Passed { replay_start } => {
                 shared.storage.replica.skip_replay_to(Offset::new(replay_start));
-                return ControlFlow::Break(Stop::Passed);
+                return ControlFlow::Break(Stop::Passed(Offset::new(wanted.offsets.start)));
             }
             Loan::Behind if shared.is_in_office() => {
                 thread::sleep(shared.config.heartbeat());
@@ -150,7 +149,8 @@ fn borrow(
     ControlFlow::Continue(())
 }
 
-/// The first answer that helps, or else the shortest gap if a majority has one.
+/// The first answer that helps, or else the shortest gap if a majority has one. Failing both, those
+/// who may have the records are behind or do not answer.
 fn ask_around(shared: &Shared, wanted: &Wanted) -> Loan {
     let (node, membership) = (shared.config.node, shared.membership());
     let mut others = Vec::from_iter(membership.nodes().filter(|(id, _)| **id != node));

@@ -143,15 +143,16 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
         Some((node, address)) => Some((node, vet(shared, node, address).await?)),
         None => None,
     };
-    // If it crashed with the last step in its log alone, it could neither stand nor be outvoted.
-    if let Some(own) = leaving.filter(|id| *id == shared.config.node) {
+    // If it crashed with the entry that removes it in its log alone, it could neither stand nor be
+    // outvoted. An interrupted change may be what removes it.
+    let own = shared.config.node;
+    if !voters.contains(&own) {
         if membership.voter_ids().all(|id| id == own) {
             return refuse(format!(
                 "node {own} is the only voter: add the new one, then remove it"
             ));
         }
-        info!("this node is to be removed, so it makes way for another leader");
-        shared.resign();
+        shared.resign("it is to be removed");
         return Err(ChangeError::NoLeader);
     }
 
@@ -215,12 +216,10 @@ async fn wait_to_catch_up(
         } else if matched >= goal {
             return Ok(());
         }
-        let answer = Request::Report.ask::<Report>(&shared.config, target).await;
-        let id = target.id;
-        if answer
-            .map_err(|cause| interrupted(format!("cannot reach node {id}: {cause}")))?
-            .lacks_room
-        {
+        let (id, answer) = (target.id, Request::Report.ask(&shared.config, target).await);
+        let report: Report =
+            answer.map_err(|cause| interrupted(format!("cannot reach node {id}: {cause}")))?;
+        if report.lacks_room {
             return Err(interrupted(format!("node {id} has no room for a copy of the store")));
         }
     }

@@ -54,8 +54,6 @@ pub(crate) struct Shared {
     pub(crate) is_wiped: AtomicBool,
     /// The leader, when last asked, did not count this node as a member.
     pub(crate) is_removed: AtomicBool,
-    /// Damage has been met in the store.
-    pub(crate) is_damaged: AtomicBool,
     /// A snapshot that it needs does not fit on its disk.
     pub(crate) lacks_room: AtomicBool,
     pub(crate) standby: Mutex<Option<Standby>>,
@@ -65,7 +63,8 @@ pub(crate) struct Shared {
     pub(crate) changing: tokio::sync::Mutex<()>,
     pub(crate) tenure: watch::Sender<Option<Arc<Tenure>>>,
     pub(crate) relay: watch::Sender<Option<Relay>>,
-    resigned_until: Mutex<Option<Instant>>,
+    /// When it last resigned, and why.
+    resigned: Mutex<Option<(Instant, &'static str)>>,
 }
 
 impl Node {
@@ -109,7 +108,6 @@ impl Node {
             invitation: Notify::new(),
             is_wiped: AtomicBool::new(false),
             is_removed: AtomicBool::new(false),
-            is_damaged: AtomicBool::new(false),
             lacks_room: AtomicBool::new(false),
             standby: Mutex::default(),
             peers: Peers::default(),
@@ -117,7 +115,7 @@ impl Node {
             changing: Default::default(),
             tenure: watch::Sender::default(),
             relay: watch::Sender::default(),
-            resigned_until: Mutex::default(),
+            resigned: Mutex::default(),
         });
         let cluster = Cluster(Arc::clone(&shared));
         let thread = thread::Builder::new().name("cluster".into()).spawn(move || {
@@ -312,14 +310,22 @@ impl Shared {
     }
 
     /// Stays out of office for long enough that another node can be elected.
-    pub(crate) fn resign(&self) {
-        *self.resigned_until.lock() = Some(Instant::now() + self.config.append_timeout());
+    pub(crate) fn resign(&self, reason: &'static str) {
+        tracing::warn!(reason, "this node makes way for another leader");
+        *self.resigned.lock() = Some((Instant::now(), reason));
     }
 
-    /// Whether it should leave the lead to others: it has resigned, or its store hangs.
+    /// Why it should leave the lead to others, if it should.
+    pub(crate) fn reason_to_stand_aside(&self) -> Option<&'static str> {
+        let patience = self.config.append_timeout();
+        match *self.resigned.lock() {
+            Some((at, reason)) if at.elapsed() < patience => Some(reason),
+            _ => self.storage.replica.is_stalled(patience).then_some("its store does not answer"),
+        }
+    }
+
     pub(crate) fn stands_aside(&self) -> bool {
-        self.resigned_until.lock().is_some_and(|until| until > Instant::now())
-            || self.storage.replica.is_stalled(self.config.append_timeout())
+        self.reason_to_stand_aside().is_some()
     }
 
     pub(crate) fn is_in_office(&self) -> bool {

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -21,8 +22,11 @@ pub(crate) struct Peers {
     troubles: Mutex<BTreeMap<NodeId, String>>,
     /// The link on which each last answered in a campaign. The engine leaves a vote, and the first
     /// heartbeat after it, too little time for a handshake over a long distance.
-    spare_links: Mutex<BTreeMap<NodeId, (Instant, Link)>>,
+    spare_links: Mutex<BTreeMap<NodeId, Arc<SpareLink>>>,
 }
+
+/// It stays locked while it is in use, since waiting for one answer is quicker than a handshake.
+type SpareLink = tokio::sync::Mutex<Option<(Instant, Link)>>;
 
 #[derive(Clone, Copy)]
 struct Answer {
@@ -61,20 +65,22 @@ impl Peers {
         request: Request,
     ) -> io::Result<T> {
         let ask = async {
-            let mut link = self.link_to(config, target).await?;
+            let mut spare = self.spare_link(target.id).lock_owned().await;
+            let mut link = reuse_or_dial(spare.take(), config, target).await?;
             let answer = request.over(&mut link).await?;
-            self.spare_links.lock().insert(target.id, (Instant::now(), link));
+            *spare = Some((Instant::now(), link));
             Ok(answer)
         };
         link::within(config.reply_timeout(), ask).await
     }
 
     pub(crate) async fn link_to(&self, config: &Config, target: &Target) -> io::Result<Link> {
-        let spare = self.spare_links.lock().remove(&target.id);
-        match spare.filter(|(at, _)| at.elapsed() < config.election_timeout) {
-            Some((_, link)) => Ok(link),
-            None => link::dial(config, target, Purpose::Requests).await,
-        }
+        let spare = self.spare_link(target.id).lock_owned().await.take();
+        reuse_or_dial(spare, config, target).await
+    }
+
+    fn spare_link(&self, id: NodeId) -> Arc<SpareLink> {
+        Arc::clone(self.spare_links.lock().entry(id).or_default())
     }
 
     pub(crate) fn note_trouble(&self, id: NodeId, cause: &io::Error) {
@@ -82,5 +88,16 @@ impl Peers {
         if self.troubles.lock().insert(id, cause.clone()).as_ref() != Some(&cause) {
             tracing::warn!(node = id, cause, "cannot reach a node");
         }
+    }
+}
+
+async fn reuse_or_dial(
+    spare: Option<(Instant, Link)>,
+    config: &Config,
+    target: &Target,
+) -> io::Result<Link> {
+    match spare.filter(|(at, _)| at.elapsed() < config.election_timeout) {
+        Some((_, link)) => Ok(link),
+        None => link::dial(config, target, Purpose::Requests).await,
     }
 }

@@ -27,8 +27,8 @@ pub(crate) enum Request {
     Vote(VoteRequest<NodeId>),
     /// Answered with [`Appended`].
     Append(AppendEntriesRequest<Types>),
-    /// Answered with whether there is room. If so, the pieces of a store follow, and are answered
-    /// with [`Installed`].
+    /// Answered with a [`Consent`](crate::transfer::Consent). If that is given, the pieces of a store
+    /// follow, and are answered with [`Installed`].
     Snapshot(Offer),
     /// Answered with `None` now and then, and with `Some` result at last.
     Change(Change),
@@ -93,7 +93,7 @@ mod tests {
     use crate::ChangeError;
     use crate::damage::Loan;
     use crate::raft::{LogId, Vote};
-    use crate::transfer::Piece;
+    use crate::transfer::{Consent, Piece};
 
     fn hex(message: impl Serialize) -> String {
         let bytes = postcard::to_stdvec(&message).unwrap();
@@ -164,6 +164,7 @@ mod tests {
                 hex([Piece::File("x".into()), Piece::Bytes("y".into()), Piece::End]),
                 "000178 010179 02",
             ),
+            (hex([Consent::Given, Consent::NoRoom, Consent::HigherVote(vote)]), "00 01 02070201"),
             (hex(Installed::new(vote)), "070201"),
             (change(Change::Add { node: 4, address: address.clone() }), "0400 04 03613a31"),
             (change(Change::Remove { node: 4 }), "0401 04"),

@@ -109,9 +109,7 @@ async fn answer(shared: &Arc<Shared>, mut link: Link, caller: &Caller) -> io::Re
                 within(patience, link.send(&appended)).await?;
             }
             Request::Snapshot(offer) => {
-                let installed =
-                    transfer::receive(shared, engine().await?, &mut link, offer).await?;
-                within(patience, link.send(&installed)).await?;
+                transfer::receive(shared, engine().await?, &mut link, offer).await?;
             }
             Request::Borrow(wanted) => {
                 is_member()?;
@@ -139,12 +137,14 @@ async fn append(
 ) -> io::Result<Appended> {
     let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
     let committed = request.leader_commit.min(last).map(|id| id.index);
+    let has_entries = !request.entries.is_empty();
     let response = raft.append_entries(request).await.map_err(io::Error::other)?;
     if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
         shared.peers.note_leader();
     }
     if response.is_success() {
-        shared.lacks_room.store(false, Ordering::Relaxed);
+        // A node that waits for a snapshot gets heartbeats too.
+        shared.lacks_room.fetch_and(!has_entries, Ordering::Relaxed);
         // Holding back the answer holds back the next request.
         let log = &shared.storage.log;
         let has_kept_up = |applied: Option<u64>| {

@@ -7,10 +7,10 @@ use futures_util::future::join_all;
 use openraft::ServerState;
 use serde::{Deserialize, Serialize};
 
+use crate::NodeId;
 use crate::link::{self, Target};
 use crate::node::Shared;
 use crate::rpc::{Report, Request};
-use crate::{NodeId, transfer};
 
 /// The cluster, as one node finds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -105,7 +105,7 @@ pub(crate) fn report(shared: &Shared) -> Report {
         next_offset: storage.replica.next_offset().get(),
         log_bytes: storage.log.bytes_after(None),
         room_bytes: storage.room_bytes(),
-        is_damaged: shared.is_damaged.load(Ordering::Relaxed),
+        is_damaged: storage.replica.is_damaged(),
         lacks_room: shared.lacks_room.load(Ordering::Relaxed),
     }
 }
@@ -164,7 +164,7 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
 
 fn trouble(report: &Report) -> Option<&'static str> {
     if report.lacks_room {
-        Some(transfer::NO_ROOM)
+        Some("it cannot catch up, since its disk has no room for a copy of the store")
     } else if report.is_damaged {
         Some("its store is damaged, so it should be replaced")
     } else {

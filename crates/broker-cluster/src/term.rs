@@ -18,7 +18,7 @@ use segment_store::{
 };
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::info;
 
 use crate::node::Shared;
 use crate::raft::{Command, Outcome, PART_BYTES, Raft, Vote};
@@ -26,6 +26,7 @@ use crate::storage::{encode_batch, encode_reclaim};
 use crate::{Error, Relayed, damage, standby};
 
 const OUTVOTED: &str = "another node has stood for election, or this one was removed";
+const CRAMPED: &str = "its storage is full, and others have room";
 const OVERTAKEN: &str = "its replay must begin again, at a later snapshot";
 
 /// A leader with room for less than a segment makes way if a majority has room for this many. With
@@ -110,10 +111,12 @@ impl Tenure {
     /// Ends the term if its time has come, and returns whether it goes on.
     pub(crate) fn review(&self, shared: &Shared) -> bool {
         let metrics = shared.raft.get().map(|raft| raft.server_metrics().borrow().clone());
-        if !metrics.is_some_and(|own| own.vote == self.vote && own.state == ServerState::Leader) {
+        let is_elected =
+            metrics.is_some_and(|own| own.vote == self.vote && own.state == ServerState::Leader);
+        if let Some(reason) = shared.reason_to_stand_aside() {
+            self.end(reason);
+        } else if !is_elected {
             self.end(OUTVOTED);
-        } else if shared.stands_aside() {
-            self.end("its storage is full or does not answer");
         } else if !shared.leads() {
             self.end("it has lost touch with the majority");
         }
@@ -221,9 +224,8 @@ impl Term {
             own.room_bytes < segment_bytes && majority_bytes > HANDOVER_SEGMENTS * segment_bytes;
         *since = is_cramped.then(|| since.unwrap_or_else(Instant::now));
         if since.is_some_and(|since| since.elapsed() > shared.config.majority_timeout()) {
-            warn!("this node's storage is full, so it makes way for one that has room");
-            shared.resign();
-            return Err(tenure.end("its storage is full, and others have room"));
+            shared.resign(CRAMPED);
+            return Err(tenure.end(CRAMPED));
         }
         Ok(Space::new(own.used_bytes, own.room_bytes.min(majority_bytes)))
     }

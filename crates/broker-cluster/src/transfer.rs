@@ -24,15 +24,21 @@ use crate::storage::{Checkpoint, Files, Image, Incoming};
 
 const PIECE_BYTES: u64 = 256 << 10;
 
-pub(crate) const NO_ROOM: &str =
-    "it cannot catch up, since its disk has no room for a copy of the store";
-
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Offer {
     pub(crate) vote: Vote,
     pub(crate) checkpoint: Checkpoint,
     /// About what the files come to.
     pub(crate) len_bytes: u64,
+}
+
+/// The answer to an [`Offer`].
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Consent {
+    Given,
+    NoRoom,
+    /// A node that needs a snapshot may be sent nothing else, so only this tells its leader.
+    HigherVote(Vote),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,18 +69,16 @@ pub(crate) async fn send(
     }
     let send = async {
         let _keeps_the_log = keeps_the_log;
-        if shared.is_damaged.load(Ordering::Relaxed) && has_sound_heir(shared, target).await {
-            warn!(
-                "this node's store is damaged, so it makes way for one that can send a sound copy"
-            );
-            shared.resign();
+        if shared.storage.replica.is_damaged() && has_sound_heir(shared, target).await {
+            shared.resign("its store is damaged, and another can send a sound copy");
             return Err(io::Error::other("it needs a snapshot, and this node's store is damaged"));
         }
         let offer = Request::Snapshot(Offer { vote, checkpoint, len_bytes });
-        if !within(patience, offer.over::<bool>(&mut link)).await? {
-            return Err(io::Error::other("it has no room for a snapshot"));
+        match within(patience, offer.over(&mut link)).await? {
+            Consent::Given => info!(node = target.id, "sending a snapshot"),
+            Consent::NoRoom => return Err(io::Error::other("it has no room for a snapshot")),
+            Consent::HigherVote(higher) => return Ok(Installed::new(higher)),
         }
-        info!(node = target.id, "sending a snapshot");
         // Taken after the checkpoint, so it holds at least what that covers.
         let storage = Arc::clone(&shared.storage);
         let backup = spawn_blocking(move || storage.replica.with(Log::backup)).await?;
@@ -129,10 +133,11 @@ pub(crate) async fn receive(
     raft: &Raft,
     link: &mut Link,
     Offer { vote, checkpoint, len_bytes }: Offer,
-) -> io::Result<Installed> {
-    let mut metrics = raft.server_metrics();
-    if metrics.borrow().vote > vote {
-        return Err(io::Error::other("a deposed leader offers a snapshot"));
+) -> io::Result<()> {
+    let (mut metrics, patience) = (raft.server_metrics(), shared.config.append_timeout());
+    let own_vote = metrics.borrow().vote;
+    if own_vote > vote {
+        return within(patience, link.send(&Consent::HigherVote(own_vote))).await;
     }
     let storage = &shared.storage;
     let turn = storage.turn_to_receive().await;
@@ -143,10 +148,10 @@ pub(crate) async fn receive(
         let free_bytes = incoming.free_bytes;
         warn!(len_bytes, free_bytes, "cannot catch up until there is room for the leader's store");
     }
-    within(shared.config.append_timeout(), link.send(&has_room)).await?;
     if !has_room {
-        return Err(io::Error::other(NO_ROOM));
+        return within(patience, link.send(&Consent::NoRoom)).await;
     }
+    within(patience, link.send(&Consent::Given)).await?;
     let deposed = metrics.wait_for(|own| own.vote > vote).map(drop);
     if let Err(cause) = write(shared, link, incoming, deposed).await {
         warn!(%cause, "cannot receive a snapshot");
@@ -157,12 +162,11 @@ pub(crate) async fn receive(
     let snapshot = Snapshot { meta, snapshot: Box::new(Image { checkpoint, files }) };
     let installed = raft.install_full_snapshot(vote, snapshot).await.map_err(io::Error::other)?;
     shared.peers.note_leader();
-    shared.is_damaged.store(false, Ordering::Relaxed);
     info!(next_offset = %storage.replica.next_offset(), "received a snapshot");
     // The engine drops one that it has no use for, and the files would stay.
     let _turn = storage.turn_to_receive().await;
     storage.run(|own| own.replica.discard_incoming()).await.map_err(io::Error::other)?;
-    Ok(installed)
+    within(patience, link.send(&installed)).await
 }
 
 /// It gives up only between two writes, so that none is still under way when the next snapshot comes.

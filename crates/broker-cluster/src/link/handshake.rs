@@ -79,6 +79,7 @@ struct Misdirected {
 }
 
 pub(crate) async fn dial(config: &Config, target: &Target, purpose: Purpose) -> io::Result<Link> {
+    const MISMATCH: &str = "its secret or its use of TLS differs, or that is not a cluster port";
     let connect = async {
         let stream = TcpStream::connect(&target.address).await?;
         stream.set_nodelay(true)?;
@@ -97,9 +98,8 @@ pub(crate) async fn dial(config: &Config, target: &Target, purpose: Purpose) -> 
         let is_tls = cause.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>());
         match (cause.kind(), is_tls) {
             (_, Some(rustls::Error::InvalidCertificate(_))) => cause,
-            (io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData, _) => io::Error::other(
-                "its secret or its use of TLS differs, or that is not a cluster port",
-            ),
+            (io::ErrorKind::UnexpectedEof, _) => io::Error::other(MISMATCH),
+            (io::ErrorKind::InvalidData, _) => io::Error::other(format!("{MISMATCH} ({cause})")),
             _ => cause,
         }
     })

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
@@ -33,6 +33,7 @@ pub(crate) struct Replica {
     appending_since: Mutex<Option<Instant>>,
     /// Another node's replay start, which lies past damage in this store.
     skipped_to: AtomicU64,
+    is_damaged: AtomicBool,
 }
 
 /// Writes a snapshot's files, one after the other.
@@ -59,6 +60,7 @@ impl Replica {
             maintaining: Mutex::default(),
             appending_since: Mutex::default(),
             skipped_to: AtomicU64::new(0),
+            is_damaged: AtomicBool::new(false),
             next: AtomicU64::new(0),
             space: Mutex::new(Space::new(0, u64::MAX)),
         }
@@ -74,6 +76,7 @@ impl Replica {
         let mut held = self.held.0.write();
         (*held, *self.reclaimable.lock()) = (None, None);
         self.next.store(held.insert(open()?).next_offset().get(), Ordering::Relaxed);
+        self.is_damaged.store(false, Ordering::Relaxed);
         Ok(())
     }
 
@@ -95,6 +98,16 @@ impl Replica {
 
     pub(crate) fn skip_replay_to(&self, snapshot_start: Offset) {
         self.skipped_to.fetch_max(snapshot_start.get(), Ordering::Relaxed);
+    }
+
+    /// Whether damage has been met in this store.
+    pub(crate) fn is_damaged(&self) -> bool {
+        self.is_damaged.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether it is the first.
+    pub(crate) fn note_damage(&self) -> bool {
+        !self.is_damaged.swap(true, Ordering::Relaxed)
     }
 
     pub(crate) fn space(&self) -> Space {

@@ -14,6 +14,13 @@ fn churn(rig: &Rig, len_bytes: usize) {
     });
 }
 
+fn wait_for_trimming(rig: &Rig, asked: NodeId) {
+    eventually("the log to be trimmed", || {
+        let nodes = rig.status(asked).nodes;
+        nodes.iter().flat_map(|node| node.progress).all(|own| own.log_bytes < 1 << 20).then_some(())
+    });
+}
+
 fn segment_bytes(rig: &Rig, id: NodeId, dir: &str) -> u64 {
     let disk = &rig.disks[&id];
     let names = disk.list(dir.as_ref()).unwrap();
@@ -37,10 +44,7 @@ fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_is_counted_on()
     let [away, other] = rig.followers();
     rig.cut_power(away);
     (0..100).for_each(|fill| rig.commit(&[vec![fill; 30 << 10]]));
-    eventually("the log to be trimmed", || {
-        let nodes = rig.status(other).nodes;
-        nodes.iter().flat_map(|node| node.progress).all(|own| own.log_bytes < 1 << 20).then_some(())
-    });
+    wait_for_trimming(&rig, other);
 
     // The transfer outlasts every timeout but its own, while commits go on.
     rig.network.routes.lock().delay = ELECTION_TIMEOUT / 8;
@@ -56,31 +60,48 @@ fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_is_counted_on()
     rig.finish();
 }
 
-#[test]
-fn a_node_with_no_room_for_the_store_says_so_and_gets_it_once_it_has() {
+/// The first of the two followers needs a snapshot, and has said that it has no room for one.
+fn with_a_cramped_follower() -> (Rig, [NodeId; 2]) {
     let mut rig = Rig::of_three();
     let [away, other] = rig.followers();
     rig.cut_power(away);
     (0..40).for_each(|fill| rig.commit(&[vec![fill; 200 << 10]]));
-    eventually("the log to be trimmed", || {
-        let nodes = rig.status(other).nodes;
-        nodes.iter().flat_map(|node| node.progress).all(|own| own.log_bytes < 1 << 20).then_some(())
-    });
+    wait_for_trimming(&rig, other);
     let disk = rig.disk(away);
     disk.set_capacity(disk.used_bytes() + (6 << 20));
     rig.start(away);
-    assert!(
-        eventually("its complaint", || rig
-            .view(other, away)
-            .error
-            .filter(|own| own.contains("room")))
-        .contains("cannot catch up")
-    );
+    eventually("its complaint", || cannot_catch_up(&rig, away).then_some(()));
+    (rig, [away, other])
+}
+
+fn cannot_catch_up(rig: &Rig, id: NodeId) -> bool {
+    rig.view(id, id).error.is_some_and(|own| own.contains("cannot catch up"))
+}
+
+#[test]
+fn a_node_with_no_room_for_the_store_says_so_and_gets_it_once_it_has() {
+    let (mut rig, [away, other]) = with_a_cramped_follower();
+    for _ in 0..10 {
+        rig.commit(&[b"meanwhile".to_vec()]);
+        assert!(cannot_catch_up(&rig, away));
+    }
+    let disk = rig.disk(away);
     assert_eq!(disk.list("/data/cluster/incoming".as_ref()).unwrap().len(), 0);
 
     disk.set_capacity(u64::MAX);
     rig.settle();
     eventually("it to be well", || rig.view(other, away).error.is_none().then_some(()));
+    rig.finish();
+}
+
+#[test]
+fn a_node_that_stood_for_election_while_it_needed_a_snapshot_gets_one_and_makes_a_majority() {
+    let (mut rig, [away, _]) = with_a_cramped_follower();
+    let term_of = |rig: &Rig, id| rig.view(id, id).progress.unwrap().term;
+    let (leader, before) = (rig.leader().0, term_of(&rig, away));
+    rig.cut_power((1..=3).find(|id| ![leader, away].contains(id)).unwrap());
+    eventually("it to stand", || (term_of(&rig, away) > before).then_some(()));
+    rig.disk(away).set_capacity(u64::MAX);
     rig.finish();
 }
 
