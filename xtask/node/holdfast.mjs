@@ -67,7 +67,7 @@ export async function startHoldfast(binary, name, settings, address = "127.0.0.1
  */
 export async function startCluster(binary, address) {
   const ids = [1, 2, 3];
-  const holders = ids.map(() => createServer().listen(0, "127.0.0.1"));
+  const holders = ids.map(() => createServer((caller) => caller.destroy()).listen(0, "127.0.0.1"));
   await Promise.all(holders.map((holder) => once(holder, "listening")));
   const ports = holders.map((holder) => /** @type {import("node:net").AddressInfo} */ (holder.address()).port);
   const peers = ports.map((port, index) => `${ids[index]} = "127.0.0.1:${port}"`).join(", ");

@@ -56,9 +56,14 @@ export class Nodes {
     this.#isReading = false;
   }
 
-  /** After a sign-out, or a restart that may have brought other settings. @type {() => void} */
-  forget() {
+  /** A restart may have put a lone broker in a cluster. @type {() => void} */
+  suspectRestart() {
     this.#isAlone = false;
+  }
+
+  /** @type {() => void} */
+  forget() {
+    this.suspectRestart();
     this.#show(undefined);
   }
 

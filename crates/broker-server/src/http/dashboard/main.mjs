@@ -23,6 +23,7 @@ const nodes = new Nodes();
 let pager;
 /** When the figures on the page were read. @type {Date | undefined} */
 let lastHeard;
+let lastUptimeSeconds = 0;
 /** Ends the pause between two readings. */
 let hurry = () => {};
 
@@ -78,7 +79,8 @@ function showSilence(error) {
   overview.recordGap();
   main.classList.add("stale");
   const age = lastHeard ? `What is shown is from ${lastHeard.toLocaleString()}. ` : "";
-  if (!(error instanceof Refusal)) nodes.forget();
+  if (error instanceof Refusal) nodes.suspectRestart();
+  else nodes.forget();
   const [condition, headline] = !(error instanceof Refusal)
     ? ["Unreachable", "The broker does not answer."]
     : nodes.isLeaderless()
@@ -113,6 +115,8 @@ async function refresh() {
   void nodes.refresh();
   /** @type {Stats} */
   const stats = await read("stats");
+  if (stats.uptime_seconds < lastUptimeSeconds) nodes.suspectRestart();
+  lastUptimeSeconds = stats.uptime_seconds;
   lastHeard = new Date();
   main.classList.remove("stale");
   showHealth(stats);
