@@ -1,6 +1,6 @@
 //! Seeded faults under load. The seed fixes the faults and what each power cut tears, not the timing.
 //!
-//! `CHAOS_SEEDS=100` asks for more runs than the usual two.
+//! `CHAOS_SEEDS=2..100` asks for other runs than the usual two.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,32 +15,57 @@ use segment_store::disk::Fault;
 use crate::rig::{ELECTION_TIMEOUT, Ledger, QUEUE, Rig, check, collect, eventually};
 
 const FAULTS: usize = 8;
+const STORMS: usize = 3;
+
+/// The first three found the cluster, and the others replace them.
+const LAST_NODE: NodeId = 6;
 
 #[test]
 fn nothing_committed_is_lost_whatever_fails() {
-    let seeds = std::env::var("CHAOS_SEEDS").map_or(2, |count| count.parse().unwrap());
-    for seed in 0..seeds {
-        println!("seed {seed}");
-        let (mut rig, is_over) = (Rig::of_three(), AtomicBool::new(false));
-        let ledger = rig.ledger.clone();
-        thread::scope(|scope| {
-            // A writer for each node, so that a deposed leader goes on trying beside the new one.
-            for id in 1..=3 {
-                let (ledger, is_over) = (&ledger, &is_over);
-                scope.spawn(move || {
-                    let mut rng = Rng::with_seed(seed * 4 + id);
-                    while !is_over.load(Ordering::Relaxed) {
-                        write(ledger, id, &mut rng, is_over);
-                        thread::sleep(ELECTION_TIMEOUT / 20);
-                    }
-                });
-            }
-            let _over = SetOnDrop(&is_over);
-            let mut rng = Rng::with_seed(seed);
-            (0..FAULTS).for_each(|_| strike(&mut rig, &mut rng));
-        });
-        rig.finish();
+    for seed in seeds() {
+        under_load(seed, |rig, rng| (0..FAULTS).for_each(|_| strike(rig, rng))).finish();
     }
+}
+
+#[test]
+fn all_nodes_but_any_one_serve_again_whatever_came_before() {
+    for seed in seeds() {
+        let rig = under_load(seed, |rig, rng| (0..STORMS).for_each(|_| storm(rig, rng)));
+        rig.commit(&[b"the end".to_vec()]);
+        let found = eventually("a whole read", || {
+            let (term, mut found) = (rig.leader().1, BTreeMap::new());
+            term.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut collect(&mut found)).ok()?;
+            Some(found)
+        });
+        check(&rig.ledger.committed.lock(), &found);
+    }
+}
+
+fn seeds() -> impl Iterator<Item = u64> {
+    let range = std::env::var("CHAOS_SEEDS").unwrap_or("0..2".into());
+    let (first, end) = range.split_once("..").expect("CHAOS_SEEDS is FIRST..END");
+    (first.parse().unwrap()..end.parse().unwrap()).inspect(|seed| println!("seed {seed}"))
+}
+
+fn under_load(seed: u64, faults: impl FnOnce(&mut Rig, &mut Rng)) -> Rig {
+    let (mut rig, is_over) = (Rig::of_three(), AtomicBool::new(false));
+    let ledger = rig.ledger.clone();
+    thread::scope(|scope| {
+        // A writer for each node, so that a deposed leader goes on trying beside the new one.
+        for id in 1..=LAST_NODE {
+            let (ledger, is_over) = (&ledger, &is_over);
+            scope.spawn(move || {
+                let mut rng = Rng::with_seed(seed * (LAST_NODE + 1) + id);
+                while !is_over.load(Ordering::Relaxed) {
+                    write(ledger, id, &mut rng, is_over);
+                    thread::sleep(ELECTION_TIMEOUT / 20);
+                }
+            });
+        }
+        let _over = SetOnDrop(&is_over);
+        faults(&mut rig, &mut Rng::with_seed(seed));
+    });
+    rig
 }
 
 struct SetOnDrop<'a>(&'a AtomicBool);
@@ -98,12 +123,56 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
         rig.cut_power(victim);
     }
     rig.cut([]);
-    for id in 1..=3 {
-        if !rig.nodes.contains_key(&id) {
+    start_all_but(rig, None);
+    wait_for_commits(rig, rng.usize(1..40));
+}
+
+/// Faults pile up with no time to get over them. Then all is mended, but for one node.
+fn storm(rig: &mut Rig, rng: &mut Rng) {
+    for _ in 0..rng.usize(1..6) {
+        let (node, kind) = (rng.u64(1..=rig.disks.len() as u64), rng.u8(..8));
+        println!("fault {kind} on node {node}");
+        match kind {
+            0 | 1 => rig.cut_power(node),
+            2 => start_all_but(rig, Some(node)),
+            3 => rig.isolate(node),
+            4 | 5 => {
+                // Callers that know a node only from the list of members count as 0.
+                let ways =
+                    (0..=LAST_NODE).flat_map(|from| (0..=LAST_NODE).map(move |to| (from, to)));
+                rig.cut(ways.filter(|_| rng.u8(..3) == 0));
+            }
+            6 => rig.network.routes.lock().delay = ELECTION_TIMEOUT / rng.u32(8..40),
+            _ => begin_replacing(rig, node),
+        }
+        thread::sleep(ELECTION_TIMEOUT * rng.u32(..20) / 4);
+    }
+    let lost = rng.u64(1..=rig.disks.len() as u64);
+    println!("all but node {lost} are mended");
+    rig.cut_power(lost);
+    start_all_but(rig, Some(lost));
+    thread::sleep(ELECTION_TIMEOUT * rng.u32(..4));
+    rig.network.routes.lock().delay = Default::default();
+    rig.cut([]);
+    // Enough for the log to be trimmed past the lost node, now and then.
+    wait_for_commits(rig, rng.usize(1..400));
+}
+
+fn begin_replacing(rig: &mut Rig, old: NodeId) {
+    let new = rig.disks.len() as u64 + 1;
+    let asked = rig.nodes.values().next().filter(|_| new <= LAST_NODE);
+    let Some(cluster) = asked.map(|node| node.cluster().clone()) else { return };
+    let address = rig.network.address(0, new);
+    rig.start(new);
+    rig.network.runtime.spawn(async move { cluster.replace(old, new, &address).await });
+}
+
+fn start_all_but(rig: &mut Rig, spared: Option<NodeId>) {
+    for id in Vec::from_iter(rig.disks.keys().copied()) {
+        if Some(id) != spared && !rig.nodes.contains_key(&id) {
             rig.start(id);
         }
     }
-    wait_for_commits(rig, rng.usize(1..40));
 }
 
 fn wait_for_commits(rig: &Rig, count: usize) {
