@@ -74,8 +74,11 @@ impl Peers {
         link::within(config.reply_timeout(), ask).await
     }
 
+    /// A deposed leader's appends are neither polled nor dropped. One that was waiting for the lock
+    /// would be handed it and keep it, so a task does the waiting.
     pub(crate) async fn link_to(&self, config: &Config, target: &Target) -> io::Result<Link> {
-        let spare = self.spare_link(target.id).lock_owned().await.take();
+        let spare = self.spare_link(target.id);
+        let spare = tokio::spawn(async move { spare.lock().await.take() }).await?;
         reuse_or_dial(spare, config, target).await
     }
 
@@ -99,5 +102,28 @@ async fn reuse_or_dial(
     match spare.filter(|(at, _)| at.elapsed() < config.election_timeout) {
         Some((_, link)) => Ok(link),
         None => link::dial(config, target, Purpose::Requests).await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::Secret;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_append_that_is_left_waiting_keeps_no_campaign_from_its_link() {
+        let config = Config::new(1, BTreeMap::new(), Secret::new(&[7; 32]).unwrap());
+        let target = Target { id: 2, address: String::new(), folder: None };
+        let peers = Peers::default();
+        let campaign = peers.spare_link(2).lock_owned().await;
+        let mut append = pin!(peers.link_to(&config, &target));
+        assert!(append.as_mut().now_or_never().is_none());
+        drop(campaign);
+        tokio::time::sleep(config.heartbeat()).await;
+        assert!(peers.spare_link(2).try_lock().is_ok());
     }
 }

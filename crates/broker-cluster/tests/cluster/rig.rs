@@ -188,7 +188,9 @@ impl Rig {
     }
 
     pub(crate) fn isolate(&self, id: NodeId) {
-        self.cut((1..=3).flat_map(|other| [(id, other), (other, id)]));
+        // Callers that know a node only from the list of members count as 0.
+        let others = self.disks.keys().copied().chain([0]);
+        self.cut(others.flat_map(|other| [(id, other), (other, id)]));
     }
 
     pub(crate) fn cluster(&self, id: NodeId) -> &Cluster {
