@@ -17,6 +17,10 @@ use super::mux::{Mux, WINDOW_BYTES};
 /// How long a client has to take its last bytes, once the leader has closed its stream.
 const LINGER: Duration = Duration::from_secs(5);
 
+/// Closing a socket with unread input resets it, which can destroy those last bytes. So the client
+/// then has this long to end its side, and what it sends meanwhile is discarded.
+const CLOSE_WAIT: Duration = Duration::from_millis(500);
+
 thread_local! {
     static READ_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; WINDOW_BYTES]);
 }
@@ -34,7 +38,7 @@ struct Carrier<S> {
     unwritten: BytesMut,
     has_input_ended: bool,
     has_output_ended: bool,
-    linger: Option<Pin<Box<Sleep>>>,
+    deadline: Option<Pin<Box<Sleep>>>,
 }
 
 impl Stream {
@@ -51,7 +55,7 @@ impl Stream {
             unwritten: BytesMut::new(),
             has_input_ended: false,
             has_output_ended: false,
-            linger: None,
+            deadline: None,
         };
         poll_fn(move |cx| carrier.poll(cx))
     }
@@ -64,7 +68,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Carrier<S> {
             self.stream.mux.finish(self.stream.id);
         }
         if !self.has_output_ended && self.poll_output(cx).is_ready() {
-            self.has_output_ended = true;
+            (self.has_output_ended, self.deadline) = (true, None);
         }
         if self.has_input_ended && self.has_output_ended {
             return Poll::Ready(());
@@ -72,7 +76,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Carrier<S> {
         if ready!(self.stream.mux.poll_closed(self.stream.id, cx)).is_err() {
             return Poll::Ready(());
         }
-        self.linger.get_or_insert_with(|| Box::pin(sleep(LINGER))).as_mut().poll(cx)
+        let patience = if self.has_output_ended { CLOSE_WAIT } else { LINGER };
+        self.deadline.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx)
     }
 
     /// Ready once the client can send no more.
@@ -80,13 +85,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Carrier<S> {
         let Stream { mux, id } = &self.stream;
         READ_BUFFER.with_borrow_mut(|buffer| {
             loop {
-                let room_bytes = ready!(mux.poll_room(*id, cx))?;
-                let mut buffer = ReadBuf::new(&mut buffer[..room_bytes]);
+                let room_bytes = ready!(mux.poll_room(*id, cx)).ok();
+                let mut buffer = ReadBuf::new(&mut buffer[..room_bytes.unwrap_or(WINDOW_BYTES)]);
                 ready!(Pin::new(&mut self.socket).poll_read(cx, &mut buffer))?;
                 if buffer.filled().is_empty() {
                     return Poll::Ready(Ok(()));
+                } else if room_bytes.is_some() {
+                    mux.send(*id, buffer.filled());
                 }
-                mux.send(*id, buffer.filled());
             }
         })
     }

@@ -112,6 +112,19 @@ async fn a_client_that_does_not_read_is_let_go_once_the_leader_has_closed() {
     near.carry(socket).await;
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_slow_client_may_go_on_sending_until_it_has_had_time_for_the_last_bytes() {
+    let ((near, mut far), (mut client, socket)) = (Rig::new().open().await, duplex(4));
+    let carrier = tokio::spawn(near.carry(socket));
+    far.write_all(b"last words").await.unwrap();
+    drop(far);
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    assert_eq!(read_all(&mut client).await, b"last words");
+    client.write_all(b"more than the socket holds").await.unwrap();
+    tokio::time::sleep(Duration::from_millis(600)).await;
+    assert!(carrier.is_finished());
+}
+
 #[tokio::test]
 async fn a_lost_link_closes_clients_and_an_abandoned_one_says_nothing() {
     let mut rig = Rig::new();
