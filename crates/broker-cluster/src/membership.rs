@@ -136,8 +136,13 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
     if voters.is_empty() {
         return refuse("the last voter cannot be removed");
     }
-    if !is_majority_of(&voters, is_up) {
-        return refuse(format!("too few of the nodes that would remain, {voters:?}, are up"));
+    // A leader that has just been elected may have yet to hear from some.
+    let since = Instant::now();
+    while !is_majority_of(&voters, is_up) {
+        if since.elapsed() > shared.config.reply_timeout() {
+            return refuse(format!("too few of the nodes that would remain, {voters:?}, are up"));
+        }
+        tokio::time::sleep(shared.config.heartbeat()).await;
     }
     let joining = match joining {
         Some((node, address)) => Some((node, vet(shared, node, address).await?)),

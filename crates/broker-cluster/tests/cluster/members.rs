@@ -1,9 +1,11 @@
 //! Forming a cluster, and changing who is in it.
 
+use std::thread;
+
 use broker_cluster::{ChangeError, Cluster, NodeId, Role, Secret};
 use segment_store::{Log, Offset};
 
-use crate::rig::{DIR, Rig, batch_of, eventually};
+use crate::rig::{DIR, ELECTION_TIMEOUT, Rig, batch_of, eventually};
 
 fn fill_alone(rig: &mut Rig, id: NodeId) {
     let log = Log::open_on(rig.disk(id), DIR, Default::default()).unwrap();
@@ -110,6 +112,20 @@ fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
     eventually("it to know", || (rig.view(leader, leader).role == Role::Removed).then_some(()));
     rig.cut_power(leader);
     rig.finish();
+}
+
+#[test]
+fn a_node_that_the_leader_has_yet_to_hear_from_is_not_taken_for_down() {
+    let (mut rig, election_timeout) = (Rig::new(), 3 * ELECTION_TIMEOUT);
+    rig.edit = Box::new(move |config| config.election_timeout = election_timeout);
+    let mut rig = rig.start_three();
+    let (leader, [late, leaving]) = (rig.cluster(rig.leader().0).clone(), rig.followers());
+    rig.cut_power(late);
+    thread::sleep(3 * election_timeout);
+    let removal = thread::spawn(move || pollster::block_on(leader.remove(leaving)));
+    thread::sleep(election_timeout / 4);
+    rig.start(late);
+    assert_eq!(removal.join().unwrap(), Ok(()));
 }
 
 #[test]
