@@ -311,3 +311,25 @@ impl fmt::Debug for SimDisk {
         f.debug_struct("SimDisk").field("process", &self.process).finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_power_cut_tears_the_file_but_not_a_mapping_from_before() {
+        let (path, written) = (Path::new("data/file"), [7; 4096]);
+        let is_torn = |seed| {
+            let disk = SimDisk::new(seed);
+            disk.create_dir("data".as_ref()).unwrap();
+            let file = disk.create(path).unwrap();
+            disk.sync_dir("data".as_ref()).unwrap();
+            file.write_at(&written, 0).unwrap();
+            let mapping = file.map(4096).unwrap();
+            let next = disk.cut_power();
+            assert_eq!(mapping.get(0..4096).as_deref(), Some(&written[..]));
+            next.file_bytes(path) < 4096
+        };
+        assert!(Vec::from_iter((0..20).map(is_torn)).contains(&true));
+    }
+}

@@ -73,9 +73,12 @@ impl Inode {
         }
     }
 
-    pub(super) fn cut_power(&mut self, rng: &mut Rng) {
+    /// Returns what the next process finds. This one reads as before, since the stopped process's
+    /// threads go on for a moment, and may have it mapped.
+    pub(super) fn cut_power(&mut self, rng: &mut Rng) -> Self {
         self.fail_sync(rng);
-        self.cached.clone_from(&self.durable);
+        let (durable, spoiled) = (mem::take(&mut self.durable), self.spoiled.clone());
+        Self { cached: durable.clone(), durable, unsynced: Vec::new(), spoiled }
     }
 }
 

@@ -66,7 +66,10 @@ impl Names {
     pub(super) fn cut_power(&mut self, rng: &mut Rng) {
         let kept = mem::take(&mut self.unsynced).into_iter().filter(|_| rng.bool());
         kept.for_each(|change| change.apply(&mut self.durable));
-        self.durable.values().for_each(|inode| inode.lock().cut_power(rng));
+        for inode in self.durable.values_mut() {
+            let left = inode.lock().cut_power(rng);
+            *inode = SharedInode::new(left.into());
+        }
         self.cached.clone_from(&self.durable);
     }
 
