@@ -44,6 +44,18 @@ pub enum Refusal {
     /// Such as a client with no user name, where one is needed.
     #[error("the client is not allowed to connect")]
     NotAuthorized,
+    /// The client is on another machine, and nothing verifies users.
+    #[error(
+        "only this machine may connect while nothing verifies users; set a password_file, or open \
+         the broker to everybody with --allow-anonymous or allow_anonymous = true in [auth]"
+    )]
+    OtherMachine,
+    /// The client is another site's web page, and has not logged in with a password.
+    #[error(
+        "another site's web page may not connect without a password; list the site in the \
+         listener's origins, or set allow_anonymous = true in [auth]"
+    )]
+    OtherSite,
     /// The client may try again later.
     #[error("the broker is too busy for another client")]
     Busy,

@@ -71,9 +71,8 @@ impl Violation {
             | Self::UnfinishedMemory
             | Self::PendingMemory => ReasonCode::QUOTA_EXCEEDED,
             Self::Login(Refusal::BadCredentials) => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
-            Self::Login(Refusal::NotAuthorized) | Self::AnothersSession => {
-                ReasonCode::NOT_AUTHORIZED
-            }
+            Self::Login(Refusal::NotAuthorized | Refusal::OtherMachine | Refusal::OtherSite)
+            | Self::AnothersSession => ReasonCode::NOT_AUTHORIZED,
             Self::Login(Refusal::Busy) => ReasonCode::SERVER_BUSY,
             Self::Login(Refusal::Unavailable) => ReasonCode::SERVER_UNAVAILABLE,
             Self::PublishRate => ReasonCode::MESSAGE_RATE_TOO_HIGH,
