@@ -14,7 +14,7 @@ use std::fmt;
 
 use mqtt_codec::{Topic, TopicBuf};
 
-pub use self::backlog::{Backlog, Backlogs, Group, Reader};
+pub use self::backlog::{Backlog, Backlogs, Group, Loss, Reader};
 pub use self::client::{Client, Session, Subscription};
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
 use crate::audit::{Audit, Holder};
@@ -119,6 +119,21 @@ impl Admin<'_> {
         let found = self.audit.findings().zip(self.state.dispatching.find_dispatcher(name));
         let figures = found.and_then(|(findings, id)| findings.dispatchers.get(&id));
         figures.map(|figures| Backlog::new(self.state, figures)).unwrap_or_default()
+    }
+
+    /// How many messages wait for a dispatcher in the topics where it only keeps its place, and so
+    /// go with [`Queues::drop_checkpoints`]. This takes time in proportion to the number of topics.
+    pub fn suspended_messages(&mut self, name: &str) -> u64 {
+        self.are_backlogs_current();
+        let Some(id) = self.state.dispatching.find_dispatcher(name) else { return 0 };
+        let queues = self.state.dispatching.suspended_queues(id).into_iter();
+        queues.map(|queue| Holder::Dispatcher(id, queue).figures(self.state).messages).sum()
+    }
+
+    /// What would go if this client id's session ended now.
+    pub fn session_loss(&mut self, client_id: &str) -> Option<Loss> {
+        self.are_backlogs_current();
+        self.state.sessions.find(client_id).map(|id| Loss::of(self.state, id))
     }
 
     /// The sum of all backlogs, and the largest.

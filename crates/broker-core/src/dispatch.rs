@@ -33,7 +33,7 @@ pub use self::bridge::{
     BRIDGE_PREFIX, BridgeSession, FarSession, Rejection, bridge_client_id, open_replay,
 };
 use self::dead_letter::DeadLetters;
-pub use self::dead_letter::{DeadLetter, Letters, LettersPage, LettersRead};
+pub use self::dead_letter::{DeadLetter, LetterQueueStatus, Letters, LettersPage, LettersRead};
 pub(crate) use self::dead_letter::{LetterList, StoredLetter};
 pub(crate) use self::dispatcher::Definition;
 use self::dispatcher::Dispatchers;
@@ -147,6 +147,10 @@ impl Dispatching {
         }
     }
 
+    pub(crate) fn replay_queue_name(&mut self, name: &str) {
+        self.dead_letters.apply_queue_name(name);
+    }
+
     pub(crate) fn replay_bridge(
         &mut self,
         raw: segment_store::Record<'_>,
@@ -210,6 +214,14 @@ impl Dispatching {
 
     pub(crate) fn find_dispatcher(&self, name: &str) -> Option<DispatcherId> {
         self.dispatchers.find(name).map(|dispatcher| dispatcher.id())
+    }
+
+    /// The topic queues in which a dispatcher only keeps its place.
+    pub(crate) fn suspended_queues(&mut self, id: DispatcherId) -> Vec<QueueId> {
+        let suspended = self.topics.iter_mut().filter_map(|(queue, topic)| {
+            (topic.reader(id)?.activity == topic_queue::Activity::Suspended).then_some(queue)
+        });
+        suspended.collect()
     }
 
     /// A reader's dispatcher, and its topic unless it reads replayed dead letters.

@@ -44,6 +44,8 @@ pub(crate) enum Record<'a> {
     /// When parts of the log were written: one as it is made, and all of them in a snapshot.
     Marks(Vec<Mark>),
     Bridge(BridgeChange<'a>),
+    /// The name of a dead-letter queue that holds letters. It is forgotten when they have all left.
+    DeadLetterQueue(&'a str),
 }
 
 /// A message. It names the queue of every filter that it matched, then the retained messages' if it
@@ -95,6 +97,7 @@ tagged! {
         11 => Dispatch(change),
         12 => Marks(marks),
         13 => Bridge(change),
+        26 => DeadLetterQueue(name),
     }
     Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), }
     SessionChange {

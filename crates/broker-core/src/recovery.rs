@@ -119,6 +119,7 @@ impl Replay {
             }
             Record::Dispatch(change) => self.dispatching.replay(raw, change),
             Record::Bridge(change) => self.dispatching.replay_bridge(raw, change),
+            Record::DeadLetterQueue(name) => self.dispatching.replay_queue_name(name),
             Record::SessionOpened(number, client_id, owner) => {
                 self.open_session(number, client_id, owner)
             }

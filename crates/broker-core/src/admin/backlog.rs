@@ -7,6 +7,7 @@ use std::time::Duration;
 use mqtt_codec::{FilterBuf, TopicBuf};
 
 use crate::audit::{Figures, Findings, Holder};
+use crate::session::SessionId;
 use crate::state::State;
 
 /// What waits for one reader, or for several. A message counts once for each that it waits for.
@@ -66,6 +67,31 @@ pub struct Group {
     pub members_connected: u64,
     /// What waits for any of them.
     pub backlog: Backlog,
+}
+
+/// All that goes when a session ends.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Loss {
+    /// Messages that wait or are in flight, for the session and for `groups`.
+    pub messages: u64,
+    /// The shared groups that end with the session, because it is their last member.
+    pub groups: u64,
+    /// Whether closing the session's connection is enough to end it.
+    pub follows_disconnect: bool,
+}
+
+impl Loss {
+    pub(super) fn of(state: &mut State, id: SessionId) -> Self {
+        let session = &state.sessions[id];
+        let follows_disconnect = session.presence().expiry_secs == 0;
+        let is_last = |queue: &_| state.router.members.count(*queue) == 1;
+        let groups = Vec::from_iter(session.subscriptions().groups().filter(is_last));
+        let readers = groups.iter().copied().map(Holder::Group).chain([Holder::Session(id)]);
+        let sizes = readers.map(|reader| reader.figures(state));
+        let messages = sizes.map(|size| size.messages + size.in_flight).sum();
+        Self { messages, groups: groups.len() as u64, follows_disconnect }
+    }
 }
 
 impl Backlog {

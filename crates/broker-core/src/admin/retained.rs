@@ -74,6 +74,11 @@ impl RetainedRead {
         Some(Self { offset: message.offset, expires_at, receipt })
     }
 
+    /// A number that differs for each message that the topic has had.
+    pub fn id(&self) -> u64 {
+        self.offset.get()
+    }
+
     /// The message is in the log once this is durable, and may not be found before.
     pub fn receipt(&self) -> Receipt {
         self.receipt

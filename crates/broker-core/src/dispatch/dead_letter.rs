@@ -3,6 +3,9 @@
 //! A letter is one record in several lists. Its dispatcher's list keeps it until it is replayed or
 //! purged. The list of each dead-letter queue keeps it until that queue's handler has taken it. A
 //! list is a range of the log, so letters cost no memory.
+//!
+//! A list is known by a hash of its owner's name. The log also has the name of each dead-letter
+//! queue that holds letters, so that one which has left the settings can still be found.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -16,6 +19,10 @@ use crate::fetch::{self, Page, Query};
 use crate::journal::Journal;
 use crate::record::Record;
 use crate::{Persistence, PersistenceError};
+
+/// Followed by its list's id, this stands for a dead-letter queue whose name the log does not have,
+/// as in a store of format 1. No real name has a colon.
+const UNNAMED: &str = "unnamed:";
 
 /// A message that a consumer turned down too often.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -51,9 +58,24 @@ impl Letters<'_> {
     fn queue(self) -> QueueId {
         match self {
             Self::Dispatcher(name) => private_queue("dead letters", name),
-            Self::Queue(name) => private_queue("dead-letter queue", name),
+            Self::Queue(name) => {
+                let id = name.strip_prefix(UNNAMED).and_then(|id| u64::from_str_radix(id, 16).ok());
+                id.map_or_else(|| private_queue("dead-letter queue", name), QueueId::new)
+            }
         }
     }
+}
+
+/// A dead-letter queue that is running, or that still holds letters.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LetterQueueStatus {
+    /// Its name, for [`Letters::Queue`]. If the log does not have that, `unnamed:` and a number.
+    pub name: String,
+    /// Whether a handler is taking its letters.
+    pub is_running: bool,
+    /// The letters that it has yet to hand over.
+    pub dead_letters: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -149,13 +171,65 @@ impl LettersPage {
     }
 }
 
-/// The lists that are not empty.
 #[derive(Debug, Default)]
-pub(super) struct DeadLetters(BTreeMap<QueueId, LetterList>);
+pub(super) struct DeadLetters {
+    /// Those that are not empty.
+    lists: BTreeMap<QueueId, LetterList>,
+    /// The recorded names of the dead-letter queues among them.
+    queue_names: BTreeMap<QueueId, String>,
+    /// The dead-letter queues that have a handler in this run.
+    running_queues: BTreeMap<QueueId, String>,
+}
 
 impl DeadLetters {
     pub(super) fn count(&self, letters: Letters<'_>) -> u64 {
-        self.0.get(&letters.queue()).map_or(0, |list| list.count)
+        self.lists.get(&letters.queue()).map_or(0, |list| list.count)
+    }
+
+    pub(super) fn last_id(&self, letters: Letters<'_>) -> Option<u64> {
+        self.lists.get(&letters.queue())?.range.end.get().checked_sub(1)
+    }
+
+    pub(super) fn register_queue(&mut self, journal: &mut Journal, name: &str) {
+        self.running_queues.insert(Letters::Queue(name).queue(), name.into());
+        if self.count(Letters::Queue(name)) > 0 {
+            self.record_queue_name(journal, name);
+        }
+    }
+
+    pub(super) fn unregister_queue(&mut self, name: &str) {
+        self.running_queues.remove(&Letters::Queue(name).queue());
+    }
+
+    /// By name. A list that belongs to none of `owners` is a dead-letter queue's.
+    pub(super) fn queues(&self, owners: &[String]) -> Vec<LetterQueueStatus> {
+        let mut ids = BTreeSet::from_iter(self.lists.keys().chain(self.running_queues.keys()));
+        for owner in owners {
+            ids.remove(&Letters::Dispatcher(owner).queue());
+        }
+        let describe = |id: &QueueId| {
+            let name = self.running_queues.get(id).or_else(|| self.queue_names.get(id));
+            let name = name.cloned().unwrap_or_else(|| format!("{UNNAMED}{id}"));
+            LetterQueueStatus {
+                is_running: self.running_queues.contains_key(id),
+                dead_letters: self.count(Letters::Queue(&name)),
+                name,
+            }
+        };
+        let mut queues = Vec::from_iter(ids.into_iter().map(describe));
+        queues.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        queues
+    }
+
+    /// Returns whether the name is new.
+    pub(super) fn apply_queue_name(&mut self, name: &str) -> bool {
+        self.queue_names.insert(Letters::Queue(name).queue(), name.into()).is_none()
+    }
+
+    fn record_queue_name(&mut self, journal: &mut Journal, name: &str) {
+        if self.apply_queue_name(name) {
+            journal.append(&Record::DeadLetterQueue(name));
+        }
     }
 
     pub(super) fn append<'a>(
@@ -164,7 +238,14 @@ impl DeadLetters {
         lists: impl Iterator<Item = Letters<'a>>,
         letter: &Record<'_>,
     ) {
-        let queues = Vec::from_iter(lists.map(Letters::queue).collect::<BTreeSet<_>>());
+        let mut queues = BTreeSet::new();
+        for list in lists {
+            if let Letters::Queue(name) = list {
+                self.record_queue_name(journal, name);
+            }
+            queues.insert(list.queue());
+        }
+        let queues = Vec::from_iter(queues);
         let offset = journal.append_to(&queues, letter);
         self.add(queues.into_iter(), offset);
     }
@@ -172,7 +253,7 @@ impl DeadLetters {
     pub(super) fn add(&mut self, queues: impl Iterator<Item = QueueId>, offset: Offset) {
         for queue in queues {
             let empty = LetterList { range: offset..offset, count: 0, removed: BTreeSet::new() };
-            let list = self.0.entry(queue).or_insert(empty);
+            let list = self.lists.entry(queue).or_insert(empty);
             (list.range.end, list.count) = (offset.next(), list.count + 1);
         }
     }
@@ -185,7 +266,7 @@ impl DeadLetters {
         durable: Offset,
     ) -> LettersRead {
         let (queue, limit) = (letters.queue(), limit.clamp(1, fetch::MAX_MESSAGES));
-        let list = self.0.get(&queue);
+        let list = self.lists.get(&queue);
         let Range { start, end } = list.map_or(durable..durable, |list| list.range.clone());
         let end = end.min(durable).min(Offset::new(ids.end));
         let start = start.max(Offset::new(ids.start)).min(end);
@@ -207,11 +288,11 @@ impl DeadLetters {
         &mut self,
         journal: &mut Journal,
         page: &'a LettersPage,
-    ) -> Vec<Letter<'a>> {
+    ) -> Vec<(Offset, Letter<'a>)> {
         let queue = page.read.queue;
-        let Some(list) = self.0.get(&queue) else { return Vec::new() };
-        let (mut removed, letters): (BTreeSet<_>, Vec<_>) =
-            page.stored().filter(|(at, _)| list.has(*at)).unzip();
+        let Some(list) = self.lists.get(&queue) else { return Vec::new() };
+        let letters = Vec::from_iter(page.stored().filter(|(at, _)| list.has(*at)));
+        let mut removed = BTreeSet::from_iter(letters.iter().map(|(at, _)| *at));
         let mut range = list.range.clone();
         if page.read.range.start <= range.start {
             range.start = range.start.max(page.end());
@@ -228,19 +309,47 @@ impl DeadLetters {
         letters
     }
 
+    /// Takes letters that have left a dead-letter queue out of their owners' lists too. For a
+    /// replay, after which the owner's list would otherwise offer each of them a second time.
+    pub(super) fn remove_from_owners(
+        &mut self,
+        journal: &mut Journal,
+        letters: &[(Offset, Letter<'_>)],
+    ) {
+        let mut by_owner = BTreeMap::<QueueId, BTreeSet<Offset>>::new();
+        for &(offset, (letter, _)) in letters {
+            let queue = Letters::Dispatcher(letter.dispatcher).queue();
+            if self.lists.get(&queue).is_some_and(|list| list.has(offset)) {
+                by_owner.entry(queue).or_default().insert(offset);
+            }
+        }
+        for (queue, removed) in by_owner {
+            let list = &self.lists[&queue];
+            let count = list.count.saturating_sub(removed.len() as u64);
+            let rest = LetterList { range: list.range.clone(), count, removed };
+            record(journal, Change::Letters(queue, rest.clone()));
+            self.apply(queue, rest);
+        }
+    }
+
     pub(super) fn apply(&mut self, queue: QueueId, mut list: LetterList) {
-        if let Some(mut old) = self.0.remove(&queue) {
+        if let Some(mut old) = self.lists.remove(&queue) {
             let added =
                 std::mem::replace(&mut list.removed, old.removed.split_off(&list.range.start));
             list.removed.extend(added);
         }
         if list.count > 0 {
-            self.0.insert(queue, list);
+            self.lists.insert(queue, list);
+        } else {
+            self.queue_names.remove(&queue);
         }
     }
 
     pub(super) fn restate(&self, journal: &mut Journal, pins: &mut Pins) {
-        for (&queue, list) in &self.0 {
+        for (&queue, list) in &self.lists {
+            if let Some(name) = self.queue_names.get(&queue) {
+                journal.append(&Record::DeadLetterQueue(name));
+            }
             pins.keep_from(queue, list.range.start);
             record(journal, Change::Letters(queue, list.clone()));
         }

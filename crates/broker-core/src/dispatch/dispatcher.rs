@@ -140,6 +140,8 @@ pub(super) struct Schedule {
     retries: BTreeSet<(Timestamp, QueueId)>,
     leased: usize,
     leased_retries: usize,
+    /// The consumer has asked to be sent nothing before this.
+    paused_until: Timestamp,
 }
 
 impl Schedule {
@@ -155,6 +157,10 @@ impl Schedule {
         self.retries.insert((due, queue));
     }
 
+    pub(super) fn pause(&mut self, until: Timestamp) {
+        self.paused_until = self.paused_until.max(until);
+    }
+
     /// The next topic to lease, and whether it is a retry.
     pub(super) fn lease(
         &mut self,
@@ -162,7 +168,7 @@ impl Schedule {
         now: Timestamp,
         durable: Offset,
     ) -> Option<(QueueId, bool)> {
-        if self.leased >= concurrency {
+        if self.leased >= concurrency || now < self.paused_until {
             return None;
         }
         let is_retry = self.leased_retries < concurrency.div_ceil(2)

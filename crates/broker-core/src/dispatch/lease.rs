@@ -1,9 +1,10 @@
 //! One topic's turn with one dispatcher, and what the consumer's answer leads to.
 //!
 //! A NACK is retried at once, and too many in a row make a dead letter. Anything else but an ACK is
-//! retried for ever, with a growing delay, and starts the count of NACKs again.
+//! retried for ever, with a growing delay, and starts the count of NACKs again. A consumer that
+//! asks for a pause gets it in all its topics.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
 use segment_store::{Offset, QueueId};
@@ -11,7 +12,7 @@ use segment_store::{Offset, QueueId};
 use super::dispatcher::Dispatcher;
 use super::topic_queue::Activity;
 use super::{Change, DispatcherId, Dispatching, Letters, StoredLetter};
-use crate::fetch::{Page, Query};
+use crate::fetch::{Found, Page, Query};
 use crate::message::Message;
 use crate::record::Record;
 use crate::state::{State, report_damage};
@@ -63,9 +64,32 @@ pub enum Answer {
     Nack(String),
     /// There was no telling, for this cause: the consumer was down, broken or too slow.
     Failed(String),
+    /// As `Failed`, and the consumer has asked to be sent nothing for this long.
+    Paused(String, Duration),
 }
 
 impl Lease {
+    /// The memory that this turn will need: the size of the record that [`read`](Self::read) would
+    /// copy, and what `request_bytes` says of its topic and payload. This copies nothing, but may
+    /// wait for the disk.
+    pub fn measure(
+        &self,
+        persistence: &dyn Persistence,
+        request_bytes: impl Fn(&str, &[u8]) -> usize,
+    ) -> Result<usize, PersistenceError> {
+        let mut bytes = 0;
+        persistence.read(&[self.queue], self.range.clone(), &mut |found| {
+            let Ok(record) = found else { return ControlFlow::Continue(()) };
+            let message = Found::new(record).map(|found| found.stored.message);
+            bytes = record.as_bytes().len()
+                + message.map_or(0, |Message { topic, payload, .. }| {
+                    request_bytes(topic.as_str(), payload)
+                });
+            ControlFlow::Break(())
+        })?;
+        Ok(bytes)
+    }
+
     /// Reads the topic's next message, which may wait for the disk.
     pub fn read(self, persistence: &dyn Persistence) -> Result<Turn, PersistenceError> {
         let query = Query::Scan { queues: vec![self.queue], range: self.range.clone(), limit: 1 };
@@ -120,6 +144,10 @@ pub(super) fn finish(state: &mut State, turn: &Turn, answer: Answer) {
         report_damage(stats, damage, format_args!("a message for dispatcher {:?}", settings.name));
     }
 
+    if let Answer::Paused(_, pause) = answer {
+        schedule.pause(clock.now().after(pause));
+    }
+
     let (name, mut is_dead) = (&settings.name, false);
     // The backlog may have been cut meanwhile.
     let is_owed = |offset: Offset| offset >= reader.checkpoint;
@@ -140,7 +168,7 @@ pub(super) fn finish(state: &mut State, turn: &Turn, answer: Answer) {
             tracing::info!(dispatcher = ?name, topic = ?message.topic.as_str(), "dropping a message that expired");
         }
         (Some(_), Answer::Ack) => status.acknowledged += 1,
-        (Some((offset, message)), Answer::Failed(cause)) => {
+        (Some((offset, message)), Answer::Failed(cause) | Answer::Paused(cause, _)) => {
             // With many topics and a dead consumer, one line for each would drown the log.
             if status.last_failure.as_ref() != Some(&cause)
                 || (status.failures + 1).is_power_of_two()

@@ -7,11 +7,12 @@ use std::ops::Range;
 use mqtt_codec::Topic;
 use segment_store::Offset;
 
+use super::dead_letter::Letter;
 use super::topic_queue::Activity;
 use super::{
     Answer, BRIDGE_PREFIX, BridgeSession, Change, DispatcherId, DispatcherSettings,
-    DispatcherStatus, Dispatching, Event, Import, ImportMark, Lease, Letters, LettersPage,
-    LettersRead, Start, Turn, import, lease, record,
+    DispatcherStatus, Dispatching, Event, Import, ImportMark, Lease, LetterQueueStatus, Letters,
+    LettersPage, LettersRead, Start, Turn, import, lease, record,
 };
 use crate::access::is_reserved;
 use crate::journal::Gate;
@@ -55,6 +56,9 @@ pub enum QueueError {
     /// The dead letters are those of a bridge whose session has been dropped.
     #[error("the bridge has no session to queue them in; configure it again")]
     NoBridgeSession,
+    /// A dead-letter queue has outlived the dispatcher that one of its letters was for.
+    #[error("the dispatcher {0:?} has been dropped; configure it again to replay its letters")]
+    DroppedDispatcher(String),
     /// The dispatcher has dead letters, which are never dropped along with it.
     #[error("the dispatcher has {0} dead letters, which must be purged first")]
     HasDeadLetters(u64),
@@ -227,6 +231,26 @@ impl Queues<'_> {
         dispatchers.chain(bridges.names().map(super::bridge_client_id)).collect()
     }
 
+    /// Notes that a handler takes this dead-letter queue's letters from now on.
+    pub fn register_letter_queue(&mut self, name: &str) {
+        self.state.dispatching.dead_letters.register_queue(&mut self.state.journal, name);
+    }
+
+    /// Notes that the queue has no handler any more. It keeps its letters.
+    pub fn unregister_letter_queue(&mut self, name: &str) {
+        self.state.dispatching.dead_letters.unregister_queue(name);
+    }
+
+    /// The dead-letter queues that are running or hold letters, by name.
+    pub fn letter_queues(&self) -> Vec<LetterQueueStatus> {
+        self.state.dispatching.dead_letters.queues(&self.letter_owners())
+    }
+
+    /// An id that no letter now in a list exceeds, and every later one will. None for an empty list.
+    pub fn last_letter_id(&self, letters: Letters<'_>) -> Option<u64> {
+        self.state.dispatching.dead_letters.last_id(letters)
+    }
+
     /// How many letters a list has, counting any that are not durable yet.
     pub fn count_letters(&self, letters: Letters<'_>) -> u64 {
         self.state.dispatching.dead_letters.count(letters)
@@ -244,27 +268,33 @@ impl Queues<'_> {
     }
 
     /// As [`remove_letters`](Self::remove_letters), and has each sent again by its dispatcher or
-    /// bridge alone.
+    /// bridge alone. Those of a dead-letter queue leave their owners' lists too.
     pub fn replay_letters(&mut self, page: &LettersPage) -> Result<usize, QueueError> {
-        let mut bridges =
-            page.stored().filter_map(|(_, (own, _))| own.dispatcher.strip_prefix(BRIDGE_PREFIX));
-        if !bridges.all(|name| self.bridge(name).takes_replays()) {
-            return Err(QueueError::NoBridgeSession);
+        for (_, (letter, _)) in page.stored() {
+            match letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
+                Some(name) if !self.bridge(name).takes_replays() => {
+                    return Err(QueueError::NoBridgeSession);
+                }
+                None if self.state.dispatching.dispatchers.find(letter.dispatcher).is_none() => {
+                    return Err(QueueError::DroppedDispatcher(letter.dispatcher.into()));
+                }
+                _ => {}
+            }
         }
         let bytes = page.page.records().map(|record| record.as_bytes().len()).sum();
         if !self.state.capacity.admit(&self.state.journal, bytes) {
             return Err(QueueError::Full);
         }
         let letters = self.take_letters(page);
-        for (letter, properties) in &letters {
+        self.state.dispatching.dead_letters.remove_from_owners(&mut self.state.journal, &letters);
+        for (_, (letter, properties)) in &letters {
             if let Some(name) = letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
                 self.bridge(name).replay(letter, *properties);
                 continue;
             }
             let State { dispatching, journal, .. } = &mut *self.state;
-            let Some(dispatcher) = dispatching.dispatchers.find(letter.dispatcher) else {
-                continue;
-            };
+            let dispatcher =
+                dispatching.dispatchers.find(letter.dispatcher).expect("it was found above");
             let queue = dispatcher.definition.replay_queue();
             if dispatching.topics.get(queue).is_none_or(|own| own.readers().next().is_none()) {
                 let reader = (dispatcher.id(), dispatcher.is_running());
@@ -301,7 +331,7 @@ impl Queues<'_> {
         events.pop_front_if(|(offset, _)| *offset < durable).map(|(_, event)| event)
     }
 
-    fn take_letters<'p>(&mut self, page: &'p LettersPage) -> Vec<super::dead_letter::Letter<'p>> {
+    fn take_letters<'p>(&mut self, page: &'p LettersPage) -> Vec<(Offset, Letter<'p>)> {
         page.page
             .damage
             .iter()

@@ -53,6 +53,7 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             with(dispatch(&Change::DeadLetter(*letter)), "properties", properties(*list))
         }
         Record::Dispatch(change) => dispatch(change),
+        Record::DeadLetterQueue(name) => json!({"kind": "dead_letter_queue", "name": name}),
     }
 }
 

@@ -203,6 +203,7 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     let post = Record::Message(StoredMessage { origin, publisher: None, message });
     let changes = changes.into_iter().map(|(change, bytes)| (Record::Dispatch(change), bytes));
     let others: [(_, &[u8]); _] = [
+        (Record::DeadLetterQueue("q"), b"\x1a\x01q"),
         (post, b"\x01\x03\x03\0\x01\0\0\x03a.b\0\x02hi"),
         (
             Record::Bridge(BridgeChange::FarSession("b", far)),

@@ -127,3 +127,57 @@ fn a_damaged_letter_costs_only_itself_and_does_not_keep_its_list_from_emptying()
     assert_eq!(remove(&rig, OWN, 0..u64::MAX), 2);
     assert_eq!(rig.queues(|queues| queues.count_letters(OWN)), 0);
 }
+
+/// The name of each dead-letter queue, whether it is running, and its letters.
+fn letter_queues(rig: &Rig) -> Vec<(String, bool, u64)> {
+    let all = rig.queues(|queues| queues.letter_queues()).into_iter();
+    all.map(|queue| (queue.name, queue.is_running, queue.dead_letters)).collect()
+}
+
+#[test]
+fn a_queue_keeps_its_name_through_crashes_and_snapshots_for_as_long_as_it_holds_letters() {
+    let rig = Rig::with_snapshots();
+    rig.queues(|queues| queues.register_letter_queue("file"));
+    assert_eq!(letter_queues(&rig), [("file".into(), true, 0)]);
+    reject(&rig, 0..2);
+    remove(&rig, QUEUES[0], 0..u64::MAX);
+    rig.restart();
+    reject(&rig, 2..3);
+    for _ in 0..2 {
+        rig.crash();
+        assert_eq!(letter_queues(&rig), [("file".into(), false, 1), (NAME.into(), false, 3)]);
+        churn(&rig);
+    }
+    remove(&rig, QUEUES[1], 0..u64::MAX);
+    rig.crash();
+    assert_eq!(letter_queues(&rig), [("file".into(), false, 1)]);
+}
+
+#[test]
+fn a_letter_that_is_replayed_from_a_queue_leaves_its_dispatchers_list_too() {
+    let rig = Rig::new();
+    reject(&rig, 0..3);
+    let ids = letters(&rig, OWN).0;
+    remove(&rig, OWN, ids[0]..ids[0] + 1);
+    let page = page(&rig, QUEUES[0], 0..ids[2], 10);
+    assert_eq!(rig.queues(|queues| queues.replay_letters(&page)), Ok(2));
+    rig.crash();
+    for list in [OWN, QUEUES[0]] {
+        assert_eq!(letters(&rig, list).1, ["2"]);
+        assert_eq!(rig.queues(|queues| queues.count_letters(list)), 1);
+    }
+    assert_eq!(start(&rig).drain(), ["0", "1"]);
+}
+
+#[test]
+fn a_queue_keeps_a_letter_whose_dispatcher_is_gone_when_a_replay_is_asked_for() {
+    let rig = Rig::new();
+    reject(&rig, 0..1);
+    remove(&rig, OWN, 0..u64::MAX);
+    rig.restart();
+    rig.queues(|queues| queues.drop_checkpoints(NAME)).unwrap();
+    let page = page(&rig, QUEUES[0], 0..u64::MAX, 10);
+    let refusal = rig.queues(|queues| queues.replay_letters(&page));
+    assert_eq!(refusal, Err(QueueError::DroppedDispatcher(NAME.into())));
+    assert_eq!(letters(&rig, QUEUES[0]).1, ["0"]);
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use broker_core::dispatch::{Event, Pattern, QueueError, Start};
+use broker_core::dispatch::{Answer, Event, Pattern, QueueError, Start};
 use mqtt_codec::{Filter, Topic};
 
 use super::{Consumer, OWN, Request, letters, post, post_numbers, status};
@@ -96,6 +96,28 @@ fn a_failure_is_retried_after_a_second_doubling_to_a_minute_for_ever() {
     consumer.expect("1").fail();
     rig.advance(secs(1));
     consumer.expect("1");
+}
+
+#[test]
+fn a_pause_holds_every_topic_for_the_longest_time_asked_and_never_shortens_a_retry() {
+    let rig = Rig::new();
+    let consumer = Consumer::start(&rig);
+    let pause = |request: Request, time| request.answer(Answer::Paused("busy".into(), time));
+    ["a", "b"].into_iter().for_each(|topic| post(&rig, topic, topic));
+    let (a, b) = (consumer.expect("a"), consumer.expect("b"));
+    pause(a, secs(600));
+    pause(b, secs(5));
+    post(&rig, "c", "c");
+    rig.advance(secs(600) - millis(1));
+    consumer.expect_nothing();
+    rig.advance(millis(1));
+    assert_eq!(BTreeSet::from_iter(consumer.drain()), ["a", "b", "c"].map(String::from).into());
+
+    post(&rig, "a", "again");
+    pause(consumer.expect("again"), secs(0));
+    consumer.expect_nothing();
+    rig.advance(secs(1));
+    assert_eq!((consumer.drain(), status(&rig).dead_letters), (vec!["again".into()], 0));
 }
 
 #[test]

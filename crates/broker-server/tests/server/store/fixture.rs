@@ -81,6 +81,23 @@ fn its_posts_dispatchers_and_dead_letters_are_there() {
     }
 }
 
+/// Format 1 has no record of a dead-letter queue's name.
+#[test]
+fn its_dead_letter_queue_is_found_without_a_name_and_gets_one_when_it_next_runs() {
+    let folder = copy();
+    let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
+    let [queue] = &driver.queues().letter_queues()[..] else { panic!("not one queue") };
+    assert!(queue.name.starts_with("unnamed:") && queue.dead_letters == 2, "{queue:?}");
+    let read = driver.queues().read_letters(Letters::Queue(&queue.name), 0..u64::MAX, 10);
+    assert_eq!(read.run(&driver.store).unwrap().letters().count(), 2);
+
+    driver.queues().register_letter_queue("filed");
+    driver.stop();
+    let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
+    let [queue] = &driver.queues().letter_queues()[..] else { panic!("not one queue") };
+    assert_eq!((&*queue.name, queue.dead_letters), ("filed", 2));
+}
+
 /// Clients and consumers know a repeat by these, so an upgrade must not change them.
 #[test]
 fn what_was_under_way_comes_again_with_the_same_packet_ids_and_idempotency_key() {
