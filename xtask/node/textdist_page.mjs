@@ -79,7 +79,9 @@ async function checkPage(browser) {
   const { url } = sender;
   const page = await browser.newPage({ viewport: { width: 1280, height: 620 }, locale: "en-GB" });
   page.setDefaultTimeout(25_000);
-  page.on("dialog", (dialog) => dialog.accept());
+  /** What the page has asked. It is told yes, unless the question is about sending. @type {string[]} */
+  const questions = [];
+  page.on("dialog", (dialog) => (questions.push(dialog.message()), dialog.message().startsWith("Send") ? dialog.dismiss() : dialog.accept()));
   /** @type {string[]} */
   const faults = [];
   page.on("pageerror", (error) => faults.push(error.message));
@@ -93,8 +95,6 @@ async function checkPage(browser) {
   const listed = () => JSON.parse(`[${execFileSync(textdist, ["status", "--server", url, "--json"]).toString().trim().split("\n")}]`);
   /** @type {(to: string[], text: string, type?: string) => Promise<void>} */
   const send = async (to, text, type = "text") => {
-    await page.getByLabel("All", { exact: true }).check();
-    await page.getByLabel("All", { exact: true }).uncheck();
     for (const name of to) await user(name).getByRole("checkbox").check();
     await page.getByLabel("New text").fill(text);
     await page.getByLabel("Type").fill(type);
@@ -169,6 +169,59 @@ async function checkPage(browser) {
     assert.match(await page.getByLabel("New text").inputValue(), /^Gale warning/);
   });
 
+  await check("results page: only Send sends, and a text goes to nobody who was chosen for the last", async () => {
+    await page.getByLabel("All", { exact: true }).uncheck();
+    const before = listed().length;
+    await send(["ship-7"], "For the first alone.");
+    await page.getByText("Stored as message").waitFor();
+    await page.getByLabel("New text").fill("For the second alone.");
+    await user("远洋3号").getByRole("checkbox").press("Enter");
+    await user("远洋3号").getByRole("checkbox").check();
+    for (const field of [user("远洋3号").getByRole("checkbox"), page.getByLabel("Type"), page.getByLabel("All", { exact: true })]) await field.press("Enter");
+    assert.deepEqual(await page.locator("#chosen li").allTextContents(), ["远洋3号"]);
+    await page.getByLabel("New text").fill("For the second alone, as amended.");
+    await page.getByRole("button", { name: "Send to 远洋3号" }).press("Enter");
+    await newest.getByText("as amended").waitFor();
+    const sent = listed().slice(before).map((/** @type {{ to: string, preview: string }} */ { to, preview }) => [to, preview]);
+    assert.deepEqual(sent, [["ship-7", "For the first alone."], ["远洋3号", "For the second alone, as amended."]]);
+  });
+
+  const fleet = Array.from({ length: 40 }, (_, index) => `trawler-${index + 10}`);
+
+  await check("results page: no tick moves the list, and the chosen are named beside Send", async () => {
+    fleet.forEach(addKey);
+    await user("trawler-49").waitFor();
+    for (const viewport of [{ width: 420, height: 800 }, { width: 1280, height: 620 }]) {
+      await page.setViewportSize(viewport);
+      await send(["远洋3号"], "A text that leaves a note on the page.");
+      await page.getByText("Stored as message").waitFor();
+      await page.locator("#send").scrollIntoViewIfNeeded();
+      for (const box of [user("trawler-49").getByRole("checkbox"), user("trawler-48").getByRole("checkbox")].flatMap((box) => [box, box])) {
+        await box.scrollIntoViewIfNeeded();
+        const place = await box.boundingBox();
+        await box.click();
+        assert.deepEqual(await box.boundingBox(), place);
+      }
+    }
+    for (const name of ["trawler-10", "trawler-49"]) await user(name).getByRole("checkbox").check();
+    await page.getByLabel("New text").fill("For two who are far apart in the list.");
+    await page.locator("#send").scrollIntoViewIfNeeded();
+    assert.deepEqual(await page.locator("#chosen li").allTextContents(), ["trawler-10", "trawler-49"]);
+    await page.screenshot({ path: `${screenshots}/page-chosen.png` });
+  });
+
+  await check("results page: asks before it sends to names that are off the screen", async () => {
+    const before = listed().length;
+    assert.deepEqual(questions.filter((question) => question.startsWith("Send")), []);
+    await page.getByLabel("All", { exact: true }).check();
+    await page.setViewportSize({ width: 1280, height: 200 });
+    await page.click("#send");
+    assert.deepEqual(fleet.filter((name) => !questions.at(-1)?.includes(name)), []);
+    await page.setViewportSize({ width: 1280, height: 620 });
+    assert.equal(listed().length, before);
+    assert.match(await page.getByLabel("New text").inputValue(), /^For two/);
+  });
+
   await check("results page: another site can neither read, send nor frame it", async () => {
     const other = await browser.newPage();
     try {
@@ -202,7 +255,7 @@ async function checkPage(browser) {
     sender = await serve(new URL(url).host, "--token-file", "token");
     await page.getByLabel("Token").waitFor();
     await page.reload();
-    for (const [token, sign] of [["wrong", "That is not the token."], ["a-token-of-some-length", "delivered 4"]]) {
+    for (const [token, sign] of [["wrong", "That is not the token."], ["a-token-of-some-length", "delivered 5"]]) {
       await page.getByLabel("Token").fill(token);
       await page.getByRole("button", { name: "Open" }).click();
       await page.getByText(sign).waitFor();

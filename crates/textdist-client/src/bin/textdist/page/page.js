@@ -28,6 +28,7 @@ const text = /** @type {HTMLTextAreaElement} */ (find("#text"));
 const type = /** @type {HTMLInputElement} */ (find("#type"));
 const all = /** @type {HTMLInputElement} */ (find("#all"));
 const token = /** @type {HTMLInputElement} */ (find("#token"));
+const compose = /** @type {HTMLFormElement} */ (find("#compose"));
 const send = /** @type {HTMLButtonElement} */ (find("#send"));
 const filters = [...find("#filters").querySelectorAll("button")];
 
@@ -188,8 +189,19 @@ function drawForm() {
   all.checked = to.length > 0 && to.length === boxes().length;
   all.indeterminate = to.length > 0 && !all.checked;
   write("#size", isTooLong ? "over the limit of 1 MiB" : `${number.format(bytes)} bytes`).classList.toggle("bad", isTooLong);
+  reconcile(find("#chosen"), "#chosen-user", new Map(to.map((name) => [name, name])), (row, name) => write("bdi", name, row));
   write("#send", to.length === 0 ? "Choose recipients" : `Send to ${to.length === 1 ? to[0] : `${to.length} users`}`);
   send.disabled = sending || isTooLong || to.length === 0;
+}
+
+/**
+ * Whether the user has seen who gets the text. If not all their names are on the screen, this asks.
+ * @param {string[]} to
+ * @returns {boolean}
+ */
+function hasSeen(to) {
+  const { top, bottom } = find("#chosen").getBoundingClientRect();
+  return (top >= 0 && bottom <= innerHeight) || confirm(`Send to these ${to.length}?\n${to.join(", ")}`);
 }
 
 /**
@@ -251,21 +263,30 @@ find("#unlock").addEventListener("submit", (event) => {
   follow();
 });
 
-find("#compose").addEventListener("input", (event) => {
+compose.addEventListener("input", (event) => {
   if (event.target === all) boxes().forEach((box) => (box.checked = all.checked));
+  // If the page got shorter while it is scrolled to its end, the list would move under the pointer.
+  const card = find("#sending");
+  card.style.minHeight = `${card.getBoundingClientRect().height}px`;
   write("#note", "");
   drawForm();
 });
 
-find("#compose").addEventListener("submit", async (event) => {
-  event.preventDefault();
+// Enter in a field submits a form. Only the button may send.
+compose.addEventListener("submit", (event) => event.preventDefault());
+
+send.addEventListener("click", async () => {
+  const body = { to: recipients(), type: type.value, text: text.value };
+  if (!compose.reportValidity() || !hasSeen(body.to)) return;
   sending = true;
   drawForm();
   await report(async () => {
-    const body = { to: recipients(), type: type.value, text: text.value };
     const response = await api("messages", { method: "POST", body: JSON.stringify(body) });
     const stored = /** @type {Message[]} */ (await response.json());
     if (text.value === body.text) text.value = "";
+    // The next text must not go to these unless they are chosen again.
+    for (const box of boxes()) if (body.to.includes(box.value)) box.checked = false;
+    find("#sending").style.minHeight = "";
     return stored.length === 1 ? `Stored as message ${stored[0].id}.` : `Stored as ${stored.length} messages.`;
   });
   sending = false;
