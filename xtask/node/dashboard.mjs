@@ -46,7 +46,8 @@ async function checkDashboard(browser) {
   writeFileSync("token", `${TOKEN}\n`);
   const shore = await startHoldfast(binary, "shore", "");
   const locked = `[http]\nadmin_token_file = "token"\n`;
-  const outlets = `[[dispatcher]]\nname = ".."\nurl = "${consumer}"\nfilters = ["orders/#"]\nattempts = 1
+  const outlets = `[[dispatcher]]\nname = ".."\nurl = "${consumer}"\nfilters = ["orders/#"]\nattempts = 1\ndead_letters = ["filed"]
+    [[dead_letter]]\nname = "filed"\ndir = "letters"\ncount = 1000
     [[bridge]]\nname = "shore"\nurl = "${shore.tcp}"\nout = ["ship/#"]\n`;
   let broker = await startHoldfast(binary, "ship", locked + outlets);
   const url = broker.http;
@@ -249,6 +250,53 @@ async function checkDashboard(browser) {
     assert.deepEqual(consumed.map((body) => body.match(/"id":(\d+)/)?.[1]), ["3", "18446744073709551615", "4"]);
   });
 
+  await check("dashboard: a replay or purge of all touches only the letters that its question counted", async () => {
+    consumed = undefined;
+    /** @type {(count: number, total: number) => Promise<void>} */
+    const refuse = async (count, total) => {
+      for (let sent = 0; sent < count; sent += 1) await publisher.publishAsync("orders/late", "1", { qos: 1 });
+      await rows.locator('[data-heading="Dead letters"]', { hasText: new RegExp(`^${total}$`) }).waitFor();
+    };
+    await refuse(1, 1);
+    await rows.getByRole("button", { name: "Purge all" }).click();
+    await see("Purge 1 dead letter?");
+    await refuse(12, 13);
+    await page.getByRole("dialog").getByRole("button", { name: "Purge all" }).click();
+    await see("Purged: ..");
+    assert.equal((await listed("dead-letters")).length, 12);
+
+    await rows.getByRole("button", { name: "Replay all" }).click();
+    await see("Replay 12 dead letters?");
+    await refuse(2, 14);
+    consumed = [];
+    await page.getByRole("dialog").getByRole("button", { name: "Replay all" }).click();
+    await see("Replayed 12: ..");
+    await rows.locator('[data-heading="Dead letters"]', { hasText: /^2$/ }).waitFor();
+    await act(rows, "Purge all");
+    await see("Purged 2: ..");
+  });
+
+  await check("dashboard: counts a group's messages with its last member, and spares a newer retained message", async () => {
+    await leaveSession("last-hand", "$share/crew/chores");
+    for (let sent = 0; sent < 40; sent += 1) await publisher.publishAsync("chores", "scrub", { qos: 1 });
+    await open("Groups");
+    await rows.locator('[data-heading="Waiting"]', { hasText: "40" }).waitFor();
+    await open("Sessions");
+    await rows.filter({ hasText: "last-hand" }).getByRole("button", { name: "Drop" }).click();
+    await see("the 1 shared group whose last member it is, and 40 messages are lost");
+    await shoot("last-member");
+    await page.getByRole("dialog").getByRole("button", { name: "Drop" }).click();
+    await see("Dropped: last-hand");
+
+    await open("Retained");
+    await rows.filter({ hasText: "hold/10" }).getByRole("button", { name: "Delete" }).click();
+    await see("Delete this retained message?");
+    await publisher.publishAsync("hold/10", "newer", { qos: 1, retain: true });
+    await page.getByRole("dialog").getByRole("button", { name: "Delete" }).click();
+    await see("a newer message has replaced that one");
+    assert.equal((await listed("retained?prefix=hold/10"))[0].preview, "newer");
+  });
+
   await check("dashboard: another site can neither read, change nor frame it, even while signed in", async () => {
     const other = await context.newPage();
     await other.goto(await serveOtherSite());
@@ -291,7 +339,7 @@ async function checkDashboard(browser) {
     assert.equal(await page.evaluate(async () => (await fetch("api/v1/stats")).status), 401);
   });
 
-  await check("dashboard: follows a restart without a token, and forgets a removed dispatcher and bridge", async () => {
+  await check("dashboard: follows a restart without a token, and forgets a removed dispatcher, bridge and queue", async () => {
     await broker.kill();
     await see("The broker does not answer.");
     broker = await startHoldfast(binary, "ship", "", new URL(url).host);
@@ -300,6 +348,11 @@ async function checkDashboard(browser) {
       await act(rows.filter({ hasText: "removed" }), "Drop");
       await rowsAre(0);
     }
+    await open("Letter queues");
+    await rows.filter({ hasText: /filed.*removed.*19/ }).waitFor();
+    await shoot("letter-queues");
+    await act(rows, "Purge all");
+    await rowsAre(0);
     assert.ok(await page.getByRole("button", { name: "Sign out" }).isHidden());
   });
 

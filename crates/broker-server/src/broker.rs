@@ -13,6 +13,7 @@ use crate::auth::{Auth, AuthSettings, Policy};
 use crate::bridge::{Bridge, BridgeStatus, Bridges};
 use crate::cluster::Gateway;
 use crate::dead_letter::{Couriers, DeadLetterHandler, DeadLetterQueue};
+use crate::dispatcher::MemoryBudget;
 use crate::engine::{Engine, Threads};
 use crate::events::Observers;
 use crate::http::HttpPort;
@@ -40,6 +41,7 @@ pub struct Broker {
     http_ports: Mutex<Vec<HttpPort>>,
     publishers: Publishers,
     dispatchers: Roster,
+    dispatch_memory: MemoryBudget,
     pub(crate) bridges: Bridges,
     requests: Shutdown,
     couriers: Couriers,
@@ -50,6 +52,7 @@ pub struct Broker {
 impl Broker {
     /// Recovers whatever `persistence` holds, and starts to serve, as yet with no listener.
     pub fn start(persistence: impl Persistence, settings: Settings) -> Result<Self, Error> {
+        let dispatch_memory = MemoryBudget::new(&settings);
         let (engine, threads) = Engine::start(persistence, settings)?;
         let (auth, admission, acceptors, http_ports, bridges) = Default::default();
         let (front, threads) =
@@ -62,6 +65,7 @@ impl Broker {
             http_ports,
             publishers,
             dispatchers,
+            dispatch_memory,
             bridges,
             requests,
             couriers,
@@ -192,7 +196,7 @@ impl Broker {
     pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
         let invalid = |reason| Error::InvalidDispatcher { name: dispatcher.name.clone(), reason };
         self.couriers.check(&dispatcher.dead_letters).map_err(invalid)?;
-        dispatcher::start(&self.engine, dispatcher, &self.dispatchers)
+        dispatcher::start(&self.engine, dispatcher, &self.dispatchers, &self.dispatch_memory)
     }
 
     /// Stops a dispatcher, and returns whether it was running. Its requests under way get 2 s to
@@ -244,7 +248,7 @@ impl Broker {
     /// Stops a dead-letter queue as [`stop`](Self::stop) would, and returns whether it was running.
     /// Its letters wait for a queue of that name to be added.
     pub fn remove_dead_letter_queue(&self, name: &str) -> bool {
-        self.couriers.remove(name)
+        self.couriers.remove(&self.engine, name)
     }
 
     /// Observes the topic queues from now on.

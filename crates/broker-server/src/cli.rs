@@ -60,6 +60,10 @@ struct Options {
     #[arg(long, value_name = "FILE")]
     conf: Option<PathBuf>,
 
+    /// Also run the dispatchers of mmmq's dispatchers.json
+    #[arg(long, value_name = "FILE")]
+    dispatchers: Option<PathBuf>,
+
     #[arg(
         long,
         value_name = "URL",
@@ -157,6 +161,9 @@ impl Options {
         }
         if let Some(path) = &self.config {
             config.read_toml(path)?;
+        }
+        if let Some(path) = &self.dispatchers {
+            config.read_mmmq_dispatchers(path)?;
         }
 
         if !self.listen.is_empty() {

@@ -9,6 +9,7 @@ mod dispatch_keys;
 mod hrotti;
 mod http_keys;
 mod keys;
+pub(crate) mod mmmq;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -98,6 +99,20 @@ impl Config {
     /// Also switches to Hrotti's defaults, which include having no listener.
     pub(crate) fn read_hrotti(&mut self, path: &Path) -> Result<(), ConfigError> {
         hrotti::read(self, &Source::open(path)?)
+    }
+
+    /// Adds the dispatchers of mmmq's file, but for those whose names are taken.
+    pub(crate) fn read_mmmq_dispatchers(&mut self, path: &Path) -> Result<(), ConfigError> {
+        for dispatcher in mmmq::read_dispatchers(path)? {
+            if self.dispatchers.iter().any(|known| known.name == dispatcher.name) {
+                let (path, name) = (path.display(), dispatcher.name);
+                self.ignored
+                    .push(format!("{path}: the [[dispatcher]] {name:?} replaces this file's"));
+            } else {
+                self.dispatchers.push(dispatcher);
+            }
+        }
+        Ok(())
     }
 
     /// Every setting, as a file that loads to the same effect once its secrets are filled in.

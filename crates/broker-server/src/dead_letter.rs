@@ -14,7 +14,7 @@ use std::time::Duration;
 #[doc(inline)]
 pub use broker_core::dispatch::DeadLetter;
 
-pub(crate) use self::courier::Couriers;
+pub(crate) use self::courier::{Couriers, warn_of_removed};
 pub use self::file_writer::FileWriter;
 
 /// Why a handler could not take its letters.

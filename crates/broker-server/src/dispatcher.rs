@@ -5,7 +5,9 @@
 
 mod consumer;
 pub(crate) mod endpoint;
+mod memory;
 pub(crate) mod tls;
+mod verdict;
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
@@ -23,6 +25,8 @@ use tracing::{info, warn};
 
 use self::consumer::{Consumer, Parcel};
 use self::endpoint::Endpoint;
+pub(crate) use self::memory::MemoryBudget;
+use self::memory::{Allowance, Reservation, UNCOUNTED_BYTES};
 use crate::Error;
 use crate::engine::Engine;
 use crate::listener::{Address, Reserved};
@@ -41,8 +45,9 @@ const STOP_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Dispatcher {
     /// What its checkpoints and dead letters are kept under: letters, digits, `.`, `_` and `-`.
     pub name: String,
-    /// The consumer, as `http://` or `https://`. With no path, `/messages`. A user and password in
-    /// it are sent as Basic authentication.
+    /// The consumer, as `http://` or `https://`. With no path, `/messages`, or under
+    /// [`AckBy::Body`] `/mmmq/messages` if the consumer serves only that. A user and password in it
+    /// are sent as Basic authentication.
     pub url: String,
     /// It takes the topics that match any of these Ant patterns, such as `order.*`,
     pub patterns: Vec<String>,
@@ -66,13 +71,14 @@ pub struct Dispatcher {
     pub ca: Option<PathBuf>,
 }
 
-/// How a consumer says ACK or NACK. Any other reply is a failure, which is retried for ever.
+/// How a consumer says ACK or NACK. Either way 400, 413 and 422 are NACK too. Any other reply is a
+/// failure, which is retried for ever, and no sooner than its `Retry-After` says.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AckBy {
     /// As in mmmq: a 2xx reply with `{"acknowledgement":"ACK"}` or `"NACK"`.
     Body,
-    /// As a plain webhook does: 2xx is ACK, and 4xx other than 408 and 429 is NACK.
+    /// As a plain webhook does: 2xx is ACK, and 409 is NACK.
     Status,
 }
 
@@ -168,6 +174,7 @@ pub(crate) fn start(
     engine: &Engine,
     dispatcher: &Dispatcher,
     roster: &Roster,
+    memory: &MemoryBudget,
 ) -> Result<(), Error> {
     let invalid = |reason| Error::InvalidDispatcher { name: dispatcher.name.clone(), reason };
     let (settings, consumer) = dispatcher.prepare().map_err(invalid)?;
@@ -182,13 +189,23 @@ pub(crate) fn start(
     info!(dispatcher = ?dispatcher.name, consumer = %consumer.endpoint(), "dispatching");
     let (engine_of_task, descriptors) =
         (engine.clone(), Reserved::new(dispatcher.concurrency.get()));
+    let memory = memory.allowance();
     engine.spawn(async move {
         // An error means that the engine has stopped, which is reported elsewhere.
-        let _ = run(&engine_of_task, id, Arc::new(consumer), &work).await;
+        let _ = run(&engine_of_task, id, Arc::new(consumer), &memory, &work).await;
         let _ = engine_of_task.queues(|queues| queues.unregister(id));
         drop(descriptors);
     });
     Ok(())
+}
+
+/// Gives a dispatcher its checkpoints, and has its messages kept for it, without running it.
+pub(crate) fn declare(engine: &Engine, dispatcher: &Dispatcher) -> Result<(), Error> {
+    let invalid = |reason| Error::InvalidDispatcher { name: dispatcher.name.clone(), reason };
+    let ((settings, _), seed) = (dispatcher.prepare().map_err(invalid)?, random_seed());
+    let declared =
+        engine.queues(|queues| queues.register(settings, seed).map(|id| queues.unregister(id)))?;
+    declared.map_err(|cause| invalid(cause.to_string()))
 }
 
 /// From the system, since idempotency keys must differ between brokers that start alike.
@@ -200,11 +217,12 @@ pub(crate) fn random_seed() -> u64 {
 pub(crate) fn warn_of_suspended(engine: &Engine) -> Result<(), Error> {
     for status in engine.queues(|queues| queues.dispatchers())? {
         let (dispatcher, topics) = (&status.name, status.topics_suspended);
-        let advice = format!("drop them with DELETE /api/v1/dispatchers/{dispatcher}");
+        let advice = format!("drop them with `admin dispatchers drop {dispatcher}`");
         if !status.is_running {
             warn!(
                 ?dispatcher,
                 topics,
+                dead_letters = status.dead_letters,
                 "a dispatcher that is not in the configuration keeps its checkpoints, and its \
                  messages wait on disk; configure it, or {advice}"
             );
@@ -224,14 +242,15 @@ async fn run(
     engine: &Engine,
     id: DispatcherId,
     consumer: Arc<Consumer>,
+    memory: &Allowance,
     work: &Work,
 ) -> Result<(), Error> {
     let next_leases = |queues: &mut Queues<'_>| {
         let leases = Vec::from_iter(iter::from_fn(|| queues.poll_lease(id)));
         (!leases.is_empty()).then_some(leases)
     };
-    let finish = |ended: Result<(Turn, Answer), JoinError>| {
-        let (turn, answer) = joined(ended)?;
+    let finish = |ended: Result<Result<Answered, Error>, JoinError>| {
+        let Answered { turn, answer, _reservation } = joined(ended)??;
         engine.queues(|queues| queues.finish(turn, answer))
     };
     let mut under_way = JoinSet::new();
@@ -246,14 +265,9 @@ async fn run(
             leases = engine.until(next_leases) => leases?,
         };
         let reader = engine.clone();
-        for (turn, parcel) in blocking(move || read(&reader, leases)).await? {
-            let consumer = consumer.clone();
-            under_way.spawn(async move {
-                match parcel {
-                    Some(parcel) => (turn, consumer.send(parcel).await),
-                    None => (turn, Answer::Ack),
-                }
-            });
+        let read = move || leases.into_iter().map(|lease| read_if_small(&reader, lease)).collect();
+        for next in blocking::<Vec<_>, Error>(read).await? {
+            under_way.spawn(send(engine.clone(), consumer.clone(), memory.clone(), next));
         }
     }
     // What has no answer by then is sent again when the dispatcher next runs.
@@ -264,13 +278,51 @@ async fn run(
     Ok(())
 }
 
-fn read(engine: &Engine, leases: Vec<Lease>) -> Result<Vec<(Turn, Option<Parcel>)>, Error> {
-    let read_one = |lease: Lease| {
-        let turn = engine.read(|log| lease.read(log))?;
-        let parcel = turn.dispatch().map(Parcel::new);
-        Ok((turn, parcel))
+/// A topic's next message.
+enum Next {
+    Read(Turn, Option<Parcel>),
+    /// It stays in the log until there is room for this many bytes.
+    Large(Lease, usize),
+}
+
+struct Answered {
+    turn: Turn,
+    answer: Answer,
+    /// Kept for as long as the turn, which holds the message.
+    _reservation: Option<Reservation>,
+}
+
+fn read_if_small(engine: &Engine, lease: Lease) -> Result<Next, Error> {
+    let bytes = engine.read(|log| lease.measure(log, Parcel::body_bytes))?;
+    if bytes > UNCOUNTED_BYTES {
+        return Ok(Next::Large(lease, bytes));
+    }
+    read(engine, lease).map(|(turn, parcel)| Next::Read(turn, parcel))
+}
+
+fn read(engine: &Engine, lease: Lease) -> Result<(Turn, Option<Parcel>), Error> {
+    let turn = engine.read(|log| lease.read(log))?;
+    let parcel = turn.dispatch().map(Parcel::new);
+    Ok((turn, parcel))
+}
+
+async fn send(
+    engine: Engine,
+    consumer: Arc<Consumer>,
+    memory: Allowance,
+    next: Next,
+) -> Result<Answered, Error> {
+    let (reservation, (turn, parcel)) = match next {
+        Next::Read(turn, parcel) => (None, (turn, parcel)),
+        Next::Large(lease, bytes) => {
+            (Some(memory.reserve(bytes).await), blocking(move || read(&engine, lease)).await?)
+        }
     };
-    leases.into_iter().map(read_one).collect()
+    let answer = match parcel {
+        Some(parcel) => consumer.send(parcel).await,
+        None => Answer::Ack,
+    };
+    Ok(Answered { turn, answer, _reservation: reservation })
 }
 
 /// Runs `job` where it delays no connection. It runs to its end even if the future is dropped.

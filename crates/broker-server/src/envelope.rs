@@ -3,10 +3,11 @@
 //! The content is checked and never rebuilt, so its numbers, key order and spacing survive.
 
 use std::borrow::Cow;
+use std::io::{self, Write};
 
-use base64::Engine;
+use base64::display::Base64Display;
 use base64::prelude::BASE64_STANDARD;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 /// A message from a producer.
@@ -81,16 +82,21 @@ struct Name<'a> {
 #[serde(untagged)]
 enum Content<'a> {
     Json(&'a RawValue),
-    Text(Cow<'a, str>),
+    Text(&'a str),
+    Binary(#[serde(serialize_with = "as_base64")] &'a [u8]),
+}
+
+fn as_base64<S: Serializer>(bytes: &[u8], json: S) -> Result<S::Ok, S::Error> {
+    json.collect_str(&Base64Display::new(bytes, &BASE64_STANDARD))
 }
 
 impl<'a> Outgoing<'a> {
     pub(crate) fn new(topic: &'a str, payload: &'a [u8]) -> Self {
         let (content, encoding) = match str::from_utf8(payload) {
             Ok(text) => {
-                (serde_json::from_str(text).map_or(Content::Text(text.into()), Content::Json), None)
+                (serde_json::from_str(text).map_or(Content::Text(text), Content::Json), None)
             }
-            Err(_) => (Content::Text(BASE64_STANDARD.encode(payload).into()), Some("base64")),
+            Err(_) => (Content::Binary(payload), Some("base64")),
         };
         Self { topic: Name { name: topic.into() }, content, encoding }
     }
@@ -98,4 +104,28 @@ impl<'a> Outgoing<'a> {
 
 pub(crate) fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("every key is a string")
+}
+
+pub(crate) fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {
+    serde_json::to_writer(out, value).expect("every key is a string");
+}
+
+/// The length of [`to_json`]'s result, without making it.
+pub(crate) fn json_len(value: &impl Serialize) -> usize {
+    struct Counter(usize);
+
+    impl Write for Counter {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 += bytes.len();
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let mut counter = Counter(0);
+    serde_json::to_writer(&mut counter, value).expect("every key is a string");
+    counter.0
 }

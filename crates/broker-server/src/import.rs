@@ -17,7 +17,7 @@ use mqtt_codec::{Topic, TopicBuf};
 use self::entries::Entries;
 use self::folder::TopicFolder;
 pub(crate) use self::folder::holds_mmmq_data;
-use crate::dispatcher::random_seed;
+use crate::dispatcher::{self, Dispatcher, random_seed};
 use crate::engine::Engine;
 use crate::envelope::Incoming;
 
@@ -54,7 +54,14 @@ impl Source {
         Ok(Self(folders))
     }
 
-    pub(crate) fn import(&self, engine: &Engine, warn: Warn<'_>) -> anyhow::Result<Summary> {
+    /// `dispatchers` are those of the source's `dispatchers.json`. As in mmmq, each starts at the
+    /// tail of a topic in which it has no checkpoint, and is owed all that comes afterwards.
+    pub(crate) fn import(
+        &self,
+        engine: &Engine,
+        dispatchers: &[Dispatcher],
+        warn: Warn<'_>,
+    ) -> anyhow::Result<Summary> {
         let mut summary = Summary::default();
         let mut topics = BTreeMap::new();
         for folder in &self.0 {
@@ -87,6 +94,7 @@ impl Source {
         for (topic, folder, mark) in topics.values() {
             importer.import_topic(topic, folder, *mark)?;
         }
+        dispatchers.iter().try_for_each(|listed| dispatcher::declare(engine, listed))?;
         pollster::block_on(engine.durable(engine.queues(|queues| queues.receipt())?))?;
         Ok(importer.summary)
     }

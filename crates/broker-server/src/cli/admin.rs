@@ -1,6 +1,7 @@
 //! `broker-server admin`: looks into a running broker and changes it, through its API.
 
 mod backup;
+mod change;
 mod client;
 mod cluster;
 mod pinned;
@@ -14,7 +15,6 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use http::Method;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -56,10 +56,15 @@ enum Command {
     Groups,
     /// List the retained messages, or delete one
     Retained(Listing<RetainedAction>),
-    /// List the dispatchers
-    Dispatchers,
+    /// List the dispatchers, or drop what waits for one that no longer takes it
+    Dispatchers {
+        #[command(subcommand)]
+        action: Option<DispatcherAction>,
+    },
     /// List, replay or purge dead letters
     DeadLetters(DeadLetters),
+    /// List the dead-letter queues that are running or still hold letters
+    DeadLetterQueues,
     /// List the bridges
     Bridges,
     /// Show each node's role and lag, or add, remove or replace one
@@ -93,8 +98,24 @@ enum ClientAction {
 
 #[derive(Subcommand)]
 enum SessionAction {
-    /// End a session, with its subscriptions and all that waits for it
-    Drop { client_id: String },
+    /// End a session, with all that waits for it and for the groups whose last member it is
+    Drop {
+        client_id: String,
+        /// Only say what would be lost
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+#[derive(Subcommand)]
+enum DispatcherAction {
+    /// Drop its suspended checkpoints, and forget it if it is not in the configuration
+    Drop {
+        name: String,
+        /// Only say what would be lost
+        #[arg(long)]
+        dry_run: bool,
+    },
 }
 
 #[derive(Subcommand)]
@@ -125,21 +146,36 @@ struct Owner {
     /// Only this bridge's letters
     #[arg(long, value_name = "NAME", global = true, conflicts_with = "dispatcher")]
     bridge: Option<String>,
+
+    /// Only the letters that this dead-letter queue has yet to hand over
+    #[arg(long, value_name = "NAME", global = true, conflicts_with_all = ["dispatcher", "bridge"])]
+    queue: Option<String>,
 }
 
 #[derive(Subcommand)]
 enum LetterAction {
-    /// Send again the letter with this id, or all those of a --dispatcher or --bridge
-    Replay { id: Option<u64> },
-    /// Delete the letter with this id, or all those of a --dispatcher or --bridge
-    Purge { id: Option<u64> },
+    /// Send again one letter, or those of a --dispatcher, --bridge or --queue
+    Replay(Selection),
+    /// Delete one letter, or those of a --dispatcher, --bridge or --queue
+    Purge(Selection),
+}
+
+#[derive(Args)]
+struct Selection {
+    /// Only the letter with this id
+    id: Option<u64>,
+
+    /// Only the letters up to this id, such as the last that was listed
+    #[arg(long, value_name = "ID", conflicts_with = "id")]
+    through: Option<u64>,
 }
 
 type Query<'a> = Vec<(&'static str, &'a str)>;
 
 impl Owner {
     fn query(&self) -> Query<'_> {
-        let named = [("dispatcher", &self.dispatcher), ("bridge", &self.bridge)];
+        let named =
+            [("dispatcher", &self.dispatcher), ("bridge", &self.bridge), ("queue", &self.queue)];
         named.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?))).collect()
     }
 }
@@ -177,14 +213,12 @@ impl<W: Write> Admin<W> {
             Command::Backlogs => self.backlogs(None),
             Command::Clients(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::CLIENTS, &listing),
-                Some(ClientAction::Disconnect { client_id }) => {
-                    self.change("clients/disconnect", "client_id", client_id, "disconnected")
-                }
+                Some(ClientAction::Disconnect { client_id }) => self.disconnect(client_id),
             },
             Command::Sessions(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::SESSIONS, &listing),
-                Some(SessionAction::Drop { client_id }) => {
-                    self.change("sessions/drop", "client_id", client_id, "dropped the session")
+                Some(SessionAction::Drop { client_id, dry_run }) => {
+                    self.drop_session(client_id, *dry_run)
                 }
             },
             Command::Subscriptions { client_id } => {
@@ -193,18 +227,23 @@ impl<W: Write> Admin<W> {
             Command::Groups => self.list(&views::GROUPS, Vec::new(), None),
             Command::Retained(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::RETAINED, &listing),
-                Some(RetainedAction::Delete { topic }) => self.change(
-                    "retained/delete",
-                    "topic",
-                    topic,
-                    "deleted the retained message of",
+                Some(RetainedAction::Delete { topic }) => self.delete_retained(topic),
+            },
+            Command::Dispatchers { action } => match action {
+                None => self.list(&views::DISPATCHERS, Vec::new(), None),
+                Some(DispatcherAction::Drop { name, dry_run }) => {
+                    self.drop_checkpoints(&name, dry_run)
+                }
+            },
+            Command::DeadLetters(DeadLetters { owner, limit, action }) => match (action, limit) {
+                (None, _) => self.list(&views::DEAD_LETTERS, owner.query(), limit),
+                (Some(action), None) => self.change_letters(&action, owner.query()),
+                (Some(_), Some(_)) => anyhow::bail!(
+                    "--limit only shortens a list; to replay or purge the first letters, give the \
+                     id of the last of them with --through"
                 ),
             },
-            Command::Dispatchers => self.list(&views::DISPATCHERS, Vec::new(), None),
-            Command::DeadLetters(DeadLetters { owner, limit, action }) => match action {
-                None => self.list(&views::DEAD_LETTERS, owner.query(), limit),
-                Some(action) => self.change_letters(&action, &owner.query()),
-            },
+            Command::DeadLetterQueues => self.list(&views::DEAD_LETTER_QUEUES, Vec::new(), None),
             Command::Bridges => self.list(&views::BRIDGES, Vec::new(), None),
             Command::Cluster { action } => self.cluster(action),
             Command::Backup { dir } => {
@@ -270,26 +309,6 @@ impl<W: Write> Admin<W> {
             writeln!(self.out, "no {}", view.plural)?;
         }
         Ok(())
-    }
-
-    fn change(&mut self, route: &str, key: &str, name: &str, done: &str) -> anyhow::Result<()> {
-        let reply = self.client.call(Method::POST, route, &[], Some(json!({ key: name })))?;
-        self.report(reply.get(), &format!("{done} {name:?}"))
-    }
-
-    fn change_letters(&mut self, action: &LetterAction, owner: &Query<'_>) -> anyhow::Result<()> {
-        let (method, suffix, done, id) = match action {
-            LetterAction::Replay { id } => (Method::POST, "/replay", "replayed", id),
-            LetterAction::Purge { id } => (Method::DELETE, "", "purged", id),
-        };
-        let route = match (id, owner.is_empty()) {
-            (Some(id), true) => format!("dead-letters/{id}{suffix}"),
-            (None, false) => format!("dead-letters{suffix}"),
-            _ => anyhow::bail!("give either a letter's id, or --dispatcher NAME, or --bridge NAME"),
-        };
-        let reply = self.client.call(method, &route, owner, None)?;
-        let count = table::cell(&reply, done, table::Kind::Number);
-        self.report(reply.get(), &format!("dead letters {done}: {count}"))
     }
 
     fn report(&mut self, json: &str, sentence: &str) -> anyhow::Result<()> {

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 
 use super::{report, serve};
-use crate::config::Config;
+use crate::config::{Config, mmmq};
 use crate::import::{Source, Summary};
 
 #[derive(Args)]
@@ -36,7 +36,13 @@ pub(super) fn run(Options { source: root, data_dir }: Options) -> anyhow::Result
     config.mqtt.will_grace = Duration::from_secs(u32::MAX.into());
     let broker = serve::start(&config)?;
     let mut warn = |line: std::fmt::Arguments<'_>| report("warning", line);
-    let summary = source.import(broker.engine(), &mut warn);
+    let file = root.join("dispatchers.json");
+    let listed = if file.exists() { mmmq::read_dispatchers(&file) } else { Ok(Vec::new()) };
+    let listed = listed.unwrap_or_else(|error| {
+        warn(format_args!("{:#}; its dispatchers are left out", anyhow::Error::from(error)));
+        Vec::new()
+    });
+    let summary = source.import(broker.engine(), &listed, &mut warn);
     broker.stop()?;
 
     let Summary { topics, imported, imported_before, damaged, left_out, dispatchers } = summary?;
@@ -47,6 +53,10 @@ pub(super) fn run(Options { source: root, data_dir }: Options) -> anyhow::Result
     if !dispatchers.is_empty() {
         let names = Vec::from_iter(dispatchers).join(", ");
         text += &format!("checkpoints, each for a [[dispatcher]] of that name: {names}\n");
+    }
+    if !listed.is_empty() {
+        let (count, file) = (listed.len(), file.display());
+        text += &format!("dispatchers, which run with --dispatchers {file}: {count}\n");
     }
     io::stdout().write_all(text.as_bytes()).context("cannot print the summary")?;
     ensure!(left_out == 0, "{left_out} sound entries were left out, as the warnings say");

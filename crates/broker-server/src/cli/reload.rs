@@ -11,7 +11,7 @@ use tracing::{error, info, warn};
 
 use crate::bridge::Bridge;
 use crate::config::{Config, DeadLetterFile, Listener};
-use crate::dead_letter::{CounterQueue, FileWriter, TimerQueue};
+use crate::dead_letter::{self, CounterQueue, FileWriter, TimerQueue};
 use crate::tls::TlsFiles;
 use crate::{Broker, Dispatcher, dispatcher};
 
@@ -163,6 +163,7 @@ impl Forwarding {
             ))
             .and(start_each(&mut self.bridges, &config.bridges, |own| &own.name, add_bridge))?;
         broker.bridges.warn_of_removed(broker.engine())?;
+        dead_letter::warn_of_removed(broker.engine())?;
         Ok(dispatcher::warn_of_suspended(broker.engine())?)
     }
 }

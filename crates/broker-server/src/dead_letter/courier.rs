@@ -37,7 +37,7 @@ impl Couriers {
         let courier = Courier { engine: engine.clone(), name: name.into(), queue, handler, work };
         let thread = thread::Builder::new().name("dead-letters".into());
         thread.spawn(|| courier.run()).map_err(Error::Threads)?;
-        Ok(())
+        engine.queues(|queues| queues.register_letter_queue(name))
     }
 
     pub(crate) fn check(&self, names: &[String]) -> Result<(), String> {
@@ -48,13 +48,31 @@ impl Couriers {
     }
 
     /// Returns whether there was such a queue.
-    pub(crate) fn remove(&self, name: &str) -> bool {
-        self.0.finish(name, STOP_PATIENCE).map(warn_unless).is_some()
+    pub(crate) fn remove(&self, engine: &Engine, name: &str) -> bool {
+        let was_running = self.0.finish(name, STOP_PATIENCE).map(warn_unless).is_some();
+        // An error means that the engine has stopped, which is reported elsewhere.
+        let _ = engine.queues(|queues| queues.unregister_letter_queue(name));
+        was_running
     }
 
     pub(crate) fn finish(&self) {
         warn_unless(self.0.finish_all(STOP_PATIENCE));
     }
+}
+
+/// Names each queue that holds letters which no handler takes.
+pub(crate) fn warn_of_removed(engine: &Engine) -> Result<(), Error> {
+    let queues = engine.queues(|queues| queues.letter_queues())?;
+    for status in queues.iter().filter(|status| !status.is_running) {
+        let (queue, letters) = (&status.name, status.dead_letters);
+        warn!(
+            ?queue,
+            letters,
+            "a dead-letter queue that is not in the configuration still holds letters; configure \
+             it, or list, replay or purge them with `admin dead-letters --queue {queue}`"
+        );
+    }
+    Ok(())
 }
 
 fn warn_unless(has_ended: bool) {
@@ -112,7 +130,7 @@ impl Courier {
     /// Returns whether the handler took them all.
     fn hand_over(&mut self) -> bool {
         let Self { engine, name, handler, .. } = self;
-        let outcome = list::drain(engine, Letters::Queue(name), |page| {
+        let outcome = list::drain(engine, Letters::Queue(name), None, |page| {
             let letters = Vec::from_iter(page.letters());
             if !letters.is_empty() {
                 panic::catch_unwind(AssertUnwindSafe(|| handler.handle(&letters)))

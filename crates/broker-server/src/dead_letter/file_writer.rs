@@ -77,11 +77,14 @@ impl FileWriter {
 
 impl DeadLetterHandler for FileWriter {
     fn handle(&mut self, letters: &[DeadLetter]) -> Result<(), HandlerError> {
-        let mut lines = Vec::new();
-        for letter in letters {
+        let entries = Vec::from_iter(letters.iter().map(Entry::from));
+        let mut lines = Vec::with_capacity(envelope::json_len(&entries));
+        for entry in &entries {
+            let start = lines.len();
+            envelope::write_json(&mut lines, entry);
             // In JSON a raw line break can only be spacing.
-            let unbroken = |byte| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte };
-            lines.extend(envelope::to_json(&Entry::from(letter)).into_iter().map(unbroken));
+            let breaks = lines[start..].iter_mut().filter(|byte| matches!(byte, b'\n' | b'\r'));
+            breaks.for_each(|byte| *byte = b' ');
             lines.push(b'\n');
         }
         let failed = |cause| format!("cannot write to {}: {cause}", self.path.display());

@@ -51,18 +51,20 @@ pub(crate) fn settle(engine: &Engine) -> Result<(), Error> {
 /// Passes each page of a list to `take`, which takes its letters out and says how many. Returns
 /// their sum once that is durable.
 ///
-/// It ends with the letters that there were at its start, so it does not chase those that are
-/// replayed and come back.
+/// It takes no letter with an id above `through`, and none that came after its start. So it does not
+/// chase those that are replayed and come back.
 pub(crate) fn drain<E: From<Error>>(
     engine: &Engine,
     list: Letters<'_>,
+    through: Option<u64>,
     mut take: impl FnMut(&LettersPage) -> Result<usize, E>,
 ) -> Result<usize, E> {
-    let count = engine.queues(|queues| queues.count_letters(list))? as usize;
+    let last_id = engine.queues(|queues| queues.last_letter_id(list))?;
+    let end = last_id.map_or(0, |id| id.min(through.unwrap_or(id)) + 1);
     let (mut taken, mut next_id) = (0, Some(0));
     settle(engine)?;
-    while let Some(id) = next_id.filter(|_| taken < count) {
-        let page = read(engine, list, id..u64::MAX, count - taken)?;
+    while let Some(id) = next_id {
+        let page = read(engine, list, id..end, usize::MAX)?;
         taken += take(&page)?;
         next_id = page.next_id();
         settle(engine)?;

@@ -1,32 +1,30 @@
-//! One request to a consumer, and what its reply means.
+//! One request to a consumer.
 //!
-//! Connections are kept alive. No redirect is followed and no proxy is used. A cause never quotes
-//! an error page, since those tend to repeat the path, which may be a secret.
+//! Connections are kept alive. No redirect is followed and no proxy is used.
 
 use std::error::Error;
 use std::iter;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use broker_core::dispatch::{Answer, Dispatch};
 use bytes::Bytes;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use serde::Deserialize;
-use serde_json::Value;
 use tokio::time::timeout;
 
 use super::endpoint::{self, Endpoint, IDEMPOTENCY_KEY};
-use super::{AckBy, Dispatcher, tls};
+use super::{AckBy, Dispatcher, tls, verdict};
 use crate::envelope::{self, Outgoing};
 
 const MAX_REPLY_BYTES: usize = 64 << 10;
-/// How much of a consumer's reason for a NACK is kept.
-const MAX_REASON_CHARS: usize = 200;
+/// A consumer of mmmq's later versions picks its handler by this, and NACKs a request without it.
+const CONSUMER_ID: HeaderName = HeaderName::from_static("mmmq-consumer-id");
 /// Below the minute or so after which servers and firewalls forget a quiet connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -36,6 +34,8 @@ pub(super) struct Consumer {
     headers: HeaderMap,
     ack: AckBy,
     timeout: Duration,
+    /// Whether the endpoint's `later_uri` is the one to try first.
+    prefers_later_uri: AtomicBool,
 }
 
 /// A message that is ready to be sent.
@@ -45,9 +45,18 @@ pub(super) struct Parcel {
 }
 
 impl Parcel {
+    /// The size of the body that carries this message.
+    pub(super) fn body_bytes(topic: &str, payload: &[u8]) -> usize {
+        envelope::json_len(&Outgoing::new(topic, payload))
+    }
+
     pub(super) fn new(dispatch: Dispatch<'_>) -> Self {
+        let message = Outgoing::new(dispatch.topic, dispatch.payload);
+        // Sized ahead, since a buffer that doubles would take more than was reserved for it.
+        let mut body = Vec::with_capacity(envelope::json_len(&message));
+        envelope::write_json(&mut body, &message);
         Self {
-            body: envelope::to_json(&Outgoing::new(dispatch.topic, dispatch.payload)).into(),
+            body: body.into(),
             idempotency_key: dispatch.idempotency_key.try_into().expect("a key is ASCII"),
         }
     }
@@ -77,6 +86,10 @@ impl Consumer {
         ] {
             headers.entry(name).or_insert(HeaderValue::from_static(default));
         }
+        if ack == AckBy::Body {
+            let name = dispatcher.name.parse().map_err(|_| "its name cannot go in a header")?;
+            headers.entry(CONSUMER_ID).or_insert(name);
+        }
 
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
@@ -90,24 +103,48 @@ impl Consumer {
             .pool_max_idle_per_host(dispatcher.concurrency.get())
             .http1_title_case_headers(true)
             .build(HttpsConnector::from((tcp, tls)));
-        Ok(Self { client, endpoint, headers, ack, timeout })
+        Ok(Self { client, endpoint, headers, ack, timeout, prefers_later_uri: false.into() })
     }
 
     pub(super) fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
 
+    /// If the URL leaves open which version of mmmq the consumer has, a path that the consumer does
+    /// not serve is followed at once by the other, which is then kept to.
     pub(super) async fn send(&self, parcel: Parcel) -> Answer {
-        let mut request = Request::new(Full::new(parcel.body));
-        *request.method_mut() = Method::POST;
-        *request.uri_mut() = self.endpoint.uri.clone();
-        *request.headers_mut() = self.headers.clone();
-        request.headers_mut().insert(IDEMPOTENCY_KEY, parcel.idempotency_key);
+        let Endpoint { uri, later_uri, .. } = &self.endpoint;
+        let Some(later_uri) = later_uri.as_ref().filter(|_| self.ack == AckBy::Body) else {
+            return self.post(uri, &parcel).await.0;
+        };
+        let prefers_later = self.prefers_later_uri.load(Ordering::Relaxed);
+        let (first, second) = if prefers_later { (later_uri, uri) } else { (uri, later_uri) };
+        let is_unserved =
+            |status| matches!(status, Some(StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED));
+        match self.post(first, &parcel).await {
+            (Answer::Failed(_), status) if is_unserved(status) => {}
+            (answer, _) => return answer,
+        }
+        let (answer, status) = self.post(second, &parcel).await;
+        if status.is_some() && !is_unserved(status) {
+            self.prefers_later_uri.store(!prefers_later, Ordering::Relaxed);
+        }
+        answer
+    }
 
-        let mut status = None;
+    /// With the reply's status, if one came.
+    async fn post(&self, uri: &Uri, parcel: &Parcel) -> (Answer, Option<StatusCode>) {
+        let mut request = Request::new(Full::new(parcel.body.clone()));
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        request.headers_mut().insert(IDEMPOTENCY_KEY, parcel.idempotency_key.clone());
+
+        let (mut status, mut answer) = (None, None);
         let exchange = async {
             let response = self.client.request(request).await?;
             status = Some(response.status());
+            answer = verdict::of_head(self.ack, response.status(), response.headers());
             // Read even where it means nothing, so that the connection can be used again.
             Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await
         };
@@ -123,47 +160,8 @@ impl Consumer {
                 Err(format!("no whole reply in {}", humantime::format_duration(self.timeout)))
             }
         };
-        match status.and_then(|status| judge_status(self.ack, status)) {
-            Some(answer) => answer,
-            None => body.map_or_else(Answer::Failed, |body| judge_body(&body)),
-        }
-    }
-}
-
-/// None if the body decides.
-fn judge_status(ack: AckBy, status: StatusCode) -> Option<Answer> {
-    let cause = || format!("the consumer answered {status}");
-    Some(match (ack, status.as_u16()) {
-        (AckBy::Body, 200..300) => return None,
-        (AckBy::Status, 200..300) => Answer::Ack,
-        (_, 300..400) => Answer::Failed(cause() + ", and redirects are not followed"),
-        (_, 408 | 429) => Answer::Failed(cause()),
-        (AckBy::Status, 400..500) => Answer::Nack(cause()),
-        _ => Answer::Failed(cause()),
-    })
-}
-
-fn judge_body(body: &[u8]) -> Answer {
-    #[derive(Deserialize)]
-    struct Reply {
-        acknowledgement: String,
-        #[serde(default)]
-        reason: Value,
-    }
-
-    match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
-        Ok(Reply { acknowledgement, .. }) if acknowledgement == "ACK" => Answer::Ack,
-        Ok(Reply { acknowledgement, reason }) if acknowledgement == "NACK" => {
-            let mut cause = String::from("the consumer answered NACK");
-            if let Some(reason) = reason.as_str() {
-                cause.extend(": ".chars().chain(reason.chars().take(MAX_REASON_CHARS)));
-            }
-            Answer::Nack(cause)
-        }
-        _ => Answer::Failed(
-            "the reply has no acknowledgement of ACK or NACK; a plain webhook needs ack = \"status\""
-                .into(),
-        ),
+        let of_body = || body.map_or_else(Answer::Failed, |body| verdict::of_body(&body));
+        (answer.unwrap_or_else(of_body), status)
     }
 }
 

@@ -27,6 +27,8 @@ pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempote
 pub(crate) struct Endpoint {
     /// Without the user and password.
     pub(super) uri: Uri,
+    /// If the URL has no path, `uri` has that of mmmq's first versions, and this that of later ones.
+    pub(super) later_uri: Option<Uri>,
     pub(super) authorization: Option<HeaderValue>,
 }
 
@@ -74,20 +76,26 @@ impl FromStr for Endpoint {
         let (authority, target) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
         let (login, address) = authority.rsplit_once('@').unzip();
         let address = address.unwrap_or(authority);
-        let default_path = if target.starts_with('/') { "" } else { POST_PATHS[0] };
 
         let invalid = |cause: &dyn fmt::Display| {
             format!("the URL is not valid ({cause}); percent-encode special characters")
         };
-        let uri = format!("{scheme}://{address}{default_path}{target}");
-        let uri: Uri = uri.parse().map_err(|cause| invalid(&cause))?;
+        let with_path = |path| {
+            let uri = format!("{scheme}://{address}{path}{target}");
+            uri.parse::<Uri>().map_err(|cause| invalid(&cause))
+        };
+        let (uri, later_uri) = if target.starts_with('/') {
+            (with_path("")?, None)
+        } else {
+            (with_path(POST_PATHS[0])?, Some(with_path(POST_PATHS[1])?))
+        };
         match uri.host() {
             _ if rest.contains('#') => Err(invalid(&"it has a #")),
             None | Some("") => Err(invalid(&"it has no host")),
             Some(host) if host != address && uri.port_u16().is_none_or(|port| port == 0) => {
                 Err(invalid(&"the port is not a number from 1 to 65535"))
             }
-            Some(_) => Ok(Self { uri, authorization: login.map(basic_authorization) }),
+            Some(_) => Ok(Self { uri, later_uri, authorization: login.map(basic_authorization) }),
         }
     }
 }
@@ -100,6 +108,7 @@ impl fmt::Display for Endpoint {
         }
         f.write_str(self.uri.authority().map_or("", |authority| authority.as_str()))?;
         match self.uri.path_and_query().map_or("/", |target| target.as_str()) {
+            target if target == POST_PATHS[0] && self.later_uri.is_some() => Ok(()),
             target if target == "/" || POST_PATHS.contains(&target) => f.write_str(target),
             _ => write!(f, "/{HIDDEN}"),
         }
@@ -137,13 +146,14 @@ mod tests {
     #[test]
     fn a_url_is_completed_and_shown_without_its_secrets() {
         for (url, requested, shown) in [
-            ("http://a:8081", "http://a:8081/messages", "http://a:8081/messages"),
+            ("http://a:8081", "http://a:8081/messages", "http://a:8081"),
+            ("http://a/messages", "http://a/messages", "http://a/messages"),
             (" HTTP://a/ ", "http://a/", "http://a/"),
-            ("https://[::1]", "https://[::1]/messages", "https://[::1]/messages"),
+            ("https://[::1]", "https://[::1]/messages", "https://[::1]"),
             ("http://a/mmmq/messages", "http://a/mmmq/messages", "http://a/mmmq/messages"),
             ("http://a?key=s3", "http://a/messages?key=s3", "http://a/<hidden>"),
             ("https://a/hooks/s3", "https://a/hooks/s3", "https://a/<hidden>"),
-            ("http://me:s@3@a:1", "http://a:1/messages", "http://<hidden>@a:1/messages"),
+            ("http://me:s@3@a:1", "http://a:1/messages", "http://<hidden>@a:1"),
         ] {
             let endpoint: Endpoint = url.parse().unwrap();
             assert_eq!([endpoint.uri.to_string(), endpoint.to_string()], [requested, shown]);

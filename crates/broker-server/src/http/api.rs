@@ -39,7 +39,7 @@ type Segment<T> = Result<Path<T>, PathRejection>;
 
 pub(super) fn routes() -> impl Iterator<Item = Route> {
     let all = |action| move |engine, whose| dead_letters::change_all(engine, whose, action);
-    let one = |action| move |engine, id| dead_letters::change_one(engine, id, action);
+    let one = |action| move |engine, id, whose| dead_letters::change_one(engine, id, whose, action);
     let entrance = [
         ("/api/v1/sign-in", Audience::Browsers, get(sign_in::show).post(sign_in::sign_in)),
         ("/api/v1/sign-out", Audience::Browsers, post(sign_in::sign_out)),
@@ -51,6 +51,7 @@ pub(super) fn routes() -> impl Iterator<Item = Route> {
         ("/api/v1/clients/disconnect", post(sessions::disconnect)),
         ("/api/v1/sessions", get(sessions::list)),
         ("/api/v1/sessions/drop", post(sessions::drop_session)),
+        ("/api/v1/sessions/loss", post(sessions::show_loss)),
         ("/api/v1/subscriptions", get(sessions::list_subscriptions)),
         ("/api/v1/groups", get(sessions::list_groups)),
         ("/api/v1/retained", get(retained::list)),
@@ -58,9 +59,11 @@ pub(super) fn routes() -> impl Iterator<Item = Route> {
         ("/api/v1/dispatchers", get(dispatchers::list).delete(dispatchers::drop_by_query)),
         ("/api/v1/dispatchers/{name}", delete(dispatchers::drop_by_path)),
         ("/api/v1/dead-letters", get(dead_letters::list).delete(all(Action::Purge))),
+        ("/api/v1/dead-letters/count", get(dead_letters::count)),
         ("/api/v1/dead-letters/replay", post(all(Action::Replay))),
         ("/api/v1/dead-letters/{id}", get(dead_letters::show).delete(one(Action::Purge))),
         ("/api/v1/dead-letters/{id}/replay", post(one(Action::Replay))),
+        ("/api/v1/dead-letter-queues", get(dead_letters::list_queues)),
         ("/api/v1/bridges", get(bridges::list)),
         ("/api/v1/cluster", get(cluster::show)),
         ("/api/v1/cluster/add", post(cluster::add)),

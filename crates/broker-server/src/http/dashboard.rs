@@ -31,6 +31,7 @@ macro_rules! embed {
 
 pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let scripts = embed!(
+        "actions.mjs",
         "api.mjs",
         "chart.mjs",
         "cluster.mjs",

@@ -3,6 +3,7 @@
 mod api;
 mod backup;
 mod command;
+mod confirmation;
 mod description;
 mod metrics;
 
@@ -81,8 +82,10 @@ impl Busy {
     fn start() -> Self {
         let (folder, consumer, far_end) = (Folder::new(), Consumer::start(), ClosedPort::new());
         let url = far_end.url().replace("http", "tcp");
-        let bridge =
-            format!("attempts = 1\n[[bridge]]\nname = 'shore'\nurl = '{url}'\nout = ['ship/#']");
+        let queue = "[[dead_letter]]\nname = 'filed'\ndir = 'dlq'\ncount = 9";
+        let bridge = format!(
+            "attempts = 1\n{queue}\n[[bridge]]\nname = 'shore'\nurl = '{url}'\nout = ['ship/#']"
+        );
         let mut server = Server::start(&folder, &orders(&consumer.url, &bridge));
         for number in 0..4 {
             server.http.post("order.new", number);

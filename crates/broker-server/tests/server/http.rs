@@ -11,6 +11,7 @@ mod import;
 mod ingest;
 mod kill;
 mod limits;
+mod mmmq;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};

@@ -125,6 +125,16 @@ pub(super) const DEAD_LETTERS: View = View {
     ],
 };
 
+pub(super) const DEAD_LETTER_QUEUES: View = View {
+    route: "dead-letter-queues",
+    plural: "dead-letter queues",
+    columns: &[
+        ("NAME", "name", Text),
+        ("RUNNING", "running", Flag),
+        ("WAITING", "dead_letters", Number),
+    ],
+};
+
 pub(super) const BRIDGES: View = View {
     route: "bridges",
     plural: "bridges",

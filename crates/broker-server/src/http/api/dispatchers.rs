@@ -2,6 +2,7 @@
 
 use axum::extract::{Path, Query, State};
 use broker_core::dispatch::DispatcherStatus;
+use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -25,6 +26,8 @@ pub(super) struct ByDispatcher {
 #[serde(deny_unknown_fields)]
 pub(super) struct Which {
     dispatcher: String,
+    /// The change is refused if it would drop more checkpoints than this.
+    max_topics: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -35,6 +38,7 @@ pub(in crate::http) struct Dispatcher {
     pub topics_behind: u64,
     pub topics_failing: u64,
     pub topics_suspended: u64,
+    pub messages_suspended: u64,
     pub acknowledged: u64,
     pub failures: u64,
     pub last_failure: Option<String>,
@@ -52,6 +56,10 @@ impl Dispatcher {
         found.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let describe = |status: DispatcherStatus| {
             Ok(Self {
+                messages_suspended: match status.topics_suspended {
+                    0 => 0,
+                    _ => super::admin(engine, |admin| admin.suspended_messages(&status.name))?,
+                },
                 backlog: super::admin(engine, |admin| admin.dispatcher_backlog(&status.name))?
                     .into(),
                 name: status.name,
@@ -79,17 +87,28 @@ pub(super) async fn list(State(engine): State<Engine>, query: Parameters<ByDispa
 
 pub(super) async fn drop_by_path(State(engine): State<Engine>, name: Segment<String>) -> Reply {
     let Path(name) = name?;
-    drop_checkpoints(&engine, &name).await
+    drop_checkpoints(&engine, &name, None).await
 }
 
 /// For a dispatcher called `..`, too.
 pub(super) async fn drop_by_query(State(engine): State<Engine>, query: Parameters<Which>) -> Reply {
-    drop_checkpoints(&engine, &query?.dispatcher).await
+    let Query(Which { dispatcher, max_topics }) = query?;
+    drop_checkpoints(&engine, &dispatcher, max_topics).await
 }
 
-async fn drop_checkpoints(engine: &Engine, name: &str) -> Reply {
-    let status = find(engine, Some(name))?.remove(0);
-    let receipt = engine.queues(|queues| queues.drop_checkpoints(name))??;
+async fn drop_checkpoints(engine: &Engine, name: &str, max_topics: Option<u64>) -> Reply {
+    let (status, receipt) = engine.queues(|queues| {
+        let status = queues.dispatchers().into_iter().find(|status| status.name == name);
+        let status = status.ok_or_else(|| no_dispatcher(name))?;
+        if let Some(max) = max_topics.filter(|max| status.topics_suspended > *max) {
+            let cause = format!(
+                "more topics are suspended than were confirmed ({}, not {max}); nothing was dropped",
+                status.topics_suspended
+            );
+            return Err(Refusal::new(StatusCode::CONFLICT, cause));
+        }
+        Ok((status, queues.drop_checkpoints(name)?))
+    })??;
     engine.durable(receipt).await?;
     Ok(reply::json(&json!({ "dropped": status.topics_suspended, "running": status.is_running })))
 }
@@ -99,9 +118,11 @@ fn find(engine: &Engine, name: Option<&str>) -> Result<Vec<DispatcherStatus>, Re
     let mut found = engine.queues(|queues| queues.dispatchers())?;
     found.retain(|status| name.is_none_or(|name| status.name == name));
     match name {
-        Some(name) if found.is_empty() => {
-            Err(Refusal::not_found(format!("there is no dispatcher {name:?}")))
-        }
+        Some(name) if found.is_empty() => Err(no_dispatcher(name)),
         _ => Ok(found),
     }
+}
+
+fn no_dispatcher(name: &str) -> Refusal {
+    Refusal::not_found(format!("there is no dispatcher {name:?}"))
 }

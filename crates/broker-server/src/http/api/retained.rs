@@ -7,6 +7,7 @@ use axum::extract::{Query, State};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use broker_core::admin::Topics;
+use http::StatusCode;
 use mqtt_codec::Topic;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -42,10 +43,13 @@ pub(super) struct ByTopic {
 #[serde(deny_unknown_fields)]
 pub(super) struct Which {
     topic: String,
+    /// The deletion is refused if the topic's message is no longer this one.
+    id: Option<u64>,
 }
 
 #[derive(Serialize)]
 struct Retained {
+    id: u64,
     topic: String,
     qos: u8,
     payload_bytes: usize,
@@ -66,10 +70,16 @@ pub(super) async fn list(State(shared): State<Arc<Shared>>, query: Parameters<By
 
 pub(super) async fn delete(
     State(engine): State<Engine>,
-    Arguments(Which { topic }): Arguments<Which>,
+    Arguments(Which { topic, id }): Arguments<Which>,
 ) -> Reply {
     let name = parse(&topic)?;
-    let receipt = admin(&engine, |admin| admin.delete_retained(name))?;
+    let receipt = admin(&engine, |admin| match id.zip(admin.read_retained(name)) {
+        Some((id, current)) if id != current.id() => {
+            let cause = "a newer message has replaced that one; nothing was deleted";
+            Err(Refusal::new(StatusCode::CONFLICT, cause))
+        }
+        _ => Ok(admin.delete_retained(name)),
+    })??;
     let absent = || Refusal::not_found(format!("{topic:?} has no retained message"));
     engine.durable(receipt.ok_or_else(absent)?).await?;
     Ok(reply::json(&json!({ "deleted": 1 })))
@@ -111,6 +121,7 @@ fn read_page(
 fn read(engine: &Engine, topic: Topic<'_>) -> Result<Option<Retained>, Error> {
     let Some(read) = admin(engine, |admin| admin.read_retained(topic))? else { return Ok(None) };
     pollster::block_on(engine.durable(read.receipt()))?;
+    let id = read.id();
     Ok(engine.read(|log| read.run(log))?.map(|message| {
         let (preview, encoding) = match str::from_utf8(&message.payload) {
             Ok(text) => (text[..text.floor_char_boundary(PREVIEW_BYTES)].into(), "utf-8"),
@@ -120,6 +131,7 @@ fn read(engine: &Engine, topic: Topic<'_>) -> Result<Option<Retained>, Error> {
             }
         };
         Retained {
+            id,
             topic: topic.as_str().into(),
             qos: message.qos as u8,
             payload_bytes: message.payload.len(),

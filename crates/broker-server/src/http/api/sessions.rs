@@ -55,6 +55,21 @@ pub(super) struct Whom {
     client_id: String,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Ending {
+    client_id: String,
+    /// The change is refused if more shared groups than this would end with the session.
+    max_groups: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct Loss {
+    messages: u64,
+    groups: u64,
+    follows_disconnect: bool,
+}
+
 #[derive(Serialize)]
 struct Client {
     client_id: String,
@@ -147,12 +162,27 @@ pub(super) async fn list_groups(State(engine): State<Engine>, query: Parameters<
     Ok(reply::json(&page.await?))
 }
 
-pub(super) async fn disconnect(
+/// What goes if a session ends now.
+pub(super) async fn show_loss(
     State(engine): State<Engine>,
     Arguments(Whom { client_id }): Arguments<Whom>,
 ) -> Reply {
+    await_count(&engine).await?;
+    let loss = super::admin(&engine, |admin| admin.session_loss(&client_id))?;
+    let admin::Loss { messages, groups, follows_disconnect, .. } =
+        loss.ok_or_else(|| no_session(&client_id))?;
+    Ok(reply::json(&Loss { messages, groups, follows_disconnect }))
+}
+
+pub(super) async fn disconnect(
+    State(engine): State<Engine>,
+    Arguments(Ending { client_id, max_groups }): Arguments<Ending>,
+) -> Reply {
     let receipt = super::admin(&engine, |admin| {
-        spare_bridges(admin, &client_id).map(|()| admin.disconnect(&client_id))
+        let loss = admin.session_loss(&client_id).filter(|loss| loss.follows_disconnect);
+        spare_bridges(admin, &client_id)
+            .and(spare_groups(loss, max_groups))
+            .map(|()| admin.disconnect(&client_id))
     })??;
     let absent = || Refusal::not_found(format!("no client {client_id:?} is connected"));
     engine.durable(receipt.ok_or_else(absent)?).await?;
@@ -161,10 +191,12 @@ pub(super) async fn disconnect(
 
 pub(super) async fn drop_session(
     State(engine): State<Engine>,
-    Arguments(Whom { client_id }): Arguments<Whom>,
+    Arguments(Ending { client_id, max_groups }): Arguments<Ending>,
 ) -> Reply {
     let receipt = super::admin(&engine, |admin| {
-        spare_bridges(admin, &client_id).map(|()| admin.drop_session(&client_id))
+        spare_bridges(admin, &client_id)
+            .and(spare_groups(admin.session_loss(&client_id), max_groups))
+            .map(|()| admin.drop_session(&client_id))
     })??;
     engine.durable(receipt.ok_or_else(|| no_session(&client_id))?).await?;
     Ok(reply::json(&json!({ "dropped": 1 })))
@@ -177,6 +209,20 @@ fn spare_bridges(admin: &mut Admin<'_>, client_id: &str) -> Result<(), Refusal> 
         return Err(Refusal::new(StatusCode::CONFLICT, cause));
     }
     Ok(())
+}
+
+/// A session becomes a group's last member when the others leave, perhaps after a confirmation.
+fn spare_groups(loss: Option<admin::Loss>, max_groups: Option<u64>) -> Result<(), Refusal> {
+    match loss.zip(max_groups) {
+        Some((admin::Loss { groups, .. }, max)) if groups > max => {
+            let cause = format!(
+                "more shared groups would end with it than were confirmed ({groups}, not {max}); \
+                 nothing was changed"
+            );
+            Err(Refusal::new(StatusCode::CONFLICT, cause))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn no_session(client_id: &str) -> Refusal {

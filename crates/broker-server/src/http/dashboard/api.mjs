@@ -6,6 +6,8 @@
  * @typedef {{ count: number, buckets: { le: number, count: number }[] }} Histogram
  * @typedef {{ messages: number, bytes: number, inflight: number, oldest_age_seconds: number | null, growing: boolean }} Backlog
  * @typedef {{ kind: string, name: string, topic: string | null, online: boolean | null, backlog: Backlog }} Reader
+ * @typedef {{ messages: number, groups: number, follows_disconnect: boolean }} Loss
+ * @typedef {{ name: string, running: boolean, dead_letters: number }} DeadLetterQueue
  * @typedef {{ filter: string, members_connected: number, backlog: Backlog }} Group
  *
  * @typedef {{ node: number, leader: number | null, nodes: ClusterNode[] }} Cluster
@@ -55,6 +57,7 @@
  * @property {Backlog} backlog
  *
  * @typedef {object} Retained
+ * @property {number} id
  * @property {string} topic
  * @property {number} qos
  * @property {number} payload_bytes
@@ -68,6 +71,7 @@
  * @property {number} topics
  * @property {number} topics_failing
  * @property {number} topics_suspended
+ * @property {number} messages_suspended
  * @property {number} acknowledged
  * @property {string | null} last_failure
  * @property {number} dead_letters
@@ -134,6 +138,12 @@ export function read(route, query = {}) {
   return request(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
 }
 
+/** @type {(client_id: string) => Promise<Loss>} What goes if the session ends now. The id is in a body, since it may be longer than any address. */
+export const readLoss = (client_id) => request("sessions/loss", { method: "POST", ...json({ client_id }), signal: AbortSignal.timeout(PATIENCE_MS) });
+
+/** @type {(body: object) => RequestInit} */
+const json = (body) => ({ headers: { "content-type": "application/json" }, body: JSON.stringify(body) });
+
 /**
  * A change is answered once it is on disk, however long that takes.
  * @param {"POST" | "DELETE"} method
@@ -142,7 +152,7 @@ export function read(route, query = {}) {
  * @returns {Promise<Record<string, unknown>>}
  */
 export function change(method, route, body) {
-  return request(route, { method, ...(body && { headers: { "content-type": "application/json" }, body: JSON.stringify(body) }) });
+  return request(route, { method, ...(body && json(body)) });
 }
 
 /**

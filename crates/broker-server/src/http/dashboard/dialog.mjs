@@ -7,18 +7,41 @@ import { capitalised, count } from "./format.mjs";
 /**
  * @typedef {object} Action
  * @property {string} verb The words on its button.
- * @property {string} question
  * @property {string} subject The client id, topic or name that it acts on.
+ * @property {() => Question | Promise<Question>} prepare Finds out what it would do now.
+ *
+ * @typedef {object} Question
+ * @property {string} question
  * @property {string} effect
- * @property {() => Promise<Record<string, unknown>>} request
+ * @property {() => Promise<Record<string, unknown>>} request Does no more than the question says.
  */
 
 const OUTCOME_MS = 8000;
 const dialog = find("question", HTMLDialogElement);
 const outcome = find("outcome", HTMLElement);
 
-/** @type {(action: Action) => Promise<boolean>} Resolves to whether the broker was asked. */
-export async function perform({ verb, question, subject, effect, request }) {
+/** The action whose question is being prepared or shown. Only it may take the dialog's answer. @type {Action | undefined} */
+let asking;
+
+/** @type {(action: Action) => Promise<boolean>} Resolves to whether the list may be out of date. */
+export async function perform(action) {
+  const { verb, subject } = action;
+  if (dialog.open) return false;
+  asking = action;
+  try {
+    const question = await action.prepare();
+    if (asking !== action || !(await confirm(action, question))) return false;
+    // Each answer says what was done and to how many, as in {"replayed": 3}.
+    const [done, amount] = Object.entries(await question.request()).find(([, value]) => typeof value === "number") ?? ["done", 1];
+    announce("good", `${capitalised(done)}${amount === 1 ? "" : ` ${count(Number(amount))}`}: `, foreign(subject));
+  } catch (error) {
+    announce("bad", `${verb} failed: `, foreign(explain(error), 200));
+  }
+  return true;
+}
+
+/** @type {(action: Action, question: Question) => Promise<boolean>} */
+async function confirm({ verb, subject }, { question, effect }) {
   update(find("question-title", HTMLElement), question);
   update(find("question-subject", HTMLElement), foreign(subject, 400));
   update(find("question-effect", HTMLElement), effect);
@@ -27,20 +50,12 @@ export async function perform({ verb, question, subject, effect, request }) {
   dialog.returnValue = "no";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-  if (dialog.returnValue !== "yes") return false;
-
-  try {
-    // Each answer says what was done and to how many, as in {"replayed": 3}.
-    const [done, amount] = Object.entries(await request()).find(([, value]) => typeof value === "number") ?? ["done", 1];
-    announce("good", `${capitalised(done)}${amount === 1 ? "" : ` ${count(Number(amount))}`}: `, foreign(subject));
-  } catch (error) {
-    announce("bad", `${verb} failed: `, foreign(explain(error), 200));
-  }
-  return true;
+  return dialog.returnValue === "yes";
 }
 
 /** Takes away whatever names a client or topic, as at a sign-out. @type {() => void} */
 export function dismiss() {
+  asking = undefined;
   dialog.close("no");
   update(find("question-subject", HTMLElement));
   update(outcome);

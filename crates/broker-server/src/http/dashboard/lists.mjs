@@ -1,11 +1,11 @@
 // The pages that list something: their columns, and what can be done to a row.
 
-import { change, waiting } from "./api.mjs";
+import { deleteRetained, disconnect, dropCheckpoints, dropSession, onAllLetters, onLetter } from "./actions.mjs";
+import { waiting } from "./api.mjs";
 import { foreign, html, note, state } from "./dom.mjs";
 import { bytes, count, counted, duration } from "./format.mjs";
 
-/** @import { Backlog, Bridge, Client, DeadLetter, Dispatcher, Group, Retained, Session, Stats } from "./api.mjs" */
-/** @import { Action } from "./dialog.mjs" */
+/** @import { Backlog, Bridge, Client, DeadLetter, DeadLetterQueue, Dispatcher, Group, Retained, Session, Stats } from "./api.mjs" */
 /** @import { Content } from "./dom.mjs" */
 /** @import { Layout } from "./table.mjs" */
 
@@ -46,38 +46,6 @@ const BACKLOG = [
   ["Oldest", "number", ({ backlog }) => duration(backlog.oldest_age_seconds)],
 ];
 
-/** @type {(client_id: string, backlog: Backlog) => Action} */
-const dropSession = (client_id, backlog) => ({
-  verb: "Drop",
-  question: "Drop this session?",
-  subject: client_id,
-  effect: `Its subscriptions and its backlog of ${counted(waiting(backlog), "message")} are lost for good.`,
-  request: () => change("POST", "sessions/drop", { client_id }),
-});
-
-/** @type {(kind: "dispatcher" | "bridge", owner: string, letters: number) => Action[]} */
-function onAllLetters(kind, owner, letters) {
-  const [query, all] = [new URLSearchParams({ [kind]: owner }), counted(letters, "dead letter")];
-  /** @type {Action[]} */
-  const actions = [
-    {
-      verb: "Replay all",
-      question: `Replay ${all}?`,
-      subject: owner,
-      effect: "They are sent again, oldest first.",
-      request: () => change("POST", `dead-letters/replay?${query}`),
-    },
-    {
-      verb: "Purge all",
-      question: `Purge ${all}?`,
-      subject: owner,
-      effect: "They are lost for good.",
-      request: () => change("DELETE", `dead-letters?${query}`),
-    },
-  ];
-  return letters ? actions : [];
-}
-
 /** @type {(dispatcher: Dispatcher) => HTMLElement} */
 export function dispatcherState({ running, topics_failing }) {
   if (!running) return state("idle", "removed");
@@ -107,15 +75,7 @@ const clients = {
     ["Dropped", "number", (client) => count(client.dropped)],
     ...BACKLOG,
   ],
-  actions: ({ client_id }) => [
-    {
-      verb: "Disconnect",
-      question: "Disconnect this client?",
-      subject: client_id,
-      effect: "Its will is published, and a persistent session stays. It may connect again.",
-      request: () => change("POST", "clients/disconnect", { client_id }),
-    },
-  ],
+  actions: (client) => [disconnect(client.client_id)],
 };
 
 /** @type {(session: Session) => string} */
@@ -145,7 +105,7 @@ const sessions = {
     ["Filters", "text", filters],
     ...BACKLOG,
   ],
-  actions: (session) => [dropSession(session.client_id, session.backlog)],
+  actions: (session) => [dropSession(session.client_id)],
 };
 
 /** @type {List<Group>} */
@@ -175,25 +135,8 @@ const retained = {
     ["QoS", "number", (message) => count(message.qos)],
     ["Expires in", "number", (message) => duration(message.expires_in_seconds)],
   ],
-  actions: ({ topic }) => [
-    {
-      verb: "Delete",
-      question: "Delete this retained message?",
-      subject: topic,
-      effect: "New subscribers will get no value for the topic.",
-      request: () => change("POST", "retained/delete", { topic }),
-    },
-  ],
+  actions: (message) => [deleteRetained(message)],
 };
-
-/** @type {(dispatcher: Dispatcher) => Action} */
-const dropCheckpoints = ({ name, running }) => ({
-  verb: "Drop",
-  question: running ? "Drop its suspended checkpoints?" : "Forget this dispatcher?",
-  subject: name,
-  effect: "The messages that wait for it in topics that it no longer takes are given up.",
-  request: () => change("DELETE", `dispatchers?${new URLSearchParams({ dispatcher: name })}`),
-});
 
 /** @type {List<Dispatcher>} */
 const dispatchers = {
@@ -211,7 +154,7 @@ const dispatchers = {
   ],
   actions: (dispatcher) => [
     ...onAllLetters("dispatcher", dispatcher.name, dispatcher.dead_letters),
-    ...(dispatcher.topics_suspended || !dispatcher.running ? [dropCheckpoints(dispatcher)] : []),
+    ...(dispatcher.topics_suspended || !dispatcher.running ? [dropCheckpoints(dispatcher.name)] : []),
   ],
 };
 
@@ -229,22 +172,21 @@ const deadLetters = {
     ["Cause", "text", (letter) => stacked(foreign(letter.cause, 200), counted(letter.attempts, "attempt"))],
     ["Given up", "number", (letter) => new Date(letter.time).toLocaleString()],
   ],
-  actions: ({ id, message }) => [
-    {
-      verb: "Replay",
-      question: "Replay this dead letter?",
-      subject: message.topic.name,
-      effect: "It is sent again.",
-      request: () => change("POST", `dead-letters/${id}/replay`),
-    },
-    {
-      verb: "Purge",
-      question: "Purge this dead letter?",
-      subject: message.topic.name,
-      effect: "It is lost for good.",
-      request: () => change("DELETE", `dead-letters/${id}`),
-    },
+  actions: onLetter,
+};
+
+/** @type {List<DeadLetterQueue>} */
+const letterQueues = {
+  route: "dead-letter-queues",
+  title: "Dead-letter queues",
+  empty: "There are no dead-letter queues.",
+  key: (queue) => queue.name,
+  columns: [
+    ["Name", "name", ({ name }) => html("a", { href: `api/v1/dead-letters?${new URLSearchParams({ queue: name })}` }, foreign(name))],
+    ["State", "text", (queue) => (queue.running ? state("good", "running") : state("warn", "removed"))],
+    ["Letters waiting", "number", (queue) => count(queue.dead_letters)],
   ],
+  actions: ({ name, running, dead_letters }) => (running ? [] : onAllLetters("queue", name, dead_letters)),
 };
 
 /** @type {(bridge: Bridge) => Content} */
@@ -267,11 +209,11 @@ const bridges = {
     ["Received", "number", (bridge) => stacked(count(bridge.messages_received), `${bytes(bridge.link_bytes_received)} on the link`)],
     ["Dead letters", "number", (bridge) => count(bridge.dead_letters)],
   ],
-  actions: ({ name, state, backlog, dead_letters }) => [
+  actions: ({ name, state, dead_letters }) => [
     ...onAllLetters("bridge", name, dead_letters),
-    ...(state === "removed" ? [dropSession(`$bridge/${name}`, backlog)] : []),
+    ...(state === "removed" ? [dropSession(`$bridge/${name}`)] : []),
   ],
 };
 
 /** Each list only ever meets its own items. */
-export const LISTS = /** @type {List<unknown>[]} */ (/** @type {unknown} */ ([clients, sessions, groups, retained, dispatchers, deadLetters, bridges]));
+export const LISTS = /** @type {List<unknown>[]} */ (/** @type {unknown} */ ([clients, sessions, groups, retained, dispatchers, deadLetters, letterQueues, bridges]));

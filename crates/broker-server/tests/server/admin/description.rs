@@ -83,13 +83,15 @@ fn every_operation_answers_as_it_is_described() {
             "post" | "postAsMmmq" => ("", Some(posted.clone())),
             "signIn" => ("", Some(json!({ "token": "any" }))),
             "disconnectClient" => ("", Some(json!({ "client_id": "panel" }))),
+            "showLoss" => ("", Some(json!({ "client_id": "worker" }))),
             "dropSession" => ("", Some(json!({ "client_id": "pump" }))),
             "deleteRetained" => ("", Some(json!({ "topic": "state" }))),
             "listSubscriptions" => ("client_id=pump", None),
             "listSessions" => ("prefix=pump", None),
-            "replayDeadLetters" | "purgeDeadLetters" | "dropDispatcherByQuery" => {
-                ("dispatcher=orders", None)
-            }
+            "countDeadLetters"
+            | "replayDeadLetters"
+            | "purgeDeadLetters"
+            | "dropDispatcherByQuery" => ("dispatcher=orders", None),
             _ => ("", None),
         };
         let letter = letters[usize::from(method == "delete")]["id"].to_string();

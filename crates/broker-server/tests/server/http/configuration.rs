@@ -18,7 +18,7 @@ fn check_prints_the_defaults_and_what_it_prints_loads_again() {
     let expected = toml! {
         [[dispatcher]]
         name = "orders"
-        url = "http://localhost:8081/messages"
+        url = "http://localhost:8081"
         patterns = ["order.*"]
         dead_letters = ["lost"]
         start = "earliest"

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::consumer::Consumer;
@@ -194,4 +195,63 @@ fn a_wrong_api_request_is_refused_with_its_cause_and_changes_nothing() {
         server.http.api(method, path).refused(status, cause);
     }
     assert_eq!(server.http.letters().len(), 1);
+}
+
+#[test]
+fn a_replay_or_purge_through_a_counted_id_spares_the_letters_that_came_later() {
+    let (folder, consumer) = (Folder::new(), Consumer::start());
+    let mut server = Server::start(&folder, &orders(&consumer.url, "attempts = 1"));
+    let count = |server: &mut Server, expected: u64| {
+        let counted = server.http.api("GET", "dead-letters/count?dispatcher=orders").ok();
+        assert_eq!(counted["count"], expected);
+        format!("dispatcher=orders&through={}", counted["through"])
+    };
+    let none = count(&mut server, 0);
+    reject(&mut server, &consumer, 0..1);
+    let one = count(&mut server, 1);
+    reject(&mut server, &consumer, 1..13);
+    for (query, purged) in [(&none, 0), (&one, 1), (&one, 0)] {
+        let reply = server.http.api("DELETE", &format!("dead-letters?{query}"));
+        assert_eq!(reply.ok(), json!({ "purged": purged }));
+    }
+
+    let twelve = count(&mut server, 12);
+    reject(&mut server, &consumer, 13..15);
+    let reply = server.http.api("POST", &format!("dead-letters/replay?{twelve}"));
+    assert_eq!(reply.ok(), json!({ "replayed": 12 }));
+    (1..13).for_each(|number| drop(consumer.expect(number).ack()));
+    assert_eq!(contents(&server.http.letters()), [13, 14]);
+}
+
+#[test]
+fn each_start_names_a_removed_queue_until_its_letters_are_replayed_or_purged() {
+    const WARNING: &str = "still holds letters";
+    let (folder, consumer) = (Folder::new(), Consumer::start());
+    let mut server = Server::start(&folder, &orders(&consumer.url, &to_file("count = 50")));
+    reject(&mut server, &consumer, 0..4);
+    server.http.api("DELETE", "dead-letters?queue=lost").refused(409, "is running");
+    let without = orders(&consumer.url, "");
+    folder.write("broker.toml", &without);
+    server.process.signal(Signal::HUP);
+    assert!(server.process.stderr.wait_for(WARNING).contains("queue=\"lost\" letters=4"));
+    server.kill();
+    for _ in 0..2 {
+        let log = Server::start(&folder, &without).process.stop().stderr;
+        assert!(log.contains(WARNING) && log.contains("queue=\"lost\" letters=4"), "{log}");
+    }
+
+    let mut server = Server::start(&folder, &without);
+    let http = &mut server.http;
+    let queues = http.list("dead-letter-queues?");
+    assert_eq!(queues, [json!({ "name": "lost", "running": false, "dead_letters": 4 })]);
+    let letters = http.list("dead-letters?queue=lost");
+    assert_eq!(contents(&letters), [0, 1, 2, 3]);
+    http.api("DELETE", &format!("dead-letters/{}?queue=lost", letters[0]["id"])).ok();
+    let first = format!("dead-letters/replay?queue=lost&through={}", letters[1]["id"]);
+    assert_eq!(http.api("POST", &first).ok(), json!({ "replayed": 1 }));
+    consumer.expect(1).ack();
+    assert_eq!(http.api("DELETE", "dead-letters?queue=lost").ok(), json!({ "purged": 2 }));
+    assert_eq!(contents(&http.letters()), [0, 2, 3]);
+    server.kill();
+    assert!(!Server::start(&folder, &without).process.stop().stderr.contains(WARNING));
 }

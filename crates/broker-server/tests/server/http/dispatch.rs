@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use rustls::ServerConfig;
@@ -60,7 +61,7 @@ fn every_reply_but_ack_and_nack_is_retried_under_the_same_key() {
     let padded = format!("{ACK}{}", " ".repeat(64 << 10));
     let failures: [(&dyn Fn(Request) -> String, &str); 8] = [
         (&|request| request.answer("503 Service Unavailable", ACK), "answered 503"),
-        (&|request| request.answer("400 Bad Request", NACK), "answered 400"),
+        (&|request| request.answer("401 Unauthorized", NACK), "answered 401"),
         (&|request| request.answer(&redirect, ACK), "redirects are not followed"),
         (&|request| request.answer("200 OK", "thanks"), "needs ack = \"status\""),
         (&|request| request.answer("200 OK", r#"{"acknowledgement":"?"}"#), "no acknowledgement"),
@@ -131,21 +132,89 @@ fn a_stuck_topic_holds_up_no_other_and_concurrency_bounds_them() {
 fn a_plain_webhook_answers_by_its_status() {
     let (folder, consumer) = (Folder::new(), Consumer::start());
     let mut server = Server::start(&folder, &orders(&consumer.url, "ack = 'status'\nattempts = 1"));
-    let statuses = [200, 202, 404, 422, 302, 408, 429, 500];
+    let statuses = [200, 202, 400, 422, 302, 401, 403, 404, 405, 407, 408, 410, 429, 500];
     statuses.iter().for_each(|status| server.http.post(&format!("order.{status}"), status));
     for request in statuses.map(|_| consumer.next()) {
         let status = format!("{} Whatever", request.content());
         request.answer(&status, &NACK.repeat(10_000));
     }
 
-    let retried = BTreeSet::from_iter((0..4).map(|_| consumer.next().content()));
-    assert_eq!(retried, [302, 408, 429, 500].into());
+    let retried = BTreeSet::from_iter((0..10).map(|_| consumer.next()).map(|own| {
+        let content = own.content();
+        own.answer("204 No Content", "");
+        content
+    }));
+    assert!(retried.iter().eq(&statuses[4..]), "{retried:?}");
     server.http.status_at("dead_letters", 2);
-    assert_eq!(server.http.status_at("acknowledged", 2)["acknowledged"], 2);
+    assert_eq!(server.http.status_at("acknowledged", 12)["acknowledged"], 12);
     let causes = server.http.letters().into_iter().map(|letter| letter["cause"].to_string());
-    let expected = ["404 Not Found", "422 Unprocessable Entity"];
+    let expected = ["400 Bad Request", "422 Unprocessable Entity"];
     let expected = expected.map(|status| format!("\"the consumer answered {status}\""));
     assert_eq!(BTreeSet::from_iter(causes), expected.into());
+}
+
+#[test]
+fn a_message_that_gets_400_413_or_422_becomes_a_dead_letter_and_its_topic_flows_on() {
+    let (folder, consumer) = (Folder::new(), Consumer::start());
+    let mut server = Server::start(&folder, &orders(&consumer.url, ""));
+    for status in ["400 Bad Request", "413 Content Too Large", "422 Unprocessable Content"] {
+        server.http.post("order.new", "null");
+        server.http.post("order.new", 1);
+        (0..3).for_each(|_| drop(consumer.next().answer(status, "<p>No content</p>")));
+        consumer.expect(1).ack();
+    }
+    let status = server.http.status_at("acknowledged", 3);
+    assert_eq!((&status["dead_letters"], &status["failures"]), (&json!(3), &json!(0)));
+}
+
+#[test]
+fn retry_after_holds_back_every_topic_whether_it_is_seconds_or_a_date() {
+    let (folder, consumer) = (Folder::new(), Consumer::start());
+    let mut server = Server::start(&folder, &orders(&consumer.url, "ack = 'status'"));
+    let date = "Retry-After: Thu, 01 Jan 1970 00:00:02 GMT\r\nDate: Thu, 01 Jan 1970 00:00:00 GMT";
+    for (round, header) in (1..).zip(["Retry-After: 2", date]) {
+        server.http.post("order.a", 1);
+        let (request, asked_at) = (consumer.expect(1), Instant::now());
+        request.answer(&format!("429 Too Many Requests\r\n{header}"), "");
+        server.http.status_at("failures", round);
+        server.http.post("order.b", 2);
+        for _ in 0..2 {
+            let request = consumer.next();
+            // The core's clock counts whole milliseconds.
+            assert!(asked_at.elapsed() >= Duration::from_millis(1990), "{header}");
+            request.answer("200 OK", "");
+        }
+        server.http.status_at("acknowledged", 2 * round);
+    }
+}
+
+#[test]
+fn large_messages_wait_on_disk_for_their_share_of_memory_and_hold_up_no_other() {
+    let (folder, hanging, sound) = (Folder::new(), Consumer::start(), Consumer::start());
+    let files = orders(&sound.url, "").replace("orders", "second").replace("order.*", "file.*");
+    let limit = "[mqtt]\nmax_total_pending_bytes = '8MiB'\n";
+    let mut server = Server::start(&folder, &format!("{limit}{}{files}", orders(&hanging.url, "")));
+    let text = |bytes| format!("\"{}\"", "x".repeat(bytes));
+
+    // A dispatcher's share is 1 MiB, and each of these takes 400 kB: its record, and its request.
+    (0..12).for_each(|number| server.http.post(&format!("order.{number}"), text(200_000)));
+    let mut held = vec![hanging.next(), hanging.next()];
+    server.http.post("order.small", 1);
+    hanging.expect(1).ack();
+    server.http.post("file.a", text(200_000));
+    sound.next().ack();
+    let mut topics = BTreeSet::from_iter(held.iter().map(Request::topic));
+    for _ in 2..12 {
+        assert!(hanging.is_unused());
+        held.remove(0).ack();
+        held.push(hanging.next());
+        topics.insert(held[1].topic());
+    }
+    assert_eq!(topics.len(), 12);
+
+    server.http.post("file.larger-than-all-the-room", text(3 << 20));
+    held.into_iter().map(Request::ack).for_each(drop);
+    assert!(sound.next().body.len() > 3 << 20);
 }
 
 #[test]
@@ -239,7 +308,7 @@ fn a_dispatcher_that_leaves_the_configuration_keeps_its_place_until_it_is_droppe
     server.http.post("order.new", 1);
     let log = server.process.stop().stderr;
     assert!(log.contains("not in the configuration"), "{log}");
-    assert!(log.contains("DELETE /api/v1/dispatchers/orders"), "{log}");
+    assert!(log.contains("admin dispatchers drop orders"), "{log}");
 
     let server = Server::start(&folder, &configured);
     let _unanswered = consumer.expect(1);

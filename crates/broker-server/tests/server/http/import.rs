@@ -14,7 +14,7 @@ const IMPORT: &str = "import-mmmq mmmq --data-dir data";
 const END: u64 = 999_999;
 
 /// The `.mmm` and `.idx` files of these entries.
-fn segment(entries: impl IntoIterator<Item = String>) -> (Vec<u8>, Vec<u8>) {
+pub(super) fn segment(entries: impl IntoIterator<Item = String>) -> (Vec<u8>, Vec<u8>) {
     let (mut data, mut index) = (Vec::new(), Vec::new());
     for json in entries {
         index.extend((data.len() as u64).to_be_bytes());
@@ -25,7 +25,12 @@ fn segment(entries: impl IntoIterator<Item = String>) -> (Vec<u8>, Vec<u8>) {
     (data, index)
 }
 
-fn write_segment(folder: &Folder, dir: &str, first: u64, (data, index): (Vec<u8>, Vec<u8>)) {
+pub(super) fn write_segment(
+    folder: &Folder,
+    dir: &str,
+    first: u64,
+    (data, index): (Vec<u8>, Vec<u8>),
+) {
     folder.write(&format!("mmmq/{dir}/{first:019}.mmm"), data);
     folder.write(&format!("mmmq/{dir}/{first:019}.idx"), index);
 }

@@ -1,0 +1,114 @@
+//! The commands that delete or replay something. Each says how much went.
+
+use std::io::Write;
+
+use anyhow::{Context, bail};
+use http::Method;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::{Admin, LetterAction, Query, Selection, table, views};
+
+/// What goes with a session.
+#[derive(Deserialize)]
+struct Loss {
+    messages: u64,
+    groups: u64,
+    follows_disconnect: bool,
+}
+
+/// What goes with a dispatcher's suspended checkpoints.
+#[derive(Deserialize)]
+struct Suspended {
+    topics_suspended: u64,
+    messages_suspended: u64,
+}
+
+impl Loss {
+    /// The end of a sentence, which is empty if nothing goes.
+    fn clause(&self) -> String {
+        let messages = counted(self.messages, "message");
+        match (self.messages, self.groups) {
+            (0, 0) => String::new(),
+            (_, 0) => format!(", with {messages}"),
+            (_, groups) => format!(", with {} and {messages}", counted(groups, "shared group")),
+        }
+    }
+}
+
+impl<W: Write> Admin<W> {
+    pub(super) fn disconnect(&mut self, client_id: &str) -> anyhow::Result<()> {
+        let whom = json!({ "client_id": client_id });
+        let loss: Loss = parse(&self.post("sessions/loss", whom.clone())?)?;
+        let reply = self.post("clients/disconnect", whom)?;
+        let lost = if loss.follows_disconnect { loss.clause() } else { String::new() };
+        let ended = if lost.is_empty() { "" } else { ", which ended its session" };
+        self.report(reply.get(), &format!("disconnected {client_id:?}{ended}{lost}"))
+    }
+
+    pub(super) fn drop_session(&mut self, client_id: &str, dry_run: bool) -> anyhow::Result<()> {
+        let whom = json!({ "client_id": client_id });
+        let loss = self.post("sessions/loss", whom.clone())?;
+        let what = format!("the session {client_id:?}{}", parse::<Loss>(&loss)?.clause());
+        if dry_run {
+            return self.report(loss.get(), &format!("would drop {what}"));
+        }
+        let reply = self.post("sessions/drop", whom)?;
+        self.report(reply.get(), &format!("dropped {what}"))
+    }
+
+    pub(super) fn drop_checkpoints(&mut self, name: &str, dry_run: bool) -> anyhow::Result<()> {
+        let query = vec![("dispatcher", name)];
+        let status = self.page(&views::DISPATCHERS, &query)?.items.pop();
+        let status = status.context("the reply names no dispatcher")?;
+        let Suspended { topics_suspended, messages_suspended } = parse(&status)?;
+        let (checkpoints, messages) =
+            (counted(topics_suspended, "checkpoint"), counted(messages_suspended, "message"));
+        let what = format!("{checkpoints} of {name:?}, with {messages}");
+        if dry_run {
+            return self.report(status.get(), &format!("would drop {what}"));
+        }
+        let reply = self.client.call(Method::DELETE, "dispatchers", &query, None)?;
+        self.report(reply.get(), &format!("dropped {what}"))
+    }
+
+    pub(super) fn delete_retained(&mut self, topic: &str) -> anyhow::Result<()> {
+        let reply = self.post("retained/delete", json!({ "topic": topic }))?;
+        self.report(reply.get(), &format!("deleted the retained message of {topic:?}"))
+    }
+
+    pub(super) fn change_letters(
+        &mut self,
+        action: &LetterAction,
+        owner: Query<'_>,
+    ) -> anyhow::Result<()> {
+        let (method, suffix, done, Selection { id, through }) = match action {
+            LetterAction::Replay(selection) => (Method::POST, "/replay", "replayed", selection),
+            LetterAction::Purge(selection) => (Method::DELETE, "", "purged", selection),
+        };
+        let route = match id {
+            Some(id) => format!("dead-letters/{id}{suffix}"),
+            None if !owner.is_empty() => format!("dead-letters{suffix}"),
+            None => bail!("give a letter's id, or --dispatcher, --bridge or --queue with a name"),
+        };
+        let (through, mut query) = (through.map(|id| id.to_string()), owner);
+        query.extend(through.as_deref().map(|id| ("through", id)));
+        let reply = self.client.call(method, &route, &query, None)?;
+        let count = table::cell(&reply, done, table::Kind::Number);
+        self.report(reply.get(), &format!("dead letters {done}: {count}"))
+    }
+
+    fn post(&self, route: &str, body: Value) -> anyhow::Result<Box<RawValue>> {
+        self.client.call(Method::POST, route, &[], Some(body))
+    }
+}
+
+fn parse<T: DeserializeOwned>(reply: &RawValue) -> anyhow::Result<T> {
+    serde_json::from_str(reply.get()).context("the broker's reply lacks a field; is it older?")
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,107 @@
+// What can be done to a row. Each action asks the broker what would go, says so, and then changes no more than that.
+
+import { change, read, readLoss } from "./api.mjs";
+import { counted } from "./format.mjs";
+
+/** @import { DeadLetter, Dispatcher, Loss, Page, Retained } from "./api.mjs" */
+/** @import { Action } from "./dialog.mjs" */
+
+/** @type {(loss: Loss) => string} */
+function sessionEffect({ messages, groups }) {
+  const ended = groups ? `, the ${counted(groups, "shared group")} whose last member it is,` : "";
+  return `Its subscriptions${ended} and ${counted(messages, "message")} are lost for good, as is whatever comes for them from now on.`;
+}
+
+/** @type {(client_id: string) => Action} */
+export const dropSession = (client_id) => ({
+  verb: "Drop",
+  subject: client_id,
+  async prepare() {
+    const loss = await readLoss(client_id);
+    return {
+      question: "Drop this session?",
+      effect: sessionEffect(loss),
+      request: () => change("POST", "sessions/drop", { client_id, max_groups: loss.groups }),
+    };
+  },
+});
+
+/** @type {(client_id: string) => Action} */
+export const disconnect = (client_id) => ({
+  verb: "Disconnect",
+  subject: client_id,
+  async prepare() {
+    const loss = await readLoss(client_id);
+    const session = loss.follows_disconnect ? `ends. ${sessionEffect(loss)}` : "stays.";
+    return {
+      question: "Disconnect this client?",
+      effect: `Its will is published, and its session ${session} It may connect again.`,
+      request: () => change("POST", "clients/disconnect", { client_id, max_groups: loss.follows_disconnect ? loss.groups : 0 }),
+    };
+  },
+});
+
+/** @type {(message: Retained) => Action} */
+export const deleteRetained = ({ topic, id }) => ({
+  verb: "Delete",
+  subject: topic,
+  prepare: () => ({
+    question: "Delete this retained message?",
+    effect: "New subscribers will get no value for the topic.",
+    request: () => change("POST", "retained/delete", { topic, id }),
+  }),
+});
+
+/** @type {(dispatcher: string) => Action} */
+export const dropCheckpoints = (dispatcher) => ({
+  verb: "Drop",
+  subject: dispatcher,
+  async prepare() {
+    /** @type {Page<Dispatcher>} */
+    const { items } = await read("dispatchers", { dispatcher });
+    const [{ running, topics_suspended, messages_suspended }] = items;
+    // A removed dispatcher goes on collecting new topics, and forgetting it is meant to end that.
+    const query = new URLSearchParams({ dispatcher, ...(running && { max_topics: String(topics_suspended) }) });
+    const lost = `It loses ${counted(messages_suspended, "message")} in ${counted(topics_suspended, "topic")} for good`;
+    return {
+      question: running ? "Drop its suspended checkpoints?" : "Forget this dispatcher?",
+      effect: `${lost}, and whatever comes for it there from now on.`,
+      request: () => change("DELETE", `dispatchers?${query}`),
+    };
+  },
+});
+
+/** @type {(letter: DeadLetter) => Action[]} */
+export const onLetter = ({ id, message }) => [
+  {
+    verb: "Replay",
+    subject: message.topic.name,
+    prepare: () => ({ question: "Replay this dead letter?", effect: "It is sent again.", request: () => change("POST", `dead-letters/${id}/replay`) }),
+  },
+  {
+    verb: "Purge",
+    subject: message.topic.name,
+    prepare: () => ({ question: "Purge this dead letter?", effect: "It is lost for good.", request: () => change("DELETE", `dead-letters/${id}`) }),
+  },
+];
+
+/** @type {(kind: "dispatcher" | "bridge" | "queue", owner: string, letters: number) => Action[]} */
+export function onAllLetters(kind, owner, letters) {
+  /** @type {(verb: string, effect: string, method: "POST" | "DELETE", route: string) => Action} */
+  const action = (verb, effect, method, route) => ({
+    verb: `${verb} all`,
+    subject: owner,
+    async prepare() {
+      /** @type {{ count: number, through: number }} */
+      const { count, through } = await read("dead-letters/count", { [kind]: owner });
+      return {
+        question: `${verb} ${counted(count, "dead letter")}?`,
+        effect: `${effect} Any that come after this question stay.`,
+        request: () => change(method, `${route}?${new URLSearchParams({ [kind]: owner, through: String(through) })}`),
+      };
+    },
+  });
+  const purged = kind === "queue" ? "This queue will never hand them over. Their copies under Dead letters, if any, stay." : "They are lost for good.";
+  const actions = [action("Replay", "They are sent again, oldest first.", "POST", "dead-letters/replay"), action("Purge", purged, "DELETE", "dead-letters")];
+  return letters ? actions : [];
+}
