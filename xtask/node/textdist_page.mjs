@@ -153,7 +153,7 @@ async function checkPage(browser) {
   await page.getByLabel("New text").fill("Gale warning for area 12. Report position by 1800 UTC.");
   await page.getByLabel("Type").fill("weather");
   await page.getByLabel("All", { exact: true }).check();
-  await page.screenshot({ path: `${screenshots}/page.png` });
+  await page.screenshot({ path: `${screenshots}/page.png`, fullPage: true });
   await page.emulateMedia({ colorScheme: "dark" });
   await page.setViewportSize({ width: 420, height: 800 });
   await page.screenshot({ path: `${screenshots}/page-narrow-dark.png`, fullPage: true });
@@ -165,7 +165,8 @@ async function checkPage(browser) {
     await user("ship-11").waitFor({ state: "detached" });
     await page.getByLabel("Type").fill("类".repeat(20));
     await page.click("#send");
-    await page.getByText("is not a type").waitFor();
+    const refusal = await page.getByText("is not a type").boundingBox();
+    assert.ok(refusal && refusal.y >= 0 && refusal.y < 800, "it is on the screen");
     assert.match(await page.getByLabel("New text").inputValue(), /^Gale warning/);
   });
 

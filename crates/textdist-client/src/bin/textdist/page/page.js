@@ -216,6 +216,7 @@ async function report(request) {
     const isRefusal = error instanceof Error && !(error instanceof TypeError) && error.message;
     const unanswered = "The sender did not answer. Check the list before you try again.";
     write("#note", isRefusal ? `Refused: ${error.message}` : unanswered).className = "bad";
+    find("#note").scrollIntoView({ block: "nearest" });
   }
 }
 
@@ -291,6 +292,7 @@ send.addEventListener("click", async () => {
   });
   sending = false;
   drawForm();
+  find("#note").scrollIntoView({ block: "nearest" });
 });
 
 find("#messages").addEventListener("click", ({ target }) => {
