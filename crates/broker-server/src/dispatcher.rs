@@ -250,8 +250,18 @@ async fn run(
         (!leases.is_empty()).then_some(leases)
     };
     let finish = |ended: Result<Result<Answered, Error>, JoinError>| {
-        let Answered { turn, answer, _reservation } = joined(ended)??;
-        engine.queues(|queues| queues.finish(turn, answer))
+        let Answered { turn, answer, reservation } = joined(ended)??;
+        let may_be_copied = matches!(answer, Answer::Nack(_));
+        engine.queues(|queues| queues.finish(turn, answer))?;
+        // A dead letter is a copy of its message, which is in memory until it has been written.
+        if let Some(reservation) = reservation.filter(|_| may_be_copied) {
+            let (receipt, waiter) = (engine.queues(|queues| queues.receipt())?, engine.clone());
+            engine.spawn(async move {
+                let _ = waiter.durable(receipt).await;
+                drop(reservation);
+            });
+        }
+        Ok::<_, Error>(())
     };
     let mut under_way = JoinSet::new();
     loop {
@@ -289,7 +299,7 @@ struct Answered {
     turn: Turn,
     answer: Answer,
     /// Kept for as long as the turn, which holds the message.
-    _reservation: Option<Reservation>,
+    reservation: Option<Reservation>,
 }
 
 fn read_if_small(engine: &Engine, lease: Lease) -> Result<Next, Error> {
@@ -322,7 +332,7 @@ async fn send(
         Some(parcel) => consumer.send(parcel).await,
         None => Answer::Ack,
     };
-    Ok(Answered { turn, answer, _reservation: reservation })
+    Ok(Answered { turn, answer, reservation })
 }
 
 /// Runs `job` where it delays no connection. It runs to its end even if the future is dropped.

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use broker_core::dispatch::Start;
 use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::dispatch_keys::check_dispatcher;
@@ -23,7 +24,7 @@ const HOST: &str = r#"write "host" as "http://HOST:PORT", with no path, query or
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Entry {
     consumer_id: String,
-    host: serde_json::Value,
+    host: Value,
     pattern: String,
 }
 
@@ -33,7 +34,8 @@ struct Entry {
 struct HostParts {
     protocol: String,
     address: String,
-    port: u16,
+    /// mmmq also takes the number in quotes.
+    port: Value,
 }
 
 pub(crate) fn read_dispatchers(path: &Path) -> Result<Vec<Dispatcher>, ConfigError> {
@@ -63,25 +65,31 @@ fn read_entry(json: &str, earlier: &[Dispatcher]) -> Checked<Dispatcher> {
     }
     let Entry { consumer_id, host, pattern } = serde_json::from_str(json)
         .map_err(|error| format!("{}; an entry looks like {ENTRY}", without_place(&error)))?;
-    let origin = origin(host).ok_or_else(|| format!("{consumer_id:?}: {HOST}"))?;
+    let origin = origin(host).map_err(|cause| format!("{consumer_id:?}: {cause}"))?;
     let mut dispatcher = Dispatcher::new(consumer_id, origin + POST_PATHS[1]);
     (dispatcher.patterns, dispatcher.start) = (vec![pattern], Start::Latest);
     check_dispatcher(&dispatcher, earlier, &[])?;
     Ok(dispatcher)
 }
 
-/// The scheme, host and port, unless `host` is anything more or else.
-fn origin(host: serde_json::Value) -> Option<String> {
-    let url = match host.as_str() {
-        Some(url) => url.trim().trim_end_matches('/').into(),
-        None => match serde_json::from_value(host).ok()? {
-            HostParts { protocol, address, port } if address.parse::<Ipv6Addr>().is_ok() => {
+/// The scheme, host and port, and nothing more.
+fn origin(host: Value) -> Checked<String> {
+    let url = match host {
+        Value::String(url) => url.trim().trim_end_matches('/').into(),
+        Value::Object(_) => {
+            let HostParts { protocol, address, port } =
+                serde_json::from_value(host).map_err(|error| format!("in \"host\": {error}"))?;
+            let port = port.as_str().map_or_else(|| port.to_string(), Into::into);
+            if address.parse::<Ipv6Addr>().is_ok() {
                 format!("{protocol}://[{address}]:{port}")
+            } else {
+                format!("{protocol}://{address}:{port}")
             }
-            HostParts { protocol, address, port } => format!("{protocol}://{address}:{port}"),
-        },
+        }
+        _ => return Err(HOST.into()),
     };
-    (!url.split_once("://")?.1.contains(['/', '?', '@'])).then_some(url)
+    let is_bare = url.split_once("://").is_some_and(|(_, rest)| !rest.contains(['/', '?', '@']));
+    if is_bare { Ok(url) } else { Err(HOST.into()) }
 }
 
 /// The error's own line and column count from the start of the entry, not of the file.

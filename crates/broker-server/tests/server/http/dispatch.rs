@@ -214,7 +214,13 @@ fn large_messages_wait_on_disk_for_their_share_of_memory_and_hold_up_no_other() 
 
     server.http.post("file.larger-than-all-the-room", text(3 << 20));
     held.into_iter().map(Request::ack).for_each(drop);
-    assert!(sound.next().body.len() > 3 << 20);
+    for _ in 0..3 {
+        let request = sound.next();
+        assert!(request.body.len() > 3 << 20);
+        request.nack();
+    }
+    server.http.post("file.after-the-dead-letter", text(200_000));
+    assert_eq!(sound.next().topic(), "file.after-the-dead-letter");
 }
 
 #[test]

@@ -94,6 +94,7 @@ fn either_form_of_host_becomes_the_same_dispatcher_however_the_file_was_saved() 
         r#""https://[::1]:8443""#,
         r#""HTTPS://[::1]:8443/""#,
         r#"{"protocol": "HTTPS", "address": "::1", "port": 8443}"#,
+        r#"{"protocol": "https", "address": "[::1]", "port": "8443"}"#,
     ] {
         let text = format!("\u{feff}[\r\n{}\r\n]\r\n", entry("orders", host, "order.*"));
         let printed = Folder::with("dispatchers.json", text).run(CHECK).succeeded().stdout;
@@ -121,7 +122,8 @@ fn a_wrong_entry_is_refused_with_its_line_and_cause_and_no_secret() {
         (entry("b", r#""http://a:1/s3cret""#, "a"), "with no path"),
         (entry("b", r#""http://me:s3cret@a:1""#, "a"), "with no path, query or user"),
         (entry("b", r#""tcp://a:1""#, "a"), "must start with http://"),
-        (entry("b", r#"{"address": "a"}"#, "a"), "write \"host\" as"),
+        (entry("b", r#"{"address": "a"}"#, "a"), "in \"host\": missing field `protocol`"),
+        (entry("b", r#"{"protocol": "HTTP", "address": "a", "port": 70000}"#, "a"), "the port is"),
         (entry("b", r#""http://a:1""#, "a.{id}"), "has a {variable}"),
         (sound.replace("pattern", "patterns"), "unknown field `patterns`"),
         (r#"{"consumerId": "b"}"#.into(), "missing field `host`"),
