@@ -83,6 +83,7 @@ impl Storage {
         }
         let mut log_options = Options::default();
         log_options.segment_max_bytes = options.segment_max_bytes.min(LOG_SEGMENT_BYTES);
+        log_options.min_free_bytes = options.min_free_bytes;
         let log = RaftLog::open((volume.open_log)(&log_dir, log_options)?, node)?;
         let state = log.state();
         if state.node != node {

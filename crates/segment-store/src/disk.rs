@@ -49,6 +49,11 @@ pub trait Disk: Send + Sync + 'static {
     /// How many more bytes the files in a folder could take, or `u64::MAX` if that is unknown.
     fn free_bytes(&self, dir: &Path) -> io::Result<u64>;
 
+    /// The size of the file system that holds a folder, if that is known.
+    fn size_bytes(&self, _dir: &Path) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// A number that nobody can guess. It comes from here so that a simulation can repeat it.
     fn random(&self) -> io::Result<u64>;
 }

@@ -49,6 +49,9 @@ pub struct Options {
     pub segment_max_bytes: u64,
     /// The most that the folder's files may take together, the reserve included. At least 1 MiB.
     pub max_bytes: Option<u64>,
+    /// The free space that the log leaves on its file system, for other programs. Unless set, it is
+    /// a tenth of the file system, 2 GiB at most, and at most half of what the log could have.
+    pub min_free_bytes: Option<u64>,
     /// If set, an append does not wait for a sync, and a power cut may take the batches of this
     /// long a time. While appends pause, that holds only if [`Log::maintain`] is called.
     pub sync_interval: Option<Duration>,
@@ -65,7 +68,12 @@ pub struct Log {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { segment_max_bytes: 64 << 20, max_bytes: None, sync_interval: None }
+        Self {
+            segment_max_bytes: 64 << 20,
+            max_bytes: None,
+            min_free_bytes: None,
+            sync_interval: None,
+        }
     }
 }
 

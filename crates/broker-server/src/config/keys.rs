@@ -108,6 +108,15 @@ const STORAGE: Section<Config> = Section {
             },
             show: |config| config.storage.log.max_bytes.map(|bytes| show_size(bytes).into()),
         },
+        Key {
+            name: "min_free_bytes",
+            read: |config, value| {
+                value
+                    .size(0..=MAX_SIZE)
+                    .map(|bytes| config.storage.log.min_free_bytes = Some(bytes))
+            },
+            show: |config| config.storage.log.min_free_bytes.map(|bytes| show_size(bytes).into()),
+        },
     ],
 };
 

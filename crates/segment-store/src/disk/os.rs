@@ -111,6 +111,12 @@ impl Disk for OsDisk {
         Ok(u64::MAX)
     }
 
+    #[cfg(unix)]
+    fn size_bytes(&self, dir: &Path) -> io::Result<Option<u64>> {
+        let volume = rustix::fs::statvfs(dir)?;
+        Ok((volume.f_blocks > 0).then(|| volume.f_blocks.saturating_mul(volume.f_frsize)))
+    }
+
     fn random(&self) -> io::Result<u64> {
         Ok(getrandom::u64()?)
     }

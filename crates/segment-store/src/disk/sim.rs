@@ -56,6 +56,8 @@ struct Machine {
     operations: u64,
     faults: BTreeMap<u64, Fault>,
     capacity_bytes: u64,
+    size_bytes: Option<u64>,
+    written_bytes: u64,
     dirs: BTreeSet<PathBuf>,
     names: Names,
     locks: BTreeMap<PathBuf, Weak<()>>,
@@ -80,6 +82,8 @@ impl SimDisk {
             operations: 0,
             faults: BTreeMap::new(),
             capacity_bytes: u64::MAX,
+            size_bytes: None,
+            written_bytes: 0,
             dirs: BTreeSet::new(),
             names: Names::default(),
             locks: BTreeMap::new(),
@@ -112,6 +116,18 @@ impl SimDisk {
     /// Refuses, with [`io::ErrorKind::StorageFull`], to let files grow past this sum.
     pub fn set_capacity(&self, capacity_bytes: u64) {
         self.machine.lock().capacity_bytes = capacity_bytes;
+    }
+
+    /// Gives the file system a size that it reports, and that capacity. A lower
+    /// [capacity](Self::set_capacity) then stands for other programs' files.
+    pub fn set_size(&self, size_bytes: u64) {
+        let machine = &mut *self.machine.lock();
+        (machine.size_bytes, machine.capacity_bytes) = (Some(size_bytes), size_bytes);
+    }
+
+    /// How many bytes all processes have written.
+    pub fn written_bytes(&self) -> u64 {
+        self.machine.lock().written_bytes
     }
 
     /// Makes reads fail that touch the page with this byte of a file, until the byte is written again.
@@ -238,6 +254,10 @@ impl Disk for SimDisk {
         Ok(machine.capacity_bytes.saturating_sub(machine.names.used_bytes()))
     }
 
+    fn size_bytes(&self, _: &Path) -> io::Result<Option<u64>> {
+        Ok(self.machine.lock().size_bytes)
+    }
+
     fn random(&self) -> io::Result<u64> {
         Ok(self.machine.lock().rng.u64(..))
     }
@@ -256,6 +276,7 @@ impl File for SimFile {
         let write = |machine: &mut Machine, bytes: &[u8]| {
             machine.check_room(&self.inode, position + bytes.len() as u64)?;
             self.inode.lock().write(bytes, position as usize);
+            machine.written_bytes += bytes.len() as u64;
             Ok(())
         };
         self.disk.run_or(

@@ -65,6 +65,10 @@ impl Disk for UnmappedDisk {
         OS.free_bytes(dir)
     }
 
+    fn size_bytes(&self, dir: &Path) -> io::Result<Option<u64>> {
+        OS.size_bytes(dir)
+    }
+
     fn random(&self) -> io::Result<u64> {
         OS.random()
     }

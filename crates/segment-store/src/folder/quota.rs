@@ -28,13 +28,17 @@ pub(crate) struct Quota {
 struct Ledger {
     lengths: HashMap<Name, u64>,
     total_bytes: u64,
+    /// The most that the files may take under the cap.
     ceiling_bytes: u64,
+    /// The most that they may take of the file system, so that other programs keep some of it.
+    share_bytes: u64,
 }
 
 impl Quota {
     pub(super) fn new(disk: Arc<dyn Disk>, dir: &Path) -> Self {
+        let (ceiling_bytes, share_bytes) = (u64::MAX, u64::MAX);
         let ledger =
-            Ledger { lengths: HashMap::default(), total_bytes: 0, ceiling_bytes: u64::MAX };
+            Ledger { lengths: HashMap::default(), total_bytes: 0, ceiling_bytes, share_bytes };
         Self { disk, dir: dir.into(), ledger: Mutex::new(ledger), resizing: Mutex::new(()) }
     }
 
@@ -50,6 +54,11 @@ impl Quota {
     /// What the file system has left.
     pub(crate) fn free_bytes(&self) -> io::Result<u64> {
         self.disk.free_bytes(&self.dir)
+    }
+
+    /// The size of the file system, if it has one.
+    pub(crate) fn disk_size_bytes(&self) -> io::Result<Option<u64>> {
+        self.disk.size_bytes(&self.dir)
     }
 
     /// Enough for two manifests, twice over.
@@ -70,6 +79,12 @@ impl Quota {
     /// From now on, no file grows so that the sum is above this.
     pub(crate) fn set_ceiling(&self, ceiling_bytes: u64) {
         self.ledger.lock().ceiling_bytes = ceiling_bytes;
+    }
+
+    /// Changes a second ceiling, which follows the free space on the file system.
+    pub(crate) fn update_share(&self, update: impl FnOnce(u64) -> u64) {
+        let mut ledger = self.ledger.lock();
+        ledger.share_bytes = update(ledger.share_bytes);
     }
 
     /// Grows the reserve to `len_bytes`, or as near as there is room for.
@@ -185,7 +200,7 @@ impl Quota {
     fn unclaimed_bytes(&self) -> io::Result<u64> {
         let free_bytes = self.free_bytes()?;
         let ledger = self.ledger.lock();
-        Ok(free_bytes.min(ledger.ceiling_bytes.saturating_sub(ledger.total_bytes)))
+        Ok(free_bytes.min(ledger.max_bytes().saturating_sub(ledger.total_bytes)))
     }
 
     fn cut_reserve(&self, len_bytes: u64) -> io::Result<()> {
@@ -204,6 +219,10 @@ impl Quota {
 }
 
 impl Ledger {
+    fn max_bytes(&self) -> u64 {
+        self.ceiling_bytes.min(self.share_bytes)
+    }
+
     fn len_bytes(&self, name: Name) -> u64 {
         self.lengths.get(&name).copied().unwrap_or(0)
     }
@@ -220,7 +239,7 @@ impl Ledger {
     fn book(&mut self, name: Name, end: u64) -> io::Result<u64> {
         let before = self.len_bytes(name);
         if end > before {
-            if self.total_bytes + (end - before) > self.ceiling_bytes {
+            if self.total_bytes + (end - before) > self.max_bytes() {
                 return Err(io::ErrorKind::StorageFull.into());
             }
             self.set(name, end);

@@ -2,9 +2,12 @@
 //!
 //! Segments and the reserve are sized by the most that the log has been able to have since it was
 //! opened. So they suit a small card, and do not shrink when another program fills a large disk.
+//!
+//! A log leaves a margin of its file system free for other programs. A log that finds itself inside
+//! that margin, because others have grown, is full and keeps one reserve to drain on.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::{MAX_BATCH_BYTES, Options};
 use crate::folder::{Folder, Name};
@@ -16,6 +19,10 @@ const LEAST_MAX_BYTES: u64 = 1 << 20;
 /// The shares of a small space that one segment and the reserve take.
 const SEGMENT_DIVISOR: u64 = 16;
 const RESERVE_DIVISOR: u64 = 4;
+
+/// The default margin is this share of the file system, up to [`MAX_MARGIN_BYTES`].
+const MARGIN_DIVISOR: u64 = 10;
+const MAX_MARGIN_BYTES: u64 = 2 << 30;
 
 /// The reserve holds two segments, to rewrite one and to drain, and this much that is on its way.
 const IN_TRANSIT_BYTES: u64 = 96 << 20;
@@ -39,11 +46,22 @@ pub struct Space {
 
 pub(super) struct Budget {
     cap_bytes: u64,
+    min_free_bytes: Option<u64>,
+    /// Whether the margin was what made the log full at the last measure, so that it is logged once.
+    is_at_margin: AtomicBool,
     wanted_segment_bytes: u64,
     /// The most that the cap and the file system have allowed at any one time.
     scale_bytes: AtomicU64,
     /// The part of the reserve that is for a snapshot.
     for_snapshot_bytes: AtomicU64,
+}
+
+/// The log's part of its file system, as measured at one moment.
+#[derive(Clone, Copy)]
+struct Share {
+    /// The log's files and the free space, less the margin.
+    bytes: u64,
+    margin_bytes: u64,
 }
 
 impl Space {
@@ -62,7 +80,15 @@ impl Budget {
         let wanted_segment_bytes =
             options.segment_max_bytes.min(segment::MAX_BYTES - MAX_BATCH_BYTES);
         let (scale_bytes, for_snapshot_bytes) = (LEAST_MAX_BYTES.into(), 0.into());
-        Ok(Self { cap_bytes, wanted_segment_bytes, scale_bytes, for_snapshot_bytes })
+        let (min_free_bytes, is_at_margin) = (options.min_free_bytes, false.into());
+        Ok(Self {
+            cap_bytes,
+            min_free_bytes,
+            is_at_margin,
+            wanted_segment_bytes,
+            scale_bytes,
+            for_snapshot_bytes,
+        })
     }
 
     pub(super) fn note_snapshot(&self, len_bytes: u64) {
@@ -77,11 +103,20 @@ impl Budget {
         let for_snapshot = self.for_snapshot_bytes.load(Ordering::Relaxed);
         let earlier = quota.len_bytes(Name::Reserve).saturating_sub(for_snapshot) * RESERVE_DIVISOR;
         self.scale_bytes.fetch_max(earlier.min(self.cap_bytes), Ordering::Relaxed);
-        self.limit_bytes(folder)?;
+        let share = self.share(folder)?;
         // A log that is over a cap which was lowered must still be able to drain.
         let kept = kept_bytes(folder);
         let is_over = kept + quota.floor_bytes() / 2 > self.cap_bytes;
         quota.set_ceiling(if is_over { kept + self.reserve_bytes() } else { self.cap_bytes });
+        // So must a log that is inside the margin. It keeps the reserve that it has, and tops that up
+        // from half of the margin at most, or restarts would use the margin up. A restored backup
+        // has no reserve, and gets a whole one.
+        let mut for_draining = kept + self.reserve_bytes();
+        if quota.len_bytes(Name::Reserve) > 0 {
+            let most = share.bytes.saturating_add(share.margin_bytes / 2);
+            for_draining = for_draining.min(most).max(quota.total_bytes());
+        }
+        quota.update_share(|_| share.ceiling_bytes(for_draining));
         let allowed = quota.ceiling_bytes().saturating_sub(kept);
         quota.trim_reserve(self.reserve_bytes().min(allowed)).map_err(|e| reserve_error(folder, e))
     }
@@ -92,8 +127,24 @@ impl Budget {
 
     /// How full the log is, if `used_bytes` of its files cannot be given up or written over.
     pub(super) fn measure(&self, folder: &Folder, used_bytes: u64) -> Result<Space, Error> {
-        let for_records = self.limit_bytes(folder)?.saturating_sub(self.reserve_bytes());
-        Ok(Space::new(used_bytes, for_records.saturating_sub(used_bytes)))
+        let share = self.share(folder)?;
+        let for_draining = kept_bytes(folder) + self.reserve_bytes();
+        folder.quota().update_share(|earlier| share.ceiling_bytes(earlier.min(for_draining)));
+
+        let for_records = share.bytes.min(self.cap_bytes).saturating_sub(self.reserve_bytes());
+        let room_bytes = for_records.saturating_sub(used_bytes);
+        let is_at_margin = room_bytes < self.segment_max_bytes()
+            && share.margin_bytes > 0
+            && share.bytes < self.cap_bytes;
+        if !self.is_at_margin.swap(is_at_margin, Ordering::Relaxed) && is_at_margin {
+            tracing::warn!(
+                path = ?folder.path(),
+                min_free_bytes = share.margin_bytes,
+                "the disk is nearly full, and the store leaves the last of it to other programs: \
+                 free some space, or lower min_free_bytes"
+            );
+        }
+        Ok(Space::new(used_bytes, room_bytes))
     }
 
     /// Whether so little is left that freeing space matters more than sparing the disk.
@@ -122,13 +173,29 @@ impl Budget {
         (for_draining + self.for_snapshot_bytes.load(Ordering::Relaxed)) & !0xfff
     }
 
-    /// The most that the folder could hold now.
-    fn limit_bytes(&self, folder: &Folder) -> Result<u64, Error> {
-        let quota = folder.quota();
-        let free = quota.free_bytes().map_err(|e| Error::io("measure", folder.path(), e))?;
-        let limit = quota.total_bytes().saturating_add(free).min(self.cap_bytes);
-        self.scale_bytes.fetch_max(limit, Ordering::Relaxed);
-        Ok(limit)
+    /// Measures the file system, and raises the scale if the log can now have more than ever.
+    fn share(&self, folder: &Folder) -> Result<Share, Error> {
+        let (quota, failed) = (folder.quota(), |e| Error::io("measure", folder.path(), e));
+        let available = quota.total_bytes().saturating_add(quota.free_bytes().map_err(failed)?);
+        let margin_bytes = match self.min_free_bytes {
+            Some(bytes) => bytes,
+            // A disk that others have nearly filled is split evenly, so that a broker still runs there.
+            None => quota
+                .disk_size_bytes()
+                .map_err(failed)?
+                .map_or(0, |size| (size / MARGIN_DIVISOR).min(MAX_MARGIN_BYTES).min(available / 2)),
+        };
+        let bytes = available.saturating_sub(margin_bytes);
+        self.scale_bytes.fetch_max(bytes.min(self.cap_bytes), Ordering::Relaxed);
+        Ok(Share { bytes, margin_bytes })
+    }
+}
+
+impl Share {
+    /// The most that the log's files may take, if draining needs `for_draining_bytes`. With no margin
+    /// the file system sets the limit itself.
+    fn ceiling_bytes(self, for_draining_bytes: u64) -> u64 {
+        if self.margin_bytes == 0 { u64::MAX } else { self.bytes.max(for_draining_bytes) }
     }
 }
 

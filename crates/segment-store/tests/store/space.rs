@@ -1,6 +1,6 @@
 //! The cap, the reserve, and a disk that somebody else fills.
 
-use segment_store::disk::SimDisk;
+use segment_store::disk::{Disk, SimDisk};
 use segment_store::{Error, Log, Offset, Options, Pins, Snapshot, Store};
 
 use crate::rig::*;
@@ -216,5 +216,98 @@ fn a_full_store_refuses_offers_until_messages_are_consumed() {
         for _ in 0..offered {
             topic.commit("c", topic.peek("c").unwrap().unwrap().offset()).unwrap();
         }
+    }
+}
+
+/// An empty disk that reports its size.
+fn disk_of(size_bytes: u64) -> SimDisk {
+    let disk = SimDisk::new(0);
+    disk.set_size(size_bytes);
+    disk
+}
+
+fn leaving(min_free_bytes: u64) -> Options {
+    let mut options = Options::default();
+    options.min_free_bytes = Some(min_free_bytes);
+    options
+}
+
+#[track_caller]
+fn expect_to_drain(log: &Log) {
+    assert_eq!(log.maintain().unwrap().room_bytes, 0);
+    for _ in 0..3 {
+        large_snapshot(log, MIB / 16, Pins::default());
+    }
+    assert!(log.maintain().unwrap().room_bytes > MIB / 2);
+}
+
+#[test]
+fn the_margin_is_a_tenth_of_the_disk_up_to_2_gib_and_half_of_what_is_left() {
+    const GIB: u64 = 1 << 30;
+    for (size, free, options, margin) in [
+        (10 * GIB, 10 * GIB, Options::default(), GIB),
+        (10 * GIB, 5 * GIB, Options::default(), GIB),
+        (4000 * GIB, 4000 * GIB, Options::default(), 2 * GIB),
+        (4000 * GIB, 3 * GIB, Options::default(), 3 * GIB / 2),
+        (10 * GIB, 10 * GIB, capped(20 * GIB), GIB),
+        (10 * GIB, 10 * GIB, leaving(7 * GIB), 7 * GIB),
+        (10 * GIB, 10 * GIB, leaving(0), 0),
+    ] {
+        let disk = disk_of(size);
+        disk.set_capacity(free);
+        let space = Log::open_on(disk, DIR, options).unwrap().maintain().unwrap();
+        assert_eq!(space.used_bytes + space.room_bytes, free - margin - 224 * MIB, "{size} {free}");
+    }
+}
+
+#[test]
+fn a_log_that_spends_even_its_reserve_leaves_the_margin_free() {
+    let disk = disk_of(5 * MIB);
+    let log = Log::open_on(disk.clone(), DIR, Options::default()).unwrap();
+    fill_the_room(&log);
+    while add(&log).is_ok() {
+        log.maintain().unwrap();
+    }
+    assert!((4 * MIB..=9 * MIB / 2).contains(&disk.used_bytes()), "{}", disk.used_bytes());
+
+    // A cluster's follower goes on appending, however often it is restarted.
+    for _ in 0..5 {
+        let log = Log::open_on(disk.kill(), DIR, Options::default()).unwrap();
+        log.maintain().unwrap();
+        while add(&log).is_ok() {}
+    }
+    assert!(disk.used_bytes() <= 5 * MIB - MIB / 4, "{}", disk.used_bytes());
+}
+
+#[test]
+fn the_margin_stays_free_while_another_program_fills_the_disk() {
+    let (disk, mut capacity) = (disk_of(10 * MIB), 10 * MIB);
+    let log = Log::open_on(disk.clone(), DIR, Options::default()).unwrap();
+    while log.maintain().unwrap().room_bytes > 0 {
+        add(&log).unwrap();
+        capacity -= 4096;
+        disk.set_capacity(capacity);
+    }
+    // The open segment may have claimed its space before the other program came.
+    let free_bytes = capacity - disk.used_bytes();
+    assert!(free_bytes >= MIB - log.segment_max_bytes(), "{free_bytes}");
+    take_all_free_space(&disk);
+    expect_to_drain(&log);
+}
+
+#[test]
+fn a_log_that_was_filled_with_no_margin_opens_and_drains_with_or_without_its_reserve() {
+    for is_restored_backup in [false, true] {
+        let disk = disk_of(8 * MIB);
+        let log = Log::open_on(disk.clone(), DIR, leaving(0)).unwrap();
+        fill_the_room(&log);
+        let (end, disk) = (log.next_offset().get(), disk.kill());
+        if is_restored_backup {
+            disk.remove(format!("{DIR}/reserve").as_ref()).unwrap();
+            disk.set_capacity(disk.used_bytes() + MIB / 2);
+        }
+        let log = Log::open_on(disk, DIR, Options::default()).unwrap();
+        assert_eq!(replay(&log).intact(), Vec::from_iter(0..end));
+        expect_to_drain(&log);
     }
 }
