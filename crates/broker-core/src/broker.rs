@@ -236,7 +236,9 @@ impl Broker {
                 protocol::close(state, id, Cause::RoomReturned);
             }
         }
-        self.snapshots.note_measure();
+        let backlog_bytes = self.audit.findings().map_or(0, |findings| findings.total.bytes);
+        let post_bytes = state.dispatching.retained_post_bytes();
+        self.snapshots.note_measure(state, backlog_bytes + post_bytes);
         self.audit.handle_measure(&self.snapshots);
     }
 

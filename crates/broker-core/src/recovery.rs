@@ -16,7 +16,7 @@ use crate::retained::Retained;
 use crate::router::Keeps;
 use crate::session::{Presence, Session, SessionChange, SessionId, SessionNumber, Sessions};
 use crate::shared_group::SharedGroups;
-use crate::snapshot::Snapshots;
+use crate::snapshot::{Released, Snapshots};
 use crate::state::{State, report_damage};
 use crate::time::{Clock, ClockNote, Marks};
 use crate::will::{WillChange, Wills};
@@ -60,9 +60,7 @@ pub(crate) fn recover(
         dispatching,
         fetches: Default::default(),
         system: Default::default(),
-        // What the last run let go of is not known.
-        oldest_released: if end > Offset::ZERO { Offset::ZERO } else { Offset::MAX },
-        released_bytes: u64::MAX,
+        released: if end > Offset::ZERO { Released::EVERYTHING } else { Released::NOTHING },
     };
     if let Some(space) = persistence.maintain()? {
         state.capacity.update(space, &state.journal);

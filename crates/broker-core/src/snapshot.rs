@@ -6,31 +6,21 @@
 //! A message that is needed can pass from the retained table or a group to a session, and never the
 //! other way. Sessions are walked last, so a message that changes hands meanwhile is still pinned.
 
-use std::time::Duration;
+mod schedule;
 
 use mqtt_codec::TopicBuf;
 use segment_store::{Offset, Pins, Snapshot};
 
+pub(crate) use self::schedule::Released;
+use self::schedule::{ROUND_SNAPSHOTS, Reason, Schedule};
 use crate::fetch::Position;
 use crate::record::Record;
 use crate::state::State;
-use crate::time::Timestamp;
 
 /// Things restated in one batch, which bounds a step's time under the broker's lock.
 const ITEMS_PER_STEP: usize = 1024;
 
-/// How soon after the last snapshot a drained backlog earns another, which frees its space: the
-/// least delay, and the bytes a second that such snapshots keep below.
-const RELEASE_PACE: (Duration, u64) = (Duration::from_secs(10), 256 << 10);
-/// The same, when less has been let go of than a snapshot would write.
-const THRIFTY_PACE: (Duration, u64) = (Duration::from_secs(10), 1 << 10);
-/// The same, while the store is filling up. A store keeps two snapshots, so then each release is
-/// followed by enough of them to free it all.
-const PRESSED_PACE: (Duration, u64) = (Duration::from_millis(250), 8 << 20);
-const PRESSED_SNAPSHOTS: u8 = 3;
-
-/// Stands for the freeing of what had been let go of when it was given: the number of snapshots
-/// that the store must have had by then.
+/// The number of snapshots that the store must have been given before some space is free.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Freeing(u64);
 
@@ -55,19 +45,10 @@ struct Walk {
 
 #[derive(Debug)]
 pub(crate) struct Snapshots {
-    interval_bytes: u64,
-    /// Where and when the latest began, and what it has written.
+    schedule: Schedule,
+    /// Where the latest began, and the footprint that it has written.
     start: Offset,
-    started_at: Timestamp,
     size_bytes: u64,
-    /// The next is due when the journal's footprint is this. Sizes here are footprints too, since
-    /// the store adds up to three times its size to a small record.
-    due_bytes: u64,
-    /// Snapshots still to take for the sake of the last release.
-    owed: u8,
-    /// Whether the store has taken other records since it was last full. It may then fill up with
-    /// what is out of date, though no reader has let go of anything.
-    may_hold_waste: bool,
     /// The store has been handed a snapshot, and not been measured since.
     is_reclaiming: bool,
     walk: Option<Walk>,
@@ -78,15 +59,10 @@ pub(crate) struct Snapshots {
 impl Snapshots {
     /// The first is due sooner the more the next start would have to replay.
     pub(crate) fn new(state: &State, interval_bytes: u64, replayed_bytes: u64) -> Self {
-        let gap_bytes = interval_bytes.max(1).saturating_sub(replayed_bytes);
         Self {
-            interval_bytes,
-            start: state.journal.durable().next(),
-            started_at: state.clock.now(),
+            schedule: Schedule::new(state, interval_bytes, replayed_bytes),
+            start: state.journal.next_offset(),
             size_bytes: 0,
-            due_bytes: state.journal.footprint_bytes().saturating_add(gap_bytes),
-            owed: 0,
-            may_hold_waste: true,
             is_reclaiming: false,
             walk: None,
             begun: 0,
@@ -96,17 +72,14 @@ impl Snapshots {
 
     #[inline]
     pub(crate) fn has_work(&self, state: &State) -> bool {
-        self.walk.is_some()
-            || state.journal.footprint_bytes() >= self.due_bytes
-            || (self.has_space_to_free(state)
-                && state.clock.now().since(self.started_at) >= self.delay(state))
+        self.walk.is_some() || self.due(state).is_some()
     }
 
     /// Asks for the snapshots that free all that has been let go of. They come while the store is
     /// filling up.
     pub(crate) fn start_freeing(&self, state: &mut State) -> Freeing {
-        state.note_released(Offset::ZERO);
-        Freeing(self.begun + u64::from(PRESSED_SNAPSHOTS))
+        state.released.demand_freeing();
+        Freeing(self.begun + u64::from(ROUND_SNAPSHOTS))
     }
 
     /// Whether the store has been handed the snapshots that `ticket` waits for.
@@ -117,21 +90,19 @@ impl Snapshots {
 
     /// Appends the next part of a snapshot, if one is due or under way.
     pub(crate) fn step(&mut self, state: &mut State) {
-        self.may_hold_waste |= state.journal.has_open_records() && !state.capacity.is_full();
-        if !self.has_work(state) {
-            return;
-        }
+        self.schedule.observe(state);
         let before_bytes = state.journal.footprint_bytes();
-        let mut walk = self.walk.take().unwrap_or_else(|| self.begin(state));
+        let begin = |snapshots: &mut Self, state: &mut State| {
+            snapshots.due(state).map(|reason| snapshots.begin(state, reason))
+        };
+        let Some(mut walk) = self.walk.take().or_else(|| begin(self, state)) else { return };
         let is_finished = walk.step(state);
         if is_finished {
             state.journal.append(&Record::Marks(state.marks.restate(walk.oldest)));
         }
         self.size_bytes += state.journal.footprint_bytes() - before_bytes;
         if is_finished {
-            // At most a third of what is written is snapshots. The store sizes its reserve by that.
-            let gap_bytes = self.interval_bytes.max(2 * self.size_bytes);
-            self.due_bytes = state.journal.footprint_bytes().saturating_add(gap_bytes);
+            self.schedule.finish(state, self.size_bytes);
             let snapshot = Snapshot::new(self.start..state.journal.next_offset(), walk.pins);
             self.finished = Some(snapshot.with_len_bytes(self.size_bytes));
         } else {
@@ -145,41 +116,22 @@ impl Snapshots {
         Some(snapshot)
     }
 
-    pub(crate) fn note_measure(&mut self) {
+    /// The store has been measured. `backlog_bytes` is the sum of all backlogs, as last counted.
+    pub(crate) fn note_measure(&mut self, state: &State, backlog_bytes: u64) {
         self.is_reclaiming = false;
+        self.schedule.observe(state);
+        self.schedule.note_backlogs(state, backlog_bytes);
     }
 
     #[inline]
-    fn has_space_to_free(&self, state: &State) -> bool {
-        let is_pressed = state.capacity.is_pressed();
-        // Each is written to the reserve, so they must not outrun a reclaim that is slow.
-        if is_pressed && (self.is_reclaiming || self.finished.is_some()) {
-            return false;
-        }
-        state.oldest_released < if is_pressed { Offset::MAX } else { self.start }
-            || (is_pressed && self.owed > 0)
-            || (state.capacity.is_full() && self.may_hold_waste)
+    fn due(&self, state: &State) -> Option<Reason> {
+        self.schedule.due(state, self.is_reclaiming || self.finished.is_some())
     }
 
-    fn delay(&self, state: &State) -> Duration {
-        let (least, bytes_per_sec) = if state.capacity.is_pressed() {
-            PRESSED_PACE
-        } else if state.released_bytes >= self.size_bytes {
-            RELEASE_PACE
-        } else {
-            THRIFTY_PACE
-        };
-        least + Duration::from_secs(self.size_bytes / bytes_per_sec)
-    }
-
-    fn begin(&mut self, state: &mut State) -> Walk {
+    fn begin(&mut self, state: &mut State, reason: Reason) -> Walk {
         self.begun += 1;
-        let has_filled = state.capacity.is_full() && std::mem::take(&mut self.may_hold_waste);
-        let has_released = has_filled || state.oldest_released < Offset::MAX;
-        self.owed = if has_released { PRESSED_SNAPSHOTS } else { self.owed }.saturating_sub(1);
-        (self.start, self.started_at, self.size_bytes) =
-            (state.journal.next_offset(), state.clock.now(), 0);
-        (state.oldest_released, state.released_bytes) = (Offset::MAX, 0);
+        self.schedule.begin(state, reason);
+        (self.start, self.size_bytes) = (state.journal.next_offset(), 0);
         state.journal.append(&Record::Clock(state.clock.note()));
         // Sized ahead, since growing a table of a million would hold the lock for long.
         let mut pins = Pins::with_capacity(0, state.retained.len());

@@ -15,10 +15,14 @@ use crate::retained::Retained;
 use crate::router::Router;
 use crate::session::{Sessions, Source};
 use crate::shared_group::SharedGroups;
+use crate::snapshot::Released;
 use crate::system::System;
 use crate::time::{Clock, Marks};
 use crate::will::Wills;
 use crate::{BrokerStats, Settings};
+
+/// About what a session or a subscription takes in the snapshots that a store keeps.
+const STATE_ITEM_BYTES: u64 = 256;
 
 pub(crate) struct State {
     pub(crate) settings: Settings,
@@ -37,10 +41,7 @@ pub(crate) struct State {
     pub(crate) dispatching: Dispatching,
     pub(crate) fetches: Fetches,
     pub(crate) system: System,
-    /// The oldest record that a reader has let go of since the last snapshot began.
-    pub(crate) oldest_released: Offset,
-    /// How much readers have let go of since then, as far as it has been counted.
-    pub(crate) released_bytes: u64,
+    pub(crate) released: Released,
 }
 
 impl State {
@@ -83,32 +84,38 @@ impl State {
     pub(crate) fn note_delivered(&mut self, source: Source) {
         // A retained message is still needed, or was released when it was replaced.
         if let Source::Subscription(_, offset) | Source::Group(_, offset) = source {
-            self.note_released(offset);
+            // Its bytes were counted when it was read from the log, or as traffic if it never was.
+            self.note_released_bytes(offset, 0);
         }
     }
 
     /// A reader has moved past the records of `page`.
     pub(crate) fn note_passed(&mut self, page: &Page) {
         if let Some(first) = page.records().next() {
-            self.note_released(first.offset());
-            self.released_bytes = self.released_bytes.saturating_add(page.len_bytes() as u64);
+            self.note_released_bytes(first.offset(), page.len_bytes() as u64);
         }
     }
 
     /// The next snapshot will be smaller, which is a reason to take it only if the store is filling up.
     pub(crate) fn note_state_shrunk(&mut self) {
-        self.note_released(self.journal.next_offset());
+        self.note_released_bytes(self.journal.next_offset(), STATE_ITEM_BYTES);
     }
 
     /// A backlog of any size has been given up, from `offset` on.
     pub(crate) fn note_dropped(&mut self, offset: Offset) {
-        self.note_released(offset);
-        self.released_bytes = u64::MAX;
+        self.released.add_backlog(offset);
     }
 
+    /// Records from `offset` on, which take `bytes`, are no longer needed by one of their readers.
+    #[inline]
+    pub(crate) fn note_released_bytes(&mut self, offset: Offset, bytes: u64) {
+        self.released.add_counted(offset, bytes, self.clock.now());
+    }
+
+    /// A record of any size is no longer needed.
     #[inline]
     pub(crate) fn note_released(&mut self, offset: Offset) {
-        self.oldest_released = self.oldest_released.min(offset);
+        self.released.add_record(offset);
     }
 }
 

@@ -8,6 +8,7 @@ mod fixture;
 mod history;
 mod large_state;
 mod survivors;
+mod wear;
 mod wire;
 
 use std::collections::BTreeMap;

@@ -28,9 +28,12 @@ impl Driver {
     }
 
     pub(super) fn open_with(dir: &Path, options: Options) -> Self {
-        let store = SegmentPersistence::open_with(dir, options).unwrap();
+        Self::on(SegmentPersistence::open_with(dir, options).unwrap(), Settings::default())
+    }
+
+    pub(super) fn on(store: SegmentPersistence, settings: Settings) -> Self {
         let (now, wall) = (Instant::now(), SystemTime::UNIX_EPOCH + Duration::from_secs(1 << 30));
-        let broker = Broker::recover(&store, Settings::default(), now, wall).unwrap();
+        let broker = Broker::recover(&store, settings, now, wall).unwrap();
         Self { broker, store, links: HashMap::new(), now, wall }
     }
 
