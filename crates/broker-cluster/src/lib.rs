@@ -2,6 +2,7 @@
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
 mod campaign;
+mod clock;
 mod config;
 mod damage;
 mod error;

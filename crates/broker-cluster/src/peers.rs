@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -17,6 +17,7 @@ use crate::{Config, NodeId};
 #[derive(Default)]
 pub(crate) struct Peers {
     leader_heard: Mutex<Option<Instant>>,
+    first_term: OnceLock<u64>,
     followers: Mutex<BTreeMap<NodeId, Answer>>,
     /// Why each could not be reached, so that the log says it once.
     troubles: Mutex<BTreeMap<NodeId, String>>,
@@ -41,6 +42,16 @@ impl Peers {
 
     pub(crate) fn has_heard_leader(&self, within: Duration) -> bool {
         self.leader_heard.lock().is_some_and(|at| at.elapsed() < within)
+    }
+
+    /// This node has led in `term`, or has been in touch with its leader.
+    pub(crate) fn note_term(&self, term: u64) {
+        self.first_term.get_or_init(|| term);
+    }
+
+    /// The first term that had a leader, since this node started and as far as it has seen.
+    pub(crate) fn first_term(&self) -> Option<u64> {
+        self.first_term.get().copied()
     }
 
     /// `id` has taken a request from this node as its leader.

@@ -89,7 +89,7 @@ pub(crate) async fn follow(shared: Arc<Shared>, raft: Raft) {
             continue;
         };
         tokio::select! {
-            Err(cause) = relay_to(&shared, &target) => {
+            Err(cause) = relay_to(&shared, &target, vote.leader_id().term) => {
                 if shared.relay.send_replace(None).is_some() {
                     warn!(leader = target.id, %cause, "lost the leader, and closed this node's clients");
                 } else {
@@ -107,10 +107,11 @@ pub(crate) async fn follow(shared: Arc<Shared>, raft: Raft) {
     }
 }
 
-async fn relay_to(shared: &Shared, leader: &Target) -> io::Result<()> {
+async fn relay_to(shared: &Shared, leader: &Target, term: u64) -> io::Result<()> {
     let config = &shared.config;
     let mut link = link::dial(config, leader, Purpose::Relay).await?;
     let is_ready = within(config.relay_timeout(), link.receive()).await?;
+    shared.peers.note_term(term);
     let mux = Lost(Mux::new(is_ready));
     shared.relay.send_replace(Some(Relay(Arc::clone(&mux.0))));
     info!(leader = leader.id, "relaying clients to the leader");

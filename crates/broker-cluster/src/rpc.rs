@@ -34,6 +34,8 @@ pub(crate) enum Request {
     Change(Change),
     /// Answered with a long [`Loan`](crate::damage::Loan).
     Borrow(Wanted),
+    /// Answered with a [`Reading`](crate::clock::Reading).
+    Clock,
 }
 
 pub(crate) type Voted = VoteResponse<NodeId>;
@@ -91,6 +93,7 @@ mod tests {
 
     use super::*;
     use crate::ChangeError;
+    use crate::clock::Reading;
     use crate::damage::Loan;
     use crate::raft::{LogId, Vote};
     use crate::transfer::{Consent, Piece};
@@ -143,6 +146,8 @@ mod tests {
         ];
         for (found, expected) in [
             (hex(Request::Report), "00"),
+            (hex(Request::Clock), "06"),
+            (hex(Reading { unix_ms: 2, first_term: Some(3) }), "04 0103"),
             (hex(report), &format!("{aa} 00 0101 0102{bb} 07 01 03040506 0100")),
             (hex(roles), "000102030406"),
             (hex(Request::Vote(VoteRequest::new(vote, id(4)))), "01 070201 01020104"),

@@ -18,7 +18,7 @@ use crate::link::{self, Caller, Link, Purpose, within};
 use crate::node::Shared;
 use crate::raft::{Raft, Types};
 use crate::rpc::{Appended, Request};
-use crate::{damage, membership, relay, status, transfer};
+use crate::{clock, damage, membership, relay, status, transfer};
 
 /// Callers try again several times a second.
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
@@ -100,6 +100,7 @@ async fn answer(shared: &Arc<Shared>, mut link: Link, caller: &Caller) -> io::Re
     loop {
         match within(patience, link.receive()).await? {
             Request::Report => within(patience, link.send(&status::report(shared))).await?,
+            Request::Clock => within(patience, link.send(&clock::read(shared))).await?,
             Request::Vote(request) => {
                 let voted = engine().await?.vote(request).await.map_err(io::Error::other)?;
                 within(patience, link.send(&voted)).await?;
@@ -137,10 +138,11 @@ async fn append(
 ) -> io::Result<Appended> {
     let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
     let committed = request.leader_commit.min(last).map(|id| id.index);
-    let has_entries = !request.entries.is_empty();
+    let (has_entries, term) = (!request.entries.is_empty(), request.vote.leader_id().term);
     let response = raft.append_entries(request).await.map_err(io::Error::other)?;
     if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
         shared.peers.note_leader();
+        shared.peers.note_term(term);
     }
     if response.is_success() {
         // A node that waits for a snapshot gets heartbeats too.

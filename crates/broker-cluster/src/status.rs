@@ -3,14 +3,14 @@
 use std::fmt;
 use std::sync::atomic::Ordering;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use openraft::ServerState;
 use serde::{Deserialize, Serialize};
 
-use crate::NodeId;
 use crate::link::{self, Target};
 use crate::node::Shared;
 use crate::rpc::{Report, Request};
+use crate::{NodeId, clock};
 
 /// The cluster, as one node finds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -56,6 +56,9 @@ pub struct Progress {
     pub log_bytes: u64,
     /// What its store can still take.
     pub room_bytes: u64,
+    /// How far its clock is ahead of the leader's, or with no leader of the asked node's. None if
+    /// either of the two did not tell.
+    pub clock_skew_ms: Option<i64>,
 }
 
 /// What a node does in its cluster.
@@ -124,16 +127,25 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
         } else {
             Request::Report.ask(config, target).await
         }
-    }))
-    .await;
+    }));
+    let clocks = join_all(
+        targets.iter().map(async |target| Some(clock::ask(shared, target).await?.ahead_ms)),
+    );
+    let (answers, clocks) = join(answers, clocks).await;
     let most = answers.iter().flatten().map(|report| report.next_offset).max().unwrap_or(0);
     let votes = |id| membership.voter_ids().any(|voter| voter == id);
     let describe =
         |(Target { id, address, .. }, answer): (Target, std::io::Result<Report>)| match answer {
             Ok(ref report @ Report { role, term, next_offset, log_bytes, room_bytes, .. }) => {
                 let lag_records = most - next_offset;
-                let progress =
-                    Some(Progress { term, next_offset, lag_records, log_bytes, room_bytes });
+                let progress = Some(Progress {
+                    term,
+                    next_offset,
+                    lag_records,
+                    log_bytes,
+                    room_bytes,
+                    clock_skew_ms: None,
+                });
                 NodeStatus {
                     id,
                     address,
@@ -156,9 +168,18 @@ pub(crate) async fn survey(shared: &Shared) -> Status {
                 }
             }
         };
-    let nodes = Vec::from_iter(targets.into_iter().zip(answers).map(describe));
+    let mut nodes = Vec::from_iter(targets.into_iter().zip(answers).map(describe));
     let leaders = nodes.iter().filter(|node| node.role == Role::Leader);
     let leader = leaders.max_by_key(|node| node.progress.map(|own| own.term)).map(|node| node.id);
+    let leader_index = nodes.iter().position(|node| Some(node.id) == leader);
+    let reference_ms = leader_index.map_or(Some(0), |index| clocks[index]);
+    for (node, ahead_ms) in nodes.iter_mut().zip(clocks) {
+        if let Some(progress) = &mut node.progress {
+            progress.clock_skew_ms = ahead_ms
+                .zip(reference_ms)
+                .map(|(ahead, reference)| ahead.saturating_sub(reference));
+        }
+    }
     Status { node: config.node, leader, nodes }
 }
 

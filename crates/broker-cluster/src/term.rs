@@ -9,7 +9,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
 
-use broker_core::{Persistence, PersistenceError, Replay};
+use broker_core::{Outage, Persistence, PersistenceError, Replay};
 use bytes::Bytes;
 use openraft::ServerState;
 use parking_lot::Mutex;
@@ -23,7 +23,7 @@ use tracing::info;
 use crate::node::Shared;
 use crate::raft::{Command, Outcome, PART_BYTES, Raft, Vote};
 use crate::storage::{encode_batch, encode_reclaim};
-use crate::{Error, Relayed, damage, standby};
+use crate::{Error, Relayed, clock, damage, standby};
 
 const OUTVOTED: &str = "another node has stood for election, or this one was removed";
 const CRAMPED: &str = "its storage is full, and others have room";
@@ -39,6 +39,8 @@ const HANDOVER_SEGMENTS: u64 = 3;
 pub struct Term {
     office: Office,
     raft: Raft,
+    /// As of the term's beginning.
+    outage: Outage,
     /// The parts of two writes must not mingle.
     writing: Mutex<()>,
     /// Since when others have had room that this node lacks. Their figures come a little late.
@@ -78,6 +80,7 @@ pub(crate) async fn take_office(shared: &Arc<Shared>) -> Result<Term, Error> {
             sleep(shared.config.heartbeat()).await;
             continue;
         };
+        let outage = clock::outage(shared, vote.leader_id().term).await;
         if id.leader_id != *vote.leader_id() || metrics.borrow().vote != vote {
             continue;
         }
@@ -94,11 +97,12 @@ pub(crate) async fn take_office(shared: &Arc<Shared>) -> Result<Term, Error> {
         if let Some(earlier) = shared.tenure.send_replace(Some(Arc::clone(&tenure))) {
             earlier.end("it has begun another term");
         }
+        shared.peers.note_term(vote.leader_id().term);
         info!(term = vote.leader_id().term, next_offset = next, "this node leads the cluster");
         let office = Office { shared: Arc::clone(shared), tenure };
         tokio::spawn(office.clone().watch(raft.clone()));
         let (writing, cramped_since) = Default::default();
-        return Ok(Term { office, raft: raft.clone(), writing, cramped_since });
+        return Ok(Term { office, raft: raft.clone(), outage, writing, cramped_since });
     }
 }
 
@@ -251,6 +255,10 @@ impl Persistence for Term {
                 return Err(self.office.tenure.end(OVERTAKEN).into());
             }
         }
+    }
+
+    fn outage(&self) -> Outage {
+        self.outage
     }
 
     fn take_replay(&self) -> Result<Option<(Replay, Offset)>, PersistenceError> {

@@ -43,3 +43,4 @@ pub use persistence::{
 pub use recovery::Replay;
 pub use settings::{Settings, WhenFull};
 pub use stats::{BrokerStats, Drops};
+pub use time::Outage;

@@ -6,13 +6,14 @@ mod segment;
 
 use std::error::Error;
 use std::ops::{ControlFlow, Range};
+use std::time::Duration;
 
 use segment_store::{Backup, Batch, Corruption, Offset, QueueId, Record, Snapshot, Space};
 
 pub use self::contract::check_contract;
 pub use self::memory::MemoryPersistence;
 pub use self::segment::SegmentPersistence;
-use crate::Replay;
+use crate::{Outage, Replay};
 
 /// A log of opaque records, each of which names the queues that it belongs to.
 ///
@@ -69,6 +70,13 @@ pub trait Persistence: Send + Sync + 'static {
     /// How much the broker should append between snapshots, at least.
     fn snapshot_interval_bytes(&self) -> u64 {
         self.inner().map_or(16 << 20, Persistence::snapshot_interval_bytes)
+    }
+
+    /// How the broker is to tell the time since the last record, which counts towards expiry.
+    ///
+    /// The default is its own wall clock. A log that another machine wrote should know better.
+    fn outage(&self) -> Outage {
+        self.inner().map_or(Outage::ByWallClock { skew: Duration::ZERO }, Persistence::outage)
     }
 
     /// What [`replay`](Self::replay) would lead to and return, if that has been kept ready. It is

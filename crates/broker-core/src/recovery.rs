@@ -46,7 +46,12 @@ pub(crate) fn recover(
     let mut state = State {
         settings,
         rules: Default::default(),
-        clock: Clock::start(now, wall, replay.clock_note),
+        clock: Clock::start(
+            now,
+            wall,
+            ClockNote::latest(replay.clock_note, &marks),
+            persistence.outage(),
+        ),
         marks,
         journal: Journal::new(end),
         capacity: Default::default(),

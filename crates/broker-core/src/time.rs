@@ -1,8 +1,11 @@
 //! The broker's own timeline, and deadlines on it.
 //!
 //! While the broker runs, its time follows the monotonic clock, so a step of the wall clock expires
-//! nothing. The wall clock serves only to measure how long the broker was down. The timeline
-//! never runs backwards, and an unset or rewound wall clock makes things expire late, not early.
+//! nothing. The wall clock serves only to measure how long the broker was down, and only a plausible
+//! answer counts. Any other outage counts as no time at all, so things expire late, not early.
+//!
+//! Time that did not count at the start is never made up, even if the clock is then put right:
+//! deadlines that were set since the start would fall due early.
 
 mod marks;
 
@@ -11,14 +14,32 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) use self::marks::{Mark, Marks};
 
-/// A wall clock that is this far from where it was noted has been stepped.
+/// A wall clock that is this far from where it was last seen has been stepped.
 const STEP_MS: i64 = 1_000;
-/// A wall clock that has been set back is believed once it has stayed there this long, unless it is
-/// before 2026 and so was never set. Until then a restart makes things expire late, not early.
+/// The longest outage that the wall clock is believed about. Clocks with no battery are off by
+/// years, and even a start that is wrongly believed cannot use up a lifetime of a month.
+const MAX_OUTAGE_MS: i64 = 28 * 86_400_000;
+/// A wall clock that has been set back is believed once it has stayed there this long.
 const SETTLING: Duration = Duration::from_secs(600);
-const PLAUSIBLE_UNIX_MS: u64 = 1_767_225_600_000;
+/// A new leader's clock that is this far from the old leader's gets a warning.
+const SKEW_WARNING_MS: i64 = 60_000;
 /// How stale the note in the log may get while other records are being written.
 const NOTE_INTERVAL: Duration = Duration::from_secs(60);
+/// How stale it may get in an idle broker. After a crash, the time since the note passes for outage.
+const IDLE_NOTE_INTERVAL: Duration = Duration::from_secs(86_400);
+
+/// How a broker that starts is to tell the time that has passed since its log's last record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outage {
+    /// By the wall clock, if what that says is plausible.
+    ByWallClock {
+        /// How far the wall clock may be ahead of the one that the log was written by.
+        skew: Duration,
+    },
+    /// A monotonic clock has shown that at least this much has passed. The wall clock has no say.
+    Measured(Duration),
+}
 
 /// Milliseconds on the broker's timeline, which continues across restarts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +57,10 @@ impl Timestamp {
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
+
+    fn wall_ahead_ms(self, wall: SystemTime) -> i64 {
+        unix_ms(wall).wrapping_sub(self.0).cast_signed()
+    }
 }
 
 /// Ties the timeline to the wall clock, for the next start.
@@ -46,6 +71,15 @@ pub(crate) struct ClockNote {
     pub(crate) wall_ahead_ms: i64,
 }
 
+impl ClockNote {
+    /// Where a log leaves the timeline: at its last note, or at its last mark if that is later. If
+    /// damage has taken every note, the marks still keep the timeline from starting afresh.
+    pub(crate) fn latest(note: Option<Self>, marks: &Marks) -> Option<Self> {
+        let now = note.map(|note| note.now).max(marks.latest())?;
+        Some(Self { now, wall_ahead_ms: note.map_or(0, |note| note.wall_ahead_ms) })
+    }
+}
+
 /// Turns the caller's instants into timestamps.
 #[derive(Debug)]
 pub(crate) struct Clock {
@@ -53,23 +87,36 @@ pub(crate) struct Clock {
     started: Timestamp,
     now: Timestamp,
     wall_ahead_ms: i64,
-    set_back_since: Option<Timestamp>,
+    set_back: Option<SetBack>,
     noted: Option<Timestamp>,
 }
 
+/// A wall clock that has gone back, and may yet be put forward again while the broker is down. The
+/// next start would take that for an outage, so until the clock has settled the notes ignore it.
+#[derive(Debug, Clone, Copy)]
+struct SetBack {
+    since: Timestamp,
+    from_ahead_ms: i64,
+}
+
 impl Clock {
-    /// Continues the timeline from the last note in the log, or begins one at the wall clock.
-    pub(crate) fn start(origin: Instant, wall: SystemTime, last: Option<ClockNote>) -> Self {
-        let last = last.unwrap_or(ClockNote { now: Timestamp(0), wall_ahead_ms: 0 });
-        let now = last.now.max(Timestamp(unix_ms(wall).saturating_sub_signed(last.wall_ahead_ms)));
-        Self {
-            origin,
-            started: now,
-            now,
-            wall_ahead_ms: last.wall_ahead_ms,
-            set_back_since: None,
-            noted: None,
-        }
+    /// Continues the timeline from `last`, where the log left it, or begins one at the wall clock.
+    pub(crate) fn start(
+        origin: Instant,
+        wall: SystemTime,
+        last: Option<ClockNote>,
+        outage: Outage,
+    ) -> Self {
+        let wall_ms = unix_ms(wall);
+        let last = last.unwrap_or(ClockNote { now: Timestamp(wall_ms), wall_ahead_ms: 0 });
+        let gap_ms = last.now.wall_ahead_ms(wall).saturating_sub(last.wall_ahead_ms);
+        let now = last.now.after(outage.counted(gap_ms, wall_ms));
+        let (wall_ahead_ms, set_back, noted) = (last.wall_ahead_ms, None, None);
+        let mut clock = Self { origin, started: now, now, wall_ahead_ms, set_back, noted };
+        clock.follow_wall(now.wall_ahead_ms(wall));
+        // The notes so far were by another node's clock, which says nothing about this one.
+        clock.set_back.take_if(|_| matches!(outage, Outage::Measured(_)));
+        clock
     }
 
     pub(crate) fn now(&self) -> Timestamp {
@@ -96,20 +143,31 @@ impl Clock {
         self.now = self.now.max(self.started.after(instant.duration_since(self.origin)));
     }
 
-    /// Returns whether the wall clock has stepped, which must be noted lest the next start misjudge
-    /// the time spent down.
+    /// Returns whether a note must be written now, lest the next start misjudge its outage.
     pub(crate) fn observe_wall(&mut self, wall: SystemTime) -> bool {
-        let ahead_ms = unix_ms(wall).wrapping_sub(self.now.0).cast_signed();
+        let ahead_ms = self.now.wall_ahead_ms(wall);
         let step_ms = ahead_ms.saturating_sub(self.wall_ahead_ms);
-        let is_set_back = step_ms < -STEP_MS && unix_ms(wall) >= PLAUSIBLE_UNIX_MS;
-        self.set_back_since = self.set_back_since.or(Some(self.now)).filter(|_| is_set_back);
-        let has_settled =
-            self.set_back_since.is_some_and(|since| self.now.since(since) >= SETTLING);
-        let has_stepped = step_ms > STEP_MS || has_settled;
+        let has_stepped = step_ms.saturating_abs() > STEP_MS;
         if has_stepped {
-            (self.wall_ahead_ms, self.set_back_since) = (ahead_ms, None);
+            self.follow_wall(ahead_ms);
         }
-        has_stepped
+        let now = self.now;
+        let has_settled = self.set_back.take_if(|back| now.since(back.since) >= SETTLING).is_some();
+        (has_stepped && self.set_back.is_none())
+            || has_settled
+            || now.since(self.noted.unwrap_or(self.started)) >= IDLE_NOTE_INTERVAL
+    }
+
+    fn follow_wall(&mut self, ahead_ms: i64) {
+        let from_ahead_ms = self.noted_ahead_ms();
+        // Putting right a greater error gives an outage too long to be believed, so it needs no care.
+        let needs_care = (1..=MAX_OUTAGE_MS).contains(&from_ahead_ms.saturating_sub(ahead_ms));
+        self.set_back = needs_care.then_some(SetBack { since: self.now, from_ahead_ms });
+        self.wall_ahead_ms = ahead_ms;
+    }
+
+    fn noted_ahead_ms(&self) -> i64 {
+        self.set_back.map_or(self.wall_ahead_ms, |back| back.from_ahead_ms)
     }
 
     pub(crate) fn is_note_stale(&self) -> bool {
@@ -118,7 +176,50 @@ impl Clock {
 
     pub(crate) fn note(&mut self) -> ClockNote {
         self.noted = Some(self.now);
-        ClockNote { now: self.now, wall_ahead_ms: self.wall_ahead_ms }
+        ClockNote { now: self.now, wall_ahead_ms: self.noted_ahead_ms() }
+    }
+}
+
+impl Outage {
+    /// The time that counts, if the wall clock has moved by `gap_ms` since the log's last record.
+    fn counted(self, gap_ms: i64, wall_ms: u64) -> Duration {
+        let (clock_unix_secs, moved_secs) = (wall_ms / 1000, gap_ms / 1000);
+        match self {
+            Self::Measured(elapsed) => {
+                let skew_ms = gap_ms.saturating_sub_unsigned(millis(elapsed));
+                if skew_ms.saturating_abs() > SKEW_WARNING_MS {
+                    tracing::warn!(
+                        clock_unix_secs,
+                        ahead_secs = skew_ms / 1000,
+                        "this node's clock disagrees with the last leader's, so expiry goes on from \
+                         that leader's time: check the clocks with `admin cluster`"
+                    );
+                }
+                elapsed
+            }
+            Self::ByWallClock { skew } => match gap_ms.saturating_sub_unsigned(millis(skew)) {
+                outage_ms @ 0..=MAX_OUTAGE_MS => Duration::from_millis(outage_ms.unsigned_abs()),
+                ..0 if gap_ms >= -STEP_MS => Duration::ZERO,
+                ..0 => {
+                    tracing::warn!(
+                        clock_unix_secs,
+                        moved_secs,
+                        "the clock is behind where it was at the last run, so one of the two is \
+                         wrong: the time spent down does not count towards any expiry"
+                    );
+                    Duration::ZERO
+                }
+                _ => {
+                    tracing::warn!(
+                        clock_unix_secs,
+                        moved_secs,
+                        "the clock is more than 28 days past the last run, so it may be wrong or \
+                         have been wrong: the time spent down does not count towards any expiry"
+                    );
+                    Duration::ZERO
+                }
+            },
+        }
     }
 }
 

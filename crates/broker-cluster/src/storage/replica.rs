@@ -31,6 +31,8 @@ pub(crate) struct Replica {
     next: AtomicU64,
     space: Mutex<Space>,
     appending_since: Mutex<Option<Instant>>,
+    /// When the store was last opened or appended to.
+    changed_at: Mutex<Instant>,
     /// Another node's replay start, which lies past damage in this store.
     skipped_to: AtomicU64,
     is_damaged: AtomicBool,
@@ -59,6 +61,7 @@ impl Replica {
             reclaimable: Mutex::default(),
             maintaining: Mutex::default(),
             appending_since: Mutex::default(),
+            changed_at: Mutex::new(Instant::now()),
             skipped_to: AtomicU64::new(0),
             is_damaged: AtomicBool::new(false),
             next: AtomicU64::new(0),
@@ -77,6 +80,7 @@ impl Replica {
         (*held, *self.reclaimable.lock()) = (None, None);
         self.next.store(held.insert(open()?).next_offset().get(), Ordering::Relaxed);
         self.is_damaged.store(false, Ordering::Relaxed);
+        *self.changed_at.lock() = Instant::now();
         Ok(())
     }
 
@@ -134,8 +138,14 @@ impl Replica {
         *self.appending_since.lock() = Some(Instant::now());
         self.with(|log| log.append(batch))?;
         *self.appending_since.lock() = None;
+        *self.changed_at.lock() = Instant::now();
         self.next.store(batch.next_offset().get(), Ordering::Relaxed);
         Ok(())
+    }
+
+    /// The newest record in the store is at least this old.
+    pub(crate) fn quiet_for(&self) -> Duration {
+        self.changed_at.lock().elapsed()
     }
 
     /// The engine does not notice this, and would go on leading with nothing acknowledged.

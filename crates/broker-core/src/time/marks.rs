@@ -70,6 +70,10 @@ impl Marks {
         self.list.get(self.index_of(offset)).map(|mark| mark.at)
     }
 
+    pub(crate) fn latest(&self) -> Option<Timestamp> {
+        self.list.last().map(|mark| mark.at)
+    }
+
     fn index_of(&self, offset: Offset) -> usize {
         self.list.partition_point(|mark| mark.offset <= offset).saturating_sub(1)
     }

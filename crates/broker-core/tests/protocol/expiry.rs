@@ -4,7 +4,8 @@ use std::time::SystemTime;
 
 use crate::harness::*;
 
-const YEAR_SECS: u64 = 365 * 86_400;
+const DAY_SECS: u64 = 86_400;
+const YEAR_SECS: u64 = 365 * DAY_SECS;
 
 /// The only session there is lasts exactly this much longer.
 #[track_caller]
@@ -273,4 +274,84 @@ fn time_spent_down_counts_again_once_a_wrong_clock_has_been_put_right() {
     rig.connect(v5("a").expiry(60)).disconnect();
     rig.crash_for(secs(61));
     assert!(!rig.connect(v5("a").expiry(60)).session_present);
+}
+
+/// A clock that is right, one that was never set, and one that is ten years ahead.
+const CLOCKS_SECS: [u64; 3] = [1_800_000_000, 0, 1_800_000_000 + 10 * YEAR_SECS];
+
+fn start_at(rig: &Rig, unix_secs: u64) {
+    rig.crash_and_set_clock(|_| SystemTime::UNIX_EPOCH + secs(unix_secs));
+}
+
+#[test]
+fn nothing_expires_when_the_clock_is_years_from_where_it_was_at_the_last_run() {
+    const MONTH_SECS: u32 = 30 * DAY_SECS as u32;
+    for (first, second) in itertools::iproduct!(CLOCKS_SECS, CLOCKS_SECS) {
+        let (rig, login) = (Rig::new(), v5("a").expiry(MONTH_SECS));
+        start_at(&rig, first);
+        let will = qos0("will", "gone").retained().with(WillDelayInterval(60));
+        rig.subscriber(login.clone().will(will), "t", 1).vanish();
+        rig.publish(expiring(qos1("t", "waiting"), MONTH_SECS));
+        rig.publish(expiring(qos0("kept", "retained"), MONTH_SECS).retained());
+        rig.queues(|queues| queues.post(mqtt_codec::Topic::new("order").unwrap(), b"1").unwrap());
+        for unix_secs in [second, first, second] {
+            start_at(&rig, unix_secs);
+        }
+        assert_eq!(rig.retained("#"), ["retained"], "{first} {second}");
+        assert_eq!(rig.resume(login).drain(), [expiring(qos1("t", "waiting"), MONTH_SECS)]);
+        assert_eq!(rig.stats().posts_expired, 0);
+    }
+}
+
+#[test]
+fn an_outage_of_up_to_28_days_counts_and_a_longer_one_does_not() {
+    for (down_secs, counted_secs) in [
+        (3600, 3600),
+        (3 * DAY_SECS, 3 * DAY_SECS),
+        (28 * DAY_SECS, 28 * DAY_SECS),
+        (28 * DAY_SECS + 1, 0),
+    ] {
+        let rig = Rig::new();
+        rig.connect(v5("a").expiry(30 * DAY_SECS as u32)).disconnect();
+        rig.crash_for(secs(down_secs));
+        expect_expiry_after(&rig, 30 * DAY_SECS - counted_secs);
+    }
+}
+
+#[test]
+fn the_outage_after_a_wrong_start_counts_whether_a_restart_or_ntp_put_the_clock_right() {
+    let [right, wrong @ ..] = CLOCKS_SECS;
+    for (wrong, is_stepped) in itertools::iproduct!(wrong, [false, true]) {
+        let rig = Rig::new();
+        rig.connect(v5("a").expiry(10_000)).disconnect();
+        start_at(&rig, wrong);
+        rig.advance(secs(60));
+        if is_stepped {
+            rig.step_wall_clock(|_| SystemTime::UNIX_EPOCH + secs(right + DAY_SECS));
+        } else {
+            rig.restart();
+            start_at(&rig, right + DAY_SECS);
+        }
+        rig.stop();
+        rig.crash_for(secs(3600));
+        expect_expiry_after(&rig, 10_000 - 60 - 3600);
+    }
+}
+
+#[test]
+fn a_clock_that_is_set_back_and_put_right_during_an_outage_expires_nothing_early() {
+    let rig = Rig::new();
+    rig.step_wall_clock(|wall| wall - secs(3600));
+    rig.connect(v5("a").expiry(100)).disconnect();
+    rig.crash_and_set_clock(|wall| wall + secs(3600));
+    expect_expiry_after(&rig, 100);
+}
+
+#[test]
+fn months_of_idle_running_are_not_taken_for_an_implausible_outage() {
+    let rig = Rig::new();
+    rig.connect(v5("a").expiry(100 * DAY_SECS as u32)).disconnect();
+    (0..120).for_each(|_| rig.advance(secs(DAY_SECS / 2)));
+    rig.crash_for(secs(DAY_SECS));
+    expect_expiry_after(&rig, 39 * DAY_SECS);
 }

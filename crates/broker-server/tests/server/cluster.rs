@@ -1,6 +1,7 @@
 //! Three processes as one broker. Faults under load are for `cargo xtask cluster-test`.
 
 mod access;
+mod clock;
 mod failover;
 mod setup;
 
@@ -52,16 +53,20 @@ impl Cluster {
     }
 
     fn start(&mut self, index: usize) {
+        let text = self.configuration(index);
+        self.nodes[index] = Some(Server::start(&self.folders[index], &text));
+    }
+
+    fn configuration(&self, index: usize) -> String {
         let address = |port: &Socket| port.local_addr().unwrap().as_socket().unwrap();
         let peers = (1..).zip(&self.ports).map(|(id, port)| format!("{id} = '{}'", address(port)));
         let (node, peers) = (index + 1, Vec::from_iter(peers).join(", "));
         // Long, so that no busy machine passes for a failure.
-        let text = format!(
+        format!(
             "[cluster]\nnode = {node}\npeers = {{ {peers} }}\nsecret_file = 'secret'\n\
              election_timeout = '1s'\n{}",
             self.settings
-        );
-        self.nodes[index] = Some(Server::start(&self.folders[index], &text));
+        )
     }
 
     pub(crate) fn node(&mut self, index: usize) -> &mut Server {

@@ -4,6 +4,7 @@
 mod admin;
 mod bridge;
 mod check;
+mod clock;
 mod closing;
 #[cfg(target_os = "linux")]
 mod cluster;

@@ -222,6 +222,15 @@ impl Rig {
         });
     }
 
+    /// The wall clock is set while the broker is down. The new broker has ticked once.
+    pub(crate) fn crash_and_set_clock(&self, set: impl FnOnce(SystemTime) -> SystemTime) {
+        self.step(|driver| {
+            driver.wall = set(driver.wall);
+            driver.start_again();
+        });
+        self.advance(Duration::ZERO);
+    }
+
     /// The held batch reaches the disk, and no client hears of it.
     pub(crate) fn crash_after_sync(&self) {
         self.step(|driver| {

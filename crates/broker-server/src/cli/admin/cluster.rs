@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Admin;
-use super::table::Kind::{Flag, Number, Prose, Size, Text};
+use super::table::Kind::{Flag, Number, Prose, Size, Skew, Text};
 use super::table::{Table, View};
 
 const NODES: View = View {
@@ -27,6 +27,7 @@ const NODES: View = View {
         ("LAG", "progress.lag_records", Number),
         ("RAFT LOG", "progress.log_bytes", Size),
         ("ROOM", "progress.room_bytes", Size),
+        ("CLOCK", "progress.clock_skew_ms", Skew),
         ("ERROR", "error", Prose),
     ],
 };

@@ -32,6 +32,8 @@ pub(super) enum Kind {
     Number,
     Size,
     Seconds,
+    /// Milliseconds ahead or behind.
+    Skew,
 }
 
 /// Columns are as wide as their widest cell so far.
@@ -69,7 +71,8 @@ impl<'a> Table<'a> {
             let mut line = String::new();
             for ((text, width), (.., kind)) in row.iter().zip(&self.widths).zip(columns) {
                 let padding = " ".repeat(width - text.width());
-                let is_amount = matches!(kind, Kind::Number | Kind::Size | Kind::Seconds);
+                let is_amount =
+                    matches!(kind, Kind::Number | Kind::Size | Kind::Seconds | Kind::Skew);
                 let (left, right) = if is_amount { (&padding, text) } else { (text, &padding) };
                 line.extend([left, right, "  "]);
             }
@@ -90,6 +93,7 @@ pub(super) fn cell(item: &RawValue, path: &str, kind: Kind) -> String {
             Kind::Number => json.parse::<u64>().ok()?.to_string(),
             Kind::Size => ByteSize(json.parse().ok()?).to_string(),
             Kind::Seconds => span(Duration::try_from_secs_f64(json.parse().ok()?).ok()?),
+            Kind::Skew => skew(json.parse().ok()?),
         })
     });
     shown.unwrap_or_else(|| NOTHING.into())
@@ -107,6 +111,15 @@ fn span(duration: Duration) -> String {
         seconds @ 3600..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
         seconds => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
     }
+}
+
+fn skew(ahead_ms: i64) -> String {
+    let sign = match ahead_ms {
+        ..=-1000 => "-",
+        1000.. => "+",
+        _ => "",
+    };
+    format!("{sign}{}", span(Duration::from_millis(ahead_ms.unsigned_abs())))
 }
 
 /// False for what a terminal obeys or hides: controls, direction marks, odd spaces and the like.

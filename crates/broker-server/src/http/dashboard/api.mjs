@@ -11,7 +11,7 @@
  * @typedef {{ filter: string, members_connected: number, backlog: Backlog }} Group
  *
  * @typedef {{ node: number, leader: number | null, nodes: ClusterNode[] }} Cluster
- * @typedef {{ id: number, address: string, role: string, progress: { lag_records: number, room_bytes: number } | null, error: string | null }} ClusterNode
+ * @typedef {{ id: number, address: string, role: string, progress: { lag_records: number, room_bytes: number, clock_skew_ms: number | null } | null, error: string | null }} ClusterNode
  *
  * @typedef {object} Stats
  * @property {string} version

@@ -2,7 +2,7 @@
 
 import { read, Refusal } from "./api.mjs";
 import { find, foreign, note, state } from "./dom.mjs";
-import { bytes, count } from "./format.mjs";
+import { bytes, count, duration } from "./format.mjs";
 import { foreignIfAny, stacked } from "./lists.mjs";
 import { Table } from "./table.mjs";
 
@@ -11,6 +11,13 @@ import { Table } from "./table.mjs";
 
 /** @type {(node: ClusterNode) => boolean} */
 const isHealthy = ({ role, error }) => (role === "leader" || role === "follower") && error === null;
+
+/** How a node's clock stands to the leader's. */
+const skew = (/** @type {number | null} */ aheadMs) => {
+  if (aheadMs === null) return note("unknown");
+  const seconds = Math.abs(aheadMs) / 1000;
+  return seconds < 1 ? "in step" : state("warn", `${duration(seconds)} ${aheadMs > 0 ? "ahead" : "behind"}`);
+};
 
 /** @type {Layout<ClusterNode & { isThis: boolean }>} */
 const NODES = {
@@ -22,6 +29,7 @@ const NODES = {
     ["Role", "text", (node) => stacked(state(isHealthy(node) ? "good" : node.role === "learner" ? "warn" : "bad", node.role), foreignIfAny(node.error, 200))],
     ["Records behind", "number", ({ progress }) => (progress ? count(progress.lag_records) : note("unknown"))],
     ["Room", "number", ({ progress }) => (progress ? bytes(progress.room_bytes) : note("unknown"))],
+    ["Clock", "text", ({ progress }) => skew(progress?.clock_skew_ms ?? null)],
   ],
 };
 
