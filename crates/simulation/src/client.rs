@@ -259,6 +259,8 @@ impl Client {
         let Some(connection) = &mut self.connection else { return false };
         if connack.reason.is_error() {
             model.needs_room(self.id);
+            // The broker closes a refused connection, even if it has room again by then.
+            model.link_ended(self.id);
             return model.may_have_lacked_room(self.id);
         }
         connection.open(connack.properties);

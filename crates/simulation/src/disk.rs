@@ -91,6 +91,10 @@ impl Disk for FaultyDisk {
         self.inner.free_bytes(dir)
     }
 
+    fn size_bytes(&self, dir: &Path) -> io::Result<Option<u64>> {
+        self.inner.size_bytes(dir)
+    }
+
     fn lock(&self, path: &Path) -> io::Result<Box<dyn Send + Sync>> {
         self.inner.lock(path)
     }

@@ -11,6 +11,7 @@
 
 mod chance;
 mod client;
+mod clock;
 mod consumer;
 mod disk;
 mod machine;

@@ -8,17 +8,15 @@ use broker_core::{Persistence, PersistenceError, Replay, SegmentPersistence, Set
 use segment_store::disk::SimDisk;
 use segment_store::{Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot};
 
+use crate::clock::WallClock;
 use crate::disk::FaultyDisk;
 use crate::plan::{BOUND_BYTES, Bound, Plan};
-
-/// What the wall clock shows when a run begins.
-const WALL_START: Duration = Duration::from_secs(1_800_000_000);
 
 pub(crate) struct Machine {
     pub(crate) disk: FaultyDisk,
     /// Only differences from it matter, so its value cannot make two runs differ.
     origin: Instant,
-    wall_behind: Duration,
+    pub(crate) clock: WallClock,
     history: Option<History>,
 }
 
@@ -31,11 +29,12 @@ impl Machine {
     pub(crate) fn new(seed: u64, plan: &Plan) -> Self {
         let disk = SimDisk::new(seed);
         if plan.bound == Some(Bound::SmallDisk) {
-            disk.set_capacity(BOUND_BYTES);
+            // The store leaves a tenth of it to other programs.
+            disk.set_size(BOUND_BYTES * 10 / 9);
         }
-        let (origin, wall_behind) = (Instant::now(), Duration::ZERO);
+        let (origin, clock) = (Instant::now(), WallClock::default());
         let history = (seed.is_multiple_of(4) && !plan.has_sync_interval).then(History::default);
-        Self { disk: FaultyDisk::new(disk), origin, wall_behind, history }
+        Self { disk: FaultyDisk::new(disk), origin, clock, history }
     }
 
     pub(crate) fn instant(&self, now_ms: u64) -> Instant {
@@ -43,11 +42,11 @@ impl Machine {
     }
 
     pub(crate) fn wall(&self, now_ms: u64) -> SystemTime {
-        SystemTime::UNIX_EPOCH + WALL_START + Duration::from_millis(now_ms) - self.wall_behind
+        self.clock.at(now_ms)
     }
 
-    pub(crate) fn rewind_wall_clock(&mut self, by: Duration) {
-        self.wall_behind += by;
+    pub(crate) fn written_bytes(&self) -> u64 {
+        self.disk.inner.written_bytes()
     }
 
     pub(crate) fn used_bytes(&self) -> u64 {

@@ -53,6 +53,8 @@ pub(crate) struct Plan {
     /// How often a restart is a power cut, and how often the recovery after it is struck too.
     pub(crate) power_cut_percent: u32,
     pub(crate) strikes_recovery_one_in: u32,
+    /// How often the wall clock is set anew while the broker is down.
+    pub(crate) sets_clock_one_in: u32,
     /// What a crash often follows at once, in case the broker has said it too soon.
     pub(crate) ambush: Option<Count>,
     pub(crate) topics: Vec<&'static str>,
@@ -80,6 +82,8 @@ pub(crate) enum Opening {
     Flood,
     /// A QoS 2 delivery that its client has seen, and that is too large to send again.
     LoweredLimit,
+    /// A backlog fills the store in stages, with a trickle of messages at each.
+    Trickle,
 }
 
 /// One step of a run.
@@ -99,6 +103,9 @@ pub(crate) enum Action {
     Tick,
     TimeJumps,
     WallClockRewinds,
+    WallClockAdvances,
+    /// To 1970, years ahead, or right.
+    WallClockIsSet,
     Crash,
     DiskFault,
     CleanStop,
@@ -165,6 +172,7 @@ impl Plan {
             weights: weights(rng, attempts.is_some()),
             power_cut_percent: rng.pick(&[30, 60, 100]),
             strikes_recovery_one_in: rng.pick(&[0, 2, 5]),
+            sets_clock_one_in: rng.pick(&[0, 2, 6]),
             ambush: rng.one_in(3).then(|| rng.pick(&AMBUSHES)),
             topics: some_of(rng, &TOPICS),
             max_payload_bytes: rng.pick(&[10, 100, 100, 700]),
@@ -176,6 +184,7 @@ impl Plan {
             0..6 => plan.confined(rng),
             6 => Self { opening: Opening::LoweredLimit, ..plan },
             7 => plan.with_dashboard(),
+            8 => Self { opening: Opening::Trickle, ..plan.confined(rng) },
             _ => plan,
         };
         if plan.opening == Opening::None {
@@ -334,6 +343,8 @@ fn weights(rng: &mut Rng, has_consumers: bool) -> Vec<(Action, u32)> {
         weigh(Action::Tick, &[10, 50]),
         weigh(Action::TimeJumps, &[0, 1, 4]),
         weigh(Action::WallClockRewinds, &[0, 0, 1]),
+        weigh(Action::WallClockAdvances, &[0, 0, 1]),
+        weigh(Action::WallClockIsSet, &[0, 0, 1]),
         weigh(Action::Crash, &[0, 1, 2, 6]),
         weigh(Action::DiskFault, &[0, 1, 2, 6]),
         weigh(Action::CleanStop, &[0, 1]),

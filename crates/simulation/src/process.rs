@@ -25,6 +25,8 @@ pub(crate) struct Process {
     pub(crate) is_heard_early: bool,
     /// The size of the last snapshot that the store was given.
     pub(crate) snapshot_bytes: u64,
+    /// How full the store was when it was last measured.
+    pub(crate) used_percent: u64,
     has_sync_interval: bool,
     commit: Option<Commit>,
     fetches: Vec<Fetch>,
@@ -76,6 +78,7 @@ impl Process {
             is_unsynced: false,
             is_heard_early: false,
             snapshot_bytes: 0,
+            used_percent: 0,
             has_sync_interval: plan.has_sync_interval,
             commit: None,
             fetches: Vec::new(),
@@ -185,6 +188,8 @@ impl Process {
     pub(crate) fn maintain(&mut self, report: &mut Report) -> Result<(), Failure> {
         if let Some(space) = self.store.maintain().map_err(Failure::during(Count::StruckUpkeep))? {
             note!(report, "broker measures {space:?}");
+            self.used_percent =
+                space.used_bytes * 100 / space.used_bytes.saturating_add(space.room_bytes).max(1);
             self.broker.handle_space(space);
         }
         Ok(())

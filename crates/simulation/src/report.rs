@@ -34,6 +34,8 @@ counts! {
     UncommittedCrashes "crashes with a batch taken and not reported",
     UnsyncedPowerCuts "power cuts within a sync interval",
     UnsyncedKills "kills within a sync interval, after its answers were read",
+    ClockSteps "steps of the wall clock",
+    WrongStarts "starts with a clock that is years off",
     Commits "commits",
     Reclaims "snapshots reclaimed",
     Fetches "reads of a backlog",
@@ -69,6 +71,9 @@ counts! {
     Posts "posts acknowledged",
     Dispatches "dispatches",
     DeadLetters "dead letters",
+    WearWithRoom "checked: bytes written for a trickle, in a store with room",
+    WearWhenFilling "checked: bytes written for a trickle, from 80% full",
+    WearWhenFull "checked: bytes written for a trickle, in a full store",
     SettledLogs "checked: logs that settled within their bound",
 }
 

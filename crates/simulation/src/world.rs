@@ -3,9 +3,10 @@
 mod calm;
 mod interval;
 mod opening;
+mod wear;
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use broker_core::PersistenceError;
 use fastrand::Rng;
@@ -134,8 +135,11 @@ impl World {
             Action::TimeJumps => self.pass_time(1000..40_000)?,
             Action::WallClockRewinds => {
                 note!(report, "the wall clock is set back");
-                machine.rewind_wall_clock(Duration::from_secs(rng.u64(1..4000)));
+                report.count(Count::ClockSteps);
+                machine.clock.step(-rng.i64(2..4000));
             }
+            Action::WallClockAdvances => self.advance_wall_clock()?,
+            Action::WallClockIsSet => self.set_wall_clock(),
             Action::Crash => self.crash()?,
             Action::DiskFault => {
                 plan_fault(machine, rng, &[Cue::Now, Cue::Now, Cue::NewSegment, Cue::FolderSync])
@@ -226,6 +230,37 @@ impl World {
         })
     }
 
+    fn set_wall_clock(&mut self) {
+        let report = &mut self.model.report;
+        self.machine.clock.set(report.now_ms, &mut self.rng);
+        note!(report, "the wall clock is set: {:?}", self.machine.clock);
+        report.count(Count::ClockSteps);
+    }
+
+    /// Steps the wall clock forward by up to three days. The step stands only once the broker has
+    /// seen it and its disk has caught up, since before that it looks just like an outage.
+    fn advance_wall_clock(&mut self) -> Result<(), Failure> {
+        self.pass_time(0..1)?;
+        let secs = self.rng.i64(2..3 * 86_400);
+        note!(self.model.report, "the wall clock is set forward by {secs} s");
+        self.machine.clock.step(secs);
+        let is_noted = self.pass_time(0..1).and_then(|()| self.commit_all());
+        if matches!(is_noted, Ok(true)) {
+            self.model.report.count(Count::ClockSteps);
+        } else {
+            self.machine.clock.step(-secs);
+        }
+        is_noted.map(drop)
+    }
+
+    /// Returns whether the disk had room for it all.
+    fn commit_all(&mut self) -> Result<bool, Failure> {
+        let Some(process) = &mut self.process else { return Ok(false) };
+        while process.step_commit(&mut self.model.report)? {}
+        let is_all = !process.is_committing();
+        self.sync().map(|()| is_all)
+    }
+
     fn crash(&mut self) -> Result<(), Stop> {
         let cuts_power = self.count_crash();
         self.restart(cuts_power, false, self.plan.strikes_recovery_one_in)
@@ -255,6 +290,12 @@ impl World {
         self.lose_early_answers(cuts_power);
         self.end_process(cuts_power);
         self.model.report.now_ms += self.rng.pick(&[0, 10, 10, 500, 4000, 60_000]);
+        if self.rng.one_in(self.plan.sets_clock_one_in) {
+            self.set_wall_clock();
+        }
+        if self.machine.clock.is_years_off() {
+            self.model.report.count(Count::WrongStarts);
+        }
         self.start(strikes_one_in)?;
         self.model.restarted(down_ms, is_clean, counted_cuts);
         Ok(())

@@ -150,7 +150,7 @@ impl World {
         Ok(self.machine.operations() == operations)
     }
 
-    fn is_full(&self) -> bool {
+    pub(super) fn is_full(&self) -> bool {
         self.process.as_ref().is_some_and(|own| own.broker.is_full())
     }
 
@@ -208,8 +208,9 @@ impl World {
             }
         }
         self.wait()?;
-        // It may still note, once, a wall clock that was set back minutes ago.
-        let is_idle = self.is_idle_for(1)? || self.is_idle_for(6)?;
+        // It may still note a wall clock that was set back minutes ago, and take a snapshot that it
+        // has put off: once each.
+        let is_idle = self.is_idle_for(1)? || self.is_idle_for(6)? || self.is_idle_for(6)?;
         let report = &mut self.model.report;
         if rounds_within < SETTLED_ROUNDS {
             let (used_bytes, limit_bytes) = excess;

@@ -1,0 +1,102 @@
+//! Wear: the bytes that reach the disk for a trickle of messages, however full the store is.
+
+use mqtt_codec::{QoS, SubscribeOptions};
+
+use super::{Stop, World};
+use crate::model::Content;
+use crate::plan::BOUND_BYTES;
+use crate::report::{Count, note};
+
+/// A snapshot of them is as large as a hundred messages of the trickle.
+const RETAINED_TOPICS: usize = 300;
+
+const FILLER_BYTES: usize = 8000;
+/// More than fit. A store that drops its oldest never fills up.
+const MAX_FILLERS: usize = 150;
+
+const MESSAGES: u64 = 200;
+const PAYLOAD_BYTES: usize = 100;
+const PERIOD_MS: u64 = 200;
+
+/// What may be written for each message: its record, the reader's progress and the zeros ahead of
+/// them, and a share of one rewrite of the whole store, which may fall within so short a trickle.
+const MAX_BYTES_PER_MESSAGE: u64 = 1000 + BOUND_BYTES / MESSAGES;
+
+impl World {
+    pub(super) fn trickle_at_every_fill(&mut self, publisher: usize) -> Result<(), Stop> {
+        let (stalled, reader) = (self.add_calm_client()?, self.add_calm_client()?);
+        for (client, filter) in [(stalled, "$bulk"), (reader, "$aside/0")] {
+            let options = SubscribeOptions::new(QoS::AtLeastOnce);
+            self.clients[client].change_subscription(filter, Some(options), &mut self.model);
+        }
+        self.settle()?;
+        self.clients[stalled].habits.is_lazy = true;
+        for index in 0..RETAINED_TOPICS {
+            self.retain(publisher, &format!("$aside/{index}"), 0);
+        }
+        self.settle()?;
+
+        let low = self.rng.u64(..80);
+        let high = self.rng.u64(80..100);
+        for percent in [low, high, u64::MAX] {
+            self.fill_to(publisher, percent)?;
+            self.check_wear(publisher)?;
+        }
+        self.clients[stalled].calm_down();
+        self.recall_clients()
+    }
+
+    fn fill_to(&mut self, publisher: usize, percent: u64) -> Result<(), Stop> {
+        for _ in 0..MAX_FILLERS {
+            if self.used_percent() >= percent || self.is_full() {
+                break;
+            }
+            let content = Content::new("$bulk", QoS::AtLeastOnce, FILLER_BYTES);
+            self.clients[publisher].publish(content, &mut self.model);
+            self.pass_period()?;
+        }
+        // What the filling itself has earned is not the trickle's.
+        (0..10).try_for_each(|_| self.pass_period())
+    }
+
+    /// Each message replaces a retained one, and a persistent session takes it. A full store refuses.
+    fn check_wear(&mut self, publisher: usize) -> Result<(), Stop> {
+        let (percent, was_full) = (self.used_percent(), self.is_full());
+        let before_bytes = self.machine.written_bytes();
+        for _ in 0..MESSAGES {
+            // One that was refused sends the same message again when it returns.
+            if self.clients[publisher].is_finished() {
+                self.retain(publisher, "$aside/0", PAYLOAD_BYTES);
+            }
+            self.reconnect_clients();
+            self.pass_period()?;
+        }
+        let bytes = (self.machine.written_bytes() - before_bytes) / MESSAGES;
+        let report = &mut self.model.report;
+        note!(report, "{bytes} bytes were written for each message at {percent}% full");
+        report.count(match percent {
+            _ if was_full => Count::WearWhenFull,
+            80.. => Count::WearWhenFilling,
+            _ => Count::WearWithRoom,
+        });
+        if bytes > MAX_BYTES_PER_MESSAGE {
+            report.fail(format!("{bytes} bytes are written for each message at {percent}% full"));
+        }
+        self.check()
+    }
+
+    fn retain(&mut self, publisher: usize, topic: &str, padding: usize) {
+        let content = Content { retain: true, ..Content::new(topic, QoS::AtLeastOnce, padding) };
+        self.clients[publisher].publish(content, &mut self.model);
+    }
+
+    fn pass_period(&mut self) -> Result<(), Stop> {
+        self.settle()?;
+        self.pass_time(PERIOD_MS..PERIOD_MS + 1).or_else(|failure| self.excuse(&failure))?;
+        self.settle()
+    }
+
+    fn used_percent(&self) -> u64 {
+        self.process.as_ref().map_or(0, |process| process.used_percent)
+    }
+}
