@@ -4,10 +4,12 @@
 //! [`Authorizer`] of your own.
 
 mod acl;
+mod admitted;
 pub(crate) mod hash;
 mod lines;
 pub(crate) mod passwords;
 mod policy;
+mod source;
 mod turns;
 
 use std::fmt;
@@ -20,9 +22,10 @@ pub use mqtt_codec::Topic;
 
 pub(crate) use self::acl::check_rule;
 pub(crate) use self::policy::{Auth, Claim, Policy};
+pub(crate) use self::source::Source;
 
-/// How clients are checked. Start from the default, which lets anybody do anything, and give it to
-/// [`Broker::set_auth`](crate::Broker::set_auth).
+/// How clients are checked. Start from the default, which lets this machine's clients do anything and
+/// refuses all others, and give it to [`Broker::set_auth`](crate::Broker::set_auth).
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct AuthSettings {
@@ -30,7 +33,8 @@ pub struct AuthSettings {
     pub password_file: Option<PathBuf>,
     /// A file of what each user may publish and read, in Mosquitto's format.
     pub acl_file: Option<PathBuf>,
-    /// Whether a client may connect as nobody. With none, it may unless passwords are checked.
+    /// Whether a client may connect as nobody. With none, it may only while no passwords are
+    /// checked, and only from this machine or with a certificate that its listener has verified.
     pub allow_anonymous: Option<bool>,
     /// Lets a user have only the client ids `USER` and `USER:ANYTHING`, and an anonymous client only
     /// `:ANYTHING`. Anybody may leave the choice to the broker.
@@ -116,8 +120,14 @@ impl AuthSettings {
         self.authorizer.is_some() || self.acl_file.is_some() || self.listed.is_some()
     }
 
+    /// Whether any client at all may connect as nobody.
     pub(crate) fn allows_anonymous(&self) -> bool {
         self.allow_anonymous.unwrap_or(!self.has_passwords())
+    }
+
+    /// Whether other machines and other sites' pages may too.
+    pub(crate) fn is_open(&self) -> bool {
+        self.allow_anonymous == Some(true)
     }
 }
 

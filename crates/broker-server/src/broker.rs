@@ -21,6 +21,7 @@ use crate::listener::{Admission, ConnectionLimits, Front, ListenerSettings};
 use crate::local::{self, Publishers};
 use crate::shutdown::{Roster, Shutdown};
 use crate::tls::{Acceptor, TlsFiles};
+use crate::websocket::Origins;
 use crate::{Dispatcher, Error, Events, HttpSettings, Message, Subscription, dispatcher, http};
 
 /// How long a stop waits for HTTP requests under way, in either direction.
@@ -38,6 +39,8 @@ pub struct Broker {
     front: Front,
     /// Of each port with TLS, by its address.
     acceptors: Mutex<Vec<(SocketAddr, Acceptor)>>,
+    /// Of each MQTT listener, by its address.
+    origins: Mutex<Vec<(SocketAddr, Origins)>>,
     http_ports: Mutex<Vec<HttpPort>>,
     publishers: Publishers,
     dispatchers: Roster,
@@ -62,6 +65,7 @@ impl Broker {
             engine,
             front,
             acceptors,
+            origins: Mutex::default(),
             http_ports,
             publishers,
             dispatchers,
@@ -76,6 +80,8 @@ impl Broker {
 
     /// Serves MQTT on `tcp://HOST:PORT` or `ws://HOST:PORT/PATH`, and returns the bound address.
     /// Port 0 picks a free one.
+    ///
+    /// Only this machine's clients get in, until [`set_auth`](Self::set_auth) says who else may.
     pub fn listen(&self, url: &str) -> Result<SocketAddr, Error> {
         self.listen_with(url, &ListenerSettings::default())
     }
@@ -90,7 +96,10 @@ impl Broker {
         if settings.cert_as_user {
             self.front.auth.expect_certified_users(&self.engine)?;
         }
-        let address = self.front.listen(&url, settings, tls.clone())?;
+        let origins = Origins::default();
+        origins.set(settings.origins.clone());
+        let address = self.front.listen(&url, settings, tls.clone(), origins.clone())?;
+        self.origins.lock().push((address, origins));
         self.acceptors.lock().extend(tls.map(|tls| (address, tls)));
         Ok(address)
     }
@@ -114,13 +123,17 @@ impl Broker {
     }
 
     /// Reads the password, ACL, certificate and token files again, and asks an
-    /// [`Authorizer`](crate::auth::Authorizer) anew about each client.
+    /// [`Authorizer`](crate::auth::Authorizer) anew about each client. Clients whose password or
+    /// certificate no longer holds are disconnected.
     ///
     /// What a bad file would have replaced stays in force. The others are still read, and the first
     /// error is returned.
     pub fn reload(&self) -> Result<(), Error> {
         let access = self.front.auth.reload(&self.engine).and(self.reload_tokens());
-        self.acceptors.lock().iter().map(|(_, tls)| tls.reload(None)).fold(access, Result::and)
+        let outcome =
+            self.acceptors.lock().iter().map(|(_, tls)| tls.reload(None)).fold(access, Result::and);
+        self.front.auth.review_sources();
+        outcome
     }
 
     /// Serves posting, the API and the health checks on `HOST:PORT`, and returns the bound address.
@@ -318,6 +331,10 @@ impl Broker {
 
     pub(crate) fn acceptor(&self, address: SocketAddr) -> Option<Acceptor> {
         self.acceptors.lock().iter().find(|(own, _)| *own == address).map(|(_, tls)| tls.clone())
+    }
+
+    pub(crate) fn origins(&self, address: SocketAddr) -> Option<Origins> {
+        self.origins.lock().iter().find(|(at, _)| *at == address).map(|(_, list)| list.clone())
     }
 
     pub(crate) fn reload_tokens(&self) -> Result<(), Error> {

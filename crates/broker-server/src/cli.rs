@@ -72,6 +72,10 @@ struct Options {
     )]
     listen: Vec<ListenUrl>,
 
+    /// Let anybody connect without a password, from any machine [default: this machine alone]
+    #[arg(long)]
+    allow_anonymous: bool,
+
     /// Keep sessions and messages in this folder [default: ./data]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -159,8 +163,16 @@ impl Options {
         if let Some(path) = &self.conf {
             config.read_hrotti(path)?;
         }
+        let opened_by_hrotti = config.auth.allow_anonymous.take();
         if let Some(path) = &self.config {
             config.read_toml(path)?;
+        }
+        let auth = &mut config.auth;
+        if self.allow_anonymous {
+            auth.allow_anonymous = Some(true);
+        } else if !auth.has_passwords() {
+            // A password file in the TOML file closes what Hrotti's file has opened.
+            auth.allow_anonymous = auth.allow_anonymous.or(opened_by_hrotti);
         }
         if let Some(path) = &self.dispatchers {
             config.read_mmmq_dispatchers(path)?;
@@ -172,7 +184,7 @@ impl Options {
             && let Some(url) = env::var_os("HROTTI_URL").filter(|url| !url.is_empty())
         {
             let url: ListenUrl = url.to_string_lossy().parse().context("HROTTI_URL")?;
-            config.listeners = vec![url.into()];
+            config.listeners = vec![url.into_dual_stack().into()];
         }
         if let Some(path) = self.config.as_ref().or(self.conf.as_ref()) {
             let path = path.display();

@@ -157,31 +157,7 @@ impl Config {
     /// What an operator should know before relying on these settings, a line each.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = self.ignored.clone();
-        let exposed: Vec<_> = (self.listeners.iter())
-            .filter(|own| !own.url.address().is_loopback() || own.settings.proxy_protocol)
-            .filter(|own| self.auth.allows_anonymous() && !own.settings.requires_certificate())
-            .map(|listener| listener.url.to_string())
-            .collect();
-        if !exposed.is_empty() {
-            let exposed = exposed.join(" and ");
-            warnings.push(format!(
-                "anonymous clients can connect from other machines through {exposed}; \
-                 set a password_file, or listen on 127.0.0.1, to keep them out"
-            ));
-        }
-        let auth = &self.auth;
-        if !auth.has_passwords() && !self.listeners.iter().any(|own| own.settings.cert_as_user) {
-            if !auth.allows_anonymous() {
-                warnings.push("no client can connect: allow_anonymous is false, and there is no password_file".into());
-            } else if auth.acl_file.is_some() {
-                warnings.push(
-                    "the ACL takes user names on trust, since there is no password_file".into(),
-                );
-            }
-            if auth.bind_client_ids {
-                warnings.push("bind_client_ids has no effect, since nothing verifies users".into());
-            }
-        }
+        warnings.extend(self.access_warnings());
         warnings.extend(self.http_warnings());
         warnings.extend(self.cluster_warnings());
         if self.storage.memory {

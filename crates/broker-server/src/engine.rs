@@ -18,7 +18,7 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant, SystemTime};
 
 use broker_core::access::Login;
-use broker_core::{BrokerStats, Persistence, Settings};
+use broker_core::{BrokerStats, ConnectionId, Persistence, Settings};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 
@@ -92,17 +92,18 @@ impl Engine {
 
     /// Speaks MQTT on `stream`, of which `first_bytes` have been read, until either end closes.
     ///
-    /// The core has the login and those bytes by the time that this returns.
+    /// The core has the login and those bytes by the time that this returns. The id is the
+    /// connection's until the future is dropped.
     pub(crate) fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
         peer: SocketAddr,
         login: Login,
         first_bytes: Vec<u8>,
-    ) -> impl Future<Output = ()> + use<S> {
+    ) -> (ConnectionId, impl Future<Output = ()> + Unpin + use<S>) {
         let mut link = self.link(Some(peer), login);
         link.receive(&first_bytes, &Context::from_waker(Waker::noop()));
-        socket::Connection::new(stream, link, peer)
+        (link.id(), socket::Connection::new(stream, link, peer))
     }
 
     /// Runs `action` under the core's lock, unless the broker is stopping.
@@ -149,6 +150,13 @@ impl Engine {
     /// Resolves once the broker has been told to stop, or has failed.
     pub(crate) async fn stopping(&self) {
         self.0.core.stopping().await;
+    }
+}
+
+/// Handles are equal if they lead to the same broker.
+impl PartialEq for Engine {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 

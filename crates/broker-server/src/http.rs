@@ -11,7 +11,7 @@ mod relay;
 mod reply;
 mod routes;
 mod seats;
-mod site;
+pub(crate) mod site;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -91,7 +91,7 @@ impl HttpSettings {
     pub(crate) fn tls_files(&self) -> Result<Option<TlsFiles>, Error> {
         match (&self.cert, &self.key) {
             (Some(cert), Some(key)) => {
-                Ok(Some(TlsFiles { cert: cert.clone(), key: key.clone(), clients: None }))
+                Ok(Some(TlsFiles { cert: cert.clone(), key: key.clone(), ..TlsFiles::default() }))
             }
             (Some(cert), None) => Err(Error::file(cert, "[http] has this cert, and no key")),
             (None, Some(key)) => Err(Error::file(key, "[http] has this key, and no cert")),

@@ -13,6 +13,7 @@ mod engine;
 mod envelope;
 mod error;
 mod events;
+mod framing;
 mod http;
 mod import;
 mod listener;

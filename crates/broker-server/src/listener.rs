@@ -9,7 +9,7 @@ mod socket;
 mod url;
 
 use std::io;
-use std::net::{self, SocketAddr};
+use std::net::{self, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +29,7 @@ use crate::cluster::Gateway;
 use crate::engine::Engine;
 use crate::logging::Throttle;
 use crate::tls::Acceptor;
+use crate::websocket::Origins;
 
 /// A whole fleet reconnects at once after an outage. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -77,12 +78,17 @@ impl Front {
         url: &ListenUrl,
         settings: &ListenerSettings,
         tls: Option<Acceptor>,
+        origins: Origins,
     ) -> Result<SocketAddr, ListenError> {
         let port = Port::bind(url.address())
             .map_err(|source| ListenError::Bind { url: url.to_string(), source })?;
         let (bound, transport, settings) =
             (port.address(), url.transport().clone(), settings.clone());
-        let listener = Arc::new(Listener { front: self.clone(), transport, tls, settings });
+        if tls.is_some() {
+            self.engine.spawn(self.auth.clone().watch_expiry());
+        }
+        let front = self.clone();
+        let listener = Arc::new(Listener { front, transport, tls, origins, settings });
         port.accept(&self.engine, url.bound_to(bound).to_string(), move |_, socket, peer| {
             greeting::greet(listener.clone(), socket, peer)
         });
@@ -98,7 +104,10 @@ pub(crate) struct Port {
 
 impl Port {
     pub(crate) fn bind(address: &Address) -> io::Result<Self> {
-        let address = address.resolve()?;
+        or_ipv4(address.resolve()?, Self::bind_exactly)
+    }
+
+    fn bind_exactly(address: SocketAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         // A restart must not wait for the last run's connections to leave TIME_WAIT.
         socket.set_reuse_address(true)?;
@@ -151,6 +160,19 @@ impl Port {
     }
 }
 
+/// Binds `address`. `[::]` is every interface, so on a machine without IPv6 it is `0.0.0.0`.
+fn or_ipv4<T>(address: SocketAddr, bind: impl Fn(SocketAddr) -> io::Result<T>) -> io::Result<T> {
+    bind(address).or_else(|cause| {
+        // Systems differ in how they say that they have no IPv6, but not in this.
+        if address.ip() != Ipv6Addr::UNSPECIFIED || cause.kind() == io::ErrorKind::AddrInUse {
+            return Err(cause);
+        }
+        let bound = bind((Ipv4Addr::UNSPECIFIED, address.port()).into())?;
+        info!(%address, %cause, "IPv6 is not available, so this port takes IPv4 alone");
+        Ok(bound)
+    })
+}
+
 /// Waits for a connection, outlasting any error.
 async fn next_connection(listener: &TcpListener, url: &str) -> (Accepted, SocketAddr) {
     let mut reported = false;
@@ -186,5 +208,32 @@ impl Accepted {
             .and_then(|()| TcpStream::from_std(self.0))
             .inspect_err(|cause| warn!(%peer, %cause, "cannot serve a connection"))
             .ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gos_wildcard_takes_clients_of_each_kind_that_the_machine_has() {
+        let url = "tcp://0.0.0.0:0".parse::<ListenUrl>().unwrap().into_dual_stack();
+        let port = Port::bind(url.address()).unwrap();
+        let reaches =
+            |ip: net::IpAddr| net::TcpStream::connect((ip, port.address().port())).is_ok();
+        assert!(reaches(Ipv4Addr::LOCALHOST.into()));
+        let has_ipv6 = net::TcpListener::bind("[::1]:0").is_ok();
+        assert_eq!(reaches(Ipv6Addr::LOCALHOST.into()), has_ipv6);
+    }
+
+    #[test]
+    fn only_the_wildcard_falls_back_to_ipv4_and_not_from_a_port_in_use() {
+        let bound = |address: &str, failure: io::ErrorKind| {
+            let bind = |at: SocketAddr| if at.is_ipv6() { Err(failure.into()) } else { Ok(at) };
+            or_ipv4(address.parse().unwrap(), bind).ok().map(|at| at.to_string())
+        };
+        assert_eq!(bound("[::]:7", io::ErrorKind::Unsupported).unwrap(), "0.0.0.0:7");
+        assert_eq!(bound("[::]:7", io::ErrorKind::AddrInUse), None);
+        assert_eq!(bound("[::1]:7", io::ErrorKind::Unsupported), None);
     }
 }

@@ -1,31 +1,41 @@
 //! TLS for the ports that the broker opens. Its files can be read again while it serves.
 
+mod client;
 pub(crate) mod pem;
+mod records;
+mod verifier;
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustls::crypto::CryptoProvider;
 use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{RootCertStore, ServerConfig};
+use rustls::{CertificateError, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tracing::warn;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
+pub(crate) use self::client::TlsClient;
+use self::verifier::Verifier;
 use crate::Error;
 
-/// The files of one port.
+/// What a listener may set as the size of its largest record.
+pub(crate) const RECORD_BYTES: RangeInclusive<usize> = 256..=16 << 10;
+
+/// The files of one port, and the one setting that is loaded with them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TlsFiles {
     pub(crate) cert: PathBuf,
     pub(crate) key: PathBuf,
     pub(crate) clients: Option<ClientFiles>,
+    /// Within [`RECORD_BYTES`], and counted on the wire.
+    pub(crate) max_record_bytes: Option<usize>,
 }
 
 /// How clients' certificates are verified.
@@ -38,26 +48,32 @@ pub(crate) struct ClientFiles {
 
 /// Answers handshakes with whatever was last loaded. Clones share that.
 #[derive(Clone)]
-pub(crate) struct Acceptor(Arc<Mutex<(TlsFiles, Arc<ServerConfig>)>>);
+pub(crate) struct Acceptor(Arc<Mutex<Loaded>>);
+
+struct Loaded {
+    files: TlsFiles,
+    config: Arc<ServerConfig>,
+    /// The one in `config`, if clients' certificates are asked for.
+    verifier: Option<Arc<Verifier>>,
+}
 
 impl Acceptor {
     pub(crate) fn load(files: TlsFiles) -> Result<Self, Error> {
-        let config = server_config(&files)?;
-        Ok(Self(Arc::new(Mutex::new((files, config)))))
+        Ok(Self(Arc::new(Mutex::new(Loaded::from_files(files)?))))
     }
 
     /// Reads `files`, or with none the same files again. If one is bad, nothing changes. No TLS
     /// session from before can be resumed, so none gets past a new revocation.
     pub(crate) fn reload(&self, files: Option<TlsFiles>) -> Result<(), Error> {
-        let files = files.unwrap_or_else(|| self.0.lock().0.clone());
-        let config = server_config(&files)?;
-        *self.0.lock() = (files, config);
+        let files = files.unwrap_or_else(|| self.0.lock().files.clone());
+        let loaded = Loaded::from_files(files)?;
+        *self.0.lock() = loaded;
         Ok(())
     }
 
     /// A check of clients that is in force, and that `new` lacks.
     pub(crate) fn lock_missing_from(&self, new: &TlsFiles) -> Option<&'static str> {
-        match (self.0.lock().0.clients.as_ref()?, &new.clients) {
+        match (self.0.lock().files.clients.as_ref()?, &new.clients) {
             (_, None) => Some("client_ca"),
             (old, Some(new)) if old.crl.is_some() && new.crl.is_none() => Some("client_crl"),
             (old, Some(new)) if old.is_required && !new.is_required => {
@@ -72,18 +88,45 @@ impl Acceptor {
         &self,
         stream: S,
     ) -> io::Result<TlsStream<S>> {
-        let config = self.0.lock().1.clone();
+        let config = self.0.lock().config.clone();
         TlsAcceptor::from(config).accept(stream).await
+    }
+
+    /// As [`accept`](Self::accept), and keeps what the client showed.
+    pub(crate) async fn accept_client<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        stream: S,
+    ) -> io::Result<(TlsStream<S>, TlsClient)> {
+        let (config, verifier) = {
+            let loaded = self.0.lock();
+            (loaded.config.clone(), loaded.verifier.clone())
+        };
+        let stream = TlsAcceptor::from(config).accept(stream).await?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        Ok((stream, TlsClient::new(self.clone(), chain, verifier.as_deref())))
+    }
+
+    fn verifier(&self) -> Option<Arc<Verifier>> {
+        self.0.lock().verifier.clone()
     }
 }
 
-/// The common name of the client's verified certificate. The outer option is the certificate.
-pub(crate) fn client_name<S>(stream: &TlsStream<S>) -> Option<Option<Arc<str>>> {
-    let certificate = stream.get_ref().1.peer_certificates()?.first()?;
-    Some(X509Certificate::from_der(certificate).ok().and_then(|(_, parsed)| {
-        let name = parsed.subject().iter_common_name().next()?.as_str().ok()?;
-        (!name.is_empty() && !name.contains('\0')).then(|| name.into())
-    }))
+impl Loaded {
+    fn from_files(files: TlsFiles) -> Result<Self, Error> {
+        let identity = SingleCertAndKey::from(identity(&files.cert, &files.key)?);
+        let verifier = files.clients.as_ref().map(Verifier::load).transpose()?.map(Arc::new);
+        let mut config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .expect("ring has them all")
+            .with_client_cert_verifier(match verifier.clone() {
+                Some(verifier) => verifier,
+                None => WebPkiClientVerifier::no_client_auth(),
+            })
+            .with_cert_resolver(Arc::new(identity));
+        // Rustls counts a record's header, and not what encryption adds.
+        config.max_fragment_size = files.max_record_bytes.map(|max| max - records::CIPHER_BYTES);
+        Ok(Self { files, config: Arc::new(config), verifier })
+    }
 }
 
 pub(crate) fn provider() -> Arc<CryptoProvider> {
@@ -92,14 +135,7 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
 }
 
 pub(crate) fn server_config(files: &TlsFiles) -> Result<Arc<ServerConfig>, Error> {
-    let identity = SingleCertAndKey::from(identity(&files.cert, &files.key)?);
-    let verifier = files.clients.as_ref().map(client_verifier).transpose()?;
-    let config = ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .expect("ring has them all")
-        .with_client_cert_verifier(verifier.unwrap_or_else(WebPkiClientVerifier::no_client_auth))
-        .with_cert_resolver(Arc::new(identity));
-    Ok(Arc::new(config))
+    Ok(Loaded::from_files(files.clone())?.config)
 }
 
 /// Rustls's own check of the pair refuses X.509 version 1, which `openssl x509 -req` long wrote.
@@ -125,31 +161,38 @@ fn identity(cert: &Path, key: &Path) -> Result<CertifiedKey, Error> {
     Ok(CertifiedKey::new(chain, signer))
 }
 
-fn client_verifier(files: &ClientFiles) -> Result<Arc<dyn ClientCertVerifier>, Error> {
-    let mut roots = RootCertStore::empty();
-    pem::add_authorities(&mut roots, &files.ca)?;
-    let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
-    if let Some(path) = &files.crl {
-        verifier = verifier.with_crls(pem::revocations(path)?).only_check_end_entity_revocation();
-    }
-    if !files.is_required {
-        verifier = verifier.allow_unauthenticated();
-    }
-    verifier.build().map_err(|cause| Error::file(files.crl.as_ref().unwrap_or(&files.ca), cause))
-}
-
 /// Why a handshake failed, in an operator's words where rustls has none.
 pub(crate) fn explain(failure: &io::Error) -> String {
-    match failure.get_ref().and_then(|cause| cause.downcast_ref()) {
-        Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)) => {
-            "the client does not speak TLS, and this port does".into()
+    let fault = failure.get_ref().and_then(|cause| cause.downcast_ref());
+    fault.map_or_else(|| failure.to_string(), describe)
+}
+
+/// The same, for a fault that rustls has found.
+pub(crate) fn describe(fault: &rustls::Error) -> String {
+    use rustls::Error::{InvalidCertificate, InvalidMessage, NoCertificatesPresented};
+    match fault {
+        InvalidMessage(rustls::InvalidMessage::InvalidContentType) => {
+            "the client does not speak TLS, and this port does"
+        }
+        NoCertificatesPresented => "the client has shown no certificate, and client_ca needs one",
+        InvalidCertificate(CertificateError::Revoked) => {
+            "the client's certificate, or an authority above it, is revoked"
+        }
+        InvalidCertificate(CertificateError::Expired | CertificateError::ExpiredContext { .. }) => {
+            "the client's certificate, or an authority above it, has expired by this machine's clock"
+        }
+        InvalidCertificate(CertificateError::UnknownIssuer) => {
+            "the client's certificate is not from an authority in client_ca, or from a revoked one"
+        }
+        InvalidCertificate(CertificateError::UnknownRevocationStatus) => {
+            "client_crl has no list from the authority that signed the client's certificate"
         }
         // The cause comes from another crate, of which rustls passes on no more than the text.
-        Some(cause) if cause.to_string().contains("UnsupportedCertVersion") => {
+        _ if fault.to_string().contains("UnsupportedCertVersion") => {
             "the client's certificate is X.509 version 1; issue it again with an extension, which \
              makes it version 3"
-                .into()
         }
-        _ => failure.to_string(),
+        _ => return fault.to_string(),
     }
+    .into()
 }

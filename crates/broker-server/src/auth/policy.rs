@@ -1,21 +1,27 @@
 //! The rules in force, deciding a login by them, and replacing them.
 //!
 //! A login is decided without a lock, and then confirmed and given to the core under the lock that
-//! a replacement holds while it disconnects. So no connection outlives the password that it used.
+//! a replacement holds while it disconnects. So no connection outlives the password, the
+//! certificate or the setting that let it in.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use broker_core::access::{Authorizer, Identity, Login, Refusal};
 use mqtt_codec::Topic;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
+use rustls::pki_types::UnixTime;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Notify;
+use tracing::warn;
 
 use super::acl::Acl;
+use super::admitted::{Admitted, Client, Exit, Watched};
 use super::passwords::{Attempt, Passwords};
 use super::turns::{Check, Turns};
-use super::{AuthSettings, Authenticator, Credentials, Verdict};
+use super::{AuthSettings, Authenticator, Credentials, Source, Verdict};
 use crate::Error;
 use crate::engine::Engine;
 
@@ -23,6 +29,8 @@ use crate::engine::Engine;
 const MAX_HASHING_THREADS: usize = 8;
 /// An embedder's authenticator mostly waits, for a database or another service.
 const AUTHENTICATOR_THREADS: usize = 16;
+/// How often the clock is compared with the next expiry of a client's certificate.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A handle to a broker's rules.
 #[derive(Clone)]
@@ -33,8 +41,7 @@ struct Shared {
     /// Held through a change, so that changes build on each other. On the leader of a cluster it has
     /// the engine that the clients are passed on to.
     changing: Mutex<Option<Engine>>,
-    /// For the clients that a follower relays, of which no engine here knows.
-    announced: watch::Sender<Arc<Policy>>,
+    admitted: Arc<Admitted>,
     hashing: Arc<Turns>,
     asking: Arc<Turns>,
 }
@@ -126,20 +133,38 @@ impl Policy {
     }
 
     /// The login of a client whose name, if it gave one, nothing can verify.
-    fn unverified(&self) -> Login {
-        if !self.settings.allows_anonymous() {
+    fn unverified(&self, source: &Source) -> Login {
+        let is_open = self.settings.is_open();
+        // Where a certificate is all that a client needs, such a page would get in on the browser's.
+        if source.is_other_site() && (!is_open || source.needs_certificate()) {
+            Login::Refused(Refusal::OtherSite)
+        } else if !self.settings.allows_anonymous() {
             Login::Refused(Refusal::NotAuthorized)
-        } else if self.users.is_none() && !self.has_certified_users {
+        } else if !is_open && !source.is_this_machine && !source.has_certificate() {
+            Login::Refused(Refusal::OtherMachine)
+        } else if self.takes_names_on_trust() {
             Login::Unchecked
         } else {
             Login::Anonymous
         }
     }
 
+    fn takes_names_on_trust(&self) -> bool {
+        self.users.is_none() && !self.has_certified_users
+    }
+
+    /// Why a connected client would be refused now for where it comes from.
+    fn objection(&self, Client { source, login, .. }: &Client) -> Option<String> {
+        source.objection().or_else(|| match (login, self.unverified(source)) {
+            (Login::Unchecked | Login::Anonymous, Login::Refused(why)) => Some(why.to_string()),
+            _ => None,
+        })
+    }
+
     /// Whether a login that `old` allowed has lost its grounds.
     fn revokes(&self, old: &Self, login: &Login) -> bool {
         match login {
-            Login::Unchecked => self.unverified() != Login::Unchecked,
+            Login::Unchecked => !self.settings.allows_anonymous() || !self.takes_names_on_trust(),
             Login::Anonymous => !self.settings.allows_anonymous(),
             Login::User(user) => match (&old.users, &self.users) {
                 (Some(Users::Passwords(old)), Some(Users::Passwords(new))) => {
@@ -161,7 +186,7 @@ impl Default for Auth {
         Self(Arc::new(Shared {
             policy: RwLock::default(),
             changing: Mutex::default(),
-            announced: watch::Sender::default(),
+            admitted: Arc::default(),
             hashing: Turns::new((cores / 2).clamp(1, MAX_HASHING_THREADS)),
             asking: Turns::new(AUTHENTICATOR_THREADS),
         }))
@@ -205,7 +230,7 @@ impl Auth {
         let (user, password, client_id) = (user.into(), password.into(), String::new());
         let claim = Claim::Named(Credentials { user, password, client_id, peer });
         loop {
-            let decision = self.decide(&claim).await;
+            let decision = self.decide(&claim, &Source::of(peer)).await;
             match self.confirm(decision).map(|(login, _)| login) {
                 Some(Login::User(_)) => return Verdict::Accepted,
                 Some(Login::Refused(Refusal::Busy)) => return Verdict::Unavailable,
@@ -215,12 +240,16 @@ impl Auth {
         }
     }
 
-    pub(crate) async fn decide(&self, claim: &Claim) -> Decision {
+    pub(crate) async fn decide(&self, claim: &Claim, source: &Source) -> Decision {
         let policy = self.0.policy.read().clone();
+        if let Some(cause) = source.objection() {
+            warn!(peer = %source.peer, %cause, "the listener does not take this client");
+            return Decision { login: Login::Refused(Refusal::NotAuthorized), policy };
+        }
         let login = match (claim, &policy.users) {
             (Claim::Certified(user), _) => Login::User(user.clone()),
             (Claim::Nameless, _) => Login::Refused(Refusal::BadCredentials),
-            (Claim::Nobody, _) | (Claim::Named(_), None) => policy.unverified(),
+            (Claim::Nobody, _) | (Claim::Named(_), None) => policy.unverified(source),
             (Claim::Named(credentials), Some(users)) => {
                 match Box::pin(self.ask(users, credentials)).await {
                     Verdict::Accepted => Login::User(credentials.user.as_str().into()),
@@ -237,6 +266,64 @@ impl Auth {
     pub(crate) fn confirm(&self, decision: Decision) -> Option<(Login, impl Sized + '_)> {
         let current = self.0.policy.read();
         Arc::ptr_eq(&current, &decision.policy).then_some((decision.login, current))
+    }
+
+    /// Gives a client to `engine`, on the calling worker. Its login must still be confirmed.
+    pub(crate) fn serve(
+        &self,
+        engine: &Engine,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        source: Source,
+        login: Login,
+        first_bytes: Vec<u8>,
+    ) {
+        let has_handshake = source.tls.is_some() || source.page.is_some();
+        let rests_on_source = match login {
+            Login::Unchecked | Login::Anonymous => has_handshake || !source.is_this_machine,
+            Login::User(_) => has_handshake,
+            _ => false,
+        };
+        let (id, connection) = engine.serve(stream, source.peer, login.clone(), first_bytes);
+        let _entry = rests_on_source.then(|| {
+            self.0.admitted.enter(Client { source, login, exit: Exit::Core(engine.clone(), id) })
+        });
+        tokio::spawn(Watched { _entry, connection });
+    }
+
+    /// As [`serve`](Self::serve), for a login from a follower that took no account of where its
+    /// client is.
+    pub(crate) fn serve_unscreened(
+        &self,
+        engine: &Engine,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        peer: SocketAddr,
+        login: Login,
+    ) {
+        let (policy, source) = (self.0.policy.read(), Source::of(peer));
+        let login = match (login, policy.unverified(&source)) {
+            (Login::Unchecked, stricter) | (Login::Anonymous, stricter @ Login::Refused(_)) => {
+                stricter
+            }
+            (login, _) => login,
+        };
+        self.serve(engine, stream, source, login, Vec::new());
+    }
+
+    /// Disconnects the clients whose certificates expire, for as long as it runs.
+    pub(crate) async fn watch_expiry(self) {
+        loop {
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            self.0.admitted.disconnect_expired(UnixTime::now().as_secs());
+        }
+    }
+
+    /// Disconnects the clients that their listeners would now turn away. Call it once a listener's
+    /// TLS files or origins have changed. A login that is under way is decided again.
+    pub(crate) fn review_sources(&self) {
+        let _changing = self.0.changing.lock();
+        let policy = Arc::new(Policy::clone(&self.0.policy.read()));
+        *self.0.policy.write() = policy.clone();
+        self.0.admitted.disconnect(|client| policy.objection(client));
     }
 
     async fn ask(&self, users: &Users, credentials: &Credentials) -> Verdict {
@@ -285,18 +372,19 @@ impl Auth {
         leading.as_ref().map_or(Ok(()), |own| own.core(|core| core.set_authorizer(authorizer)))
     }
 
-    /// Resolves once a change takes the grounds from a login that has just been confirmed.
-    pub(crate) fn revocation(&self, login: Login) -> impl Future<Output = ()> + use<> {
-        let mut policies = self.0.announced.subscribe();
-        let mut old = policies.borrow().clone();
+    /// For a client that is relayed to the leader, and whose login has just been confirmed. It resolves
+    /// once the client must be disconnected.
+    pub(crate) fn revocation(
+        &self,
+        source: Source,
+        login: Login,
+    ) -> impl Future<Output = ()> + use<> {
+        let revoked = Arc::new(Notify::new());
+        let entry =
+            self.0.admitted.enter(Client { source, login, exit: Exit::Relay(revoked.clone()) });
         async move {
-            while policies.changed().await.is_ok() {
-                let new = policies.borrow_and_update().clone();
-                if new.revokes(&old, &login) {
-                    return;
-                }
-                old = new;
-            }
+            revoked.notified().await;
+            drop(entry);
         }
     }
 
@@ -316,19 +404,66 @@ impl Auth {
         {
             new.inherit(old);
         }
-        let is_unwanted =
-            |login: &Login| matches!(login, Login::User(user) if Some(&**user) == unwanted);
+        let new = Arc::new(new);
+        let is_revoked = |login: &Login| {
+            new.revokes(&old, login)
+                || matches!(login, Login::User(user) if Some(&**user) == unwanted)
+        };
         let mut current = self.0.policy.write();
         let enforce = |core: &mut broker_core::Broker| {
             // First, so that the wills of those who must leave are judged by the new rules.
             core.set_authorizer(new.authorizer.clone());
-            core.disconnect_logins(|login: &Login| new.revokes(&old, login) || is_unwanted(login));
+            core.disconnect_logins(is_revoked);
         };
         engine.core(enforce)?;
         // It fails only if its term is over, and its clients with it.
         let _ = leading.as_ref().map(|engine| engine.core(enforce));
-        *current = Arc::new(new);
-        self.0.announced.send_replace(current.clone());
+        *current = new.clone();
+        drop(current);
+        self.0.admitted.disconnect(|client| match (&client.exit, is_revoked(&client.login)) {
+            (Exit::Relay(_), true) => Some("the client's login is no longer valid".into()),
+            // The core has closed it.
+            (Exit::Core(..), true) => None,
+            (_, false) => new.objection(client),
+        });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::*;
+    use crate::{Broker, MemoryPersistence, Settings};
+
+    const CONNECT: &[u8] = b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0";
+
+    #[tokio::test]
+    async fn an_older_follower_cannot_open_the_broker_to_other_machines() {
+        let broker = Broker::start(MemoryPersistence::new(), Settings::default()).unwrap();
+        let relay = async |peer: &str, login| {
+            let (mut client, stream) = duplex(64);
+            broker.auth().serve_unscreened(broker.engine(), stream, peer.parse().unwrap(), login);
+            client.write_all(CONNECT).await.unwrap();
+            (client.read_u32().await.unwrap() as u8, client)
+        };
+        for (peer, login, code) in [
+            ("192.0.2.7:1", Login::Unchecked, 5),
+            ("[::ffff:192.0.2.7]:1", Login::Anonymous, 5),
+            ("192.0.2.7:1", Login::User("alice".into()), 0),
+            ("127.0.0.1:1", Login::Unchecked, 0),
+            ("[::ffff:127.0.0.1]:1", Login::Anonymous, 0),
+        ] {
+            assert_eq!(relay(peer, login).await.0, code, "{peer}");
+        }
+
+        let open = AuthSettings { allow_anonymous: Some(true), ..AuthSettings::default() };
+        broker.set_auth(&open).unwrap();
+        let (code, mut stranger) = relay("192.0.2.7:1", Login::Unchecked).await;
+        assert_eq!(code, 0);
+        broker.set_auth(&AuthSettings::default()).unwrap();
+        let closed = tokio::time::timeout(Duration::from_secs(30), stranger.read_u8()).await;
+        assert!(closed.unwrap().is_err());
     }
 }

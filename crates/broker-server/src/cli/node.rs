@@ -130,7 +130,7 @@ impl Server {
         }
         self.start_forwarding();
         if !office.has_ended() {
-            self.gateway.open(&office, engine, http);
+            self.gateway.open(&office, engine, self.front.auth().clone(), http);
         }
         Ok(())
     }

@@ -12,7 +12,6 @@ use tracing::{error, info, warn};
 use crate::bridge::Bridge;
 use crate::config::{Config, DeadLetterFile, Listener};
 use crate::dead_letter::{self, CounterQueue, FileWriter, TimerQueue};
-use crate::tls::TlsFiles;
 use crate::{Broker, Dispatcher, dispatcher};
 
 /// What is in force.
@@ -70,19 +69,26 @@ impl Running {
 
     fn lock_missing_from(&self, broker: &Broker, new: &Config) -> Option<&'static str> {
         broker.auth().lock_missing_from(&new.auth).or_else(|| {
-            self.tls_files(new)
-                .find_map(|(address, files)| broker.acceptor(address)?.lock_missing_from(&files?))
+            self.successors(new).find_map(|(address, listener)| {
+                let listener = listener?;
+                if broker.origins(address)?.is_set() && listener.settings.origins.is_none() {
+                    return Some("origins");
+                }
+                broker.acceptor(address)?.lock_missing_from(&listener.tls_files().ok()??)
+            })
         })
     }
 
-    /// What `new` names for each open listener. One that it lacks keeps its files.
-    fn tls_files(&self, new: &Config) -> impl Iterator<Item = (SocketAddr, Option<TlsFiles>)> {
+    /// What `new` has for each open listener. One that it lacks keeps its files and its origins.
+    fn successors<'a>(
+        &'a self,
+        new: &'a Config,
+    ) -> impl Iterator<Item = (SocketAddr, Option<&'a Listener>)> {
         let open = self.started_with.listeners.iter().zip(&self.listeners);
         open.enumerate().map(|(place, (listener, address))| {
             // Its own place comes first, since listeners on port 0 can look alike.
             let mut candidates = new.listeners.get(place).into_iter().chain(&new.listeners);
-            let successor = candidates.find(|own| own.fixed_part() == listener.fixed_part());
-            (*address, successor.map(Listener::tls_files).and_then(Result::ok).flatten())
+            (*address, candidates.find(|own| own.fixed_part() == listener.fixed_part()))
         })
     }
 
@@ -104,9 +110,14 @@ impl Running {
         broker.set_connection_limits(new.limits);
         let mut outcomes =
             vec![("passwords and ACLs", broker.set_auth(&new.auth).map_err(Into::into))];
-        for (address, files) in self.tls_files(new) {
+        for (address, listener) in self.successors(new) {
+            if let Some((origins, listener)) = broker.origins(address).zip(listener) {
+                origins.set(listener.settings.origins.clone());
+            }
+            let files = listener.and_then(|listener| listener.tls_files().ok()?);
             outcomes.push(("certificates", broker.reload_tls(address, files).map_err(Into::into)));
         }
+        broker.auth().review_sources();
         if let Some(address) = self.http {
             let files = new.http_settings.tls_files();
             let reloaded = files.and_then(|files| broker.reload_tls(address, files));

@@ -1,6 +1,5 @@
 //! The way from this node's ports to the broker that is serving, here or on the leader.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use broker_cluster::{Cluster, Office, Relay, Relayed, Stream};
@@ -10,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tracing::{debug, warn};
 
 use super::Header;
+use crate::auth::{Auth, Source};
 use crate::engine::Engine;
 use crate::http::Backend;
 use crate::listener::Front;
@@ -29,6 +29,7 @@ pub(crate) enum Route {
 #[derive(Clone)]
 pub(crate) struct Service {
     engine: Engine,
+    auth: Auth,
     pub(crate) http: Backend,
 }
 
@@ -42,8 +43,8 @@ impl Gateway {
     }
 
     /// Sends the clients of every node to `engine`.
-    pub(crate) fn open(&self, office: &Office, engine: Engine, http: Backend) {
-        let service = Service { engine, http };
+    pub(crate) fn open(&self, office: &Office, engine: Engine, auth: Auth, http: Backend) {
+        let service = Service { engine, auth, http };
         *self.local.write() = Some(service.clone());
         office.serve_relayed(service);
     }
@@ -74,7 +75,7 @@ impl Gateway {
         &self,
         front: &Front,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        peer: SocketAddr,
+        source: Source,
         login: Login,
         first_bytes: Vec<u8>,
     ) {
@@ -83,10 +84,15 @@ impl Gateway {
             // The front's own core says "server unavailable", in the client's version of MQTT.
             None => (front.engine.clone(), Login::Refused(Refusal::Unavailable)),
             Some(Route::Relay(relay)) => {
-                let opened = Header::Mqtt { peer, login: (&login).into() }.open(&relay);
-                match opened {
+                let peer = source.peer;
+                // The leader logs every refusal, but the settings to change for these are this node's.
+                if let Login::Refused(cause @ (Refusal::OtherMachine | Refusal::OtherSite)) = &login
+                {
+                    warn!(%peer, %cause, "refusing a login");
+                }
+                match Header::mqtt(peer, &login).open(&relay) {
                     Ok(relayed) => {
-                        let revoked = front.auth.revocation(login);
+                        let revoked = front.auth.revocation(source, login);
                         tokio::spawn(carry(relayed, stream, first_bytes, revoked));
                     }
                     Err(cause) => debug!(%peer, %cause, "cannot relay a client"),
@@ -94,7 +100,7 @@ impl Gateway {
                 return;
             }
         };
-        tokio::spawn(engine.serve(stream, peer, login, first_bytes));
+        front.auth.serve(&engine, stream, source, login, first_bytes);
     }
 }
 
@@ -117,11 +123,16 @@ async fn carry(
 
 impl Relayed for Service {
     fn accept(&self, header: &[u8], stream: Stream) {
-        let Self { engine, http } = self.clone();
+        let Self { engine, auth, http } = self.clone();
         match serde_json::from_slice(header) {
             // Inside the task, so that the cluster's threads do not wait for the core's lock.
-            Ok(Header::Mqtt { peer, login }) => self.engine.spawn(async move {
-                tokio::spawn(engine.serve(stream, peer, login.into(), Vec::new()));
+            Ok(Header::Mqtt { peer, login, screening }) => self.engine.spawn(async move {
+                let Some(screening) = screening else {
+                    return auth.serve_unscreened(&engine, stream, peer, login.into());
+                };
+                let (_, connection) =
+                    engine.serve(stream, peer, screening.login(login), Vec::new());
+                tokio::spawn(connection);
             }),
             Ok(Header::Http(admitted)) => engine.spawn(http.serve(stream, admitted)),
             Err(cause) => warn!(%cause, "a follower relays what this release cannot read"),

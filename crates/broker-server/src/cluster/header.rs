@@ -12,7 +12,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Header {
-    Mqtt { peer: SocketAddr, login: Who },
+    Mqtt {
+        peer: SocketAddr,
+        login: Who,
+        /// None from a release that lets in anonymous clients from anywhere by default. That release
+        /// ignores the field.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        screening: Option<Screening>,
+    },
     Http(Admitted),
 }
 
@@ -36,7 +43,36 @@ pub(crate) enum Who {
     Busy,
 }
 
+/// What the follower made of where its client comes from.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Screening {
+    /// The login says all.
+    Done,
+    OtherMachine,
+    OtherSite,
+}
+
+impl Screening {
+    pub(crate) fn login(self, who: Who) -> Login {
+        match self {
+            Self::Done => who.into(),
+            Self::OtherMachine => Login::Refused(Refusal::OtherMachine),
+            Self::OtherSite => Login::Refused(Refusal::OtherSite),
+        }
+    }
+}
+
 impl Header {
+    pub(crate) fn mqtt(peer: SocketAddr, login: &Login) -> Self {
+        let screening = match login {
+            Login::Refused(Refusal::OtherMachine) => Screening::OtherMachine,
+            Login::Refused(Refusal::OtherSite) => Screening::OtherSite,
+            _ => Screening::Done,
+        };
+        Self::Mqtt { peer, login: login.into(), screening: Some(screening) }
+    }
+
     pub(crate) fn open(&self, relay: &Relay) -> io::Result<Stream> {
         relay.open(&serde_json::to_vec(self)?)
     }
@@ -71,6 +107,23 @@ impl From<Who> for Login {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_leader_that_ignores_the_screening_still_reads_a_refusal() {
+        for (login, who, screening) in [
+            (Login::Unchecked, "unchecked", "done"),
+            (Login::Refused(Refusal::OtherMachine), "not_authorized", "other_machine"),
+            (Login::Refused(Refusal::OtherSite), "not_authorized", "other_site"),
+        ] {
+            let header = Header::mqtt("10.0.0.1:1".parse().unwrap(), &login);
+            let fields =
+                format!(r#""peer":"10.0.0.1:1","login":"{who}","screening":"{screening}""#);
+            assert_eq!(
+                serde_json::to_string(&header).unwrap(),
+                format!(r#"{{"mqtt":{{{fields}}}}}"#)
+            );
+        }
+    }
 
     #[test]
     fn headers_stay_as_they_are() {

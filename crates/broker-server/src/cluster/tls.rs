@@ -14,8 +14,8 @@ use crate::tls::{self, TlsFiles, pem};
 
 /// Only `ca` is trusted. `address` is this node's own, as the others dial it.
 pub(super) fn load(cert: &Path, key: &Path, ca: &Path, address: &str) -> Result<Tls, Error> {
-    let server =
-        tls::server_config(&TlsFiles { cert: cert.into(), key: key.into(), clients: None })?;
+    let files = TlsFiles { cert: cert.into(), key: key.into(), ..TlsFiles::default() };
+    let server = tls::server_config(&files)?;
     let mut roots = RootCertStore::empty();
     pem::add_authorities(&mut roots, ca)?;
     let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), tls::provider());

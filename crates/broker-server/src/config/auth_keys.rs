@@ -1,10 +1,12 @@
-//! The keys of `[auth]` and `[[listener]]`.
+//! The keys of `[auth]` and `[[listener]]`, and what an operator should know about them.
 
 use std::path::PathBuf;
 
 use super::keys::{Key, Section};
-use super::value::{Checked, show_path};
+use super::value::{Checked, show_path, show_size};
 use super::{Config, Listener};
+use crate::tls::RECORD_BYTES;
+use crate::websocket::check_origin;
 
 pub(super) const AUTH: Section<Config> = Section {
     name: "auth",
@@ -81,6 +83,23 @@ pub(super) const LISTENER: Section<Listener> = Section {
             read: |own, value| value.boolean().map(|on| own.settings.proxy_protocol = on),
             show: |own| own.settings.proxy_protocol.then_some(true.into()),
         },
+        Key {
+            name: "origins",
+            read: |own, value| {
+                let check =
+                    |text: &str| check_origin(text).map_err(|why| format!("{text:?}: {why}"));
+                value.list(check).map(|origins| own.settings.origins = Some(origins))
+            },
+            show: |own| own.settings.origins.clone().map(Into::into),
+        },
+        Key {
+            name: "max_tls_record_bytes",
+            read: |own, value| {
+                let range = *RECORD_BYTES.start() as u64..=*RECORD_BYTES.end() as u64;
+                value.size(range).map(|bytes| own.settings.max_tls_record_bytes = Some(bytes))
+            },
+            show: |own| own.settings.max_tls_record_bytes.map(|max| show_size(max as u64).into()),
+        },
     ],
 };
 
@@ -90,4 +109,58 @@ pub(super) fn check_listener(listener: &Listener, _earlier: &[Listener]) -> Chec
 
 fn show_file(path: &Option<PathBuf>) -> Option<toml::Value> {
     path.as_deref().map(|path| show_path(path).into())
+}
+
+impl Config {
+    pub(super) fn access_warnings(&self) -> Vec<String> {
+        let urls = |is_meant: fn(&Listener) -> bool| {
+            let listeners = self.listeners.iter().filter(|listener| is_meant(listener));
+            let urls: Vec<_> = (listeners.filter(|one| !one.settings.requires_certificate()))
+                .map(|listener| listener.url.to_string())
+                .collect();
+            (!urls.is_empty()).then(|| urls.join(" and "))
+        };
+        let (auth, mut warnings) = (&self.auth, Vec::new());
+        if auth.is_open() {
+            warnings.extend(urls(Listener::is_exposed).map(|urls| {
+                format!(
+                    "anonymous clients can connect from other machines through {urls}; take \
+                     allow_anonymous away, or listen on 127.0.0.1, to keep them out"
+                )
+            }));
+            let for_any_site = urls(|one| one.url.is_websocket() && one.settings.origins.is_none());
+            warnings.extend(for_any_site.map(|urls| {
+                format!("any site's web page can connect through {urls}; list your own in origins")
+            }));
+        } else if auth.allows_anonymous() {
+            let shut = urls(|one| one.is_exposed() && one.settings.client_ca.is_none());
+            warnings.extend(shut.map(|urls| {
+                format!(
+                    "only this machine may connect through {urls}; set a password_file, or open the \
+                     broker to everybody with --allow-anonymous or allow_anonymous = true in [auth]"
+                )
+            }));
+        }
+        if !auth.has_passwords() && !self.listeners.iter().any(|one| one.settings.cert_as_user) {
+            if !auth.allows_anonymous() {
+                let cause = "allow_anonymous is false, and there is no password_file";
+                warnings.push(format!("no client can connect: {cause}"));
+            } else if auth.acl_file.is_some() {
+                warnings.push(
+                    "the ACL takes user names on trust, since there is no password_file".into(),
+                );
+            }
+            if auth.bind_client_ids {
+                warnings.push("bind_client_ids has no effect, since nothing verifies users".into());
+            }
+        }
+        warnings
+    }
+}
+
+impl Listener {
+    /// Whether other machines can reach it, be it through a load balancer.
+    fn is_exposed(&self) -> bool {
+        !self.url.address().is_loopback() || self.settings.proxy_protocol
+    }
 }

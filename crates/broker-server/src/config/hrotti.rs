@@ -67,7 +67,7 @@ fn read_listeners(config: &mut Config, listeners: &Member<'_>) -> Result<(), Con
                 let text: String = member.parse("a URL in quotes")?;
                 let own: ListenUrl = text.parse().map_err(|cause| member.error(cause))?;
                 Listener::from(own.clone()).tls_files().map_err(|cause| member.error(cause))?;
-                url = Some(own);
+                url = Some(own.into_dual_stack());
             } else {
                 member.ignore(config, "unknown key, ignored");
             }
@@ -126,6 +126,7 @@ fn read_auth(config: &mut Config, auth: &Member<'_>) -> Result<(), ConfigError> 
     if !is_open && users.is_empty() {
         auth.ignore(config, "this allows nobody to connect");
     }
+    config.auth.allow_anonymous = is_open.then_some(true);
     config.auth.listed = (!is_open).then_some(users);
     Ok(())
 }

@@ -46,6 +46,7 @@ url = "tcp://localhost"
 
 [[listener]]
 url = "ws://127.0.0.1:2000/mqtt"
+origins = ["https://app.example"]
 
 [[listener]]
 url = "tls://localhost"
@@ -56,6 +57,7 @@ client_crl = "crl"
 client_cert_optional = true
 cert_as_user = true
 proxy_protocol = true
+max_tls_record_bytes = "1KiB"
 "#;
 
 const HROTTI: &str = r#"{
@@ -136,6 +138,8 @@ fn every_key_reaches_its_setting() {
         client_cert_optional: true,
         cert_as_user: true,
         proxy_protocol: true,
+        origins: None,
+        max_tls_record_bytes: Some(1024),
     };
     assert_eq!(config.listeners[2].settings, tls);
     assert!(config.warnings().is_empty());
@@ -280,12 +284,17 @@ fn a_listener_key_that_would_have_no_effect_is_refused() {
 #[test]
 fn a_broker_that_is_more_open_or_more_shut_than_it_looks_is_warned_about() {
     let certified = "url = 'tls://a', cert = 'c', key = 'k', client_ca = 'a'";
+    let open = "allow_anonymous = true";
     for (auth, listener, warning) in [
         ("password_file = 'p'", "url = 'tcp://a'", None),
         ("password_file = 'p', allow_anonymous = true", "url = 'tcp://a'", Some("anonymous")),
-        ("", "url = 'tcp://localhost', proxy_protocol = true", Some("anonymous")),
+        ("", "url = 'tcp://localhost', proxy_protocol = true", Some("only this machine")),
+        (open, "url = 'tcp://localhost', proxy_protocol = true", Some("anonymous")),
+        (open, "url = 'ws://localhost'", Some("any site's web page")),
+        (open, "url = 'ws://localhost', origins = []", None),
         ("", certified, None),
-        ("", &format!("{certified}, client_cert_optional = true"), Some("anonymous")),
+        ("", &format!("{certified}, client_cert_optional = true"), None),
+        (open, &format!("{certified}, client_cert_optional = true"), Some("anonymous")),
         ("acl_file = 'a'", certified, Some("the ACL takes user names on trust")),
         ("acl_file = 'a'", &format!("{certified}, cert_as_user = true"), None),
         ("allow_anonymous = false", certified, Some("no client can connect")),
@@ -372,7 +381,7 @@ fn a_wrong_hrotti_file_is_refused_with_its_line_and_key() {
 fn hrottis_auth_section_is_open_only_if_it_says_so() {
     let auth = |text: &str| json(&format!(r#"{{"Auth": {text}}}"#)).unwrap().auth;
     for open in [r#"{"allowAnonymous": true}"#, r#"{"ALLOWANONYMOUS": true, "allowed": []}"#] {
-        assert!(auth(open).allows_anonymous() && auth(open).listed.is_none(), "{open}");
+        assert!(auth(open).is_open() && auth(open).listed.is_none(), "{open}");
     }
     for locked in [
         "{}",

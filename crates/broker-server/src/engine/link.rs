@@ -46,6 +46,10 @@ impl Link {
         Self { core, inbound: Inbound::new(settings), is_socket, output }
     }
 
+    pub(super) fn id(&self) -> ConnectionId {
+        self.output.id
+    }
+
     /// Applies what the client sent. It is decoded before the lock is taken.
     #[inline]
     pub(crate) fn receive(&mut self, bytes: &[u8], cx: &Context<'_>) {

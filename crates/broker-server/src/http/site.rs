@@ -56,7 +56,8 @@ impl<'a> Visit<'a> {
                 "origin" => note(&mut visit.origin, value),
                 "sec-fetch-site" => note(&mut visit.fetch_site, value),
                 "sec-fetch-dest" => note(&mut visit.fetch_destination, value),
-                "forwarded" | "via" | "x-forwarded-for" | "x-real-ip" => visit.is_forwarded = true,
+                "forwarded" | "via" | "x-real-ip" => visit.is_forwarded = true,
+                name if name.starts_with("x-forwarded-") => visit.is_forwarded = true,
                 _ => {}
             }
         }
@@ -131,7 +132,12 @@ impl Site {
     }
 }
 
-fn split_port(host: &str) -> (&str, Option<u16>) {
+/// Whether a request comes from this machine, and is addressed to it with no proxy on the way.
+pub(crate) fn is_local(headers: &HeaderMap, peer: IpAddr) -> bool {
+    Visit::of(headers).check_local(peer).is_ok()
+}
+
+pub(crate) fn split_port(host: &str) -> (&str, Option<u16>) {
     let split = host.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
     split.map_or((host, None), |(name, port)| (name, Some(port)))
 }
@@ -140,7 +146,7 @@ fn address(name: &str) -> Option<IpAddr> {
     name.trim_matches(['[', ']']).parse().ok()
 }
 
-fn is_loopback_name(name: &str) -> bool {
+pub(crate) fn is_loopback_name(name: &str) -> bool {
     // A port that is bound to 0.0.0.0 is logged so, and people paste that.
     name.eq_ignore_ascii_case("localhost")
         || address(name).is_some_and(|ip| ip.to_canonical().is_loopback() || ip.is_unspecified())
@@ -167,6 +173,7 @@ mod tests {
             ("192.0.2.7", "host=localhost", Some(OtherMachine)),
             ("::ffff:192.0.2.7", "host=broker.example", Some(OtherMachine)),
             ("127.0.0.1", "host=localhost x-forwarded-for=192.0.2.7", Some(Forwarded)),
+            ("127.0.0.1", "host=localhost x-forwarded-proto=https", Some(Forwarded)),
             ("127.0.0.1", "host=broker.example", Some(OtherName)),
             ("127.0.0.1", "host=localhost.example", Some(OtherName)),
             ("127.0.0.1", "host=localhost:80@site.example", Some(OtherName)),

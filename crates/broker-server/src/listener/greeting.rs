@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use broker_core::Inbound;
 use broker_core::access::{Login, Refusal};
+use http::HeaderMap;
 use mqtt_client::Compressed;
 use mqtt_codec::{Connect, Packet, Version};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -23,11 +24,12 @@ use tracing::{debug, warn};
 use super::admission::{Limit, Seat};
 use super::descriptors::Share;
 use super::socket::ClientSocket;
-use super::url::Transport;
-use super::{Accepted, Front, ListenerSettings, canonical, proxy};
-use crate::auth::{Claim, Credentials};
+use super::{Accepted, Front, ListenerSettings, canonical, proxy, url};
+use crate::auth::{Claim, Credentials, Source};
+use crate::framing::{Framed, Transport};
+use crate::http::site;
 use crate::tls::{self, Acceptor};
-use crate::websocket;
+use crate::websocket::{self, Listing, Origins};
 
 const READ_BYTES: usize = 4096;
 
@@ -36,24 +38,19 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 /// How much that follows its CONNECT is read to find that out.
 const READ_AHEAD_BYTES: usize = 8 << 10;
 
-trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
-
-impl<S: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for S {}
-
 /// What the greetings of one listener share.
 pub(super) struct Listener {
     pub(super) front: Front,
-    pub(super) transport: Transport,
+    pub(super) transport: url::Transport,
     pub(super) tls: Option<Acceptor>,
+    pub(super) origins: Origins,
     pub(super) settings: ListenerSettings,
 }
 
 struct Greeting {
     listener: Arc<Listener>,
-    peer: SocketAddr,
+    source: Source,
     deadline: Instant,
-    /// The client's certificate with its name, where that takes the place of what CONNECT says.
-    certificate: Option<Option<Arc<str>>>,
 }
 
 enum Failure {
@@ -71,7 +68,7 @@ pub(super) fn greet(
     let seat = if Share::Mqtt.holds(&socket.0) { admission.seat() } else { Err(Limit::OpenFiles) };
     let admitted = seat.map(|seat| (seat, socket)).map_err(|limit| admission.report(limit, peer));
     let deadline = Instant::now() + engine.settings().connect_timeout;
-    let mut greeting = Greeting { listener, peer, deadline, certificate: None };
+    let mut greeting = Greeting { listener, source: Source::of(peer), deadline };
     async move {
         if let Ok((seat, socket)) = admitted
             && let Err(failure) = greeting.run(seat, socket).await
@@ -84,14 +81,17 @@ pub(super) fn greet(
 impl Greeting {
     async fn run(&mut self, seat: Seat, socket: Accepted) -> Result<(), Failure> {
         let allowance = self.listener.front.admission.allowance();
-        let Some(stream) = socket.register(self.peer) else { return Ok(()) };
+        let Some(stream) = socket.register(self.source.peer) else { return Ok(()) };
         let mut socket = ClientSocket { seat, stream, allowance: Arc::downgrade(&allowance) };
 
         if self.listener.settings.proxy_protocol {
-            let source = self.step("PROXY header", Box::pin(proxy::read(&mut socket))).await?;
-            self.peer = source.map_or(self.peer, canonical);
+            let client = self.step("PROXY header", Box::pin(proxy::read(&mut socket))).await?;
+            // Any machine can write a header, and one with no address could stand for anybody.
+            let client = client.map(canonical);
+            self.source.is_this_machine &= client.is_some_and(|client| client.ip().is_loopback());
+            self.source.peer = client.unwrap_or(self.source.peer);
         }
-        socket.seat.assign(self.peer.ip()).map_err(Failure::Limit)?;
+        socket.seat.assign(self.source.peer.ip()).map_err(Failure::Limit)?;
         match self.listener.tls.clone() {
             // Boxed, so that a fleet of plain connections does not pay for TLS's state.
             Some(acceptor) => Box::pin(self.secure(acceptor, socket)).await,
@@ -100,23 +100,44 @@ impl Greeting {
     }
 
     async fn secure(&mut self, acceptor: Acceptor, socket: ClientSocket) -> Result<(), Failure> {
-        let stream = self.step("TLS handshake", Box::pin(acceptor.accept(socket))).await?;
-        if self.listener.settings.cert_as_user {
-            self.certificate = tls::client_name(&stream);
-        }
+        let handshake = Box::pin(acceptor.accept_client(socket));
+        let (stream, client) = self.step("TLS handshake", handshake).await?;
+        self.source.tls = Some(Arc::new(client));
         self.upgrade(Box::new(stream)).await
     }
 
-    async fn upgrade(&mut self, stream: impl Stream) -> Result<(), Failure> {
-        let Transport::WebSocket { path } = &self.listener.transport else {
-            return self.log_in(stream).await;
-        };
-        let handshake = Box::pin(websocket::accept(stream, path.clone()));
-        let stream = self.step("WebSocket handshake", handshake).await?;
-        Box::pin(self.log_in(stream)).await
+    async fn upgrade(&mut self, stream: impl Transport) -> Result<(), Failure> {
+        match self.listener.transport {
+            url::Transport::Tcp => self.log_in(stream).await,
+            url::Transport::WebSocket { ref path } => {
+                let path = path.clone();
+                Box::pin(self.log_in_over_websocket(stream, path)).await
+            }
+        }
     }
 
-    async fn log_in(&mut self, mut stream: impl Stream) -> Result<(), Failure> {
+    async fn log_in_over_websocket(
+        &mut self,
+        stream: impl Transport,
+        path: Option<String>,
+    ) -> Result<(), Failure> {
+        let mut source = self.source.clone();
+        let admit = |headers: &HeaderMap| {
+            source.is_this_machine &= site::is_local(headers, source.peer.ip());
+            let (is_local, is_tls) = (source.is_this_machine, source.tls.is_some());
+            source.page = self.listener.origins.page(headers, is_local, is_tls).map(Arc::new);
+            match &source.page {
+                Some(page) if page.listing() == Listing::Excluded => Err(page.exclusion()),
+                _ => Ok(()),
+            }
+        };
+        let handshake = Box::pin(websocket::accept(stream, path, admit));
+        let stream = self.step("WebSocket handshake", handshake).await?;
+        self.source = source;
+        self.log_in(stream).await
+    }
+
+    async fn log_in(&self, mut stream: impl Transport) -> Result<(), Failure> {
         let mut bytes = Vec::new();
         let connect = self.step("wait for CONNECT", self.read_connect(&mut stream, &mut bytes));
         let Some((claim, length)) = connect.await? else {
@@ -128,14 +149,16 @@ impl Greeting {
         loop {
             let mut decision = tokio::select! {
                 biased;
-                decision = auth.decide(&claim) => decision,
+                decision = auth.decide(&claim, &self.source) => decision,
                 () = abandoned(&mut stream, &mut bytes, length) => {
-                    self.listener.front.admission.report_abandoned(self.peer, client_id(&bytes));
+                    let admission = &self.listener.front.admission;
+                    admission.report_abandoned(self.source.peer, client_id(&bytes));
                     return Ok(());
                 }
             };
             if decision.forbids(client_id(&bytes)) {
-                warn!(peer = %self.peer, "bind_client_ids keeps this client id for another user");
+                let peer = self.source.peer;
+                warn!(%peer, "bind_client_ids keeps this client id for another user");
                 decision.refuse();
             }
             if let Some((login, _unchanging)) = auth.confirm(decision) {
@@ -148,7 +171,7 @@ impl Greeting {
     /// What the CONNECT claims, and its length. None if the client sent anything else.
     async fn read_connect(
         &self,
-        stream: &mut impl Stream,
+        stream: &mut impl Transport,
         bytes: &mut Vec<u8>,
     ) -> io::Result<Option<(Claim, usize)>> {
         let limit =
@@ -158,7 +181,7 @@ impl Greeting {
             match Packet::decode(bytes, Version::V3_1_1, limit) {
                 Ok(None) => {}
                 Ok(Some((Packet::Connect(connect), length))) => {
-                    return Ok(Some((claim_of(&connect, self.peer), length)));
+                    return Ok(Some((claim_of(&connect, self.source.peer), length)));
                 }
                 Ok(Some(_)) | Err(_) => return Ok(None),
             }
@@ -167,29 +190,40 @@ impl Greeting {
 
     /// The connection stays on this worker, whose runtime its socket is tied to. A bridge's offer of
     /// compression is taken up only once it has logged in.
-    fn hand_over(&self, stream: impl Stream, login: Login, first_bytes: Vec<u8>) {
+    fn hand_over<T: Transport>(&self, stream: T, login: Login, first_bytes: Vec<u8>) {
         let compressed = match login {
             Login::Refused(_) => Err(stream),
             _ => Compressed::accept(stream, &first_bytes),
         };
         match compressed {
             Ok(stream) => self.serve(Box::new(stream), login, first_bytes),
+            Err(stream) if T::HAS_UNITS => self.serve(Framed::new(stream), login, first_bytes),
             Err(stream) => self.serve(stream, login, first_bytes),
         }
     }
 
-    fn serve(&self, stream: impl Stream, login: Login, first_bytes: Vec<u8>) {
-        let (front, peer) = (&self.listener.front, self.peer);
+    fn serve(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        login: Login,
+        first_bytes: Vec<u8>,
+    ) {
+        let (front, source) = (&self.listener.front, self.source.clone());
         match &front.gateway {
-            Some(gateway) => gateway.serve(front, stream, peer, login, first_bytes),
-            None => drop(tokio::spawn(front.engine.serve(stream, peer, login, first_bytes))),
+            Some(gateway) => gateway.serve(front, stream, source, login, first_bytes),
+            None => front.auth.serve(&front.engine, stream, source, login, first_bytes),
         }
     }
 
-    fn certified(&mut self) -> Option<Claim> {
-        Some(self.certificate.take()?.map_or_else(
+    /// Who the client's certificate says that it is, where that takes the place of what CONNECT says.
+    fn certified(&self) -> Option<Claim> {
+        let tls = self.source.tls.as_ref().filter(|tls| tls.has_certificate())?;
+        if !self.listener.settings.cert_as_user || self.source.is_other_site() {
+            return None;
+        }
+        Some(tls.common_name().map_or_else(
             || {
-                warn!(peer = %self.peer, "the client's certificate has no common name");
+                warn!(peer = %self.source.peer, "the client's certificate has no common name");
                 Claim::Nameless
             },
             Claim::Certified,
@@ -197,7 +231,7 @@ impl Greeting {
     }
 
     fn report(&self, failure: Failure) {
-        let (admission, peer) = (&self.listener.front.admission, self.peer);
+        let (admission, peer) = (&self.listener.front.admission, self.source.peer);
         match failure {
             Failure::Limit(limit) => admission.report(limit, peer),
             Failure::Step(step, cause) => match cause.kind() {
@@ -247,7 +281,7 @@ fn client_id(bytes: &[u8]) -> &str {
 
 /// Resolves if a waiting client leaves. Hashing for those who have gone would make a crowded broker
 /// late for all who stay.
-async fn abandoned(stream: &mut impl Stream, bytes: &mut Vec<u8>, length: usize) {
+async fn abandoned(stream: &mut impl Transport, bytes: &mut Vec<u8>, length: usize) {
     sleep(LONG_WAIT).await;
     while bytes.len() - length < READ_AHEAD_BYTES {
         if read_more(stream, bytes).await.is_err() {
@@ -258,7 +292,7 @@ async fn abandoned(stream: &mut impl Stream, bytes: &mut Vec<u8>, length: usize)
 }
 
 /// Memory is taken only for bytes that have come.
-async fn read_more(stream: &mut impl Stream, bytes: &mut Vec<u8>) -> io::Result<()> {
+async fn read_more(stream: &mut impl Transport, bytes: &mut Vec<u8>) -> io::Result<()> {
     future::poll_fn(|cx| {
         let mut room = [MaybeUninit::uninit(); READ_BYTES];
         let mut buffer = ReadBuf::uninit(&mut room);

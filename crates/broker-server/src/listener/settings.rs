@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use super::{ListenError, ListenUrl};
-use crate::tls::{ClientFiles, TlsFiles};
+use crate::tls::{ClientFiles, RECORD_BYTES, TlsFiles};
+use crate::websocket::check_origin;
 
-/// TLS and the PROXY protocol for one listener. Start from the default and change fields.
+/// TLS, origins and the PROXY protocol for one listener. Start from the default and change fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ListenerSettings {
@@ -23,12 +24,32 @@ pub struct ListenerSettings {
     pub cert_as_user: bool,
     /// Expects each connection to start with a PROXY header, and believes the address in it.
     pub proxy_protocol: bool,
+    /// The only other sites whose web pages may connect, as in `https://app.example`. With none, such
+    /// a page needs a password, unless anonymous clients are expressly allowed.
+    pub origins: Option<Vec<String>>,
+    /// The longest TLS record that is sent, from 256 to 16,384 bytes on the wire. With none, small
+    /// packets share records of 4 KiB at most, and larger ones fill whole records.
+    pub max_tls_record_bytes: Option<usize>,
 }
 
 impl ListenerSettings {
     /// Refuses a setting that would have no effect, since its writer relies on it.
     pub(crate) fn tls_files(&self, url: &ListenUrl) -> Result<Option<TlsFiles>, ListenError> {
         let invalid = |reason| Err(ListenError::Invalid { url: url.to_string(), reason });
+        if let Some(origins) = &self.origins {
+            if !url.is_websocket() {
+                return invalid("origins needs a ws:// or wss:// URL");
+            }
+            if let Err(reason) = origins.iter().try_for_each(|origin| check_origin(origin)) {
+                return invalid(reason);
+            }
+        }
+        let max_record_bytes = self.max_tls_record_bytes;
+        if max_record_bytes.is_some_and(|max| !url.is_tls() || !RECORD_BYTES.contains(&max)) {
+            return invalid(
+                "max_tls_record_bytes is from 256 to 16384, and needs a tls:// or wss:// URL",
+            );
+        }
         let clients = match self.client_ca.clone() {
             Some(ca) => {
                 let is_required = !self.client_cert_optional;
@@ -42,7 +63,9 @@ impl ListenerSettings {
             None => None,
         };
         match (url.is_tls(), self.cert.clone(), self.key.clone()) {
-            (true, Some(cert), Some(key)) => Ok(Some(TlsFiles { cert, key, clients })),
+            (true, Some(cert), Some(key)) => {
+                Ok(Some(TlsFiles { cert, key, clients, max_record_bytes }))
+            }
             (true, ..) => {
                 invalid("TLS needs a cert and a key, as a [[listener]] of the TOML file has")
             }

@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::admission::{Allowance, Seat};
+use crate::framing::Transport;
 
 pub(super) struct ClientSocket {
     /// First, so that a client which sees the close finds its seat free.
@@ -16,6 +17,10 @@ pub(super) struct ClientSocket {
     pub(super) stream: TcpStream,
     /// Reads are charged to it for as long as the greeting holds it.
     pub(super) allowance: Weak<Allowance>,
+}
+
+impl Transport for ClientSocket {
+    const HAS_UNITS: bool = false;
 }
 
 impl AsyncRead for ClientSocket {

@@ -32,6 +32,18 @@ impl ListenUrl {
         self.is_tls
     }
 
+    pub(crate) fn is_websocket(&self) -> bool {
+        matches!(self.transport, Transport::WebSocket { .. })
+    }
+
+    /// The URL as a Go program means it, for which `0.0.0.0` is every interface of both kinds.
+    pub(crate) fn into_dual_stack(mut self) -> Self {
+        if self.address.host == Host::Ip(Ipv4Addr::UNSPECIFIED.into()) {
+            self.address.host = Host::Ip(Ipv6Addr::UNSPECIFIED.into());
+        }
+        self
+    }
+
     pub(super) fn transport(&self) -> &Transport {
         &self.transport
     }

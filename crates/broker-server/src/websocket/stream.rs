@@ -2,6 +2,9 @@
 //!
 //! Reads decode in the caller's buffer, and writes go out from the caller's slices. Only the rest
 //! of a frame that the socket took in part is copied, so that frames never interleave.
+//!
+//! A frame ends with a packet, since some clients parse each message alone. A packet that is written
+//! in pieces still gets one frame, whose length is known from the packet's fixed header.
 
 use std::io::{self, Cursor, IoSlice};
 use std::pin::Pin;
@@ -13,38 +16,54 @@ use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpCode};
 
 use super::decoder::{Decoder, End};
+use crate::framing::{Run, Slices, Transport, longest_run, total_bytes};
 
-/// The most payload in a frame that is sent, and so the most that a blocked connection copies.
-const MAX_FRAME_BYTES: usize = 64 * 1024;
-
-/// The most slices in a frame that is sent, counting its header.
-const MAX_FRAME_SLICES: usize = 128;
+/// Client libraries commonly refuse a longer frame, so a longer packet goes in several messages.
+/// Some of them cannot read continuation frames.
+const MAX_FRAME_BYTES: usize = 16 << 20;
 
 /// The server's end of a WebSocket. Reading answers pings, so one task must do both the reading
 /// and the writing. Shutting down sends the Close frame.
 pub(crate) struct WebSocket<S> {
     socket: S,
     decoder: Decoder,
-    /// The rest of a frame, which must leave before anything else.
+    /// What the socket has not taken of the last write, which must leave before anything else.
     unsent: Bytes,
+    is_unsent_large: bool,
+    /// The payload that the current frame still needs, after `unsent`.
+    missing_bytes: usize,
+    /// The start of a packet that is too short to tell its length.
+    held: Vec<u8>,
     /// The Close frame is sent, or is in `unsent`. No frame may follow it.
     closing: bool,
 }
 
-impl<S: AsyncWrite + Unpin> WebSocket<S> {
+impl<S: Transport> WebSocket<S> {
     pub(super) fn new(socket: S) -> Self {
-        Self { socket, decoder: Decoder::default(), unsent: Bytes::new(), closing: false }
+        Self {
+            socket,
+            decoder: Decoder::default(),
+            unsent: Bytes::new(),
+            is_unsent_large: false,
+            missing_bytes: 0,
+            held: Vec::new(),
+            closing: false,
+        }
     }
 
-    /// Sends what is owed: the rest of a frame, and then a pong.
+    /// Sends what is owed: the rest of the last write, and then a pong if no frame is open.
     fn poll_owed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             while !self.unsent.is_empty() {
-                match ready!(Pin::new(&mut self.socket).poll_write(cx, &self.unsent))? {
+                let run = Run { is_large: self.is_unsent_large, ..Run::OPAQUE };
+                match ready!(self.socket.poll_write_run(cx, &[IoSlice::new(&self.unsent)], run))? {
                     0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                     sent if sent == self.unsent.len() => self.unsent = Bytes::new(),
                     sent => self.unsent.advance(sent),
                 }
+            }
+            if self.missing_bytes > 0 {
+                return Poll::Ready(Ok(()));
             }
             match self.decoder.take_ping() {
                 Some(ping) if !self.closing => self.unsent = control_frame(Control::Pong, &ping),
@@ -54,7 +73,48 @@ impl<S: AsyncWrite + Unpin> WebSocket<S> {
     }
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for WebSocket<S> {
+impl<S: Transport> Transport for WebSocket<S> {
+    const HAS_UNITS: bool = true;
+
+    fn poll_write_run(
+        &mut self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+        run: Run,
+    ) -> Poll<io::Result<usize>> {
+        if self.closing {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        ready!(self.poll_owed(cx))?;
+        if self.missing_bytes > 0 {
+            let part = Slices::within(slices, 0..self.missing_bytes);
+            let sent = ready!(self.socket.poll_write_run(cx, &part, run))?;
+            self.missing_bytes -= sent;
+            return Poll::Ready(Ok(sent));
+        }
+
+        let length = total_bytes(slices);
+        let Some(missing_bytes) = run.missing_bytes.filter(|_| length > 0) else {
+            slices.iter().for_each(|slice| self.held.extend_from_slice(slice));
+            return Poll::Ready(Ok(length));
+        };
+        let present_bytes = self.held.len() + length;
+        let frame_bytes = (present_bytes + missing_bytes).min(MAX_FRAME_BYTES);
+        let header = Header::new(OpCode::Data(Data::Binary), frame_bytes);
+        let mut frame = Slices::joined([header.as_bytes(), &self.held], slices);
+        let sent = ready!(self.socket.poll_write_run(cx, &frame, run))?;
+        let mut rest = &mut *frame;
+        IoSlice::advance_slices(&mut rest, sent);
+        if !rest.is_empty() {
+            self.unsent = rest.iter().map(|slice| &**slice).collect::<Vec<_>>().concat().into();
+            self.is_unsent_large = run.is_large;
+        }
+        (self.missing_bytes, self.held) = (frame_bytes - present_bytes, Vec::new());
+        Poll::Ready(Ok(length))
+    }
+}
+
+impl<S: Transport> AsyncRead for WebSocket<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -86,7 +146,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for WebSocket<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for WebSocket<S> {
+impl<S: Transport> AsyncWrite for WebSocket<S> {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -100,36 +160,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for WebSocket<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let this = self.get_mut();
-        if this.closing {
-            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
-        }
-        ready!(this.poll_owed(cx))?;
-
-        let mut slices = [IoSlice::new(&[]); MAX_FRAME_SLICES];
-        let (mut count, mut length) = (1, 0);
-        for buf in bufs.iter().filter(|buf| !buf.is_empty()) {
-            let part = &buf[..buf.len().min(MAX_FRAME_BYTES - length)];
-            slices[count] = IoSlice::new(part);
-            count += 1;
-            length += part.len();
-            if count == MAX_FRAME_SLICES || length == MAX_FRAME_BYTES {
-                break;
-            }
-        }
-        if length == 0 {
-            return Poll::Ready(Ok(0));
-        }
-        let header = Header::new(OpCode::Data(Data::Binary), length);
-        slices[0] = IoSlice::new(header.as_bytes());
-
-        let mut frame = &mut slices[..count];
-        let sent = ready!(Pin::new(&mut this.socket).poll_write_vectored(cx, frame))?;
-        IoSlice::advance_slices(&mut frame, sent);
-        if !frame.is_empty() {
-            this.unsent = frame.iter().map(|slice| &**slice).collect::<Vec<_>>().concat().into();
-        }
-        Poll::Ready(Ok(length))
+        self.get_mut().poll_write_run(cx, &longest_run(bufs), Run::OPAQUE)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -145,8 +176,8 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for WebSocket<S> {
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         ready!(this.poll_owed(cx))?;
-        if !this.closing {
-            this.closing = true;
+        // A Close frame cannot interrupt a packet that was cut short.
+        if !std::mem::replace(&mut this.closing, true) && this.missing_bytes == 0 {
             let code = u16::from(this.decoder.end().unwrap_or(End::Closed).close_code());
             this.unsent = control_frame(Control::Close, &code.to_be_bytes());
             ready!(this.poll_owed(cx))?;

@@ -10,12 +10,17 @@ use tokio_tungstenite::{WebSocketStream, client_async};
 
 use super::decoder::{Decoder, FrameError};
 use super::*;
+use crate::framing::Framed;
 
 type Client = WebSocketStream<DuplexStream>;
 
 const BINARY: OpCode = OpCode::Data(Data::Binary);
 const CONTINUE: OpCode = OpCode::Data(Data::Continue);
 const PING: OpCode = OpCode::Control(Control::Ping);
+
+impl Transport for DuplexStream {
+    const HAS_UNITS: bool = false;
+}
 
 /// A client and a server, joined by a link that holds `capacity` bytes each way.
 async fn pair(capacity: usize) -> (Client, WebSocket<DuplexStream>) {
@@ -32,11 +37,10 @@ async fn handshake(
 ) -> Result<Option<HeaderValue>, (StatusCode, String)> {
     let (near, far) = duplex(4096);
     let mut request = format!("ws://localhost{asked}").into_client_request().unwrap();
-    request.headers_mut().insert(header::ORIGIN, "https://elsewhere.example".parse().unwrap());
     if let Some(offer) = offer {
         request.headers_mut().insert(header::SEC_WEBSOCKET_PROTOCOL, offer.parse().unwrap());
     }
-    match tokio::join!(client_async(request, near), accept(far, path.map(Into::into))) {
+    match tokio::join!(client_async(request, near), accept(far, path.map(Into::into), |_| Ok(()))) {
         (Ok((_, reply)), Ok(_)) => Ok(reply.headers().get(header::SEC_WEBSOCKET_PROTOCOL).cloned()),
         (Err(tungstenite::Error::Http(reply)), Err(cause)) => {
             Err((reply.status(), cause.to_string()))
@@ -227,5 +231,65 @@ async fn writes_arrive_whole_however_little_the_socket_takes() {
             data
         };
         assert!(tokio::join!(send, receive).1 == parts.concat(), "capacity {capacity}");
+    }
+}
+
+/// A PUBLISH, as far as its fixed header goes.
+fn packet(rng: &mut fastrand::Rng, length: usize) -> Vec<u8> {
+    let (mut bytes, mut rest) = (vec![0x30], length);
+    while rest >= 128 {
+        bytes.push(rest as u8 | 128);
+        rest >>= 7;
+    }
+    bytes.push(rest as u8);
+    [bytes, noise(rng, length)].concat()
+}
+
+#[tokio::test]
+async fn frames_end_with_packets_however_the_writes_cut_them() {
+    for seed in 0..60 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (mut client, server) = pair(rng.choice([61, 5000, 1 << 20]).unwrap()).await;
+        let lengths = [0, 0, 2, 127, 128, 900, 4096, 4097, 16_384, 70_000];
+        let lengths = Vec::from_iter((0..12).map(|_| rng.choice(lengths).unwrap()));
+        let packets = Vec::from_iter(lengths.into_iter().map(|length| packet(&mut rng, length)));
+        let (stream, mut server) = (packets.concat(), Framed::new(server));
+
+        let send = async {
+            let mut rest = &stream[..];
+            while !rest.is_empty() {
+                let piece_bytes = rng.choice([1, 2, 3, 300, 100_000]).unwrap();
+                let pieces = rest.chunks(piece_bytes).take(rng.choice([1, 1, 2, 50]).unwrap());
+                let pieces = Vec::from_iter(pieces.map(IoSlice::new));
+                rest = &rest[server.write_vectored(&pieces).await.unwrap()..];
+            }
+            server.shutdown().await.unwrap();
+        };
+        let receive = async {
+            let mut expected = packets.iter();
+            while let Message::Binary(frame) = client.next().await.unwrap().unwrap() {
+                let mut rest = &frame[..];
+                while !rest.is_empty() {
+                    let packet = &expected.next().unwrap()[..];
+                    rest = rest.strip_prefix(packet).unwrap_or_else(|| panic!("seed {seed}"));
+                }
+            }
+            expected.len()
+        };
+        assert_eq!(tokio::join!(send, receive).1, 0, "seed {seed}");
+    }
+}
+
+#[tokio::test]
+async fn a_pong_waits_for_the_end_of_a_packet_that_comes_in_pieces() {
+    let (mut client, server) = pair(4096).await;
+    let (packet, mut server) = (packet(&mut fastrand::Rng::with_seed(1), 100), Framed::new(server));
+    server.write_all(&packet[..50]).await.unwrap();
+    client.send(Message::Ping("there?".into())).await.unwrap();
+    assert!(server.read_u8().now_or_never().is_none());
+    server.write_all(&packet[50..]).await.unwrap();
+    server.flush().await.unwrap();
+    for expected in [Message::binary(packet), Message::Pong("there?".into())] {
+        assert_eq!(client.next().await.unwrap().unwrap(), expected);
     }
 }

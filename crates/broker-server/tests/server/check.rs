@@ -28,7 +28,7 @@ pub(crate) fn urls(settings: &Table) -> Vec<&str> {
 }
 
 #[test]
-fn with_no_arguments_the_defaults_apply_and_one_line_warns_of_anonymous_clients() {
+fn with_no_arguments_the_defaults_apply_and_one_line_says_how_to_let_other_machines_in() {
     let folder = Folder::new();
     let data_dir = folder.path("data").display().to_string();
     let ended = folder.run("check").succeeded();
@@ -69,7 +69,8 @@ fn with_no_arguments_the_defaults_apply_and_one_line_warns_of_anonymous_clients(
     };
     assert_eq!(ended.stdout.parse::<Table>().unwrap(), expected);
     assert_eq!(ended.stderr.lines().count(), 1);
-    assert!(ended.stderr.contains("anonymous clients can connect from other machines"));
+    assert!(ended.stderr.contains("only this machine may connect through tcp://0.0.0.0:1883"));
+    assert!(ended.stderr.contains("--allow-anonymous"));
     assert!(!folder.path("data").exists());
     assert_eq!(folder.run("check --listen tcp://localhost").succeeded().stderr, "");
 }

@@ -73,6 +73,37 @@ fn hrotti_url_is_the_listener_when_there_is_no_file() {
 }
 
 #[test]
+fn every_interface_includes_ipv6_in_the_file_and_the_variable_alone() {
+    for host in ["0.0.0.0", ""] {
+        let url = format!("tcp://{host}:1");
+        let folder =
+            Folder::with("config.json", format!(r#"{{"listeners": {{"a": {{"url": "{url}"}}}}}}"#));
+        assert_eq!(urls(&settings(&folder, "-conf config.json", "")), ["tcp://[::]:1"]);
+        assert_eq!(urls(&settings(&folder, "", &url)), ["tcp://[::]:1"]);
+        assert_eq!(urls(&settings(&folder, &format!("--listen {url}"), "")), ["tcp://0.0.0.0:1"]);
+    }
+}
+
+#[test]
+fn other_machines_get_in_only_if_the_file_or_the_flag_says_so() {
+    let open = r#""auth": {"allowAnonymous": true},"#;
+    for (auth, flags, expected) in [
+        ("", "-conf config.json", None),
+        ("", "", None),
+        ("", "--allow-anonymous", Some(true)),
+        ("", "-conf config.json --allow-anonymous", Some(true)),
+        (open, "-conf config.json", Some(true)),
+        (open, "-conf config.json --config locked.toml", Some(false)),
+    ] {
+        let folder = file(auth);
+        folder.write("locked.toml", "auth.password_file = 'passwords'");
+        folder.write("passwords", "");
+        let auth = &settings(&folder, flags, "tcp://0.0.0.0:1")["auth"];
+        assert_eq!(auth.get("allow_anonymous").and_then(toml::Value::as_bool), expected, "{flags}");
+    }
+}
+
+#[test]
 fn a_port_in_use_is_an_error_that_names_the_listener() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("ws://{}/mqtt", taken.local_addr().unwrap());

@@ -1,5 +1,6 @@
 //! TCP and WebSocket listeners, with real sockets.
 
+use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
@@ -101,6 +102,50 @@ fn a_packet_of_the_largest_size_passes_in_one_frame() {
     let packet = publish("big", &payload);
     browser.send(packet.clone());
     browser.expect(&packet);
+}
+
+#[test]
+fn a_frame_ends_with_a_packet() {
+    let both = Both::start("");
+    let (mut browser, mut ship) = (both.browser(), Client::connect(both.tcp, "ship"));
+    let mut expected = vec![SUBACK.to_vec()];
+    for number in 0..200 {
+        let size = if number == 150 { 3 << 20 } else { 900 };
+        let (topic, payload) = (format!("t/{number:03}"), vec![7; size]);
+        ship.exchange(&retain(&topic, &payload), PUBACK);
+        expected.push(retained(&topic, &payload));
+    }
+    browser.send(subscribe("#"));
+    expected.reverse();
+    while !expected.is_empty() {
+        let mut rest = &browser.0.read().unwrap().into_data()[..];
+        while !rest.is_empty() {
+            rest = rest.strip_prefix(&expected.pop().unwrap()[..]).expect("a whole packet");
+        }
+    }
+}
+
+#[test]
+fn a_bad_handshake_gets_400_or_426() {
+    let both = Both::start("");
+    let good = "GET /mqtt HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+                Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n";
+    for (request, status) in [
+        (good.replace("Upgrade: websocket\r\n", "").into_bytes(), 426),
+        (good.replace("Connection: Upgrade", "Connection: close").into(), 426),
+        (good.replace("13", "8").into(), 426),
+        (good.replace("AA==", "").into(), 400),
+        (good.replace("HTTP/1.1", "HTTP/1.0").into(), 400),
+        ((good.replace("GET", "POST") + &"body".repeat(3000)).into(), 400),
+        (good.replace("localhost", &"a".repeat(100_000)).into(), 400),
+        (connect("ship"), 400),
+    ] {
+        let mut socket = dial(both.ws);
+        socket.write_all(&request).unwrap();
+        let reply = std::io::read_to_string(socket).unwrap();
+        assert!(reply.starts_with(&format!("HTTP/1.1 {status} ")), "{reply}");
+        assert_eq!(reply.contains("sec-websocket-version: 13\r\n"), status == 426, "{reply}");
+    }
 }
 
 #[test]

@@ -2,14 +2,18 @@
 
 mod acl;
 pub(crate) mod authority;
+pub(crate) mod default;
 mod dispatchers;
 mod embedding;
 mod limits;
 mod login;
 mod mosquitto;
+mod origins;
 mod passwd;
+mod records;
 mod reload;
-mod tls;
+pub(crate) mod revocation;
+pub(crate) mod tls;
 
 use std::fs;
 use std::io::Write;

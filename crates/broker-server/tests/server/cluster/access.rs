@@ -1,6 +1,8 @@
 //! Logins, ACLs and the admin token, which the node that has the client checks.
 
+use std::fs;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::process::Stdio;
 
 use mqtt_codec::{QoS, ReasonCode, Version};
@@ -8,8 +10,14 @@ use rustix::process::Signal;
 
 use super::Cluster;
 use crate::http::client::{JSON, envelope};
+use crate::http::{Server, wait_until};
 use crate::mqtt::{Event, Login, Publication};
+use crate::packets::dial;
 use crate::process::Folder;
+use crate::secure::authority::Authority;
+use crate::secure::default::{BALANCED, ELSEWHERE, HERE, arrive};
+use crate::secure::revocation::{enter, is_connected};
+use crate::secure::tls::TLS;
 
 fn set_password(folder: &Folder, password: &str) {
     let mut command = folder.command("passwd passwords alice --iterations 100");
@@ -59,12 +67,71 @@ fn a_follower_with_a_token_relays_no_request_without_it() {
     cluster.settings = "[http]\nadmin_token_file = 'token'".into();
     cluster.folders[follower].write("token", super::SECRET);
     cluster.start(follower);
-    crate::http::wait_until(|| cluster.is_ready(follower));
+    wait_until(|| cluster.is_ready(follower));
 
     let http = &mut cluster.node(follower).http;
     let headers = format!("Host: localhost\r\nAuthorization: Bearer {}\r\n", super::SECRET);
     for route in ["sessions", "cluster"] {
         http.api("GET", route).refused(401, "admin token");
         http.request(&format!("GET /api/v1/{route}"), &headers, "").ok();
+    }
+}
+
+impl Cluster {
+    /// Restarts a node with `listeners` in its file, of which the first has TLS and the second not.
+    /// Returns the address of the first.
+    fn restart_with(&mut self, node: usize, listeners: &str) -> SocketAddr {
+        self.nodes[node] = None;
+        let folder = &self.folders[node];
+        folder.write(
+            "broker.toml",
+            fs::read_to_string(folder.path("broker.toml")).unwrap() + listeners,
+        );
+        let mut process = folder.start("--config broker.toml --http 127.0.0.1:0");
+        let tls = process.stderr.listening("tls");
+        self.nodes[node] = Some(Server::of(process));
+        wait_until(|| self.is_ready(node));
+        tls
+    }
+
+    fn reload(&mut self, node: usize) {
+        let process = &mut self.node(node).process;
+        process.signal(Signal::HUP);
+        process.stderr.wait_for("reloaded faults=0");
+    }
+}
+
+#[test]
+fn a_follower_keeps_other_machines_and_revoked_certificates_out() {
+    let (mut cluster, authority) = (Cluster::new("").started(), Authority::new("root"));
+    let [leader, follower, _] = cluster.leader();
+    authority.equip(&cluster.folders[follower]);
+    cluster.folders[follower].write("crl.pem", authority.revoke(&[]));
+    let certified = "client_ca = 'ca.pem'\nclient_crl = 'crl.pem'\n";
+    let open = "[auth]\nallow_anonymous = true\n";
+    let tls = cluster.restart_with(follower, &[TLS, certified, BALANCED, open].concat());
+    let balanced = cluster.mqtt(follower);
+
+    let clients = ["alice", "bob"].map(|name| authority.client(Some(&authority.issue(name))));
+    let mut streams = clients.each_ref().map(|client| client(dial(tls)));
+    assert_eq!(streams.each_mut().map(enter), [true, true]);
+    let [mut stranger, mut local] = [ELSEWHERE, HERE].map(|from| arrive(balanced, from).unwrap());
+
+    let folder = &cluster.folders[follower];
+    folder.write("crl.pem", authority.revoke(&["alice"]));
+    folder.write(
+        "broker.toml",
+        fs::read_to_string(folder.path("broker.toml")).unwrap().replace(open, ""),
+    );
+    cluster.reload(follower);
+    assert_eq!(streams.each_mut().map(is_connected), [false, true]);
+    assert_eq!(clients.map(|client| enter(&mut client(dial(tls)))), [false, true]);
+    stranger.expect(Event::Closed);
+    local.ping();
+
+    assert!(arrive(balanced, ELSEWHERE).is_none());
+    for node in [follower, leader] {
+        let line = cluster.node(node).process.stderr.wait_for("refusing a login peer=192.0.2.7");
+        assert!(line.contains("--allow-anonymous"), "{line}");
     }
 }

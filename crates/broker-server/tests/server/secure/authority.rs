@@ -2,6 +2,7 @@
 
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer,
@@ -31,6 +32,17 @@ impl Authority {
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
+    /// An intermediate authority below this one.
+    pub(crate) fn delegate(&self, name: &str) -> Self {
+        let mut params = named(name);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::signed_by(params, KeyPair::generate().unwrap(), &self.0).unwrap())
+    }
+
+    pub(crate) fn pem(&self) -> String {
+        self.0.pem()
+    }
+
     /// Writes `ca.pem`, and `server.pem` and `server.key`.
     pub(crate) fn equip(&self, folder: &Folder) {
         folder.write("ca.pem", self.0.pem());
@@ -39,11 +51,19 @@ impl Authority {
 
     /// An empty name gives a certificate with no common name.
     pub(crate) fn issue(&self, name: &str) -> Identity {
+        self.sign(&named(name))
+    }
+
+    /// A certificate that expires `lifetime` from now.
+    pub(crate) fn issue_for(&self, name: &str, lifetime: Duration) -> Identity {
+        let mut params = named(name);
+        params.not_after = (SystemTime::now() + lifetime).into();
+        self.sign(&params)
+    }
+
+    fn sign(&self, params: &CertificateParams) -> Identity {
         let key = KeyPair::generate().unwrap();
-        Identity {
-            cert: named(name).signed_by(&key, &self.0).unwrap().pem(),
-            key: key.serialize_pem(),
-        }
+        Identity { cert: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
     }
 
     pub(crate) fn revoke(&self, names: &[&str]) -> String {
@@ -76,7 +96,8 @@ impl Authority {
         let config = Arc::new(match identity {
             None => builder.with_no_client_auth(),
             Some(Identity { cert, key }) => {
-                let chain = vec![CertificateDer::from_pem_slice(cert.as_bytes()).unwrap()];
+                let chain =
+                    CertificateDer::pem_slice_iter(cert.as_bytes()).map(Result::unwrap).collect();
                 let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap();
                 builder.with_client_auth_cert(chain, key).unwrap()
             }
@@ -89,6 +110,12 @@ impl Authority {
 }
 
 impl Identity {
+    /// Shows these authorities' certificates after its own.
+    pub(crate) fn with_chain(mut self, authorities: &[&Authority]) -> Self {
+        self.cert.extend(authorities.iter().map(|authority| authority.pem()));
+        self
+    }
+
     pub(crate) fn save(&self, folder: &Folder, name: &str) {
         folder.write(&format!("{name}.pem"), &self.cert);
         folder.write(&format!("{name}.key"), &self.key);

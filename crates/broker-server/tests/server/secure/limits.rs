@@ -40,7 +40,7 @@ fn get_in(address: SocketAddr) -> Connection {
 
 #[test]
 fn behind_a_proxy_the_real_address_is_logged_and_limited() {
-    let settings = ["mqtt.max_connections_per_address = 1\n", TCP, "proxy_protocol = true"];
+    let settings = ["mqtt.max_connections_per_address = 1\n", default::OPEN, default::BALANCED];
     let mut site = Site::start(Folder::new(), &settings);
     let _clients = ["192.0.2.1", "192.0.2.2"].map(|source| {
         let mut client = through_proxy(&site, source, source);

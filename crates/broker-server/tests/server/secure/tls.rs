@@ -8,7 +8,7 @@ use super::authority::{Authority, TlsStream};
 use super::*;
 use crate::packets::{self, CONNACK, Client, PINGREQ, PINGRESP, dial};
 
-pub(super) const TLS: &str =
+pub(crate) const TLS: &str =
     "[[listener]]\nurl = 'tls://127.0.0.1:0'\ncert = 'server.pem'\nkey = 'server.key'\n";
 pub(super) const BY_CERTIFICATE: &str = "client_ca = 'ca.pem'\ncert_as_user = true\n";
 
@@ -19,7 +19,7 @@ fn start(folder: Folder, settings: &[&str]) -> (Site, Authority) {
     (Site::start(folder, settings), authority)
 }
 
-fn exchange(stream: &mut TlsStream, bytes: &[u8], length: usize) -> io::Result<Vec<u8>> {
+pub(super) fn exchange(stream: &mut TlsStream, bytes: &[u8], length: usize) -> io::Result<Vec<u8>> {
     let mut reply = vec![0; length];
     stream.write_all(bytes)?;
     stream.read_exact(&mut reply).map(|()| reply)
@@ -30,7 +30,7 @@ fn anonymous(client_id: &str) -> Login {
 }
 
 /// CONNACK's return code.
-fn log_in(stream: &mut TlsStream, login: &Login) -> io::Result<u8> {
+pub(super) fn log_in(stream: &mut TlsStream, login: &Login) -> io::Result<u8> {
     exchange(stream, &login.bytes(), CONNACK.len()).map(|connack| connack[3])
 }
 

@@ -1,0 +1,131 @@
+//! The connected clients that may have to be disconnected for a reason that the core cannot see.
+//!
+//! The core knows a client's login, and closes those that a new password file revokes. It does not
+//! know a client's [`Source`], and on a follower it does not know the client at all.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+
+use broker_core::ConnectionId;
+use broker_core::access::{Login, Refusal};
+use parking_lot::Mutex;
+use slab::Slab;
+use tokio::sync::Notify;
+use tracing::warn;
+
+use super::Source;
+use crate::engine::Engine;
+
+const REVOKED: Login = Login::Refused(Refusal::NotAuthorized);
+
+pub(super) struct Admitted {
+    clients: Mutex<Slab<Arc<Client>>>,
+    /// No client's certificate expires before the end of this second since the Unix epoch.
+    valid_until_secs: AtomicU64,
+}
+
+pub(super) struct Client {
+    pub(super) source: Source,
+    pub(super) login: Login,
+    pub(super) exit: Exit,
+}
+
+/// How a client is disconnected.
+pub(super) enum Exit {
+    Core(Engine, ConnectionId),
+    /// The task that relays the client waits for this.
+    Relay(Arc<Notify>),
+}
+
+/// A client's place among the admitted, until it is dropped.
+pub(super) struct Entry {
+    admitted: Arc<Admitted>,
+    key: usize,
+}
+
+/// A connection's task, with its entry if it needs one.
+pub(super) struct Watched<F> {
+    /// First, so that it is dropped before the core can give the connection's id to another.
+    pub(super) _entry: Option<Entry>,
+    pub(super) connection: F,
+}
+
+impl Default for Admitted {
+    fn default() -> Self {
+        Self { clients: Mutex::default(), valid_until_secs: u64::MAX.into() }
+    }
+}
+
+impl Admitted {
+    pub(super) fn enter(self: &Arc<Self>, client: Client) -> Entry {
+        let valid_until_secs = client.source.valid_until_secs();
+        let key = self.clients.lock().insert(Arc::new(client));
+        self.valid_until_secs.fetch_min(valid_until_secs, Ordering::SeqCst);
+        Entry { admitted: self.clone(), key }
+    }
+
+    /// Disconnects the clients whose certificates have expired by `now_secs`.
+    pub(super) fn disconnect_expired(&self, now_secs: u64) {
+        if now_secs > self.valid_until_secs.load(Ordering::SeqCst) {
+            self.disconnect(|Client { source, .. }| {
+                (now_secs > source.valid_until_secs()).then(|| source.objection()).flatten()
+            });
+        }
+    }
+
+    /// Disconnects each client to which there is an `objection`. That may take time to find, so no
+    /// lock is held meanwhile.
+    pub(super) fn disconnect(&self, objection: impl Fn(&Client) -> Option<String>) {
+        self.valid_until_secs.store(u64::MAX, Ordering::SeqCst);
+        let all = Vec::from_iter(self.clients.lock().iter().map(|(key, one)| (key, one.clone())));
+        let mut unwanted = Vec::new();
+        for (key, client) in all {
+            if let Some(cause) = objection(&client) {
+                unwanted.push((key, client, cause));
+            } else {
+                self.valid_until_secs.fetch_min(client.source.valid_until_secs(), Ordering::SeqCst);
+            }
+        }
+
+        // The core closes connections by their logins, so these lose theirs first. An engine fails
+        // only once it has stopped, and closed every connection.
+        let mut engines = Vec::<&Engine>::new();
+        for (key, client, cause) in &unwanted {
+            // While the lock is held the client cannot leave, so its connection id stays its own.
+            let clients = self.clients.lock();
+            if !clients.get(*key).is_some_and(|present| Arc::ptr_eq(present, client)) {
+                continue;
+            }
+            warn!(peer = %client.source.peer, %cause, "disconnecting a client");
+            match &client.exit {
+                Exit::Core(engine, id) => {
+                    let _ = engine.core(|core| core.handle_login(*id, REVOKED));
+                    if !engines.contains(&engine) {
+                        engines.push(engine);
+                    }
+                }
+                Exit::Relay(revoked) => revoked.notify_one(),
+            }
+        }
+        for engine in engines {
+            let _ = engine.core(|core| core.disconnect_logins(|login| *login == REVOKED));
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.admitted.clients.lock().remove(self.key);
+    }
+}
+
+impl<F: Future + Unpin> Future for Watched<F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        Pin::new(&mut self.connection).poll(cx)
+    }
+}
