@@ -30,7 +30,8 @@ use segment_store::{Offset, Pins, QueueId};
 
 pub(crate) use self::bridge::BridgeChange;
 pub use self::bridge::{
-    BRIDGE_PREFIX, BridgeSession, FarSession, Rejection, bridge_client_id, open_replay,
+    BRIDGE_PREFIX, BridgeSession, FarSession, Markers, Prefixes, Rejection, Token,
+    bridge_client_id, is_incoming_replay, open_replay,
 };
 use self::dead_letter::DeadLetters;
 pub use self::dead_letter::{DeadLetter, LetterQueueStatus, Letters, LettersPage, LettersRead};
@@ -157,8 +158,8 @@ impl Dispatching {
         change: BridgeChange<'_>,
     ) {
         match change {
-            BridgeChange::FarSession(name, far) => self.bridges.apply(name, far),
             BridgeChange::DeadLetter(..) => self.dead_letters.add(raw.queues(), raw.offset()),
+            change => self.bridges.apply(change),
         }
     }
 

@@ -13,8 +13,8 @@ use segment_store::{Offset, QueueId};
 use self::field::{Field, tagged, untagged};
 use crate::access::Owner;
 use crate::dispatch::{
-    BridgeChange, Change, Checkpoint, Definition, FarSession, ImportMark, LetterList, Period,
-    Retention, StoredLetter, TopicProgress,
+    BridgeChange, Change, Checkpoint, Definition, FarSession, ImportMark, LetterList, Markers,
+    Period, Prefixes, Retention, StoredLetter, Token, TopicProgress,
 };
 use crate::message::{Grant, Message};
 use crate::retained::{RetainedCursor, RetainedMessage};
@@ -120,7 +120,12 @@ tagged! {
     Owner { 0 => Anybody, 1 => User(name), 2 => Program, 3 => Bridge, }
     Stage { 0 => ToResend, 1 => Published, 2 => Released, }
     WillChange { 0 => Cleared, 1 => Set(will), 2 => DueAt(due), }
-    BridgeChange<'a> { 1 => FarSession(name, far), 2 => DeadLetter(letter, properties), }
+    BridgeChange<'a> {
+        1 => FarSession(name, far),
+        2 => DeadLetter(letter, properties),
+        3 => Markers(name, markers),
+        4 => Prefixes(name, prefixes),
+    }
     Change<'a> {
         1 => Topic(progress),
         2 => TopicEnded(queue),
@@ -155,5 +160,8 @@ untagged! {
     Retention { horizon, periods }
     Period { ends_at, end, posts, bytes }
     FarSession { url, client_id, has_own_ids, filters }
+    Markers { tokens, generation, probes }
+    Token { value, reads_left, is_placed }
+    Prefixes { local, remote }
     ImportMark { position, fingerprint }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use mqtt_codec::{FilterBuf, Properties};
 
-pub use self::session::{BridgeSession, Rejection, open_replay};
+pub use self::session::{BridgeSession, Rejection, is_incoming_replay, open_replay};
 use super::StoredLetter;
 use crate::journal::Journal;
 use crate::record::Record;
@@ -33,30 +33,92 @@ pub struct FarSession {
     pub filters: Vec<FilterBuf>,
 }
 
+/// The subscriptions that a bridge keeps in its remote session to recognise it by.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Markers {
+    /// Every token that may be in the session, oldest first.
+    pub tokens: Vec<Token>,
+    /// The number that the bridge last wrote there for other users of the session to find.
+    pub generation: u32,
+    /// How many times the bridge has set out to read them.
+    pub probes: u32,
+}
+
+/// A random number that names some subscriptions of a remote session.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Token {
+    /// The number.
+    pub value: u32,
+    /// How many more times it can be looked for. Each time uses up one of its subscriptions.
+    pub reads_left: u32,
+    /// Whether the remote broker is known to have had it.
+    pub is_placed: bool,
+}
+
+/// The topic prefixes that a bridge has had, under which messages may still wait.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prefixes {
+    /// On this broker, oldest first.
+    pub local: Vec<String>,
+    /// On the remote broker, oldest first.
+    pub remote: Vec<String>,
+}
+
 /// What bridges write to the log, besides their sessions.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum BridgeChange<'a> {
     FarSession(&'a str, FarSession),
     /// In its bridge's list, and in that of each dead-letter queue attached.
     DeadLetter(StoredLetter<'a>, Properties<'a>),
+    Markers(&'a str, Markers),
+    Prefixes(&'a str, Prefixes),
 }
 
 /// Every bridge that has run on this store, by name.
 #[derive(Debug, Default)]
-pub(super) struct Bridges(BTreeMap<String, FarSession>);
+pub(super) struct Bridges(BTreeMap<String, StoredBridge>);
+
+#[derive(Debug, Default)]
+struct StoredBridge {
+    far: FarSession,
+    markers: Markers,
+    prefixes: Prefixes,
+}
 
 impl Bridges {
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
 
-    pub(super) fn apply(&mut self, name: &str, far: FarSession) {
-        self.0.insert(name.into(), far);
+    /// Dead letters are kept elsewhere, and change nothing here.
+    pub(super) fn apply(&mut self, change: BridgeChange<'_>) {
+        match change {
+            BridgeChange::FarSession(name, far) => self.entry(name).far = far,
+            BridgeChange::Markers(name, markers) => self.entry(name).markers = markers,
+            BridgeChange::Prefixes(name, prefixes) => self.entry(name).prefixes = prefixes,
+            BridgeChange::DeadLetter(..) => {}
+        }
     }
 
     pub(super) fn restate(&self, journal: &mut Journal) {
-        for (name, far) in &self.0 {
-            journal.append(&Record::Bridge(BridgeChange::FarSession(name, far.clone())));
+        for (name, StoredBridge { far, markers, prefixes }) in &self.0 {
+            let changes = [
+                Some(BridgeChange::FarSession(name, far.clone())),
+                (*markers != Markers::default())
+                    .then(|| BridgeChange::Markers(name, markers.clone())),
+                (*prefixes != Prefixes::default())
+                    .then(|| BridgeChange::Prefixes(name, prefixes.clone())),
+            ];
+            for change in changes.into_iter().flatten() {
+                journal.append(&Record::Bridge(change));
+            }
         }
+    }
+
+    fn entry(&mut self, name: &str) -> &mut StoredBridge {
+        self.0.entry(name.into()).or_default()
     }
 }

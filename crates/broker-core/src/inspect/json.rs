@@ -49,6 +49,17 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             "has_own_ids": far.has_own_ids,
             "filters": Value::from_iter(far.filters.iter().map(|own| own.as_str())),
         }),
+        Record::Bridge(BridgeChange::Markers(name, markers)) => json!({
+            "kind": "bridge_markers", "bridge": name, "generation": markers.generation,
+            "probes": markers.probes,
+            "tokens": Value::from_iter(markers.tokens.iter().map(|token| json!({
+                "value": token.value, "reads_left": token.reads_left, "is_placed": token.is_placed,
+            }))),
+        }),
+        Record::Bridge(BridgeChange::Prefixes(name, prefixes)) => json!({
+            "kind": "bridge_prefixes", "bridge": name, "local": prefixes.local,
+            "remote": prefixes.remote,
+        }),
         Record::Bridge(BridgeChange::DeadLetter(letter, list)) => {
             with(dispatch(&Change::DeadLetter(*letter)), "properties", properties(*list))
         }

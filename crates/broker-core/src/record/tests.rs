@@ -210,6 +210,24 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
             b"\x0d\x01\x01b\x01u\x01c\x01\x01\x01#",
         ),
         (
+            Record::Bridge(BridgeChange::Markers(
+                "b",
+                Markers {
+                    tokens: vec![Token { value: 300, reads_left: 4, is_placed: true }],
+                    generation: 5,
+                    probes: 6,
+                },
+            )),
+            b"\x0d\x03\x01b\x01\xac\x02\x04\x01\x05\x06",
+        ),
+        (
+            Record::Bridge(BridgeChange::Prefixes(
+                "b",
+                Prefixes { local: vec!["".into()], remote: vec!["r/".into()] },
+            )),
+            b"\x0d\x04\x01b\x01\0\x01\x02r/",
+        ),
+        (
             Record::Bridge(BridgeChange::DeadLetter(letter, Properties::EMPTY)),
             b"\x0d\x02\x01d\x02no\x03\x04\x03a.b\x02hi\0",
         ),

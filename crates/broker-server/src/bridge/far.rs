@@ -1,11 +1,10 @@
 //! Reaching a bridge's far end.
 
-use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use broker_core::Settings;
 use mqtt_client::{Connection, Error, Options};
-use mqtt_codec::{Property, Version};
+use mqtt_codec::{DEFAULT_MAX_REMAINING_BYTES, MAX_REMAINING_BYTES, Property, Version};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 
@@ -14,6 +13,8 @@ use super::splice::Greeting;
 
 /// The longest fixed header. The setting bounds what follows it, and the property the whole packet.
 const HEADER_BYTES: usize = 5;
+/// How many times `max_packet_bytes` is read. With its default, that is any packet.
+const OVERSIZE_FACTOR: usize = 4;
 
 pub(super) struct Dialer {
     bridge: Bridge,
@@ -29,13 +30,9 @@ pub(super) struct Dialer {
 impl Dialer {
     pub(super) fn new(plan: &Plan, own: &Settings) -> Self {
         let mut options = plan.options.clone();
-        let limit = u32::try_from(own.max_packet_bytes.saturating_add(HEADER_BYTES));
-        let limit = limit.ok().and_then(NonZeroU32::new).map(Property::MaximumPacketSize);
-        for property in limit.into_iter().chain([Property::ReceiveMaximum(own.receive_maximum)]) {
-            options.properties.push(property).expect("any number fits");
-        }
-        // MQTT 3 cannot be told the limit. A message past it must be read to be got rid of.
-        options.max_packet_bytes = options.max_packet_bytes.max(own.max_packet_bytes);
+        let receive_maximum = Property::ReceiveMaximum(own.receive_maximum);
+        options.properties.push(receive_maximum).expect("any number fits");
+        options.max_packet_bytes = read_limit_bytes(own);
         let bridge = plan.bridge.clone();
         Self { bridge, options, dialect: None, may_have_missed: true, has_stale_secrets: true }
     }
@@ -105,4 +102,21 @@ impl Dialer {
 
 fn dialect(connection: &Connection) -> (Version, bool) {
     (connection.version(), connection.is_bridge())
+}
+
+/// The longest packet to read. A broker discards, without a word, what is past the limit that it is
+/// told [MQTT5-3.1.2-25]. So the bridge reads more than the core takes, and keeps it as a dead letter.
+fn read_limit_bytes(own: &Settings) -> usize {
+    let oversize = own.max_packet_bytes.saturating_mul(OVERSIZE_FACTOR);
+    oversize.clamp(DEFAULT_MAX_REMAINING_BYTES, MAX_REMAINING_BYTES) + HEADER_BYTES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn by_default_no_packet_is_too_long_to_read() {
+        assert_eq!(read_limit_bytes(&Settings::default()), MAX_REMAINING_BYTES + HEADER_BYTES);
+    }
 }

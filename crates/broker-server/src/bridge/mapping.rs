@@ -34,9 +34,13 @@ impl Mapping {
         })
     }
 
-    /// A topic without the local prefix was queued under an earlier one, and keeps its whole name.
-    pub(super) fn to_remote(&self, topic: Topic<'_>) -> String {
-        let rest = topic.as_str().strip_prefix(&self.local_prefix);
+    /// A topic that no filter matches was queued under earlier settings, and has one of the
+    /// `earlier` local prefixes.
+    pub(super) fn to_remote(&self, topic: Topic<'_>, earlier: &[String]) -> String {
+        let is_current = earlier.len() <= 1
+            || self.local_filters.iter().any(|filter| filter.as_filter().matches(topic));
+        let prefix = if is_current { None } else { longest_prefix(topic.as_str(), earlier) };
+        let rest = topic.as_str().strip_prefix(prefix.unwrap_or(&self.local_prefix));
         [&self.remote_prefix, rest.unwrap_or(topic.as_str())].concat()
     }
 
@@ -47,6 +51,25 @@ impl Mapping {
         let is_wanted = self.inbound.iter().any(|filter| filter.as_filter().matches(rest));
         is_wanted.then(|| [&self.local_prefix, rest.as_str()].concat())
     }
+
+    /// For a topic that the bridge asked for under earlier settings, with one of the remote
+    /// `filters` and one of the remote `prefixes`.
+    pub(super) fn to_local_as_before(
+        &self,
+        topic: Topic<'_>,
+        filters: &[FilterBuf],
+        prefixes: &[String],
+    ) -> Option<String> {
+        let mut removed = filters.iter().filter(|filter| !self.remote_filters.contains(filter));
+        let filter = removed.find(|filter| filter.as_filter().matches(topic))?;
+        let rest = topic.as_str().strip_prefix(longest_prefix(filter.as_str(), prefixes)?)?;
+        Some([&self.local_prefix, Topic::new(rest).ok()?.as_str()].concat())
+    }
+}
+
+fn longest_prefix<'a>(name: &str, prefixes: &'a [String]) -> Option<&'a str> {
+    let matching = prefixes.iter().map(String::as_str).filter(|prefix| name.starts_with(prefix));
+    matching.max_by_key(|prefix| prefix.len())
 }
 
 pub(crate) fn filter(text: &str) -> Result<FilterBuf, String> {
@@ -89,7 +112,7 @@ mod tests {
         let (mapping, topic) = (Mapping::new(&bridge).unwrap(), |name| Topic::new(name).unwrap());
         assert_eq!(mapping.local_filters, [filter("here/ship/#").unwrap()]);
         assert_eq!(mapping.remote_filters, [filter("fleet/7/#").unwrap()]);
-        assert_eq!(mapping.to_remote(topic("here/ship/a")), "fleet/7/ship/a");
+        assert_eq!(mapping.to_remote(topic("here/ship/a"), &[]), "fleet/7/ship/a");
         assert_eq!(mapping.to_local(topic("fleet/7/a")).unwrap(), "here/a");
         for stray in ["fleet/7", "fleet/7/", "fleet/8/a", "fleet/7/$SYS/a"] {
             assert_eq!(mapping.to_local(topic(stray)), None, "{stray}");

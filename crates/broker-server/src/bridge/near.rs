@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use broker_core::Status;
 use broker_core::access::{BridgeTerms, Login};
-use broker_core::dispatch::{FarSession, bridge_client_id};
+use broker_core::dispatch::{BridgeSession, FarSession, bridge_client_id};
 use bytes::BufMut;
 use mqtt_codec::{
     Connect, FilterBuf, Packet, PacketId, Properties, PropertiesBuf, Property, ReasonCode,
@@ -13,13 +13,18 @@ use mqtt_codec::{
 };
 
 use super::settings::{Plan, without_query};
-use super::splice::{ToCore, subscription_options};
+use super::splice::{ToCore, disown, subscription_options};
 use crate::Error;
 use crate::engine::{Engine, Link};
+
+/// How many of its latest prefixes a bridge remembers on each side.
+const MAX_PREFIXES: usize = 8;
 
 /// It is open while the link is down too, with its window shut.
 pub(super) struct Near {
     link: Link,
+    /// What the core has sent and the bridge has not read. A packet may come in pieces.
+    input: Input,
     /// The deliveries that the core has sent PUBREL for while there was no far end to tell.
     pub(super) releases: Vec<PacketId>,
     /// Whether opening it drew the client id for the far end.
@@ -31,17 +36,13 @@ impl Near {
     pub(super) async fn open(engine: &Engine, plan: &Plan) -> Result<Self, Error> {
         let (name, client_id) = (&plan.bridge.name, bridge_client_id(&plan.bridge.name));
         let drawn = format!("bridge{:016x}", crate::dispatcher::random_seed());
-        let has_new_id = engine.queues(|queues| {
-            let mut session = queues.bridge(name);
-            let far = next_far_session(session.far_session(), session.exists(), plan, &drawn);
-            session.set_far_session(&far);
-            far.client_id == drawn
-        })?;
+        let has_new_id = engine
+            .queues(|queues| record_settings(&mut queues.bridge(name), plan, &drawn) == drawn)?;
 
         let mut terms = BridgeTerms::new(0);
         terms.keeps_qos0 = plan.bridge.keep_qos0;
         let link = engine.link(None, Login::Bridge(terms));
-        let mut near = Self { link, releases: Vec::new(), has_new_id };
+        let mut near = Self { link, input: Input::default(), releases: Vec::new(), has_new_id };
         let mut properties = PropertiesBuf::new();
         properties.push(Property::SessionExpiryInterval(u32::MAX)).expect("any number fits");
         near.request(&Packet::Connect(Box::new(Connect {
@@ -74,37 +75,41 @@ impl Near {
     }
 
     /// Gives the core what is in `to_core` if it is reading, and takes what it has to say. It waits
-    /// until it has done either, and gives none once the core has closed. It is cancel safe.
-    pub(super) async fn exchange(&mut self, to_core: &mut ToCore) -> Option<Vec<u8>> {
+    /// until it has done either, and returns whether the core is still open. It is cancel safe.
+    pub(super) async fn exchange(&mut self, to_core: &mut ToCore) -> bool {
         poll_fn(|cx| {
             self.link.refresh(cx);
             let has_sent = !to_core.0.is_empty() && self.link.output.status == Status::Reading;
             if has_sent {
                 self.link.receive(&std::mem::take(&mut to_core.0), cx);
             }
-            let mut bytes = Vec::new();
             match &mut self.link.output.transmit {
-                Some(transmit) => bytes.put(transmit),
-                None if self.link.output.status == Status::Closed => return Poll::Ready(None),
+                Some(transmit) => self.input.0.put(transmit),
+                None if self.link.output.status == Status::Closed => return Poll::Ready(false),
                 None if !has_sent => return Poll::Pending,
                 None => {}
             }
-            Poll::Ready(Some(bytes))
+            Poll::Ready(true)
         })
         .await
+    }
+
+    /// Lends `handle` each packet that has come in full.
+    pub(super) fn read(&mut self, handle: impl FnMut(Packet<'_>)) {
+        self.input.read(handle);
     }
 
     /// Gives the core the last acknowledgements of a connection.
     pub(super) async fn close(&mut self, mut to_core: ToCore) {
         to_core.push(&Packet::Disconnect(Default::default()));
-        while !to_core.0.is_empty() && self.exchange(&mut to_core).await.is_some() {}
+        while !to_core.0.is_empty() && self.exchange(&mut to_core).await {}
     }
 
     /// Stands in for a far end that is away, until the core closes. With the window shut, only
     /// messages at QoS 0 come, and the bridge was told not to keep those.
     pub(super) async fn idle(&mut self) {
-        while let Some(bytes) = self.exchange(&mut ToCore::default()).await {
-            self.keep_releases(&bytes);
+        while self.exchange(&mut ToCore::default()).await {
+            self.read_answer();
         }
     }
 
@@ -112,13 +117,10 @@ impl Near {
         let mut to_core = ToCore::default();
         to_core.push(packet);
         loop {
-            let bytes = self.exchange(&mut to_core).await.ok_or(Error::Stopped)?;
-            self.keep_releases(&bytes);
-            let outcome = packets(&bytes).find_map(|packet| match packet {
-                Packet::ConnAck(ack) => Some(vec![ack.reason]),
-                Packet::SubAck(ack) | Packet::UnsubAck(ack) => Some(ack.reasons),
-                _ => None,
-            });
+            if !self.exchange(&mut to_core).await {
+                return Err(Error::Stopped);
+            }
+            let outcome = self.read_answer();
             match outcome.map(|reasons| reasons.into_iter().find(|reason| reason.is_error())) {
                 None => {}
                 Some(None) => return Ok(()),
@@ -128,21 +130,80 @@ impl Near {
         }
     }
 
-    fn keep_releases(&mut self, bytes: &[u8]) {
-        self.releases.extend(packets(bytes).filter_map(|packet| match packet {
-            Packet::PubRel(ack) => Some(ack.packet_id),
-            _ => None,
-        }));
+    /// Keeps the PUBRELs that have come, and gives the reasons in a CONNACK, SUBACK or UNSUBACK.
+    fn read_answer(&mut self) -> Option<Vec<ReasonCode>> {
+        let mut reasons = None;
+        self.input.read(|packet| match packet {
+            Packet::PubRel(ack) => self.releases.push(ack.packet_id),
+            Packet::ConnAck(ack) => reasons = Some(vec![ack.reason]),
+            Packet::SubAck(ack) | Packet::UnsubAck(ack) => reasons = Some(ack.reasons),
+            _ => {}
+        });
+        reasons
     }
 }
 
-/// The core writes only whole packets.
-pub(super) fn packets(mut bytes: &[u8]) -> impl Iterator<Item = Packet<'_>> {
-    std::iter::from_fn(move || {
-        let (packet, length) = Packet::decode(bytes, Version::V5, usize::MAX).ok()??;
-        bytes = &bytes[length..];
-        Some(packet)
-    })
+/// A stream of MQTT 5 packets.
+#[derive(Default)]
+pub(super) struct Input(pub(super) Vec<u8>);
+
+impl Input {
+    /// Lends `handle` each whole packet, and keeps the start of the next.
+    pub(super) fn read(&mut self, mut handle: impl FnMut(Packet<'_>)) {
+        let mut rest = &self.0[..];
+        while let Some((packet, length)) =
+            Packet::decode(rest, Version::V5, usize::MAX).expect("the core writes valid packets")
+        {
+            handle(packet);
+            rest = &rest[length..];
+        }
+        // A long packet is gathered in place, and its memory is freed once it has been read.
+        if rest.len() < self.0.len() {
+            self.0 = rest.to_vec();
+        }
+    }
+}
+
+/// Records this run's settings, and returns the client id for the remote broker.
+fn record_settings(session: &mut BridgeSession<'_>, plan: &Plan, drawn: &str) -> String {
+    let old = session.far_session();
+    let far = next_far_session(old.clone(), session.exists(), plan, drawn);
+    if old.has_own_ids && old.client_id != far.client_id {
+        tracing::warn!(
+            bridge = ?plan.bridge.name,
+            earlier_client_id = ?old.client_id,
+            "client_id has changed, and the far end keeps the earlier session with what waits in \
+             it; unless another bridge has that id, go back to it to fetch those messages, and then \
+             drop that session at the far end",
+        );
+    }
+    if old.has_own_ids && old.url != far.url {
+        tracing::warn!(
+            bridge = ?plan.bridge.name,
+            earlier_url = %old.url,
+            client_id = ?old.client_id,
+            "url has changed; if it leads to another broker, the earlier one keeps this bridge's \
+             session with what waits in it, so go back to fetch those messages, and then drop that \
+             session there",
+        );
+    }
+    if !session.exists() {
+        let mut markers = session.markers();
+        disown(&mut markers.tokens);
+        session.set_markers(&markers);
+    }
+    session.set_far_session(&far);
+    let mut prefixes = session.prefixes();
+    remember(&mut prefixes.local, &plan.bridge.local_prefix);
+    remember(&mut prefixes.remote, &plan.bridge.remote_prefix);
+    session.set_prefixes(&prefixes);
+    far.client_id
+}
+
+fn remember(prefixes: &mut Vec<String>, latest: &str) {
+    prefixes.retain(|prefix| prefix != latest);
+    prefixes.push(latest.into());
+    prefixes.drain(..prefixes.len().saturating_sub(MAX_PREFIXES));
 }
 
 /// What must be on record before the far end hears of this run's settings.
@@ -162,4 +223,34 @@ fn next_far_session(
     far.filters.retain(|filter| !plan.mapping.remote_filters.contains(filter));
     far.filters.extend(plan.mapping.remote_filters.iter().cloned());
     far
+}
+
+#[cfg(test)]
+mod tests {
+    use mqtt_codec::{Ack, Delivery, Publish, Topic};
+
+    use super::*;
+
+    #[test]
+    fn packets_are_read_whole_however_the_core_divides_them() {
+        let publish = Packet::Publish(Publish {
+            topic: Topic::new("a").ok(),
+            delivery: Delivery::AtLeastOnce(PacketId::FIRST),
+            dup: false,
+            retain: false,
+            properties: Properties::EMPTY,
+            payload: &[7; 300],
+        });
+        let sent = [publish.clone(), Packet::PubRel(Ack::new(PacketId::FIRST)), publish];
+        let mut stream = ToCore::default();
+        sent.iter().for_each(|packet| stream.push(packet));
+        for piece_bytes in 1..=stream.0.len() {
+            let (mut input, mut expected) = (Input::default(), sent.iter());
+            for piece in stream.0.chunks(piece_bytes) {
+                input.0.extend(piece);
+                input.read(|packet| assert_eq!(Some(&packet), expected.next()));
+            }
+            assert!(expected.next().is_none() && input.0.is_empty(), "{piece_bytes}");
+        }
+    }
 }

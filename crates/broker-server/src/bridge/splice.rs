@@ -4,33 +4,53 @@
 //! has it. A splice holds nothing that a crash could lose: both sides resend on the next connection.
 
 mod echo;
+mod filters;
 mod handshake;
 mod inbound;
+mod marker;
 mod outbound;
 mod parcel;
 mod parked;
+mod refused;
+mod requests;
+mod stale_ids;
 mod suspicion;
 #[cfg(test)]
 mod tests;
 mod window;
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use broker_core::Settings;
-use broker_core::dispatch::{FarSession, Rejection};
+use broker_core::dispatch::{
+    BRIDGE_PREFIX, FarSession, Markers, Prefixes, Rejection, is_incoming_replay,
+};
 use mqtt_client::{Backoff, SendError};
-use mqtt_codec::{Packet, PacketId, QoS, RetainHandling, SubscribeOptions, Version};
+use mqtt_codec::{
+    Packet, PacketId, Properties, Property, Publish, QoS, RetainHandling, SubAck, SubscribeOptions,
+    Topic, Version,
+};
+use segment_store::Offset;
 
 use self::echo::Echoes;
-use self::handshake::Handshake;
+use self::filters::{Filters, Removal};
+use self::handshake::{Handshake, MarkerSupport};
 use self::inbound::Inbound;
+pub(super) use self::marker::disown;
 use self::outbound::Outbound;
 use self::parked::Verdicts;
+use self::requests::{Request, Requests};
+use self::stale_ids::{Doubt, StaleIds};
 use self::suspicion::Suspicion;
 use super::settings::{Bridge, Plan};
 use super::status::{BridgeState, BridgeStatus};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
+/// A bridge holds at most this fraction of `max_total_pending_bytes` in each direction.
+const MEMORY_SHARE: usize = 16;
+/// With this much that the core has yet to read, the remote broker is not read either.
+const MAX_UNREAD_BYTES: usize = 256 << 10;
 
 /// What a splice acts on, besides its packets for the core.
 pub(super) trait Ends {
@@ -43,10 +63,43 @@ pub(super) trait Ends {
     /// Sets how many deliveries the core may have unacknowledged.
     fn set_window(&mut self, window: u16);
 
-    fn record(&mut self, far: &FarSession);
+    /// Packet ids that no delivery has or will soon have.
+    fn spare_ids(&mut self) -> [PacketId; 4];
+
+    fn record(&mut self, far: &FarSession, markers: &Markers);
+
+    /// Asks to be pumped once all that has been recorded or set aside is durable.
+    fn commit(&mut self) -> Commit;
+
+    fn is_committed(&self, commit: Commit) -> bool;
 
     /// Returns whether there was room for the dead letter.
     fn set_aside(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool;
+
+    fn set_aside_incoming(&mut self, rejection: Rejection<'_>) -> Result<(), NoLetter>;
+
+    /// How many of these deliveries are of messages that were stored before `end`.
+    fn count_stored_before(&mut self, deliveries: &[PacketId], end: Offset) -> usize;
+}
+
+/// Counts a connection's calls of [`Ends::commit`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Commit(pub(super) usize);
+
+impl Commit {
+    /// It is committed from the start.
+    const NONE: Self = Self(0);
+}
+
+/// Why an incoming message has not become a dead letter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(super) enum NoLetter {
+    #[error("storage has no room for a dead letter")]
+    NoRoomYet,
+    #[error("the store is too small to keep it as a dead letter")]
+    TooLarge,
+    #[error("the bridge has too many dead letters to keep another; replay or purge them")]
+    TooMany,
 }
 
 /// What the far end's CONNACK has said.
@@ -67,9 +120,14 @@ pub(super) struct Greeting {
 /// What the core holds from earlier connections.
 pub(super) struct Resumption {
     pub(super) far: FarSession,
+    pub(super) markers: Markers,
+    pub(super) prefixes: Prefixes,
     pub(super) receipts: Vec<PacketId>,
     pub(super) releases: Vec<PacketId>,
-    pub(super) spare_ids: [PacketId; 2],
+    /// Each unfinished delivery, and whether it is to be resent at QoS 2.
+    pub(super) deliveries: Vec<(PacketId, bool)>,
+    pub(super) next_sequence: u64,
+    pub(super) log_end: Offset,
 }
 
 /// What a bridge carries from one connection to the next. Losing it costs only time and repeats.
@@ -77,9 +135,12 @@ pub(super) struct Memory {
     pub(super) backoff: Backoff,
     /// Its client id was drawn in this run, so no other store can have used it.
     pub(super) has_new_id: bool,
-    /// How many packet ids a sweep has released.
-    swept: u32,
+    doubt: Doubt,
+    /// Messages stored before this may have been sent by a copy of this store, or an earlier life.
+    repeats_end: Option<Offset>,
+    marker_support: MarkerSupport,
     is_subscribed: bool,
+    removal: Removal,
     has_warned_of_window: bool,
     suspicion: Suspicion,
     verdicts: Verdicts,
@@ -92,7 +153,9 @@ pub(super) struct ToCore(pub(super) Vec<u8>);
 
 pub(super) struct Splice<'a> {
     shared: Shared<'a>,
+    requests: Requests,
     handshake: Handshake,
+    filters: Filters,
     outbound: Outbound,
     inbound: Inbound,
 }
@@ -103,9 +166,27 @@ struct Shared<'a> {
     own: &'a Settings,
     far: Greeting,
     memory: &'a mut Memory,
+    session: FarSession,
+    markers: Markers,
+    /// Whether either of those has changed since it was recorded.
+    is_unrecorded: bool,
+    prefixes: Prefixes,
+    stale_ids: StaleIds,
+    /// The end of the log when the connection began.
+    log_end: Offset,
+    /// Who asked for each unanswered ping.
+    pings: VecDeque<Ping>,
     to_core: ToCore,
     news: News,
+    /// Messages that this connection has carried at QoS 1 or 2, either way.
+    crossed: u64,
     has_carried: bool,
+    is_cloned: bool,
+}
+
+enum Ping {
+    Outbound,
+    Filters,
 }
 
 /// What has happened since the last report.
@@ -114,6 +195,9 @@ struct News {
     sent: u64,
     received: u64,
     dropped: u64,
+    repeats: u64,
+    restores: u64,
+    clones: u64,
     error: Option<String>,
 }
 
@@ -126,37 +210,73 @@ impl<'a> Splice<'a> {
         resumption: Resumption,
         now: Instant,
     ) -> Self {
-        let (to_core, news) = Default::default();
-        let mut shared = Shared { plan, own, far, memory, to_core, news, has_carried: false };
+        let uses_qos2 = plan.bridge.qos.min(far.max_qos) == QoS::ExactlyOnce;
+        let mut shared = Shared {
+            plan,
+            own,
+            far,
+            memory,
+            session: resumption.far,
+            markers: resumption.markers,
+            is_unrecorded: false,
+            prefixes: resumption.prefixes,
+            stale_ids: StaleIds::new(uses_qos2, resumption.next_sequence, resumption.deliveries),
+            log_end: resumption.log_end,
+            pings: VecDeque::new(),
+            to_core: ToCore::default(),
+            news: News::default(),
+            crossed: 0,
+            has_carried: false,
+            is_cloned: false,
+        };
         Self {
-            handshake: Handshake::new(&mut shared, resumption.far, resumption.spare_ids),
+            requests: Requests::default(),
+            handshake: Handshake::new(&mut shared, now),
+            filters: Filters::default(),
             outbound: Outbound::new(&mut shared, resumption.releases, now),
-            inbound: Inbound::new(&mut shared, resumption.receipts),
+            inbound: Inbound::new(resumption.receipts),
             shared,
         }
     }
 
     pub(super) fn handle_far(&mut self, packet: &Packet<'_>, now: Instant) {
-        let Self { shared, handshake, outbound, inbound } = self;
+        let Self { shared, outbound, inbound, .. } = self;
         match packet {
             Packet::Publish(publish) => inbound.handle_publish(shared, publish),
             Packet::PubRel(ack) => inbound.handle_pubrel(shared, ack.packet_id),
             Packet::PubAck(ack) | Packet::PubRec(ack) => outbound.handle_answer(shared, ack, now),
-            Packet::PubComp(_) if handshake.is_sweeping() => handshake.handle_swept(shared),
             Packet::PubComp(ack) => outbound.handle_pubcomp(shared, ack.packet_id),
-            Packet::SubAck(ack) => handshake.handle_suback(shared, ack),
-            Packet::UnsubAck(_) => handshake.handle_unsuback(shared),
+            Packet::SubAck(ack) | Packet::UnsubAck(ack) => self.handle_request_answer(ack),
             _ => {}
         }
     }
 
+    fn handle_request_answer(&mut self, ack: &SubAck<'_>) {
+        let Self { shared, requests, handshake, filters, inbound, .. } = self;
+        match requests.take(ack.packet_id) {
+            Some(Request::Probe) => handshake.handle_probe(shared, inbound, ack),
+            Some(Request::PlaceMarkers) => handshake.handle_placed(shared, ack),
+            Some(Request::EraseMarkers) => handshake.handle_erased(shared),
+            Some(Request::AddFilters) => filters.handle_suback(shared, ack),
+            Some(Request::RemoveFilters) => filters.handle_unsuback(shared),
+            None => {}
+        }
+    }
+
     pub(super) fn handle_confirmed(&mut self, now: Instant) {
-        self.outbound.handle_confirmed(&mut self.shared, now);
+        match self.shared.pings.pop_front() {
+            Some(Ping::Outbound) => self.outbound.handle_confirmed(&mut self.shared, now),
+            Some(Ping::Filters) => self.filters.handle_confirmed(),
+            None => {}
+        }
     }
 
     pub(super) fn handle_core(&mut self, packet: &Packet<'_>, now: Instant) {
         let Self { shared, outbound, inbound, .. } = self;
         match packet {
+            Packet::Publish(publish) if is_for_this_broker(publish) => {
+                inbound.handle_replay(shared, publish)
+            }
             Packet::Publish(publish) => outbound.handle_publish(shared, publish, now),
             Packet::PubRel(ack) => outbound.handle_pubrel(ack.packet_id),
             Packet::PubAck(ack) | Packet::PubRec(ack) => inbound.handle_answer(shared, ack),
@@ -172,21 +292,51 @@ impl<'a> Splice<'a> {
         ends: &mut impl Ends,
         now: Instant,
     ) {
+        self.handshake.handle_end(&mut self.shared, &self.requests, cause);
         self.outbound.handle_end(&mut self.shared, cause, ends, now);
     }
 
     /// Does all that the events so far, or the time, have made due.
     pub(super) fn pump(&mut self, ends: &mut impl Ends, now: Instant) {
-        let Self { shared, handshake, outbound, inbound } = self;
-        inbound.pump(ends);
-        if handshake.pump(shared, inbound.is_forgetting(), ends) {
+        let Self { shared, requests, handshake, filters, outbound, inbound } = self;
+        handshake.pump(shared, requests, inbound, ends, now);
+        if handshake.is_open() {
+            filters.begin(shared, requests, ends);
+            filters.pump(shared, requests, inbound, ends, now);
+            // Before any delivery that relies on it, and so durable no later.
+            shared.record(ends);
+            for replay in inbound.pump(shared, ends, now) {
+                outbound.acknowledge(shared, replay);
+            }
             outbound.pump(shared, ends, now);
+            // What has just crossed may have made a new token due.
+            handshake.pump(shared, requests, inbound, ends, now);
         }
+        shared.record(ends);
     }
 
     /// When to pump even if nothing has happened.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.outbound.deadline()
+        let Self { handshake, filters, outbound, inbound, .. } = self;
+        let all =
+            [handshake.deadline(), filters.deadline(), outbound.deadline(), inbound.deadline()];
+        all.into_iter().flatten().min()
+    }
+
+    /// Whether more may be read from the remote broker.
+    pub(super) fn has_room(&self) -> bool {
+        self.shared.to_core.0.len() < MAX_UNREAD_BYTES
+            && self.inbound.at_core_bytes() < self.shared.held_bytes()
+    }
+
+    /// Whether to hang up, so that the remote broker resends what it has not had an answer to.
+    pub(super) fn needs_resends(&self) -> bool {
+        self.inbound.needs_resends() && self.handshake.is_open() && self.shared.session.has_own_ids
+    }
+
+    /// Whether another bridge has been found to use the same session.
+    pub(super) fn is_cloned(&self) -> bool {
+        self.shared.is_cloned
     }
 
     pub(super) fn for_core(&mut self) -> &mut ToCore {
@@ -204,10 +354,14 @@ impl<'a> Splice<'a> {
     }
 
     pub(super) fn report(&mut self, status: &mut BridgeStatus) {
-        let News { sent, received, dropped, error } = std::mem::take(&mut self.shared.news);
+        let News { sent, received, dropped, repeats, restores, clones, error } =
+            std::mem::take(&mut self.shared.news);
         status.messages_sent += sent;
         status.messages_received += received;
         status.messages_dropped += dropped;
+        status.possible_repeats += repeats;
+        status.restores_noticed += restores;
+        status.clones_noticed += clones;
         status.last_error = error.or(status.last_error.take());
         let is_full = self.outbound.is_far_end_full() || self.seems_full();
         status.state = if is_full { BridgeState::FarEndFull } else { BridgeState::Connected };
@@ -220,6 +374,22 @@ impl Shared<'_> {
         tracing::warn!("{what}");
         self.news.error = Some(what);
     }
+
+    fn record(&mut self, ends: &mut impl Ends) {
+        if std::mem::take(&mut self.is_unrecorded) {
+            ends.record(&self.session, &self.markers);
+        }
+    }
+
+    fn ping(&mut self, asker: Ping, ends: &mut impl Ends) {
+        self.pings.push_back(asker);
+        ends.confirm();
+    }
+
+    /// The most bytes of messages to hold for one direction. One message always fits.
+    fn held_bytes(&self) -> usize {
+        (self.own.max_total_pending_bytes / MEMORY_SHARE).max(1)
+    }
 }
 
 impl Memory {
@@ -227,8 +397,11 @@ impl Memory {
         Self {
             backoff: backoff(bridge),
             has_new_id: false,
-            swept: 0,
+            doubt: Doubt::default(),
+            repeats_end: None,
+            marker_support: MarkerSupport::default(),
             is_subscribed: false,
+            removal: Removal::default(),
             has_warned_of_window: false,
             suspicion: Suspicion::default(),
             verdicts: Verdicts::default(),
@@ -264,6 +437,26 @@ pub(super) fn subscription_options(qos: QoS, version: Version) -> SubscribeOptio
     }
     let retain_handling = RetainHandling::IfNew;
     SubscribeOptions { qos, no_local: true, retain_as_published: true, retain_handling }
+}
+
+/// Whether a delivery from the core is the replay of a dead letter that was coming in.
+fn is_for_this_broker(publish: &Publish<'_>) -> bool {
+    publish.topic.is_some_and(|topic| topic.as_str().starts_with(BRIDGE_PREFIX))
+        && is_incoming_replay(publish.properties)
+}
+
+/// Whether a message has a control character or a noncharacter in any string, for which a receiver
+/// may close the connection [MQTT5-1.5.4].
+fn has_unportable_text(topic: Topic<'_>, properties: Properties<'_>) -> bool {
+    let is_noncharacter = |code: u32| (0xfdd0..=0xfdef).contains(&code) || code & 0xfffe == 0xfffe;
+    let is_bad = |text: &str| text.chars().any(|c| c.is_control() || is_noncharacter(c.into()));
+    is_bad(topic.as_str())
+        || properties.iter().any(|property| match property {
+            Property::ContentType(text) => is_bad(text),
+            Property::ResponseTopic(topic) => is_bad(topic.as_str()),
+            Property::UserProperty(key, value) => is_bad(key) || is_bad(value),
+            _ => false,
+        })
 }
 
 fn backoff(bridge: &Bridge) -> Backoff {

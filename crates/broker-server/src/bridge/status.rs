@@ -36,8 +36,15 @@ pub struct BridgeStatus {
     pub messages_sent: u64,
     /// Messages from the far end that this broker has taken.
     pub messages_received: u64,
-    /// Messages let go in either direction: expired, past this broker's limits, or not asked for.
+    /// Messages let go in either direction without a dead letter, such as those that expired.
     pub messages_dropped: u64,
+    /// Messages sent or taken when it could not be known whether they had crossed already.
+    pub possible_repeats: u64,
+    /// Times that the remote session was found lost, or not as the bridge had left it: either broker
+    /// was restored, wiped or replaced, or this store was copied.
+    pub restores_noticed: u64,
+    /// Times that another bridge was found to have used the same remote session.
+    pub clones_noticed: u64,
     /// Connections that the far end has accepted.
     pub connections: u64,
     /// Dead letters that are kept now, from this run or before.

@@ -1,25 +1,31 @@
 //! A bridge's life: connect, splice until either side ends, wait, and connect again.
 
+use std::collections::VecDeque;
 use std::future::pending;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use broker_core::dispatch::{BridgeSession, FarSession, Rejection};
+use broker_core::dispatch::{
+    BridgeSession, FarSession, Letters, Markers, Receipt, Rejection, bridge_client_id,
+};
 use mqtt_client::{Connection, Event, SendError};
-use mqtt_codec::{Packet, PacketId};
+use mqtt_codec::{Packet, PacketId, Version};
+use segment_store::Offset;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{Instrument, debug, info, warn};
 
 use super::far::Dialer;
-use super::near::{self, Near};
+use super::near::Near;
 use super::settings::{Plan, without_query};
-use super::splice::{Ends, Greeting, Memory, Resumption, Splice};
+use super::splice::{Commit, Ends, Greeting, Memory, NoLetter, Resumption, Splice};
 use super::status::{BridgeState, Gauge};
 use crate::Error;
+use crate::dispatcher::random_seed;
 use crate::engine::Engine;
 
-/// With this much that the core has yet to read, the far end is not read either.
-const MAX_UNREAD_BYTES: usize = 256 << 10;
+/// With this many dead letters, no more are made of incoming messages. A remote broker that sends what
+/// was never asked for must not fill the store.
+const MAX_LETTERS: u64 = 10_000;
 /// How long a stop waits for the far end to take its DISCONNECT.
 const FAREWELL: Duration = Duration::from_millis(200);
 /// A connection that lasts this long has worked, whether or not it carried anything.
@@ -31,6 +37,7 @@ pub(super) struct Task {
     gauge: Gauge,
     dialer: Dialer,
     memory: Memory,
+    has_moved_ids: bool,
 }
 
 /// Why a connection is over.
@@ -38,13 +45,15 @@ enum End {
     Far(mqtt_client::Error),
     /// The core closed it: storage has room again, or an operator asked.
     Near,
+    /// The remote broker is to send again what it has had no answer to.
+    Resend,
     Stopping,
 }
 
 impl Task {
     pub(super) fn new(engine: Engine, plan: Plan, gauge: Gauge) -> Self {
         let (dialer, memory) = (Dialer::new(&plan, engine.settings()), Memory::new(&plan.bridge));
-        Self { engine, plan, gauge, dialer, memory }
+        Self { engine, plan, gauge, dialer, memory, has_moved_ids: false }
     }
 
     pub(super) async fn open_near(&self) -> Result<Near, Error> {
@@ -143,11 +152,19 @@ impl Task {
         mut ending: impl Future<Output = ()> + Unpin,
     ) -> Option<Duration> {
         let releases = std::mem::take(&mut near.releases);
+        // At MQTT 3 clones cannot be noticed, so each at least numbers its messages differently.
+        if greeting.version < Version::V5 && !std::mem::replace(&mut self.has_moved_ids, true) {
+            let _ = self.session(|session| session.skip_sequences(random_seed()));
+        }
         let resumption = self.session(|session| Resumption {
             far: session.far_session(),
+            markers: session.markers(),
+            prefixes: session.prefixes(),
             receipts: session.receipts(),
-            spare_ids: session.spare_ids(),
             releases,
+            deliveries: session.deliveries(),
+            next_sequence: session.next_sequence(),
+            log_end: session.log_end(),
         });
         let Self { engine, plan, gauge, memory, .. } = self;
         let (version, compressed, began) =
@@ -161,35 +178,49 @@ impl Task {
 
         let mut splice =
             Splice::new(plan, engine.settings(), memory, greeting, resumption.ok()?, began);
+        let mut ends = Wiring { engine, plan, far, commits: VecDeque::new(), committed: 0 };
         let end = loop {
-            splice.pump(&mut Wiring { engine, plan, far }, Instant::now());
+            splice.pump(&mut ends, Instant::now());
             gauge.update(|status| splice.report(status));
-            let (deadline, has_room) =
-                (splice.deadline(), splice.for_core().0.len() < MAX_UNREAD_BYTES);
+            if splice.needs_resends() {
+                break End::Resend;
+            }
+            let (deadline, has_room) = (splice.deadline(), splice.has_room());
+            let receipt = ends.commits.front().copied();
             // All that one read from the far end brought reaches the core together.
             tokio::select! {
                 biased;
                 () = &mut ending => break End::Stopping,
-                event = far.next(), if has_room => match event {
+                Ok(()) = durable(engine, receipt) => {
+                    ends.commits.pop_front();
+                    ends.committed += 1;
+                }
+                event = ends.far.next(), if has_room => match event {
                     Ok(Event::Packet(packet)) => splice.handle_far(&packet, Instant::now()),
                     Ok(Event::Confirmed) => splice.handle_confirmed(Instant::now()),
                     Ok(_) => {}
                     Err(cause) => break End::Far(cause),
                 },
-                bytes = near.exchange(splice.for_core()) => {
-                    let (Some(bytes), now) = (bytes, Instant::now()) else { break End::Near };
-                    near::packets(&bytes).for_each(|packet| splice.handle_core(&packet, now));
+                is_open = near.exchange(splice.for_core()) => {
+                    if !is_open {
+                        break End::Near;
+                    }
+                    let now = Instant::now();
+                    near.read(|packet| splice.handle_core(&packet, now));
                 }
                 () = wait_until(deadline) => {}
             }
         };
 
+        // The last acknowledgements must not start deliveries under packet ids that are in doubt.
+        ends.set_window(0);
         if let End::Far(cause) = &end {
-            splice.handle_end(cause, &mut Wiring { engine, plan, far }, Instant::now());
+            splice.handle_end(cause, &mut ends, Instant::now());
         }
         let cause = match &end {
             End::Far(cause) => cause.to_string(),
             End::Near => "this broker ended the connection".into(),
+            End::Resend => "the far end is to send its unanswered messages again".into(),
             End::Stopping => "the bridge is stopping".into(),
         };
         gauge.update(|status| {
@@ -199,7 +230,8 @@ impl Task {
                 (status.state, status.last_error) = (BridgeState::Connecting, Some(cause.clone()));
             }
         });
-        let has_worked = splice.has_carried() || began.elapsed() >= STEADY;
+        // Clones take the session from each other. Longer waits give each a longer turn.
+        let has_worked = (splice.has_carried() && !splice.is_cloned()) || began.elapsed() >= STEADY;
         near.close(std::mem::take(splice.for_core())).await;
         if matches!(end, End::Stopping) {
             return None;
@@ -210,6 +242,13 @@ impl Task {
 
     fn session<T>(&self, action: impl FnOnce(&mut BridgeSession<'_>) -> T) -> Result<T, Error> {
         self.engine.queues(|queues| action(&mut queues.bridge(&self.plan.bridge.name)))
+    }
+}
+
+async fn durable(engine: &Engine, receipt: Option<Receipt>) -> Result<(), Error> {
+    match receipt {
+        Some(receipt) => engine.durable(receipt).await,
+        None => pending().await,
     }
 }
 
@@ -225,6 +264,15 @@ struct Wiring<'a> {
     engine: &'a Engine,
     plan: &'a Plan,
     far: &'a mut Connection,
+    /// The commits that are awaited, and how many came before them.
+    commits: VecDeque<Receipt>,
+    committed: usize,
+}
+
+impl Wiring<'_> {
+    fn session<T>(&self, action: impl FnOnce(&mut BridgeSession<'_>) -> T) -> Option<T> {
+        self.engine.queues(|queues| action(&mut queues.bridge(&self.plan.bridge.name))).ok()
+    }
 }
 
 impl Ends for Wiring<'_> {
@@ -237,13 +285,52 @@ impl Ends for Wiring<'_> {
     }
 
     fn set_window(&mut self, window: u16) {
-        let _ =
-            self.engine.queues(|queues| queues.bridge(&self.plan.bridge.name).set_window(window));
+        self.session(|session| session.set_window(window));
     }
 
-    fn record(&mut self, far: &FarSession) {
-        let _ =
-            self.engine.queues(|queues| queues.bridge(&self.plan.bridge.name).set_far_session(far));
+    fn spare_ids(&mut self) -> [PacketId; 4] {
+        self.session(|session| session.spare_ids())
+            .unwrap_or([0, 1, 2, 3].map(BridgeSession::packet_id))
+    }
+
+    fn record(&mut self, far: &FarSession, markers: &Markers) {
+        self.session(|session| {
+            session.set_far_session(far);
+            session.set_markers(markers);
+        });
+    }
+
+    fn commit(&mut self) -> Commit {
+        let Ok(receipt) = self.engine.queues(|queues| queues.receipt()) else {
+            return Commit(usize::MAX);
+        };
+        self.commits.push_back(receipt);
+        Commit(self.committed + self.commits.len())
+    }
+
+    fn is_committed(&self, commit: Commit) -> bool {
+        commit.0 <= self.committed
+    }
+
+    fn count_stored_before(&mut self, deliveries: &[PacketId], end: Offset) -> usize {
+        let count = |session: &mut BridgeSession<'_>| {
+            deliveries.iter().filter(|id| session.is_stored_before(**id, end)).count()
+        };
+        self.session(count).unwrap_or(0)
+    }
+
+    fn set_aside_incoming(&mut self, rejection: Rejection<'_>) -> Result<(), NoLetter> {
+        let super::Bridge { name, dead_letters, .. } = &self.plan.bridge;
+        let kept = self.engine.queues(|queues| {
+            if queues.count_letters(Letters::Dispatcher(&bridge_client_id(name))) >= MAX_LETTERS {
+                return Err(NoLetter::TooMany);
+            }
+            let mut session = queues.bridge(name);
+            let is_hopeless = rejection.payload.len() as u64 > session.store_bytes() / 2;
+            let obstacle = if is_hopeless { NoLetter::TooLarge } else { NoLetter::NoRoomYet };
+            session.set_aside_incoming(rejection, dead_letters).map_err(|_| obstacle)
+        });
+        kept.unwrap_or(Err(NoLetter::NoRoomYet))
     }
 
     fn set_aside(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool {

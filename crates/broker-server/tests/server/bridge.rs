@@ -1,13 +1,18 @@
 //! Bridges between real brokers, over a link that is cut and stalled.
 
+mod changes;
 mod configuration;
 mod dead_letters;
 mod full;
 mod outages;
+mod packet_link;
 mod proxy;
+mod restores;
 mod sessions;
+mod site;
 mod topics;
 
+use std::io::Write;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::thread;
@@ -15,8 +20,10 @@ use std::time::{Duration, Instant};
 
 use broker_server::bridge::{Bridge, BridgeState, BridgeStatus};
 use broker_server::{Broker, Message, Persistence, Subscription};
+use serde_json::Value;
 
 use crate::embedded::{receive, serve};
+use crate::packets::dial;
 use crate::process::PATIENCE;
 
 /// It sends `ship/#`, fetches `orders/#`, and retries at once.
@@ -50,6 +57,19 @@ fn until<T>(mut poll: impl FnMut() -> Option<T>) -> T {
         assert!(start.elapsed() < PATIENCE, "it never came true");
         thread::sleep(Duration::from_millis(2));
     }
+}
+
+#[track_caller]
+fn api(address: SocketAddr, method: &str, path: &str) -> Value {
+    let mut stream = dial(address);
+    write!(
+        stream,
+        "{method} /api/v1/{path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n"
+    )
+    .unwrap();
+    let reply = std::io::read_to_string(stream).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap()
 }
 
 /// The first bridge's status, once it is as wanted.

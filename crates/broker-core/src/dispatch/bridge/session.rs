@@ -3,14 +3,22 @@
 use mqtt_codec::{FilterBuf, PacketId, Properties, PropertiesBuf, Property, QoS, Topic};
 use segment_store::{Offset, QueueId};
 
-use super::{BridgeChange, FarSession, bridge_client_id};
+use super::{BridgeChange, FarSession, Markers, Prefixes, StoredBridge, bridge_client_id};
 use crate::access::Owner;
 use crate::dispatch::{Letters, QueueError, StoredLetter};
 use crate::message::Message;
 use crate::protocol;
 use crate::record::{Origin, Record, StoredMessage};
-use crate::session::{Sequence, SessionChange, SessionId, Subscription};
+use crate::session::{Sequence, SessionChange, SessionId, Stage, Subscription};
 use crate::state::State;
+
+/// What the cause of a dead letter starts with if its message was coming in.
+const INCOMING_CAUSE: &str = "incoming: ";
+/// The key of the user property that gives a replayed letter's topic, by the way that it was going.
+const OUTGOING_LABEL: &str = "";
+const INCOMING_LABEL: &str = "in";
+/// How far a skip may take the next delivery number past the oldest one in use.
+const MAX_SKIPPED_SPAN: u64 = 48 << 10;
 
 /// One bridge's part of the broker, from [`Queues::bridge`](crate::dispatch::Queues::bridge).
 pub struct BridgeSession<'a> {
@@ -20,17 +28,17 @@ pub struct BridgeSession<'a> {
     id: Option<SessionId>,
 }
 
-/// A message that a bridge's far end will never take.
+/// A message that the broker it was meant for will never take.
 #[derive(Debug, Clone, Copy)]
 #[expect(clippy::exhaustive_structs, reason = "it is hidden")]
 pub struct Rejection<'a> {
-    /// Its topic on this broker.
+    /// Its topic on the broker that it came from.
     pub topic: Topic<'a>,
     /// What a replay is to carry along.
     pub properties: Properties<'a>,
     /// Its bytes.
     pub payload: &'a [u8],
-    /// What the far end did, or which of its limits stands in the way.
+    /// What the other broker did, or which of its limits stands in the way.
     pub cause: &'a str,
     /// How many times it was turned down.
     pub attempts: u32,
@@ -55,17 +63,47 @@ impl<'a> BridgeSession<'a> {
 
     /// What was last recorded of its session at the far end.
     pub fn far_session(&self) -> FarSession {
-        self.state.dispatching.bridges.0.get(self.name).cloned().unwrap_or_default()
+        self.stored().map(|bridge| bridge.far.clone()).unwrap_or_default()
     }
 
     /// Records `far`, unless that would change nothing.
     pub fn set_far_session(&mut self, far: &FarSession) {
-        let bridges = &mut self.state.dispatching.bridges;
-        if bridges.0.get(self.name) != Some(far) {
-            bridges.apply(self.name, far.clone());
-            let change = BridgeChange::FarSession(self.name, far.clone());
-            self.state.journal.append(&Record::Bridge(change));
+        if self.stored().is_none_or(|bridge| bridge.far != *far) {
+            self.record(BridgeChange::FarSession(self.name, far.clone()));
         }
+    }
+
+    /// What was last recorded of the markers in its remote session.
+    pub fn markers(&self) -> Markers {
+        self.stored().map(|bridge| bridge.markers.clone()).unwrap_or_default()
+    }
+
+    /// Records `markers`, unless that would change nothing.
+    pub fn set_markers(&mut self, markers: &Markers) {
+        if self.markers() != *markers {
+            self.record(BridgeChange::Markers(self.name, markers.clone()));
+        }
+    }
+
+    /// The prefixes that were last recorded.
+    pub fn prefixes(&self) -> Prefixes {
+        self.stored().map(|bridge| bridge.prefixes.clone()).unwrap_or_default()
+    }
+
+    /// Records `prefixes`, unless that would change nothing.
+    pub fn set_prefixes(&mut self, prefixes: &Prefixes) {
+        if self.prefixes() != *prefixes {
+            self.record(BridgeChange::Prefixes(self.name, prefixes.clone()));
+        }
+    }
+
+    fn stored(&self) -> Option<&StoredBridge> {
+        self.state.dispatching.bridges.0.get(self.name)
+    }
+
+    fn record(&mut self, change: BridgeChange<'_>) {
+        self.state.journal.append(&Record::Bridge(change.clone()));
+        self.state.dispatching.bridges.apply(change);
     }
 
     /// Sets how many deliveries its connection may have unacknowledged.
@@ -81,13 +119,57 @@ impl<'a> BridgeSession<'a> {
         self.id.into_iter().flat_map(|id| self.state.sessions[id].receipts()).collect()
     }
 
-    /// The two packet ids that deliveries will come to last, for SUBSCRIBE and UNSUBSCRIBE.
-    pub fn spare_ids(&self) -> [PacketId; 2] {
+    /// The packet id of each unfinished delivery, and whether it is at QoS 2 and awaits its PUBREC.
+    pub fn deliveries(&self) -> Vec<(PacketId, bool)> {
+        let all = self.id.into_iter().flat_map(|id| self.state.sessions[id].inflight.iter());
+        Vec::from_iter(all.map(|delivery| {
+            let is_once = delivery.grant.qos == QoS::ExactlyOnce;
+            (delivery.sequence.packet_id(), is_once && delivery.stage != Stage::Released)
+        }))
+    }
+
+    /// The number of its next delivery. Deliveries are numbered in order, without end.
+    pub fn next_sequence(&self) -> u64 {
+        self.id.map_or(0, |id| self.state.sessions[id].inflight.next_sequence().0)
+    }
+
+    /// The packet id that the delivery with this number gets.
+    pub fn packet_id(sequence: u64) -> PacketId {
+        Sequence(sequence).packet_id()
+    }
+
+    /// Passes over some delivery numbers, and so their packet ids. It stops well short of the oldest
+    /// id in use, or a message that is never acknowledged would keep all others from being sent.
+    pub fn skip_sequences(&mut self, random: u64) {
+        let State { sessions, journal, .. } = &mut *self.state;
+        if let Some(session) = self.id.map(|id| &mut sessions[id]) {
+            let next = session.inflight.next_sequence();
+            let oldest = session.inflight.iter().next().map_or(next, |first| first.sequence);
+            let room = MAX_SKIPPED_SPAN.saturating_sub(next.0 - oldest.0);
+            session.inflight.skip_sequences(random.checked_rem(room).unwrap_or(0));
+            session.reserve_sequences(journal);
+        }
+    }
+
+    /// The packet ids that deliveries will come to last, for SUBSCRIBE and UNSUBSCRIBE.
+    pub fn spare_ids(&self) -> [PacketId; 4] {
         let oldest = self.id.map_or(Sequence(0), |id| {
             let inflight = &self.state.sessions[id].inflight;
             inflight.iter().next().map_or(inflight.next_sequence(), |first| first.sequence)
         });
-        [1, 2].map(|back| Sequence(oldest.0 + u64::from(u16::MAX) - back).packet_id())
+        [1, 2, 3, 4].map(|back| Sequence(oldest.0 + u64::from(u16::MAX) - back).packet_id())
+    }
+
+    /// The offset that the next message will be stored at or after.
+    pub fn log_end(&self) -> Offset {
+        self.state.journal.next_offset()
+    }
+
+    /// Whether the message of an unfinished delivery was stored before `end`.
+    pub fn is_stored_before(&self, packet_id: PacketId, end: Offset) -> bool {
+        let delivery = self.id.and_then(|id| self.state.sessions[id].inflight.find(packet_id));
+        let location = delivery.and_then(|delivery| delivery.source.location());
+        location.is_some_and(|(_, offset)| offset < end)
     }
 
     /// Lets only the subscriptions to `wanted` take new messages. The others keep what already waits
@@ -140,6 +222,22 @@ impl<'a> BridgeSession<'a> {
         Ok(())
     }
 
+    /// As [`set_aside`](Self::set_aside), for a message from the remote broker that this one cannot
+    /// take. A replay offers it to this broker again.
+    pub fn set_aside_incoming(
+        &mut self,
+        rejection: Rejection<'_>,
+        queues: &[String],
+    ) -> Result<(), QueueError> {
+        let cause = [INCOMING_CAUSE, rejection.cause].concat();
+        self.set_aside(Rejection { cause: &cause, ..rejection }, queues)
+    }
+
+    /// What the store takes and could take, together.
+    pub fn store_bytes(&self) -> u64 {
+        self.state.capacity.size_bytes()
+    }
+
     /// Records a delivery as dealt with, in the same batch as its dead letter, so that a crash neither
     /// loses the message nor leaves it in both places. It is still to be acknowledged as usual.
     pub fn let_go(&mut self, packet_id: PacketId) {
@@ -172,7 +270,9 @@ impl<'a> BridgeSession<'a> {
             return;
         };
         let mut properties = PropertiesBuf::new();
-        let label = Property::UserProperty("", letter.topic.as_str());
+        let is_incoming = letter.cause.starts_with(INCOMING_CAUSE);
+        let key = if is_incoming { INCOMING_LABEL } else { OUTGOING_LABEL };
+        let label = Property::UserProperty(key, letter.topic.as_str());
         properties.push(label).expect("a topic fits a property");
         properties.extend_from(own);
         let (qos, properties) = (QoS::ExactlyOnce, properties.as_properties());
@@ -193,8 +293,15 @@ pub fn open_replay(
     properties: Properties<'_>,
 ) -> Option<(Topic<'_>, impl Iterator<Item = Property<'_>>)> {
     let mut rest = properties.iter();
-    let Property::UserProperty("", topic) = rest.next()? else { return None };
+    let Property::UserProperty(OUTGOING_LABEL | INCOMING_LABEL, topic) = rest.next()? else {
+        return None;
+    };
     Some((Topic::new(topic).ok()?, rest))
+}
+
+/// Whether a replayed dead letter with these properties is meant for this broker.
+pub fn is_incoming_replay(properties: Properties<'_>) -> bool {
+    matches!(properties.iter().next(), Some(Property::UserProperty(INCOMING_LABEL, _)))
 }
 
 impl std::fmt::Debug for BridgeSession<'_> {

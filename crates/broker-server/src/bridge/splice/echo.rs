@@ -9,6 +9,8 @@ use std::hash::{BuildHasher, RandomState};
 
 /// Far more than a far end has on its way or queued for one client.
 const MAX_AWAITED: usize = 1 << 16;
+/// About the memory that each takes.
+const ENTRY_BYTES: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Echoes {
@@ -20,12 +22,16 @@ pub(super) struct Echoes {
 }
 
 impl Echoes {
-    pub(super) fn expect(&mut self, remote_topic: &str, payload: &[u8]) {
+    pub(super) fn clear(&mut self) {
+        *self = Self::default();
+    }
+
+    pub(super) fn expect(&mut self, remote_topic: &str, payload: &[u8], max_bytes: usize) {
         let hash = self.hasher.hash_one((remote_topic, payload));
         self.by_hash.entry(hash).or_default().push_back(self.next_serial);
         self.by_serial.insert(self.next_serial, hash);
         self.next_serial += 1;
-        if self.by_serial.len() > MAX_AWAITED
+        if self.by_serial.len() > MAX_AWAITED.min(max_bytes / ENTRY_BYTES)
             && let Some((_, &oldest)) = self.by_serial.first_key_value()
         {
             self.remove(oldest);

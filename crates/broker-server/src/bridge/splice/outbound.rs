@@ -13,7 +13,7 @@ use super::parcel::{Parcel, Stage};
 use super::parked::Parked;
 use super::suspicion::Hangup;
 use super::window::Window;
-use super::{Ends, Shared, backoff};
+use super::{Ends, Ping, Shared, backoff};
 
 /// How many messages are fetched ahead of those on their way, unless they come to this many bytes.
 const AHEAD: usize = 128;
@@ -29,8 +29,6 @@ const LONGEST_LINGER: Duration = Duration::from_millis(500);
 const LONG_ROUND_TRIP: Duration = Duration::from_millis(100);
 /// How long a trial waits, once it has the suspect, for the core to hand over witnesses.
 const GATHERING: Duration = Duration::from_millis(500);
-/// The most that is held of possible witnesses, or of dead letters that wait for room.
-const HELD_BYTES: usize = 128 << 20;
 /// The largest message that is kept as a witness.
 const WITNESS_BYTES: usize = 64 << 10;
 
@@ -57,6 +55,10 @@ pub(super) struct Outbound {
     releasing: usize,
     parked: Parked,
     core_window: u16,
+    /// How many deliveries the core has been told the end of.
+    finished: u64,
+    /// New deliveries, of which it is yet to be asked whether they may be repeats.
+    uncounted: Vec<PacketId>,
 }
 
 impl Outbound {
@@ -82,6 +84,8 @@ impl Outbound {
             releases,
             parked: Parked::default(),
             core_window: 0,
+            finished: 0,
+            uncounted: Vec::new(),
         }
     }
 
@@ -100,17 +104,24 @@ impl Outbound {
         now: Instant,
     ) {
         // No window holds back QoS 0, which comes only if the bridge was told not to keep it.
-        if publish.delivery == Delivery::AtMostOnce && self.unsent_bytes >= AHEAD_BYTES {
+        if publish.delivery == Delivery::AtMostOnce && self.unsent_bytes >= ahead_bytes(shared) {
             shared.news.dropped += 1;
             return;
         }
-        let mut parcel = Parcel::new(publish, &shared.plan.mapping, now);
+        let mut parcel = Parcel::new(publish, shared, now);
+        if parcel.dup {
+            let is_once = parcel.link_delivery(&shared.far).qos() == QoS::ExactlyOnce;
+            shared.news.repeats += u64::from(!is_once);
+        } else if shared.memory.repeats_end.is_some() {
+            self.uncounted.extend(parcel.delivery.packet_id());
+        }
         let comes_back = |topic| shared.plan.mapping.to_local(topic).is_some();
         if shared.far.echoes
             && !parcel.dup
             && Topic::new(&parcel.remote_topic).is_ok_and(comes_back)
         {
-            shared.memory.echoes.expect(&parcel.remote_topic, &parcel.payload);
+            let max_bytes = shared.held_bytes();
+            shared.memory.echoes.expect(&parcel.remote_topic, &parcel.payload, max_bytes);
         }
         let suspicion = &shared.memory.suspicion;
         if self.parcels.is_empty() && suspicion.is_trial_due() && suspicion.last_taken.is_none() {
@@ -128,7 +139,29 @@ impl Outbound {
     }
 
     pub(super) fn handle_pubcomp(&mut self, shared: &mut Shared<'_>, id: PacketId) {
-        self.releasing = self.releasing.saturating_sub(1);
+        if !shared.stale_ids.handle_pubcomp(id) {
+            shared.memory.doubt.note_released(id);
+            self.complete(shared, id);
+        }
+    }
+
+    /// Tells the core that a delivery has been dealt with. At QoS 2 it then sends PUBREL.
+    pub(super) fn acknowledge(&mut self, shared: &mut Shared<'_>, delivery: Delivery) {
+        match delivery {
+            Delivery::AtMostOnce => {}
+            Delivery::AtLeastOnce(id) => {
+                self.finished += 1;
+                shared.to_core.push(&Packet::PubAck(Ack::new(id)));
+            }
+            Delivery::ExactlyOnce(id) => {
+                self.releasing += 1;
+                shared.to_core.push(&Packet::PubRec(Ack::new(id)));
+            }
+        }
+    }
+
+    fn complete(&mut self, shared: &mut Shared<'_>, id: PacketId) {
+        (self.releasing, self.finished) = (self.releasing.saturating_sub(1), self.finished + 1);
         shared.to_core.push(&Packet::PubComp(Ack::new(id)));
     }
 
@@ -170,7 +203,12 @@ impl Outbound {
         let (Stage::Sent(flight), Some(id)) = (&oldest.stage, oldest.delivery.packet_id()) else {
             return;
         };
-        let hangup = Hangup { id, was_alone: self.window.flying() == 1, delay: now - flight.began };
+        let hangup = Hangup {
+            id,
+            was_alone: self.window.flying() == 1,
+            has_unportable_text: oldest.has_unportable_text(),
+            delay: now - flight.began,
+        };
         if let Some(strikes) = suspicion.judge(&hangup, cause) {
             oldest.refusals = strikes;
             oldest.stage = Stage::Rejected(format!("sending it ends the connection: {cause}"));
@@ -179,11 +217,11 @@ impl Outbound {
     }
 
     pub(super) fn pump(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends, now: Instant) {
-        for id in self.releases.drain(..) {
+        self.count_repeats(shared, ends);
+        for id in std::mem::take(&mut self.releases) {
             let has_qos2 = shared.far.max_qos == QoS::ExactlyOnce;
             if !has_qos2 || ends.send(&Packet::PubRel(Ack::new(id))).is_err() {
-                self.releasing = self.releasing.saturating_sub(1);
-                shared.to_core.push(&Packet::PubComp(Ack::new(id)));
+                self.complete(shared, id);
             }
         }
         while let Some(parcel) = self.parked.retry(shared, ends, now) {
@@ -197,6 +235,27 @@ impl Outbound {
             self.deadline = self.deadline.or(self.hold);
         }
         self.size_core_window(shared, ends);
+    }
+
+    fn count_repeats(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends) {
+        let deliveries = std::mem::take(&mut self.uncounted);
+        if let Some(end) = shared.memory.repeats_end.filter(|_| !deliveries.is_empty()) {
+            let older = ends.count_stored_before(&deliveries, end);
+            shared.news.repeats += older as u64;
+            shared.memory.repeats_end = (older == deliveries.len()).then_some(end);
+        }
+    }
+
+    /// Whether the core may hand over more messages. It paces what it sends by their bytes.
+    fn has_memory(&self, shared: &Shared<'_>, is_gathering: bool) -> bool {
+        let (limit, parked) = (shared.held_bytes(), self.parked.len_bytes());
+        let fits = self.unsent_bytes + self.window.flying_bytes() + parked < limit;
+        if is_gathering {
+            // A trial needs a witness, however large its suspect is.
+            fits || (self.parcels.len() < 2 && parked < limit)
+        } else {
+            fits && self.unsent_bytes < AHEAD_BYTES
+        }
     }
 
     fn size_core_window(&mut self, shared: &mut Shared<'_>, ends: &mut impl Ends) {
@@ -214,12 +273,13 @@ impl Outbound {
             );
         }
         let is_gathering = shared.memory.suspicion.is_trial_due();
-        let has_room = self.unsent_bytes < if is_gathering { HELD_BYTES } else { AHEAD_BYTES };
-        let ahead = if has_room && self.parked.len_bytes() < HELD_BYTES { AHEAD } else { 0 };
         // In steps, so that the core is seldom told.
-        let wanted = (self.window.flying() + self.releasing + ahead).next_multiple_of(AHEAD / 2);
+        let wanted = (self.window.flying() + self.releasing + AHEAD).next_multiple_of(AHEAD / 2);
         let wanted = if is_gathering { wanted } else { wanted.min(limit.into()) };
         let window = (wanted + self.parked.len()).try_into().unwrap_or(u16::MAX);
+        let window = if self.has_memory(shared, is_gathering) { window } else { 0 };
+        let doubt = &mut shared.memory.doubt;
+        let window = shared.stale_ids.limit_window(doubt, window, self.finished, ends);
         if std::mem::replace(&mut self.core_window, window) != window {
             ends.set_window(window);
         }
@@ -255,7 +315,7 @@ impl Outbound {
         }
         if self.unasked > 0 {
             self.unconfirmed.push_back(std::mem::take(&mut self.unasked));
-            ends.confirm();
+            shared.ping(Ping::Outbound, ends);
         }
     }
 
@@ -283,6 +343,7 @@ impl Outbound {
             (copy.delivery, copy.stage, copy.is_copy) = (delivery, stage, true);
             if !copy.has_expired(self.last_burst) {
                 self.unsent_bytes += copy.len_bytes();
+                shared.news.repeats += 1;
                 self.parcels.push_front(copy);
                 return Some(0);
             }
@@ -350,6 +411,7 @@ impl Outbound {
         if is_unsent {
             // A refusal has freed its packet id [MQTT5-4.4.0-2].
             parcel.dup &= is_taken;
+            shared.news.repeats += u64::from(is_taken);
             (self.unsent_bytes, self.next) =
                 (self.unsent_bytes + parcel.len_bytes(), self.next.min(index));
         }
@@ -396,15 +458,11 @@ impl Outbound {
 
     /// At QoS 2 even one that was not taken goes on to PUBREL: the far end may hold its packet id.
     fn let_go(&mut self, shared: &mut Shared<'_>, parcel: Parcel) {
-        match parcel.delivery {
-            Delivery::AtMostOnce => return,
-            Delivery::AtLeastOnce(id) => shared.to_core.push(&Packet::PubAck(Ack::new(id))),
-            Delivery::ExactlyOnce(id) => {
-                self.releasing += 1;
-                shared.to_core.push(&Packet::PubRec(Ack::new(id)));
-            }
+        if parcel.delivery == Delivery::AtMostOnce {
+            return;
         }
-        shared.has_carried = true;
+        self.acknowledge(shared, parcel.delivery);
+        (shared.has_carried, shared.crossed) = (true, shared.crossed + 1);
         if parcel.stage != Stage::Taken {
             shared.memory.echoes.take(&parcel.remote_topic, &parcel.payload);
             return;
@@ -415,6 +473,10 @@ impl Outbound {
             parcel.delivery.qos() == QoS::AtLeastOnce && parcel.len_bytes() <= WITNESS_BYTES;
         shared.memory.suspicion.last_taken = may_repeat.then_some(parcel);
     }
+}
+
+fn ahead_bytes(shared: &Shared<'_>) -> usize {
+    AHEAD_BYTES.min(shared.held_bytes())
 }
 
 fn is_sent(parcel: &Parcel) -> bool {

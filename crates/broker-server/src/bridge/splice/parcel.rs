@@ -7,8 +7,7 @@ use mqtt_client::SendError;
 use mqtt_codec::{Delivery, Packet, PropertiesBuf, Property, Publish, QoS, Topic, TopicBuf};
 
 use super::window::Flight;
-use super::{Ends, Greeting};
-use crate::bridge::mapping::Mapping;
+use super::{Ends, Greeting, Shared, has_unportable_text};
 
 #[derive(Debug, Clone)]
 pub(super) struct Parcel {
@@ -41,7 +40,7 @@ pub(super) enum Stage {
 }
 
 impl Parcel {
-    pub(super) fn new(publish: &Publish<'_>, mapping: &Mapping, now: Instant) -> Self {
+    pub(super) fn new(publish: &Publish<'_>, shared: &Shared<'_>, now: Instant) -> Self {
         let (mut properties, mut expires_at) = (PropertiesBuf::new(), None);
         let mut keep = |property| match property {
             Property::MessageExpiryInterval(secs) => {
@@ -64,7 +63,7 @@ impl Parcel {
             dup: publish.dup,
             is_copy: false,
             refusals: 0,
-            remote_topic: mapping.to_remote(topic),
+            remote_topic: shared.plan.mapping.to_remote(topic, &shared.prefixes.local),
             payload: publish.payload.into(),
             topic: topic.to_buf(),
             retain: publish.retain,
@@ -76,6 +75,10 @@ impl Parcel {
     pub(super) fn len_bytes(&self) -> usize {
         let properties = self.properties.as_properties();
         self.remote_topic.len() + properties.as_bytes().len() + self.payload.len()
+    }
+
+    pub(super) fn has_unportable_text(&self) -> bool {
+        has_unportable_text(self.topic.as_topic(), self.properties.as_properties())
     }
 
     pub(super) fn has_expired(&self, now: Instant) -> bool {

@@ -9,6 +9,7 @@
 //! 3. Sent straight after that, it ends that connection too.
 //!
 //! At MQTT 5 a DISCONNECT may name a fault of the message, and then it is enough that it was alone.
+//! So it is for a message from an older release with text that common brokers hang up on.
 
 use std::time::Duration;
 
@@ -46,6 +47,7 @@ struct Suspect {
 pub(super) struct Hangup {
     pub(super) id: PacketId,
     pub(super) was_alone: bool,
+    pub(super) has_unportable_text: bool,
     /// Since it was sent.
     pub(super) delay: Duration,
 }
@@ -115,7 +117,10 @@ impl Suspicion {
 
     /// Returns the number of connections that the message has ended, if it is to be blamed.
     pub(super) fn judge(&mut self, hangup: &Hangup, cause: &Error) -> Option<u32> {
-        let blame = blame(cause);
+        let blame = match blame(cause) {
+            Blame::Unknown if hangup.has_unportable_text => Blame::TheMessage,
+            other => other,
+        };
         if blame == Blame::NotTheMessage {
             return None;
         }

@@ -1,9 +1,10 @@
 //! A splice between a scripted core and far end, on a clock that the test moves.
 
+mod continuity;
 mod hangups;
 mod rig;
 
-use mqtt_codec::{Ack, PacketId, Property, Publish, QoS, ReasonCode, SubAck, Version};
+use mqtt_codec::{Ack, Property, Publish, QoS, ReasonCode, SubAck, Version};
 
 use self::rig::*;
 use super::*;
@@ -95,14 +96,6 @@ fn a_message_past_the_far_ends_packet_size_is_set_aside_unsent() {
 }
 
 #[test]
-fn a_sweep_that_is_cut_goes_on_where_it_was() {
-    let mut rig = Rig::new(|bridge| bridge.qos = QoS::ExactlyOnce);
-    let new_store = || Resumption { far: FarSession::default(), ..resumption() };
-    rig.connect(V5, new_store()).far(Packet::PubComp(ack(1))).far(Packet::PubComp(ack(2)));
-    assert_eq!(rig.greet(V5, new_store()).take().0[1], "PUBREL 3");
-}
-
-#[test]
 fn a_trial_fetches_witnesses_past_a_large_suspect_and_past_the_window() {
     let mut rig = Rig::new(|bridge| bridge.qos = QoS::ExactlyOnce);
     let large = vec![1; 2 << 20];
@@ -191,7 +184,7 @@ fn on_a_compressed_link_small_messages_wait_a_moment_for_each_other() {
 }
 
 #[test]
-fn what_comes_in_is_acknowledged_after_the_core_and_in_order_even_if_it_is_dropped() {
+fn what_comes_in_is_acknowledged_after_the_core_and_in_order_even_if_it_is_set_aside() {
     let mut rig = Rig::new(|_| {});
     (rig.own.max_topic_levels, rig.own.max_packet_bytes) = (3.try_into().unwrap(), 100);
     let mut link = rig.connect(V5, resumption());
@@ -203,7 +196,8 @@ fn what_comes_in_is_acknowledged_after_the_core_and_in_order_even_if_it_is_dropp
     link.expect(&[], &["PUBLISH 1", "PUBLISH 5"]);
     link.core(Packet::PubAck(ack(1)))
         .expect(&["PUBACK 1", "PUBACK 2", "PUBACK 3", "PUBACK 4"], &[]);
-    assert_eq!(link.status().messages_dropped, 3);
+    assert!(link.ends.incoming_letters.iter().map(|(number, _)| *number).eq(2..=4));
+    assert_eq!(link.status().messages_dropped, 0);
 }
 
 #[test]
@@ -248,16 +242,99 @@ fn a_new_message_under_a_packet_id_that_is_still_held_is_not_taken_for_a_repeat(
 }
 
 #[test]
-fn a_new_store_releases_every_packet_id_before_it_sends_at_qos_2() {
-    let mut rig = Rig::new(|bridge| bridge.qos = QoS::ExactlyOnce);
-    let mut link = rig.connect(V5, Resumption { far: FarSession::default(), ..resumption() });
-    for number in 1..=u16::MAX {
-        assert!(link.ends.window == 0 && link.ends.recorded.is_none());
-        link.far(Packet::PubComp(Ack::new(PacketId::new(number).unwrap())));
+fn a_message_that_the_core_refuses_is_acknowledged_only_once_its_dead_letter_is_durable() {
+    for reason in [ReasonCode::TOPIC_NAME_INVALID, ReasonCode::PAYLOAD_FORMAT_INVALID] {
+        let mut rig = Rig::new(|_| {});
+        let mut link = rig.connect(V5, resumption());
+        for number in [1, 2] {
+            link.far(Packet::Publish(publish("in/a", QoS::ExactlyOnce, &[number]))).take();
+        }
+        link.ends.hold_commits();
+        link.ends.is_full = true;
+        link.core(Packet::PubRec(Ack { reason, ..ack(1) })).core(Packet::PubRec(ack(2)));
+        link.ends.is_full = false;
+        link.wait().expect(&[], &[]);
+        assert_eq!(link.ends.incoming_letters, [(1, format!("this broker answered: {reason}"))]);
+        link.ends.committed = None;
+        link.pump().expect(&["PUBREC 1", "PUBREC 2"], &[]);
+        assert_eq!((link.status().messages_received, link.status().messages_dropped), (1, 0));
     }
-    let (to_far, to_core) = link.take();
-    assert_eq!((to_far.last().unwrap().as_str(), to_core.len()), ("PUBREL 65535", 0));
-    assert!(link.ends.window > 0 && link.ends.recorded.unwrap().has_own_ids);
+}
+
+#[test]
+fn incoming_text_that_clients_must_reject_is_a_dead_letter_or_at_qos_0_is_counted() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V5, resumption());
+    let mut list = mqtt_codec::PropertiesBuf::new();
+    list.push(Property::UserProperty("a", "\u{ffff}")).unwrap();
+    let in_topic = publish("in/a\r", QoS::AtLeastOnce, &[1]);
+    let properties = list.as_properties();
+    for message in [in_topic, Publish { properties, ..publish("in/a", QoS::AtLeastOnce, &[2]) }] {
+        let delivery = mqtt_codec::Delivery::AtMostOnce;
+        link.far(Packet::Publish(message)).far(Packet::Publish(Publish { delivery, ..message }));
+    }
+    link.far(Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[3])));
+    link.expect(&["PUBACK 1", "PUBACK 2"], &["PUBLISH 3"]);
+    assert_eq!((link.ends.incoming_letters.len(), link.status().messages_dropped), (2, 2));
+}
+
+#[test]
+fn stored_text_that_the_far_end_hangs_up_on_is_a_dead_letter_with_no_other_message_to_try() {
+    let mut rig = Rig::new(|_| {});
+    let mut link = rig.connect(V3, resumption());
+    link.core(Packet::Publish(publish("a\r", QoS::AtLeastOnce, &[1])));
+    link.end(&mqtt_client::Error::Closed, Duration::ZERO);
+    link.expect(&["PUBLISH 1"], &["PUBACK 1"]);
+    assert_eq!(link.ends.letters, [(1, 1)]);
+}
+
+#[test]
+fn neither_side_is_read_while_the_bridge_holds_its_share_of_memory() {
+    let mut rig = Rig::new(|_| {});
+    rig.own.max_total_pending_bytes = MEMORY_SHARE * 100_000;
+    let mut link = rig.connect(V5, resumption());
+    for number in [1, 2] {
+        assert!(link.ends.window > 0 && link.has_room());
+        link.core(Packet::Publish(publish("a", QoS::AtLeastOnce, &[number; 60_000])));
+        link.far(Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[number; 60_000]))).take();
+    }
+    assert!(link.ends.window == 0 && !link.has_room());
+    link.far(Packet::PubAck(ack(1))).core(Packet::PubAck(ack(1)));
+    assert!(link.ends.window > 0 && link.has_room());
+}
+
+#[test]
+fn a_removed_filter_is_unsubscribed_only_once_the_far_end_has_fallen_quiet() {
+    let mut rig = Rig::new(|_| {});
+    let mut earlier = resumption();
+    earlier.far.filters.push("old/a".parse().unwrap());
+    earlier.prefixes.remote = vec!["old/".into(), String::new()];
+    let mut link = rig.connect(V5, earlier);
+    link.wait().confirmed().wait().expect(&["PINGREQ", "PINGREQ"], &[]);
+    link.far(Packet::Publish(publish("old/a", QoS::AtLeastOnce, &[1])));
+    link.confirmed().core(Packet::PubAck(ack(1))).pump().expect(&["PUBACK 1"], &["PUBLISH 1"]);
+    link.wait().confirmed().wait().confirmed();
+    link.expect(&["PINGREQ", "PINGREQ", "UNSUBSCRIBE old/a"], &[]);
+}
+
+#[test]
+fn a_removed_filter_is_unsubscribed_with_a_warning_if_the_far_end_never_falls_quiet() {
+    let mut rig = Rig::new(|_| {});
+    for is_last in [false, true] {
+        let mut earlier = resumption();
+        earlier.far.filters.push("old/a".parse().unwrap());
+        let mut link = rig.connect(V5, earlier);
+        let mut unsubscribed_at = Vec::new();
+        for second in 1..=filters::MAX_BUSY_SECS / 2 {
+            link.far(Packet::Publish(publish("in/a", QoS::AtLeastOnce, &[1])));
+            link.core(Packet::PubAck(ack(1))).pass(Duration::from_secs(1));
+            if link.take().0.contains(&"UNSUBSCRIBE old/a".into()) {
+                unsubscribed_at.push(second);
+            }
+        }
+        assert_eq!(unsubscribed_at, Vec::from_iter(is_last.then_some(filters::MAX_BUSY_SECS / 2)));
+        assert_eq!(link.status().last_error.is_some_and(|text| text.contains("may drop")), is_last);
+    }
 }
 
 #[test]
@@ -265,7 +342,7 @@ fn it_subscribes_again_only_if_the_session_may_be_new_or_a_filter_was_refused() 
     let mut rig = Rig::new(|_| {});
     let suback = |reason| {
         let properties = mqtt_codec::Properties::EMPTY;
-        Packet::SubAck(SubAck { packet_id: id(9), properties, reasons: vec![reason] })
+        Packet::SubAck(SubAck { packet_id: id(255), properties, reasons: vec![reason] })
     };
     for reason in [ReasonCode::NOT_AUTHORIZED, ReasonCode::GRANTED_QOS_1] {
         rig.greet(V3, resumption()).far(suback(reason)).expect(&["SUBSCRIBE in/#"], &[]);

@@ -55,6 +55,10 @@ impl Window {
         self.flying
     }
 
+    pub(super) fn flying_bytes(&self) -> usize {
+        self.flying_bytes
+    }
+
     /// Two messages always fit, so that the link does not idle between large ones.
     pub(super) fn has_room(&self) -> bool {
         self.flying < 2 || self.flying_bytes < self.limit_bytes

@@ -1,19 +1,17 @@
 //! Messages that the far end will never take.
 
-use std::io::Write;
 use std::net::SocketAddr;
 
 use broker_server::bridge::BridgeProtocol;
 use broker_server::{Broker, MemoryPersistence, Message, QoS, Settings};
 use mqtt_codec::Property;
 use mqtt_codec::Version::V5;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::proxy::Proxy;
-use super::{bridge, expect_numbers, publish_numbers, ship, status, table, until};
+use super::{api, bridge, expect_numbers, publish_numbers, settle, ship, status, table, until};
 use crate::embedded::serve;
 use crate::mqtt::{Login, Publication};
-use crate::packets::dial;
 use crate::process::Folder;
 
 fn strict_shore() -> (Broker, SocketAddr) {
@@ -24,17 +22,21 @@ fn strict_shore() -> (Broker, SocketAddr) {
     (shore, address)
 }
 
-#[track_caller]
-fn api(address: SocketAddr, method: &str, path: &str) -> Value {
-    let mut stream = dial(address);
-    write!(
-        stream,
-        "{method} /api/v1/{path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n"
-    )
-    .unwrap();
-    let reply = std::io::read_to_string(stream).unwrap();
-    assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
-    serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap()
+#[test]
+fn an_incoming_message_past_max_packet_bytes_is_a_dead_letter_at_either_version() {
+    for protocol in [BridgeProtocol::V5, BridgeProtocol::V3_1_1] {
+        let ((shore, address), (ship, _)) = (serve(MemoryPersistence::new()), strict_shore());
+        let mut bridge = bridge(address);
+        bridge.protocol = protocol;
+        ship.add_bridge(&bridge).unwrap();
+        let mut crew = ship.subscribe("orders/#").unwrap();
+        settle(&ship);
+        shore.publish(&Message::new("orders/chart", vec![0; 100_000])).unwrap();
+        publish_numbers(&shore, "orders/route", 0..3);
+        expect_numbers(&mut crew, 0..3);
+        let end = status(&ship, |own| own.dead_letters == 1);
+        assert_eq!(end.messages_dropped, 0);
+    }
 }
 
 #[test]

@@ -11,6 +11,9 @@ use crate::faulty_store::{Call, FaultyStore};
 use crate::mqtt::{Event, ID, Login, Publication};
 use crate::process::{Folder, LOOPBACK};
 
+/// The subscriptions that a bridge recognises its remote session by.
+const MARKERS: u64 = 4;
+
 fn with_filters(mut bridge: Bridge, outbound: &[&str], inbound: &str) -> Bridge {
     bridge.outbound = outbound.iter().map(|own| own.to_string()).collect();
     bridge.inbound = vec![inbound.into()];
@@ -59,7 +62,8 @@ fn the_far_session_keeps_its_name_through_snapshots_and_loses_a_removed_filter()
 
     let (second, _) = ship(store, &with_filters(bridge(address), &["ship/#"], "new/#"));
     settle(&second);
-    assert_eq!((shore.stats().clients_total, shore.stats().subscriptions), (1, 1));
+    assert_eq!(shore.stats().clients_total, 1);
+    until(|| (shore.stats().subscriptions == 1 + MARKERS).then_some(()));
     let mut crew = second.subscribe("new/#").unwrap();
     shore.publish(&Message::new("new/route", "Busan")).unwrap();
     assert_eq!(text(&mut crew), "Busan");
@@ -120,7 +124,7 @@ fn a_far_end_that_has_lost_its_session_is_subscribed_to_again_and_has_nothing_sw
     assert_eq!(text(&mut crew), "Busan");
 
     link.cut(Some(new_address));
-    until(|| (new.stats().subscriptions == 1).then_some(()));
+    until(|| (new.stats().subscriptions == 1 + MARKERS).then_some(()));
     new.publish(&order("Kobe")).unwrap();
     assert_eq!(text(&mut crew), "Kobe");
 }
