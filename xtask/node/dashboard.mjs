@@ -26,7 +26,7 @@ const HOSTILE = [
   ["سفينة/7/وقود"],
   [`z${"\u0301\u0316".repeat(30)}`],
   ["ship-\u202e7-knat", "ship-U+202E7-knat"],
-  ["line\nbreak\u001b[31m\u200b", "lineU+000AbreakU+001B[31mU+200B"],
+  ["line\u2028break\u200b", "lineU+2028breakU+200B"],
   [`${"⚓".repeat(100)}${"W".repeat(60_000)}🚢`, `${"⚓".repeat(60)}…${"W".repeat(19)}🚢`],
 ].map(([name, shown = name]) => ({ name, shown }));
 

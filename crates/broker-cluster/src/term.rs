@@ -278,6 +278,16 @@ impl Persistence for Term {
         Ok(self.read_store(|shared| damage::read(shared, queues, range, visit))?)
     }
 
+    fn read_part(
+        &self,
+        queue: QueueId,
+        offset: Offset,
+        part: Range<usize>,
+    ) -> Result<Option<Vec<u8>>, PersistenceError> {
+        let read = |log: &Log| log.read_part(queue, offset, part);
+        Ok(self.read_store(|shared| shared.storage.replica.with(read))?)
+    }
+
     /// Every node reclaims by itself, once it has applied this. Here that is done before returning.
     fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {
         self.write(encode_reclaim(snapshot))?;

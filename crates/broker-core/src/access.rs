@@ -2,12 +2,13 @@
 //!
 //! Checking a password takes time, so the driver does that and reports a [`Login`]. Rights to
 //! topics are checked here, for each message as it is delivered and not when it is subscribed to.
-//! So a change of rules also covers what is already queued or retained.
+//! So a change of rules also covers what is already queued or retained. They also decide what is
+//! stored: a subscription keeps in the log only the [`Scope`]s that its client may read.
 
 use std::fmt;
 use std::sync::Arc;
 
-use mqtt_codec::{QoS, Topic};
+use mqtt_codec::{Filter, FilterBuf, QoS, Topic};
 
 use crate::dispatch::BRIDGE_PREFIX;
 
@@ -21,7 +22,7 @@ pub enum Login {
     Unchecked,
     /// No user, whatever CONNECT says.
     Anonymous,
-    /// This user, whatever CONNECT says.
+    /// This user, whatever CONNECT says. Each user's client ids are apart from every other's.
     User(Arc<str>),
     /// The CONNECT is answered with this refusal, and changes nothing.
     Refused(Refusal),
@@ -86,7 +87,8 @@ impl BridgeTerms {
 ///
 /// It and its permissions are called while the broker waits, so they must not block.
 pub trait Authorizer: Send + Sync + 'static {
-    /// The rights of one client. They are asked for when it connects, and kept while it stays.
+    /// The rights of one client. They are asked for when it connects, and kept while it stays. When
+    /// rules are put in force, they are asked for every session, whether or not it is connected.
     fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions>;
 }
 
@@ -114,6 +116,30 @@ pub trait Permissions: Send + Sync {
 
     /// Whether it may be sent a message of `topic`.
     fn may_read(&self, topic: Topic<'_>) -> bool;
+
+    /// The parts of `filter` that it may read. Only their messages wait on disk for a subscription
+    /// to `filter`, so together they must match every topic that both `filter` and
+    /// [`may_read`](Self::may_read) admit. The default is the whole filter.
+    fn readable(&self, filter: Filter<'_>) -> Vec<Scope> {
+        vec![Scope::new(filter.to_buf(), Vec::new())]
+    }
+}
+
+/// A set of topics: those that `filter` matches, and none of `except` does.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Scope {
+    /// It must not be a shared filter.
+    pub filter: FilterBuf,
+    /// Such as those of an ACL's `deny` rules.
+    pub except: Vec<FilterBuf>,
+}
+
+impl Scope {
+    /// The topics of `filter`, less those of `except`.
+    pub fn new(filter: FilterBuf, except: Vec<FilterBuf>) -> Self {
+        Self { filter, except }
+    }
 }
 
 impl Login {
@@ -132,14 +158,12 @@ impl Login {
         }
     }
 
-    /// Whether it may resume, take over or end a session of `owner`'s.
-    pub(crate) fn may_claim(&self, owner: &Owner) -> bool {
-        match (self, owner) {
-            (Self::Embedded | Self::Bridge(_), _) => true,
-            (_, Owner::Bridge) => false,
-            (Self::Unchecked, _) | (_, Owner::Anybody) => true,
-            (Self::User(user), Owner::User(owner)) => user == owner,
-            _ => false,
+    /// Whether it takes over a session of `owner`'s, when it has none of its own under that client id.
+    pub(crate) fn inherits_from(&self, owner: &Owner) -> bool {
+        match self {
+            Self::Unchecked => *owner != Owner::Bridge,
+            Self::User(_) | Self::Embedded => *owner == Owner::Anybody,
+            Self::Anonymous | Self::Refused(_) | Self::Bridge(_) => false,
         }
     }
 
@@ -151,7 +175,7 @@ impl Login {
 }
 
 /// Whose a session or a will is.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Owner {
     /// An anonymous client's. A user may adopt it, so that a device keeps its session when it is
     /// given a password.
@@ -171,17 +195,38 @@ impl Owner {
     }
 }
 
-/// The rules in force, if there are any.
+/// Names a session or a will. Owners do not share client ids, so no user can take another's.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ClientKey {
+    pub(crate) client_id: Arc<str>,
+    pub(crate) owner: Owner,
+}
+
+impl ClientKey {
+    /// The key that sorts before every other of `client_id`.
+    pub(crate) fn first_of(client_id: Arc<str>) -> Self {
+        Self { client_id, owner: Owner::Anybody }
+    }
+}
+
+/// The rules in force.
 #[derive(Default)]
-pub(crate) struct Rules(pub(crate) Option<Arc<dyn Authorizer>>);
+pub(crate) struct Rules {
+    /// With none, all topics are open.
+    pub(crate) authorizer: Option<Arc<dyn Authorizer>>,
+    /// False from a start until subscriptions have been narrowed to these rules. Until then they
+    /// have the scopes that the last run gave them.
+    pub(crate) are_applied: bool,
+}
 
 impl Rules {
     pub(crate) fn rights(&self, owner: &Owner, client_id: &str) -> Rights {
-        match owner {
-            Owner::Program | Owner::Bridge => Rights::Unbounded,
-            Owner::Anybody | Owner::User(_) => self.0.as_ref().map_or(Rights::Open, |rules| {
-                Rights::Ruled(rules.permissions(&Identity::new(owner.user(), client_id)))
-            }),
+        match (owner, &self.authorizer) {
+            (Owner::Program | Owner::Bridge, _) => Rights::Unbounded,
+            (Owner::Anybody | Owner::User(_), None) => Rights::Open,
+            (Owner::Anybody | Owner::User(_), Some(authorizer)) => {
+                Rights::Ruled(authorizer.permissions(&Identity::new(owner.user(), client_id)))
+            }
         }
     }
 }
@@ -214,6 +259,16 @@ impl Rights {
             Self::Unbounded | Self::Open => true,
             Self::Ruled(permissions) => permissions.may_read(topic),
         }
+    }
+
+    /// The parts of `filter` that it may read, in order, or none if it may read all of it.
+    pub(crate) fn narrow(&self, filter: &FilterBuf) -> Option<Vec<Scope>> {
+        let Self::Ruled(permissions) = self else { return None };
+        let mut scopes = permissions.readable(filter.as_filter());
+        scopes.sort_unstable();
+        scopes.dedup();
+        let is_whole = |scope: &Scope| scope.filter == *filter && scope.except.is_empty();
+        (!scopes.iter().any(is_whole)).then_some(scopes)
     }
 }
 

@@ -11,11 +11,12 @@ mod client;
 mod retained;
 
 use std::fmt;
+use std::sync::Arc;
 
 use mqtt_codec::{Topic, TopicBuf};
 
 pub use self::backlog::{Backlog, Backlogs, Group, Loss, Reader};
-pub use self::client::{Client, Session, Subscription};
+pub use self::client::{Client, Session, SessionName, Subscription};
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
 use crate::audit::{Audit, Holder};
 use crate::dispatch::{Queues, Receipt};
@@ -56,10 +57,12 @@ pub struct Storage {
     pub used_bytes: u64,
     /// What it may still take for messages.
     pub room_bytes: u64,
-    /// The share that is used, which is 100 while it is full. The log warns from 80.
+    /// The share that is used, which is 100 while it refuses every message. The log warns from 80.
     pub used_percent: u8,
-    /// Whether messages that need it are being refused.
+    /// Whether any messages are being refused for lack of space.
     pub is_full: bool,
+    /// The backlogs that have taken so much of it that messages which would add to them are refused.
+    pub oversized_backlogs: u64,
 }
 
 impl Admin<'_> {
@@ -72,9 +75,15 @@ impl Admin<'_> {
         })
     }
 
-    /// The client with this id, if it is connected.
-    pub fn client(&self, client_id: &str) -> Option<Client> {
-        let connection = self.state.sessions[self.state.sessions.find(client_id)?].connection?;
+    /// The user of each session that has `client_id`.
+    pub fn users_of(&self, client_id: &str) -> Vec<Option<Arc<str>>> {
+        let sessions = self.state.sessions.with_client_id(client_id);
+        sessions.map(|id| self.state.sessions[id].user().map(Arc::from)).collect()
+    }
+
+    /// The client of this session, if it is connected.
+    pub fn client<'n>(&self, name: impl Into<SessionName<'n>>) -> Option<Client> {
+        let connection = self.state.sessions[name.into().find(self.state)?].connection?;
         Client::new(self.state, &self.state.connections[connection], "")
     }
 
@@ -88,21 +97,21 @@ impl Admin<'_> {
         })
     }
 
-    /// The session of this client id.
-    pub fn session(&mut self, client_id: &str) -> Option<Session> {
+    /// The session of this name.
+    pub fn session<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Session> {
         self.are_backlogs_current();
-        self.state.sessions.find(client_id).map(|id| self.session_at(id))
+        name.into().find(self.state).map(|id| self.session_at(id))
     }
 
-    /// The subscriptions of this client id's session. An unsubscription between two pages may move
+    /// The subscriptions of a session. An unsubscription between two pages may move
     /// another to a page that has been read.
-    pub fn subscriptions(
+    pub fn subscriptions<'n>(
         &self,
-        client_id: &str,
+        name: impl Into<SessionName<'n>>,
         cursor: u64,
         limit: usize,
     ) -> Option<Listing<Subscription, u64>> {
-        let all = self.state.sessions[self.state.sessions.find(client_id)?].subscriptions();
+        let all = self.state.sessions[name.into().find(self.state)?].subscriptions();
         Some(list(cursor, all.len(), limit, |index| all.at(index).map(Subscription::new)))
     }
 
@@ -130,10 +139,10 @@ impl Admin<'_> {
         queues.map(|queue| Holder::Dispatcher(id, queue).figures(self.state).messages).sum()
     }
 
-    /// What would go if this client id's session ended now.
-    pub fn session_loss(&mut self, client_id: &str) -> Option<Loss> {
+    /// What would go if a session ended now.
+    pub fn session_loss<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Loss> {
         self.are_backlogs_current();
-        self.state.sessions.find(client_id).map(|id| Loss::of(self.state, id))
+        name.into().find(self.state).map(|id| Loss::of(self.state, id))
     }
 
     /// The sum of all backlogs, and the largest.
@@ -171,25 +180,28 @@ impl Admin<'_> {
             used_bytes: space.used_bytes,
             room_bytes: space.room_bytes,
             used_percent: capacity.used_percent().try_into().unwrap_or(100),
-            is_full: capacity.is_full(),
+            is_full: capacity.is_refusing(),
+            oversized_backlogs: capacity.backlogs.oversized_count() as u64,
         })
     }
 
     /// Closes a client's connection, which sets off its will. Gives none if it is not connected.
-    pub fn disconnect(&mut self, client_id: &str) -> Option<Receipt> {
-        let connection = self.state.sessions[self.state.sessions.find(client_id)?].connection?;
+    pub fn disconnect<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
+        let connection = self.state.sessions[name.into().find(self.state)?].connection?;
         protocol::close(self.state, connection, Cause::Administrator);
         Some(self.receipt())
     }
 
     /// Ends a session with all that waits for it, and disconnects its client. Gives none if there
     /// is no such session.
-    pub fn drop_session(&mut self, client_id: &str) -> Option<Receipt> {
-        self.state.sessions.find(client_id)?;
-        tracing::warn!(?client_id, "an administrator is dropping a session, and its backlog");
-        self.disconnect(client_id);
+    pub fn drop_session<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
+        let session = &self.state.sessions[name.into().find(self.state)?];
+        let (client, connection) = (session.key(), session.connection);
+        let (client_id, user) = (&client.client_id, client.owner.user().map(tracing::field::debug));
+        tracing::warn!(?client_id, user, "an administrator is dropping a session, and its backlog");
+        connection.into_iter().for_each(|id| protocol::close(self.state, id, Cause::Administrator));
         // Unless it has ended with its connection.
-        if let Some(id) = self.state.sessions.find(client_id) {
+        if let Some(id) = self.state.sessions.find(&client) {
             protocol::end_session(self.state, id);
         }
         Some(self.receipt())

@@ -58,7 +58,7 @@ pub(crate) struct Audit {
     level_bytes: Option<u64>,
     /// After a cut to free the store, nothing more is cut until a measure shows what that freed.
     freeing: Option<Freeing>,
-    /// When the last warning was, and whether the store was full then.
+    /// When the last warning was, and whether messages were being refused then.
     warned: Option<(Timestamp, bool)>,
 }
 
@@ -122,6 +122,7 @@ impl Audit {
         if orders.ends_period {
             self.period_end = now.after(TREND_PERIOD);
         }
+        state.capacity.backlogs.begin_count();
         self.sweep = Some((now, Sweep::new(orders)));
         self.handle_survey(state, snapshots, Survey::default());
     }
@@ -161,6 +162,7 @@ impl Audit {
                 self.freeing = Some(snapshots.start_freeing(state));
             }
         }
+        state.capacity.backlogs.finish_count(sweep.findings.take_accounts());
         if state.capacity.is_pressed() {
             self.weigh_pressure(state, &sweep.findings);
         }
@@ -181,13 +183,13 @@ impl Audit {
             _ if post_bytes > 0 => (post_bytes, POSTS.into()),
             _ => (0, "none, so it is sessions, retained messages or dead letters".into()),
         };
-        let is_news = |(at, was_full): (Timestamp, bool)| {
-            now.since(at) >= WARNING_INTERVAL || (capacity.is_full() && !was_full)
+        let is_news = |(at, was_refusing): (Timestamp, bool)| {
+            now.since(at) >= WARNING_INTERVAL || (capacity.is_refusing() && !was_refusing)
         };
         if self.warned.is_none_or(is_news) {
             let used_percent = capacity.used_percent();
             tracing::warn!(used_percent, %largest, backlog_bytes, "storage is filling up");
-            self.warned = Some((now, capacity.is_full()));
+            self.warned = Some((now, capacity.is_refusing()));
         }
         let worth_bytes = capacity.size_bytes() / 100 * WORTH_DROPPING_PERCENT;
         let is_worth_it = findings.total.bytes + post_bytes >= worth_bytes;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use segment_store::{Batch, Snapshot, Space};
+use segment_store::{Batch, Offset, Snapshot, Space};
 
 use crate::access::{Authorizer, Login};
 use crate::admin::Admin;
@@ -20,11 +20,14 @@ use crate::state::State;
 use crate::time::Timestamp;
 use crate::{
     BrokerStats, ConnectionId, Fetch, Fetched, Packets, Persistence, PersistenceError, Settings,
-    Status, Transmit, recovery,
+    Status, Transmit, recovery, stored_text,
 };
 
 /// How long QoS 1 progress stays unrecorded. What a crash then repeats is about this much traffic.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+/// While the disk is behind, a client that has sent this much of one packet is paused.
+const LARGE_PACKET_BYTES: usize = 256 << 10;
 
 /// An MQTT broker that does no I/O and reads no clock.
 ///
@@ -105,7 +108,10 @@ impl Broker {
         let first_record = state.journal.next_offset();
         protocol::handle_packets(state, &mut self.scratch, id, packets);
 
-        if state.journal.next_offset() > first_record && state.journal.is_disk_behind() {
+        // A large packet that is arriving will be appended too.
+        let is_adding = state.journal.next_offset() > first_record
+            || packets.unfinished_bytes > LARGE_PACKET_BYTES;
+        if is_adding && state.is_disk_behind() {
             state.connections[id].paused_until = state.journal.gate();
             state.connections.mark_gated(id);
         } else {
@@ -153,13 +159,22 @@ impl Broker {
 
     /// The next bytes to write. Poll again after each has been sent, until there are none.
     pub fn poll_transmit(&mut self, id: ConnectionId) -> Option<Transmit> {
-        self.state.connections.take_transmit(id, self.state.journal.durable())
+        let State { connections, journal, fetches, settings, .. } = &mut self.state;
+        let transmit = connections.take_transmit(id, journal.durable());
+        connections.read_ahead(id, fetches, settings);
+        transmit
     }
 
     /// What to do with the socket. It may change with any event of the connection's own, and
     /// whenever the connection is ready.
     pub fn status(&self, id: ConnectionId) -> Status {
         self.state.connections.status(id, self.state.journal.durable())
+    }
+
+    /// Whether so much waits for the disk that connections are paused as soon as they add to it. Each
+    /// read until then is held in memory, so a driver should read less at a time meanwhile.
+    pub fn is_disk_behind(&self) -> bool {
+        self.state.is_disk_behind()
     }
 
     /// Whether to call [`poll_batch`](Self::poll_batch), which may still find nothing to write.
@@ -176,6 +191,9 @@ impl Broker {
         }
         if !state.journal.has_open_records() {
             return None;
+        }
+        if state.journal.open_offset() == Offset::ZERO {
+            state.journal.append(&Record::TextChecked);
         }
         if let Some(marks) = state.marks.note_batch(state.journal.open_offset(), state.clock.now())
         {
@@ -216,8 +234,15 @@ impl Broker {
         self.state.clock.advance(now);
         match fetched.into_outcome() {
             Outcome::Read(read) => protocol::handle_read(&mut self.state, &mut self.scratch, read),
+            Outcome::Piece(id, ticket, piece) => {
+                protocol::handle_piece(&mut self.state, id, ticket, piece)
+            }
+            Outcome::TextScan(scan) if !self.is_stopped => {
+                stored_text::handle_run(&mut self.state, *scan)
+            }
+            Outcome::TextScan(_) => {}
             Outcome::Survey(survey) => {
-                self.audit.handle_survey(&mut self.state, &self.snapshots, survey)
+                self.audit.handle_survey(&mut self.state, &self.snapshots, *survey)
             }
         }
     }
@@ -231,20 +256,17 @@ impl Broker {
     /// reclaim, and a few times a second.
     pub fn handle_space(&mut self, space: Space) {
         let state = &mut self.state;
-        for id in state.capacity.update(space, &state.journal) {
-            if state.connections.get_mut(id).is_some_and(|found| found.is_refused) {
-                protocol::close(state, id, Cause::RoomReturned);
-            }
-        }
+        protocol::handle_space(state, space);
         let backlog_bytes = self.audit.findings().map_or(0, |findings| findings.total.bytes);
         let post_bytes = state.dispatching.retained_post_bytes();
         self.snapshots.note_measure(state, backlog_bytes + post_bytes);
         self.audit.handle_measure(&self.snapshots);
     }
 
-    /// Whether messages that need the store are being refused.
+    /// Whether messages are being refused for lack of space: all that need the store, or those that
+    /// would add to an oversized backlog.
     pub fn is_full(&self) -> bool {
-        self.state.capacity.is_full()
+        self.state.capacity.is_refusing()
     }
 
     /// Time has passed. Deadlines follow `now`. `wall` only serves the next start, to tell how long

@@ -6,28 +6,33 @@
 //! to the compiler, the calls cost about a fifth of the rate.
 
 mod aliases;
+mod deferred;
 mod outbox;
 mod outgoing;
 mod pool;
 mod rate;
 mod table;
 mod terms;
+mod transmit;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
 
-use mqtt_codec::{Packet, PacketId};
-use segment_store::Offset;
+use mqtt_codec::{Packet, PacketId, Topic};
+use segment_store::{Offset, QueueId};
 
 use self::aliases::{BrokerAliases, ClientAliases, Naming};
-pub use self::outbox::Transmit;
-use self::outbox::{Load, Outbox};
+use self::outbox::Outbox;
 pub(crate) use self::outgoing::{EncodeBuffers, Outgoing};
 use self::pool::BufferPool;
+pub(crate) use self::pool::SharedPayload;
 use self::rate::Rate;
 pub(crate) use self::table::Connections;
 pub use self::table::{ConnectionId, Status};
 pub(crate) use self::terms::Terms;
+use self::transmit::Load;
+pub use self::transmit::Transmit;
 use crate::BrokerStats;
 use crate::access::{Login, Rights};
 use crate::fetch::{Frontier, Ticket};
@@ -38,6 +43,8 @@ use crate::time::Timestamp;
 
 /// With this many bytes of replies unread, a client is not read either.
 const MAX_REPLY_BYTES: usize = 1 << 20;
+/// A connection that has been refused on more topics than this is refused on all.
+const MAX_REFUSED_TOPICS: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -47,6 +54,38 @@ pub(crate) enum Phase {
     Closing,
     /// Its last output took too long.
     Abandoned,
+}
+
+/// What lack of storage has cost a connection. It is closed when there is room again, so that its
+/// client sends again, in order, what was refused.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Refused {
+    Nothing,
+    /// Its publishes on the topics with these hashes, which would have added to an oversized backlog.
+    Topics(BTreeSet<QueueId>),
+    /// One publish, and so every later one, which would overtake it.
+    All,
+}
+
+impl Refused {
+    /// Whether a publish on `topic` would overtake one that was refused.
+    #[inline]
+    pub(crate) fn covers(&self, topic: Topic<'_>) -> bool {
+        match self {
+            Self::Nothing => false,
+            Self::Topics(topics) => topics.contains(&QueueId::named(topic.as_str())),
+            Self::All => true,
+        }
+    }
+
+    pub(crate) fn add_topic(&mut self, topic: Topic<'_>) {
+        let hash = QueueId::named(topic.as_str());
+        match self {
+            Self::Nothing => *self = Self::Topics([hash].into()),
+            Self::Topics(topics) if topics.len() < MAX_REFUSED_TOPICS => _ = topics.insert(hash),
+            Self::Topics(_) | Self::All => *self = Self::All,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -72,8 +111,9 @@ pub(crate) struct Connection {
     pub(crate) frontier: Option<Box<Frontier>>,
     /// The socket would not take all of the current transmit.
     pub(crate) is_blocked: bool,
-    /// Storage was full for one of its publishes, so all that follow are refused too.
-    pub(crate) is_refused: bool,
+    pub(crate) refused: Refused,
+    /// The broker chose its client id, and has not told it so in a PUBLISH.
+    pub(crate) has_unannounced_id: bool,
     /// QoS 0 messages that this client was too slow for.
     pub(crate) dropped: u64,
     pub(crate) client_aliases: Option<Box<ClientAliases>>,
@@ -103,7 +143,8 @@ impl Connection {
             fetch: None,
             frontier: None,
             is_blocked: false,
-            is_refused: false,
+            refused: Refused::Nothing,
+            has_unannounced_id: false,
             dropped: 0,
             client_aliases: None,
             outbox: Outbox::default(),
@@ -143,6 +184,15 @@ impl Connection {
             aliases.assign(outgoing.message.topic);
         }
         fits
+    }
+
+    /// From now on, QoS 0 messages wait for the session's stored messages below `mark`. A bridge's
+    /// never wait in memory, since its link may be down for weeks.
+    #[inline]
+    pub(crate) fn defer_behind(&mut self, mark: Offset) {
+        if !matches!(self.login, Login::Bridge(_)) {
+            self.outbox.defer_behind(mark);
+        }
     }
 
     fn status(&self, durable: Offset) -> Status {
@@ -188,15 +238,20 @@ impl Writer<'_> {
         self.stats.messages_sent += 1;
     }
 
-    /// Queues a prepared live QoS 0 message, or defers it while retained messages are owed.
+    /// Queues a prepared live QoS 0 message, or with `is_deferred` keeps it back for its turn.
     #[inline(always)]
-    pub(crate) fn publish_droppable(&mut self, gate: Gate, outgoing: &mut Outgoing<'_>) {
+    pub(crate) fn publish_droppable(
+        &mut self,
+        gate: Gate,
+        outgoing: &mut Outgoing<'_>,
+        is_deferred: bool,
+    ) {
         let load = Load {
             droppable_bytes: outgoing.len_bytes(),
             droppable_messages: 1,
             ..Load::default()
         };
-        if self.connection.outbox.is_deferring() {
+        if is_deferred {
             self.connection.outbox.defer(gate, load, outgoing, self.pool);
             self.count(outgoing, None);
         } else {
@@ -226,17 +281,28 @@ impl Writer<'_> {
     ) {
         let outbox = &mut self.connection.outbox;
         outbox.hold(gate);
-        let is_whole = outgoing.write(id, outbox.buffer(self.pool));
-        let shared = (!is_whole).then(|| outgoing.share_payload(self.pool));
-        outbox.appended(load, shared, self.pool);
+        if outgoing.write(id, outbox.buffer(self.pool)) {
+            outbox.appended(load, None, self.pool);
+        } else {
+            self.queue_large_payload(outgoing, load);
+        }
         self.count(outgoing, id);
+    }
+
+    #[inline(never)]
+    fn queue_large_payload(&mut self, outgoing: &mut Outgoing<'_>, load: Load) {
+        let outbox = &mut self.connection.outbox;
+        match outgoing.payload_in_log() {
+            Some(payload) => outbox.appended_head(load, payload, self.pool),
+            None => outbox.appended(load, Some(outgoing.share_payload(self.pool)), self.pool),
+        }
     }
 
     #[inline(always)]
     fn count(&mut self, outgoing: &Outgoing<'_>, packet_id: Option<PacketId>) {
         self.stats.messages_sent += 1;
         self.stats.publishes_sent += 1;
-        self.stats.publish_bytes_sent += outgoing.message.payload.len() as u64;
+        self.stats.publish_bytes_sent += outgoing.payload_bytes() as u64;
         if tracing::enabled!(target: "protocol", tracing::Level::TRACE) {
             self.trace(outgoing, packet_id);
         }
@@ -249,7 +315,7 @@ impl Writer<'_> {
             peer = %Peer(self.connection.peer),
             topic = ?outgoing.message.topic.as_str(),
             packet_id = packet_id.map(PacketId::get),
-            payload_bytes = outgoing.message.payload.len(),
+            payload_bytes = outgoing.payload_bytes(),
             "sending PUBLISH",
         );
     }

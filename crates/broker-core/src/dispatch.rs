@@ -15,6 +15,7 @@
 mod bridge;
 mod dead_letter;
 mod dispatcher;
+mod forbidden;
 mod import;
 mod lease;
 mod pattern;
@@ -39,6 +40,8 @@ pub(crate) use self::dead_letter::{LetterList, StoredLetter};
 pub(crate) use self::dispatcher::Definition;
 use self::dispatcher::Dispatchers;
 pub use self::dispatcher::{DispatcherId, DispatcherSettings, DispatcherStatus, Start};
+pub use self::forbidden::FORBIDDEN;
+pub(crate) use self::forbidden::{ForbiddenChange, ForbiddenLetter, ListedLetter, keep_forbidden};
 pub use self::import::{Import, ImportMark};
 pub use self::lease::{Answer, Dispatch, Lease, Turn};
 pub use self::pattern::Pattern;
@@ -68,6 +71,7 @@ pub(crate) struct Dispatching {
     dispatchers: Dispatchers,
     bridges: bridge::Bridges,
     dead_letters: DeadLetters,
+    forbidden: forbidden::Forbidden,
     retention: Retention,
     imports: import::Imports,
     /// With the offset that each waits for. None until somebody asks for them.
@@ -83,6 +87,25 @@ impl Dispatching {
     #[inline]
     pub(crate) fn wants(&self, topic: Topic<'_>) -> bool {
         self.dispatchers.matching(topic).next().is_some()
+    }
+
+    /// The dispatchers that take messages on `topic`.
+    pub(crate) fn wanting(&self, topic: Topic<'_>) -> impl Iterator<Item = DispatcherId> {
+        self.dispatchers.matching(topic).map(|dispatcher| dispatcher.id())
+    }
+
+    pub(crate) fn has_queue(&self, topic: Topic<'_>) -> bool {
+        self.topics.get(topic_queue::queue_of(topic)).is_some()
+    }
+
+    /// About what the topic queues take of the heap.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.topics.memory_bytes()
+    }
+
+    pub(crate) fn dispatcher_name(&self, id: DispatcherId) -> &str {
+        let dispatcher = self.dispatchers.iter().find(|dispatcher| dispatcher.id() == id);
+        dispatcher.map_or("", |dispatcher| &dispatcher.definition.name)
     }
 
     /// Opens the queue of `topic` if it has none, for the message that is to be appended next.
@@ -150,6 +173,10 @@ impl Dispatching {
 
     pub(crate) fn replay_queue_name(&mut self, name: &str) {
         self.dead_letters.apply_queue_name(name);
+    }
+
+    pub(crate) fn replay_forbidden(&mut self, offset: Offset, change: &ForbiddenChange<'_>) {
+        self.forbidden.apply(offset, change);
     }
 
     pub(crate) fn replay_bridge(
@@ -231,9 +258,7 @@ impl Dispatching {
         id: DispatcherId,
         queue: QueueId,
     ) -> (&str, Option<&TopicBuf>) {
-        let dispatcher = self.dispatchers.iter().find(|dispatcher| dispatcher.id() == id);
-        let name = dispatcher.map_or("", |dispatcher| &dispatcher.definition.name);
-        (name, self.topics.get(queue).and_then(|topic| topic.name()))
+        (self.dispatcher_name(id), self.topics.get(queue).and_then(|topic| topic.name()))
     }
 
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
@@ -246,6 +271,7 @@ impl Dispatching {
         self.dispatchers.restate(journal);
         self.bridges.restate(journal);
         self.dead_letters.restate(journal, pins);
+        self.forbidden.restate(journal, pins);
         if !self.retention.is_unused() {
             record(journal, Change::Retention(self.retention.clone()));
         }

@@ -5,21 +5,27 @@
 //! result against its state as it is by then.
 
 mod frontier;
+mod payload;
 mod query;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::num::NonZeroU64;
 use std::ops::Range;
 
 use segment_store::{Offset, QueueId};
 
 pub(crate) use self::frontier::{Frontier, Plan, first_stretch};
+pub(crate) use self::payload::{
+    MAX_PIECE_BYTES, MIN_PIECE_BYTES, PayloadPlace, Piece, PieceRead, StoredPayload,
+    read_checked_part,
+};
 pub(crate) use self::query::{Found, MAX_MESSAGES, Page, Query, readable};
 use crate::audit::Survey;
 use crate::connection::ConnectionId;
 use crate::journal::Journal;
 use crate::retained::{RetainedCursor, Step};
 use crate::session::Sequence;
+use crate::stored_text::TextScan;
 use crate::{Persistence, PersistenceError};
 
 /// Where a reader stands in the log.
@@ -81,7 +87,9 @@ pub struct Fetch(Request);
 #[derive(Debug)]
 enum Request {
     Read(Wanted),
-    Survey(Survey),
+    Piece(ConnectionId, Ticket, PieceRead),
+    Survey(Box<Survey>),
+    TextScan(Box<TextScan>),
 }
 
 #[derive(Debug)]
@@ -99,7 +107,9 @@ pub struct Fetched(Outcome);
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Read(Read),
-    Survey(Survey),
+    Piece(ConnectionId, Ticket, Piece),
+    Survey(Box<Survey>),
+    TextScan(Box<TextScan>),
 }
 
 /// Records that were read for a session or a group.
@@ -115,7 +125,15 @@ impl Fetch {
     pub fn run(self, persistence: &dyn Persistence) -> Result<Fetched, PersistenceError> {
         Ok(Fetched(match self.0 {
             Request::Read(Wanted { ticket, purpose, query }) => {
-                Outcome::Read(Read { ticket, purpose, page: query.run(persistence)? })
+                let page = query.run_without_large_payloads(persistence)?;
+                Outcome::Read(Read { ticket, purpose, page })
+            }
+            Request::Piece(connection, ticket, read) => {
+                Outcome::Piece(connection, ticket, read.run(persistence)?)
+            }
+            Request::TextScan(mut scan) => {
+                scan.run(persistence)?;
+                Outcome::TextScan(scan)
             }
             Request::Survey(mut survey) => {
                 survey.run(persistence)?;
@@ -130,7 +148,8 @@ impl Fetched {
     pub fn len_bytes(&self) -> usize {
         match &self.0 {
             Outcome::Read(read) => read.page.len_bytes(),
-            Outcome::Survey(_) => 0,
+            Outcome::Piece(_, _, piece) => piece.bytes.as_ref().map_or(0, Vec::len),
+            Outcome::Survey(_) | Outcome::TextScan(_) => 0,
         }
     }
 
@@ -146,12 +165,14 @@ pub(crate) struct Fetches {
     /// Those that cover records which are not durable yet.
     gated: Vec<Wanted>,
     started: u64,
+    /// The records whose unchecked pieces were wrong. A store that can mend them, as a cluster's
+    /// can, does so only when they are read whole.
+    suspect_records: BTreeSet<Offset>,
 }
 
 impl Fetches {
     pub(crate) fn start(&mut self, purpose: Purpose, query: Query, durable: Offset) -> Ticket {
-        let ticket = Ticket(NonZeroU64::MIN.saturating_add(self.started));
-        self.started += 1;
+        let ticket = self.next_ticket();
         let wanted = Wanted { ticket, purpose, query };
         if wanted.query.end() <= durable {
             self.ready.push_back(Fetch(Request::Read(wanted)));
@@ -161,9 +182,32 @@ impl Fetches {
         ticket
     }
 
+    /// Its record came in a page, so it is durable.
+    pub(crate) fn start_piece(
+        &mut self,
+        connection: ConnectionId,
+        payload: StoredPayload,
+        len_bytes: usize,
+    ) -> Ticket {
+        let (ticket, checks_record) =
+            (self.next_ticket(), self.suspect_records.contains(&payload.location.1));
+        let read = PieceRead { payload, len_bytes, checks_record };
+        self.ready.push_back(Fetch(Request::Piece(connection, ticket, read)));
+        ticket
+    }
+
+    pub(crate) fn note_suspect(&mut self, record: Offset) {
+        self.suspect_records.insert(record);
+    }
+
+    /// A scan covers only what was in the log at the start.
+    pub(crate) fn start_text_scan(&mut self, scan: TextScan) {
+        self.ready.push_back(Fetch(Request::TextScan(scan.into())));
+    }
+
     /// A survey covers only what is durable.
     pub(crate) fn start_survey(&mut self, survey: Survey) {
-        self.ready.push_back(Fetch(Request::Survey(survey)));
+        self.ready.push_back(Fetch(Request::Survey(survey.into())));
     }
 
     pub(crate) fn open_gates(&mut self, durable: Offset) {
@@ -177,5 +221,10 @@ impl Fetches {
 
     pub(crate) fn pop_ready(&mut self) -> Option<Fetch> {
         self.ready.pop_front()
+    }
+
+    fn next_ticket(&mut self) -> Ticket {
+        self.started += 1;
+        Ticket(NonZeroU64::MIN.saturating_add(self.started))
     }
 }

@@ -52,6 +52,10 @@ impl Inbound {
         let input = if joined.is_empty() {
             bytes
         } else {
+            // It grows by a quarter at a time, since only its length counts against the limit on memory.
+            if joined.capacity() - joined.len() < bytes.len() {
+                joined.reserve_exact(bytes.len().max(joined.len() / 4));
+            }
             joined.extend_from_slice(bytes);
             &joined
         };

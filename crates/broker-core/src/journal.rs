@@ -9,9 +9,6 @@ use segment_store::{Batch, Offset, QueueId};
 
 use crate::record::Record;
 
-/// With more than this appended and not yet durable, the connections that append are paused.
-const MAX_UNSYNCED_BYTES: usize = 16 << 20;
-
 /// About what a store adds to a record: its frame, and a row in an index.
 pub(crate) const RECORD_OVERHEAD_BYTES: u64 = 48;
 /// What each further queue that a record names adds to that.
@@ -100,8 +97,9 @@ impl Journal {
         !self.open.is_empty()
     }
 
-    pub(crate) fn is_disk_behind(&self) -> bool {
-        self.open.len_bytes() + self.committing_bytes > MAX_UNSYNCED_BYTES
+    /// What has been appended and is not yet durable.
+    pub(crate) fn unsynced_bytes(&self) -> usize {
+        self.open.len_bytes() + self.committing_bytes
     }
 
     /// Bytes appended since the start.

@@ -28,6 +28,7 @@ mod shared_group;
 mod snapshot;
 mod state;
 mod stats;
+mod stored_text;
 mod system;
 mod time;
 mod will;

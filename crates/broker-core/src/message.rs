@@ -46,6 +46,14 @@ impl<'a> Message<'a> {
     }
 }
 
+/// The client that published a stored message, for No Local.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Sender<'a> {
+    pub(crate) client_id: &'a str,
+    /// None if it had no user, or if format version 1 stored it.
+    pub(crate) user: Option<&'a str>,
+}
+
 /// Nearly always none or one, and then small enough to stay in registers through a fan-out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct SubscriptionIds {

@@ -41,6 +41,20 @@ pub trait Persistence: Send + Sync + 'static {
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
     ) -> Result<(), PersistenceError>;
 
+    /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset`, which names `queue`,
+    /// unless that record is gone or damaged. A large message is sent this way, a piece at a time.
+    ///
+    /// The default reads the whole record for each piece, and is never passed on to
+    /// [`inner`](Self::inner). A store that can do better need not check the record: the broker does.
+    fn read_part(
+        &self,
+        queue: QueueId,
+        offset: Offset,
+        part: Range<usize>,
+    ) -> Result<Option<Vec<u8>>, PersistenceError> {
+        crate::fetch::read_checked_part(self, queue, offset, part)
+    }
+
     /// Allows the records before a committed snapshot to go, except that each pinned one must stay
     /// readable through the queue that pins it.
     fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError>;
@@ -88,7 +102,7 @@ pub trait Persistence: Send + Sync + 'static {
 
     /// The store that this one wraps, if any.
     ///
-    /// Each method that has a default passes the call on to it. So a wrapper writes only what it
+    /// Each method that has a default, but for `read_part`, passes the call on to it. So a wrapper writes only what it
     /// must or changes, and hides nothing that a later release adds.
     fn inner(&self) -> Option<&dyn Persistence> {
         None
@@ -115,6 +129,15 @@ impl Persistence for Box<dyn Persistence> {
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
     ) -> Result<(), PersistenceError> {
         (**self).read(queues, range, visit)
+    }
+
+    fn read_part(
+        &self,
+        queue: QueueId,
+        offset: Offset,
+        part: Range<usize>,
+    ) -> Result<Option<Vec<u8>>, PersistenceError> {
+        (**self).read_part(queue, offset, part)
     }
 
     fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {

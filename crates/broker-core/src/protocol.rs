@@ -12,7 +12,11 @@ mod connect;
 mod deliver;
 mod group;
 mod memory;
+mod narrow;
+mod piece;
 mod publish;
+mod refuse;
+mod room;
 mod route;
 mod subscribe;
 mod timer;
@@ -26,7 +30,9 @@ pub(crate) use self::backlog::pump;
 pub(crate) use self::close::{Cause, close, end_session};
 pub(crate) use self::group::pump as pump_group;
 pub(crate) use self::memory::enforce_memory_limits;
-pub(crate) use self::publish::post;
+pub(crate) use self::piece::handle_piece;
+pub(crate) use self::publish::{post, replay};
+pub(crate) use self::room::{NoRoom, handle_space};
 use self::route::RouteBuffers;
 pub(crate) use self::timer::handle_deadlines;
 pub(crate) use self::violation::Violation;
@@ -108,7 +114,7 @@ fn handle_packet(
         Packet::PubRec(ack) => acknowledge::handle_pubrec(state, client, ack)?,
         Packet::PubRel(ack) => acknowledge::handle_pubrel(state, client, ack),
         Packet::PubComp(ack) => acknowledge::handle_pubcomp(state, client, ack)?,
-        Packet::Subscribe(request) => subscribe::handle_subscribe(state, scratch, client, request),
+        Packet::Subscribe(request) => subscribe::handle_subscribe(state, scratch, client, request)?,
         Packet::Unsubscribe(request) => subscribe::handle_unsubscribe(state, client, request),
         Packet::PingReq => state.writer(connection).reply(Gate::OPEN, &Packet::PingResp),
         Packet::Disconnect(disconnect) => close::handle_disconnect(state, client, disconnect)?,

@@ -11,15 +11,16 @@ use mqtt_codec::{PacketId, Topic};
 use segment_store::{Offset, QueueId};
 
 use self::field::{Field, tagged, untagged};
-use crate::access::Owner;
+use crate::access::{Owner, Scope};
 use crate::dispatch::{
-    BridgeChange, Change, Checkpoint, Definition, FarSession, ImportMark, LetterList, Markers,
-    Period, Prefixes, Retention, StoredLetter, Token, TopicProgress,
+    BridgeChange, Change, Checkpoint, Definition, FarSession, ForbiddenChange, ForbiddenLetter,
+    ImportMark, LetterList, ListedLetter, Markers, Period, Prefixes, Retention, StoredLetter,
+    Token, TopicProgress,
 };
-use crate::message::{Grant, Message};
+use crate::message::{Grant, Message, Sender};
 use crate::retained::{RetainedCursor, RetainedMessage};
 use crate::session::{
-    Delivery, Presence, Progress, SessionChange, SessionNumber, Source, Stage, Subscription,
+    Delivery, Feed, Presence, Progress, SessionChange, SessionNumber, Source, Stage, Subscription,
 };
 use crate::shared_group::GroupProgress;
 use crate::time::{ClockNote, Mark, Timestamp};
@@ -34,7 +35,8 @@ pub(crate) enum Record<'a> {
     Session(SessionNumber, SessionChange),
     /// Only in a snapshot. Otherwise the message's own record says that it is retained.
     Retained(Topic<'a>, RetainedMessage),
-    Will(&'a str, WillChange),
+    /// Only format version 1 wrote this, when a client id had one will at most.
+    WillByClientId(&'a str, WillChange),
     Group(GroupProgress),
     /// A group gave one of its messages to a member for good.
     GroupHandover(QueueId, Offset),
@@ -44,6 +46,11 @@ pub(crate) enum Record<'a> {
     /// When parts of the log were written: one as it is made, and all of them in a snapshot.
     Marks(Vec<Mark>),
     Bridge(BridgeChange<'a>),
+    /// A change to the will of this client id and owner.
+    Will(&'a str, Owner, WillChange),
+    Forbidden(ForbiddenChange<'a>),
+    /// No message in the log has text that is refused on its way in.
+    TextChecked,
     /// The name of a dead-letter queue that holds letters. It is forgotten when they have all left.
     DeadLetterQueue(&'a str),
 }
@@ -53,8 +60,8 @@ pub(crate) enum Record<'a> {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct StoredMessage<'a> {
     pub(crate) origin: Origin<'a>,
-    /// The client id, where a No Local subscription may have to know it.
-    pub(crate) publisher: Option<&'a str>,
+    /// Present where a No Local subscription may have to know it.
+    pub(crate) publisher: Option<Sender<'a>>,
     pub(crate) message: Message<'a>,
 }
 
@@ -64,7 +71,7 @@ pub(crate) enum Origin<'a> {
     Plain,
     /// A persistent session published it at QoS 2, and now holds this packet id.
     Receipt(SessionNumber, PacketId),
-    /// It was the will of this client id, which now has none.
+    /// Only in format version 1: it was the will of this client id, which now has none.
     Will(&'a str),
     /// It was posted at this time, from which its retention counts.
     Posted(Timestamp),
@@ -89,7 +96,7 @@ tagged! {
         3 => SessionEnded(number),
         4 => Session(number, change),
         5 => Retained(topic, message),
-        6 => Will(client_id, change),
+        6 => WillByClientId(client_id, change),
         7 => Group(progress),
         8 => GroupHandover(queue, offset),
         9 => GroupEnded(queue),
@@ -97,7 +104,10 @@ tagged! {
         11 => Dispatch(change),
         12 => Marks(marks),
         13 => Bridge(change),
-        26 => DeadLetterQueue(name),
+        14 => Will(client_id, owner, change),
+        15 => Forbidden(change),
+        16 => TextChecked,
+        17 => DeadLetterQueue(name),
     }
     Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), }
     SessionChange {
@@ -110,6 +120,7 @@ tagged! {
         7 => Completed(sequence),
         8 => ReceiptHeld(packet_id),
         9 => ReceiptReleased(packet_id),
+        10 => Narrowed(queue, feeds),
     }
     Source {
         0 => Unstored,
@@ -126,6 +137,7 @@ tagged! {
         3 => Markers(name, markers),
         4 => Prefixes(name, prefixes),
     }
+    ForbiddenChange<'a> { 1 => Letter(letter), 2 => Removed(offsets), 3 => Listed(user, letters), }
     Change<'a> {
         1 => Topic(progress),
         2 => TopicEnded(queue),
@@ -143,6 +155,8 @@ untagged! {
     Message<'a> { qos, retain, expires_at, topic, properties, payload }
     Presence { expiry_secs, closed_at }
     Subscription { filter, options, id, raises_from, span, retained }
+    Feed { queue, scope, span }
+    Scope { filter, except }
     RetainedCursor { as_of, after }
     Progress { checkpoint, qos2_end, next_sequence, deliveries }
     Delivery { sequence, stage, source, grant }
@@ -156,6 +170,8 @@ untagged! {
     Checkpoint { dispatcher, offset }
     Definition { id, name, seed, patterns, filters }
     StoredLetter<'a> { dispatcher, cause, attempts, unix_ms, topic, payload }
+    ForbiddenLetter<'a> { sender, qos, retain, letter }
+    ListedLetter { offset, bytes }
     LetterList { range, count, removed }
     Retention { horizon, periods }
     Period { ends_at, end, posts, bytes }

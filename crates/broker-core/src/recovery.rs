@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use foldhash::HashMap;
 use segment_store::{Corruption, Offset};
 
-use crate::access::Owner;
+use crate::access::{ClientKey, Owner, Rights};
 use crate::dispatch::Dispatching;
 use crate::journal::{Gate, Journal};
 use crate::record::{Origin, Record, StoredMessage};
@@ -20,7 +20,7 @@ use crate::snapshot::{Released, Snapshots};
 use crate::state::{State, report_damage};
 use crate::time::{Clock, ClockNote, Marks};
 use crate::will::{WillChange, Wills};
-use crate::{BrokerStats, Persistence, PersistenceError, Settings};
+use crate::{BrokerStats, Persistence, PersistenceError, Settings, stored_text};
 
 const REPLAY_COST: &str = "a message, or a change to a session, will, retained topic or checkpoint";
 
@@ -66,11 +66,16 @@ pub(crate) fn recover(
         fetches: Default::default(),
         system: Default::default(),
         released: if end > Offset::ZERO { Released::EVERYTHING } else { Released::NOTHING },
+        is_text_checked: replay.is_text_checked || end == Offset::ZERO,
     };
     if let Some(space) = persistence.maintain()? {
         state.capacity.update(space, &state.journal);
+        state.capacity.backlogs.awaits_first_count = state.capacity.is_pressed();
     }
     resume_service(&mut state);
+    if !state.is_text_checked {
+        stored_text::start(&mut state);
+    }
     state.stats.messages_inflight = state.sessions.inflight_count() as u64;
     tracing::info!(sessions = state.sessions.len(), retained = state.retained.len(), "recovered");
     let snapshots = Snapshots::new(&state, persistence.snapshot_interval_bytes(), replay.bytes);
@@ -93,6 +98,7 @@ pub struct Replay {
     dispatching: Dispatching,
     marks: Marks,
     clock_note: Option<ClockNote>,
+    is_text_checked: bool,
 }
 
 impl Replay {
@@ -133,7 +139,14 @@ impl Replay {
                 }
             }
             Record::Retained(topic, message) => self.retained.restore(topic.to_buf(), message),
-            Record::Will(client_id, change) => self.wills.apply(client_id, &change),
+            Record::Will(client_id, owner, change) => {
+                self.wills.apply(&ClientKey { client_id: client_id.into(), owner }, &change)
+            }
+            Record::WillByClientId(client_id, change) => {
+                self.wills.apply_by_client_id(client_id, &change)
+            }
+            Record::Forbidden(change) => self.dispatching.replay_forbidden(raw.offset(), &change),
+            Record::TextChecked => self.is_text_checked = true,
             Record::Group(progress) => self.groups.apply(&progress),
             Record::GroupHandover(queue, offset) => self.groups.apply_handover(queue, offset),
             Record::GroupEnded(queue) => drop(self.groups.apply_end(queue)),
@@ -153,20 +166,33 @@ impl Replay {
                     session.hold_receipt(packet_id, Gate::OPEN);
                 }
             }
-            Origin::Will(client_id) => self.wills.apply(client_id, &WillChange::Cleared),
+            Origin::Will(client_id) => {
+                self.wills.apply_by_client_id(client_id, &WillChange::Cleared)
+            }
         }
     }
 
     /// A session that is restated keeps what it had, in case damage has taken part of the snapshot.
     fn open_session(&mut self, number: SessionNumber, client_id: &str, owner: Owner) {
-        if let Some(session) = self.session(number) {
-            session.owner = owner;
-            return;
+        let client = ClientKey { client_id: client_id.into(), owner };
+        // Only damage can have hidden the end of an earlier session of the same client.
+        let earlier = self.sessions.find(&client).and_then(|id| self.sessions[id].number);
+        earlier
+            .into_iter()
+            .filter(|earlier| *earlier != number)
+            .for_each(|earlier| self.end_session(earlier));
+        match self.numbers.get(&number) {
+            Some(&id) if self.sessions[id].owner == client.owner => {}
+            Some(&id) => self.sessions.set_owner(id, client.owner),
+            None => {
+                let id = self.sessions.insert(Session::new(
+                    client.client_id,
+                    client.owner,
+                    Some(number),
+                ));
+                self.numbers.insert(number, id);
+            }
         }
-        let old = self.sessions.find(client_id).and_then(|id| self.sessions[id].number);
-        old.into_iter().for_each(|old| self.end_session(old));
-        let id = self.sessions.insert(Session::new(client_id.into(), owner, Some(number)));
-        self.numbers.insert(number, id);
     }
 
     fn end_session(&mut self, number: SessionNumber) {
@@ -197,11 +223,15 @@ fn resume_service(state: &mut State) {
             let presence = Presence { expiry_secs, closed_at: Some(now) };
             session.change(journal, SessionChange::Presence(presence));
         }
-        for (_, subscription) in session.subscriptions().iter() {
-            let route = router.add(&subscription.filter, subscription.keeps(true));
-            router[route].end = end;
+        for (queue, subscription) in session.subscriptions().iter() {
+            router.add_subscription(
+                subscription,
+                session.subscriptions().narrowing(queue),
+                true,
+                end,
+            );
             if subscription.is_shared() {
-                router.members.join(subscription.queue(), id);
+                router.members.join(queue, id, Rights::Open);
                 // It exists, unless damage took its records.
                 groups.open(journal, &subscription.filter, subscription.span.start);
             }
@@ -209,12 +239,10 @@ fn resume_service(state: &mut State) {
         sessions.schedule_expiry(id, settings.session_expiry);
     }
     for filter in groups.start_grace(now.after(settings.will_grace)) {
-        let route = router.add(filter, Keeps::Nothing);
-        router[route].end = end;
+        router.add(filter, Keeps::Nothing, end);
     }
-    wills.start_grace(now, settings.will_grace, |client_id| {
-        let asked_secs =
-            sessions.find(client_id).map_or(0, |id| sessions[id].presence().expiry_secs);
+    wills.start_grace(now, settings.will_grace, |client| {
+        let asked_secs = sessions.find(client).map_or(0, |id| sessions[id].presence().expiry_secs);
         settings.session_expiry_secs().unwrap_or(u32::MAX).min(asked_secs)
     });
 }

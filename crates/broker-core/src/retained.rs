@@ -20,6 +20,9 @@ pub(crate) const QUEUE: QueueId = QueueId::new(0);
 /// Topics that one step of a cursor looks at, which bounds its time under the broker's lock.
 const TOPICS_PER_STEP: usize = 1024;
 
+/// About what a retained topic takes of the heap, besides its name.
+const TOPIC_MEMORY_BYTES: usize = 120;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RetainedMessage {
     pub(crate) offset: Offset,
@@ -52,6 +55,7 @@ pub(crate) struct Step {
 #[derive(Debug, Default)]
 pub(crate) struct Retained {
     by_topic: BTreeMap<TopicBuf, RetainedMessage>,
+    name_bytes: usize,
     /// Nothing expires before this, among what has been set or restated since it last passed.
     next_expiry: Option<Timestamp>,
 }
@@ -59,6 +63,15 @@ pub(crate) struct Retained {
 impl Retained {
     pub(crate) fn len(&self) -> usize {
         self.by_topic.len()
+    }
+
+    /// About what the table takes of the heap.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.len() * TOPIC_MEMORY_BYTES + self.name_bytes
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&TopicBuf, &RetainedMessage)> {
+        self.by_topic.iter()
     }
 
     pub(crate) fn has(&self, topic: Topic<'_>) -> bool {
@@ -80,11 +93,11 @@ impl Retained {
             (message.topic, RetainedMessage { offset, expires_at: message.expires_at });
         self.note_expiry(new);
         let old = if message.payload.is_empty() {
-            self.by_topic.remove(topic.as_str())
+            self.remove(topic)
         } else if let Some(old) = self.by_topic.get_mut(topic.as_str()) {
             Some(std::mem::replace(old, new))
         } else {
-            self.by_topic.insert(topic.to_buf(), new)
+            self.insert(topic.to_buf(), new)
         };
         old.map(|old| old.offset)
     }
@@ -98,7 +111,7 @@ impl Retained {
 
     pub(crate) fn restore(&mut self, topic: TopicBuf, message: RetainedMessage) {
         self.note_expiry(message);
-        self.by_topic.insert(topic, message);
+        self.insert(topic, message);
     }
 
     /// Whether a message has expired since this last said so. A snapshot must then clear it away.
@@ -171,7 +184,7 @@ impl Retained {
             self.after(after).take(limit).map(|(topic, at)| (topic.clone(), *at)).collect();
         for (topic, message) in &page {
             if message.has_expired(now) {
-                self.by_topic.remove(topic);
+                self.remove(topic.as_topic());
             } else {
                 journal.append(&Record::Retained(topic.as_topic(), *message));
                 pins.keep(QUEUE, message.offset);
@@ -179,6 +192,17 @@ impl Retained {
             }
         }
         page.into_iter().nth(limit - 1).map(|(topic, _)| topic)
+    }
+
+    fn insert(&mut self, topic: TopicBuf, message: RetainedMessage) -> Option<RetainedMessage> {
+        let name_bytes = topic.as_str().len();
+        let old = self.by_topic.insert(topic, message);
+        self.name_bytes += if old.is_none() { name_bytes } else { 0 };
+        old
+    }
+
+    fn remove(&mut self, topic: Topic<'_>) -> Option<RetainedMessage> {
+        self.by_topic.remove(topic.as_str()).inspect(|_| self.name_bytes -= topic.as_str().len())
     }
 
     fn note_expiry(&mut self, message: RetainedMessage) {
@@ -259,7 +283,7 @@ pub(crate) mod tests {
 
     fn table(topics: impl Iterator<Item = TopicBuf>) -> Retained {
         let message = RetainedMessage { offset: Offset::ZERO, expires_at: None };
-        Retained { by_topic: topics.map(|topic| (topic, message)).collect(), next_expiry: None }
+        Retained { by_topic: topics.map(|topic| (topic, message)).collect(), ..Retained::default() }
     }
 
     /// Every match, and the number of steps that it took.

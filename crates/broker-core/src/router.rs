@@ -1,26 +1,31 @@
 //! Finds who wants a topic.
 //!
 //! There is a route for each filter that any session has. It lists the subscribers that are online
-//! and only counts the rest, so a message costs nothing for the sessions that are away.
+//! and only counts the rest, so a message costs nothing for the sessions that are away. Each scope
+//! of a narrowed subscription has a route too, which lists nobody and only fills a queue.
 
 mod backlog;
 mod members;
 mod online;
+mod scopes;
 mod table;
 mod trie;
 
 use std::ops::{Index, IndexMut};
 
+use foldhash::HashMap;
 use mqtt_codec::{Filter, FilterBuf, Packet, QoS, Topic};
 use segment_store::{Offset, QueueId};
 
+pub(crate) use self::backlog::QueueBacklog;
 use self::members::Members;
 use self::online::Online;
+use self::scopes::ScopeRoute;
 use self::table::Routes;
 use self::trie::Trie;
 use crate::connection::ConnectionId;
 use crate::message::Wish;
-use crate::session::{SessionId, Subscription};
+use crate::session::{Feed, SessionId, Subscription, subscription_memory_bytes};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RouteId(u32);
@@ -50,6 +55,8 @@ pub(crate) struct Route {
     /// No record at or past this offset names the queue, durable or not.
     pub(crate) end: Offset,
     pub(crate) is_shared: bool,
+    /// Whether it is that of a scope which leaves some of its filter's topics out.
+    has_exceptions: bool,
     online: Online,
     /// The index of the member that a shared group tries next.
     turn: u32,
@@ -60,6 +67,39 @@ pub(crate) struct Route {
 }
 
 impl Route {
+    fn new(filter: &FilterBuf, queue: QueueId) -> Self {
+        Self {
+            filter: filter.clone(),
+            queue,
+            end: Offset::ZERO,
+            is_shared: filter.as_filter().shared().is_some(),
+            has_exceptions: false,
+            online: Online::None,
+            turn: 0,
+            subscriptions: 0,
+            durable_subscriptions: 0,
+            qos0_subscriptions: 0,
+        }
+    }
+
+    pub(crate) fn filter(&self) -> &FilterBuf {
+        &self.filter
+    }
+
+    fn count_in(&mut self, keeps: Keeps) {
+        self.subscriptions += 1;
+        self.durable_subscriptions += u32::from(keeps != Keeps::Nothing);
+        self.qos0_subscriptions += u16::from(keeps == Keeps::Everything);
+    }
+
+    /// Returns whether no subscription is left.
+    fn count_out(&mut self, keeps: Keeps) -> bool {
+        self.subscriptions -= 1;
+        self.durable_subscriptions -= u32::from(keeps != Keeps::Nothing);
+        self.qos0_subscriptions -= u16::from(keeps == Keeps::Everything);
+        self.subscriptions == 0
+    }
+
     /// Whether a message at `qos` on this route must be stored, and be on disk before any
     /// acknowledgement.
     #[inline]
@@ -107,13 +147,21 @@ pub(crate) struct Router {
     routes: Routes,
     /// The filters that are not simply the topic they match.
     patterns: Trie,
+    /// The routes of scopes, by their queues.
+    scopes: HashMap<QueueId, ScopeRoute>,
     subscriptions: u64,
+    memory_bytes: usize,
     pub(crate) members: Members,
 }
 
 impl Router {
     pub(crate) fn subscription_count(&self) -> u64 {
         self.subscriptions
+    }
+
+    /// About what all subscriptions take of the heap, with their routes.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.memory_bytes
     }
 
     pub(crate) fn find(&self, filter: &FilterBuf) -> Option<RouteId> {
@@ -142,6 +190,9 @@ impl Router {
         // A topic may spell a shared filter, which it does not thereby match.
         routes.extend(self.routes.find(topic.as_str()).filter(|id| !self[*id].is_shared));
         self.patterns.collect(topic, routes);
+        if !self.scopes.is_empty() {
+            routes.retain(|id| !self.is_excepted(*id, topic));
+        }
 
         subscribers.clear();
         match routes[..] {
@@ -175,40 +226,53 @@ impl Router {
         merged[..sorted].sort_unstable_by_key(|subscriber| subscriber.connection);
     }
 
-    /// Counts a subscription, making its route if it is the first.
-    pub(crate) fn add(&mut self, filter: &FilterBuf, keeps: Keeps) -> RouteId {
+    /// Counts a subscription in its filter's route and, if it is narrowed, in those of its `feeds`.
+    /// A route that this makes may have records up to `end`.
+    pub(crate) fn add_subscription(
+        &mut self,
+        subscription: &Subscription,
+        feeds: Option<&[Feed]>,
+        is_persistent: bool,
+        end: Offset,
+    ) {
+        let keeps = subscription.keeps(is_persistent);
+        self.add(&subscription.filter, scopes::keeps_in_own_queue(feeds, keeps), end);
+        feeds.unwrap_or_default().iter().for_each(|feed| self.add_feed(feed, keeps, end));
+    }
+
+    /// Undoes [`Self::add_subscription`], and returns whether that ended its filter's route.
+    pub(crate) fn remove_subscription(
+        &mut self,
+        subscription: &Subscription,
+        feeds: Option<&[Feed]>,
+        is_persistent: bool,
+    ) -> bool {
+        let keeps = subscription.keeps(is_persistent);
+        feeds.unwrap_or_default().iter().for_each(|feed| self.remove_feed(feed, keeps));
+        self.remove(&subscription.filter, scopes::keeps_in_own_queue(feeds, keeps))
+    }
+
+    /// Counts one more user of a filter's route. If this makes the route, it ends at `end`.
+    pub(crate) fn add(&mut self, filter: &FilterBuf, keeps: Keeps, end: Offset) {
         let id = self.find(filter).unwrap_or_else(|| {
-            let id = self.routes.insert(Route {
-                filter: filter.clone(),
-                queue: QueueId::named(filter.as_str()),
-                end: Offset::ZERO,
-                is_shared: filter.as_filter().shared().is_some(),
-                online: Online::None,
-                turn: 0,
-                subscriptions: 0,
-                durable_subscriptions: 0,
-                qos0_subscriptions: 0,
-            });
+            let route = Route { end, ..Route::new(filter, QueueId::named(filter.as_str())) };
+            let id = self.routes.insert(route);
             if let Some(pattern) = pattern(filter) {
                 self.patterns.insert(pattern, id);
             }
             id
         });
         self.subscriptions += 1;
-        self[id].subscriptions += 1;
-        self[id].durable_subscriptions += u32::from(keeps != Keeps::Nothing);
-        self[id].qos0_subscriptions += u16::from(keeps == Keeps::Everything);
-        id
+        self.memory_bytes += subscription_memory_bytes(filter.as_str());
+        self[id].count_in(keeps);
     }
 
     /// Undoes [`Self::add`], and returns whether that was the end of the route.
     pub(crate) fn remove(&mut self, filter: &FilterBuf, keeps: Keeps) -> bool {
         let Some(id) = self.find(filter) else { return false };
         self.subscriptions -= 1;
-        self[id].subscriptions -= 1;
-        self[id].durable_subscriptions -= u32::from(keeps != Keeps::Nothing);
-        self[id].qos0_subscriptions -= u16::from(keeps == Keeps::Everything);
-        if self[id].subscriptions > 0 {
+        self.memory_bytes -= subscription_memory_bytes(filter.as_str());
+        if !self[id].count_out(keeps) {
             return false;
         }
         self.routes.remove(id);

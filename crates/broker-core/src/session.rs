@@ -4,6 +4,7 @@
 //! the same function. The exception is QoS 1 progress, which is restated now and then: a crash may
 //! repeat a QoS 1 delivery, and never loses one.
 
+mod feed;
 mod inflight;
 mod subscription;
 mod table;
@@ -14,17 +15,18 @@ use std::sync::Arc;
 use mqtt_codec::{PacketId, QoS};
 use segment_store::{Offset, Pins, QueueId};
 
+pub(crate) use self::feed::{Feed, FeedView};
 use self::inflight::Inflight;
 pub(crate) use self::inflight::{Delivery, Sequence, Source, Stage};
-pub(crate) use self::subscription::{Subscription, Subscriptions};
+pub(crate) use self::subscription::{Subscription, Subscriptions, subscription_memory_bytes};
 pub(crate) use self::table::{SessionId, Sessions};
-use crate::access::Owner;
+use crate::access::{ClientKey, Owner};
 use crate::audit::Tally;
 use crate::connection::ConnectionId;
 use crate::fetch::Position;
 use crate::journal::{Gate, Journal};
-use crate::message::Grant;
-use crate::record::Record;
+use crate::message::{Grant, Sender};
+use crate::record::{Record, StoredMessage};
 use crate::time::Timestamp;
 
 /// The session expiry interval that means "never" in MQTT 5.
@@ -55,6 +57,8 @@ pub(crate) enum SessionChange {
     ReceiptHeld(PacketId),
     /// The client's PUBREL came.
     ReceiptReleased(PacketId),
+    /// The subscription to this queue now reads these feeds, or with none its filter's own queue.
+    Narrowed(QueueId, Option<Vec<Feed>>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -123,16 +127,29 @@ impl Session {
         self.owner.user()
     }
 
-    pub(crate) fn pass_to(&mut self, journal: &mut Journal, owner: Owner) {
-        if self.owner != owner {
-            // A stranger may have left these, to have the user's next messages taken for repeats.
-            if self.owner == Owner::Anybody {
-                for packet_id in self.receipts.clone() {
-                    self.change(journal, SessionChange::ReceiptReleased(packet_id));
-                }
-            }
-            self.owner = owner;
-            self.record_opening(journal);
+    pub(crate) fn key(&self) -> ClientKey {
+        ClientKey { client_id: self.client_id.clone(), owner: self.owner.clone() }
+    }
+
+    pub(crate) fn sender(&self) -> Sender<'_> {
+        Sender { client_id: &self.client_id, user: self.user() }
+    }
+
+    /// Whether the session's own client published `stored`, as far as its record says.
+    pub(crate) fn has_published(&self, stored: &StoredMessage<'_>) -> bool {
+        stored.publisher.is_some_and(|sender| {
+            sender.client_id == &*self.client_id
+                && sender.user.is_none_or(|user| Some(user) == self.user())
+        })
+    }
+
+    fn name_bytes(&self) -> usize {
+        self.client_id.len() + self.user().map_or(0, str::len)
+    }
+
+    fn release_receipts(&mut self, journal: &mut Journal) {
+        for packet_id in self.receipts.clone() {
+            self.change(journal, SessionChange::ReceiptReleased(packet_id));
         }
     }
 
@@ -189,6 +206,10 @@ impl Session {
             SessionChange::Subscribed(new) => self.subscriptions.insert(new.clone()),
             SessionChange::Unsubscribed(queue) => {
                 self.subscriptions.remove(*queue);
+                self.tally = Tally::default();
+            }
+            SessionChange::Narrowed(queue, feeds) => {
+                self.subscriptions.set_feeds(*queue, feeds.clone());
                 self.tally = Tally::default();
             }
             SessionChange::Progress(progress) => {
@@ -279,8 +300,12 @@ impl Session {
         let Some(number) = self.number else { return };
         self.record_opening(journal);
         let subscriptions = self.subscriptions.iter().map(|(_, subscription)| subscription.clone());
+        let narrowed = self.subscriptions.narrowed();
         let changes = std::iter::once(SessionChange::Presence(self.presence))
             .chain(subscriptions.map(SessionChange::Subscribed))
+            .chain(
+                narrowed.map(|(queue, feeds)| SessionChange::Narrowed(queue, Some(feeds.into()))),
+            )
             .chain(self.receipts.iter().copied().map(SessionChange::ReceiptHeld));
         changes.for_each(|change| journal.append(&Record::Session(number, change)));
         self.record_progress(journal);

@@ -1,9 +1,15 @@
 //! The limits and timeouts that a broker runs with.
 
+mod memory;
+
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
+const MIB: usize = 1 << 20;
+
 /// The limits and timeouts that a broker runs with. Start from the default and change fields.
+///
+/// The default limits on memory are [shares](Self::for_memory) of what the process may use.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
@@ -24,6 +30,12 @@ pub struct Settings {
     /// Bytes of packets that have begun to arrive, from all clients together. Past it the clients
     /// that hold the most are closed. Keep it well above `max_packet_bytes`.
     pub max_total_unfinished_bytes: usize,
+    /// The memory of sessions, subscriptions, wills, retained topics and topic queues together, as
+    /// estimated. Past it new ones are refused, and those that exist go on.
+    pub max_total_state_bytes: usize,
+    /// What is kept as dead letters of the MQTT 3 publishes that an ACL forbids, where each counts as
+    /// 1 KiB at least. Past it the user who has the most loses the oldest.
+    pub max_forbidden_bytes: u64,
     /// Subscriptions in one session.
     pub max_subscriptions: usize,
     /// Publishes a second on one connection, with a second's worth allowed at once. A client that
@@ -50,6 +62,9 @@ pub struct Settings {
     pub max_group_backlog_bytes: Option<u64>,
     /// How often the figures under `$SYS` are brought up to date. With none, there are none.
     pub sys_interval: Option<Duration>,
+    /// Sends an MQTT 3 client that gave no id the one that it was given, on `$SYS/session_identifier`,
+    /// as Hrotti does. Otherwise it is sent that only if it subscribes to the topic.
+    pub announces_assigned_ids: bool,
     /// Makes every acknowledgement wait for a commit, even if it needs nothing stored. For a
     /// replicated log, where only a commit shows that this broker still leads.
     pub acknowledges_only_by_commit: bool,
@@ -68,14 +83,33 @@ pub enum WhenFull {
 
 impl Default for Settings {
     fn default() -> Self {
+        Self::for_memory(Self::usable_memory_bytes())
+    }
+}
+
+impl Settings {
+    /// The memory that this process may use: the least of the machine's RAM, its control group's
+    /// limit, and its own resource limits.
+    pub fn usable_memory_bytes() -> usize {
+        *memory::USABLE_BYTES
+    }
+
+    /// The defaults for a broker that may use `bytes` of memory.
+    pub fn for_memory(bytes: usize) -> Self {
+        let share =
+            |divisor: usize, most_mib: usize| (bytes / divisor / MIB).clamp(1, most_mib) * MIB;
         Self {
-            max_packet_bytes: 64 << 20,
+            // A packet is in memory up to three times: as it arrives, in its batch, and on its way out.
+            max_packet_bytes: share(12, 64),
             max_inflight: const { NonZeroU16::new(128).unwrap() },
             receive_maximum: const { NonZeroU16::new(1024).unwrap() },
-            max_pending_bytes: 8 << 20,
+            max_pending_bytes: share(64, 8),
             max_queue_depth: None,
-            max_total_pending_bytes: 1 << 30,
-            max_total_unfinished_bytes: 512 << 20,
+            max_total_pending_bytes: share(8, 1024),
+            max_total_unfinished_bytes: share(8, 512),
+            // Half of all, less what a small machine needs for the buffers above.
+            max_total_state_bytes: share(8, 64).max((bytes / 2 / MIB).saturating_sub(96) * MIB),
+            max_forbidden_bytes: 16 << 20,
             max_subscriptions: 100_000,
             max_publish_rate: None,
             max_topic_levels: const { NonZeroUsize::new(256).unwrap() },
@@ -88,12 +122,16 @@ impl Default for Settings {
             max_backlog_bytes: None,
             max_group_backlog_bytes: None,
             sys_interval: Some(Duration::from_secs(10)),
+            announces_assigned_ids: false,
             acknowledges_only_by_commit: false,
         }
     }
-}
 
-impl Settings {
+    /// With more than this appended and not yet durable, the connections that append are paused.
+    pub(crate) fn max_unsynced_bytes(&self) -> usize {
+        (self.max_total_unfinished_bytes / 4).clamp(MIB, 16 * MIB)
+    }
+
     /// The cap on session expiry, if MQTT's four bytes can say it.
     pub(crate) fn session_expiry_secs(&self) -> Option<u32> {
         self.session_expiry?.as_secs().try_into().ok()

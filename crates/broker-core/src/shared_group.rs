@@ -5,7 +5,8 @@
 //! [MQTT5-4.8.2-4]. A group lasts while any session subscribes to it, online or not. After a
 //! restart it also lasts through a grace, for the members whose sessions were not persistent.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
@@ -13,6 +14,7 @@ use mqtt_codec::FilterBuf;
 use segment_store::{Offset, Pins, QueueId};
 
 use crate::audit::Tally;
+use crate::connection::SharedPayload;
 use crate::fetch::{Position, Ticket};
 use crate::journal::Journal;
 use crate::record::Record;
@@ -29,6 +31,21 @@ pub(crate) struct GroupProgress {
     pub(crate) handed_over: Vec<Offset>,
 }
 
+/// A live QoS 0 message that waits in memory, until its group has been offered all below `mark`.
+#[derive(Debug)]
+pub(crate) struct DeferredMessage {
+    pub(crate) mark: Offset,
+    /// The message, encoded as a record.
+    pub(crate) record: Arc<SharedPayload>,
+}
+
+impl DeferredMessage {
+    /// With about what its two allocations and its place in the list take.
+    fn memory_bytes(&self) -> usize {
+        self.record.bytes.len() + 96
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct SharedGroup {
     /// The whole of `$share/group/filter`.
@@ -42,9 +59,32 @@ pub(crate) struct SharedGroup {
     returned: BTreeSet<Offset>,
     /// Past the checkpoint, which after a crash is as it was last recorded.
     handed_over: BTreeSet<Offset>,
+    deferred: VecDeque<DeferredMessage>,
+    deferred_bytes: usize,
 }
 
 impl SharedGroup {
+    #[inline]
+    pub(crate) fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
+    pub(crate) fn deferred_bytes(&self) -> usize {
+        self.deferred_bytes
+    }
+
+    pub(crate) fn defer(&mut self, message: DeferredMessage) {
+        self.deferred_bytes += message.memory_bytes();
+        self.deferred.push_back(message);
+    }
+
+    /// Takes out the oldest deferred message, if a group that has `reached` an offset is due it.
+    pub(crate) fn pop_deferred(&mut self, reached: Offset) -> Option<DeferredMessage> {
+        let message = self.deferred.pop_front_if(|message| message.mark <= reached)?;
+        self.deferred_bytes -= message.memory_bytes();
+        Some(message)
+    }
+
     /// Whether a new message may go straight to a member, with none waiting before it.
     pub(crate) fn is_caught_up(&self) -> bool {
         self.position == Position::Live && self.returned.is_empty()
@@ -125,6 +165,8 @@ impl SharedGroups {
             lent: BTreeSet::new(),
             returned: progress.unsettled.iter().copied().collect(),
             handed_over: progress.handed_over.iter().copied().collect(),
+            deferred: VecDeque::new(),
+            deferred_bytes: 0,
         };
         self.by_queue.insert(QueueId::named(progress.filter.as_str()), group);
     }

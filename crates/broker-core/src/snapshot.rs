@@ -13,6 +13,7 @@ use segment_store::{Offset, Pins, Snapshot};
 
 pub(crate) use self::schedule::Released;
 use self::schedule::{ROUND_SNAPSHOTS, Reason, Schedule};
+use crate::access::ClientKey;
 use crate::fetch::Position;
 use crate::record::Record;
 use crate::state::State;
@@ -24,13 +25,13 @@ const ITEMS_PER_STEP: usize = 1024;
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Freeing(u64);
 
-/// Where a walk goes on. Topic queues, wills and groups are walked from the last down, because removing one moves
-/// the last into its place: it may be restated twice, but not missed.
+/// Where a walk goes on. Topic queues and groups are walked from the last down, because removing one
+/// moves the last into its place: it may be restated twice, but not missed.
 #[derive(Debug)]
 enum Next {
     TopicQueues { below: usize },
     Retained { after: Option<TopicBuf> },
-    Wills { below: usize },
+    Wills { after: Option<ClientKey> },
     Groups { below: usize },
     Sessions { from: usize },
 }
@@ -100,7 +101,9 @@ impl Snapshots {
         if is_finished {
             state.journal.append(&Record::Marks(state.marks.restate(walk.oldest)));
         }
-        self.size_bytes += state.journal.footprint_bytes() - before_bytes;
+        let written_bytes = state.journal.footprint_bytes() - before_bytes;
+        self.size_bytes += written_bytes;
+        state.capacity.note_snapshot(written_bytes);
         if is_finished {
             self.schedule.finish(state, self.size_bytes);
             let snapshot = Snapshot::new(self.start..state.journal.next_offset(), walk.pins);
@@ -133,6 +136,9 @@ impl Snapshots {
         self.schedule.begin(state, reason);
         (self.start, self.size_bytes) = (state.journal.next_offset(), 0);
         state.journal.append(&Record::Clock(state.clock.note()));
+        if state.is_text_checked {
+            state.journal.append(&Record::TextChecked);
+        }
         // Sized ahead, since growing a table of a million would hold the lock for long.
         let mut pins = Pins::with_capacity(0, state.retained.len());
         let below = state.dispatching.begin_restating(&mut state.journal, &mut pins);
@@ -146,7 +152,16 @@ impl Walk {
     /// Returns whether the walk has reached its end. A small state takes one step.
     fn step(&mut self, state: &mut State) -> bool {
         let State {
-            journal, retained, wills, groups, sessions, router, dispatching, clock, ..
+            journal,
+            retained,
+            wills,
+            groups,
+            sessions,
+            router,
+            dispatching,
+            clock,
+            connections,
+            ..
         } = state;
         let pins = &mut self.pins;
         if let Next::TopicQueues { below } = &mut self.next {
@@ -158,12 +173,12 @@ impl Walk {
         if let Next::Retained { after } = &mut self.next {
             *after = retained.restate(after.as_ref(), ITEMS_PER_STEP, clock.now(), journal, pins);
             if after.is_none() {
-                self.next = Next::Wills { below: wills.len() };
+                self.next = Next::Wills { after: None };
             }
         }
-        if let Next::Wills { below } = &mut self.next {
-            step_down(below).for_each(|index| wills.restate(index, journal));
-            if *below == 0 {
+        if let Next::Wills { after } = &mut self.next {
+            *after = wills.restate(after.as_ref(), ITEMS_PER_STEP, journal);
+            if after.is_none() {
                 self.next = Next::Groups { below: groups.len() };
             }
         }
@@ -183,14 +198,16 @@ impl Walk {
             items += session.subscriptions().len().saturating_sub(1) + session.inflight.len() / 16;
             session.restate(journal);
             session.pin_inflight(pins);
+            let sending =
+                session.connection.iter().flat_map(|id| connections[*id].outbox.pinned_records());
+            sending.for_each(|(queue, offset)| pins.keep(queue, offset));
             let sent = session.inflight.iter().filter_map(|own| own.source.location());
             self.oldest = sent.map(|(_, offset)| offset).fold(self.oldest, Offset::min);
             let Position::Behind(checkpoint) = session.position else { continue };
-            for (queue, subscription) in session.subscriptions().iter() {
-                if router.has_backlog(subscription, checkpoint) {
-                    let start = subscription.owed(checkpoint).start;
-                    pins.keep_from(queue, start);
-                    self.oldest = self.oldest.min(start);
+            for feed in session.subscriptions().feeds() {
+                if let Some(backlog) = router.backlog(&feed, checkpoint) {
+                    pins.keep_range(feed.queue, backlog.start..feed.span.end);
+                    self.oldest = self.oldest.min(backlog.start);
                 }
             }
         }

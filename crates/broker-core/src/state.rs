@@ -42,6 +42,8 @@ pub(crate) struct State {
     pub(crate) fetches: Fetches,
     pub(crate) system: System,
     pub(crate) released: Released,
+    /// Whether the log is known to hold no message with text that is now refused.
+    pub(crate) is_text_checked: bool,
 }
 
 impl State {
@@ -60,6 +62,23 @@ impl State {
             self.journal.append(&Record::Clock(self.clock.note()));
         }
         self.journal.gate()
+    }
+
+    /// What is left of `max_total_state_bytes`.
+    #[inline]
+    pub(crate) fn free_memory_bytes(&self) -> usize {
+        let used_bytes = self.sessions.memory_bytes()
+            + self.router.memory_bytes()
+            + self.wills.memory_bytes()
+            + self.retained.memory_bytes()
+            + self.dispatching.memory_bytes();
+        self.settings.max_total_state_bytes.saturating_sub(used_bytes)
+    }
+
+    /// Whether so much waits for the disk that the connections which add to it should be paused.
+    #[inline]
+    pub(crate) fn is_disk_behind(&self) -> bool {
+        self.journal.unsynced_bytes() > self.settings.max_unsynced_bytes()
     }
 
     pub(crate) fn stats(&self) -> BrokerStats {

@@ -17,7 +17,7 @@ pub struct BrokerStats {
     pub connections_opened: u64,
     /// CONNECT packets accepted.
     pub logins_accepted: u64,
-    /// CONNECT packets refused for their login, or for asking for another user's session.
+    /// CONNECT packets refused for their login.
     pub logins_refused: u64,
     /// Connections closed for their publish rate, or for holding too much of the memory for
     /// unfinished packets or pending output.
@@ -58,8 +58,12 @@ pub struct BrokerStats {
     pub publishes_dropped: u64,
     /// The same, by cause.
     pub drops: Drops,
-    /// Publishes and posts that were refused because storage was full.
+    /// Publishes and posts that were refused because there was no room to store them.
     pub publishes_refused: u64,
+    /// Publishes that were refused for text that their subscribers would disconnect for.
+    pub publishes_invalid: u64,
+    /// Sessions, subscriptions, wills and topics that were refused for `max_total_state_bytes`.
+    pub refused_for_memory: u64,
     /// Publishes and wills that their client had no right to.
     pub publishes_forbidden: u64,
     /// Messages that matched a subscription of a client with no right to read them.
@@ -96,6 +100,8 @@ pub struct Drops {
     pub backlog_cut: u64,
     /// Its record was damaged.
     pub damaged: u64,
+    /// A forbidden MQTT 3 publish that did not fit, or no longer fits, in `max_forbidden_bytes`.
+    pub forbidden: u64,
 }
 
 impl BrokerStats {
@@ -108,8 +114,8 @@ impl BrokerStats {
 impl Drops {
     /// Each count with the name of its field.
     pub fn by_cause(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-        let Self { slow_client, too_large, expired, backlog_cut, damaged } = *self;
-        let names = ["slow_client", "too_large", "expired", "backlog_cut", "damaged"];
-        names.into_iter().zip([slow_client, too_large, expired, backlog_cut, damaged])
+        let Self { slow_client, too_large, expired, backlog_cut, damaged, forbidden } = *self;
+        let names = ["slow_client", "too_large", "expired", "backlog_cut", "damaged", "forbidden"];
+        names.into_iter().zip([slow_client, too_large, expired, backlog_cut, damaged, forbidden])
     }
 }

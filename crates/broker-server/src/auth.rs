@@ -17,8 +17,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use broker_core::access::{Authorizer, Identity, Permissions};
-pub use mqtt_codec::Topic;
+pub use broker_core::access::{Authorizer, Identity, Permissions, Scope};
+pub use mqtt_codec::{Filter, FilterBuf, Topic};
 
 pub(crate) use self::acl::check_rule;
 pub(crate) use self::policy::{Auth, Claim, Policy};

@@ -82,7 +82,8 @@ impl Bridges {
         engine.core(|core| {
             let statuses = core.queues(now).bridges().into_iter().filter_map(|name| {
                 let client_id = bridge_client_id(&name);
-                let backlog = core.admin(now).session(&client_id).map(|session| session.backlog);
+                let backlog =
+                    core.admin(now).session(client_id.as_str()).map(|session| session.backlog);
                 let dead_letters = core.queues(now).count_letters(Letters::Dispatcher(&client_id));
                 let status = match running.get(&name) {
                     Some(running) => running.gauge.read(now),

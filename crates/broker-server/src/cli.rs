@@ -185,6 +185,7 @@ impl Options {
         {
             let url: ListenUrl = url.to_string_lossy().parse().context("HROTTI_URL")?;
             config.listeners = vec![url.into_dual_stack().into()];
+            config.mqtt.announces_assigned_ids = true;
         }
         if let Some(path) = self.config.as_ref().or(self.conf.as_ref()) {
             let path = path.display();

@@ -82,7 +82,9 @@ impl Default for HttpSettings {
             key: None,
             max_connections: const { NonZeroUsize::new(4096).unwrap() },
             max_connections_per_address: const { NonZeroUsize::new(1024).unwrap() },
-            max_total_body_bytes: 256 << 20,
+            max_total_body_bytes: ((broker_core::Settings::usable_memory_bytes() >> 20) / 12)
+                .clamp(1, 256)
+                << 20,
         }
     }
 }

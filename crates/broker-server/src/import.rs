@@ -66,7 +66,7 @@ impl Source {
         let mut topics = BTreeMap::new();
         for folder in &self.0 {
             let name = topic_name(folder)?;
-            let topic = match name.as_deref().map(Topic::new) {
+            let topic = match name.as_deref().map(checked_topic) {
                 Some(Ok(topic)) => topic,
                 unusable => {
                     let (path, count) = (folder.path.display(), folder.count());
@@ -231,4 +231,10 @@ impl Importer<'_> {
         }
         Ok(())
     }
+}
+
+fn checked_topic(name: &str) -> anyhow::Result<Topic<'_>> {
+    let topic = Topic::new(name)?;
+    mqtt_codec::check_text(name)?;
+    Ok(topic)
 }

@@ -102,8 +102,18 @@ impl Publishers {
     }
 }
 
+/// Ends the sessions of `client_id`, whichever users they belong to.
 pub(crate) async fn end_session(engine: &Engine, client_id: &str) -> Result<(), Error> {
-    LocalConnection::open(engine, Session::Clean(client_id)).await.map(drop)
+    // The program's own is taken over, so that its subscription ends with that cause.
+    drop(LocalConnection::open(engine, Session::Clean(client_id)).await?);
+    let receipt = engine.core(|core| {
+        let mut admin = core.admin(Instant::now());
+        std::iter::from_fn(|| admin.drop_session(client_id)).last()
+    })?;
+    match receipt {
+        Some(receipt) => engine.durable(receipt).await,
+        None => Ok(()),
+    }
 }
 
 /// The messages that match a filter, as an iterator that waits for each and ends with the broker.

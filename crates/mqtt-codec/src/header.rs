@@ -118,9 +118,15 @@ impl FixedHeader {
         Ok((body, header))
     }
 
+    /// The checks that wait until a CONNECT has named its version.
+    pub(crate) fn check_connect(self, version: Version) -> Result<(), DecodeError> {
+        check_flags(PacketType::Connect, self.first_byte, version)?;
+        self.check_length_form(version)
+    }
+
     /// Only version 5 forbids a padded length `[MQTT5-1.5.5-1]`.
     #[inline]
-    pub(crate) fn check_length_form(self, version: Version) -> Result<(), DecodeError> {
+    fn check_length_form(self, version: Version) -> Result<(), DecodeError> {
         if version == Version::V5 && !self.length_is_minimal {
             return Err(DecodeError::LengthNotMinimal);
         }
@@ -145,12 +151,22 @@ fn packet_type(first_byte: u8, version: Version) -> Result<PacketType, DecodeErr
         if publish_qos(first_byte)? == QoS::AtMostOnce && first_byte & DUP != 0 {
             return Err(DecodeError::DupAtQoS0);
         }
-    } else {
-        let free = if version == Version::V3_1 && packet.is_sent_at_qos_1() { DUP } else { 0 };
-        // [MQTT-2.2.2-2]
-        if first_byte & !free != packet.first_byte() {
-            return Err(DecodeError::ReservedFlags { packet, flags: first_byte & 0x0F });
-        }
+    } else if packet != PacketType::Connect {
+        check_flags(packet, first_byte, version)?;
     }
     Ok(packet)
+}
+
+/// `[MQTT-2.2.2-2]`. MQTT 3.1 leaves unused the flags that later versions reserve.
+#[inline]
+fn check_flags(packet: PacketType, first_byte: u8, version: Version) -> Result<(), DecodeError> {
+    let unused = match version {
+        Version::V3_1 if packet.is_sent_at_qos_1() => DUP | RETAIN,
+        Version::V3_1 => 0x0F,
+        Version::V3_1_1 | Version::V5 => 0,
+    };
+    if first_byte & !unused != packet.first_byte() {
+        return Err(DecodeError::ReservedFlags { packet, flags: first_byte & 0x0F });
+    }
+    Ok(())
 }

@@ -7,6 +7,7 @@ mod packet;
 mod properties;
 mod property;
 mod reason;
+mod text;
 mod topic;
 mod version;
 mod wire;
@@ -21,5 +22,6 @@ pub use packet::{
 pub use properties::{Properties, PropertiesBuf};
 pub use property::{Property, PropertyId};
 pub use reason::ReasonCode;
+pub use text::{DisallowedCharacter, check_text};
 pub use topic::{Filter, FilterBuf, Topic, TopicBuf, TopicError};
 pub use version::Version;

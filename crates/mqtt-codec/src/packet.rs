@@ -65,9 +65,9 @@ impl<'a> Packet<'a> {
     /// Decodes the packet at the start of `input`, and tells how many bytes it took. Gives `None`
     /// while the packet is incomplete: call again with more.
     ///
-    /// A CONNECT is decoded by its own version, whatever `version` says. A reserved type, reserved
-    /// flags and a remaining length above `max_remaining_bytes` are refused from the fixed header
-    /// alone. Nothing is allocated before the whole packet is there, and never for PUBLISH and its
+    /// A CONNECT is decoded by its own version, whatever `version` says. A reserved type, a remaining
+    /// length above `max_remaining_bytes`, and any other packet's reserved flags are refused from the
+    /// fixed header alone. Nothing is allocated before the whole packet is there, and never for PUBLISH and its
     /// acknowledgements.
     #[inline]
     pub fn decode(
@@ -114,7 +114,7 @@ impl<'a> Packet<'a> {
         Ok(match packet {
             PacketType::Connect => {
                 let connect = whole(Connect::decode(body))?;
-                header.check_length_form(connect.version)?;
+                header.check_connect(connect.version)?;
                 Self::Connect(Box::new(connect))
             }
             PacketType::ConnAck => Self::ConnAck(whole(ConnAck::decode(body, version))?),

@@ -122,6 +122,35 @@ impl<'a> Filter<'a> {
         }
         levels.next().is_none()
     }
+
+    /// The filter that matches just the topics that both match, unless there are no such topics.
+    ///
+    /// ```
+    /// # use mqtt_codec::Filter;
+    /// let both = Filter::new("ship/+/engine")?.intersection(Filter::new("ship/7/#")?);
+    /// assert_eq!(both.unwrap().as_str(), "ship/7/engine");
+    /// # Ok::<(), mqtt_codec::TopicError>(())
+    /// ```
+    pub fn intersection(self, other: Filter<'_>) -> Option<FilterBuf> {
+        let [first, second] =
+            [self, other].map(|own| own.shared().map_or(own, |(_, inner)| inner).0);
+        let hides_dollar = |a: &str, b: &str| a.starts_with(['+', '#']) && b.starts_with('$');
+        if hides_dollar(first, second) || hides_dollar(second, first) {
+            return None;
+        }
+        let (mut first, mut second, mut levels) = (first.split('/'), second.split('/'), Vec::new());
+        loop {
+            match (first.next(), second.next()) {
+                (Some("#"), level) => break levels.extend(level.into_iter().chain(second)),
+                (level, Some("#")) => break levels.extend(level.into_iter().chain(first)),
+                (None, None) => break,
+                (Some("+"), Some(level)) | (Some(level), Some("+")) => levels.push(level),
+                (Some(level), Some(same)) if level == same => levels.push(level),
+                _ => return None,
+            }
+        }
+        levels.join("/").parse().ok()
+    }
 }
 
 /// An owned [`Topic`], cheap to clone. It compares and hashes as its string does.

@@ -99,6 +99,9 @@ impl Batch {
 
     #[inline]
     fn push_encoded(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> Offset {
+        if self.buffer.len() > KEPT_CAPACITY_BYTES {
+            self.grow_gently();
+        }
         self.buffer.extend_from_slice(&[0; LENGTH_BYTES]);
         let start = self.buffer.len();
         write(&mut self.buffer);
@@ -107,6 +110,16 @@ impl Batch {
         let offset = self.next;
         self.next = offset.next();
         offset
+    }
+
+    /// Grows a large buffer by an eighth when it is nearly full. Left to itself it would double for
+    /// one small record after a huge one, and a limit on memory counts all of that.
+    #[inline(never)]
+    fn grow_gently(&mut self) {
+        let len_bytes = self.buffer.len();
+        if self.buffer.capacity() - len_bytes < len_bytes / 32 {
+            self.buffer.reserve_exact(len_bytes / 8);
+        }
     }
 }
 

@@ -98,6 +98,12 @@ pub(crate) fn sort(rows: &mut [Row]) {
     rows.sort_unstable_by_key(key);
 }
 
+/// The posting of the record at `offset`, if that names `queue`.
+pub(crate) fn find(rows: &[Row], queue: QueueId, offset: Offset) -> Option<Posting> {
+    let wanted = u128::from(queue.get()) << 64 | u128::from(offset.get());
+    rows.binary_search_by_key(&wanted, key).ok().map(|at| Posting::from_row(&rows[at]))
+}
+
 /// Visits one posting for each record in `range` that names any of `queues`, in order of offset.
 pub(crate) fn select(
     rows: &[Row],

@@ -168,6 +168,20 @@ impl Log {
         self.catalog.view().read(self.catalog.folder(), queues, &range, visit)
     }
 
+    /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset`, which names `queue`.
+    /// Gives none if there is no such record or part.
+    ///
+    /// Its cost follows the part and not the record, so it cannot check the record's checksum. Take
+    /// a checksum of your own in a [`Log::read`] first, and check the parts against that.
+    pub fn read_part(
+        &self,
+        queue: QueueId,
+        offset: Offset,
+        part: Range<usize>,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        self.catalog.view().read_part(self.catalog.folder(), (queue, offset), &part)
+    }
+
     /// Learns of a snapshot whose records are durable, and frees the space that is not needed.
     ///
     /// The replay start moves up to an earlier snapshot once this one shares no segment with it,

@@ -57,6 +57,14 @@ pub(crate) struct Loan {
     _borrower: Arc<()>,
 }
 
+/// Copies `part` of the record in the frame that `posting` points at, without checking the frame.
+fn copy_part(mapping: &dyn Mapping, posting: Posting, part: &Range<usize>) -> Option<Vec<u8>> {
+    let frame = posting.bytes();
+    let record_start = frame.start + frame::HEAD_BYTES;
+    let end = record_start.checked_add(part.end).filter(|end| *end <= frame.end)?;
+    mapping.get(record_start + part.start.min(part.end)..end).map(Cow::into_owned)
+}
+
 /// What a reader is given for each record.
 pub(crate) type Visited<'a> = Result<Record<'a>, Corruption>;
 

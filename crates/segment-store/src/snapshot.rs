@@ -50,13 +50,15 @@ impl Snapshot {
 #[derive(Clone, Debug, Default)]
 pub struct Pins {
     tails: HashMap<QueueId, Offset>,
+    ranges: HashMap<QueueId, Range<Offset>>,
     singles: HashSet<(QueueId, Offset)>,
 }
 
 impl Pins {
     /// No pins, and room for this many [tails](Pins::tails) and [singles](Pins::singles).
     pub fn with_capacity(tails: usize, singles: usize) -> Self {
-        Self { tails: HashMap::with_capacity(tails), singles: HashSet::with_capacity(singles) }
+        let (tails, singles) = (HashMap::with_capacity(tails), HashSet::with_capacity(singles));
+        Self { tails, ranges: HashMap::new(), singles }
     }
 
     /// Keeps every record of `queue` from `offset` on. Of several calls, the lowest offset wins.
@@ -65,25 +67,47 @@ impl Pins {
         *lowest = offset.min(*lowest);
     }
 
+    /// Keeps the records of `queue` in `range`. Several calls also keep what lies between their ranges.
+    pub fn keep_range(&mut self, queue: QueueId, range: Range<Offset>) {
+        if range.end == Offset::MAX {
+            return self.keep_from(queue, range.start);
+        }
+        let kept = self.ranges.entry(queue).or_insert(range.clone());
+        *kept = kept.start.min(range.start)..kept.end.max(range.end);
+    }
+
     /// Keeps the one record at `offset`, which must name `queue`.
     pub fn keep(&mut self, queue: QueueId, offset: Offset) {
         self.singles.insert((queue, offset));
     }
 
-    /// The offset from which every record of `queue` is kept, if there is one.
+    /// The offset from which keeping every record of `queue` satisfies all but its
+    /// [single pins](Pins::singles), if there is one.
     pub fn kept_from(&self, queue: QueueId) -> Option<Offset> {
-        self.tails.get(&queue).copied()
+        let range_start = self.ranges.get(&queue).map(|range| range.start);
+        self.tails.get(&queue).copied().into_iter().chain(range_start).min()
     }
 
     /// Whether a record at `offset` that names `queue` is kept.
     pub fn covers(&self, queue: QueueId, offset: Offset) -> bool {
         self.tails.get(&queue).is_some_and(|&from| from <= offset)
             || self.singles.contains(&(queue, offset))
+            || self.ranges.get(&queue).is_some_and(|range| range.contains(&offset))
     }
 
-    /// What [`Pins::keep_from`] was given, in any order: the lowest offset for each queue.
+    /// Each queue with its [`Pins::kept_from`], in any order. A store that keeps these tails and the
+    /// singles keeps all that is pinned. [`Pins::ranges`] lets it keep less.
     pub fn tails(&self) -> impl Iterator<Item = (QueueId, Offset)> {
-        self.tails.iter().map(|(queue, offset)| (*queue, *offset))
+        let only_ranges = self.ranges.keys().filter(|queue| !self.tails.contains_key(queue));
+        let queues = self.tails.keys().chain(only_ranges);
+        queues.filter_map(|queue| Some((*queue, self.kept_from(*queue)?)))
+    }
+
+    /// What [`Pins::keep_from`] and [`Pins::keep_range`] were given, in any order. The range of a tail
+    /// ends at [`Offset::MAX`].
+    pub fn ranges(&self) -> impl Iterator<Item = (QueueId, Range<Offset>)> {
+        let tails = self.tails.iter().map(|(queue, start)| (*queue, *start..Offset::MAX));
+        tails.chain(self.ranges.iter().map(|(queue, range)| (*queue, range.clone())))
     }
 
     /// What [`Pins::keep`] was given, in any order.

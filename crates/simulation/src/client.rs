@@ -246,7 +246,7 @@ impl Client {
             (_, Packet::Disconnect(last)) => {
                 [ReasonCode::KEEP_ALIVE_TIMEOUT, ReasonCode::SERVER_SHUTTING_DOWN]
                     .contains(&last.reason)
-                    || connection.was_refused
+                    || !connection.refused_topics.is_empty()
             }
             _ => false,
         };
@@ -292,14 +292,16 @@ impl Client {
             return false;
         };
         let Some(connection) = &mut self.connection else { return false };
+        let topic = model.content(self.outbox[index].message).topic.clone();
         if ack.reason == ReasonCode::QUOTA_EXCEEDED {
-            connection.was_refused = true;
+            connection.refused_topics.insert(topic);
             model.refused(self.outbox[index].message);
             self.outbox.remove(index);
             return true;
         }
-        // After a refusal, only a repeat may succeed. Anything else would overtake a retry.
-        let is_in_turn = !connection.was_refused || model.was_resent(self.outbox[index].message);
+        // After a refusal, only a repeat may succeed on that topic. Anything else would overtake a retry.
+        let is_in_turn = !connection.refused_topics.contains(&topic)
+            || model.was_resent(self.outbox[index].message);
         model.acknowledged(self.outbox[index].message);
         if qos == QoS::ExactlyOnce {
             self.outbox[index].is_received = true;

@@ -140,7 +140,8 @@ pub(crate) struct Habits {
 
 impl Plan {
     pub(crate) fn new(rng: &mut Rng) -> Self {
-        let mut settings = Settings::default();
+        // Not this machine's, so that a seed replays on any.
+        let mut settings = Settings::for_memory(16 << 30);
         settings.max_inflight = nonzero(rng.pick(&[1, 2, 5, 128]));
         settings.receive_maximum = nonzero(rng.pick(&[2, 8, 1024]));
         settings.max_pending_bytes = rng.pick(&[1, 300, 8 << 20, 8 << 20]);

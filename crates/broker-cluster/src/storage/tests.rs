@@ -109,6 +109,10 @@ fn the_format_stays_as_it_is() {
     pins.keep(QUEUE, Offset::new(2));
     let reclaim =
         encode_reclaim(&Snapshot::new(Offset::new(3)..Offset::new(4), pins).with_len_bytes(9));
+    let mut pins = Pins::default();
+    pins.keep_range(QUEUE, Offset::new(1)..Offset::new(2));
+    let ranged =
+        encode_reclaim(&Snapshot::new(Offset::new(3)..Offset::new(4), pins).with_len_bytes(9));
     let word = |number: u64| hex(&number.to_le_bytes());
     let [one, two, three, four, five, nine] = [1, 2, 3, 4, 5, 9].map(word);
     for (found, expected) in [
@@ -125,6 +129,7 @@ fn the_format_stays_as_it_is() {
         (encoded(Record::Truncated(6)), "0102 06".into()),
         (hex(&encode_batch(&records)), format!("01 {nine} 02000000 00cc")),
         (hex(&reclaim), format!("02 {three}{four}{nine} 00{five}{one} 01{five}{two}")),
+        (hex(&ranged), format!("02 {three}{four}{nine} 02{five}{one}{two}")),
     ] {
         assert_eq!(found, expected.replace(' ', ""));
     }

@@ -3,7 +3,7 @@
 //! | Kind | Then |
 //! |---|---|
 //! | 1 | The first offset, and each record behind its length in 4 bytes |
-//! | 2 | The snapshot's two offsets and size, and each pin: 0 for a tail or 1 for one record, queue, offset |
+//! | 2 | The snapshot's two offsets and size, and each pin: 0 for a tail, 1 for one record or 2 for a range; queue; offset; and a range's end |
 //!
 //! Integers are little-endian, and 8 bytes long unless said otherwise.
 
@@ -12,6 +12,11 @@ use segment_store::{Batch, Offset, Pins, QueueId, Record, Snapshot};
 
 const BATCH: u8 = 1;
 const RECLAIM: u8 = 2;
+
+// The kinds of pin.
+const TAIL: u8 = 0;
+const SINGLE: u8 = 1;
+const RANGE: u8 = 2;
 
 pub(super) enum Write {
     /// Its records are in the batch that was lent to [`decode`].
@@ -35,11 +40,15 @@ pub(crate) fn encode_reclaim(snapshot: &Snapshot) -> Bytes {
     out.put_u64_le(snapshot.records().start.get());
     out.put_u64_le(snapshot.records().end.get());
     out.put_u64_le(snapshot.len_bytes());
-    let (tails, singles) = (snapshot.pins().tails(), snapshot.pins().singles());
-    for (kind, (queue, offset)) in tails.map(|pin| (0, pin)).chain(singles.map(|pin| (1, pin))) {
+    let ranges = snapshot.pins().ranges().map(|(queue, range)| match range.end {
+        Offset::MAX => (TAIL, queue, range.start, None),
+        end => (RANGE, queue, range.start, Some(end)),
+    });
+    let singles = snapshot.pins().singles().map(|(queue, offset)| (SINGLE, queue, offset, None));
+    for (kind, queue, offset, end) in ranges.chain(singles) {
         out.put_u8(kind);
         out.put_u64_le(queue.get());
-        out.put_u64_le(offset.get());
+        [offset].into_iter().chain(end).for_each(|offset| out.put_u64_le(offset.get()));
     }
     out.into()
 }
@@ -62,8 +71,9 @@ pub(super) fn decode(mut bytes: &[u8], batch: &mut Batch) -> Option<Write> {
             while let Ok(kind) = bytes.try_get_u8() {
                 let queue = QueueId::new(bytes.try_get_u64_le().ok()?);
                 match kind {
-                    0 => pins.keep_from(queue, offset(&mut bytes)?),
-                    1 => pins.keep(queue, offset(&mut bytes)?),
+                    TAIL => pins.keep_from(queue, offset(&mut bytes)?),
+                    SINGLE => pins.keep(queue, offset(&mut bytes)?),
+                    RANGE => pins.keep_range(queue, offset(&mut bytes)?..offset(&mut bytes)?),
                     _ => return None,
                 }
             }

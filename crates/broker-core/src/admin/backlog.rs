@@ -44,8 +44,8 @@ pub struct Backlogs {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reader {
-    /// The session of this client id.
-    Session(Arc<str>),
+    /// The session of this client id, and of this user if it has one.
+    Session(Arc<str>, Option<Arc<str>>),
     /// The shared group of this `$share/` filter.
     Group(FilterBuf),
     /// A dispatcher, in one topic.
@@ -126,7 +126,10 @@ impl Backlogs {
 impl fmt::Display for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Session(client_id) => write!(f, "session {client_id:?}"),
+            Self::Session(client_id, None) => write!(f, "session {client_id:?}"),
+            Self::Session(client_id, Some(user)) => {
+                write!(f, "session {client_id:?} of user {user:?}")
+            }
             Self::Group(filter) => write!(f, "group {:?}", filter.as_str()),
             Self::Dispatcher { name, topic: Some(topic) } => {
                 write!(f, "dispatcher {name:?} on {:?}", topic.as_str())

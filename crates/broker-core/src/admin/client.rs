@@ -8,10 +8,47 @@ use std::time::{Duration, SystemTime};
 use mqtt_codec::{FilterBuf, SubscribeOptions, Version};
 
 use super::Backlog;
-use crate::access::Owner;
+use crate::access::{ClientKey, Owner};
 use crate::connection::{Connection, Phase};
-use crate::session;
+use crate::session::{self, SessionId};
 use crate::state::State;
+
+/// Names a session. Users do not share client ids, so several may have a session under one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(clippy::exhaustive_structs, reason = "it is hidden")]
+pub struct SessionName<'a> {
+    /// The id of its client.
+    pub client_id: &'a str,
+    /// Its user, which is empty if it has none. With `None`, any session of that client id will do.
+    pub user: Option<&'a str>,
+}
+
+impl<'a> From<&'a str> for SessionName<'a> {
+    fn from(client_id: &'a str) -> Self {
+        Self { client_id, user: None }
+    }
+}
+
+impl<'a> SessionName<'a> {
+    /// The name of just the session that a listing shows with this client id and user.
+    pub fn exact(client_id: &'a str, user: Option<&'a str>) -> Self {
+        Self { client_id, user: Some(user.unwrap_or_default()) }
+    }
+
+    pub(super) fn find(self, state: &State) -> Option<SessionId> {
+        let of =
+            |owner| state.sessions.find(&ClientKey { client_id: self.client_id.into(), owner });
+        match self.user {
+            None => {
+                of(Owner::Bridge).or_else(|| state.sessions.with_client_id(self.client_id).next())
+            }
+            Some("") => [Owner::Bridge, Owner::Anybody, Owner::Program, Owner::User("".into())]
+                .into_iter()
+                .find_map(of),
+            Some(user) => of(Owner::User(user.into())),
+        }
+    }
+}
 
 /// A client that is connected.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -81,7 +118,7 @@ impl Client {
     /// None unless the connection is open, for a client id that starts with `prefix`.
     pub(super) fn new(state: &State, connection: &Connection, prefix: &str) -> Option<Self> {
         let Phase::Open(id) = connection.phase else { return None };
-        let (session, load) = (&state.sessions[id], connection.outbox.load());
+        let session = &state.sessions[id];
         let keep_alive_secs = connection.terms.keep_alive_secs;
         session.client_id.starts_with(prefix).then(|| Self {
             client_id: session.client_id.clone(),
@@ -93,7 +130,7 @@ impl Client {
             is_persistent: session.is_persistent(),
             subscriptions: session.subscriptions().len() as u64,
             in_flight: session.inflight.len() as u64,
-            pending_bytes: (load.droppable_bytes + load.paced_bytes + load.reply_bytes) as u64,
+            pending_bytes: connection.outbox.bytes_in_memory() as u64,
             dropped: connection.dropped,
         })
     }

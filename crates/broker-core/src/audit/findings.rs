@@ -4,11 +4,14 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
+use foldhash::HashMap;
 use segment_store::Offset;
 
 use super::Holder;
 use crate::admin::Reader;
+use crate::capacity::Account;
 use crate::dispatch::DispatcherId;
+use crate::journal::RECORD_OVERHEAD_BYTES;
 use crate::state::State;
 
 /// How many of the largest backlogs are named.
@@ -26,6 +29,11 @@ pub(crate) struct Figures {
 }
 
 impl Figures {
+    /// What the messages take in the store.
+    fn footprint_bytes(&self) -> u64 {
+        self.bytes + self.messages * RECORD_OVERHEAD_BYTES
+    }
+
     pub(crate) fn is_growing(&self) -> bool {
         match self.growth.cmp(&0) {
             Ordering::Equal => self.has_growing,
@@ -54,9 +62,20 @@ pub(crate) struct Findings {
     pub(crate) largest: Vec<(Reader, Figures)>,
     /// Each over all its topics.
     pub(crate) dispatchers: BTreeMap<DispatcherId, Figures>,
+    /// For each queue that a large backlog is in, the footprint of the largest.
+    large_queues: HashMap<Account, u64>,
 }
 
 impl Findings {
+    /// Takes out the footprint of every backlog that is large enough to become oversized.
+    pub(super) fn take_accounts(&mut self) -> HashMap<Account, u64> {
+        let mut accounts = std::mem::take(&mut self.large_queues);
+        for (id, figures) in &self.dispatchers {
+            accounts.insert(Account::Dispatcher(*id), figures.footprint_bytes());
+        }
+        accounts
+    }
+
     pub(super) fn add(&mut self, state: &State, holder: Holder, figures: Figures) {
         self.total += figures;
         if figures.messages == 0 {
@@ -65,6 +84,12 @@ impl Findings {
         self.readers += 1;
         if let Holder::Dispatcher(id, _) = holder {
             *self.dispatchers.entry(id).or_default() += figures;
+        }
+        if state.capacity.may_become_oversized(figures.footprint_bytes()) {
+            for account in holder.accounts(state) {
+                let largest_bytes = self.large_queues.entry(account).or_default();
+                *largest_bytes = figures.footprint_bytes().max(*largest_bytes);
+            }
         }
         let rank = self.largest.partition_point(|(_, own)| own.bytes >= figures.bytes);
         if rank < LARGEST {

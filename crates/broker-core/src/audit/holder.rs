@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use mqtt_codec::QoS;
 use segment_store::{Offset, QueueId};
 
 use super::findings::Figures;
 use super::survey::Span;
 use super::tally::{Count, Tally};
 use crate::admin::Reader;
+use crate::capacity::Account;
 use crate::dispatch::DispatcherId;
 use crate::fetch::{Position, first_stretch};
 use crate::protocol;
@@ -97,7 +97,10 @@ impl Holder {
     /// It must not be gone.
     pub(super) fn name(self, state: &State) -> Reader {
         match self {
-            Self::Session(id) => Reader::Session(state.sessions[id].client_id.clone()),
+            Self::Session(id) => {
+                let session = &state.sessions[id];
+                Reader::Session(session.client_id.clone(), session.user().map(Into::into))
+            }
             Self::Group(queue) => {
                 Reader::Group(state.groups.get(queue).expect("it is not gone").filter.clone())
             }
@@ -105,6 +108,20 @@ impl Holder {
                 let (name, topic) = state.dispatching.name_reader(id, queue);
                 Reader::Dispatcher { name: name.into(), topic: topic.cloned() }
             }
+        }
+    }
+
+    /// The accounts that its backlog counts against, if it is a session or a group.
+    pub(super) fn accounts(self, state: &State) -> Vec<Account> {
+        match self {
+            Self::Session(id) => {
+                let session = &state.sessions[id];
+                let checkpoint = session.position.checkpoint(&state.journal);
+                let backlogs = state.router.backlogs(session.subscriptions(), checkpoint);
+                backlogs.iter().map(|backlog| Account::Queue(backlog.queue)).collect()
+            }
+            Self::Group(queue) => vec![Account::Queue(queue)],
+            Self::Dispatcher(..) => Vec::new(),
         }
     }
 
@@ -224,10 +241,11 @@ fn session_span(state: &State, id: SessionId, start: Offset) -> Option<Span> {
     let (mut queues, mut range) = first_stretch(&backlogs)?;
     let mut late = Vec::new();
     if backlogs.len() - queues.len() > MAX_STRETCHES {
-        backlogs.retain(|(from, _)| *from > range.start);
-        queues.extend(backlogs.iter().map(|(_, queue)| queue));
-        (late, range.end) = (backlogs, Offset::MAX);
+        range.end = backlogs.iter().map(|backlog| backlog.closed_at).fold(Offset::MAX, Offset::min);
+        backlogs.retain(|backlog| backlog.start > range.start);
+        queues.extend(backlogs.iter().map(|backlog| backlog.queue));
+        late.extend(backlogs.iter().map(|backlog| (backlog.start, backlog.queue)));
     }
-    let takes_qos0 = subscriptions.wait_at(queues.iter().copied(), QoS::AtMostOnce);
+    let takes_qos0 = subscriptions.keep_qos0_in(&queues);
     Some(Span { queues, range, late, takes_qos0 })
 }

@@ -40,10 +40,15 @@ pub(super) enum Head {
 impl Tally {
     /// The reader has moved past a record.
     pub(crate) fn pass(&mut self, record: Record<'_>) {
+        self.pass_at(record.offset(), record.as_bytes().len());
+    }
+
+    /// The reader has moved past the record at `offset`, which takes `bytes`.
+    pub(crate) fn pass_at(&mut self, offset: Offset, bytes: usize) {
         let Some(count) = &mut self.0 else { return };
         count.head = Head::Unknown;
-        if record.offset() < count.end {
-            count.add(-1, -(record.as_bytes().len() as i64));
+        if offset < count.end {
+            count.add(-1, -(bytes as i64));
         }
     }
 

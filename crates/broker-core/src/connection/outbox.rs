@@ -1,85 +1,48 @@
 //! The bytes that wait to be written to one connection.
 //!
 //! Output is first in, first out: a gate holds everything queued after it, so gates never reorder.
+//! So does a payload that is still in the log, until its last piece has been read.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
-use std::ops::{AddAssign, SubAssign};
 use std::sync::Arc;
 
-use bytes::Buf;
-use segment_store::Offset;
+use segment_store::{Offset, QueueId};
 
+use super::deferred::Deferred;
 use super::outgoing::Outgoing;
 use super::pool::{BufferPool, SharedPayload};
+use super::transmit::{Load, RUN_BYTES, Run, Transmit};
+use crate::fetch::{StoredPayload, Ticket};
 use crate::journal::Gate;
 
-/// A run is closed at this size, so that buffers stay small enough to reuse.
-pub(super) const RUN_BYTES: usize = 56 << 10;
 /// A transmit is closed at this size, so that a slow client's room returns a piece at a time.
 const TRANSMIT_BYTES: usize = 256 << 10;
 const MAX_TRANSMIT_RUNS: usize = 16;
 
-/// How much output there is, by the limit that it counts against.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Load {
-    /// Live QoS 0 messages, which are dropped past their limit.
-    pub(crate) droppable_bytes: usize,
-    pub(crate) droppable_messages: u32,
-    /// Messages that wait in the log when there is no room for them.
-    pub(crate) paced_bytes: usize,
-    /// Everything but PUBLISH. Never dropped: past its limit the client is not read.
-    pub(crate) reply_bytes: usize,
+/// Output that is no longer added to.
+#[derive(Debug)]
+enum Queued {
+    Run(Run),
+    InLog(Box<PayloadInLog>),
 }
 
-impl Load {
-    pub(crate) fn bytes(&self) -> usize {
-        self.droppable_bytes + self.paced_bytes + self.reply_bytes
-    }
+/// The rest of the payload of the packet that was queued before it.
+#[derive(Debug)]
+struct PayloadInLog {
+    rest: StoredPayload,
+    /// The read of its next piece, whose memory is counted from when it is asked for.
+    reading: Option<Ticket>,
 }
-
-impl AddAssign for Load {
-    #[inline]
-    fn add_assign(&mut self, other: Self) {
-        self.droppable_bytes += other.droppable_bytes;
-        self.droppable_messages += other.droppable_messages;
-        self.paced_bytes += other.paced_bytes;
-        self.reply_bytes += other.reply_bytes;
-    }
-}
-
-impl SubAssign for Load {
-    fn sub_assign(&mut self, other: Self) {
-        self.droppable_bytes -= other.droppable_bytes;
-        self.droppable_messages -= other.droppable_messages;
-        self.paced_bytes -= other.paced_bytes;
-        self.reply_bytes -= other.reply_bytes;
-    }
-}
-
-/// Whole packets behind one gate.
-#[derive(Debug, Default)]
-struct Run {
-    gate: Gate,
-    bytes: Vec<u8>,
-    /// The last packet's payload, if it is large enough to be shared among its recipients.
-    shared: Option<Arc<SharedPayload>>,
-    load: Load,
-}
-
-/// Only the last run may be added to, and none is empty.
-#[derive(Debug, Default)]
-struct Deferred(Vec<Run>);
 
 #[derive(Debug, Default)]
 pub(crate) struct Outbox {
-    closed: VecDeque<Run>,
+    closed: VecDeque<Queued>,
     open: Run,
-    /// Live QoS 0 messages that must not overtake retained ones.
+    /// Present while new QoS 0 messages would overtake older messages that wait in the log.
     deferred: Option<Box<Deferred>>,
     /// Everything above, and the transmit that is being written.
     load: Load,
-    /// The part of that which is not in shared payloads.
+    /// The part of that which is in memory, and not in shared payloads.
     buffered_bytes: usize,
 }
 
@@ -90,6 +53,18 @@ impl Outbox {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.load.bytes() == 0
+    }
+
+    /// What its QoS 0 messages take of memory.
+    #[inline(always)]
+    pub(super) fn droppable_bytes(&self) -> usize {
+        self.load.droppable_bytes
+            + self.deferred.as_ref().map_or(0, |deferred| deferred.overhead_bytes())
+    }
+
+    /// Its output, less the payloads that are still in the log.
+    pub(crate) fn bytes_in_memory(&self) -> usize {
+        self.load.bytes() - self.payloads_in_log().map(StoredPayload::unread_bytes).sum::<usize>()
     }
 
     /// Holds all that is queued from now on until `gate` opens.
@@ -117,71 +92,36 @@ impl Outbox {
         shared: Option<Arc<SharedPayload>>,
         pool: &mut BufferPool,
     ) {
-        self.count_in(load.bytes() - shared.as_ref().map_or(0, |own| own.bytes.len()), pool);
+        self.count_in(
+            load.bytes() - shared.as_ref().map_or(0, |payload| payload.bytes.len()),
+            pool,
+        );
         self.load += load;
-        self.open.load += load;
-        if shared.is_some() || self.open.bytes.len() >= RUN_BYTES {
-            self.open.shared = shared;
-            self.close_run();
-        }
+        self.add_to_open_run(load, shared);
     }
 
-    pub(crate) fn is_deferring(&self) -> bool {
-        self.deferred.is_some()
-    }
-
-    pub(crate) fn start_deferring(&mut self) {
-        self.deferred.get_or_insert_default();
-    }
-
-    /// Keeps a prepared QoS 0 message back until [`Self::stop_deferring`].
-    #[cold]
-    pub(super) fn defer(
+    /// As [`Self::appended`], for the head of a packet whose payload is to be read from the log.
+    pub(super) fn appended_head(
         &mut self,
-        gate: Gate,
         load: Load,
-        outgoing: &mut Outgoing<'_>,
+        payload: StoredPayload,
         pool: &mut BufferPool,
     ) {
-        let Deferred(runs) = &mut **self.deferred.get_or_insert_default();
-        let mut run = runs.pop_if(|last| last.shared.is_none()).unwrap_or_default();
-        let before_bytes = run.bytes.len();
-        run.shared = (!outgoing.write(None, &mut run.bytes)).then(|| outgoing.share_payload(pool));
-        run.gate = run.gate.max(gate);
-        run.load += load;
-        let added_bytes = run.bytes.len() - before_bytes;
-        runs.push(run);
-        self.load += load;
-        self.count_in(added_bytes, pool);
-    }
-
-    /// Queues what was deferred.
-    pub(crate) fn stop_deferring(&mut self) {
-        for run in self.deferred.take().map(|own| own.0).unwrap_or_default() {
-            self.close_run();
-            self.open.gate = run.gate.max(self.open.gate);
-            self.closed.push_back(Run { gate: self.open.gate, ..run });
-        }
-    }
-
-    pub(super) fn drop_deferred(&mut self, pool: &mut BufferPool) {
-        for run in self.deferred.take().map(|own| own.0).unwrap_or_default() {
-            self.load -= run.load;
-            self.count_out(run.bytes.len(), pool);
-        }
-    }
-
-    /// Gives up all output. A transmit that is out may still come back.
-    pub(super) fn abandon(&mut self, pool: &mut BufferPool) {
-        self.drop_deferred(pool);
+        let head = Load { paced_bytes: load.paced_bytes - payload.unread_bytes(), ..load };
+        self.appended(head, None, pool);
         self.close_run();
-        std::mem::take(&mut self.closed).into_iter().for_each(|run| self.load -= run.load);
-        self.count_out(self.buffered_bytes, pool);
+        self.load.paced_bytes += payload.unread_bytes();
+        self.closed
+            .push_back(Queued::InLog(Box::new(PayloadInLog { rest: payload, reading: None })));
     }
 
-    /// The gate of the next bytes to leave, if there are any.
+    /// The gate of the next bytes to leave, if there are any in memory.
     pub(crate) fn next_gate(&self) -> Option<Gate> {
-        self.runs().next().map(|run| run.gate)
+        match self.closed.front() {
+            Some(Queued::Run(run)) => Some(run.gate),
+            Some(Queued::InLog(_)) => None,
+            None => (!self.open.bytes.is_empty()).then_some(self.open.gate),
+        }
     }
 
     pub(crate) fn take(&mut self, durable: Offset) -> Option<Transmit> {
@@ -190,7 +130,11 @@ impl Outbox {
             && transmit.total_bytes < TRANSMIT_BYTES
             && transmit.runs.len() < MAX_TRANSMIT_RUNS
         {
-            let run = self.closed.pop_front().unwrap_or_else(|| self.take_open_run());
+            let run = match self.closed.pop_front() {
+                Some(Queued::Run(run)) => run,
+                Some(Queued::InLog(_)) => unreachable!("a payload in the log has no gate"),
+                None => self.take_open_run(),
+            };
             transmit.total_bytes += run.load.bytes();
             transmit.runs.push(run);
         }
@@ -210,6 +154,28 @@ impl Outbox {
         transmit.total_bytes
     }
 
+    /// Gives up all output. A transmit that is out may still come back.
+    pub(super) fn abandon(&mut self, pool: &mut BufferPool) {
+        self.drop_deferred(pool);
+        self.close_run();
+        for queued in std::mem::take(&mut self.closed) {
+            match queued {
+                Queued::Run(run) => self.load -= run.load,
+                Queued::InLog(payload) => self.load.paced_bytes -= payload.rest.unread_bytes(),
+            }
+        }
+        self.count_out(self.buffered_bytes, pool);
+    }
+
+    #[inline(always)]
+    fn add_to_open_run(&mut self, load: Load, shared: Option<Arc<SharedPayload>>) {
+        self.open.load += load;
+        if shared.is_some() || self.open.bytes.len() >= RUN_BYTES {
+            self.open.shared = shared;
+            self.close_run();
+        }
+    }
+
     #[inline]
     fn count_in(&mut self, bytes: usize, pool: &mut BufferPool) {
         self.buffered_bytes += bytes;
@@ -222,15 +188,11 @@ impl Outbox {
         pool.buffered_bytes -= bytes;
     }
 
-    fn runs(&self) -> impl Iterator<Item = &Run> {
-        self.closed.iter().chain((!self.open.bytes.is_empty()).then_some(&self.open))
-    }
-
     #[inline(never)]
     fn close_run(&mut self) {
         if !self.open.bytes.is_empty() {
             let run = self.take_open_run();
-            self.closed.push_back(run);
+            self.closed.push_back(Queued::Run(run));
         }
     }
 
@@ -240,47 +202,112 @@ impl Outbox {
     }
 }
 
-/// Whole packets to write to a connection, read through [`Buf`].
-///
-/// Once written it goes back to [`Broker::handle_sent`](crate::Broker::handle_sent).
-#[derive(Debug)]
-pub struct Transmit {
-    runs: Vec<Run>,
-    written_bytes: usize,
-    total_bytes: usize,
+/// QoS 0 messages that wait for their turn.
+impl Outbox {
+    #[inline(always)]
+    pub(crate) fn is_deferring(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    /// From now on, QoS 0 messages wait for the session's stored messages below `mark`.
+    #[inline]
+    pub(super) fn defer_behind(&mut self, mark: Offset) {
+        let deferred = self.deferred.get_or_insert_with(|| Box::new(Deferred::new(mark)));
+        deferred.mark = deferred.mark.max(mark);
+    }
+
+    /// Keeps a prepared QoS 0 message back until [`Self::release_deferred`].
+    #[cold]
+    pub(super) fn defer(
+        &mut self,
+        gate: Gate,
+        load: Load,
+        outgoing: &mut Outgoing<'_>,
+        pool: &mut BufferPool,
+    ) {
+        let run = self.deferred.as_mut().expect("the outbox is deferring").last_run();
+        let before_bytes = run.bytes.len();
+        run.shared = (!outgoing.write(None, &mut run.bytes)).then(|| outgoing.share_payload(pool));
+        run.gate = run.gate.max(gate);
+        run.load += load;
+        let added_bytes = run.bytes.len() - before_bytes;
+        self.load += load;
+        self.count_in(added_bytes, pool);
+    }
+
+    /// Queues the messages whose mark `is_due`, and stops deferring if a new one's would be too.
+    /// Returns whether it queued any.
+    pub(super) fn release_deferred(
+        &mut self,
+        is_due: impl Fn(Offset) -> bool,
+        pool: &mut BufferPool,
+    ) -> bool {
+        let mut has_queued = false;
+        while let Some(run) = self.deferred.as_mut().and_then(|deferred| deferred.pop_due(&is_due))
+        {
+            self.hold(run.gate);
+            self.buffer(pool).extend_from_slice(&run.bytes);
+            self.add_to_open_run(run.load, run.shared);
+            has_queued = true;
+        }
+        self.deferred.take_if(|deferred| is_due(deferred.mark));
+        has_queued
+    }
+
+    pub(super) fn drop_deferred(&mut self, pool: &mut BufferPool) {
+        let Some(mut deferred) = self.deferred.take() else { return };
+        while let Some(run) = deferred.pop_due(|_| true) {
+            self.load -= run.load;
+            self.count_out(run.bytes.len(), pool);
+        }
+    }
 }
 
-impl Transmit {
-    fn unwritten(&self) -> impl Iterator<Item = &[u8]> {
-        let mut skip = self.written_bytes;
-        let parts = self
-            .runs
-            .iter()
-            .flat_map(|run| [Some(&*run.bytes), run.shared.as_ref().map(|own| &*own.bytes)]);
-        parts.flatten().filter_map(move |part| {
-            let skipped = skip.min(part.len());
-            skip -= skipped;
-            (skipped < part.len()).then(|| &part[skipped..])
+/// Payloads that are sent from the log.
+impl Outbox {
+    /// The records that those payloads are in.
+    pub(crate) fn pinned_records(&self) -> impl Iterator<Item = (QueueId, Offset)> {
+        self.payloads_in_log().map(|payload| payload.location)
+    }
+
+    /// Whether the next bytes to leave are in the log, and are not being read yet. So a connection
+    /// has two pieces in memory at most: the one that is being written, and the next.
+    #[inline]
+    pub(super) fn needs_piece(&self) -> bool {
+        matches!(self.closed.front(), Some(Queued::InLog(payload)) if payload.reading.is_none())
+    }
+
+    /// Has `start` begin a read of the next piece, of `max_bytes` at most.
+    pub(super) fn start_piece(
+        &mut self,
+        max_bytes: usize,
+        pool: &mut BufferPool,
+        start: impl FnOnce(StoredPayload, usize) -> Ticket,
+    ) {
+        let Some(Queued::InLog(payload)) = self.closed.front_mut() else { return };
+        let len_bytes = max_bytes.min(payload.rest.unread_bytes());
+        payload.reading = Some(start(payload.rest.clone(), len_bytes));
+        self.count_in(len_bytes, pool);
+    }
+
+    pub(crate) fn awaits_piece(&self, ticket: Ticket) -> bool {
+        matches!(self.closed.front(), Some(Queued::InLog(payload)) if payload.reading == Some(ticket))
+    }
+
+    /// Queues the piece that it [awaits](Self::awaits_piece), ahead of the `rest` of its payload.
+    pub(crate) fn add_piece(&mut self, bytes: Vec<u8>, rest: StoredPayload) {
+        self.closed.pop_front();
+        if rest.unread_bytes() > 0 {
+            self.closed.push_front(Queued::InLog(Box::new(PayloadInLog { rest, reading: None })));
+        }
+        let load = Load { paced_bytes: bytes.len(), ..Load::default() };
+        self.closed.push_front(Queued::Run(Run { bytes, load, ..Run::default() }));
+    }
+
+    fn payloads_in_log(&self) -> impl Iterator<Item = &StoredPayload> {
+        self.closed.iter().filter_map(|queued| match queued {
+            Queued::InLog(payload) => Some(&payload.rest),
+            Queued::Run(_) => None,
         })
-    }
-}
-
-impl Buf for Transmit {
-    fn remaining(&self) -> usize {
-        self.total_bytes - self.written_bytes
-    }
-
-    fn chunk(&self) -> &[u8] {
-        self.unwritten().next().unwrap_or_default()
-    }
-
-    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
-        let pairs = slices.iter_mut().zip(self.unwritten());
-        pairs.map(|(slice, part)| *slice = IoSlice::new(part)).count()
-    }
-
-    fn advance(&mut self, count: usize) {
-        assert!(count <= self.remaining(), "advanced past the end of a transmit");
-        self.written_bytes += count;
     }
 }

@@ -6,10 +6,11 @@ use foldhash::HashMap;
 use mqtt_codec::{
     Delivery, EncodeError, PacketId, Properties, PropertiesBuf, Property, Publish, QoS, Version,
 };
-use segment_store::Offset;
+use segment_store::{Offset, QueueId};
 
 use super::aliases::Naming;
 use super::pool::{BufferPool, SharedPayload};
+use crate::fetch::{Found, PayloadPlace, StoredPayload};
 use crate::message::{Grant, Message};
 use crate::time::Timestamp;
 
@@ -58,6 +59,9 @@ pub(crate) struct Outgoing<'a> {
     now: Timestamp,
     dup: bool,
     offset: Option<Offset>,
+    payload_bytes: usize,
+    /// A payload that each recipient is sent from the log, in place of the one in `message`.
+    in_log: Option<Box<StoredPayload>>,
     shape: Shape,
     packet_id_at: Option<usize>,
     shared_payload: Option<Arc<SharedPayload>>,
@@ -76,15 +80,43 @@ impl<'a> Outgoing<'a> {
             now,
             dup: false,
             offset: None,
+            payload_bytes: message.payload.len(),
+            in_log: None,
             shape,
             packet_id_at,
             shared_payload,
         }
     }
 
-    /// Marks the message as read from the log, where others may read it too.
-    pub(crate) fn stored_at(self, offset: Offset) -> Self {
-        Self { offset: Some(offset), ..self }
+    /// A message that was read through `queue`. A payload above `piece_bytes` is not kept in memory,
+    /// but read again in pieces as its recipient takes them.
+    pub(crate) fn from_log(
+        found: Found<'a>,
+        queue: QueueId,
+        piece_bytes: usize,
+        buffers: &'a mut EncodeBuffers,
+        now: Timestamp,
+    ) -> Self {
+        let (offset, message) = (found.record.offset(), found.stored.message);
+        let place = found.left_in_log.or_else(|| {
+            (message.payload.len() > piece_bytes)
+                .then(|| PayloadPlace::new(found.record, message.payload))
+        });
+        Self {
+            offset: Some(offset),
+            payload_bytes: place.map_or(message.payload.len(), |place| place.len_bytes),
+            in_log: place.map(|place| Box::new(StoredPayload::new((queue, offset), place))),
+            ..Self::new(message, buffers, now)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn payload_bytes(&self) -> usize {
+        self.payload_bytes
+    }
+
+    pub(super) fn payload_in_log(&self) -> Option<StoredPayload> {
+        self.in_log.as_deref().cloned()
     }
 
     /// Marks the packet as one that may have been sent before [MQTT-3.3.1-1].
@@ -106,10 +138,11 @@ impl<'a> Outgoing<'a> {
 
     #[inline]
     pub(super) fn len_bytes(&self) -> usize {
-        self.buffers.head.len() + self.message.payload.len()
+        self.buffers.head.len() + self.payload_bytes
     }
 
-    /// Appends the packet to `out`, and returns true, or else all but a payload that is to be shared.
+    /// Appends the packet to `out`, and returns true, or else all but a payload that is to be shared
+    /// or read from the log.
     #[inline(always)]
     pub(super) fn write(&mut self, id: Option<PacketId>, out: &mut Vec<u8>) -> bool {
         let start = out.len();
@@ -117,7 +150,7 @@ impl<'a> Outgoing<'a> {
         if let (Some(id), Some(at)) = (id, self.packet_id_at) {
             out[start + at..][..2].copy_from_slice(&id.get().to_be_bytes());
         }
-        let is_whole = self.message.payload.len() < SHARED_PAYLOAD_BYTES;
+        let is_whole = self.payload_bytes < SHARED_PAYLOAD_BYTES && self.in_log.is_none();
         if is_whole {
             out.extend_from_slice(self.message.payload);
         }
@@ -163,7 +196,7 @@ impl<'a> Outgoing<'a> {
             payload: self.message.payload,
         };
         head.clear();
-        self.packet_id_at = publish.encode_head(version, head)?;
+        self.packet_id_at = publish.encode_head_for(self.payload_bytes, version, head)?;
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::outbox::RUN_BYTES;
+use super::transmit::RUN_BYTES;
 
 /// Keeps output buffers between uses, so that a busy broker allocates none and an idle one keeps none.
 #[derive(Debug, Default)]
@@ -50,7 +50,7 @@ impl BufferPool {
 /// A large payload, which counts as pending until its last recipient has been sent it.
 #[derive(Debug)]
 pub(crate) struct SharedPayload {
-    pub(super) bytes: Box<[u8]>,
+    pub(crate) bytes: Box<[u8]>,
     total: Arc<AtomicUsize>,
 }
 

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use segment_store::Offset;
 use slab::Slab;
 
-use super::outbox::Transmit;
-use super::pool::BufferPool;
-use super::{Connection, Phase, Writer};
+use super::pool::{BufferPool, SharedPayload};
+use super::{Connection, Phase, Transmit, Writer};
+use crate::fetch::{Fetches, MAX_PIECE_BYTES, MIN_PIECE_BYTES};
 use crate::time::{Deadlines, Timestamp};
 use crate::{BrokerStats, Settings};
 
@@ -80,6 +81,33 @@ impl Connections {
         self.slots[id.index()].outbox.drop_deferred(&mut self.pool);
     }
 
+    /// Queues a connection's deferred QoS 0 messages whose mark `is_due`.
+    pub(crate) fn release_deferred(&mut self, id: ConnectionId, is_due: impl Fn(Offset) -> bool) {
+        if self.slots[id.index()].outbox.release_deferred(is_due, &mut self.pool) {
+            self.mark_ready(id);
+        }
+    }
+
+    /// Starts the read of a payload's next piece, if a connection's output has come to one.
+    #[inline]
+    pub(crate) fn read_ahead(
+        &mut self,
+        id: ConnectionId,
+        fetches: &mut Fetches,
+        settings: &Settings,
+    ) {
+        if self[id].outbox.needs_piece() {
+            let max_bytes = self.piece_bytes(settings);
+            let start = |payload, len_bytes| fetches.start_piece(id, payload, len_bytes);
+            self.slots[id.index()].outbox.start_piece(max_bytes, &mut self.pool, start);
+        }
+    }
+
+    /// A copy of `bytes` that counts as pending output for as long as it is kept.
+    pub(crate) fn keep_pending(&self, bytes: &[u8]) -> Arc<SharedPayload> {
+        self.pool.share(bytes)
+    }
+
     /// Slots are numbered from zero to here, and a connection keeps its slot.
     pub(crate) fn slot_count(&self) -> usize {
         self.slots.capacity()
@@ -116,7 +144,7 @@ impl Connections {
         let load = self[id].outbox.load();
         let is_deep = |depth| load.droppable_messages as usize >= usize::from(depth);
         load.droppable_messages == 0
-            || (load.droppable_bytes < self.allowance(settings)
+            || (self[id].outbox.droppable_bytes() < self.allowance(settings)
                 && !(self[id].is_blocked && settings.max_queue_depth.is_some_and(is_deep)))
     }
 
@@ -124,6 +152,20 @@ impl Connections {
     #[inline(always)]
     pub(crate) fn has_paced_room(&self, id: ConnectionId, settings: &Settings) -> bool {
         self[id].outbox.load().paced_bytes < self.allowance(settings).max(1)
+    }
+
+    /// The most of a stored payload to hold for a client at a time. It has two such pieces at most.
+    #[inline]
+    pub(crate) fn piece_bytes(&self, settings: &Settings) -> usize {
+        (self.allowance(settings) / 2).clamp(MIN_PIECE_BYTES, MAX_PIECE_BYTES)
+    }
+
+    /// Whether a new payload of `bytes` should be sent from the log, even to those who could take it now.
+    #[inline]
+    pub(crate) fn is_too_large_to_hold(&self, bytes: usize, settings: &Settings) -> bool {
+        bytes > MIN_PIECE_BYTES
+            && (bytes > settings.max_pending_bytes.max(MAX_PIECE_BYTES)
+                || self.pending_bytes() + bytes > settings.max_total_pending_bytes / 2)
     }
 
     /// What one client may have pending. Slow clients can take half of the memory for that, and
@@ -134,7 +176,7 @@ impl Connections {
         if self.pending_bytes() < half_bytes {
             return settings.max_pending_bytes;
         }
-        settings.max_pending_bytes.min(half_bytes / self.slots.len())
+        settings.max_pending_bytes.min(half_bytes / self.slots.len().max(1))
     }
 
     /// Stops reading a client that is ahead of its publish rate.

@@ -14,7 +14,8 @@ use std::time::{Duration, SystemTime};
 use mqtt_codec::{Properties, Topic};
 use segment_store::{Offset, Pins, QueueId};
 
-use super::{BridgeChange, Change, private_queue, record};
+use super::forbidden::{self, Forbidden};
+use super::{BridgeChange, Change, ForbiddenChange, private_queue, record};
 use crate::fetch::{self, Page, Query};
 use crate::journal::Journal;
 use crate::record::Record;
@@ -48,7 +49,8 @@ pub struct DeadLetter {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Letters<'a> {
-    /// Those of a dispatcher, or of a bridge by its client id, that have been neither replayed nor purged.
+    /// Those of a dispatcher, of a bridge by its client id, or of
+    /// [`FORBIDDEN`](super::FORBIDDEN), that have been neither replayed nor purged.
     Dispatcher(&'a str),
     /// Those that a dead-letter queue has yet to hand over.
     Queue(&'a str),
@@ -112,6 +114,8 @@ pub struct LettersRead {
     range: Range<Offset>,
     limit: usize,
     removed: Vec<Offset>,
+    /// The very letters to read, for a list that names each.
+    listed: Option<Vec<Offset>>,
     is_to_end: bool,
 }
 
@@ -123,11 +127,41 @@ pub struct LettersPage {
 }
 
 impl LettersRead {
+    /// A read of the first durable letters of `list` that have `ids`.
+    pub(super) fn of_forbidden(
+        list: &Forbidden,
+        ids: Range<u64>,
+        limit: usize,
+        durable: Offset,
+    ) -> Self {
+        let (range, limit) = (
+            Offset::new(ids.start)..durable.min(Offset::new(ids.end)),
+            limit.clamp(1, fetch::MAX_MESSAGES),
+        );
+        // One more than is read, to tell whether the page is the last.
+        let listed = Some(list.offsets(range.clone()).take(limit + 1).collect());
+        Self {
+            queue: forbidden::queue(),
+            range,
+            limit,
+            removed: Vec::new(),
+            listed,
+            is_to_end: true,
+        }
+    }
+
     /// Does the read, which may wait for the disk.
     pub fn run(self, persistence: &dyn Persistence) -> Result<LettersPage, PersistenceError> {
-        let query =
-            Query::Scan { queues: vec![self.queue], range: self.range.clone(), limit: self.limit };
-        Ok(LettersPage { page: query.run(persistence)?, read: self })
+        let Some(listed) = &self.listed else {
+            let (queues, range) = (vec![self.queue], self.range.clone());
+            let page = Query::Scan { queues, range, limit: self.limit }.run(persistence)?;
+            return Ok(LettersPage { page, read: self });
+        };
+        let wanted = listed.iter().take(self.limit).map(|offset| (self.queue, *offset));
+        let mut page = Query::Each(wanted.collect()).run(persistence)?;
+        let count = page.messages().len();
+        page.scanned_to = listed.get(count).copied();
+        Ok(LettersPage { page, read: self })
     }
 }
 
@@ -150,6 +184,10 @@ impl LettersPage {
         (!self.read.is_to_end || self.end() < self.read.range.end).then(|| self.end().get())
     }
 
+    pub(super) fn is_of_forbidden(&self) -> bool {
+        self.read.listed.is_some()
+    }
+
     fn end(&self) -> Offset {
         self.page.scanned_to.unwrap_or(self.read.range.end)
     }
@@ -165,6 +203,9 @@ impl LettersPage {
             }
             Record::Bridge(BridgeChange::DeadLetter(letter, properties)) => {
                 Some((raw.offset(), (letter, properties)))
+            }
+            Record::Forbidden(ForbiddenChange::Letter(found)) => {
+                Some((raw.offset(), (found.letter, Properties::EMPTY)))
             }
             _ => None,
         })
@@ -279,6 +320,7 @@ impl DeadLetters {
             range: start..cut.unwrap_or(end),
             limit,
             removed,
+            listed: None,
             is_to_end: cut.is_none(),
         }
     }

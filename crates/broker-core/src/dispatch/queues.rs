@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use mqtt_codec::Topic;
+use mqtt_codec::{DisallowedCharacter, Topic, check_text};
 use segment_store::Offset;
 
 use super::dead_letter::Letter;
 use super::topic_queue::Activity;
 use super::{
     Answer, BRIDGE_PREFIX, BridgeSession, Change, DispatcherId, DispatcherSettings,
-    DispatcherStatus, Dispatching, Event, Import, ImportMark, Lease, LetterQueueStatus, Letters,
-    LettersPage, LettersRead, Start, Turn, import, lease, record,
+    DispatcherStatus, Dispatching, Event, FORBIDDEN, Import, ImportMark, Lease, LetterQueueStatus,
+    Letters, LettersPage, LettersRead, Start, Turn, forbidden, import, lease, record,
 };
 use crate::access::is_reserved;
 use crate::journal::Gate;
@@ -44,6 +44,9 @@ pub enum QueueError {
     /// The topic is `$SYS`, or is under that or [`BRIDGE_PREFIX`].
     #[error("$SYS and the topics under $SYS/ and $bridge/ are the broker's own")]
     ReservedTopic,
+    /// The topic has a character that subscribers would disconnect for.
+    #[error("cannot use the topic: {0}")]
+    Text(DisallowedCharacter),
     /// The store has no room for the message, or for the copy of a dead letter.
     #[error("storage is full")]
     Full,
@@ -73,8 +76,9 @@ impl Queues<'_> {
         if is_reserved(topic) {
             return Err(QueueError::ReservedTopic);
         }
+        check_text(topic.as_str()).map_err(QueueError::Text)?;
         protocol::post(self.state, self.scratch, Message::plain(topic, payload))
-            .ok_or(QueueError::Full)?;
+            .map_err(|_| QueueError::Full)?;
         self.state.stats.posts_stored += 1;
         Ok(self.receipt())
     }
@@ -224,11 +228,15 @@ impl Queues<'_> {
         BridgeSession::new(self.state, name)
     }
 
-    /// The names that dead letters are kept under: each dispatcher's, and each bridge's session's.
+    /// The names that dead letters are kept under: each dispatcher's, each bridge's session's, and
+    /// [`FORBIDDEN`].
     pub fn letter_owners(&self) -> Vec<String> {
         let Dispatching { dispatchers, bridges, .. } = &self.state.dispatching;
         let dispatchers = dispatchers.iter().map(|own| own.definition.name.clone());
-        dispatchers.chain(bridges.names().map(super::bridge_client_id)).collect()
+        dispatchers
+            .chain(bridges.names().map(super::bridge_client_id))
+            .chain([FORBIDDEN.into()])
+            .collect()
     }
 
     /// Notes that a handler takes this dead-letter queue's letters from now on.
@@ -248,28 +256,50 @@ impl Queues<'_> {
 
     /// An id that no letter now in a list exceeds, and every later one will. None for an empty list.
     pub fn last_letter_id(&self, letters: Letters<'_>) -> Option<u64> {
-        self.state.dispatching.dead_letters.last_id(letters)
+        match letters {
+            Letters::Dispatcher(FORBIDDEN) => self.state.dispatching.forbidden.last_id(),
+            _ => self.state.dispatching.dead_letters.last_id(letters),
+        }
     }
 
     /// How many letters a list has, counting any that are not durable yet.
     pub fn count_letters(&self, letters: Letters<'_>) -> u64 {
-        self.state.dispatching.dead_letters.count(letters)
+        match letters {
+            Letters::Dispatcher(FORBIDDEN) => self.state.dispatching.forbidden.count(),
+            _ => self.state.dispatching.dead_letters.count(letters),
+        }
     }
 
     /// A read of the first durable letters of a list that have `ids`: `limit` of them at most, and
     /// fewer if they are large.
     pub fn read_letters(&self, letters: Letters<'_>, ids: Range<u64>, limit: usize) -> LettersRead {
-        self.state.dispatching.dead_letters.read(letters, ids, limit, self.state.journal.durable())
+        let (dispatching, durable) = (&self.state.dispatching, self.state.journal.durable());
+        match letters {
+            Letters::Dispatcher(FORBIDDEN) => {
+                LettersRead::of_forbidden(&dispatching.forbidden, ids, limit, durable)
+            }
+            _ => dispatching.dead_letters.read(letters, ids, limit, durable),
+        }
     }
 
     /// Takes a page's letters out of the list that it was read from. Returns how many were left to.
     pub fn remove_letters(&mut self, page: &LettersPage) -> usize {
+        if page.is_of_forbidden() {
+            self.state.note_passed(&page.page);
+            let offsets = page.page.messages().map(|(offset, _)| offset);
+            return self.state.dispatching.forbidden.remove(&mut self.state.journal, offsets);
+        }
         self.take_letters(page).len()
     }
 
     /// As [`remove_letters`](Self::remove_letters), and has each sent again by its dispatcher or
     /// bridge alone. Those of a dead-letter queue leave their owners' lists too.
+    ///
+    /// A forbidden publish is published if its sender now has the right to, and otherwise stays.
     pub fn replay_letters(&mut self, page: &LettersPage) -> Result<usize, QueueError> {
+        if page.is_of_forbidden() {
+            return forbidden::replay(self.state, self.scratch, page);
+        }
         for (_, (letter, _)) in page.stored() {
             match letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
                 Some(name) if !self.bridge(name).takes_replays() => {

@@ -13,6 +13,9 @@ use super::{Change, DispatcherId, record};
 use crate::audit::Tally;
 use crate::journal::Journal;
 
+/// About what a topic queue with one reader takes of the heap, besides its name.
+const QUEUE_MEMORY_BYTES: usize = 200;
+
 /// Not the queue of the filter that spells the same, which has no QoS 0 messages.
 pub(super) fn queue_of(topic: Topic<'_>) -> QueueId {
     QueueId::new(!QueueId::named(topic.as_str()).get())
@@ -72,6 +75,10 @@ pub(super) struct TopicQueue {
 impl TopicQueue {
     pub(super) fn name(&self) -> Option<&TopicBuf> {
         self.name.as_ref()
+    }
+
+    fn memory_bytes(&self) -> usize {
+        QUEUE_MEMORY_BYTES + self.name().map_or(0, |name| name.as_str().len())
     }
 
     pub(super) fn end(&self) -> Offset {
@@ -150,11 +157,16 @@ impl TopicQueue {
 pub(super) struct TopicQueues {
     by_queue: IndexMap<QueueId, TopicQueue, RandomState>,
     with_unrecorded_progress: Vec<QueueId>,
+    memory_bytes: usize,
 }
 
 impl TopicQueues {
     pub(super) fn len(&self) -> usize {
         self.by_queue.len()
+    }
+
+    pub(super) fn memory_bytes(&self) -> usize {
+        self.memory_bytes
     }
 
     pub(super) fn get(&self, queue: QueueId) -> Option<&TopicQueue> {
@@ -209,7 +221,7 @@ impl TopicQueues {
     }
 
     pub(super) fn apply_end(&mut self, queue: QueueId) {
-        self.by_queue.swap_remove(&queue);
+        self.memory_bytes -= self.by_queue.swap_remove(&queue).map_or(0, |old| old.memory_bytes());
     }
 
     pub(super) fn note_progress(&mut self, queue: QueueId) {
@@ -257,6 +269,8 @@ impl TopicQueues {
         for Checkpoint { dispatcher, offset } in checkpoints {
             topic.add_reader(dispatcher, offset, Activity::Suspended);
         }
+        self.memory_bytes += topic.memory_bytes();
+        self.memory_bytes -= self.get(queue).map_or(0, TopicQueue::memory_bytes);
         self.by_queue.entry(queue).insert_entry(topic).into_mut()
     }
 }

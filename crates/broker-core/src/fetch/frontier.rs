@@ -13,7 +13,7 @@ use foldhash::HashSet;
 use segment_store::{Offset, QueueId};
 
 use super::Page;
-use crate::router::Router;
+use crate::router::{QueueBacklog, Router};
 use crate::session::Subscriptions;
 
 /// So few queues are read together, whether or not each has anything for the page.
@@ -52,9 +52,12 @@ impl Frontier {
     ) -> Option<Box<Self>> {
         (subscriptions.len() > FEW_QUEUES).then(|| {
             let backlogs = router.backlogs(subscriptions, checkpoint);
-            let listed = backlogs.iter().map(|(_, queue)| *queue).collect();
-            let entries =
-                backlogs.into_iter().map(|(at, queue)| Entry { at, is_guess: true, queue });
+            let listed = backlogs.iter().map(|backlog| backlog.queue).collect();
+            let entries = (backlogs.iter()).map(|backlog| Entry {
+                at: backlog.start,
+                is_guess: true,
+                queue: backlog.queue,
+            });
             Box::new(Self { order: entries.collect(), listed })
         })
     }
@@ -67,7 +70,7 @@ impl Frontier {
         at: Offset,
     ) {
         for &queue in queues {
-            if subscriptions.get(queue).is_some() && self.listed.insert(queue) {
+            if subscriptions.feed(queue).is_some() && self.listed.insert(queue) {
                 self.order.insert(Entry { at, is_guess: false, queue });
             }
         }
@@ -82,7 +85,7 @@ impl Frontier {
         room: usize,
     ) -> Option<Plan> {
         let count = room.clamp(FEW_QUEUES, MAX_QUEUES);
-        let backlog = |queue, from| router.backlog(subscriptions.get(queue)?, from);
+        let backlog = |queue, from| router.backlog(&subscriptions.feed(queue)?, from);
         let mut front = Vec::new();
         while front.len() <= count
             && let Some(entry @ Entry { at, queue, .. }) = self.order.pop_first()
@@ -103,8 +106,9 @@ impl Frontier {
             return Some(Plan::Seek(guesses.map(|(entry, owed)| (entry.queue, owed)).collect()));
         }
         // A queue joins in only where its subscription starts, since it may be long before that.
-        let has_started =
-            |queue: &QueueId| subscriptions.get(*queue).is_some_and(|own| own.span.start <= start);
+        let has_started = |queue: &QueueId| {
+            subscriptions.feed(*queue).is_some_and(|feed| feed.span.start <= start)
+        };
         let queues = front.iter().take(count).map(|(entry, _)| entry.queue).take_while(has_started);
         let queues: Vec<_> = queues.collect();
         // If a queue that is left out stands at `start` too, the first one is known to have that record.
@@ -123,13 +127,14 @@ impl Frontier {
     }
 }
 
-/// The first stretch of the log that some `backlogs` are in, and the queues to read in it. A queue
-/// joins in only where its subscription starts, since it may be long before that.
-pub(crate) fn first_stretch(
-    backlogs: &[(Offset, QueueId)],
-) -> Option<(Vec<QueueId>, Range<Offset>)> {
-    let (start, _) = *backlogs.iter().min()?;
-    let end = backlogs.iter().map(|(from, _)| *from).filter(|from| *from > start).min();
-    let queues = backlogs.iter().filter(|(from, _)| *from == start).map(|(_, queue)| *queue);
-    Some((queues.collect(), start..end.unwrap_or(Offset::MAX)))
+/// The first stretch of the log that some `backlogs` are in, and the queues to read in it. It ends
+/// where another queue joins in, which may be long after the first, or where one of its own closes.
+pub(crate) fn first_stretch(backlogs: &[QueueBacklog]) -> Option<(Vec<QueueId>, Range<Offset>)> {
+    let start = backlogs.iter().map(|backlog| backlog.start).min()?;
+    let boundary = |backlog: &QueueBacklog| {
+        if backlog.start > start { backlog.start } else { backlog.closed_at }
+    };
+    let queues =
+        backlogs.iter().filter(|backlog| backlog.start == start).map(|backlog| backlog.queue);
+    Some((queues.collect(), start..backlogs.iter().map(boundary).min()?))
 }

@@ -4,6 +4,7 @@ use std::ops::{ControlFlow, Range};
 
 use segment_store::{Corruption, Offset, QueueId};
 
+use super::payload::{MAX_PIECE_BYTES, PayloadPlace};
 use crate::journal::Journal;
 use crate::record::{Record, StoredMessage};
 use crate::{Persistence, PersistenceError};
@@ -34,14 +35,26 @@ impl Query {
         Self::Scan { queues, range: readable(range, journal), limit: limit.min(MAX_MESSAGES) }
     }
 
+    /// Brings whole records, however large.
     pub(crate) fn run(self, persistence: &dyn Persistence) -> Result<Page, PersistenceError> {
-        let mut page = Page::default();
+        self.fill(Page::default(), persistence)
+    }
+
+    /// As [`Self::run`], but leaves large payloads in the log. See [`Found::left_in_log`].
+    pub(super) fn run_without_large_payloads(
+        self,
+        persistence: &dyn Persistence,
+    ) -> Result<Page, PersistenceError> {
+        self.fill(Page { leaves_large_payloads: true, ..Page::default() }, persistence)
+    }
+
+    fn fill(self, mut page: Page, persistence: &dyn Persistence) -> Result<Page, PersistenceError> {
         match self {
             Self::Scan { queues, range, limit } => {
                 page.scanned_to = Some(range.end);
                 persistence.read(&queues, range, &mut |found| {
                     let Some(offset) = page.push(found) else { return ControlFlow::Continue(()) };
-                    if page.entries.len() < limit && page.bytes.len() < MAX_BYTES {
+                    if page.entries.len() < limit && page.len_bytes() < MAX_BYTES {
                         return ControlFlow::Continue(());
                     }
                     page.scanned_to = Some(offset.next());
@@ -73,7 +86,7 @@ impl Query {
                         ControlFlow::Break(())
                     })?;
                     page.entries.extend((!is_found).then_some((offset, 0..0)));
-                    if page.bytes.len() >= MAX_BYTES {
+                    if page.len_bytes() >= MAX_BYTES {
                         break;
                     }
                 }
@@ -103,6 +116,9 @@ pub(crate) fn readable(range: Range<Offset>, journal: &Journal) -> Range<Offset>
 pub(crate) struct Page {
     bytes: Vec<u8>,
     entries: Vec<(Offset, Range<usize>)>,
+    leaves_large_payloads: bool,
+    /// The payload that was left in the log. It ends the page, so there is one at most.
+    left_in_log: Option<(Offset, PayloadPlace)>,
     /// After a scan: its queues have no other record below this offset.
     pub(crate) scanned_to: Option<Offset>,
     pub(crate) damage: Vec<Corruption>,
@@ -113,26 +129,39 @@ pub(crate) struct Page {
 pub(crate) struct Found<'a> {
     pub(crate) record: segment_store::Record<'a>,
     pub(crate) stored: StoredMessage<'a>,
+    /// Where the payload is, if it was too large for the page. `record` and `stored` then have an
+    /// empty one.
+    pub(crate) left_in_log: Option<PayloadPlace>,
 }
 
 impl<'a> Found<'a> {
     /// None for a record of any other kind.
     pub(crate) fn new(record: segment_store::Record<'a>) -> Option<Self> {
         match Record::decode(record.body())? {
-            Record::Message(stored) => Some(Self { record, stored }),
+            Record::Message(stored) => Some(Self { record, stored, left_in_log: None }),
             _ => None,
         }
+    }
+
+    /// The size of its record in the log.
+    pub(crate) fn record_bytes(&self) -> usize {
+        self.left_in_log.map_or(self.record.as_bytes().len(), PayloadPlace::record_bytes)
     }
 }
 
 impl Page {
     /// Each offset that was read, with its message unless that is gone.
     pub(crate) fn messages(&self) -> impl ExactSizeIterator<Item = (Offset, Option<Found<'_>>)> {
-        self.slots().map(|(offset, record)| (offset, record.and_then(Found::new)))
+        self.slots().map(|(offset, record)| {
+            let left_in_log =
+                self.left_in_log.filter(|(at, _)| *at == offset).map(|(_, place)| place);
+            (offset, record.and_then(Found::new).map(|found| Found { left_in_log, ..found }))
+        })
     }
 
+    /// The size of its records in the log.
     pub(crate) fn len_bytes(&self) -> usize {
-        self.bytes.len()
+        self.bytes.len() + self.left_in_log.map_or(0, |(_, place)| place.len_bytes)
     }
 
     pub(crate) fn records(&self) -> impl Iterator<Item = segment_store::Record<'_>> {
@@ -149,7 +178,18 @@ impl Page {
     fn push(&mut self, found: Result<segment_store::Record<'_>, Corruption>) -> Option<Offset> {
         let record = found.map_err(|damage| self.damage.push(damage)).ok()?;
         let start = self.bytes.len();
-        self.bytes.extend_from_slice(record.as_bytes());
+        let is_large = self.leaves_large_payloads && record.body().len() > MAX_PIECE_BYTES;
+        let large = is_large.then(|| Found::new(record)).flatten();
+        match large.filter(|found| found.stored.message.payload.len() > MAX_PIECE_BYTES) {
+            Some(Found { mut stored, .. }) => {
+                let payload = std::mem::take(&mut stored.message.payload);
+                self.left_in_log = Some((record.offset(), PayloadPlace::new(record, payload)));
+                let queues_bytes = record.as_bytes().len() - record.body().len();
+                self.bytes.extend_from_slice(&record.as_bytes()[..queues_bytes]);
+                Record::Message(stored).encode(&mut self.bytes);
+            }
+            None => self.bytes.extend_from_slice(record.as_bytes()),
+        }
         self.entries.push((record.offset(), start..self.bytes.len()));
         Some(record.offset())
     }

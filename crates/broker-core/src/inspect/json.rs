@@ -8,9 +8,9 @@ use segment_store::{Offset, QueueId};
 use serde_json::{Value, json};
 
 use crate::access::Owner;
-use crate::dispatch::{BridgeChange, Change, TopicProgress};
+use crate::dispatch::{BridgeChange, Change, ForbiddenChange, TopicProgress};
 use crate::record::{Origin, Record, StoredMessage};
-use crate::session::{Delivery, SessionChange, Source, Subscription};
+use crate::session::{Delivery, Feed, SessionChange, Source, Subscription};
 use crate::time::Timestamp;
 use crate::will::WillChange;
 
@@ -27,7 +27,12 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             "kind": "retained", "topic": topic.as_str(), "message": message.offset.get(),
             "expires_at": time(message.expires_at),
         }),
-        Record::Will(client_id, change) => with(will(change), "client_id", *client_id),
+        Record::WillByClientId(client_id, change) => with(will(change), "client_id", *client_id),
+        Record::Will(client_id, whose, change) => {
+            with(with(will(change), "client_id", *client_id), "owner", owner(whose))
+        }
+        Record::Forbidden(change) => forbidden(change),
+        Record::TextChecked => json!({"kind": "text_checked"}),
         Record::Group(group) => json!({
             "kind": "group", "filter": group.filter.as_str(), "checkpoint": group.checkpoint.get(),
             "unsettled": offsets(&group.unsettled), "handed_over": offsets(&group.handed_over),
@@ -71,7 +76,9 @@ pub(super) fn record(record: &Record<'_>) -> Value {
 fn message(StoredMessage { origin, publisher, message }: &StoredMessage<'_>) -> Value {
     let object = json!({
         "kind": "message", "topic": message.topic.as_str(), "qos": message.qos as u8,
-        "retain": message.retain, "expires_at": time(message.expires_at), "publisher": publisher,
+        "retain": message.retain, "expires_at": time(message.expires_at),
+        "publisher": publisher.map(|sender| sender.client_id),
+        "user": publisher.and_then(|sender| sender.user),
         "properties": properties(message.properties),
     });
     let object = match origin {
@@ -102,9 +109,40 @@ fn session(change: &SessionChange) -> Value {
         SessionChange::Released(sequence) => json!({"kind": "released", "sequence": sequence.0}),
         SessionChange::Completed(sequence) => json!({"kind": "completed", "sequence": sequence.0}),
         SessionChange::ReceiptHeld(id) => json!({"kind": "receipt_held", "packet_id": id.get()}),
+        SessionChange::Narrowed(id, feeds) => json!({
+            "kind": "narrowed", "queue": queue(*id),
+            "feeds": feeds.as_ref().map(|feeds| Value::from_iter(feeds.iter().map(feed))),
+        }),
         SessionChange::ReceiptReleased(id) => {
             json!({"kind": "receipt_released", "packet_id": id.get()})
         }
+    }
+}
+
+fn feed(Feed { queue: id, scope, span }: &Feed) -> Value {
+    let except = scope.iter().flat_map(|scope| &scope.except).map(|filter| filter.as_str());
+    json!({
+        "queue": queue(*id), "filter": scope.as_ref().map(|scope| scope.filter.as_str()),
+        "except": Value::from_iter(except), "span": range(span),
+    })
+}
+
+fn forbidden(change: &ForbiddenChange<'_>) -> Value {
+    match change {
+        ForbiddenChange::Letter(found) => {
+            let publish = json!({
+                "publisher": found.sender.client_id, "user": found.sender.user,
+                "qos": found.qos as u8, "retain": found.retain,
+            });
+            with(dispatch(&Change::DeadLetter(found.letter)), "publish", publish)
+        }
+        ForbiddenChange::Removed(letters) => {
+            json!({"kind": "forbidden_removed", "letters": offsets(letters)})
+        }
+        ForbiddenChange::Listed(user, letters) => json!({
+            "kind": "forbidden_listed", "user": user,
+            "letters": offsets(letters.iter().map(|letter| &letter.offset)),
+        }),
     }
 }
 

@@ -88,6 +88,13 @@ impl Owners {
                     sessions.remove(&number.0);
                 }
             }
+            Record::Session(number, SessionChange::Narrowed(_, Some(feeds))) => {
+                for (queue, scope) in
+                    feeds.iter().filter_map(|feed| Some((feed.queue, feed.scope.as_ref()?)))
+                {
+                    self.learn_queue(queue, scope.filter.as_str(), Some(*number));
+                }
+            }
             Record::Group(group) => self.learn_filter(group.filter.as_str(), None),
             Record::Retained(topic, message) => {
                 if let Some(name) = self.retained.get_mut(&message.offset) {
@@ -102,6 +109,7 @@ impl Owners {
             }
             Record::Dispatch(Change::Letters(queue, _)) => self.learn_letters(*queue),
             Record::Dispatch(Change::DeadLetter(_))
+            | Record::Forbidden(_)
             | Record::Bridge(BridgeChange::DeadLetter(..)) => {
                 raw.queues().for_each(|queue| self.learn_letters(queue));
             }
@@ -110,7 +118,11 @@ impl Owners {
     }
 
     fn learn_filter(&mut self, filter: &str, session: Option<SessionNumber>) {
-        let Some(owner) = self.queues.get_mut(&QueueId::named(filter)) else { return };
+        self.learn_queue(QueueId::named(filter), filter, session);
+    }
+
+    fn learn_queue(&mut self, queue: QueueId, filter: &str, session: Option<SessionNumber>) {
+        let Some(owner) = self.queues.get_mut(&queue) else { return };
         let session = session.map(|number| number.0);
         match owner {
             Owner::Filter(_, sessions) => sessions.extend(session),

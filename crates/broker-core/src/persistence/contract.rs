@@ -24,6 +24,7 @@ const UNUSED: QueueId = QueueId::new(8);
 pub fn check_contract<P: Persistence>(mut open: impl FnMut(&str) -> P) {
     committed_records_survive_reopening(&mut || open("reopen"));
     reads_merge_queues_in_order(&mut || open("read"));
+    parts_of_a_record_can_be_read(&mut || open("parts"));
     reclaiming_keeps_what_is_pinned(&mut || open("reclaim"));
     reads_and_reclaims_run_beside_commits(&mut || open("threads"));
 }
@@ -114,13 +115,44 @@ fn reads_merge_queues_in_order<P: Persistence>(open: &mut dyn FnMut() -> P) {
     }
 }
 
+fn parts_of_a_record_can_be_read<P: Persistence>(open: &mut dyn FnMut() -> P) {
+    let check = |store: &P| {
+        let (at, body) = (Offset::new(13), body_at(13));
+        // The record starts with the number of its queues, and their two ids.
+        let head_bytes = 1 + 2 * size_of::<u64>();
+        for part in [0..1, 5..70_000, body.len() - 3..body.len()] {
+            let found = store.read_part(B, at, head_bytes + part.start..head_bytes + part.end);
+            assert!(
+                found.expect("a read succeeds").as_deref() == Some(&body[part]),
+                "a part is the record's bytes"
+            );
+        }
+        let found = store.read_part(UNUSED, at, 0..1).expect("a read succeeds");
+        assert_eq!(found, None, "a record is found only through its own queues");
+    };
+    let store = open();
+    replay(&store);
+    commit(&store, 0..20);
+    check(&store);
+    drop(store);
+    let store = open();
+    replay(&store);
+    check(&store);
+}
+
 fn reclaiming_keeps_what_is_pinned<P: Persistence>(open: &mut dyn FnMut() -> P) {
     let mut pins = Pins::default();
     pins.keep_from(B, Offset::new(150));
     pins.keep(C, Offset::new(24));
+    pins.keep_range(A, Offset::new(30)..Offset::new(90));
     let (starts, end) = ([300, 700, 1100], 1200);
     let check = |store: &P| {
         assert_eq!(read(store, &[C], 24..25, 1), [24], "a pinned record stays");
+        assert_eq!(
+            read(store, &[A], 30..90, usize::MAX),
+            naming(&[A], 30..90),
+            "a pinned range stays"
+        );
         assert_eq!(
             read(store, &[B], 150..end, usize::MAX),
             naming(&[B], 150..end),

@@ -88,8 +88,10 @@ impl Persistence for MemoryPersistence {
         let mut log = self.0.write();
         let replaced = count_below(&log.since_snapshot, start);
         log.since_snapshot.drain(..replaced);
+        let tails = pins.ranges().filter(|(_, range)| range.end == Offset::MAX);
+        let tails = HashMap::from_iter(tails.map(|(queue, range)| (queue, range.start)));
         log.queues.retain(|&queue, entries| {
-            let kept_from = pins.kept_from(queue).map_or(start, |from| from.min(start));
+            let kept_from = tails.get(&queue).map_or(start, |from| start.min(*from));
             let older = entries.drain(..count_below(entries, kept_from));
             let pinned: Vec<_> = older.filter(|entry| pins.covers(queue, entry.offset)).collect();
             pinned.into_iter().rev().for_each(|entry| entries.push_front(entry));

@@ -64,6 +64,15 @@ impl Persistence for SegmentPersistence {
         self.log.read(queues, range, visit).map_err(PersistenceError::store)
     }
 
+    fn read_part(
+        &self,
+        queue: QueueId,
+        offset: Offset,
+        part: Range<usize>,
+    ) -> Result<Option<Vec<u8>>, PersistenceError> {
+        self.log.read_part(queue, offset, part).map_err(PersistenceError::store)
+    }
+
     fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {
         self.log.reclaim(snapshot).map_err(PersistenceError::store)
     }

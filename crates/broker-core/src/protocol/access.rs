@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use mqtt_codec::Topic;
 
-use super::{Cause, Client, close, pump};
+use super::{Cause, Client, close, narrow, pump};
 use crate::access::{Authorizer, Login, Refusal};
 use crate::connection::Phase;
 use crate::state::State;
 
 pub(crate) fn set_authorizer(state: &mut State, authorizer: Option<Arc<dyn Authorizer>>) {
-    state.rules.0 = authorizer;
+    state.rules.authorizer = authorizer;
     let ids = state.connections.ids();
     for &id in &ids {
         if let Phase::Open(session) = state.connections[id].phase {
@@ -18,6 +18,7 @@ pub(crate) fn set_authorizer(state: &mut State, authorizer: Option<Arc<dyn Autho
             state.connections[id].rights = state.rules.rights(&session.owner, &session.client_id);
         }
     }
+    narrow::apply_rules(state);
     // A group may have waited for a member with the right to its next message.
     ids.into_iter().for_each(|id| pump(state, id));
 }
@@ -65,8 +66,8 @@ fn report_trespass(state: &mut State, client: Client, topic: &str) {
     let session = &state.sessions[client.session];
     let (client_id, user) = (&session.client_id, session.user().map(tracing::field::debug));
     if std::mem::replace(&mut state.connections[client.connection].has_trespassed, true) {
-        tracing::debug!(?client_id, user, ?topic, "discarding a forbidden publish");
+        tracing::debug!(?client_id, user, ?topic, "the ACL forbids a publish");
     } else {
-        tracing::warn!(?client_id, user, ?topic, "discarding a forbidden publish");
+        tracing::warn!(?client_id, user, ?topic, "the ACL forbids a publish");
     }
 }

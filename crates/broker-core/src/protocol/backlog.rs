@@ -1,50 +1,69 @@
 //! What a session pulls from the log, as its client makes room.
 //!
 //! In order: deliveries to resend, messages from before a subscription that is owed retained ones,
-//! those retained messages, and then the rest. After [`pump`], a session has a read under way, has
+//! those retained messages, and then the rest. Live QoS 0 messages wait in memory meanwhile, and each
+//! is let out at its place in that order. After [`pump`], a session has a read under way, has
 //! no room, or is owed nothing. So it is called whenever one of the first two may have changed.
 
+use itertools::Itertools;
 use mqtt_codec::{Ack, Packet, QoS, Version};
 use segment_store::{Offset, QueueId};
 use smallvec::SmallVec;
 
-use super::{Cause, Client, Violation, access, acknowledge, close, deliver, group};
-use crate::connection::{ConnectionId, EncodeBuffers, Outgoing, Phase};
+use super::{Cause, Client, Violation, access, acknowledge, close, deliver, group, narrow};
+use crate::connection::{ConnectionId, EncodeBuffers, Phase, Refused};
 use crate::fetch::{self, Found, Frontier, Need, Page, Plan, Position, Purpose, Query};
 use crate::journal::Gate;
 use crate::message::Grant;
 use crate::retained::{self, RetainedCursor, Step};
-use crate::session::{Sequence, Session, SessionChange, SessionId, Source, Stage, Subscription};
+use crate::session::{
+    FeedView, Sequence, Session, SessionChange, SessionId, Source, Stage, Subscription,
+};
 use crate::state::State;
 
 /// This may close the connection, and so end its session.
 pub(crate) fn pump(state: &mut State, id: ConnectionId) {
-    let connection = &mut state.connections[id];
-    let Phase::Open(session) = connection.phase else { return };
-    let is_owed_retained = state.sessions[session].subscriptions().has_cursor();
-    let is_reading = connection.fetch.is_some();
-    if is_owed_retained {
-        connection.outbox.start_deferring();
-    } else if connection.outbox.is_deferring() {
-        connection.outbox.stop_deferring();
-        state.connections.mark_ready(id);
-    }
-    if !is_reading && let Some((need, query)) = next_read(state, Client { connection: id, session })
-    {
-        let ticket =
-            state.fetches.start(Purpose::Session(id, need), query, state.journal.durable());
-        state.connections[id].fetch = Some(ticket);
-    }
+    let Phase::Open(session) = state.connections[id].phase else { return };
+    advance(state, Client { connection: id, session });
     let groups: SmallVec<[QueueId; 4]> = state.sessions[session].subscriptions().groups().collect();
     groups.into_iter().for_each(|queue| group::pump(state, queue));
 
     let connection = &state.connections[id];
-    if connection.is_refused
+    if connection.refused == Refused::All
         && connection.terms.version != Version::V5
         && is_drained(state, session)
     {
         close(state, id, Cause::Violation(Violation::StorageFull));
     }
+}
+
+/// Starts the session's next read, if it needs one and has room, and lets out the QoS 0 that is due.
+#[inline]
+pub(super) fn advance(state: &mut State, client: Client) {
+    if state.connections[client.connection].fetch.is_none()
+        && let Some((need, query)) = next_read(state, client)
+    {
+        let purpose = Purpose::Session(client.connection, need);
+        let ticket = state.fetches.start(purpose, query, state.journal.durable());
+        state.connections[client.connection].fetch = Some(ticket);
+    }
+    release_deferred(state, client);
+}
+
+/// Lets out the QoS 0 messages that no older message still waits ahead of.
+#[inline]
+fn release_deferred(state: &mut State, client: Client) {
+    let session = &state.sessions[client.session];
+    if !state.connections[client.connection].outbox.is_deferring() || session.inflight.has_resends()
+    {
+        return;
+    }
+    let checkpoint = session.position.checkpoint(&state.journal);
+    let retained_from =
+        session.subscriptions().next_cursor().map_or(Offset::MAX, |(_, cursor)| cursor.as_of);
+    state
+        .connections
+        .release_deferred(client.connection, |mark| mark <= checkpoint && mark < retained_from);
 }
 
 fn is_drained(state: &State, id: SessionId) -> bool {
@@ -117,7 +136,7 @@ fn resend(
     sequences: &[Sequence],
     page: &Page,
 ) {
-    for (&sequence, (offset, found)) in sequences.iter().zip(page.messages()) {
+    for (&sequence, (_, found)) in sequences.iter().zip(page.messages()) {
         if resend_room(state, client) == 0 {
             return;
         }
@@ -125,23 +144,22 @@ fn resend(
         let Some(delivery) = delivery.filter(|own| own.stage == Stage::ToResend).cloned() else {
             continue;
         };
-        let Some(Found { stored, .. }) = found else {
+        let (Some(found), Some((queue, _))) = (found, delivery.source.location()) else {
             state.stats.count_drops(|drops| &mut drops.damaged, 1);
             give_up(state, client, sequence);
             continue;
         };
-        if !access::check_read(state, client, stored.message.topic) {
+        if !access::check_read(state, client, found.stored.message.topic) {
             give_up(state, client, sequence);
             continue;
         }
-        let mut outgoing =
-            Outgoing::new(stored.message, buffers, state.clock.now()).stored_at(offset).duplicate();
+        let mut outgoing = deliver::from_log(state, found, queue, buffers).duplicate();
         if state.connections[client.connection].prepare(&mut outgoing, &delivery.grant) {
             state.sessions[client.session].inflight.set_stage(sequence, Stage::Published);
             let packet_id = Some(sequence.packet_id());
             state.writer(client.connection).publish_paced(Gate::OPEN, &mut outgoing, packet_id);
         } else {
-            deliver::drop_too_large(state, client, &stored.message);
+            deliver::drop_too_large(state, client, &outgoing);
             give_up(state, client, sequence);
         }
     }
@@ -209,26 +227,28 @@ fn go_live(state: &mut State, client: Client) {
         // Its last messages were sent at QoS 0, so after a crash it is owed none of them.
         session.change(journal, SessionChange::Subscribed(drained));
     }
+    narrow::forget_drained(state, client.session);
 }
 
 fn send_backlog(state: &mut State, buffers: &mut EncodeBuffers, client: Client, page: &Page) {
     let (now, mut expired) = (state.clock.now(), 0);
     let is_finished = page.messages().all(|(offset, found)| {
+        state.sessions[client.session].position.advance_to(offset);
+        release_deferred(state, client);
         if deliver::room(state, client) == 0 {
             return false;
         }
         let session = &mut state.sessions[client.session];
         session.position.advance_to(offset.next());
         let Some(found) = found else { return true };
-        if session.subscriptions().wait_at(found.record.queues(), found.stored.message.qos) {
-            session.tally.pass(found.record);
+        if session.subscriptions().is_waiting(found.record, found.stored.message.qos) {
+            session.tally.pass_at(offset, found.record_bytes());
         }
         match owed_grant(session, found) {
             Some(_) if found.stored.message.has_expired(now) => expired += 1,
             Some(_) if !access::check_read(state, client, found.stored.message.topic) => {}
             Some((queue, grant)) => {
-                let outgoing =
-                    &mut Outgoing::new(found.stored.message, buffers, now).stored_at(offset);
+                let outgoing = &mut deliver::from_log(state, found, queue, buffers);
                 let source = Source::Subscription(queue, offset);
                 deliver::send(state, client, outgoing, grant, source, Gate::OPEN);
             }
@@ -248,20 +268,28 @@ fn send_backlog(state: &mut State, buffers: &mut EncodeBuffers, client: Client, 
 /// The terms on which `session` is owed a stored message, and a queue that it is owed through.
 fn owed_grant(session: &Session, found: Found<'_>) -> Option<(QueueId, Grant)> {
     let (offset, message) = (found.record.offset(), &found.stored.message);
-    let is_own = found.stored.publisher == Some(&*session.client_id);
-    let matching: SmallVec<[(QueueId, &Subscription); 2]> = (found.record.queues())
-        .filter_map(|queue| Some((queue, session.subscriptions().get(queue)?)))
-        .filter(|(_, own)| own.span.start <= offset && !own.is_shared())
-        .filter(|(_, own)| !(is_own && own.options.no_local))
-        // QoS 0 may be in the queue for a bridge that has the same filter.
-        .filter(|(_, own)| own.wish().waits_at(message.qos))
-        // A queue id is only a hash of its filter.
-        .filter(|(_, own)| own.filter.as_filter().matches(message.topic))
+    let (subscriptions, is_own) = (session.subscriptions(), session.has_published(&found.stored));
+    let takes = |subscription: &Subscription| {
+        let is_echo = is_own && subscription.options.no_local;
+        !subscription.is_shared()
+            && !is_echo
+            // QoS 0 may be in the queue for a bridge that has the same filter.
+            && subscription.wish().waits_at(message.qos)
+            // A queue id is only a hash of its filter.
+            && subscription.filter.as_filter().matches(message.topic)
+    };
+    let mut feeds: SmallVec<[FeedView<'_>; 2]> = (found.record.queues())
+        .filter_map(|queue| subscriptions.feed(queue))
+        .filter(|feed| feed.span.start <= offset && takes(feed.subscription))
         .collect();
-    let (queue, _) = matching.iter().find(|(_, own)| own.span.contains(&offset))?;
-    let grant = Grant::new(message, matching.iter().map(|(_, own)| own.wish()));
+    let queue = feeds.iter().find(|feed| feed.span.contains(&offset))?.queue;
+    if feeds.len() > 1 && feeds.iter().any(|feed| feed.is_scoped) {
+        // A subscription counts once, however many of its feeds the message is in.
+        feeds = feeds.into_iter().unique_by(|feed| feed.subscription.filter.as_str()).collect();
+    }
+    let grant = Grant::new(message, feeds.iter().map(|feed| feed.subscription.wish()));
     let is_repeat = grant.qos == QoS::ExactlyOnce && session.has_had_at_qos2(offset);
-    (!is_repeat).then_some((*queue, grant))
+    (!is_repeat).then_some((queue, grant))
 }
 
 fn retained_read(state: &State, client: Client, room: usize) -> Option<(Need, Query)> {
@@ -281,7 +309,7 @@ fn send_retained(
     step: Step,
     page: &Page,
 ) {
-    let (now, client_id) = (state.clock.now(), state.sessions[client.session].client_id.clone());
+    let now = state.clock.now();
     // Were the cursor's move lost in a crash, these would be sent again, even at QoS 0.
     let is_persistent = state.sessions[client.session].is_persistent();
     let gate = if is_persistent { state.journal.gate_ahead() } else { Gate::OPEN };
@@ -290,16 +318,17 @@ fn send_retained(
         if deliver::room(state, client) == 0 {
             break;
         }
-        if let Some(Found { stored, .. }) = found
+        if let Some(found @ Found { stored, .. }) = found
             && state.retained.is_current(&topic, offset)
             && !stored.message.has_expired(now)
-            && !(subscription.options.no_local && stored.publisher == Some(&client_id))
+            && !(subscription.options.no_local
+                && state.sessions[client.session].has_published(&stored))
             && access::check_read(state, client, stored.message.topic)
         {
             let grant = Grant::new(&stored.message, [subscription.wish()]);
             // [MQTT-3.3.1-8]
             let grant = Grant { retain: true, ..grant };
-            let outgoing = &mut Outgoing::new(stored.message, buffers, now).stored_at(offset);
+            let outgoing = &mut deliver::from_log(state, found, retained::QUEUE, buffers);
             deliver::send(state, client, outgoing, grant, Source::Retained(offset), gate);
         }
         cursor.after = Some(topic);

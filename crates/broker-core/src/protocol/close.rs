@@ -36,6 +36,8 @@ pub(crate) enum Cause {
     Administrator,
     #[error("storage has room again: reconnect, and send again what was refused")]
     RoomReturned,
+    #[error("a message that was being sent could not be read from the store to its end")]
+    PayloadUnreadable,
     #[error("the broker is stopping")]
     Stopping,
     #[error(transparent)]
@@ -46,7 +48,11 @@ impl Cause {
     /// What to tell the client, if anything.
     fn reason(&self) -> Option<ReasonCode> {
         match self {
-            Self::Disconnected { .. } | Self::Lost | Self::RelayLost | Self::ConnectTimeout => None,
+            Self::Disconnected { .. }
+            | Self::Lost
+            | Self::RelayLost
+            | Self::ConnectTimeout
+            | Self::PayloadUnreadable => None,
             Self::KeepAliveTimeout => Some(ReasonCode::KEEP_ALIVE_TIMEOUT),
             Self::TakenOver => Some(ReasonCode::SESSION_TAKEN_OVER),
             Self::Revoked => Some(ReasonCode::NOT_AUTHORIZED),
@@ -109,8 +115,10 @@ fn log(state: &State, id: ConnectionId, session: Option<SessionId>, cause: &Caus
     let dropped = Some(state.connections[id].dropped).filter(|count| *count > 0);
     match cause {
         // Logged already, with the name that was tried.
-        Cause::Violation(Violation::Login(_) | Violation::AnothersSession) => {}
-        Cause::Violation(_) => tracing::warn!(%peer, client_id, dropped, %cause, "closed"),
+        Cause::Violation(Violation::Login(_) | Violation::ReservedClientId) => {}
+        Cause::Violation(_) | Cause::PayloadUnreadable => {
+            tracing::warn!(%peer, client_id, dropped, %cause, "closed")
+        }
         // Such as a load balancer's check of the port.
         Cause::Lost if session.is_none() => tracing::debug!(%peer, %cause, "closed"),
         _ => tracing::info!(%peer, client_id, dropped, %cause, "closed"),
@@ -157,7 +165,7 @@ fn detach(state: &mut State, client: Client) -> Vec<segment_store::QueueId> {
 /// Starts the countdowns of a session whose connection has closed, and of its will.
 fn leave(state: &mut State, id: SessionId, cause: &Cause) {
     let (now, session) = (state.clock.now(), &mut state.sessions[id]);
-    let (client_id, expiry_secs) = (session.client_id.clone(), session.presence().expiry_secs);
+    let (client, expiry_secs) = (session.key(), session.presence().expiry_secs);
     if expiry_secs == 0 {
         end_session(state, id);
     } else {
@@ -166,22 +174,23 @@ fn leave(state: &mut State, id: SessionId, cause: &Cause) {
         state.sessions.schedule_expiry(id, state.settings.session_expiry);
     }
 
-    let Some(will) = state.wills.get(&client_id) else { return };
+    let Some(will) = state.wills.get(&client) else { return };
     let delay = Duration::from_secs(if expiry_secs == 0 { 0 } else { will.delay_secs.into() });
     let delay = match cause {
         Cause::Disconnected { keeps_will: false } => {
-            return publish::withdraw_will(state, &client_id);
+            return publish::withdraw_will(state, &client);
         }
         // The client has done nothing wrong and will be back, so it gets the grace of a restart.
-        Cause::RelayLost | Cause::RoomReturned | Cause::Violation(Violation::StorageFull) => {
-            delay.max(state.settings.will_grace)
-        }
+        Cause::RelayLost
+        | Cause::RoomReturned
+        | Cause::PayloadUnreadable
+        | Cause::Violation(Violation::StorageFull) => delay.max(state.settings.will_grace),
         _ => delay,
     };
     if delay.is_zero() {
-        publish::publish_will(state, &client_id);
+        publish::publish_will(state, &client);
     } else {
-        state.wills.change(&mut state.journal, &client_id, WillChange::DueAt(now.after(delay)));
+        state.wills.change(&mut state.journal, &client, WillChange::DueAt(now.after(delay)));
     }
 }
 
@@ -191,16 +200,19 @@ pub(crate) fn end_session(state: &mut State, id: SessionId) {
     if session.is_persistent() {
         state.note_state_shrunk();
     }
-    for (_, subscription) in session.subscriptions().iter() {
-        subscribe::give_up_backlog(state, subscription, session.position);
-        subscribe::forget(state, id, subscription, session.is_persistent());
+    for (queue, subscription) in session.subscriptions().iter() {
+        if let Some(checkpoint) = subscribe::backlog_start(state, &session, queue) {
+            state.note_dropped(checkpoint);
+        }
+        let feeds = session.subscriptions().narrowing(queue);
+        subscribe::forget(state, id, subscription, feeds, session.is_persistent());
     }
     session.inflight.iter().for_each(|delivery| state.note_delivered(delivery.source));
     state.stats.messages_inflight -= session.inflight.len() as u64;
     // A group may have been waiting for this very member.
     session.subscriptions().groups().for_each(|queue| group::pump(state, queue));
     // A will's delay ends with its session [MQTT5-3.1.2-8].
-    if state.wills.is_delayed(&session.client_id) {
-        publish::publish_will(state, &session.client_id);
+    if state.wills.is_delayed(&session.key()) {
+        publish::publish_will(state, &session.key());
     }
 }

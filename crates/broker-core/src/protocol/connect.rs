@@ -4,15 +4,17 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use mqtt_codec::{
-    Ack, ConnAck, Connect, MAX_REMAINING_BYTES, Packet, PropertiesBuf, Property, ReasonCode,
-    Version,
+    Ack, ConnAck, Connect, MAX_REMAINING_BYTES, Packet, PropertiesBuf, Property, QoS, ReasonCode,
+    Version, check_text,
 };
 
 use super::close::{Cause, close, end_session};
-use super::{Client, Violation, acknowledge, backlog, publish};
+use super::violation::TextField;
+use super::{Client, Violation, acknowledge, announce, backlog, narrow, publish, room};
 use crate::Settings;
-use crate::access::{Login, Owner, Refusal};
+use crate::access::{ClientKey, Login, Owner, Refusal};
 use crate::connection::{ConnectionId, Peer, Phase, Terms};
+use crate::dispatch::BRIDGE_PREFIX;
 use crate::journal::Gate;
 use crate::session::{NEVER_EXPIRES, Presence, Session, SessionChange, SessionId, Stage};
 use crate::state::State;
@@ -43,30 +45,35 @@ pub(super) fn handle(
         return Err(Violation::NoRoomForConnAck);
     }
 
+    let key = ClientKey { client_id: client_id.into(), owner: owner.clone() };
+    let previous = find_previous(state, connection, &key);
+    check_strings(connect, previous.as_ref())?;
+    let existing = previous.as_ref().and_then(|previous| state.sessions.find(previous));
     let will = connect.will.as_ref().map(|will| Will::new(will, owner.clone()));
     if let Some(will) = &will {
-        admit_will(state, client_id, will, connect.clean_start)?;
+        admit_will(state, client_id, will, existing.filter(|_| !connect.clean_start))?;
     }
-    let is_new = expiry_secs > 0 && state.sessions.find(client_id).is_none();
-    if is_new && !state.capacity.admit(&state.journal, SESSION_BYTES + 2 * client_id.len()) {
-        return Err(Violation::StorageFull);
+    if expiry_secs > 0 && existing.is_none() {
+        admit_session(state, &key)?;
     }
 
     let first_record = state.journal.next_offset();
-    let resumed = claim(state, client_id, &owner, connect.clean_start);
-    let session = resumed.unwrap_or_else(|| {
-        state.sessions.open(&mut state.journal, client_id.into(), owner.clone(), expiry_secs > 0)
-    });
-    state.sessions[session].pass_to(&mut state.journal, owner.clone());
+    let resumed =
+        previous.as_ref().and_then(|previous| claim(state, previous, connect.clean_start));
+    let session = resumed
+        .unwrap_or_else(|| state.sessions.open(&mut state.journal, key.clone(), expiry_secs > 0));
+    state.sessions.pass_to(&mut state.journal, session, &owner);
     state.connections[connection].rights = state.rules.rights(&owner, client_id);
+    state.connections[connection].has_unannounced_id = assigned.is_some();
     let client = Client { connection, session };
     attach(state, client, expiry_secs);
+    narrow::apply_to_session(state, session);
     // A client that returns in time is not announced as gone [MQTT5-3.1.3-9].
-    match will {
-        Some(will) => {
-            state.wills.change(&mut state.journal, client_id, WillChange::Set(Arc::new(will)))
-        }
-        None => publish::withdraw_will(state, client_id),
+    if let Some(previous) = previous.filter(|previous| will.is_none() || *previous != key) {
+        publish::withdraw_will(state, &previous);
+    }
+    if let Some(will) = will {
+        state.wills.change(&mut state.journal, &key, WillChange::Set(Arc::new(will)));
     }
 
     let has_recorded = state.journal.next_offset() > first_record;
@@ -80,6 +87,9 @@ pub(super) fn handle(
     tracing::info!(%peer, ?client_id, user, version = %terms.version, session_present, "connected");
 
     resend_pubrels(state, client);
+    if state.settings.announces_assigned_ids && terms.version != Version::V5 {
+        announce::announce_assigned_id(state, client, QoS::AtLeastOnce);
+    }
     backlog::pump(state, connection);
     Ok(())
 }
@@ -91,14 +101,13 @@ fn admit(
     connect: &Connect<'_>,
 ) -> Result<Owner, Violation> {
     let (login, client_id) = (&state.connections[connection].login, connect.client_id);
-    let session = state.sessions.find(client_id).map(|id| &state.sessions[id].owner);
-    // After a restart a will may be all that is left of a client.
-    let owner = session.or(state.wills.get(client_id).map(|will| &will.owner));
     let violation = match login {
         // It says nothing about the client, and a whole fleet gets it at once: it earns no line.
         Login::Refused(Refusal::Unavailable) => return Err(Violation::Login(Refusal::Unavailable)),
         Login::Refused(refusal) => Violation::Login(*refusal),
-        _ if owner.is_some_and(|owner| !login.may_claim(owner)) => Violation::AnothersSession,
+        _ if client_id.starts_with(BRIDGE_PREFIX) && !login.is_trusted() => {
+            Violation::ReservedClientId
+        }
         _ => return Ok(login.owner(connect.username)),
     };
     state.stats.logins_refused += 1;
@@ -106,6 +115,63 @@ fn admit(
     let user = user.map(tracing::field::debug);
     tracing::warn!(%peer, ?client_id, user, cause = %violation, "refusing a login");
     Err(violation)
+}
+
+/// The session that a client comes back to: its own, or else one that its login inherits. After a
+/// restart a will may be all that is left of that.
+fn find_previous(state: &State, connection: ConnectionId, key: &ClientKey) -> Option<ClientKey> {
+    let State { sessions, wills, connections, .. } = state;
+    let exists = |key: &ClientKey| sessions.find(key).is_some() || wills.get(key).is_some();
+    let login = &connections[connection].login;
+    if exists(key) {
+        Some(key.clone())
+    } else if *login == Login::Unchecked {
+        let others = sessions.with_client_id(&key.client_id).map(|id| sessions[id].key());
+        let mut others = others.chain(wills.with_client_id(&key.client_id).cloned());
+        others.find(|other| login.inherits_from(&other.owner))
+    } else {
+        let anonymous = ClientKey { owner: Owner::Anybody, ..key.clone() };
+        (login.inherits_from(&anonymous.owner) && exists(&anonymous)).then_some(anonymous)
+    }
+}
+
+/// Refuses the characters that clients disconnect for. A session that an earlier release stored under
+/// such names can still be resumed.
+fn check_strings(connect: &Connect<'_>, previous: Option<&ClientKey>) -> Result<(), Violation> {
+    if previous.is_none() {
+        check_text(connect.client_id)
+            .map_err(|found| Violation::Text(TextField::ClientId, found))?;
+    }
+    if let Some(user) = connect.username
+        && previous.and_then(|previous| previous.owner.user()) != Some(user)
+    {
+        check_text(user).map_err(|found| Violation::Text(TextField::UserName, found))?;
+    }
+    Violation::check_properties(connect.properties)?;
+    connect.will.map_or(Ok(()), |will| Violation::check_message(will.topic, will.properties))
+}
+
+/// A new persistent session needs room in memory and in the store.
+fn admit_session(state: &mut State, key: &ClientKey) -> Result<(), Violation> {
+    let client_id = &key.client_id;
+    if key.owner != Owner::Bridge && state.free_memory_bytes() <= client_id.len() {
+        room::report_no_memory(state, "a new session");
+        return Err(Violation::NoMemory);
+    }
+    if !state.capacity.admit(&state.journal, SESSION_BYTES + 2 * client_id.len()) {
+        return Err(Violation::StorageFull);
+    }
+    if let Some(other) = state.sessions.with_client_id(client_id).next() {
+        let [user, other_user] = [&key.owner, &state.sessions[other].owner].map(Owner::user);
+        tracing::warn!(
+            ?client_id,
+            user = user.map(tracing::field::debug),
+            other_user = other_user.map(tracing::field::debug),
+            "starting a session beside another user's of the same client id; if the device has only \
+             been given a new user name, drop the old session"
+        );
+    }
+    Ok(())
 }
 
 fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
@@ -137,14 +203,18 @@ fn admit_will(
     state: &mut State,
     client_id: &str,
     will: &Will,
-    clean_start: bool,
+    resumed: Option<SessionId>,
 ) -> Result<(), Violation> {
-    let State { capacity, journal, sessions, clock, .. } = state;
     let names_bytes = client_id.len() + will.owner.user().map_or(0, str::len);
-    let bytes = names_bytes + will.message(clock.now()).len_bytes();
-    let subscribes = |own: &Session| own.is_persistent() && own.subscriptions().len() > 0;
-    let may_borrow =
-        || !clean_start && sessions.find(client_id).is_some_and(|id| subscribes(&sessions[id]));
+    let bytes = names_bytes + will.message(state.clock.now()).len_bytes();
+    if bytes > SMALL_WILL_BYTES.max(state.free_memory_bytes() / 2) {
+        room::report_no_memory(state, "a large will");
+        return Err(Violation::NoMemory);
+    }
+    let State { capacity, journal, sessions, .. } = state;
+    let subscribes =
+        |session: &Session| session.is_persistent() && session.subscriptions().len() > 0;
+    let may_borrow = || resumed.is_some_and(|id| subscribes(&sessions[id]));
     let fits = bytes <= SMALL_WILL_BYTES
         || capacity.has_room(journal, bytes)
         || (may_borrow() && capacity.admit(journal, bytes));
@@ -155,7 +225,8 @@ fn admit_will(
 fn assign_client_id(state: &mut State) -> String {
     loop {
         let id = format!("auto{:x}n{:x}", state.clock.now().0, state.sessions.next_serial());
-        if state.sessions.find(&id).is_none() && state.wills.get(&id).is_none() {
+        let has_will = state.wills.with_client_id(&id.as_str().into()).next().is_some();
+        if !has_will && state.sessions.with_client_id(&id).next().is_none() {
             return id;
         }
     }
@@ -198,22 +269,15 @@ fn connack_properties(
     list
 }
 
-/// Frees `client_id` for a new connection, and returns the session to resume if there is one.
-fn claim(
-    state: &mut State,
-    client_id: &str,
-    owner: &Owner,
-    clean_start: bool,
-) -> Option<SessionId> {
+/// Frees the session of `client` for a new connection, and returns it if it is to be resumed.
+fn claim(state: &mut State, client: &ClientKey, clean_start: bool) -> Option<SessionId> {
     // [MQTT-3.1.4-2] [MQTT5-3.1.4-3]
-    if let Some(old) = state.sessions[state.sessions.find(client_id)?].connection {
+    if let Some(old) = state.sessions[state.sessions.find(client)?].connection {
         close(state, old, Cause::TakenOver);
     }
-    let session = state.sessions.find(client_id)?;
+    let session = state.sessions.find(client)?;
     let has_expired = state.sessions[session].has_expired(state.clock.now());
-    // What a client has subscribed to under a bridge's name must not go over the link.
-    let is_squatted = *owner == Owner::Bridge && state.sessions[session].owner != Owner::Bridge;
-    if clean_start || has_expired || is_squatted {
+    if clean_start || has_expired {
         state.stats.sessions_expired += u64::from(has_expired);
         end_session(state, session);
         return None;
@@ -234,6 +298,9 @@ fn attach(state: &mut State, client: Client, expiry_secs: u32) {
 
     let connection = &mut connections[client.connection];
     connection.phase = Phase::Open(client.session);
+    if sessions[client.session].is_persistent() {
+        connection.defer_behind(journal.next_offset());
+    }
     let deadline = connection.terms.max_silence().map(|silence| state.clock.now().after(silence));
     connections.set_deadline(client.connection, deadline);
     stats.logins_accepted += 1;

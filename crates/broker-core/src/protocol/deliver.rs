@@ -1,11 +1,13 @@
 //! Giving one message to one client.
 
 use mqtt_codec::QoS;
+use segment_store::QueueId;
 
 use super::Client;
-use crate::connection::Outgoing;
+use crate::connection::{EncodeBuffers, Outgoing};
+use crate::fetch::Found;
 use crate::journal::Gate;
-use crate::message::{Grant, Message};
+use crate::message::Grant;
 use crate::session::Source;
 use crate::state::State;
 
@@ -31,7 +33,7 @@ pub(super) fn send(
     if state.connections[client.connection].prepare(outgoing, &grant) {
         send_prepared(state, client, outgoing, grant, source, gate);
     } else {
-        drop_too_large(state, client, &outgoing.message);
+        drop_too_large(state, client, outgoing);
     }
 }
 
@@ -54,7 +56,21 @@ pub(super) fn send_prepared(
     state.writer(client.connection).publish_paced(gate.max(id_gate), outgoing, Some(packet_id));
 }
 
-/// Sends a live message at QoS 0, or drops it if the client is too slow.
+/// Sends a live message at QoS 0, after any older messages that wait in the log for the session, or
+/// drops it if the client is too far behind.
+#[inline(always)]
+pub(super) fn send_in_turn(
+    state: &mut State,
+    client: Client,
+    outgoing: &mut Outgoing<'_>,
+    grant: &Grant,
+    gate: Gate,
+) {
+    let is_deferred = state.connections[client.connection].outbox.is_deferring();
+    send_droppable(state, client, outgoing, grant, gate, is_deferred);
+}
+
+/// Queues a message at QoS 0, now or with `is_deferred` in its turn, or drops it if the client is too slow.
 #[inline(always)]
 pub(super) fn send_droppable(
     state: &mut State,
@@ -62,26 +78,38 @@ pub(super) fn send_droppable(
     outgoing: &mut Outgoing<'_>,
     grant: &Grant,
     gate: Gate,
+    is_deferred: bool,
 ) {
     if !state.connections.has_droppable_room(client.connection, &state.settings) {
         return drop_for_slowness(state, client);
     }
     let connection = &mut state.connections[client.connection];
-    let fits = if connection.outbox.is_deferring() {
+    let fits = if is_deferred {
         connection.prepare_unaliased(outgoing, grant)
     } else {
         connection.prepare(outgoing, grant)
     };
     if fits {
-        state.writer(client.connection).publish_droppable(gate, outgoing);
+        state.writer(client.connection).publish_droppable(gate, outgoing, is_deferred);
     } else {
-        drop_too_large(state, client, &outgoing.message);
+        drop_too_large(state, client, outgoing);
     }
+}
+
+/// A message that was read through `queue`, ready to send.
+pub(super) fn from_log<'a>(
+    state: &State,
+    found: Found<'a>,
+    queue: QueueId,
+    buffers: &'a mut EncodeBuffers,
+) -> Outgoing<'a> {
+    let piece_bytes = state.connections.piece_bytes(&state.settings);
+    Outgoing::from_log(found, queue, piece_bytes, buffers, state.clock.now())
 }
 
 /// Logs a connection's first such drop. The total is logged when it closes.
 #[cold]
-fn drop_for_slowness(state: &mut State, client: Client) {
+pub(super) fn drop_for_slowness(state: &mut State, client: Client) {
     state.stats.count_drops(|drops| &mut drops.slow_client, 1);
     let dropped = &mut state.connections[client.connection].dropped;
     *dropped += 1;
@@ -93,12 +121,12 @@ fn drop_for_slowness(state: &mut State, client: Client) {
 
 /// [MQTT5-3.1.2-25]
 #[cold]
-pub(super) fn drop_too_large(state: &mut State, client: Client, message: &Message<'_>) {
+pub(super) fn drop_too_large(state: &mut State, client: Client, outgoing: &Outgoing<'_>) {
     state.stats.count_drops(|drops| &mut drops.too_large, 1);
     tracing::warn!(
         client_id = ?state.sessions[client.session].client_id,
-        topic = ?message.topic.as_str(),
-        payload_bytes = message.payload.len(),
+        topic = ?outgoing.message.topic.as_str(),
+        payload_bytes = outgoing.payload_bytes(),
         "dropping a message that is larger than its client accepts",
     );
 }

@@ -1,4 +1,6 @@
 //! Handing a shared group's messages to its members, in turn among those that have room.
+//!
+//! While the group is behind, its live QoS 0 messages wait in memory for their turn.
 
 use mqtt_codec::{FilterBuf, QoS, Topic};
 use segment_store::{Offset, QueueId};
@@ -8,32 +10,50 @@ use crate::connection::{EncodeBuffers, Outgoing};
 use crate::fetch::{self, Page, Position, Purpose, Query};
 use crate::journal::Gate;
 use crate::message::Grant;
+use crate::record::{Origin, Record, StoredMessage};
 use crate::router::{RouteId, Subscriber};
 use crate::session::Source;
+use crate::shared_group::DeferredMessage;
 use crate::state::State;
 
-/// Offers a message that has just been published. At QoS 1 and 2 it has been stored at `offset`.
+/// Takes out of `routes` the groups in which no member may read `topic`, so that it is not kept for them.
+pub(super) fn leave_out_unreadable(state: &mut State, routes: &mut Vec<RouteId>, topic: Topic<'_>) {
+    let count = routes.len();
+    routes.retain(|&route| !state.router[route].is_shared || has_reader(state, route, topic));
+    state.stats.deliveries_forbidden += (count - routes.len()) as u64;
+}
+
+/// Offers a message that has just been published. At QoS 1 and 2 it has been stored at `offset`, and
+/// if it `is_large` it is sent from there.
 pub(super) fn offer_live(
     state: &mut State,
     route: RouteId,
     outgoing: &mut Outgoing<'_>,
     offset: Option<Offset>,
+    is_large: bool,
     gate: Gate,
 ) {
     let queue = state.router[route].queue;
-    let Some(offset) = offset.filter(|_| outgoing.message.qos > QoS::AtMostOnce) else {
-        return offer_droppable(state, route, outgoing, gate);
-    };
     let is_caught_up = state.groups.get(queue).is_some_and(|group| group.is_caught_up());
-    if !(is_caught_up && offer(state, route, outgoing, offset, gate))
+    let Some(offset) = offset.filter(|_| outgoing.message.qos > QoS::AtMostOnce) else {
+        return match is_caught_up {
+            true => offer_droppable(state, route, outgoing, gate),
+            false => defer(state, route, outgoing),
+        };
+    };
+    if (is_large || !is_caught_up || !offer(state, route, outgoing, offset, gate))
         && let Some(group) = state.groups.get_mut(queue)
     {
         group.position.fall_behind(offset);
+    }
+    if is_large {
+        pump(state, queue);
     }
 }
 
 /// Starts a read for a group that is behind and has a member with room.
 pub(crate) fn pump(state: &mut State, queue: QueueId) {
+    release_deferred(state, queue);
     let Some(group) = state.groups.get_mut(queue) else { return };
     if group.fetch.is_some() || group.is_caught_up() {
         return;
@@ -80,13 +100,20 @@ pub(super) fn handle_page(
     let Some(route) = state.router.find(&filter) else { return };
     let (now, mut expired) = (state.clock.now(), 0);
     let is_finished = page.messages().all(|(offset, found)| {
+        if page.scanned_to.is_some()
+            && state.groups.get(queue).is_some_and(|group| group.has_deferred())
+        {
+            state.groups.pass_below(queue, offset);
+            release_deferred(state, queue);
+        }
         let is_owed = state.groups.get(queue).is_some_and(|group| !group.was_handed_over(offset));
-        let message = found.map(|found| found.stored.message);
         // A queue id is only a hash of its filter.
-        match message.filter(|message| is_owed && filter.as_filter().matches(message.topic)) {
-            Some(message) if message.has_expired(now) => expired += 1,
-            Some(message) => {
-                let outgoing = &mut Outgoing::new(message, buffers, now);
+        match found
+            .filter(|found| is_owed && filter.as_filter().matches(found.stored.message.topic))
+        {
+            Some(found) if found.stored.message.has_expired(now) => expired += 1,
+            Some(found) => {
+                let outgoing = &mut deliver::from_log(state, found, queue, buffers);
                 if !offer(state, route, outgoing, offset, Gate::OPEN) {
                     return false;
                 }
@@ -96,7 +123,7 @@ pub(super) fn handle_page(
         if let (Some(found), Some(group), Some(_)) =
             (found, state.groups.get_mut(queue), page.scanned_to)
         {
-            group.tally.pass(found.record);
+            group.tally.pass_at(offset, found.record_bytes());
         }
         state.groups.pass(queue, offset);
         true
@@ -174,7 +201,7 @@ fn offer(
     let must_wait = has_larger_member(state, route, Some(topic), too_small_bytes);
     set_too_small_bytes(state, queue, if must_wait { too_small_bytes } else { 0 });
     if !must_wait {
-        deliver::drop_too_large(state, Client::from(&member), &outgoing.message);
+        deliver::drop_too_large(state, Client::from(&member), outgoing);
     }
     !must_wait
 }
@@ -197,7 +224,56 @@ fn offer_droppable(state: &mut State, route: RouteId, outgoing: &mut Outgoing<'_
     }
     // If none had room, this counts the drop.
     if let Some((client, grant)) = chosen {
-        deliver::send_droppable(state, client, outgoing, &grant, gate);
+        deliver::send_droppable(state, client, outgoing, &grant, gate, false);
+    }
+}
+
+/// Keeps a QoS 0 message until the group has been offered all that was published before it.
+#[cold]
+fn defer(state: &mut State, route: RouteId, outgoing: &Outgoing<'_>) {
+    let (queue, message) = (state.router[route].queue, outgoing.message);
+    let Some(&member) = readers(state, route, Some(message.topic)).next() else { return };
+    let State { groups, connections, settings, router, .. } = state;
+    let Some(group) = groups.get_mut(queue) else { return };
+    if group.deferred_bytes() >= settings.max_pending_bytes.max(1)
+        || connections.pending_bytes() > settings.max_total_pending_bytes / 2
+    {
+        return deliver::drop_for_slowness(state, Client::from(&member));
+    }
+    let mut record = Vec::new();
+    Record::Message(StoredMessage { origin: Origin::Plain, publisher: None, message })
+        .encode(&mut record);
+    group.defer(DeferredMessage {
+        mark: router[route].end,
+        record: connections.keep_pending(&record),
+    });
+    release_deferred(state, queue);
+}
+
+/// Offers the QoS 0 messages whose turn has come. With no member online they all go, to nobody.
+#[inline]
+fn release_deferred(state: &mut State, queue: QueueId) {
+    let Some(group) = state.groups.get(queue).filter(|group| group.has_deferred()) else { return };
+    let Some(route) = state.router.find(&group.filter) else { return };
+    let is_deserted = state.router[route].online().is_empty();
+    let reached = match group.returned().next() {
+        _ if is_deserted => Offset::MAX,
+        Some(_) => return,
+        None => group.position.checkpoint(&state.journal),
+    };
+    let mut buffers = EncodeBuffers::default();
+    while let Some(due) = state.groups.get_mut(queue).and_then(|group| group.pop_deferred(reached))
+    {
+        if let Some(Record::Message(StoredMessage { message, .. })) =
+            Record::decode(&due.record.bytes)
+        {
+            offer_droppable(
+                state,
+                route,
+                &mut Outgoing::new(message, &mut buffers, state.clock.now()),
+                Gate::OPEN,
+            );
+        }
     }
 }
 
@@ -218,11 +294,8 @@ fn readers<'a>(
 /// Whether any member may read `topic`, be it online, away, or yet to return after a restart.
 fn has_reader(state: &State, route: RouteId, topic: Topic<'_>) -> bool {
     let (members, queue) = (&state.router.members, state.router[route].queue);
-    let sessions = members.of(queue).map(|id| &state.sessions[id]);
-    let mut away = sessions.filter(|own| own.connection.is_none());
     members.count(queue) < state.router[route].subscription_count()
-        || readers(state, route, Some(topic)).next().is_some()
-        || away.any(|own| state.rules.rights(&own.owner, &own.client_id).may_read(topic))
+        || members.any_may_read(queue, topic)
 }
 
 fn has_larger_member(state: &State, route: RouteId, topic: Option<Topic<'_>>, bytes: u32) -> bool {

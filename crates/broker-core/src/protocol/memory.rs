@@ -39,12 +39,12 @@ fn shed_unfinished(state: &mut State) {
 fn shed_pending(state: &mut State) {
     // Output that only waits for its gate or its turn is on its way out.
     let holders = largest_first(state, |own| {
-        usize::from(own.is_blocked || own.outbox.is_deferring()) * own.outbox.load().bytes()
+        usize::from(own.is_blocked || own.outbox.is_deferring()) * own.outbox.bytes_in_memory()
     });
     let mut excess_bytes =
         state.connections.pending_bytes() - relief(state.settings.max_total_pending_bytes);
     for id in holders {
-        let held_bytes = state.connections[id].outbox.load().bytes();
+        let held_bytes = state.connections[id].outbox.bytes_in_memory();
         shed(state, id, Violation::PendingMemory);
         state.connections.abandon(id);
         excess_bytes = excess_bytes.saturating_sub(held_bytes);

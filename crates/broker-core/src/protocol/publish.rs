@@ -4,15 +4,16 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
 use mqtt_codec::{
-    Ack, Packet, PacketId, Properties, PropertiesBuf, Property, PropertyId, Publish, QoS,
-    ReasonCode, TopicBuf, Version,
+    Ack, Packet, Properties, PropertiesBuf, Property, PropertyId, Publish, QoS, ReasonCode,
+    TopicBuf, Version,
 };
 
+use super::refuse::{self, answer};
 use super::route::{Publisher, RouteBuffers, route};
-use super::{Client, Scratch, Violation, access, acknowledge};
-use crate::access::Login;
+use super::{Client, NoRoom, Scratch, Violation, access, acknowledge};
+use crate::access::{ClientKey, Login};
 use crate::journal::Gate;
-use crate::message::Message;
+use crate::message::{Message, Sender};
 use crate::state::State;
 use crate::will::WillChange;
 
@@ -50,8 +51,12 @@ pub(super) fn handle(
 
     let buffers = &mut scratch.route;
     let Some(packet_id) = publish.delivery.packet_id() else {
+        if let Err(violation) = Violation::check_message(topic, message.properties) {
+            return refuse::for_text(state, client, &message, None, violation);
+        }
         if access::check_publish(state, client, topic) {
-            route(state, buffers, message, Publisher::Client(client.session, None));
+            // QoS 0 is never refused.
+            let _ = route(state, buffers, message, Publisher::Client(client.session, None));
         }
         return Ok(());
     };
@@ -64,19 +69,19 @@ pub(super) fn handle(
     }
     check_quota(state, client)?;
     // Were a later message taken, it would overtake the one that is tried again.
-    if state.connections[client.connection].is_refused {
+    if state.connections[client.connection].refused.covers(topic) {
         state.stats.publishes_refused += 1;
-        refuse(state, client, message.qos, packet_id);
-        return Ok(());
+        return refuse::for_room(state, client, &message, packet_id, NoRoom::AfterRefusal);
+    }
+    if let Err(violation) = Violation::check_message(topic, message.properties) {
+        return refuse::for_text(state, client, &message, Some(packet_id), violation);
     }
     if !access::check_publish(state, client, topic) {
-        forbid(state, client, message.qos, packet_id);
-        return Ok(());
+        return refuse::for_rights(state, client, &message, packet_id);
     }
-    let Some(gate) = route(state, buffers, message, Publisher::Client(client.session, receipt))
-    else {
-        refuse_misfit(state, client, message.qos, packet_id, message.len_bytes());
-        return Ok(());
+    let gate = match route(state, buffers, message, Publisher::Client(client.session, receipt)) {
+        Ok(gate) => gate,
+        Err(cause) => return refuse::for_room(state, client, &message, packet_id, cause),
     };
     if let Some(id) = receipt {
         state.sessions[client.session].hold_receipt(id, gate);
@@ -90,33 +95,48 @@ pub(super) fn handle(
     Ok(())
 }
 
-/// Gives none if storage is full.
-pub(crate) fn post(state: &mut State, scratch: &mut Scratch, message: Message<'_>) -> Option<Gate> {
+pub(crate) fn post(
+    state: &mut State,
+    scratch: &mut Scratch,
+    message: Message<'_>,
+) -> Result<Gate, NoRoom> {
     route(state, &mut scratch.route, message, Publisher::Post)
 }
 
-/// Publishes the will of `client_id` and clears it, in one record, as soon as there is room.
-pub(super) fn publish_will(state: &mut State, client_id: &str) {
-    let Some(will) = state.wills.get(client_id).cloned() else { return };
-    let (now, message) = (state.clock.now(), will.message(state.clock.now()));
-    if !state.rules.rights(&will.owner, client_id).may_publish(message.topic) {
-        tracing::warn!(?client_id, topic = ?will.topic.as_str(), "discarding a forbidden will");
-        state.stats.publishes_forbidden += 1;
-        return withdraw_will(state, client_id);
-    }
-    if !state.capacity.admit(&state.journal, message.len_bytes()) {
-        return state.wills.apply(client_id, &WillChange::DueAt(now.after(WILL_RETRY)));
-    }
-    tracing::info!(?client_id, topic = ?will.topic.as_str(), "publishing a will");
-    state.wills.apply(client_id, &WillChange::Cleared);
-    route(state, &mut RouteBuffers::default(), message, Publisher::Will(client_id));
-    state.sessions.note_ending(client_id.into(), state.journal.gate());
+/// Publishes a message that `sender` had no right to when it was sent.
+pub(crate) fn replay(
+    state: &mut State,
+    scratch: &mut Scratch,
+    message: Message<'_>,
+    sender: Sender<'_>,
+) -> Result<Gate, NoRoom> {
+    route(state, &mut scratch.route, message, Publisher::Replay(sender))
 }
 
-pub(super) fn withdraw_will(state: &mut State, client_id: &str) {
-    if state.wills.get(client_id).is_some() {
-        state.wills.change(&mut state.journal, client_id, WillChange::Cleared);
-        state.sessions.note_ending(client_id.into(), state.journal.gate());
+/// Publishes the will of `client` and clears it, in one batch, as soon as there is room.
+pub(super) fn publish_will(state: &mut State, client: &ClientKey) {
+    let Some(will) = state.wills.get(client).cloned() else { return };
+    let (now, message) = (state.clock.now(), will.message(state.clock.now()));
+    let (client_id, topic) = (&*client.client_id, will.topic.as_str());
+    if !state.rules.rights(&will.owner, client_id).may_publish(message.topic) {
+        tracing::warn!(?client_id, ?topic, "discarding a forbidden will");
+        state.stats.publishes_forbidden += 1;
+        return withdraw_will(state, client);
+    }
+    if !state.capacity.admit(&state.journal, message.len_bytes()) {
+        return state.wills.apply(client, &WillChange::DueAt(now.after(WILL_RETRY)));
+    }
+    tracing::info!(?client_id, ?topic, "publishing a will");
+    withdraw_will(state, client);
+    let sender = Sender { client_id, user: client.owner.user() };
+    // It has been admitted above, so it is not refused.
+    let _ = route(state, &mut RouteBuffers::default(), message, Publisher::Will(sender));
+}
+
+pub(super) fn withdraw_will(state: &mut State, client: &ClientKey) {
+    if state.wills.get(client).is_some() {
+        state.wills.change(&mut state.journal, client, WillChange::Cleared);
+        state.sessions.note_ending(client.client_id.clone(), state.journal.gate());
     }
 }
 
@@ -194,63 +214,4 @@ fn check_quota(state: &State, client: Client) -> Result<(), Violation> {
         return Err(Violation::ReceiveMaximumExceeded);
     }
     Ok(())
-}
-
-#[inline]
-fn answer(qos: QoS, ack: Ack<'_>) -> Packet<'_> {
-    if qos == QoS::ExactlyOnce { Packet::PubRec(ack) } else { Packet::PubAck(ack) }
-}
-
-/// MQTT 3 has no way to say it but closing, after which the client would only send the same again.
-/// So there it is acknowledged, as a message that nobody wants is [MQTT-3.3.5-2].
-#[cold]
-fn forbid(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
-    let reason =
-        if can_say_no(state, client) { ReasonCode::NOT_AUTHORIZED } else { ReasonCode::SUCCESS };
-    let ack = Ack { reason, ..Ack::new(packet_id) };
-    acknowledge::send(state, client, Gate::OPEN, &answer(qos, ack));
-}
-
-/// Answers a message of `bytes` that there was no room for.
-#[cold]
-fn refuse_misfit(state: &mut State, client: Client, qos: QoS, packet_id: PacketId, bytes: usize) {
-    let never_fits = !state.capacity.is_full() && bytes as u64 > state.capacity.size_bytes();
-    if never_fits && can_say_no(state, client) {
-        // It is no use trying again, so the messages after it need not wait for that.
-        let text = "the message is larger than the whole store";
-        answer_no(state, client, qos, packet_id, ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR, text);
-    } else {
-        refuse(state, client, qos, packet_id);
-    }
-}
-
-/// MQTT 3 cannot say no. There the message goes unanswered, and the connection is closed once it
-/// has drained its own backlog, which may be the very thing that fills the store.
-#[cold]
-fn refuse(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
-    if !std::mem::replace(&mut state.connections[client.connection].is_refused, true) {
-        state.capacity.note_refused(client.connection);
-    }
-    if can_say_no(state, client) {
-        let text = Violation::StorageFull.to_string();
-        answer_no(state, client, qos, packet_id, ReasonCode::QUOTA_EXCEEDED, &text);
-    }
-}
-
-fn can_say_no(state: &State, client: Client) -> bool {
-    state.connections[client.connection].terms.version == Version::V5
-}
-
-#[cold]
-fn answer_no(
-    state: &mut State,
-    client: Client,
-    qos: QoS,
-    packet_id: PacketId,
-    reason: ReasonCode,
-    text: &str,
-) {
-    let properties = state.connections[client.connection].terms.explain_problem(text, 0);
-    let ack = Ack { packet_id, reason, properties: properties.as_properties() };
-    acknowledge::send(state, client, Gate::OPEN, &answer(qos, ack));
 }

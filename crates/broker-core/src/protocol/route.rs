@@ -3,14 +3,16 @@
 use mqtt_codec::{PacketId, Properties, QoS};
 use segment_store::{Offset, QueueId};
 
-use super::{Client, access, deliver, group};
+use super::room::{self, Accounts, NoRoom};
+use super::{Client, access, backlog, deliver, group, narrow};
+use crate::capacity::Account;
 use crate::connection::{EncodeBuffers, Outgoing};
 use crate::fetch::Position;
 use crate::journal::Gate;
-use crate::message::{Grant, Message};
+use crate::message::{Grant, Message, Sender};
 use crate::record::{Origin, Record, StoredMessage};
 use crate::retained;
-use crate::router::{Matches, Subscriber};
+use crate::router::{Matches, Route, Subscriber};
 use crate::session::{SessionId, Source};
 use crate::state::State;
 
@@ -33,8 +35,10 @@ impl RouteBuffers {
 pub(super) enum Publisher<'a> {
     /// With the packet id, if the message came at QoS 2.
     Client(SessionId, Option<PacketId>),
-    /// The broker, for the client with this id.
-    Will(&'a str),
+    /// The broker, for a client that is gone.
+    Will(Sender<'a>),
+    /// The broker, for a client whose message was kept as a dead letter.
+    Replay(Sender<'a>),
     Post,
     /// The broker itself, whose messages are never stored.
     System,
@@ -50,41 +54,45 @@ impl Publisher<'_> {
 }
 
 /// Takes a message to everything that wants it, and returns the gate for its acknowledgement.
-/// Gives none, and does nothing, if the message must be stored and there is no room.
+/// After an error it has done nothing. QoS 0 cannot be refused, so it still goes to whoever is there.
 #[inline]
 pub(super) fn route(
     state: &mut State,
     buffers: &mut RouteBuffers,
     message: Message<'_>,
     publisher: Publisher<'_>,
-) -> Option<Gate> {
+) -> Result<Gate, NoRoom> {
+    if !state.rules.are_applied {
+        narrow::apply_rules(state);
+    }
     let RouteBuffers { matches, queues, is_queued, encode } = buffers;
     state.router.find_matches(message.topic, matches);
+    if message.qos > QoS::AtMostOnce && state.rules.authorizer.is_some() {
+        group::leave_out_unreadable(state, &mut matches.routes, message.topic);
+    }
     *is_queued = matches!(publisher, Publisher::Post) || state.dispatching.wants(message.topic);
     let mut entry = Entry {
         message,
         publisher,
         matches,
         is_queued: *is_queued,
+        may_retain: true,
         may_wait: true,
+        is_large: state.connections.is_too_large_to_hold(message.payload.len(), &state.settings),
         queues,
         offset: None,
     };
+    if message.retain || entry.is_queued {
+        entry.admit_to_memory(state)?;
+    }
+    let mut may_store = true;
+    if state.capacity.is_half_spent(&state.journal)
+        || !state.capacity.has_room(&state.journal, message.len_bytes())
+    {
+        may_store = entry.admit_to_store(state)?;
+    }
     let mut durable_gate = Gate::OPEN;
-    if !state.capacity.has_room(&state.journal, message.len_bytes()) && entry.is_refused(state) {
-        state.capacity.note_misfit(&state.journal);
-        state.stats.publishes_refused += 1;
-        // QoS 0 cannot be refused, so it still goes to whoever is there.
-        if message.qos > QoS::AtMostOnce {
-            return None;
-        }
-        entry.may_wait = false;
-        // The value that it replaces must not outlive it [MQTT-3.3.1-7].
-        if message.retain && state.retained.has(message.topic) {
-            let message = Message { payload: &[], properties: Properties::EMPTY, ..message };
-            Entry { message, is_queued: false, queues: &mut Vec::new(), ..entry }.store(state);
-        }
-    } else if entry.has_durable_taker(state) {
+    if may_store && entry.has_durable_taker(state) {
         entry.store(state);
         durable_gate = state.journal.gate();
     }
@@ -94,19 +102,25 @@ pub(super) fn route(
     // If a crash undid it, its publisher would send it again and it would arrive twice.
     let gate = if message.qos == QoS::ExactlyOnce { durable_gate } else { Gate::OPEN };
     entry.hand_out(state, encode, gate);
-    Some(durable_gate)
+    Ok(durable_gate)
 }
 
 /// Gives a QoS 0 message of the broker's own to whoever is there.
 pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: Message<'_>) {
     let RouteBuffers { matches, queues, encode, .. } = buffers;
     state.router.find_matches(message.topic, matches);
-    let (publisher, is_queued, may_wait) = (Publisher::System, false, false);
-    Entry { message, publisher, matches, is_queued, may_wait, queues, offset: None }.hand_out(
-        state,
-        encode,
-        Gate::OPEN,
-    );
+    let mut entry = Entry {
+        message,
+        publisher: Publisher::System,
+        matches,
+        is_queued: false,
+        may_retain: false,
+        may_wait: false,
+        is_large: false,
+        queues,
+        offset: None,
+    };
+    entry.hand_out(state, encode, Gate::OPEN);
 }
 
 /// Gives a bridge a message that cannot be kept for it, unless that would overtake those that were.
@@ -114,7 +128,7 @@ pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: M
 fn offer_unkept(state: &mut State, client: Client, outgoing: &mut Outgoing<'_>, grant: Grant) {
     if can_take_directly(state, client) {
         let grant = Grant { qos: QoS::AtMostOnce, ..grant };
-        deliver::send_droppable(state, client, outgoing, &grant, Gate::OPEN);
+        deliver::send_in_turn(state, client, outgoing, &grant, Gate::OPEN);
     }
 }
 
@@ -133,8 +147,12 @@ struct Entry<'a> {
     matches: &'a Matches,
     /// Whether it enters its topic queue.
     is_queued: bool,
+    /// Whether its retain flag, if it has one, makes it its topic's retained message.
+    may_retain: bool,
     /// Whether it may enter the queues of filters.
     may_wait: bool,
+    /// Whether all who can wait for it read it from the log, so that no copy waits in memory.
+    is_large: bool,
     queues: &'a mut Vec<QueueId>,
     offset: Option<Offset>,
 }
@@ -143,9 +161,10 @@ impl Entry<'_> {
     #[inline]
     fn has_durable_taker(&self, state: &State) -> bool {
         let Publisher::Client(session, _) = self.publisher else { return true };
-        self.message.retain
+        let keeps = |route: &_| state.router[*route].keeps(self.message.qos);
+        (self.message.retain && self.may_retain)
             || self.is_queued
-            || self.matches.routes.iter().any(|route| state.router[*route].keeps(self.message.qos))
+            || (self.may_wait && self.matches.routes.iter().any(keeps))
             || (self.message.qos > QoS::AtMostOnce && state.sessions[session].is_persistent())
     }
 
@@ -167,8 +186,12 @@ impl Entry<'_> {
         // Groups come second: a delivery may record its session's progress as past this message.
         for &route in &matches.routes {
             if state.router[route].is_shared {
-                group::offer_live(state, route, &mut outgoing, self.offset, gate);
+                group::offer_live(state, route, &mut outgoing, self.offset, self.is_large, gate);
             }
+        }
+        if self.is_large && self.offset.is_some() {
+            // They may have room, and then nothing else would start their reads.
+            matches.subscribers.iter().for_each(|found| backlog::advance(state, found.into()));
         }
     }
 
@@ -189,15 +212,17 @@ impl Entry<'_> {
             subscribers.clone().any(|own| own.is_paced && own.wish.waits_at(self.message.qos));
         let grant = Grant::new(&self.message, subscribers.map(|own| own.wish));
         if !is_paced {
-            deliver::send_droppable(state, client, outgoing, &grant, gate);
+            deliver::send_in_turn(state, client, outgoing, &grant, gate);
         } else if !self.may_wait {
             offer_unkept(state, client, outgoing, grant);
-        } else if can_take_directly(state, client) {
+        } else if !self.is_large && can_take_directly(state, client) {
             deliver::send(state, client, outgoing, grant, self.source(), gate);
         } else {
             let offset = self.store(state);
             state.sessions[client.session].position.fall_behind(offset);
-            if let Some(frontier) = &mut state.connections[client.connection].frontier {
+            let connection = &mut state.connections[client.connection];
+            connection.defer_behind(offset.next());
+            if let Some(frontier) = &mut connection.frontier {
                 frontier.note_waiting(
                     state.sessions[client.session].subscriptions(),
                     self.queues,
@@ -207,20 +232,104 @@ impl Entry<'_> {
         }
     }
 
-    /// Whether a store that has no room keeps the message out. A will has been admitted already,
-    /// and clearing a retained message frees space.
-    #[cold]
-    fn is_refused(&self, state: &State) -> bool {
+    /// Refuses a message whose topic there is no memory to retain or to queue. At QoS 0 the message
+    /// goes on without that. A will is not held to the limit, since it gives up its own memory.
+    #[inline]
+    fn admit_to_memory(&mut self, state: &mut State) -> Result<(), NoRoom> {
+        let Message { topic, qos, retain, payload, .. } = self.message;
+        let cannot_retain =
+            retain && !payload.is_empty() && room::lacks_memory_to_retain(state, topic);
+        let cannot_queue = self.is_queued && room::lacks_memory_to_queue(state, topic);
+        if (cannot_retain || cannot_queue) && !matches!(self.publisher, Publisher::Will(_)) {
+            room::report_no_memory(state, "a message on a new topic");
+            state.stats.publishes_refused += 1;
+            if qos > QoS::AtMostOnce {
+                return Err(NoRoom::Memory);
+            }
+            (self.may_retain, self.is_queued) = (!cannot_retain, self.is_queued && !cannot_queue);
+        }
+        Ok(())
+    }
+
+    /// Refuses a message that the store, or a backlog in it, has no room for. At QoS 0 the message
+    /// goes on without whatever has no room, and this returns whether it may be stored at all.
+    #[inline(never)]
+    fn admit_to_store(&mut self, state: &mut State) -> Result<bool, NoRoom> {
+        let Self { message, .. } = *self;
+        if !self.needs_room(state) {
+            return Ok(true);
+        }
+        let (mut accounts, mut is_refused) = (self.accounts(state), false);
+        while let Some(account) = room::find_oversized(state, &accounts) {
+            if message.qos > QoS::AtMostOnce {
+                state.stats.publishes_refused += 1;
+                return Err(NoRoom::Backlog(account));
+            }
+            match account {
+                Account::Queue(_) => self.may_wait = false,
+                Account::Dispatcher(_) | Account::Posts => self.is_queued = false,
+            }
+            (accounts, is_refused) = (self.accounts(state), true);
+        }
+        let has_room = state.capacity.has_room(&state.journal, message.len_bytes());
+        if has_room && !room::would_overshoot(state, &accounts, message.len_bytes()) {
+            state.stats.publishes_refused += u64::from(is_refused);
+            room::charge(state, &accounts, message.len_bytes());
+            return Ok(true);
+        }
+        if !has_room {
+            state.capacity.note_misfit(&state.journal);
+        }
+        state.stats.publishes_refused += 1;
+        if message.qos > QoS::AtMostOnce {
+            return Err(NoRoom::Store);
+        }
+        self.may_wait = false;
+        // The value that it replaces must not outlive it [MQTT-3.3.1-7].
+        if message.retain && state.retained.has(message.topic) {
+            let message = Message { payload: &[], properties: Properties::EMPTY, ..message };
+            Entry { message, is_queued: false, queues: &mut Vec::new(), ..*self }.store(state);
+        }
+        Ok(false)
+    }
+
+    /// Whether it will be stored, and may be refused. A will has been admitted already, and clearing
+    /// a retained message frees space.
+    fn needs_room(&self, state: &State) -> bool {
         let Self { message, publisher, .. } = *self;
-        let must_wait = |found: &Subscriber| {
-            found.is_paced
-                && message.qos > QoS::AtMostOnce
-                && !can_take_directly(state, found.into())
-        };
         let is_clearing =
             message.retain && message.payload.is_empty() && state.retained.has(message.topic);
+        let must_wait = |found: &Subscriber| self.must_wait(state, found);
         !(is_clearing || matches!(publisher, Publisher::Will(_)))
             && (self.has_durable_taker(state) || self.matches.subscribers.iter().any(must_wait))
+    }
+
+    /// Whether it would be left in the log for a subscriber that is online.
+    fn must_wait(&self, state: &State, subscriber: &Subscriber) -> bool {
+        let rights = &state.connections[subscriber.connection].rights;
+        subscriber.is_paced
+            && self.message.qos > QoS::AtMostOnce
+            && (self.is_large || !can_take_directly(state, subscriber.into()))
+            && rights.may_read(self.message.topic)
+    }
+
+    /// The backlogs that it would add to.
+    fn accounts(&self, state: &State) -> Accounts {
+        let topic = self.message.topic;
+        let routes = self.matches.routes.iter().filter(|route| self.enters(&state.router[**route]));
+        let queues = routes.map(|&route| (Account::Queue(state.router[route].queue), Some(route)));
+        let dispatchers =
+            self.is_queued.then(|| state.dispatching.wanting(topic)).into_iter().flatten();
+        let is_post = matches!(self.publisher, Publisher::Post);
+        let others = dispatchers.map(Account::Dispatcher).chain(is_post.then_some(Account::Posts));
+        queues.chain(others.map(|account| (account, None))).collect()
+    }
+
+    /// Whether, if it is stored, it enters the queue of a route that it matches.
+    #[inline]
+    fn enters(&self, route: &Route) -> bool {
+        // QoS 0 waits for nobody but a bridge.
+        self.may_wait && (self.message.qos > QoS::AtMostOnce || route.keeps(self.message.qos))
     }
 
     /// Where a QoS 1 or 2 delivery finds the message again.
@@ -233,15 +342,15 @@ impl Entry<'_> {
         if let Some(offset) = self.offset {
             return offset;
         }
-        let Self { message, publisher, matches, .. } = *self;
+        let Self { publisher, matches, .. } = *self;
+        let message = Message { retain: self.message.retain && self.may_retain, ..self.message };
         let topic_queue =
             self.is_queued.then(|| state.dispatching.open_queue(&mut state.journal, message.topic));
         let offset = *self.offset.insert(state.journal.next_offset());
         self.queues.clear();
         for &route in &matches.routes {
             let route = &mut state.router[route];
-            // QoS 0 waits for nobody but a bridge.
-            if self.may_wait && (message.qos > QoS::AtMostOnce || route.keeps(message.qos)) {
+            if self.enters(route) {
                 route.end = offset.next();
                 self.queues.push(route.queue);
             }
@@ -256,14 +365,14 @@ impl Entry<'_> {
         let (origin, publisher) = match publisher {
             Publisher::Post => (Origin::Posted(state.clock.now()), None),
             Publisher::System => (Origin::Plain, None),
-            Publisher::Will(client_id) => (Origin::Will(client_id), Some(client_id)),
+            Publisher::Will(sender) | Publisher::Replay(sender) => (Origin::Plain, Some(sender)),
             Publisher::Client(session, receipt) => {
                 let session = &state.sessions[session];
                 let held = session.number.zip(receipt);
                 let may_echo = message.retain
                     || matches.subscribers.iter().any(|found| publisher.is_echo(found));
                 let origin = held.map_or(Origin::Plain, |(number, id)| Origin::Receipt(number, id));
-                (origin, may_echo.then_some(&*session.client_id))
+                (origin, may_echo.then(|| session.sender()))
             }
         };
         let stored = StoredMessage { origin, publisher, message };

@@ -8,15 +8,16 @@ use std::num::NonZeroU32;
 
 use mqtt_codec::{
     Filter, Packet, Properties, PropertiesBuf, Property, QoS, ReasonCode, RetainHandling, SubAck,
-    Subscribe, SubscribeOptions, Unsubscribe,
+    Subscribe, SubscribeOptions, Unsubscribe, check_text,
 };
-use segment_store::QueueId;
+use segment_store::{Offset, QueueId};
 
-use super::{Client, Scratch, acknowledge, announce, backlog, group};
+use super::{Client, Scratch, Violation, acknowledge, announce, backlog, group, narrow, room};
 use crate::connection::Phase;
-use crate::fetch::Position;
 use crate::retained::RetainedCursor;
-use crate::session::{SessionChange, SessionId, Subscription};
+use crate::session::{
+    Feed, Session, SessionChange, SessionId, Subscription, subscription_memory_bytes,
+};
 use crate::state::State;
 
 const TOO_DEEP: &str = "the filter has more levels than max_topic_levels allows";
@@ -26,27 +27,37 @@ pub(super) fn handle_subscribe(
     scratch: &mut Scratch,
     client: Client,
     request: &Subscribe<'_>,
-) {
+) -> Result<(), Violation> {
+    Violation::check_properties(request.properties)?;
     let id = request.properties.iter().find_map(|property| match property {
         Property::SubscriptionIdentifier(id) => Some(id),
         _ => None,
     });
     state.sessions[client.session].record_progress(&mut state.journal);
-    let (mut reasons, mut system) = (Vec::new(), BTreeSet::new());
+    let (mut reasons, mut system, mut granted) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let mut problem = None;
     for &(filter, options) in &request.filters {
         let queue = QueueId::named(filter.as_str());
         let wants_figures = filter.as_str().starts_with("$SYS/")
             && wants_retained(options, state.sessions[client.session].subscriptions().get(queue));
-        let reason = subscribe(state, client, filter, options, id);
+        let reason = match check_filter(state, client, filter) {
+            Ok(()) => subscribe(state, client, filter, options, id),
+            Err(cause) => {
+                let client_id = &state.sessions[client.session].client_id;
+                tracing::warn!(?client_id, cause, "refusing a subscription");
+                problem = Some(cause);
+                ReasonCode::TOPIC_FILTER_INVALID
+            }
+        };
+        granted.extend((!reason.is_error()).then_some(queue));
         state.stats.subscriptions_refused += u64::from(reason.is_error());
         system.extend((wants_figures && !reason.is_error()).then_some(queue));
         reasons.push(reason);
     }
-    let properties = if reasons.contains(&ReasonCode::TOPIC_FILTER_INVALID) {
-        state.connections[client.connection].terms.explain_problem(TOO_DEEP, reasons.len())
-    } else {
-        PropertiesBuf::new()
-    };
+    narrow::apply_to(state, client.session, &Vec::from_iter(granted));
+    let terms = state.connections[client.connection].terms;
+    let properties =
+        problem.map_or(PropertiesBuf::new(), |text| terms.explain_problem(&text, reasons.len()));
     let suback =
         SubAck { packet_id: request.packet_id, properties: properties.as_properties(), reasons };
     reply(state, client, &Packet::SubAck(suback));
@@ -55,7 +66,25 @@ pub(super) fn handle_subscribe(
             && let Some(new) = state.sessions[client.session].subscriptions().get(queue).cloned()
         {
             announce::greet(state, scratch, client, &new);
+            if new.filter.as_str() == announce::SESSION_IDENTIFIER {
+                announce::announce_assigned_id(state, client, new.options.qos);
+            }
         }
+    }
+    Ok(())
+}
+
+/// A filter that an earlier release has stored for the session may be subscribed to again.
+fn check_filter(state: &State, client: Client, filter: Filter<'_>) -> Result<(), String> {
+    if state.settings.is_too_deep(filter.as_str()) {
+        return Err(TOO_DEEP.into());
+    }
+    let subscriptions = state.sessions[client.session].subscriptions();
+    match check_text(filter.as_str()) {
+        Err(found) if subscriptions.get(QueueId::named(filter.as_str())).is_none() => {
+            Err(format!("cannot use the filter: {found}"))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -72,9 +101,10 @@ pub(super) fn forget(
     state: &mut State,
     session: SessionId,
     subscription: &Subscription,
+    feeds: Option<&[Feed]>,
     is_persistent: bool,
 ) {
-    let was_last = state.router.remove(&subscription.filter, subscription.keeps(is_persistent));
+    let was_last = state.router.remove_subscription(subscription, feeds, is_persistent);
     if subscription.is_shared() {
         state.router.members.leave(subscription.queue(), session);
         if was_last {
@@ -83,11 +113,11 @@ pub(super) fn forget(
     }
 }
 
-pub(super) fn give_up_backlog(state: &mut State, subscription: &Subscription, position: Position) {
-    let checkpoint = position.checkpoint(&state.journal);
-    if state.router.has_backlog(subscription, checkpoint) {
-        state.note_dropped(checkpoint);
-    }
+/// The session's checkpoint, if messages may wait for its subscription to `queue`.
+pub(super) fn backlog_start(state: &State, session: &Session, queue: QueueId) -> Option<Offset> {
+    let checkpoint = session.position.checkpoint(&state.journal);
+    let mut feeds = session.subscriptions().feeds_of(queue);
+    feeds.any(|feed| state.router.backlog(&feed, checkpoint).is_some()).then_some(checkpoint)
 }
 
 fn reply(state: &mut State, client: Client, packet: &Packet<'_>) {
@@ -103,11 +133,6 @@ fn subscribe(
     mut options: SubscribeOptions,
     id: Option<NonZeroU32>,
 ) -> ReasonCode {
-    if state.settings.is_too_deep(filter.as_str()) {
-        let client_id = &state.sessions[client.session].client_id;
-        tracing::warn!(?client_id, cause = TOO_DEEP, "refusing a subscription");
-        return ReasonCode::TOPIC_FILTER_INVALID;
-    }
     if state.connections[client.connection].terms.bridge {
         options.no_local = filter.shared().is_none();
         options.retain_as_published = true;
@@ -121,6 +146,13 @@ fn subscribe(
     {
         let (client_id, cause) = (&session.client_id, "the session is at max_subscriptions");
         tracing::warn!(?client_id, cause, "refusing a subscription");
+        return ReasonCode::QUOTA_EXCEEDED;
+    }
+    // A session takes half of what is free at most, so that others can still subscribe.
+    let own_bytes =
+        session.subscriptions().memory_bytes() + subscription_memory_bytes(filter.as_str());
+    if old.is_none() && own_bytes > state.free_memory_bytes() && !login.is_trusted() {
+        room::report_no_memory(state, "a subscription");
         return ReasonCode::QUOTA_EXCEEDED;
     }
     let is_recorded = session.is_persistent() || filter.shared().is_some();
@@ -141,15 +173,21 @@ fn subscribe(
 
     // The new one is counted first, so that replacing a subscription never ends its route.
     let is_persistent = session.is_persistent();
-    state.router.add(&new.filter, new.keeps(is_persistent));
+    let feeds = session.subscriptions().narrowing(new.queue()).map(Vec::from);
+    let group_rights =
+        new.is_shared().then(|| state.rules.rights(&session.owner, &session.client_id));
+    state.router.add_subscription(&new, feeds.as_deref(), is_persistent, Offset::ZERO);
     if let Some(old) = &old {
         state.router.detach(client.connection, old);
-        forget(state, client.session, old, is_persistent);
+        forget(state, client.session, old, feeds.as_deref(), is_persistent);
     }
     state.router.attach(client.connection, client.session, &new);
-    if new.is_shared() {
-        state.router.members.join(new.queue(), client.session);
+    if let Some(rights) = group_rights {
+        state.router.members.join(new.queue(), client.session, rights);
         state.groups.open(&mut state.journal, &new.filter, now);
+    }
+    if let Some(cursor) = &new.retained {
+        state.connections[client.connection].defer_behind(cursor.as_of);
     }
     state.sessions[client.session].change(&mut state.journal, SessionChange::Subscribed(new));
     ReasonCode::granted(options.qos)
@@ -184,15 +222,18 @@ fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool
 
 /// Deliveries in flight stay as they are [MQTT-3.10.4-3]. What waited in the log is given up.
 fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonCode {
-    let (queue, session) = (QueueId::named(filter.as_str()), &mut state.sessions[client.session]);
+    let (queue, session) = (QueueId::named(filter.as_str()), &state.sessions[client.session]);
     let Some(old) = session.subscriptions().get(queue).cloned() else {
         return ReasonCode::NO_SUBSCRIPTION_EXISTED;
     };
-    session.change(&mut state.journal, SessionChange::Unsubscribed(queue));
-    let (is_persistent, position) = (session.is_persistent(), session.position);
-    give_up_backlog(state, &old, position);
+    let (feeds, is_persistent) =
+        (session.subscriptions().narrowing(queue).map(Vec::from), session.is_persistent());
+    if let Some(checkpoint) = backlog_start(state, session, queue) {
+        state.note_dropped(checkpoint);
+    }
+    state.sessions[client.session].change(&mut state.journal, SessionChange::Unsubscribed(queue));
     state.router.detach(client.connection, &old);
-    forget(state, client.session, &old, is_persistent);
+    forget(state, client.session, &old, feeds.as_deref(), is_persistent);
     if is_persistent {
         state.note_state_shrunk();
     }

@@ -22,8 +22,8 @@ pub(crate) fn handle_deadlines(state: &mut State) {
         check_connection(state, connection);
     }
     for _ in 0..MAX_AT_ONCE {
-        let Some(client_id) = state.wills.pop_due(now) else { break };
-        publish::publish_will(state, &client_id);
+        let Some(client) = state.wills.pop_due(now) else { break };
+        publish::publish_will(state, &client);
     }
     for _ in 0..MAX_AT_ONCE {
         let Some(session) = state.sessions.pop_expired(now) else { break };

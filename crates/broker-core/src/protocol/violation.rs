@@ -1,6 +1,8 @@
 //! Why the broker refuses or ends a connection on account of what its client sent.
 
-use mqtt_codec::{DecodeError, PacketId, ReasonCode};
+use mqtt_codec::{
+    DecodeError, DisallowedCharacter, PacketId, Properties, ReasonCode, Topic, check_text,
+};
 
 use crate::access::Refusal;
 
@@ -45,8 +47,14 @@ pub(crate) enum Violation {
     NoRoomForWill,
     #[error(transparent)]
     Login(Refusal),
-    #[error("the client id belongs to another user")]
-    AnothersSession,
+    #[error("client ids that start with $bridge/ are those of the broker's own bridges")]
+    ReservedClientId,
+    #[error("cannot use {0}: {1}")]
+    Text(TextField, DisallowedCharacter),
+    #[error(
+        "sessions, subscriptions and topics take all the memory that max_total_state_bytes allows"
+    )]
+    NoMemory,
     #[error("the client publishes faster than max_publish_rate allows")]
     PublishRate,
     #[error(
@@ -57,22 +65,55 @@ pub(crate) enum Violation {
     PendingMemory,
 }
 
+/// Which of a packet's strings is meant.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum TextField {
+    #[error("the client id")]
+    ClientId,
+    #[error("the user name")]
+    UserName,
+    #[error("the topic")]
+    Topic,
+    #[error("a property")]
+    Property,
+}
+
 impl Violation {
+    /// Checks a message's topic and properties for characters that its subscribers would reject.
+    #[inline]
+    pub(super) fn check_message(topic: Topic<'_>, properties: Properties<'_>) -> Result<(), Self> {
+        check_text(topic.as_str()).map_err(|found| Self::Text(TextField::Topic, found))?;
+        Self::check_properties(properties)
+    }
+
+    #[inline]
+    pub(super) fn check_properties(properties: Properties<'_>) -> Result<(), Self> {
+        if properties.is_empty() {
+            return Ok(());
+        }
+        properties.check_text().map_err(|found| Self::Text(TextField::Property, found))
+    }
+
     pub(super) fn reason(&self) -> ReasonCode {
         match self {
             Self::Malformed(error) => error.reason_code(),
             Self::AuthenticationMethod => ReasonCode::BAD_AUTHENTICATION_METHOD,
-            Self::EmptyClientId => ReasonCode::CLIENT_IDENTIFIER_NOT_VALID,
+            Self::Text(TextField::UserName, _) => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
+            Self::Text(TextField::Property, _) => ReasonCode::PAYLOAD_FORMAT_INVALID,
+            Self::EmptyClientId | Self::Text(TextField::ClientId, _) => {
+                ReasonCode::CLIENT_IDENTIFIER_NOT_VALID
+            }
             Self::NoRoomForConnAck | Self::TooManyFilters(_) => ReasonCode::PACKET_TOO_LARGE,
-            Self::TooManyLevels => ReasonCode::TOPIC_NAME_INVALID,
+            Self::TooManyLevels | Self::Text(TextField::Topic, _) => ReasonCode::TOPIC_NAME_INVALID,
             Self::TopicAliasTooHigh(_) => ReasonCode::TOPIC_ALIAS_INVALID,
             Self::StorageFull
             | Self::NoRoomForWill
+            | Self::NoMemory
             | Self::UnfinishedMemory
             | Self::PendingMemory => ReasonCode::QUOTA_EXCEEDED,
             Self::Login(Refusal::BadCredentials) => ReasonCode::BAD_USER_NAME_OR_PASSWORD,
             Self::Login(Refusal::NotAuthorized | Refusal::OtherMachine | Refusal::OtherSite)
-            | Self::AnothersSession => ReasonCode::NOT_AUTHORIZED,
+            | Self::ReservedClientId => ReasonCode::NOT_AUTHORIZED,
             Self::Login(Refusal::Busy) => ReasonCode::SERVER_BUSY,
             Self::Login(Refusal::Unavailable) => ReasonCode::SERVER_UNAVAILABLE,
             Self::PublishRate => ReasonCode::MESSAGE_RATE_TOO_HIGH,
@@ -96,7 +137,9 @@ impl Violation {
                 | Self::StorageFull
                 | Self::NoRoomForWill
                 | Self::Login(_)
-                | Self::AnothersSession
+                | Self::NoMemory
+                | Self::ReservedClientId
+                | Self::Text(TextField::ClientId | TextField::UserName, _)
                 | Self::Malformed(DecodeError::UnsupportedVersion { .. })
         )
     }

@@ -15,7 +15,7 @@ use mqtt_codec::{
 use segment_store::{Offset, QueueId};
 
 use crate::dispatch::{DispatcherId, Pattern};
-use crate::message::SubscriptionIds;
+use crate::message::{Sender, SubscriptionIds};
 use crate::session::{Sequence, SessionNumber};
 use crate::time::Timestamp;
 
@@ -173,6 +173,26 @@ impl<'a> Field<'a> for &'a [u8] {
     fn take(input: &mut &'a [u8]) -> Option<Self> {
         let length = usize::take(input)?;
         input.split_off(..length)
+    }
+}
+
+/// One text: the client id, and if there is a user, a null and the user's name. No client id has a null.
+impl<'a> Field<'a> for Sender<'a> {
+    #[inline]
+    fn put(&self, out: &mut Vec<u8>) {
+        (self.client_id.len() + self.user.map_or(0, |user| 1 + user.len())).put(out);
+        out.extend_from_slice(self.client_id.as_bytes());
+        if let Some(user) = self.user {
+            out.push(0);
+            out.extend_from_slice(user.as_bytes());
+        }
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let text = <&str>::take(input)?;
+        let (client_id, user) =
+            text.split_once('\0').map_or((text, None), |(id, user)| (id, Some(user)));
+        Some(Self { client_id, user })
     }
 }
 

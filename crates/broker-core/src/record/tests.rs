@@ -29,6 +29,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         payload: b"hi",
     };
     let stored = |origin, publisher| Record::Message(StoredMessage { origin, publisher, message });
+    let sender = |user| Some(Sender { client_id: "c", user });
     let session = |change| Record::Session(NUMBER, change);
     let subscription = Subscription {
         filter: "a/+".parse().unwrap(),
@@ -79,11 +80,13 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
     let group = GroupProgress { filter, checkpoint: AT, unsettled: vec![AT], handed_over: vec![] };
     let presence = Presence { expiry_secs: 60, closed_at: Some(Timestamp(2)) };
     let published = delivery(Stage::Published, Source::Subscription(QUEUE, AT));
+    let scope = Scope::new("a".parse().unwrap(), vec!["b".parse().unwrap()]);
+    let feed = Feed { queue: QUEUE, scope: Some(scope), span: Offset::new(4)..AT };
     let id = PacketId::FIRST;
     vec![
         (stored(Origin::Plain, None), b"\x01\0\0\x01\x01\x01\x80\x01\x03a/b\x02\x01\x01\x02hi"),
         (
-            stored(Origin::Receipt(NUMBER, id), Some("c")),
+            stored(Origin::Receipt(NUMBER, id), sender(None)),
             b"\x01\x01\xac\x02\x01\x01\x01c\x01\x01\x01\x80\x01\x03a/b\x02\x01\x01\x02hi",
         ),
         (
@@ -131,12 +134,23 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
             Record::Retained(topic, RetainedMessage { offset: AT, expires_at: None }),
             b"\x05\x03a/b\x09\0",
         ),
-        (Record::Will("c", WillChange::Cleared), b"\x06\x01c\0"),
+        (Record::WillByClientId("c", WillChange::Cleared), b"\x06\x01c\0"),
         (
-            Record::Will("c", WillChange::Set(Arc::new(will))),
+            Record::WillByClientId("c", WillChange::Set(Arc::new(will))),
             b"\x06\x01c\x01\x01\x01u\0\0\x03\x01\x04\x03a/b\x02\x01\x01\x02hi",
         ),
-        (Record::Will("c", WillChange::DueAt(Timestamp(2))), b"\x06\x01c\x02\x02"),
+        (Record::WillByClientId("c", WillChange::DueAt(Timestamp(2))), b"\x06\x01c\x02\x02"),
+        (Record::Will("c", Owner::User("u".into()), WillChange::Cleared), b"\x0e\x01c\x01\x01u\0"),
+        (
+            stored(Origin::Plain, sender(Some("u"))),
+            b"\x01\0\x01\x03c\0u\x01\x01\x01\x80\x01\x03a/b\x02\x01\x01\x02hi",
+        ),
+        (
+            session(SessionChange::Narrowed(QUEUE, Some(vec![feed]))),
+            b"\x04\xac\x02\x0a\x01\x02\x03\x04\x05\x06\x07\x08\x01\x01\
+              \x01\x02\x03\x04\x05\x06\x07\x08\x01\x01a\x01\x01b\x04\x09",
+        ),
+        (Record::TextChecked, b"\x10"),
         (Record::Group(group), b"\x07\x0a$share/g/a\x09\x01\x09\0"),
         (Record::GroupHandover(QUEUE, AT), b"\x08\x01\x02\x03\x04\x05\x06\x07\x08\x09"),
         (Record::GroupEnded(QUEUE), b"\x09\x01\x02\x03\x04\x05\x06\x07\x08"),
@@ -203,7 +217,24 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     let post = Record::Message(StoredMessage { origin, publisher: None, message });
     let changes = changes.into_iter().map(|(change, bytes)| (Record::Dispatch(change), bytes));
     let others: [(_, &[u8]); _] = [
-        (Record::DeadLetterQueue("q"), b"\x1a\x01q"),
+        (Record::DeadLetterQueue("q"), b"\x11\x01q"),
+        (
+            Record::Forbidden(ForbiddenChange::Letter(ForbiddenLetter {
+                letter,
+                sender: Sender { client_id: "c", user: None },
+                qos: QoS::ExactlyOnce,
+                retain: true,
+            })),
+            b"\x0f\x01\x01c\x02\x01\x01d\x02no\x03\x04\x03a.b\x02hi",
+        ),
+        (Record::Forbidden(ForbiddenChange::Removed(vec![AT])), b"\x0f\x02\x01\x09"),
+        (
+            Record::Forbidden(ForbiddenChange::Listed(
+                Some("u"),
+                vec![ListedLetter { offset: AT, bytes: 5 }],
+            )),
+            b"\x0f\x03\x01\x01u\x01\x09\x05",
+        ),
         (post, b"\x01\x03\x03\0\x01\0\0\x03a.b\0\x02hi"),
         (
             Record::Bridge(BridgeChange::FarSession("b", far)),

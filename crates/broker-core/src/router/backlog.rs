@@ -1,35 +1,42 @@
-//! Which of a session's subscriptions may have messages waiting in the log.
+//! Which of a session's queues may have messages waiting in the log.
 
 use std::ops::Range;
 
 use segment_store::{Offset, QueueId};
 
 use super::Router;
-use crate::session::{Subscription, Subscriptions};
+use crate::session::{FeedView, Subscriptions};
+
+/// A queue in which messages may wait for a session.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct QueueBacklog {
+    pub(crate) queue: QueueId,
+    pub(crate) start: Offset,
+    /// The session takes nothing of the queue from here on. It is [`Offset::MAX`] for an open feed.
+    pub(crate) closed_at: Offset,
+}
 
 impl Router {
-    /// Where the log may hold messages that `subscription` takes from `checkpoint` on.
-    pub(crate) fn backlog(
-        &self,
-        subscription: &Subscription,
-        checkpoint: Offset,
-    ) -> Option<Range<Offset>> {
-        let owed = Some(subscription.owed(checkpoint)).filter(|owed| !owed.is_empty())?;
-        let end = self[self.find(&subscription.filter)?].end;
-        (owed.start < end).then_some(owed.start..end)
+    /// Where the log may hold messages that `feed` takes from `checkpoint` on.
+    pub(crate) fn backlog(&self, feed: &FeedView<'_>, checkpoint: Offset) -> Option<Range<Offset>> {
+        let owed = Some(feed.owed(checkpoint)).filter(|owed| !owed.is_empty())?;
+        let route = match feed.is_scoped {
+            true => self.scopes.get(&feed.queue)?.id,
+            false => self.find(&feed.subscription.filter)?,
+        };
+        Some(owed.start..owed.end.min(self[route].end)).filter(|range| !range.is_empty())
     }
 
-    pub(crate) fn has_backlog(&self, subscription: &Subscription, checkpoint: Offset) -> bool {
-        self.backlog(subscription, checkpoint).is_some()
-    }
-
-    /// The queue of each subscription that has a backlog, after where that starts.
+    /// Each of a session's queues that has a backlog.
     pub(crate) fn backlogs(
         &self,
         subscriptions: &Subscriptions,
         checkpoint: Offset,
-    ) -> Vec<(Offset, QueueId)> {
-        let start = |(queue, own)| Some((self.backlog(own, checkpoint)?.start, queue));
-        subscriptions.iter().filter_map(start).collect()
+    ) -> Vec<QueueBacklog> {
+        let describe = |feed: FeedView<'_>| {
+            let start = self.backlog(&feed, checkpoint)?.start;
+            Some(QueueBacklog { queue: feed.queue, start, closed_at: feed.span.end })
+        };
+        subscriptions.feeds().filter_map(describe).collect()
     }
 }

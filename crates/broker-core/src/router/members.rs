@@ -3,12 +3,13 @@
 //! A message that no member who is online may read waits if one who is away may, and otherwise is
 //! passed over. Were it always passed over, anybody could empty a group by joining it.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use mqtt_codec::TopicBuf;
+use mqtt_codec::{Topic, TopicBuf};
 use segment_store::{Offset, QueueId};
 
+use crate::access::Rights;
 use crate::session::SessionId;
 
 #[derive(Debug, Default)]
@@ -16,14 +17,15 @@ pub(crate) struct Members(HashMap<QueueId, Group>);
 
 #[derive(Debug, Default)]
 struct Group {
-    sessions: BTreeSet<SessionId>,
+    sessions: BTreeMap<SessionId, Rights>,
     /// The message that the group waits at, if some member may not read it.
     restricted: Option<(Offset, TopicBuf)>,
 }
 
 impl Members {
-    pub(crate) fn join(&mut self, queue: QueueId, session: SessionId) {
-        self.0.entry(queue).or_default().sessions.insert(session);
+    /// Adds a member, or replaces its rights.
+    pub(crate) fn join(&mut self, queue: QueueId, session: SessionId, rights: Rights) {
+        self.0.entry(queue).or_default().sessions.insert(session, rights);
     }
 
     pub(crate) fn leave(&mut self, queue: QueueId, session: SessionId) {
@@ -34,8 +36,9 @@ impl Members {
         }
     }
 
-    pub(crate) fn of(&self, queue: QueueId) -> impl Iterator<Item = SessionId> {
-        self.0.get(&queue).into_iter().flat_map(|group| &group.sessions).copied()
+    pub(crate) fn any_may_read(&self, queue: QueueId, topic: Topic<'_>) -> bool {
+        let mut all = self.0.get(&queue).into_iter().flat_map(|group| group.sessions.values());
+        all.any(|rights| rights.may_read(topic))
     }
 
     pub(crate) fn count(&self, queue: QueueId) -> usize {

@@ -31,10 +31,15 @@ impl Routes {
 
     /// Its filter must have no route yet.
     pub(super) fn insert(&mut self, route: Route) -> RouteId {
-        let id = RouteId(self.slots.insert(route).try_into().expect("fewer than 2^32 filters"));
+        let id = self.insert_unlisted(route);
         let hash = |id: &RouteId| self.hasher.hash_one(self.slots[id.0 as usize].filter.as_str());
         self.ids.insert_unique(hash(&id), id, hash);
         id
+    }
+
+    /// Adds a route that [`Self::find`] does not find.
+    pub(super) fn insert_unlisted(&mut self, route: Route) -> RouteId {
+        RouteId(self.slots.insert(route).try_into().expect("fewer than 2^32 filters"))
     }
 
     pub(super) fn remove(&mut self, id: RouteId) {

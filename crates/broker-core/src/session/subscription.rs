@@ -1,14 +1,15 @@
 //! A session's subscriptions, and what each is still owed from the log.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::ops::Range;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use mqtt_codec::{FilterBuf, QoS, SubscribeOptions};
-use segment_store::{Offset, QueueId};
+use segment_store::{Offset, QueueId, Record};
 
+use super::{Feed, FeedView};
 use crate::fetch::Position;
 use crate::message::Wish;
 use crate::retained::RetainedCursor;
@@ -68,18 +69,24 @@ impl Subscription {
         }
     }
 
-    /// The offsets from `checkpoint` on that this subscription takes from its queue. A shared
-    /// subscription takes none, since its group does the reading.
+    /// The offsets from `checkpoint` on that this subscription takes, if it is not narrowed.
     pub(crate) fn owed(&self, checkpoint: Offset) -> Range<Offset> {
-        let start = self.span.start.max(checkpoint);
-        start..if self.is_shared() { start } else { self.span.end }
+        FeedView::whole(self, self.queue()).owed(checkpoint)
     }
+}
+
+/// About what a subscription to `filter` takes of the heap, with a route of its own.
+pub(crate) fn subscription_memory_bytes(filter: &str) -> usize {
+    // Each level of a wildcard filter is a node of the router's trie, with a copy of its text.
+    let levels = if filter.contains(['+', '#']) { filter.split('/').count() } else { 0 };
+    300 + 2 * filter.len() + 100 * levels
 }
 
 /// One session's subscriptions, by queue.
 #[derive(Debug, Default)]
 pub(crate) struct Subscriptions {
     by_queue: IndexMap<QueueId, Subscription, RandomState>,
+    memory_bytes: usize,
     /// None while all of these are empty, as they are for most sessions.
     special: Option<Box<Special>>,
 }
@@ -92,6 +99,12 @@ struct Special {
     groups: BTreeSet<QueueId>,
     /// Those at QoS 0 that are still paced.
     draining: BTreeSet<QueueId>,
+    /// The feeds of those that are narrowed.
+    feeds: BTreeMap<QueueId, Vec<Feed>>,
+    /// For the queue of each of those feeds: its subscription's queue, and its index among them.
+    feed_owners: BTreeMap<QueueId, (QueueId, usize)>,
+    /// Those that have a closed feed.
+    closing: BTreeSet<QueueId>,
 }
 
 impl Subscriptions {
@@ -111,9 +124,72 @@ impl Subscriptions {
         self.by_queue.iter().map(|(queue, subscription)| (*queue, subscription))
     }
 
-    /// Whether a message at `qos` in any of `queues` waits for the session.
-    pub(crate) fn wait_at(&self, queues: impl Iterator<Item = QueueId>, qos: QoS) -> bool {
-        queues.filter_map(|queue| self.get(queue)).any(|own| own.wish().waits_at(qos))
+    /// About what they take of the heap.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.memory_bytes
+    }
+
+    /// The feed that reads `queue`, if there is one.
+    #[inline]
+    pub(crate) fn feed(&self, queue: QueueId) -> Option<FeedView<'_>> {
+        if let Some(special) = &self.special {
+            if let Some(&(owner, index)) = special.feed_owners.get(&queue) {
+                return Some(FeedView::of(self.get(owner)?, &special.feeds[&owner][index]));
+            }
+            if special.feeds.contains_key(&queue) {
+                return None;
+            }
+        }
+        Some(FeedView::whole(self.get(queue)?, queue))
+    }
+
+    /// The feeds of every subscription.
+    pub(crate) fn feeds(&self) -> impl Iterator<Item = FeedView<'_>> {
+        self.iter().flat_map(|(queue, subscription)| self.views(queue, subscription))
+    }
+
+    /// The feeds of the subscription to `queue`.
+    pub(crate) fn feeds_of(&self, queue: QueueId) -> impl Iterator<Item = FeedView<'_>> {
+        self.get(queue).into_iter().flat_map(move |subscription| self.views(queue, subscription))
+    }
+
+    fn views<'a>(
+        &'a self,
+        queue: QueueId,
+        subscription: &'a Subscription,
+    ) -> impl Iterator<Item = FeedView<'a>> {
+        let narrowed = self.narrowing(queue);
+        let whole = narrowed.is_none().then(|| FeedView::whole(subscription, queue));
+        let feeds = narrowed.unwrap_or_default().iter();
+        whole.into_iter().chain(feeds.map(move |feed| FeedView::of(subscription, feed)))
+    }
+
+    /// The feeds of the subscription to `queue`, if it is narrowed.
+    pub(crate) fn narrowing(&self, queue: QueueId) -> Option<&[Feed]> {
+        self.special.as_ref()?.feeds.get(&queue).map(Vec::as_slice)
+    }
+
+    /// Every narrowed subscription, with its feeds.
+    pub(crate) fn narrowed(&self) -> impl Iterator<Item = (QueueId, &[Feed])> {
+        let all = self.special.iter().flat_map(|special| &special.feeds);
+        all.map(|(queue, feeds)| (*queue, feeds.as_slice()))
+    }
+
+    /// The subscriptions that have a closed feed.
+    pub(crate) fn closing(&self) -> impl Iterator<Item = QueueId> {
+        self.special.iter().flat_map(|special| &special.closing).copied()
+    }
+
+    /// Whether `record`, a message at `qos`, is part of the session's backlog.
+    pub(crate) fn is_waiting(&self, record: Record<'_>, qos: QoS) -> bool {
+        let mut feeds = record.queues().filter_map(|queue| self.feed(queue));
+        feeds.any(|feed| record.offset() < feed.span.end && feed.subscription.wish().waits_at(qos))
+    }
+
+    /// Whether QoS 0 messages in any of `queues` wait for the session.
+    pub(crate) fn keep_qos0_in(&self, queues: &[QueueId]) -> bool {
+        let mut feeds = queues.iter().filter_map(|queue| self.feed(*queue));
+        feeds.any(|feed| feed.subscription.wish().waits_at(QoS::AtMostOnce))
     }
 
     /// The queues of the shared groups that the session belongs to.
@@ -137,9 +213,11 @@ impl Subscriptions {
         Some((subscription, subscription.retained.as_deref()?))
     }
 
+    /// A subscription that replaces another takes over its feeds.
     pub(super) fn insert(&mut self, subscription: Subscription) {
         let queue = subscription.queue();
-        self.remove(queue);
+        self.remove_entry(queue);
+        self.memory_bytes += subscription_memory_bytes(subscription.filter.as_str());
         if let Some(cursor) = &subscription.retained {
             self.special.get_or_insert_default().cursors.insert((cursor.as_of, queue));
         }
@@ -157,10 +235,31 @@ impl Subscriptions {
     }
 
     pub(super) fn remove(&mut self, queue: QueueId) {
-        let (Some(old), Some(special)) = (self.by_queue.swap_remove(&queue), &mut self.special)
-        else {
-            return;
-        };
+        self.set_feeds(queue, None);
+        self.remove_entry(queue);
+    }
+
+    pub(super) fn set_feeds(&mut self, queue: QueueId, feeds: Option<Vec<Feed>>) {
+        if let Some(special) = &mut self.special {
+            for old in special.feeds.remove(&queue).unwrap_or_default() {
+                special.feed_owners.remove(&old.queue);
+            }
+            special.closing.remove(&queue);
+        }
+        if let Some(feeds) = feeds.filter(|_| self.by_queue.contains_key(&queue)) {
+            let special = self.special.get_or_insert_default();
+            let owners = feeds.iter().enumerate().map(|(index, feed)| (feed.queue, (queue, index)));
+            special.feed_owners.extend(owners);
+            special.closing.extend((!feeds.iter().all(Feed::is_open)).then_some(queue));
+            special.feeds.insert(queue, feeds);
+        }
+        self.special.take_if(|special| **special == Special::default());
+    }
+
+    fn remove_entry(&mut self, queue: QueueId) {
+        let Some(old) = self.by_queue.swap_remove(&queue) else { return };
+        self.memory_bytes -= subscription_memory_bytes(old.filter.as_str());
+        let Some(special) = &mut self.special else { return };
         special.groups.remove(&queue);
         special.draining.remove(&queue);
         if let Some(cursor) = old.retained {

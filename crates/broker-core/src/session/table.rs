@@ -1,5 +1,6 @@
-//! All sessions, by client id.
+//! All sessions, by client id and owner.
 
+use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +10,13 @@ use segment_store::Offset;
 use slab::Slab;
 
 use super::{NEVER_EXPIRES, Session, SessionNumber};
-use crate::access::Owner;
+use crate::access::{ClientKey, Owner};
 use crate::journal::{Gate, Journal};
 use crate::record::Record;
 use crate::time::{Deadlines, Timestamp};
+
+/// About what a session takes of the heap, besides its names and subscriptions.
+const SESSION_MEMORY_BYTES: usize = 600;
 
 /// Names a session in memory, for as long as it lasts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,7 +25,11 @@ pub(crate) struct SessionId(u32);
 #[derive(Debug, Default)]
 pub(crate) struct Sessions {
     slots: Slab<Session>,
+    /// One session of each client id, which is nearly always the only one.
     by_client_id: HashMap<Arc<str>, SessionId>,
+    /// The sessions that other owners have under those client ids.
+    namesakes: BTreeMap<ClientKey, SessionId>,
+    name_bytes: usize,
     expiries: Deadlines<SessionId>,
     with_unrecorded_progress: Vec<SessionId>,
     /// Client ids whose session or will has ended in memory, though not yet on disk.
@@ -34,8 +42,31 @@ impl Sessions {
         self.slots.len()
     }
 
-    pub(crate) fn find(&self, client_id: &str) -> Option<SessionId> {
-        self.by_client_id.get(client_id).copied()
+    /// About what they take of the heap, apart from their subscriptions.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.len() * SESSION_MEMORY_BYTES + self.name_bytes
+    }
+
+    pub(crate) fn find(&self, client: &ClientKey) -> Option<SessionId> {
+        let first = *self.by_client_id.get(&client.client_id)?;
+        if self[first].owner == client.owner {
+            Some(first)
+        } else {
+            self.namesakes.get(client).copied()
+        }
+    }
+
+    /// The sessions of every owner that has one under `client_id`.
+    pub(crate) fn with_client_id(&self, client_id: &str) -> impl Iterator<Item = SessionId> {
+        self.by_client_id.get_key_value(client_id).into_iter().flat_map(|(client_id, first)| {
+            let others = self.namesakes.range(ClientKey::first_of(client_id.clone())..);
+            let others = others.take_while(move |(client, _)| client.client_id == *client_id);
+            [*first].into_iter().chain(others.map(|(_, id)| *id))
+        })
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Session> {
+        self.slots.iter().map(|(_, session)| session)
     }
 
     pub(crate) fn ids(&self) -> Vec<SessionId> {
@@ -65,12 +96,11 @@ impl Sessions {
         self.slots.get_mut(id.0 as usize)
     }
 
-    /// Begins a session for a client id that has none.
+    /// Begins a session for a client that has none.
     pub(crate) fn open(
         &mut self,
         journal: &mut Journal,
-        client_id: Arc<str>,
-        owner: Owner,
+        ClientKey { client_id, owner }: ClientKey,
         persistent: bool,
     ) -> SessionId {
         let number = persistent.then(|| SessionNumber(journal.next_offset()));
@@ -89,18 +119,61 @@ impl Sessions {
     }
 
     pub(crate) fn insert(&mut self, session: Session) -> SessionId {
-        let client_id = session.client_id.clone();
         let id =
             SessionId(self.slots.insert(session).try_into().expect("fewer than 2^32 sessions"));
-        self.by_client_id.insert(client_id, id);
+        self.add_to_index(id);
         id
     }
 
     pub(crate) fn remove(&mut self, id: SessionId) -> Session {
+        self.remove_from_index(id);
         let mut session = self.slots.remove(id.0 as usize);
         self.expiries.set(id, &mut session.expires_at, None);
-        self.by_client_id.remove(&session.client_id);
         session
+    }
+
+    /// Gives a session to `owner`, who must have no other under its client id.
+    pub(crate) fn pass_to(&mut self, journal: &mut Journal, id: SessionId, owner: &Owner) {
+        if self[id].owner == *owner {
+            return;
+        }
+        // A stranger may have left these, to have the user's next messages taken for repeats.
+        if self[id].owner == Owner::Anybody {
+            self[id].release_receipts(journal);
+        }
+        self.set_owner(id, owner.clone());
+        self[id].record_opening(journal);
+    }
+
+    pub(crate) fn set_owner(&mut self, id: SessionId, owner: Owner) {
+        self.remove_from_index(id);
+        self[id].owner = owner;
+        self.add_to_index(id);
+    }
+
+    fn add_to_index(&mut self, id: SessionId) {
+        let session = &self.slots[id.0 as usize];
+        self.name_bytes += session.name_bytes();
+        if *self.by_client_id.entry(session.client_id.clone()).or_insert(id) != id {
+            self.namesakes.insert(session.key(), id);
+        }
+    }
+
+    fn remove_from_index(&mut self, id: SessionId) {
+        let client = self[id].key();
+        self.name_bytes -= self[id].name_bytes();
+        if self.by_client_id.get(&client.client_id) != Some(&id) {
+            self.namesakes.remove(&client);
+            return;
+        }
+        let next = self.with_client_id(&client.client_id).nth(1);
+        match next {
+            Some(next) => {
+                self.namesakes.remove(&self[next].key());
+                self.by_client_id.insert(client.client_id, next);
+            }
+            None => _ = self.by_client_id.remove(&client.client_id),
+        }
     }
 
     pub(crate) fn note_ending(&mut self, client_id: Arc<str>, gate: Gate) {

@@ -1,69 +1,9 @@
-//! Logins, whose session is whose, and rights to topics.
+//! Logins, and rights to topics.
 
-use std::sync::Arc;
+use broker_core::access::{Login as Who, Refusal};
 
-use broker_core::access::{Authorizer, Identity, Login as Who, Permissions, Refusal};
-use mqtt_codec::Topic;
-
+use crate::harness::rights::*;
 use crate::harness::*;
-
-/// A user may use the topics that start with their name, and `admin` all of them.
-struct OwnTopics {
-    revoked: &'static str,
-}
-
-struct Prefix(Option<String>);
-
-impl Authorizer for OwnTopics {
-    fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions> {
-        let user = client.user.filter(|user| *user != self.revoked);
-        Box::new(Prefix(user.map(|user| if user == "admin" { "" } else { user }.into())))
-    }
-}
-
-impl Permissions for Prefix {
-    fn may_publish(&self, topic: Topic<'_>) -> bool {
-        self.may_read(topic)
-    }
-
-    fn may_read(&self, topic: Topic<'_>) -> bool {
-        self.0.as_ref().is_some_and(|prefix| topic.as_str().starts_with(prefix))
-    }
-}
-
-fn revoke(rig: &Rig, revoked: &'static str) {
-    rig.broker(|broker, _| broker.set_authorizer(Some(Arc::new(OwnTopics { revoked }))));
-}
-
-fn enforce(rig: &Rig) {
-    revoke(rig, "");
-}
-
-fn ruled() -> Rig {
-    let rig = Rig::new();
-    enforce(&rig);
-    rig
-}
-
-fn user(name: &str) -> Who {
-    Who::User(name.into())
-}
-
-#[track_caller]
-fn log_in(rig: &Rig, name: &str, login: Login) -> Client {
-    rig.dial_as(user(name), login).accepted()
-}
-
-#[track_caller]
-fn reader(rig: &Rig, name: &str, login: Login, filter: &str, qos: u8) -> Client {
-    let client = log_in(rig, name, login);
-    client.subscribe(filter, qos);
-    client
-}
-
-fn admin(rig: &Rig) -> Client {
-    log_in(rig, "admin", v5(""))
-}
 
 #[test]
 fn a_refused_login_is_told_why_and_disturbs_nothing() {
@@ -86,71 +26,6 @@ fn a_refused_login_is_told_why_and_disturbs_nothing() {
         owner.expect_nothing();
         assert_eq!(rig.stats().logins_refused, 3);
     }
-}
-
-#[test]
-fn a_session_is_its_users_alone_also_after_a_crash_and_a_snapshot() {
-    let rig = Rig::with_snapshots();
-    let owner = reader(&rig, "ann", v5("c").persistent(), "a", 1);
-    let try_others = || {
-        for who in [user("bob"), Who::Anonymous] {
-            for login in [v5("c").user("ann"), v3("c").persistent().user("ann")] {
-                rig.dial_as(who.clone(), login).expect_refusal(Reason::NOT_AUTHORIZED);
-            }
-        }
-    };
-    try_others();
-    owner.expect_nothing();
-    owner.disconnect();
-    rig.publish(qos1("a", "private"));
-    rig.crash();
-    try_others();
-    rig.force_snapshot();
-    rig.crash();
-    try_others();
-    assert_eq!(log_in(&rig, "ann", v5("c").persistent()).drain_payloads(), ["private"]);
-}
-
-#[test]
-fn a_clean_session_and_a_will_in_its_grace_are_guarded_too() {
-    let rig = Rig::new();
-    let _owner = log_in(&rig, "ann", v5("c").will(qos1("gone", "c")));
-    rig.dial_as(user("bob"), v5("c")).expect_refusal(Reason::NOT_AUTHORIZED);
-    rig.crash();
-    rig.dial_as(user("bob"), v5("c")).expect_refusal(Reason::NOT_AUTHORIZED);
-    rig.advance(secs(31));
-    log_in(&rig, "bob", v5("c"));
-}
-
-#[test]
-fn a_device_keeps_its_session_when_passwords_come_in() {
-    let rig = Rig::new();
-    rig.subscriber(v3("nameless").persistent(), "a", 1).disconnect();
-    rig.subscriber(v3("named").persistent().user("ann"), "a", 1).disconnect();
-
-    rig.dial_as(user("bob"), v3("named").persistent()).expect_refusal(Reason::NOT_AUTHORIZED);
-    assert!(log_in(&rig, "ann", v3("named").persistent()).session_present);
-    assert!(log_in(&rig, "ann", v3("nameless").persistent()).session_present);
-    rig.crash();
-    rig.dial_as(Who::Anonymous, v3("nameless")).expect_refusal(Reason::NOT_AUTHORIZED);
-}
-
-#[test]
-fn a_packet_id_that_a_stranger_left_held_swallows_no_message_of_the_users() {
-    let rig = Rig::new();
-    let watcher = rig.subscriber(v3("watcher"), "a", 2);
-    let stranger = rig.dial_as(Who::Anonymous, v3("c").persistent()).accepted();
-    stranger.send(qos2("elsewhere", "").id(1));
-    stranger.vanish();
-    log_in(&rig, "ann", v3("c").persistent()).publish(qos2("a", "real"));
-    assert_eq!(watcher.drain_payloads(), ["real"]);
-}
-
-#[test]
-fn the_programs_own_session_is_closed_to_users() {
-    let rig = Rig::new();
-    rig.dial_as(Who::Embedded, v5("logger").persistent()).accepted().disconnect();
-    rig.dial_as(user("ann"), v5("logger")).expect_refusal(Reason::NOT_AUTHORIZED);
 }
 
 /// [MQTT-3.3.5-2]

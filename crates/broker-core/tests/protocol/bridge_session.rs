@@ -95,7 +95,7 @@ fn it_has_its_own_window_and_outlasts_the_cap_on_expiry() {
 #[test]
 fn no_client_can_take_it_or_leave_it_a_subscription() {
     let rig = Rig::new();
-    rig.subscriber(v5(ID).persistent(), "secrets", 1).disconnect();
+    rig.dial(v5(ID).persistent()).expect_refusal(Reason::NOT_AUTHORIZED);
     assert!(!connect(&rig, true).session_present);
     rig.crash();
     rig.dial(v5(ID)).expect_refusal(Reason::NOT_AUTHORIZED);

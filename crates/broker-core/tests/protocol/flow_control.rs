@@ -40,14 +40,17 @@ fn qos_2_holds_its_place_in_the_window_until_pubcomp_or_a_refusal() {
 
 /// [MQTT5-3.3.4-10] [MQTT5-4.9.0-3]
 #[test]
-fn a_full_window_holds_back_only_qos_1_and_2_deliveries() {
+fn a_full_window_holds_back_only_deliveries() {
     let rig = Rig::new();
     let client = rig.subscriber(v5("a").with(receive_maximum(1)), "t", 1);
-    rig.publish_all([qos1("t", "sent"), qos1("t", "waiting"), qos0("t", "passing")]);
-    assert_eq!(payloads(&client.messages()), ["sent", "passing"]);
+    rig.publish_all([qos1("t", "sent"), qos1("t", "waiting"), qos0("t", "last")]);
+    let sent = client.messages();
+    assert_eq!(payloads(&sent), ["sent"]);
     client.ping();
     client.subscribe("u", 1);
     client.publish(qos2("v", "m"));
+    client.acknowledge(&sent);
+    assert_eq!(client.drain_payloads(), ["waiting", "last"]);
 }
 
 #[test]

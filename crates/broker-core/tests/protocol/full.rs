@@ -68,16 +68,25 @@ fn an_mqtt_3_client_that_is_refused_drains_its_own_backlog_before_it_is_closed()
 
 #[test]
 fn nothing_is_acknowledged_past_the_room_that_was_measured() {
-    let rig = full_rig();
-    rig.measure(SIZE - 100_000, 100_000);
-    let client = rig.connect(publisher());
-    client.send_all(kilobytes("a", 0..200).zip(1..).map(|(message, id)| message.id(id)));
-    let replies = std::iter::from_fn(|| client.try_receive());
-    let accepted = replies.take_while(|reply| matches!(reply, PubAck(_, OK))).count();
+    // A backlog stops where it becomes oversized, and retained messages where the room ends.
+    for (topic, expected) in [("a", 85..90), ("retained", 90..100)] {
+        let rig = full_rig();
+        rig.measure(SIZE - 100_000, 100_000);
+        let client = rig.connect(publisher());
+        let messages = kilobytes(topic, 0..200).zip(1..).map(|(message, id)| message.id(id));
+        client.send_all(
+            messages.map(|message| if topic == "a" { message } else { message.retained() }),
+        );
+        let replies = std::iter::from_fn(|| client.try_receive());
+        let accepted = replies
+            .take_while(|reply| matches!(reply, PubAck(_, reason) if !reason.is_error()))
+            .count();
 
-    assert!((90..100).contains(&accepted), "{accepted} were accepted");
-    assert!(rig.is_full());
-    assert_eq!(drained_numbers(&rig.resume(v3("away").persistent())), Vec::from_iter(0..accepted));
+        assert!(expected.contains(&accepted), "{accepted} were accepted");
+        assert!(rig.is_full());
+        let queued = if topic == "a" { 0..accepted } else { 0..0 };
+        assert_eq!(drained_numbers(&rig.resume(v3("away").persistent())), Vec::from_iter(queued));
+    }
 }
 
 #[test]

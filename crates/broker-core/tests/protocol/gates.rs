@@ -313,6 +313,7 @@ fn over_a_replicated_log_every_acknowledgement_waits_for_a_commit_that_begins_af
             (PubRec(7, OK), PubRel(7, unknown)),
             (Publish(qos1("$SYS/x", "")), PubAck(1, told(forbidden))),
             (Publish(qos2("$SYS/x", "")), PubRec(1, told(forbidden))),
+            (PubRel(1, OK), PubComp(1, unknown)),
         ] {
             assert_eq!(ask_in_a_commit(&rig, &client, request), Some(answer));
         }

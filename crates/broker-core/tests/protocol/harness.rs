@@ -8,6 +8,7 @@ mod driver;
 mod packet;
 mod request;
 mod rig;
+pub(crate) mod rights;
 mod space;
 mod store;
 

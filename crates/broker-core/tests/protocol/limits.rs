@@ -131,18 +131,16 @@ fn a_payload_that_many_wait_for_counts_once() {
 }
 
 #[test]
-fn stalled_clients_with_one_large_message_each_are_closed_and_get_it_later() {
+fn stalled_clients_with_one_large_live_message_each_are_closed() {
     let rig = Rig::with(|settings| settings.max_total_pending_bytes = 200 * KIB);
-    let names = numbers(0..10);
-    let _slow = Vec::from_iter(names.iter().map(|name| {
-        let client = stalled(&rig, v3(name).persistent(), name, 1);
-        rig.publish(qos1(name, "x".repeat(60 * KIB)));
+    let _slow = Vec::from_iter(numbers(0..10).iter().map(|name| {
+        let client = stalled(&rig, v3(name), name, 0);
+        rig.publish(qos0(name, "x".repeat(60 * KIB)));
         rig.advance(millis(100));
         assert!(rig.stats().pending_bytes <= 200 * KIB as u64);
         client
     }));
     assert!(rig.stats().connections_shed >= 7);
-    assert!(names.iter().all(|name| rig.resume(v3(name).persistent()).drain().len() == 1));
 }
 
 #[test]
@@ -166,4 +164,40 @@ fn messages_that_wait_behind_retained_ones_are_shared_and_bounded_too() {
         assert!(rig.stats().pending_bytes <= 200 * KIB as u64);
         client
     }));
+}
+
+#[test]
+fn the_default_limits_on_memory_add_up_to_less_than_the_process_may_use() {
+    for mib in [64, 128, 256, 512, 1024, 4096, 65_536] {
+        let settings = broker_core::Settings::for_memory(mib << 20);
+        let buffers_bytes = settings.max_total_pending_bytes + settings.max_total_unfinished_bytes;
+        assert!(buffers_bytes + settings.max_total_state_bytes < (mib << 20) / 10 * 9, "{mib} MiB");
+        assert!(settings.max_packet_bytes < settings.max_total_unfinished_bytes, "{mib} MiB");
+    }
+}
+
+#[test]
+fn a_flood_of_retained_topics_stops_at_its_share_of_memory_and_leaves_room_for_sessions() {
+    let rig = Rig::with(|settings| settings.max_total_state_bytes = 100 * KIB);
+    let flood = rig.connect(v5("flood"));
+    let is_taken = |number: &usize| {
+        flood.send(qos1(&format!("{number:400}"), "m").retained());
+        flood.try_receive() != Some(PubAck(1, Reason::QUOTA_EXCEEDED))
+    };
+    let taken = (0..1000).take_while(is_taken).count();
+    assert!((100..200).contains(&taken), "{taken} were taken");
+    flood.publish(qos1(&format!("{:400}", 0), "a topic that exists").retained());
+    let reader = rig.subscriber(v5("reader").persistent(), "new", 1);
+    flood.publish(qos0("new", "live").retained());
+    assert_eq!(reader.drain_payloads(), ["live"]);
+    assert_eq!(rig.stats().retained_messages, taken as u64);
+}
+
+#[test]
+fn one_sessions_long_filters_leave_memory_for_the_subscriptions_of_others() {
+    let rig = Rig::with(|settings| settings.max_total_state_bytes = 100 * KIB);
+    let hog = rig.connect(v5("hog"));
+    hog.send(Subscribe(1, (0..100).map(|number| filter(&format!("{number:1000}"), 0)).collect()));
+    assert!((15..30).contains(&rig.stats().subscriptions));
+    rig.subscriber(v5("other").persistent(), "t", 1);
 }

@@ -10,7 +10,7 @@ mod tests;
 use std::path::Path;
 use std::sync::Arc;
 
-use broker_core::access::{Authorizer, Identity, Permissions};
+use broker_core::access::{Authorizer, Identity, Permissions, Scope};
 use foldhash::HashMap;
 use mqtt_codec::{Filter, Topic};
 
@@ -154,5 +154,29 @@ impl Permissions for Client {
 
     fn may_read(&self, topic: Topic<'_>) -> bool {
         self.may(Rights::READ, topic)
+    }
+
+    fn readable(&self, filter: Filter<'_>) -> Vec<Scope> {
+        let own = self.own.iter().map(|rules| rules.overlapping(filter, None));
+        let patterns =
+            self.patterns.iter().map(|(rules, names)| rules.overlapping(filter, Some(names)));
+        let (mut scopes, mut denied) = (Vec::new(), Vec::new());
+        // A grant gives way to the denials of its own list, and of the list that decides before it.
+        for list in own.chain(patterns) {
+            denied.extend(
+                list.iter()
+                    .filter(|(_, rights)| rights.has(Rights::DENY))
+                    .map(|(part, _)| part.clone()),
+            );
+            for (granted, _) in list.into_iter().filter(|(_, rights)| rights.has(Rights::READ)) {
+                let overlaps = denied
+                    .iter()
+                    .filter_map(|part| part.as_filter().intersection(granted.as_filter()));
+                let mut except = Vec::from_iter(overlaps);
+                except.sort_unstable();
+                scopes.extend((!except.contains(&granted)).then(|| Scope::new(granted, except)));
+            }
+        }
+        scopes
     }
 }

@@ -73,6 +73,7 @@ fn longest_prefix<'a>(name: &str, prefixes: &'a [String]) -> Option<&'a str> {
 }
 
 pub(crate) fn filter(text: &str) -> Result<FilterBuf, String> {
+    mqtt_codec::check_text(text).map_err(|cause| format!("{text:?} is not a filter: {cause}"))?;
     match Filter::new(text) {
         Ok(filter) if filter.shared().is_some() => {
             Err(format!("{text:?} is a shared subscription, which a bridge cannot use"))
@@ -83,6 +84,8 @@ pub(crate) fn filter(text: &str) -> Result<FilterBuf, String> {
 }
 
 pub(crate) fn check_prefix(text: &str) -> Result<(), String> {
+    mqtt_codec::check_text(text)
+        .map_err(|cause| format!("{text:?} cannot start a topic: {cause}"))?;
     match Topic::new(text) {
         _ if text.is_empty() => Ok(()),
         Err(cause) => Err(format!("{text:?} cannot start a topic: {cause}")),

@@ -28,8 +28,8 @@ use broker_core::dispatch::{
 };
 use mqtt_client::{Backoff, SendError};
 use mqtt_codec::{
-    Packet, PacketId, Properties, Property, Publish, QoS, RetainHandling, SubAck, SubscribeOptions,
-    Topic, Version,
+    Packet, PacketId, Properties, Publish, QoS, RetainHandling, SubAck, SubscribeOptions, Topic,
+    Version,
 };
 use segment_store::Offset;
 
@@ -448,15 +448,7 @@ fn is_for_this_broker(publish: &Publish<'_>) -> bool {
 /// Whether a message has a control character or a noncharacter in any string, for which a receiver
 /// may close the connection [MQTT5-1.5.4].
 fn has_unportable_text(topic: Topic<'_>, properties: Properties<'_>) -> bool {
-    let is_noncharacter = |code: u32| (0xfdd0..=0xfdef).contains(&code) || code & 0xfffe == 0xfffe;
-    let is_bad = |text: &str| text.chars().any(|c| c.is_control() || is_noncharacter(c.into()));
-    is_bad(topic.as_str())
-        || properties.iter().any(|property| match property {
-            Property::ContentType(text) => is_bad(text),
-            Property::ResponseTopic(topic) => is_bad(topic.as_str()),
-            Property::UserProperty(key, value) => is_bad(key) || is_bad(value),
-            _ => false,
-        })
+    mqtt_codec::check_text(topic.as_str()).and(properties.check_text()).is_err()
 }
 
 fn backoff(bridge: &Bridge) -> Backoff {

@@ -14,6 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use broker_core::dispatch::FORBIDDEN;
 use clap::{Args, Subcommand};
 use serde::Deserialize;
 use serde_json::json;
@@ -51,7 +52,7 @@ enum Command {
     /// List the sessions, connected or not, or drop one
     Sessions(Listing<SessionAction>),
     /// List a session's subscriptions
-    Subscriptions { client_id: String },
+    Subscriptions(SessionName),
     /// List the shared subscription groups
     Groups,
     /// List the retained messages, or delete one
@@ -90,17 +91,27 @@ struct Listing<Action: Subcommand> {
     action: Option<Action>,
 }
 
+#[derive(Args)]
+struct SessionName {
+    client_id: String,
+
+    /// Whose session, if several users have this client id. Empty for an anonymous client's
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+}
+
 #[derive(Subcommand)]
 enum ClientAction {
     /// Close a client's connection. A persistent session stays
-    Disconnect { client_id: String },
+    Disconnect(SessionName),
 }
 
 #[derive(Subcommand)]
 enum SessionAction {
     /// End a session, with all that waits for it and for the groups whose last member it is
     Drop {
-        client_id: String,
+        #[command(flatten)]
+        session: SessionName,
         /// Only say what would be lost
         #[arg(long)]
         dry_run: bool,
@@ -147,6 +158,10 @@ struct Owner {
     #[arg(long, value_name = "NAME", global = true, conflicts_with = "dispatcher")]
     bridge: Option<String>,
 
+    /// Only the MQTT 3 publishes that the ACL forbade
+    #[arg(long, global = true, conflicts_with_all = ["dispatcher", "bridge", "queue"])]
+    forbidden: bool,
+
     /// Only the letters that this dead-letter queue has yet to hand over
     #[arg(long, value_name = "NAME", global = true, conflicts_with_all = ["dispatcher", "bridge"])]
     queue: Option<String>,
@@ -154,9 +169,9 @@ struct Owner {
 
 #[derive(Subcommand)]
 enum LetterAction {
-    /// Send again one letter, or those of a --dispatcher, --bridge or --queue
+    /// Send again one letter, or those of a --dispatcher, --bridge or --queue, or the --forbidden
     Replay(Selection),
-    /// Delete one letter, or those of a --dispatcher, --bridge or --queue
+    /// Delete one letter, or those of a --dispatcher, --bridge or --queue, or the --forbidden
     Purge(Selection),
 }
 
@@ -176,7 +191,15 @@ impl Owner {
     fn query(&self) -> Query<'_> {
         let named =
             [("dispatcher", &self.dispatcher), ("bridge", &self.bridge), ("queue", &self.queue)];
-        named.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?))).collect()
+        let named = named.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?)));
+        named.chain(self.forbidden.then_some(("dispatcher", FORBIDDEN))).collect()
+    }
+}
+
+impl SessionName {
+    fn query(&self) -> Query<'_> {
+        let user = self.user.as_deref().map(|user| ("user", user));
+        [("client_id", &*self.client_id)].into_iter().chain(user).collect()
     }
 }
 
@@ -213,16 +236,16 @@ impl<W: Write> Admin<W> {
             Command::Backlogs => self.backlogs(None),
             Command::Clients(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::CLIENTS, &listing),
-                Some(ClientAction::Disconnect { client_id }) => self.disconnect(client_id),
+                Some(ClientAction::Disconnect(session)) => self.disconnect(session),
             },
             Command::Sessions(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::SESSIONS, &listing),
-                Some(SessionAction::Drop { client_id, dry_run }) => {
-                    self.drop_session(client_id, *dry_run)
+                Some(SessionAction::Drop { session, dry_run }) => {
+                    self.drop_session(session, *dry_run)
                 }
             },
-            Command::Subscriptions { client_id } => {
-                self.list(&views::SUBSCRIPTIONS, vec![("client_id", &client_id)], None)
+            Command::Subscriptions(session) => {
+                self.list(&views::SUBSCRIPTIONS, session.query(), None)
             }
             Command::Groups => self.list(&views::GROUPS, Vec::new(), None),
             Command::Retained(listing) => match &listing.action {

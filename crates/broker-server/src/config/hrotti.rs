@@ -29,6 +29,7 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
     config.listeners.clear();
     config.http = None;
     config.mqtt.max_queue_depth = DEFAULT_QUEUE_DEPTH;
+    config.mqtt.announces_assigned_ids = true;
     config.log.targets = DEFAULT_TARGETS;
 
     for member in Member::root(source)?.members()? {

@@ -101,6 +101,13 @@ const STORAGE: Section<Config> = Section {
             show: |config| config.mqtt.max_group_backlog_bytes.map(|bytes| show_size(bytes).into()),
         },
         Key {
+            name: "max_forbidden_bytes",
+            read: |config, value| {
+                value.size(0..=GIB).map(|bytes| config.mqtt.max_forbidden_bytes = bytes)
+            },
+            show: |config| Some(show_size(config.mqtt.max_forbidden_bytes).into()),
+        },
+        Key {
             name: "max_bytes",
             read: |config, value| {
                 let range = 1 << 20..=MAX_SIZE;
@@ -170,6 +177,20 @@ const MQTT: Section<Config> = Section {
                 size.map(|bytes| config.mqtt.max_total_unfinished_bytes = bytes)
             },
             show: |config| Some(show_size(config.mqtt.max_total_unfinished_bytes as u64).into()),
+        },
+        Key {
+            name: "max_total_state_bytes",
+            read: |config, value| {
+                value.size(1..=MAX_SIZE).map(|bytes| config.mqtt.max_total_state_bytes = bytes)
+            },
+            show: |config| Some(show_size(config.mqtt.max_total_state_bytes as u64).into()),
+        },
+        Key {
+            name: "announce_assigned_ids",
+            read: |config, value| {
+                value.boolean().map(|is_on| config.mqtt.announces_assigned_ids = is_on)
+            },
+            show: |config| config.mqtt.announces_assigned_ids.then_some(true.into()),
         },
         Key {
             name: "max_subscriptions",

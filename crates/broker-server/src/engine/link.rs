@@ -24,6 +24,7 @@ pub(crate) struct Link {
 pub(crate) struct Output {
     id: ConnectionId,
     pub(crate) status: Status,
+    pub(crate) is_disk_behind: bool,
     /// Once all of it has been taken, the next call hands it back and gets another.
     pub(crate) transmit: Option<Transmit>,
 }
@@ -42,7 +43,7 @@ impl Link {
             locked.core.handle_login(id, login);
             id
         });
-        let output = Output { id, status: Status::Reading, transmit: None };
+        let output = Output { id, status: Status::Reading, is_disk_behind: false, transmit: None };
         Self { core, inbound: Inbound::new(settings), is_socket, output }
     }
 
@@ -106,6 +107,7 @@ impl Output {
             self.transmit = core.poll_transmit(self.id);
         }
         self.status = if has_ended { Status::Closed } else { core.status(self.id) };
+        self.is_disk_behind = core.is_disk_behind();
         locked.watch(self.id, cx);
     }
 }

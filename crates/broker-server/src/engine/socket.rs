@@ -3,7 +3,7 @@
 //! A turn is one read, and one write of all that has gathered since the last. The task is polled by
 //! hand so that reading goes on while writing is blocked, and so that it owns no buffer.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -21,6 +21,9 @@ use super::Link;
 
 /// The most that one connection reads before the others get their turn.
 const READ_BYTES: usize = 256 << 10;
+/// The same while the disk is behind. Each connection then gets one more read before it is paused,
+/// and all of those wait in memory.
+const BACKPRESSURE_READ_BYTES: usize = 16 << 10;
 const MAX_WRITE_SLICES: usize = 32;
 
 /// Closing a socket with unread input resets it, which can destroy the last packets before the
@@ -29,6 +32,8 @@ const CLOSE_WAIT: Duration = Duration::from_millis(500);
 
 thread_local! {
     static READ_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
+    /// As of this worker's last read.
+    static IS_DISK_BEHIND: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(super) struct Connection<S> {
@@ -94,10 +99,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     /// Returns whether there was anything to tell the core.
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
         READ_BUFFER.with_borrow_mut(|buffer| {
-            let mut buffer = ReadBuf::new(buffer);
+            let max_bytes = if IS_DISK_BEHIND.get() { BACKPRESSURE_READ_BYTES } else { READ_BYTES };
+            let mut buffer = ReadBuf::new(&mut buffer[..max_bytes]);
             let has_ended = self.fill(&mut buffer, cx);
             if !buffer.filled().is_empty() {
                 self.link.receive(buffer.filled(), cx);
+                IS_DISK_BEHIND.set(self.link.output.is_disk_behind);
             }
             if has_ended && self.is_relay_lost {
                 self.link.lose_relay(cx);

@@ -82,7 +82,9 @@ fn store(shared: &Shared, poster: &Poster, body: Vec<u8>) -> Result<Stored, Refu
         .map_err(|cause| Refusal::bad_request(format!("cannot use the topic: {cause}")))?;
     shared.access.admit_topic(poster, topic)?;
     match shared.engine.queues(|queues| queues.post(topic, content.as_bytes())) {
-        Ok(Err(cause @ QueueError::TooManyLevels)) => Err(Refusal::bad_request(cause)),
+        Ok(Err(cause @ (QueueError::TooManyLevels | QueueError::Text(_)))) => {
+            Err(Refusal::bad_request(cause))
+        }
         Ok(Err(cause @ QueueError::ReservedTopic)) => Err(shared.access.forbid_post(cause)),
         Ok(posted) => Ok(posted.map_err(|cause| cause.to_string())),
         Err(stopped) => Ok(Err(stopped.to_string())),

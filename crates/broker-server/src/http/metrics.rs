@@ -64,6 +64,7 @@ const DISK: &[Metric<Disk>] = &[
     ("disk_used_bytes", Gauge, "What the store takes", |disk| disk.used_bytes),
     ("disk_room_bytes", Gauge, "What fits before messages are refused", |disk| disk.room_bytes),
     ("disk_full", Gauge, "Whether messages are refused for space", |disk| disk.full.into()),
+    ("disk_oversized_backlogs", Gauge, "Backlogs that may grow no further", |disk| disk.oversized_backlogs),
 ];
 
 #[rustfmt::skip]

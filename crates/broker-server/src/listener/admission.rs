@@ -35,7 +35,10 @@ impl Default for ConnectionLimits {
         Self {
             max_connections: 1_000_000,
             max_connections_per_address: 20_000,
-            max_greeting_bytes: 64 << 20,
+            max_greeting_bytes: broker_core::Settings::usable_memory_bytes()
+                .div_ceil(32 << 20)
+                .clamp(2, 64)
+                << 20,
         }
     }
 }

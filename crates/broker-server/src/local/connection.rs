@@ -25,6 +25,8 @@ pub(super) enum Session<'a> {
 /// program leaves unread waits where any slow client's does.
 pub(super) struct LocalConnection {
     link: Link,
+    /// What has come of a packet that is spread over several transmits.
+    unfinished: Vec<u8>,
     messages: VecDeque<(Message, Option<PacketId>)>,
     has_reply: bool,
     /// The first failure that the broker reported, and its text. The connection is then of no use.
@@ -54,8 +56,13 @@ impl LocalConnection {
             properties: properties.as_properties(),
         };
         let link = engine.link(None, Login::Embedded);
-        let mut connection =
-            Self { link, messages: VecDeque::new(), has_reply: false, refusal: None };
+        let mut connection = Self {
+            link,
+            unfinished: Vec::new(),
+            messages: VecDeque::new(),
+            has_reply: false,
+            refusal: None,
+        };
         connection.request(&Packet::Connect(Box::new(connect)), true).await?;
         Ok(connection)
     }
@@ -126,13 +133,14 @@ impl LocalConnection {
     /// Takes in the core's next transmit, if there is one.
     fn read(&mut self) -> bool {
         let Some(transmit) = &mut self.link.output.transmit else { return false };
-        let mut bytes = Vec::new();
+        let mut bytes = std::mem::take(&mut self.unfinished);
         bytes.put(transmit);
         let mut rest = &bytes[..];
         while let Ok(Some((packet, length))) = Packet::decode(rest, Version::V5, usize::MAX) {
             self.handle(&packet);
             rest = &rest[length..];
         }
+        self.unfinished = if rest.len() == bytes.len() { bytes } else { rest.into() };
         true
     }
 

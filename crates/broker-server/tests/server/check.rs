@@ -32,6 +32,20 @@ fn with_no_arguments_the_defaults_apply_and_one_line_says_how_to_let_other_machi
     let folder = Folder::new();
     let data_dir = folder.path("data").display().to_string();
     let ended = folder.run("check").succeeded();
+    // The limits on memory follow this machine's. The core's tests have their shares.
+    let defaults = broker_server::Settings::default();
+    let state_bytes = defaults.max_total_state_bytes as u64;
+    let mut found = ended.stdout.parse::<Table>().unwrap();
+    let shown = found["mqtt"].as_table_mut().unwrap().remove("max_total_state_bytes").unwrap();
+    assert_eq!(shown.as_str().unwrap().parse::<bytesize::ByteSize>().unwrap().0, state_bytes);
+    let size = |bytes: usize| match bytes >> 20 {
+        1024 => "1GiB".to_owned(),
+        mebibytes => format!("{mebibytes}MiB"),
+    };
+    let (packet, pending) = (size(defaults.max_packet_bytes), size(defaults.max_pending_bytes));
+    let total_pending = size(defaults.max_total_pending_bytes);
+    let unfinished = size(defaults.max_total_unfinished_bytes);
+    let bodies = size(broker_server::HttpSettings::default().max_total_body_bytes);
     let expected = toml! {
         [storage]
         data_dir = data_dir
@@ -39,13 +53,14 @@ fn with_no_arguments_the_defaults_apply_and_one_line_says_how_to_let_other_machi
         sync = "always"
         retention = "7d"
         when_full = "refuse"
+        max_forbidden_bytes = "16MiB"
         [mqtt]
-        max_packet_bytes = "64MiB"
+        max_packet_bytes = packet
         max_inflight = 128
         receive_maximum = 1024
-        max_pending_bytes = "8MiB"
-        max_total_pending_bytes = "1GiB"
-        max_total_unfinished_bytes = "512MiB"
+        max_pending_bytes = pending
+        max_total_pending_bytes = total_pending
+        max_total_unfinished_bytes = unfinished
         max_subscriptions = 100_000
         max_connections = 1_000_000
         max_connections_per_address = 20_000
@@ -63,11 +78,11 @@ fn with_no_arguments_the_defaults_apply_and_one_line_says_how_to_let_other_machi
         listen = "127.0.0.1:8080"
         max_connections = 4096
         max_connections_per_address = 1024
-        max_total_body_bytes = "256MiB"
+        max_total_body_bytes = bodies
         [[listener]]
         url = "tcp://0.0.0.0:1883"
     };
-    assert_eq!(ended.stdout.parse::<Table>().unwrap(), expected);
+    assert_eq!(found, expected);
     assert_eq!(ended.stderr.lines().count(), 1);
     assert!(ended.stderr.contains("only this machine may connect through tcp://0.0.0.0:1883"));
     assert!(ended.stderr.contains("--allow-anonymous"));

@@ -81,6 +81,29 @@ fn a_full_broker_refuses_names_the_reader_lets_it_drain_and_resumes() {
 }
 
 #[test]
+fn an_alarm_for_another_session_is_taken_while_one_backlog_fills_the_store() {
+    let folder = folder("refuse");
+    let mut server = start(&folder);
+    let pager = Login::persistent(V3_1_1, "pager");
+    drop(ship().open(server.mqtt).subscribed("orders", AtLeastOnce));
+    drop(pager.open(server.mqtt).subscribed("alarm", AtLeastOnce));
+    let (mut count, alarm) = (0, Publication::new("alarm", "fire", AtLeastOnce));
+    for _ in 0..2 {
+        count = publish(&server, &folder, count, usize::MAX);
+        assert!(server.process.stderr.wait_for("oversized backlog").contains(r#"filter "orders""#));
+        let mut publisher = Login::clean(V3_1_1, "sensor").open(server.mqtt);
+        (0..100).for_each(|_| publisher.publish(&alarm));
+        server.process.stop();
+        server = start(&folder);
+        // By the time that it names the reader, it has counted what the last run left.
+        server.process.stderr.wait_for("storage is filling up");
+    }
+    let (mut pager, mut ship) = (pager.resume(server.mqtt), ship().resume(server.mqtt));
+    (0..200).for_each(|_| assert_eq!(pager.receive().payload, alarm.payload));
+    (0..count).for_each(|number| assert!(ship.receive().payload == message(number).payload));
+}
+
+#[test]
 fn with_drop_oldest_the_newest_messages_are_kept_in_order() {
     let folder = folder("drop-oldest");
     let mut server = start(&folder);

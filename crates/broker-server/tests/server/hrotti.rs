@@ -73,6 +73,16 @@ fn hrotti_url_is_the_listener_when_there_is_no_file() {
 }
 
 #[test]
+fn the_file_and_the_variable_have_assigned_client_ids_announced() {
+    for (flags, url, expected) in
+        [("-conf config.json", "", Some(true)), ("", "tcp://a:1", Some(true)), ("", "", None)]
+    {
+        let mqtt = &settings(&file(""), flags, url)["mqtt"];
+        assert_eq!(mqtt.get("announce_assigned_ids").and_then(toml::Value::as_bool), expected);
+    }
+}
+
+#[test]
 fn every_interface_includes_ipv6_in_the_file_and_the_variable_alone() {
     for host in ["0.0.0.0", ""] {
         let url = format!("tcp://{host}:1");

@@ -13,6 +13,7 @@ fn start(folder: &Folder, rust_log: &str) -> Process {
 /// The whole log of a run in which one client connects and pings.
 fn log_of_a_visit(settings: &str, rust_log: &str, client_id: &str) -> String {
     let folder = Folder::with("broker.toml", settings);
+    crate::old_names::store(&folder, &[client_id]);
     let mut server = start(&folder, rust_log);
     Client::connect(server.stderr.listening("tcp"), client_id).exchange(PINGREQ, PINGRESP);
     let ended = server.stop();
@@ -46,11 +47,12 @@ fn a_pipe_gets_no_colour_and_a_client_id_cannot_forge_a_line() {
 #[test]
 fn the_json_format_is_an_object_per_line() {
     let folder = Folder::with("broker.toml", "log.format = 'json'");
+    let (awkward, long) = ("a \"quoted\" \\n\n\u{202e}id", "x".repeat(2000));
+    crate::old_names::store(&folder, &[awkward]);
     let mut server = start(&folder, "");
     let line: Value = server.stderr.wait_for("listening").parse().unwrap();
     assert_eq!((&line["level"], &line["message"]), (&"INFO".into(), &"listening".into()));
     let address = line["url"].as_str().unwrap().strip_prefix("tcp://").unwrap();
-    let (awkward, long) = ("a \"quoted\" \\n\n\u{202e}id", "x".repeat(2000));
     for (client_id, logged) in [(awkward, awkward.into()), (&long, "x".repeat(1024) + "…")] {
         Client::connect(address.parse().unwrap(), client_id);
         let text = server.stderr.wait_for(r#""message":"connected""#);
@@ -86,7 +88,8 @@ fn a_client_of_another_protocol_is_named_as_such() {
     let folder = Folder::with("broker.toml", "");
     let mut server = start(&folder, "");
     let address = server.stderr.listening("tcp");
-    for (opening, hint) in [(&b"GET /mqtt HTTP/1.1\r\n"[..], "ws://"), (b"\x16\x03\x01\x02", "TLS")]
+    for (opening, hint) in
+        [(&b"GET /mqtt HTTP/1.1\r\n"[..], "ws://"), (b"\x16\x03\x01\x02\0", "TLS")]
     {
         let mut client = Client(dial(address));
         client.send(opening);

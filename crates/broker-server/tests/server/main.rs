@@ -19,11 +19,14 @@ mod lifecycle;
 mod listeners;
 mod logs;
 mod mqtt;
+mod old_names;
 mod packet_size;
 mod packets;
 mod process;
 mod secure;
 #[cfg(target_os = "linux")]
 mod slow_client;
+#[cfg(target_os = "linux")]
+mod small_machine;
 mod storage;
 mod store;

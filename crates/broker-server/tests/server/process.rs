@@ -100,7 +100,13 @@ impl Process {
     }
 
     pub(crate) fn finish(mut self) -> Ended {
-        let (stderr, stdout) = (self.stderr.all(), self.stdout.all());
+        // Both at once, since the process stops when either pipe is full.
+        let mut stdout = self.stdout.take_rest();
+        let stdout = thread::spawn(move || {
+            stdout.seen.extend(stdout.lines.iter().map(|line| line + "\n"));
+            stdout.seen
+        });
+        let (stderr, stdout) = (self.stderr.all(), stdout.join().unwrap());
         Ended { status: self.child.wait().unwrap(), stdout, stderr }
     }
 }
@@ -145,6 +151,10 @@ impl Output {
         let marker = format!("listening url={scheme}://");
         let line = self.wait_for(&marker);
         line.split_once(&marker).unwrap().1.split('/').next().unwrap().parse().unwrap()
+    }
+
+    fn take_rest(&mut self) -> Self {
+        std::mem::replace(self, Self { lines: mpsc::channel().1, seen: String::new() })
     }
 
     fn all(&mut self) -> String {

@@ -8,6 +8,7 @@ mod embedding;
 mod limits;
 mod login;
 mod mosquitto;
+mod neighbours;
 mod origins;
 mod passwd;
 mod records;

@@ -81,7 +81,7 @@ impl Flood {
 }
 
 /// Resident memory that no file backs, which leaves out the mapped log.
-fn anonymous_bytes(server: &Process) -> usize {
+pub(crate) fn anonymous_bytes(server: &Process) -> usize {
     let status = fs::read_to_string(format!("/proc/{}/status", server.pid().as_raw_pid())).unwrap();
     let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
     kib.unwrap().trim().parse::<usize>().unwrap() << 10

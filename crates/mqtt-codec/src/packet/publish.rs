@@ -39,6 +39,17 @@ impl<'a> Publish<'a> {
         version: Version,
         out: &mut Vec<u8>,
     ) -> Result<Option<usize>, EncodeError> {
+        self.encode_head_for(self.payload.len(), version, out)
+    }
+
+    /// As [`encode_head`](Self::encode_head), for a payload of `payload_bytes` that is not in memory.
+    #[inline]
+    pub fn encode_head_for(
+        &self,
+        payload_bytes: usize,
+        version: Version,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<usize>, EncodeError> {
         let topic = match self.topic {
             Some(topic) => topic.as_str(),
             None if self.has_alias(version) => "",
@@ -47,7 +58,7 @@ impl<'a> Publish<'a> {
         let packet_id = self.delivery.packet_id();
         let id_bytes = if packet_id.is_some() { 2 } else { 0 };
         let head_bytes = 2 + topic.len() + id_bytes + self.properties.encoded_bytes(version);
-        let remaining_bytes = write::remaining_length(head_bytes + self.payload.len())?;
+        let remaining_bytes = write::remaining_length(head_bytes.saturating_add(payload_bytes))?;
 
         out.push(self.first_byte());
         write::var_int(out, remaining_bytes);

@@ -38,8 +38,8 @@ fn reserved_type_is_refused_at_the_first_byte() {
 /// [MQTT-2.2.2-2] [MQTT-3.6.1-1] [MQTT-3.8.1-1] [MQTT-3.10.1-1] [MQTT-3.14.1-1] [MQTT5-2.1.3-1]
 #[test]
 fn reserved_flags_are_refused_at_the_first_byte() {
-    let valid = b"\x10\x20\x40\x50\x62\x70\x82\x90\xa2\xb0\xc0\xd0\xe0\xf0";
-    for first_byte in (0x10..0x30).chain(0x40..=0xff) {
+    let valid = b"\x20\x40\x50\x62\x70\x82\x90\xa2\xb0\xc0\xd0\xe0\xf0";
+    for first_byte in (0x20..0x30).chain(0x40..=0xff) {
         match Packet::decode(&[first_byte], V5, 0) {
             Ok(None) => assert!(valid.contains(&first_byte)),
             Err(ReservedFlags { flags, .. }) if !valid.contains(&first_byte) => {
@@ -50,6 +50,24 @@ fn reserved_flags_are_refused_at_the_first_byte() {
     }
     let pubrel = ReservedFlags { packet: PacketType::PubRel, flags: 0 };
     refused(&VERSIONS, b"\x60\x02\0\x01", pubrel, MALFORMED);
+}
+
+#[test]
+fn only_mqtt_3_1_may_set_the_unused_flags_of_connect_and_of_later_packets() {
+    for flags in 1..=0x0f {
+        let decode = |rest: &[u8], version| {
+            let bytes = [&[rest[0] | flags], &rest[1..]].concat();
+            Packet::decode(&bytes, version, 100).map(|found| found.unwrap().0.packet_type())
+        };
+        let refusal = |packet| Err(ReservedFlags { packet, flags });
+        assert_eq!(decode(b"\x10\x0f\0\x06MQIsdp\x03\x02\0\0\0\x01c", V5), Ok(PacketType::Connect));
+        let connect = refusal(PacketType::Connect);
+        assert_eq!(decode(b"\x10\x0d\0\x04MQTT\x04\x02\0\0\0\x01c", V3_1), connect);
+        assert_eq!(decode(b"\x10\x0e\0\x04MQTT\x05\x02\0\0\0\0\x01c", V3_1), connect);
+        assert_eq!(decode(b"\x40\x02\0\x01", V3_1), Ok(PacketType::PubAck));
+        assert_eq!(decode(b"\xc0\0", V3_1), Ok(PacketType::PingReq));
+        assert_eq!(decode(b"\xc0\0", V3_1_1), refusal(PacketType::PingReq));
+    }
 }
 
 /// [MQTT-3.3.1-4] [MQTT5-3.3.1-4] [MQTT-3.1.2-14] [MQTT5-3.1.2-12]

@@ -144,3 +144,45 @@ fn owned_forms_are_found_by_their_string() {
     assert!(filters.contains("a/#"));
     assert_eq!("a/#".parse::<TopicBuf>(), Err(TopicError::WildcardInName));
 }
+
+#[test]
+fn an_intersection_matches_exactly_the_topics_that_both_filters_match() {
+    let names = |levels: &[&str]| {
+        let mut all = Vec::from_iter(levels.iter().map(|level| level.to_string()));
+        for index in 0..levels.len() * (1 + levels.len()) {
+            all.extend(Vec::from_iter(
+                levels.iter().map(|level| format!("{}/{level}", all[index])),
+            ));
+        }
+        all
+    };
+    let (filters, topics) = (names(&["a", "$b", "+", "#"]), names(&["a", "$b", "c", ""]));
+    let filters = Vec::from_iter(filters.iter().filter_map(|text| Filter::new(text).ok()));
+    for (first, second) in filters.iter().flat_map(|a| filters.iter().map(move |b| (*a, *b))) {
+        let both = first.intersection(second);
+        for topic in topics.iter().filter_map(|text| Topic::new(text).ok()) {
+            assert_eq!(
+                both.as_ref().is_some_and(|both| both.as_filter().matches(topic)),
+                first.matches(topic) && second.matches(topic),
+                "{first} and {second} on {topic}"
+            );
+        }
+    }
+}
+
+#[test]
+fn control_characters_and_noncharacters_are_found_at_any_place_in_a_text() {
+    let disallowed =
+        "\u{1}\t\r\u{1f}\u{7f}\u{80}\u{9f}\u{fdd0}\u{fdef}\u{fffe}\u{ffff}\u{1fffe}\u{10ffff}";
+    let allowed = " ~\u{a0}温\u{fdcf}\u{fdf0}\u{feff}\u{fffd}\u{10000}🚢";
+    for (characters, is_allowed) in [(disallowed, false), (allowed, true)] {
+        for character in characters.chars() {
+            for (before, after) in
+                (0..18).flat_map(|before| (0..18).map(move |after| (before, after)))
+            {
+                let text = format!("{}{character}{}", "a".repeat(before), "~".repeat(after));
+                assert_eq!(mqtt_codec::check_text(&text).is_ok(), is_allowed, "{text:?}");
+            }
+        }
+    }
+}

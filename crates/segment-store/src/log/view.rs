@@ -65,6 +65,18 @@ impl View {
         &self.sealed[self.sealed_below(offset).len()..]
     }
 
+    pub(super) fn read_part(
+        &self,
+        folder: &Folder,
+        record: (QueueId, Offset),
+        part: &Range<usize>,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        match self.sealed_from(record.1).first() {
+            Some(segment) => segment.read_part(folder, record, part),
+            None => Ok(self.open.as_ref().and_then(|open| open.read_part(record, part))),
+        }
+    }
+
     pub(super) fn read(
         &self,
         folder: &Folder,

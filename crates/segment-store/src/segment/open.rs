@@ -168,6 +168,18 @@ impl Published {
         self.extent.len_bytes + (self.runs.len() * index::ROW_BYTES) as u64
     }
 
+    /// See [`Log::read_part`](crate::Log::read_part).
+    pub(crate) fn read_part(
+        &self,
+        (queue, offset): (QueueId, Offset),
+        part: &Range<usize>,
+    ) -> Option<Vec<u8>> {
+        let only = offset..offset.next();
+        let posting =
+            self.runs.overlapping(&only).find_map(|rows| index::find(rows, queue, offset))?;
+        super::copy_part(&*self.frames, posting, part)
+    }
+
     /// Visits the records in `range` that name any of `queues`.
     pub(crate) fn read(
         &self,

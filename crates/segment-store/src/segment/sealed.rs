@@ -75,6 +75,18 @@ impl SealedSegment {
         }))
     }
 
+    /// See [`Log::read_part`](crate::Log::read_part).
+    pub(crate) fn read_part(
+        &self,
+        folder: &Folder,
+        (queue, offset): (QueueId, Offset),
+        part: &Range<usize>,
+    ) -> Result<Option<Vec<u8>>, Error> {
+        let Loaded { index, frames: Ok(frames) } = self.load(folder)? else { return Ok(None) };
+        let posting = index::find(index.rows().as_chunks().0, queue, offset);
+        Ok(posting.and_then(|posting| super::copy_part(&frames.access(folder), posting, part)))
+    }
+
     fn save_index(&self, folder: &Folder, unsaved: &mut Option<Runs>) {
         if let Some(runs) = unsaved.take() {
             index::save(folder, &self.extent, runs.merged(), &[]);

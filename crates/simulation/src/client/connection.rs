@@ -1,5 +1,8 @@
 //! A client's end of a link, and what ends with it.
 
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
 use fastrand::Rng;
 use mqtt_codec::{Packet, Properties, Property, Version};
 
@@ -23,7 +26,7 @@ pub(super) struct Connection {
     pub(super) phase: Phase,
     pub(super) is_reading: bool,
     pub(super) window: usize,
-    pub(super) was_refused: bool,
+    pub(super) refused_topics: BTreeSet<Rc<str>>,
     /// The filter of the SUBSCRIBE or UNSUBSCRIBE that awaits its answer.
     pub(super) request: Option<&'static str>,
     /// When the PINGREQ that awaits its answer was sent.
@@ -40,7 +43,7 @@ impl Connection {
             phase: Phase::Connecting,
             is_reading: true,
             window: WINDOW,
-            was_refused: false,
+            refused_topics: BTreeSet::new(),
             request: None,
             pinged_ms: None,
             client,

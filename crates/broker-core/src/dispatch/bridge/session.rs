@@ -4,7 +4,7 @@ use mqtt_codec::{FilterBuf, PacketId, Properties, PropertiesBuf, Property, QoS, 
 use segment_store::{Offset, QueueId};
 
 use super::{BridgeChange, FarSession, Markers, Prefixes, StoredBridge, bridge_client_id};
-use crate::access::Owner;
+use crate::access::{ClientKey, Owner};
 use crate::dispatch::{Letters, QueueError, StoredLetter};
 use crate::message::Message;
 use crate::protocol;
@@ -47,13 +47,8 @@ pub struct Rejection<'a> {
 impl<'a> BridgeSession<'a> {
     pub(in crate::dispatch) fn new(state: &'a mut State, name: &'a str) -> Self {
         let client_id = bridge_client_id(name);
-        let id = state.sessions.find(&client_id);
-        Self {
-            id: id.filter(|id| state.sessions[*id].owner == Owner::Bridge),
-            state,
-            name,
-            client_id,
-        }
+        let key = ClientKey { client_id: client_id.as_str().into(), owner: Owner::Bridge };
+        Self { id: state.sessions.find(&key), state, name, client_id }
     }
 
     /// Whether it has a session, and so collects messages.

@@ -51,7 +51,7 @@ fn every_kind_of_reader_is_sized_and_ranked() {
         |name| Reader::Dispatcher { name: "orders".into(), topic: Some(topic(name).to_buf()) };
     let expected = [
         (Reader::Group("$share/g/b".parse().unwrap()), 40),
-        (Reader::Session("away".into()), 30),
+        (Reader::Session("away".into(), None), 30),
         (orders("order.new"), 20),
         (orders("order.paid"), 10),
     ];

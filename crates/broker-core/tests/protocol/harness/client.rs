@@ -215,6 +215,12 @@ impl Client {
         self.link.borrow_mut().is_reading = false;
     }
 
+    /// The socket of a client that has stopped reading takes one more transmit.
+    pub(crate) fn read_once(&self) {
+        self.link.borrow_mut().spare_transmits = 1;
+        self.rig.step(|driver| driver.write(&mut self.link.borrow_mut()));
+    }
+
     pub(crate) fn read_again(&self) {
         self.link.borrow_mut().is_reading = true;
         self.rig.step(|driver| driver.write(&mut self.link.borrow_mut()));

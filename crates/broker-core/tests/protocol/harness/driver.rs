@@ -29,6 +29,10 @@ pub(super) struct Link {
     pub(super) is_reading: bool,
     /// What the socket would not take.
     blocked: Option<Transmit>,
+    /// What has come of a packet that is spread over several transmits.
+    unfinished: Vec<u8>,
+    /// How many transmits the socket takes although its client is not reading.
+    pub(super) spare_transmits: usize,
     inbound: Inbound,
 }
 
@@ -84,6 +88,8 @@ impl Driver {
             received_bytes: 0,
             is_reading: true,
             blocked: None,
+            unfinished: Vec::new(),
+            spare_transmits: 0,
             inbound: Inbound::new(&self.settings),
         }));
         self.links.insert(id, link.clone());
@@ -99,11 +105,12 @@ impl Driver {
         let Some(id) = link.id else { return };
         while let Some(mut transmit) = link.blocked.take().or_else(|| self.broker.poll_transmit(id))
         {
-            if !link.is_reading {
+            if !link.is_reading && link.spare_transmits == 0 {
                 self.broker.handle_blocked(id);
                 link.blocked = Some(transmit);
                 break;
             }
+            link.spare_transmits = link.spare_transmits.saturating_sub(1);
             link.receive(&transmit.copy_to_bytes(transmit.remaining()));
             self.broker.handle_sent(id, transmit);
         }
@@ -170,13 +177,17 @@ impl Driver {
 }
 
 impl Link {
-    fn receive(&mut self, mut bytes: &[u8]) {
+    fn receive(&mut self, bytes: &[u8]) {
         self.received_bytes += bytes.len();
-        while !bytes.is_empty() {
-            let decoded = mqtt_codec::Packet::decode(bytes, self.version, MAX_REMAINING_BYTES);
-            let (packet, length) = decoded.expect("a valid packet").expect("a whole packet");
+        self.unfinished.extend_from_slice(bytes);
+        let mut rest = &self.unfinished[..];
+        while let Some((packet, length)) =
+            mqtt_codec::Packet::decode(rest, self.version, MAX_REMAINING_BYTES)
+                .expect("a valid packet")
+        {
             self.inbox.push_back(Packet::from_codec(packet, &mut self.ack_properties));
-            bytes = &bytes[length..];
+            rest = &rest[length..];
         }
+        self.unfinished.drain(..self.unfinished.len() - rest.len());
     }
 }

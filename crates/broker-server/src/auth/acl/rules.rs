@@ -2,6 +2,8 @@
 //!
 //! A match allocates nothing, and its cost follows the topic's depth, not the number of rules.
 
+mod overlap;
+
 use std::mem;
 use std::ops::BitOr;
 
@@ -20,6 +22,10 @@ impl Rights {
     pub(super) const READ: Self = Self(1);
     pub(super) const WRITE: Self = Self(2);
     pub(super) const DENY: Self = Self(4);
+
+    pub(super) fn has(self, right: Self) -> bool {
+        self.0 & right.0 != 0
+    }
 
     /// None if they neither grant nor deny it.
     #[inline]
@@ -166,6 +172,15 @@ impl Rules {
 }
 
 impl Level {
+    /// Its text in a filter, unless it needs a name that the client lacks.
+    fn text(&self, names: Option<&Names>) -> Option<String> {
+        match self {
+            Self::Literal(text) => Some(text.to_string()),
+            Self::Any => Some("+".into()),
+            Self::Template(pieces) => pieces.iter().map(|piece| piece.text(names)).collect(),
+        }
+    }
+
     fn of_pattern(mut text: &str) -> Self {
         let mut pieces = Vec::new();
         let is_placeholder = |pair: &[u8]| matches!(pair, b"%u" | b"%c");
@@ -207,15 +222,23 @@ impl Level {
         match self {
             Self::Literal(text) => strip_text(topic, text),
             Self::Any => Some(split_level(topic).1),
-            Self::Template(pieces) => pieces.iter().try_fold(topic, |left, piece| {
-                let text = match piece {
-                    Piece::Text(text) => text,
-                    Piece::User => &names?.user,
-                    Piece::ClientId => &names?.client_id,
-                };
-                strip_text(left, text).filter(|_| !text.is_empty())
-            }),
+            Self::Template(pieces) => {
+                pieces.iter().try_fold(topic, |left, piece| strip_text(left, piece.text(names)?))
+            }
         }
+    }
+}
+
+impl Piece {
+    /// None for a name that is empty, which matches nothing.
+    #[inline]
+    fn text<'a>(&'a self, names: Option<&'a Names>) -> Option<&'a str> {
+        let text = match self {
+            Self::Text(text) => text,
+            Self::User => &names?.user,
+            Self::ClientId => &names?.client_id,
+        };
+        (!text.is_empty()).then_some(text)
     }
 }
 

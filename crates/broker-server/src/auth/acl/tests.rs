@@ -133,3 +133,50 @@ fn a_bad_line_is_refused_with_its_number_and_cause() {
         assert!(fault.number == 3 && fault.reason.contains(reason), "{fault:?}");
     }
 }
+
+#[test]
+fn the_readable_scopes_of_a_filter_match_exactly_its_topics_that_may_be_read() {
+    let mut rng = fastrand::Rng::with_seed(15);
+    let mut name = |extra: &[&str]| {
+        let levels = [&["a", "b", "c", "d", "e", "f", "", "$s"][..], extra].concat();
+        Vec::from_iter((0..rng.usize(1..=3)).map(|_| levels[rng.usize(..levels.len())])).join("/")
+    };
+    let mut readable_count = 0;
+    for round in 0..300 {
+        let rules = (0..16).filter_map(|index| {
+            let kind = [
+                "topic read",
+                "pattern read",
+                "topic deny",
+                "pattern deny",
+                "topic write",
+                "topic",
+            ][index % 6];
+            let rule = name(&["+", "+", "#", "#", "%u", "%c"]);
+            check_rule(&rule).is_ok().then(|| format!("{kind} {rule}\n"))
+        });
+        let file = format!("user a\n{}", String::from_iter(rules));
+        let identity = Identity::new(Some("a"), ["b", "b/c", "$s", ""][round % 4]);
+        let permissions = Acl::parse(file.as_bytes()).unwrap().permissions(&identity);
+        let filters = Vec::from_iter((0..10).map(|_| name(&["+", "+", "+", "#", "#", "#"])));
+        for filter in filters.iter().filter_map(|text| Filter::new(text).ok()) {
+            let scopes = permissions.readable(filter);
+            for topic in Vec::from_iter((0..40).map(|_| name(&[])))
+                .iter()
+                .filter_map(|text| Topic::new(text).ok())
+            {
+                let matches = |part: &mqtt_codec::FilterBuf| part.as_filter().matches(topic);
+                let is_kept = scopes
+                    .iter()
+                    .any(|scope| matches(&scope.filter) && !scope.except.iter().any(matches));
+                assert_eq!(
+                    is_kept,
+                    filter.matches(topic) && permissions.may_read(topic),
+                    "{topic} of {filter} as {identity:?}\n{file}"
+                );
+                readable_count += usize::from(is_kept);
+            }
+        }
+    }
+    assert!(readable_count > 1000, "only {readable_count} topics were readable");
+}

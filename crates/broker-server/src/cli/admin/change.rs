@@ -3,13 +3,14 @@
 use std::io::Write;
 
 use anyhow::{Context, bail};
+use broker_core::dispatch::FORBIDDEN;
 use http::Method;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Admin, LetterAction, Query, Selection, table, views};
+use super::{Admin, LetterAction, Query, Selection, SessionName, table, views};
 
 /// What goes with a session.
 #[derive(Deserialize)]
@@ -39,8 +40,8 @@ impl Loss {
 }
 
 impl<W: Write> Admin<W> {
-    pub(super) fn disconnect(&mut self, client_id: &str) -> anyhow::Result<()> {
-        let whom = json!({ "client_id": client_id });
+    pub(super) fn disconnect(&mut self, session: &SessionName) -> anyhow::Result<()> {
+        let (client_id, whom) = (&session.client_id, Value::from_iter(session.query()));
         let loss: Loss = parse(&self.post("sessions/loss", whom.clone())?)?;
         let reply = self.post("clients/disconnect", whom)?;
         let lost = if loss.follows_disconnect { loss.clause() } else { String::new() };
@@ -48,8 +49,12 @@ impl<W: Write> Admin<W> {
         self.report(reply.get(), &format!("disconnected {client_id:?}{ended}{lost}"))
     }
 
-    pub(super) fn drop_session(&mut self, client_id: &str, dry_run: bool) -> anyhow::Result<()> {
-        let whom = json!({ "client_id": client_id });
+    pub(super) fn drop_session(
+        &mut self,
+        session: &SessionName,
+        dry_run: bool,
+    ) -> anyhow::Result<()> {
+        let (client_id, whom) = (&session.client_id, Value::from_iter(session.query()));
         let loss = self.post("sessions/loss", whom.clone())?;
         let what = format!("the session {client_id:?}{}", parse::<Loss>(&loss)?.clause());
         if dry_run {
@@ -91,13 +96,19 @@ impl<W: Write> Admin<W> {
         let route = match id {
             Some(id) => format!("dead-letters/{id}{suffix}"),
             None if !owner.is_empty() => format!("dead-letters{suffix}"),
-            None => bail!("give a letter's id, or --dispatcher, --bridge or --queue with a name"),
+            None => bail!(
+                "give a letter's id, or --forbidden, or --dispatcher, --bridge or --queue with a name"
+            ),
         };
         let (through, mut query) = (through.map(|id| id.to_string()), owner);
         query.extend(through.as_deref().map(|id| ("through", id)));
         let reply = self.client.call(method, &route, &query, None)?;
         let count = table::cell(&reply, done, table::Kind::Number);
-        self.report(reply.get(), &format!("dead letters {done}: {count}"))
+        let mut sentence = format!("dead letters {done}: {count}");
+        if matches!(action, LetterAction::Replay(_)) && query.contains(&("dispatcher", FORBIDDEN)) {
+            sentence.push_str("; any that the ACL still forbids stay in the list");
+        }
+        self.report(reply.get(), &sentence)
     }
 
     fn post(&self, route: &str, body: Value) -> anyhow::Result<Box<RawValue>> {

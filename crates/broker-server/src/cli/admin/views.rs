@@ -24,6 +24,7 @@ pub(super) const BACKLOGS: View = View {
         OLDEST,
         GROWING,
         ("TOPIC", "topic", Text),
+        ("USER", "user", Text),
     ],
 };
 
@@ -148,6 +149,9 @@ pub(super) const BRIDGES: View = View {
         OLDEST,
         ("LINK OUT", "link_bytes_sent", Size),
         ("LINK IN", "link_bytes_received", Size),
+        ("REPEATS", "possible_repeats", Number),
+        ("RESTORES", "restores_noticed", Number),
+        ("CLONES", "clones_noticed", Number),
         ("DEAD", "dead_letters", Number),
         ("LAST FAILURE", "last_failure", Text),
     ],

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::extract::{Query, State};
-use broker_core::admin::{self, Admin};
+use broker_core::admin::{self, Admin, SessionName};
 use broker_core::dispatch::BRIDGE_PREFIX;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,7 @@ pub(in crate::http) struct Backlog {
 pub(in crate::http) struct Reader {
     pub kind: &'static str,
     pub name: String,
+    pub user: Option<String>,
     pub topic: Option<String>,
     pub online: Option<bool>,
     pub backlog: Backlog,
@@ -66,10 +67,17 @@ impl Reader {
         let is_running =
             |name: &str| dispatchers.iter().any(|own| own.name == name && own.is_running);
         let describe = |admin: &mut Admin<'_>, reader, backlog: admin::Backlog| {
+            let user = match &reader {
+                admin::Reader::Session(_, user) => user.as_deref().map(String::from),
+                _ => None,
+            };
             let (kind, name, topic, online) = match reader {
-                admin::Reader::Session(id) => match id.strip_prefix(BRIDGE_PREFIX) {
+                admin::Reader::Session(id, _) => match id.strip_prefix(BRIDGE_PREFIX) {
                     Some(name) => ("bridge", name.into(), None, None),
-                    None => ("session", id.to_string(), None, Some(admin.client(&id).is_some())),
+                    None => {
+                        let client = admin.client(SessionName::exact(&id, user.as_deref()));
+                        ("session", id.to_string(), None, Some(client.is_some()))
+                    }
                 },
                 admin::Reader::Group(filter) => ("group", filter.as_str().into(), None, None),
                 admin::Reader::Dispatcher { name, topic } => {
@@ -78,7 +86,7 @@ impl Reader {
                 }
                 other => ("other", other.to_string(), None, None),
             };
-            Self { kind, name, topic, online, backlog: backlog.into() }
+            Self { kind, name, user, topic, online, backlog: backlog.into() }
         };
         super::admin(engine, |admin| {
             let largest = admin.backlogs().largest.into_iter().take(count);

@@ -5,7 +5,7 @@
 
 use axum::extract::{Path, Query, State};
 use axum::response::Response;
-use broker_core::dispatch::{DeadLetter, Letters, LettersPage, bridge_client_id};
+use broker_core::dispatch::{DeadLetter, FORBIDDEN, Letters, LettersPage, bridge_client_id};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -73,6 +73,10 @@ impl List {
             Self::Owner(name) => Letters::Dispatcher(name),
             Self::Queue(queue) => Letters::Queue(&queue.name),
         }
+    }
+
+    fn is_forbidden(&self) -> bool {
+        self.letters() == Letters::Dispatcher(FORBIDDEN)
     }
 
     fn check_changeable(&self) -> Result<(), Refusal> {
@@ -204,6 +208,11 @@ pub(super) async fn change_one(
         let (list, _, page) = find_letter(&engine, lists, id)?;
         list.check_changeable()?;
         let count = action.apply(&engine, &page)?;
+        if count == 0 && matches!(action, Action::Replay) && list.is_forbidden() {
+            let cause =
+                "the ACL still forbids this topic to its sender; mend the ACL, and reload it";
+            return Err(Refusal::new(StatusCode::CONFLICT, cause));
+        }
         list::settle(&engine)?;
         Ok(action.report(&list, count))
     })

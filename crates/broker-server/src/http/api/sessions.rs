@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use axum::extract::{Query, State};
-use broker_core::admin::{self, Admin};
+use broker_core::admin::{self, Admin, SessionName};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -34,6 +34,7 @@ pub(super) struct ByClient {
 #[serde(deny_unknown_fields)]
 pub(super) struct OfClient {
     client_id: String,
+    user: Option<String>,
     #[serde(default)]
     from: u64,
     #[serde(default)]
@@ -53,12 +54,14 @@ pub(super) struct Paging {
 #[serde(deny_unknown_fields)]
 pub(super) struct Whom {
     client_id: String,
+    user: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Ending {
     client_id: String,
+    user: Option<String>,
     /// The change is refused if more shared groups than this would end with the session.
     max_groups: Option<u64>,
 }
@@ -120,7 +123,9 @@ pub(super) async fn list_clients(
     let Query(ByClient { client_id, prefix, from, limit }) = query?;
     await_count(&engine).await?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
-        Some(id) => (Vec::from_iter(admin.client(id).map(|own| Client::new(admin, own))), None),
+        Some(id) => with_client_id(admin, id, cursor, count, |admin, name| {
+            admin.client(name).map(|client| Client::new(admin, client))
+        }),
         None => described(admin.clients(&prefix, cursor, count), |own| Client::new(admin, own)),
     });
     Ok(reply::json(&page.await?))
@@ -130,7 +135,9 @@ pub(super) async fn list(State(engine): State<Engine>, query: Parameters<ByClien
     let Query(ByClient { client_id, prefix, from, limit }) = query?;
     await_count(&engine).await?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
-        Some(id) => (Vec::from_iter(admin.session(id).map(|own| Session::new(admin, own))), None),
+        Some(id) => with_client_id(admin, id, cursor, count, |admin, name| {
+            admin.session(name).map(|session| Session::new(admin, session))
+        }),
         None => described(admin.sessions(&prefix, cursor, count), |own| Session::new(admin, own)),
     });
     Ok(reply::json(&page.await?))
@@ -140,11 +147,12 @@ pub(super) async fn list_subscriptions(
     State(engine): State<Engine>,
     query: Parameters<OfClient>,
 ) -> Reply {
-    let Query(OfClient { client_id, from, limit }) = query?;
-    super::admin(&engine, |admin| admin.session(&client_id))?
+    let Query(OfClient { client_id, user, from, limit }) = query?;
+    let name = SessionName { client_id: &client_id, user: user.as_deref() };
+    super::admin(&engine, |admin| check_is_one(admin, name).map(|()| admin.session(name)))??
         .ok_or_else(|| no_session(&client_id))?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
-        subscriptions(admin, &client_id, cursor, count)
+        subscriptions(admin, name, cursor, count)
     });
     Ok(reply::json(&page.await?))
 }
@@ -165,10 +173,13 @@ pub(super) async fn list_groups(State(engine): State<Engine>, query: Parameters<
 /// What goes if a session ends now.
 pub(super) async fn show_loss(
     State(engine): State<Engine>,
-    Arguments(Whom { client_id }): Arguments<Whom>,
+    Arguments(Whom { client_id, user }): Arguments<Whom>,
 ) -> Reply {
     await_count(&engine).await?;
-    let loss = super::admin(&engine, |admin| admin.session_loss(&client_id))?;
+    let name = SessionName { client_id: &client_id, user: user.as_deref() };
+    let loss = super::admin(&engine, |admin| {
+        check_is_one(admin, name).map(|()| admin.session_loss(name))
+    })??;
     let admin::Loss { messages, groups, follows_disconnect, .. } =
         loss.ok_or_else(|| no_session(&client_id))?;
     Ok(reply::json(&Loss { messages, groups, follows_disconnect }))
@@ -176,13 +187,15 @@ pub(super) async fn show_loss(
 
 pub(super) async fn disconnect(
     State(engine): State<Engine>,
-    Arguments(Ending { client_id, max_groups }): Arguments<Ending>,
+    Arguments(Ending { client_id, user, max_groups }): Arguments<Ending>,
 ) -> Reply {
+    let name = SessionName { client_id: &client_id, user: user.as_deref() };
     let receipt = super::admin(&engine, |admin| {
-        let loss = admin.session_loss(&client_id).filter(|loss| loss.follows_disconnect);
-        spare_bridges(admin, &client_id)
+        check_is_one(admin, name)?;
+        let loss = admin.session_loss(name).filter(|loss| loss.follows_disconnect);
+        spare_bridges(admin, name)
             .and(spare_groups(loss, max_groups))
-            .map(|()| admin.disconnect(&client_id))
+            .map(|()| admin.disconnect(name))
     })??;
     let absent = || Refusal::not_found(format!("no client {client_id:?} is connected"));
     engine.durable(receipt.ok_or_else(absent)?).await?;
@@ -191,20 +204,52 @@ pub(super) async fn disconnect(
 
 pub(super) async fn drop_session(
     State(engine): State<Engine>,
-    Arguments(Ending { client_id, max_groups }): Arguments<Ending>,
+    Arguments(Ending { client_id, user, max_groups }): Arguments<Ending>,
 ) -> Reply {
+    let name = SessionName { client_id: &client_id, user: user.as_deref() };
     let receipt = super::admin(&engine, |admin| {
-        spare_bridges(admin, &client_id)
-            .and(spare_groups(admin.session_loss(&client_id), max_groups))
-            .map(|()| admin.drop_session(&client_id))
+        check_is_one(admin, name)?;
+        spare_bridges(admin, name)
+            .and(spare_groups(admin.session_loss(name), max_groups))
+            .map(|()| admin.drop_session(name))
     })??;
     engine.durable(receipt.ok_or_else(|| no_session(&client_id))?).await?;
     Ok(reply::json(&json!({ "dropped": 1 })))
 }
 
+/// A page of what `describe` makes of each user's session under one client id.
+fn with_client_id<T>(
+    admin: &mut Admin<'_>,
+    client_id: &str,
+    cursor: u64,
+    count: usize,
+    mut describe: impl FnMut(&mut Admin<'_>, SessionName<'_>) -> Option<T>,
+) -> (Vec<T>, Option<u64>) {
+    let users = admin.users_of(client_id);
+    let page = users.iter().skip(cursor.try_into().unwrap_or(usize::MAX)).take(count);
+    let items =
+        page.filter_map(|user| describe(admin, SessionName::exact(client_id, user.as_deref())));
+    let next = cursor.saturating_add(count as u64);
+    (items.collect(), (next < users.len() as u64).then_some(next))
+}
+
+/// A client id alone names a session only while one user has it.
+fn check_is_one(admin: &Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
+    let count = if name.user.is_none() { admin.users_of(name.client_id).len() } else { 1 };
+    if count > 1 {
+        let cause = format!(
+            "{count} users have a session {:?}; name the user too, or an empty one for an \
+             anonymous client",
+            name.client_id
+        );
+        return Err(Refusal::new(StatusCode::CONFLICT, cause));
+    }
+    Ok(())
+}
+
 /// A running bridge's backlog is what it is there to keep.
-fn spare_bridges(admin: &mut Admin<'_>, client_id: &str) -> Result<(), Refusal> {
-    if admin.session(client_id).is_some_and(|session| session.is_bridge && session.is_connected) {
+fn spare_bridges(admin: &mut Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
+    if admin.session(name).is_some_and(|session| session.is_bridge && session.is_connected) {
         let cause = "that is a running bridge; take it out of the configuration first";
         return Err(Refusal::new(StatusCode::CONFLICT, cause));
     }
@@ -231,7 +276,7 @@ fn no_session(client_id: &str) -> Refusal {
 
 fn subscriptions(
     admin: &mut Admin<'_>,
-    client_id: &str,
+    name: SessionName<'_>,
     cursor: u64,
     count: usize,
 ) -> (Vec<Subscription>, Option<u64>) {
@@ -239,13 +284,13 @@ fn subscriptions(
         filter: own.filter.as_str().into(),
         qos: own.options.qos as u8,
     };
-    let listing = admin.subscriptions(client_id, cursor, count);
+    let listing = admin.subscriptions(name, cursor, count);
     listing.map(|listing| described(listing, describe)).unwrap_or_default()
 }
 
 impl Client {
     fn new(admin: &mut Admin<'_>, client: admin::Client) -> Self {
-        let session = admin.session(&client.client_id);
+        let session = admin.session(SessionName::exact(&client.client_id, client.user.as_deref()));
         Self {
             client_id: client.client_id.to_string(),
             user: client.user.as_deref().map(Into::into),
@@ -265,6 +310,7 @@ impl Client {
 
 impl Session {
     fn new(admin: &mut Admin<'_>, session: admin::Session) -> Self {
+        let name = SessionName::exact(&session.client_id, session.user.as_deref());
         Self {
             client_id: session.client_id.to_string(),
             user: session.user.as_deref().map(Into::into),
@@ -273,7 +319,7 @@ impl Session {
             away_seconds: session.disconnected_at.map(seconds_since),
             expires_in_seconds: session.expires_at.map(seconds_until),
             subscriptions: session.subscriptions,
-            filters: subscriptions(admin, &session.client_id, 0, FIRST_FILTERS).0,
+            filters: subscriptions(admin, name, 0, FIRST_FILTERS).0,
             inflight: session.backlog.in_flight,
             backlog: session.backlog.into(),
         }

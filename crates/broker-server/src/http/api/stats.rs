@@ -58,6 +58,7 @@ pub(in crate::http) struct Disk {
     pub room_bytes: u64,
     pub used_percent: u8,
     pub full: bool,
+    pub oversized_backlogs: u64,
 }
 
 #[derive(Debug, Serialize)]
@@ -90,6 +91,8 @@ impl Stats {
         let (own, count) = (&shared.access.refusals, |own: &AtomicU64| own.load(Ordering::Relaxed));
         let refused = [
             ("storage_full", stats.publishes_refused),
+            ("memory_full", stats.refused_for_memory),
+            ("publish_invalid", stats.publishes_invalid),
             ("publish_forbidden", stats.publishes_forbidden + count(&own.forbidden_posts)),
             ("delivery_forbidden", stats.deliveries_forbidden),
             ("subscription_limit", stats.subscriptions_refused),
@@ -134,6 +137,7 @@ impl Stats {
                 room_bytes: storage.room_bytes,
                 used_percent: storage.used_percent,
                 full: storage.is_full,
+                oversized_backlogs: storage.oversized_backlogs,
             }),
             sync_seconds: engine.timings().sync.read().into(),
             acknowledgement_seconds: engine.timings().acknowledgement.read().into(),

@@ -12,31 +12,31 @@ function sessionEffect({ messages, groups }) {
   return `Its subscriptions${ended} and ${counted(messages, "message")} are lost for good, as is whatever comes for them from now on.`;
 }
 
-/** @type {(client_id: string) => Action} */
-export const dropSession = (client_id) => ({
+/** @type {(client_id: string, user: string) => Action} The user is empty if there is none. */
+export const dropSession = (client_id, user) => ({
   verb: "Drop",
   subject: client_id,
   async prepare() {
-    const loss = await readLoss(client_id);
+    const loss = await readLoss(client_id, user);
     return {
       question: "Drop this session?",
       effect: sessionEffect(loss),
-      request: () => change("POST", "sessions/drop", { client_id, max_groups: loss.groups }),
+      request: () => change("POST", "sessions/drop", { client_id, user, max_groups: loss.groups }),
     };
   },
 });
 
-/** @type {(client_id: string) => Action} */
-export const disconnect = (client_id) => ({
+/** @type {(client_id: string, user: string) => Action} The user is empty if there is none. */
+export const disconnect = (client_id, user) => ({
   verb: "Disconnect",
   subject: client_id,
   async prepare() {
-    const loss = await readLoss(client_id);
+    const loss = await readLoss(client_id, user);
     const session = loss.follows_disconnect ? `ends. ${sessionEffect(loss)}` : "stays.";
     return {
       question: "Disconnect this client?",
       effect: `Its will is published, and its session ${session} It may connect again.`,
-      request: () => change("POST", "clients/disconnect", { client_id, max_groups: loss.follows_disconnect ? loss.groups : 0 }),
+      request: () => change("POST", "clients/disconnect", { client_id, user, max_groups: loss.follows_disconnect ? loss.groups : 0 }),
     };
   },
 });

@@ -5,7 +5,7 @@
  * @typedef {{ token_required: boolean, signed_in: boolean }} Access
  * @typedef {{ count: number, buckets: { le: number, count: number }[] }} Histogram
  * @typedef {{ messages: number, bytes: number, inflight: number, oldest_age_seconds: number | null, growing: boolean }} Backlog
- * @typedef {{ kind: string, name: string, topic: string | null, online: boolean | null, backlog: Backlog }} Reader
+ * @typedef {{ kind: string, name: string, user: string | null, topic: string | null, online: boolean | null, backlog: Backlog }} Reader
  * @typedef {{ messages: number, groups: number, follows_disconnect: boolean }} Loss
  * @typedef {{ name: string, running: boolean, dead_letters: number }} DeadLetterQueue
  * @typedef {{ filter: string, members_connected: number, backlog: Backlog }} Group
@@ -30,7 +30,7 @@
  * @property {Record<string, number>} dropped
  * @property {Record<string, number>} refused
  * @property {Backlog} backlog
- * @property {{ used_bytes: number, room_bytes: number, used_percent: number, full: boolean } | null} disk
+ * @property {{ used_bytes: number, room_bytes: number, used_percent: number, full: boolean, oversized_backlogs: number } | null} disk
  * @property {Histogram} sync_seconds
  * @property {Histogram} acknowledgement_seconds
  *
@@ -138,8 +138,8 @@ export function read(route, query = {}) {
   return request(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
 }
 
-/** @type {(client_id: string) => Promise<Loss>} What goes if the session ends now. The id is in a body, since it may be longer than any address. */
-export const readLoss = (client_id) => request("sessions/loss", { method: "POST", ...json({ client_id }), signal: AbortSignal.timeout(PATIENCE_MS) });
+/** @type {(client_id: string, user: string) => Promise<Loss>} What goes if the session ends now. The id is in a body, since it may be longer than any address. */
+export const readLoss = (client_id, user) => request("sessions/loss", { method: "POST", ...json({ client_id, user }), signal: AbortSignal.timeout(PATIENCE_MS) });
 
 /** @type {(body: object) => RequestInit} */
 const json = (body) => ({ headers: { "content-type": "application/json" }, body: JSON.stringify(body) });

@@ -69,7 +69,7 @@ export const percentile = (histogram, share) => (interval) => {
 };
 
 /** @type {(reader: Reader) => string} */
-export const readerKey = ({ kind, name, topic }) => JSON.stringify([kind, name, topic]);
+export const readerKey = ({ kind, name, user, topic }) => JSON.stringify([kind, name, user, topic]);
 
 /** The last minute of each backlog, for as long as it stays among the largest. */
 export class BacklogHistory {

@@ -64,7 +64,7 @@ const clients = {
   title: "Connected clients",
   prefixOf: "Client id",
   empty: "No client is connected.",
-  key: (client) => client.client_id,
+  key: (client) => JSON.stringify([client.client_id, client.user]),
   columns: [
     ["Client id", "name", (client) => html("a", { href: address("sessions", client.client_id) }, foreign(client.client_id))],
     ["User", "text", (client) => foreignIfAny(client.user, 40) ?? note("none")],
@@ -75,7 +75,7 @@ const clients = {
     ["Dropped", "number", (client) => count(client.dropped)],
     ...BACKLOG,
   ],
-  actions: (client) => [disconnect(client.client_id)],
+  actions: (client) => [disconnect(client.client_id, client.user ?? "")],
 };
 
 /** @type {(session: Session) => string} */
@@ -97,7 +97,7 @@ const sessions = {
   title: "Sessions",
   prefixOf: "Client id",
   empty: "There are no sessions.",
-  key: (session) => session.client_id,
+  key: (session) => JSON.stringify([session.client_id, session.user]),
   columns: [
     ["Client id", "name", (session) => foreign(session.client_id)],
     ["User", "text", (session) => foreignIfAny(session.user, 40) ?? note("none")],
@@ -105,7 +105,7 @@ const sessions = {
     ["Filters", "text", filters],
     ...BACKLOG,
   ],
-  actions: (session) => [dropSession(session.client_id)],
+  actions: (session) => [dropSession(session.client_id, session.user ?? "")],
 };
 
 /** @type {List<Group>} */
@@ -211,7 +211,7 @@ const bridges = {
   ],
   actions: ({ name, state, dead_letters }) => [
     ...onAllLetters("bridge", name, dead_letters),
-    ...(state === "removed" ? [dropSession(`$bridge/${name}`)] : []),
+    ...(state === "removed" ? [dropSession(`$bridge/${name}`, "")] : []),
   ],
 };
 

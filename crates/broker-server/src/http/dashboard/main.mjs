@@ -58,7 +58,8 @@ function showHealth(stats) {
   const advice = "Let the largest backlog drain, drop its session, or make room on the disk.";
   const [ailing] = nodes.ailing();
   if (stats.disk?.full) {
-    showCondition("bad", "Full", ["Storage is full, so new messages are refused.", `${advice} Publishing then resumes by itself.`]);
+    const refused = stats.disk.used_percent < 100 ? "messages for the largest backlog" : "new messages";
+    showCondition("bad", "Full", [`Storage is full, so ${refused} are refused.`, `${advice} Publishing then resumes by itself.`]);
   } else if (!stats.ready) {
     showCondition("bad", "Not ready", ["The broker cannot acknowledge messages.", "Its log says why."]);
   } else if (ailing) {

@@ -52,14 +52,15 @@ fn the_largest_backlogs_name_each_kind_of_reader_and_say_which_is_growing() {
 #[test]
 fn any_client_id_or_topic_can_be_found_and_acted_on_and_a_kill_undoes_nothing() {
     let (folder, longest) = (Folder::new(), "\u{1}".repeat(65_535));
+    let names = [&AWKWARD_NAMES[..], &[&longest]].concat();
+    crate::old_names::store(&folder, &names);
     let mut server = Server::start(&folder, "");
     server.leave_session("bystander", "a");
     server.publish([message("bystander", "stays").retained()]);
 
-    for name in AWKWARD_NAMES.into_iter().chain([longest.as_str()]) {
+    for name in names {
         let (login, whom) = (Login::persistent(Version::V5, name), json!({ "client_id": name }));
-        let mut client = login.open(server.mqtt);
-        client.publish(&message(name, "x").retained());
+        let mut client = login.resume(server.mqtt);
         let start = in_url(&name[..name.len().min(100)]);
         assert_eq!(
             texts(&server.http.list(&format!("clients?prefix={start}")), "client_id"),
@@ -97,7 +98,7 @@ fn pages_hold_every_item_once_however_long_its_name() {
         Vec::from_iter((0..150).map(|number| format!("{}{number:03}", ["a", "b"][number / 100])));
     let mut clients =
         Vec::from_iter(ids.iter().map(|id| Login::clean(Version::V5, id).open(server.mqtt)));
-    let long = Vec::from_iter((0..3).map(|number| format!("b/{}{number}", "\u{1}".repeat(65_000))));
+    let long = Vec::from_iter((0..3).map(|number| format!("b/{}{number}", "\"".repeat(65_000))));
     let topics = [&ids[..100], &long, &ids[100..]].concat();
     topics.iter().for_each(|topic| clients[0].publish(&message(topic, "x").retained()));
     let subscriber = clients.pop().unwrap();
@@ -157,7 +158,7 @@ fn a_bad_request_is_refused_with_its_cause() {
     assert!(server.http.list(&format!("sessions?from={}", u64::MAX)).is_empty());
     for (route, headers, body, status, cause) in [
         ("sessions/drop", JSON, "", 400, "cannot use the body"),
-        ("sessions/drop", JSON, r#"{"id":"a"}"#, 400, "expected `client_id`"),
+        ("sessions/drop", JSON, r#"{"id":"a"}"#, 400, "expected one of `client_id`"),
         ("sessions/drop", "", "", 415, "application/json"),
         ("retained/delete", JSON, r#"{"topic":"a/#"}"#, 400, "wildcards"),
     ] {

@@ -25,7 +25,7 @@ fn each_list_is_a_table_or_the_apis_own_items() {
     let Busy { server, folder, .. } = &mut Busy::start();
     // A star stands for a cell that varies, and must not be blank.
     for (command, row) in [
-        ("backlogs", "session|pump|no|3|*|0|*|*|-"),
+        ("backlogs", "session|pump|no|3|*|0|*|*|-|-"),
         ("clients --prefix p", "panel|-|*|3.1.1|*|1|0|0|0 B|0"),
         ("sessions --prefix pu", "pump|-|no|*|*|1|3|*|0|*|*"),
         ("subscriptions pump", "pump/#|1"),
@@ -34,7 +34,7 @@ fn each_list_is_a_table_or_the_apis_own_items() {
         ("dispatchers", "orders|yes|*|*|*|*|0|4|0|-"),
         ("dead-letters --limit 1", "*|*|orders|order.new|the consumer answered NACK|0"),
         ("dead-letter-queues", "filed|yes|0"),
-        ("bridges", "shore|connecting|*|1|*|0|*|0 B|0 B|0|*"),
+        ("bridges", "shore|connecting|*|1|*|0|*|0 B|0 B|0|0|0|0|*"),
     ] {
         let arguments = Vec::from_iter(command.split(' '));
         let table = server.admin(folder, &arguments).succeeded().stdout;
@@ -67,12 +67,10 @@ fn each_list_is_a_table_or_the_apis_own_items() {
 #[test]
 fn names_cannot_steer_the_terminal_and_can_be_acted_on() {
     let folder = Folder::new();
+    crate::old_names::store(&folder, &AWKWARD_NAMES);
     let server = Server::start(&folder, "");
-    let _clients = AWKWARD_NAMES.map(|name| {
-        let mut client = Login::persistent(Version::V5, name).open(server.mqtt);
-        client.publish(&message(name, name).retained());
-        client
-    });
+    let _clients =
+        AWKWARD_NAMES.map(|name| Login::persistent(Version::V5, name).resume(server.mqtt));
     let run = |arguments: &[&str]| {
         let ended = server.admin(&folder, arguments);
         let is_tame = |own: char| own == '\n' || !own.is_control() && own != '\u{202e}';

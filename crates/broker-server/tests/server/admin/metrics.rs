@@ -61,10 +61,13 @@ fn the_metrics_tell_what_waits_what_was_dropped_and_how_the_disk_is_doing() {
 #[test]
 fn clients_can_neither_forge_series_nor_multiply_them() {
     let folder = Folder::new();
-    let mut server = Server::start(&folder, "");
     let alike = ["1", "2"].map(|end| "선".repeat(20_000) + end);
-    for name in AWKWARD_NAMES.into_iter().chain(alike.iter().map(String::as_str)) {
-        server.leave_session(name, "large");
+    let names = [&AWKWARD_NAMES[..], &[&alike[0], &alike[1]]].concat();
+    crate::old_names::store(&folder, &names);
+    let mut server = Server::start(&folder, "");
+    for name in names {
+        let session = Login::persistent(Version::V5, name).resume(server.mqtt);
+        session.subscribed("large", QoS::AtLeastOnce).disconnect();
     }
     (0..20).for_each(|number| server.leave_session(&number.to_string(), "small"));
     server.publish([message("large", [0; 1000]), message("small", "x")]);

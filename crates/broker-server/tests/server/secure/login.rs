@@ -33,10 +33,11 @@ fn no_client_disturbs_or_reads_a_session_that_is_not_its_users() {
     let site = Site::start(with_users(&["alice", "bob"]), &settings);
     let login = || Login::persistent(Version::V5, "ship");
     let mut alice = signed(login(), "alice").open(site.address).subscribed("a", QoS::AtLeastOnce);
-    for intruder in [login().as_user("alice", "guess"), signed(login(), "bob"), login()] {
-        assert!(matches!(intruder.dial(site.address).next(), Event::Refused(_)), "{intruder:?}");
-    }
+    let guesser = login().as_user("alice", "guess");
+    assert!(matches!(guesser.dial(site.address).next(), Event::Refused(_)));
+    let mut namesakes = [signed(login(), "bob"), login()].map(|other| other.open(site.address));
     Login::clean(Version::V5, "visitor").open(site.address).publish(&message("a"));
+    namesakes.iter_mut().for_each(Connection::ping);
     assert_eq!(alice.receive().topic, "a");
 }
 

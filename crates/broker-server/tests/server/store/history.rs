@@ -1,18 +1,19 @@
 //! The life of a broker that leaves every kind of record behind, over several segments and snapshots.
 //!
-//! The committed fixture was made by this, so what it names here must stay.
+//! The committed fixtures were made by this, so what it names here must stay.
 
 use std::num::NonZeroU32;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use broker_core::ConnectionId;
-use broker_core::access::{BridgeTerms, Login};
+use broker_core::access::{Authorizer, BridgeTerms, Identity, Login, Permissions, Scope};
 use broker_core::dispatch::{
-    Answer, DispatcherId, DispatcherSettings, FarSession, Import, ImportMark, Letters, Pattern,
-    Rejection, bridge_client_id,
+    Answer, DispatcherId, DispatcherSettings, FORBIDDEN, FarSession, Import, ImportMark, Letters,
+    Markers, Pattern, Prefixes, Rejection, bridge_client_id,
 };
-use mqtt_codec::{PropertiesBuf, Property, Topic};
+use mqtt_codec::{Filter, PropertiesBuf, Property, Topic};
 
 use super::driver::Driver;
 use super::wire::{self, DISCONNECT, PUBCOMP, PUBREC, PUBREL, ack, frame, publish, text};
@@ -64,6 +65,7 @@ fn live(dir: &Path) {
     driver.send(sender, &publish("chores", 1, 1, CHORE));
     leave_dispatching_undone(&mut driver);
     leave_owned_sessions(&mut driver, sender);
+    leave_a_restricted_user(&mut driver, sender);
     for round in 0..ROUNDS {
         driver.send(sender, &publish("fleet/7", 1, 1, reading(round)));
         driver.send(sender, &retain(&format!("state/{round:02}"), state(round).as_bytes()));
@@ -119,6 +121,56 @@ fn leave_owned_sessions(driver: &mut Driver, sender: ConnectionId) {
     };
     driver.queues().bridge("shore").set_aside(rejection, &[]).unwrap();
     driver.queues().bridge("shore").set_far_session(&far_session());
+    let (markers, prefixes) = bridge_state();
+    driver.queues().bridge("shore").set_markers(&markers);
+    driver.queues().bridge("shore").set_prefixes(&prefixes);
+}
+
+pub(super) fn bridge_state() -> (Markers, Prefixes) {
+    let (mut markers, mut prefixes) = (Markers::default(), Prefixes::default());
+    (markers.tokens, markers.generation) = (vec![Default::default()], 3);
+    prefixes.remote.push("fleet/7/".into());
+    (markers, prefixes)
+}
+
+/// Keeps the user `carol` to the topics under her name.
+struct Rules;
+
+struct Rights {
+    is_restricted: bool,
+}
+
+impl Authorizer for Rules {
+    fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions> {
+        Box::new(Rights { is_restricted: client.user == Some("carol") })
+    }
+}
+
+impl Permissions for Rights {
+    fn may_publish(&self, topic: Topic<'_>) -> bool {
+        self.may_read(topic)
+    }
+
+    fn may_read(&self, topic: Topic<'_>) -> bool {
+        !self.is_restricted || topic.as_str().starts_with("carol/")
+    }
+
+    fn readable(&self, filter: Filter<'_>) -> Vec<Scope> {
+        let own = if self.is_restricted { "carol/#" } else { filter.as_str() };
+        vec![Scope::new(own.parse().unwrap(), Vec::new())]
+    }
+}
+
+/// Leaves `carol` a narrowed subscription with one message, and two forbidden publishes.
+fn leave_a_restricted_user(driver: &mut Driver, sender: ConnectionId) {
+    driver.broker.set_authorizer(Some(Arc::new(Rules)));
+    let carol = driver.log_in(Login::User("carol".into()), &wire::resume("narrow"));
+    driver.send(carol, &wire::subscribe("#", 1));
+    for payload in ["purged", "kept"] {
+        driver.send(carol, &publish("elsewhere", 1, 1, payload));
+    }
+    driver.hang_up(carol);
+    driver.send(sender, &publish("carol/1", 1, 1, "hers"));
 }
 
 pub(super) fn far_session() -> FarSession {
@@ -197,5 +249,8 @@ fn come_and_go(driver: &mut Driver, sender: ConnectionId) {
     driver.send(sender, &publish("alarm", 1, 1, "fire"));
     answer(driver, alarms, Answer::Ack);
     driver.queues().drop_checkpoints("former").unwrap();
+    let read = driver.queues().read_letters(Letters::Dispatcher(FORBIDDEN), 0..u64::MAX, 1);
+    let page = read.run(&driver.store).unwrap();
+    driver.queues().remove_letters(&page);
     driver.pass(Duration::from_secs(11));
 }
