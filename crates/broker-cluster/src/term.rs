@@ -159,6 +159,11 @@ impl Office {
 }
 
 impl Term {
+    /// The replay of the store that this node kept ready as a follower, if it has one.
+    pub fn take_replay(&self) -> Result<Option<Replay>, PersistenceError> {
+        Ok(self.read_store(standby::take)?.map(|(replay, end)| replay.ending_at(end)))
+    }
+
     /// A handle that outlives this.
     pub fn office(&self) -> Office {
         self.office.clone()
@@ -259,10 +264,6 @@ impl Persistence for Term {
 
     fn outage(&self) -> Outage {
         self.outage
-    }
-
-    fn take_replay(&self) -> Result<Option<(Replay, Offset)>, PersistenceError> {
-        Ok(self.read_store(standby::take)?)
     }
 
     fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {

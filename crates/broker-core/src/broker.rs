@@ -19,8 +19,8 @@ use crate::snapshot::Snapshots;
 use crate::state::State;
 use crate::time::Timestamp;
 use crate::{
-    BrokerStats, ConnectionId, Fetch, Fetched, Packets, Persistence, PersistenceError, Settings,
-    Status, Transmit, recovery, stored_text,
+    BrokerStats, ConnectionId, Fetch, Fetched, Packets, Persistence, PersistenceError, Replay,
+    Settings, Status, Transmit, recovery, stored_text,
 };
 
 /// How long QoS 1 progress stays unrecorded. What a crash then repeats is about this much traffic.
@@ -65,7 +65,18 @@ impl Broker {
         now: Instant,
         wall: SystemTime,
     ) -> Result<Self, PersistenceError> {
-        let (state, snapshots) = recovery::recover(persistence, settings, now, wall)?;
+        Self::resume(Replay::read(persistence, &settings)?, persistence, settings, now, wall)
+    }
+
+    /// As [`recover`](Self::recover), from a replay of `persistence` that has been made already.
+    pub fn resume(
+        replay: Replay,
+        persistence: &dyn Persistence,
+        settings: Settings,
+        now: Instant,
+        wall: SystemTime,
+    ) -> Result<Self, PersistenceError> {
+        let (state, snapshots) = recovery::recover(replay, persistence, settings, now, wall)?;
         let (scratch, audit, progress_due) = Default::default();
         Ok(Self { state, scratch, snapshots, audit, progress_due, is_stopped: false })
     }

@@ -40,7 +40,6 @@ pub use inbound::{Inbound, Packets};
 pub use persistence::{
     MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, check_contract,
 };
-#[doc(hidden)]
 pub use recovery::Replay;
 pub use settings::{Settings, WhenFull};
 pub use stats::{BrokerStats, Drops};

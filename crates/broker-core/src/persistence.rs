@@ -13,7 +13,7 @@ use segment_store::{Backup, Batch, Corruption, Offset, QueueId, Record, Snapshot
 pub use self::contract::check_contract;
 pub use self::memory::MemoryPersistence;
 pub use self::segment::SegmentPersistence;
-use crate::{Outage, Replay};
+use crate::Outage;
 
 /// A log of opaque records, each of which names the queues that it belongs to.
 ///
@@ -91,13 +91,6 @@ pub trait Persistence: Send + Sync + 'static {
     /// The default is its own wall clock. A log that another machine wrote should know better.
     fn outage(&self) -> Outage {
         self.inner().map_or(Outage::ByWallClock { skew: Duration::ZERO }, Persistence::outage)
-    }
-
-    /// What [`replay`](Self::replay) would lead to and return, if that has been kept ready. It is
-    /// then not called. This is not passed on, since a wrapper may change what the records say.
-    #[doc(hidden)]
-    fn take_replay(&self) -> Result<Option<(Replay, Offset)>, PersistenceError> {
-        Ok(None)
     }
 
     /// The store that this one wraps, if any.

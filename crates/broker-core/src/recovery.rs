@@ -25,19 +25,13 @@ use crate::{BrokerStats, Persistence, PersistenceError, Settings, stored_text};
 const REPLAY_COST: &str = "a message, or a change to a session, will, retained topic or checkpoint";
 
 pub(crate) fn recover(
+    replay: Replay,
     persistence: &dyn Persistence,
     settings: Settings,
     now: Instant,
     wall: SystemTime,
 ) -> Result<(State, Snapshots), PersistenceError> {
-    let (replay, end) = match persistence.take_replay()? {
-        Some(ready) => ready,
-        None => {
-            let mut replay = Replay::new(&settings);
-            let end = persistence.replay(&mut |found| replay.visit(found))?;
-            (replay, end)
-        }
-    };
+    let end = replay.end;
     if let Some(offset) = replay.unknown {
         return Err(PersistenceError::UnknownRecord { offset });
     }
@@ -82,12 +76,15 @@ pub(crate) fn recover(
     Ok((state, snapshots))
 }
 
-/// A broker's state, as far as its log has been read. A cluster's followers each keep one.
+/// A broker's state, as far as its log has been read, for [`Broker::resume`](crate::Broker::resume).
+///
+/// A cluster's followers each keep one up to date, so that a new leader need not read its log again.
 #[derive(Default)]
 pub struct Replay {
     retention: Option<Duration>,
     stats: BrokerStats,
     bytes: u64,
+    end: Offset,
     /// The first record that this release cannot read.
     unknown: Option<Offset>,
     sessions: Sessions,
@@ -105,6 +102,27 @@ impl Replay {
     /// Before any record, for a broker that would have `settings`.
     pub fn new(settings: &Settings) -> Self {
         Self { retention: settings.retention, ..Self::default() }
+    }
+
+    /// Reads the whole log of `persistence`.
+    pub fn read(
+        persistence: &dyn Persistence,
+        settings: &Settings,
+    ) -> Result<Self, PersistenceError> {
+        let mut replay = Self::new(settings);
+        let end = persistence.replay(&mut |found| replay.visit(found))?;
+        Ok(replay.ending_at(end))
+    }
+
+    /// Says that the whole log has been visited, and that its next record will be at `end`.
+    #[must_use]
+    pub fn ending_at(self, end: Offset) -> Self {
+        Self { end, ..self }
+    }
+
+    /// The offset that was given to [`ending_at`](Self::ending_at).
+    pub fn end(&self) -> Offset {
+        self.end
     }
 
     /// Takes the next of what [`Persistence::replay`] visits.

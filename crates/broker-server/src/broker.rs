@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use broker_core::{BrokerStats, MemoryPersistence, Persistence, Settings};
+use broker_core::{BrokerStats, MemoryPersistence, Persistence, Replay, Settings};
 use mqtt_codec::Topic;
 use parking_lot::Mutex;
 
@@ -55,8 +55,17 @@ pub struct Broker {
 impl Broker {
     /// Recovers whatever `persistence` holds, and starts to serve, as yet with no listener.
     pub fn start(persistence: impl Persistence, settings: Settings) -> Result<Self, Error> {
+        Self::resume(persistence, settings, None)
+    }
+
+    /// As [`start`](Self::start), with any replay of `persistence` that has been made already.
+    pub(crate) fn resume(
+        persistence: impl Persistence,
+        settings: Settings,
+        replay: Option<Replay>,
+    ) -> Result<Self, Error> {
         let dispatch_memory = MemoryBudget::new(&settings);
-        let (engine, threads) = Engine::start(persistence, settings)?;
+        let (engine, threads) = Engine::start(persistence, settings, replay)?;
         let (auth, admission, acceptors, http_ports, bridges) = Default::default();
         let (front, threads) =
             (Front { engine: engine.clone(), auth, admission, gateway: None }, Some(threads));

@@ -18,7 +18,7 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant, SystemTime};
 
 use broker_core::access::Login;
-use broker_core::{BrokerStats, ConnectionId, Persistence, Settings};
+use broker_core::{BrokerStats, ConnectionId, Persistence, Replay, Settings};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 
@@ -58,9 +58,11 @@ impl Engine {
     pub(crate) fn start(
         persistence: impl Persistence,
         settings: Settings,
+        replay: Option<Replay>,
     ) -> Result<(Self, Threads), Error> {
         let (now, wall) = (Instant::now(), SystemTime::now());
-        let core = broker_core::Broker::recover(&persistence, settings.clone(), now, wall)?;
+        let replay = replay.map_or_else(|| Replay::read(&persistence, &settings), Ok)?;
+        let core = broker_core::Broker::resume(replay, &persistence, settings.clone(), now, wall)?;
         let count = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
         let core = Arc::new(CoreLock::new(core, count));
 

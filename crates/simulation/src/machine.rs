@@ -79,7 +79,7 @@ impl Machine {
         Ok(Store {
             log: log.into(),
             snapshot_interval_bytes: plan.snapshot_interval_bytes,
-            standby: self.history.clone().map(|history| (history, plan.settings.clone())),
+            standby: self.history.clone(),
         })
     }
 }
@@ -98,7 +98,7 @@ impl History {
         for (offset, bytes) in (0..).map(Offset::new).zip(&*records) {
             replay.visit(Ok(Record::from_bytes(offset, bytes).expect("it was a record")));
         }
-        replay
+        replay.ending_at(end)
     }
 }
 
@@ -106,10 +106,19 @@ impl History {
 pub(crate) struct Store {
     log: SegmentPersistence,
     snapshot_interval_bytes: u64,
-    standby: Option<(History, Settings)>,
+    standby: Option<History>,
 }
 
 impl Store {
+    /// Reads the log from its snapshot, or from its very first record as a standby has.
+    pub(crate) fn replay_for(&self, settings: &Settings) -> Result<Replay, PersistenceError> {
+        let Some(history) = &self.standby else { return Replay::read(self, settings) };
+        // A commit that failed may have reached the disk.
+        let end =
+            self.log.replay(&mut |found| history.add(found.expect("nothing damages the disk")))?;
+        Ok(history.replay(settings, end))
+    }
+
     pub(crate) fn sync(&self) -> Result<(), PersistenceError> {
         self.log.log().sync().map_err(PersistenceError::store)
     }
@@ -124,18 +133,10 @@ impl Persistence for Store {
 
     fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {
         self.log.commit(batch)?;
-        if let Some((history, _)) = &self.standby {
+        if let Some(history) = &self.standby {
             batch.records().for_each(|record| history.add(record));
         }
         Ok(())
-    }
-
-    fn take_replay(&self) -> Result<Option<(Replay, Offset)>, PersistenceError> {
-        let Some((history, settings)) = &self.standby else { return Ok(None) };
-        // A commit that failed may have reached the disk.
-        let end =
-            self.log.replay(&mut |found| history.add(found.expect("nothing damages the disk")))?;
-        Ok(Some((history.replay(settings, end), end)))
     }
 
     fn read(

@@ -70,7 +70,9 @@ impl Process {
         let failed = Failure::during(Count::StruckRecoveries);
         let (now, wall) = (machine.instant(now_ms), machine.wall(now_ms));
         let store = machine.open_store(plan).map_err(&failed)?;
-        let broker = Broker::recover(&store, plan.settings.clone(), now, wall).map_err(&failed)?;
+        let replay = store.replay_for(&plan.settings).map_err(&failed)?;
+        let broker =
+            Broker::resume(replay, &store, plan.settings.clone(), now, wall).map_err(&failed)?;
         Ok(Self {
             broker,
             store,

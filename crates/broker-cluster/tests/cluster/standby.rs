@@ -3,13 +3,15 @@
 use std::time::{Instant, SystemTime};
 
 use broker_cluster::Term;
-use broker_core::{Broker, Persistence, Settings};
+use broker_core::{Broker, Persistence, Replay, Settings};
 use mqtt_codec::Topic;
 
 use crate::rig::{Rig, eventually};
 
 fn recover(term: &Term) -> Broker {
-    Broker::recover(term, Settings::default(), Instant::now(), SystemTime::now()).unwrap()
+    let (settings, ready) = (Settings::default(), term.take_replay().unwrap());
+    let replay = ready.unwrap_or_else(|| Replay::read(term, &settings).unwrap());
+    Broker::resume(replay, term, settings, Instant::now(), SystemTime::now()).unwrap()
 }
 
 /// Posts to a topic for each of `numbers`, and does the broker's commits and reclaims.
@@ -38,7 +40,7 @@ fn a_new_leader_has_the_state_ready_that_a_replay_would_give() {
         rig.cut_power(old);
         let term = eventually("another leader", || rig.ledger.serving().pop()).1;
         if round == 3 {
-            let (_, end) = term.take_replay().unwrap().expect("it has stood ready");
+            let end = term.take_replay().unwrap().expect("it has stood ready").end();
             assert_eq!(end, term.replay(&mut |_| {}).unwrap());
         } else {
             // The first takes what was ready, and the second finds none.

@@ -117,10 +117,12 @@ impl Server {
     /// Clients come last, so that none gets past a rule, and no message past a dispatcher.
     fn lead(&mut self, term: Term) -> anyhow::Result<()> {
         let office = term.office();
-        let broker = match Broker::start(term, self.settings.clone()) {
-            Err(cause) if cause.is_deposition() => return Ok(()),
-            started => started.context("cannot recover the cluster's log")?,
-        };
+        let replay = term.take_replay().map_err(crate::Error::from);
+        let broker =
+            match replay.and_then(|replay| Broker::resume(term, self.settings.clone(), replay)) {
+                Err(cause) if cause.is_deposition() => return Ok(()),
+                started => started.context("cannot recover the cluster's log")?,
+            };
         let (engine, http) = (broker.engine().clone(), Backend::new(&self.front, &broker)?);
         let (forwarding, failure) = Default::default();
         self.leading = Some(Leading { broker, office: office.clone(), forwarding, failure });

@@ -134,7 +134,7 @@ fn commit(
             locked.core.poll_snapshot()
         });
         // If nobody receives, reclaiming has failed and the broker has ended.
-        snapshot.map(|snapshot| snapshots.send(snapshot));
+        snapshot.and_then(|snapshot| snapshots.send(snapshot).ok());
     }
     Ok(())
 }
