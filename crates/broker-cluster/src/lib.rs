@@ -33,4 +33,4 @@ pub use relay::{LinkLost, Relay, Relayed, Stream};
 pub use status::{NodeStatus, Progress, Role, Status};
 #[doc(hidden)]
 pub use storage::FOLDER;
-pub use term::{Office, Term};
+pub use term::{LeaderEpoch, LeaderLog};

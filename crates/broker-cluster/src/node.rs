@@ -24,7 +24,7 @@ use crate::standby::Standby;
 use crate::storage::{LogStore, Machine, Storage, Volume};
 use crate::term::{self, Tenure};
 use crate::{
-    ChangeError, Config, Error, NodeId, Relay, Status, Term, campaign, formation, membership,
+    ChangeError, Config, Error, LeaderLog, NodeId, Relay, Status, campaign, formation, membership,
     relay, service, standby, status, upkeep,
 };
 
@@ -196,7 +196,7 @@ impl Cluster {
     /// that it gave out before.
     ///
     /// Call it again whenever a term has ended: a leader that is not asked serves nobody.
-    pub async fn lead(&self) -> Result<Term, Error> {
+    pub async fn lead(&self) -> Result<LeaderLog, Error> {
         self.run(async |shared| term::take_office(&shared).await).await?
     }
 

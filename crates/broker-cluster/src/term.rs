@@ -36,8 +36,8 @@ const HANDOVER_SEGMENTS: u64 = 3;
 /// The cluster's log, for one term of office. A commit returns once a majority has synced it.
 ///
 /// When the term ends, every call fails. Dropping this ends it.
-pub struct Term {
-    office: Office,
+pub struct LeaderLog {
+    office: LeaderEpoch,
     raft: Raft,
     /// As of the term's beginning.
     outage: Outage,
@@ -47,9 +47,9 @@ pub struct Term {
     cramped_since: Mutex<Option<Instant>>,
 }
 
-/// A handle to a term of office, for those who do not hold its [`Term`].
+/// A handle to a term of office, for those who do not hold its [`LeaderLog`].
 #[derive(Clone)]
-pub struct Office {
+pub struct LeaderEpoch {
     shared: Arc<Shared>,
     pub(crate) tenure: Arc<Tenure>,
 }
@@ -63,7 +63,7 @@ pub(crate) struct Tenure {
 }
 
 /// Waits until this node leads and has applied all that is committed.
-pub(crate) async fn take_office(shared: &Arc<Shared>) -> Result<Term, Error> {
+pub(crate) async fn take_office(shared: &Arc<Shared>) -> Result<LeaderLog, Error> {
     let raft = shared.raft.wait().await;
     let mut metrics = raft.server_metrics();
     loop {
@@ -99,10 +99,10 @@ pub(crate) async fn take_office(shared: &Arc<Shared>) -> Result<Term, Error> {
         }
         shared.peers.note_term(vote.leader_id().term);
         info!(term = vote.leader_id().term, next_offset = next, "this node leads the cluster");
-        let office = Office { shared: Arc::clone(shared), tenure };
+        let office = LeaderEpoch { shared: Arc::clone(shared), tenure };
         tokio::spawn(office.clone().watch(raft.clone()));
         let (writing, cramped_since) = Default::default();
-        return Ok(Term { office, raft: raft.clone(), outage, writing, cramped_since });
+        return Ok(LeaderLog { office, raft: raft.clone(), outage, writing, cramped_since });
     }
 }
 
@@ -128,7 +128,7 @@ impl Tenure {
     }
 }
 
-impl Office {
+impl LeaderEpoch {
     /// Resolves once the term is over, with the reason.
     pub async fn ended(&self) -> Error {
         Error::Deposed { reason: self.tenure.ended.wait().await }
@@ -158,19 +158,19 @@ impl Office {
     }
 }
 
-impl Term {
+impl LeaderLog {
     /// The replay of the store that this node kept ready as a follower, if it has one.
     pub fn take_replay(&self) -> Result<Option<Replay>, PersistenceError> {
         Ok(self.read_store(standby::take)?.map(|(replay, end)| replay.ending_at(end)))
     }
 
     /// A handle that outlives this.
-    pub fn office(&self) -> Office {
+    pub fn epoch(&self) -> LeaderEpoch {
         self.office.clone()
     }
 
     fn write(&self, mut bytes: Bytes) -> Result<(), Error> {
-        let Office { shared, tenure } = &self.office;
+        let LeaderEpoch { shared, tenure } = &self.office;
         let write = async {
             loop {
                 let part = bytes.split_to(PART_BYTES.min(bytes.len()));
@@ -206,7 +206,7 @@ impl Term {
     }
 
     fn check(&self) -> Result<(), Error> {
-        let Office { shared, tenure } = &self.office;
+        let LeaderEpoch { shared, tenure } = &self.office;
         if shared.storage.replica.settled().office != Some(tenure.number) {
             tenure.end(OUTVOTED);
         }
@@ -215,7 +215,7 @@ impl Term {
 
     /// The store's own measure, with no more room than a majority has.
     fn measure(&self) -> Result<Space, Error> {
-        let Office { shared, tenure } = &self.office;
+        let LeaderEpoch { shared, tenure } = &self.office;
         self.check()?;
         let own = shared.storage.replica.maintain().map_err(|error| shared.storage.fail(error))?;
         let own = Space::new(own.used_bytes, shared.storage.room_bytes());
@@ -240,7 +240,7 @@ impl Term {
     }
 }
 
-impl Persistence for Term {
+impl Persistence for LeaderLog {
     fn replay(
         &self,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
@@ -310,7 +310,7 @@ impl Persistence for Term {
     }
 }
 
-impl Drop for Term {
+impl Drop for LeaderLog {
     fn drop(&mut self) {
         self.office.tenure.end("its broker has stopped");
     }
@@ -322,15 +322,15 @@ impl From<Error> for PersistenceError {
     }
 }
 
-impl fmt::Debug for Term {
+impl fmt::Debug for LeaderLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Term").field(&self.office).finish()
+        f.debug_tuple("LeaderLog").field(&self.office).finish()
     }
 }
 
-impl fmt::Debug for Office {
+impl fmt::Debug for LeaderEpoch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Tenure { number, ended, .. } = &*self.tenure;
-        f.debug_struct("Office").field("number", number).field("ended", &ended.get()).finish()
+        f.debug_struct("LeaderEpoch").field("number", number).field("ended", &ended.get()).finish()
     }
 }

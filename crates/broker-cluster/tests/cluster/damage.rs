@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use broker_cluster::{NodeId, Term};
+use broker_cluster::{LeaderLog, NodeId};
 use broker_core::Persistence;
 use segment_store::disk::Disk;
 use segment_store::{Corruption, Log, Offset, Pins, Record, Snapshot};
@@ -36,7 +36,7 @@ fn spoil(rig: &mut Rig, id: NodeId, flipped: &[u8], removed: &[u8]) {
 }
 
 /// Checks that a replay and a read each give every record in order, but for those that are `lost`.
-fn check(term: &Term, lost: &[u8]) {
+fn check(term: &LeaderLog, lost: &[u8]) {
     let note = |seen: &mut Vec<_>, found: Result<Record<'_>, Corruption>| match found {
         Ok(record) => seen.push(Ok(record.body() == body(record.offset().get() as u8))),
         Err(damage) => seen.push(Err(damage.offsets())),
@@ -86,7 +86,7 @@ fn a_record_is_not_given_up_while_those_who_have_it_do_not_answer() {
     // They refuse at once, long before the leader misses them.
     [2, 3].into_iter().for_each(|id| rig.cut_power(id));
     let read = term.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut |_| ControlFlow::Continue(()));
-    assert!(read.is_err() && term.office().has_ended());
+    assert!(read.is_err() && term.epoch().has_ended());
 }
 
 #[test]

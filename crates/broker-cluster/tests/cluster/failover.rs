@@ -22,7 +22,7 @@ fn a_leader_that_is_cut_off_commits_nothing_and_its_write_is_forgotten() {
     rig.isolate(old);
 
     assert!(term.commit(&batch_of(next, &[b"never".to_vec()])).is_err());
-    assert!(matches!(pollster::block_on(term.office().ended()), Error::Deposed { .. }));
+    assert!(matches!(pollster::block_on(term.epoch().ended()), Error::Deposed { .. }));
     assert!(term.replay(&mut |_| {}).is_err() && term.maintain().is_err());
     rig.commit(&[b"after".to_vec()]);
     assert_ne!(rig.leader().0, old);
@@ -37,7 +37,7 @@ fn without_a_majority_a_term_ends_by_itself_and_another_begins_when_it_returns()
     let mut rig = Rig::of_three();
     let (term, followers) = (rig.leader().1, rig.followers());
     followers.into_iter().for_each(|id| rig.cut_power(id));
-    pollster::block_on(term.office().ended());
+    pollster::block_on(term.epoch().ended());
     assert!(rig.ledger.serving().is_empty());
 
     rig.start(followers[0]);
@@ -64,7 +64,7 @@ fn a_batch_that_does_not_follow_on_the_log_ends_the_term() {
     let rig = Rig::of_three();
     let term = rig.leader().1;
     assert!(term.commit(&batch_of(Offset::new(1), &[b"gap".to_vec()])).is_err());
-    assert!(term.office().has_ended());
+    assert!(term.epoch().has_ended());
     assert_eq!(rig.finish().len(), 1);
 }
 

@@ -103,7 +103,7 @@ fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
     assert_eq!(members(&rig), [1, 2, 3]);
 
     let (leader, [asked, _]) = (rig.leader().0, rig.followers());
-    let office = rig.leader().1.office();
+    let office = rig.leader().1.epoch();
     remove(&rig, asked, leader).unwrap();
     let ended = pollster::block_on(office.ended()).to_string();
     assert!(ended.contains("it is to be removed"), "{ended}");

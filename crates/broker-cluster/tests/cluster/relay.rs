@@ -22,7 +22,7 @@ impl Relayed for Greeter {
 /// A stream from `from`, and the node that answered it.
 fn connect(rig: &Rig, from: NodeId) -> Option<(Stream, NodeId)> {
     for (id, term) in rig.ledger.serving() {
-        term.office().serve_relayed(Greeter(id));
+        term.epoch().serve_relayed(Greeter(id));
     }
     let relay = rig.cluster(from).relay().filter(|relay| relay.is_ready())?;
     let mut stream = relay.open(&[42]).unwrap();

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use broker_cluster::{Cluster, Config, Node, NodeId, NodeStatus, Role, Secret, Status, Term};
+use broker_cluster::{Cluster, Config, LeaderLog, Node, NodeId, NodeStatus, Role, Secret, Status};
 use broker_core::Persistence;
 use parking_lot::Mutex;
 use segment_store::disk::{Disk, SimDisk};
@@ -37,7 +37,7 @@ pub(crate) struct Rig {
 #[derive(Default)]
 pub(crate) struct Ledger {
     /// The latest term of each node.
-    pub(crate) terms: Mutex<BTreeMap<NodeId, Arc<Term>>>,
+    pub(crate) terms: Mutex<BTreeMap<NodeId, Arc<LeaderLog>>>,
     /// The bodies of the records in `QUEUE` whose commit returned.
     pub(crate) committed: Mutex<BTreeMap<Offset, Vec<u8>>>,
 }
@@ -117,7 +117,7 @@ impl Rig {
         let (cluster, ledger) = (node.cluster().clone(), self.ledger.clone());
         self.network.runtime.spawn(async move {
             while let Ok(term) = cluster.lead().await {
-                let office = term.office();
+                let office = term.epoch();
                 ledger.terms.lock().insert(id, Arc::new(term));
                 office.ended().await;
             }
@@ -167,7 +167,7 @@ impl Rig {
     }
 
     /// Has the lead go round until it comes to `id`.
-    pub(crate) fn elect(&self, id: NodeId) -> Arc<Term> {
+    pub(crate) fn elect(&self, id: NodeId) -> Arc<LeaderLog> {
         loop {
             self.settle();
             let (leader, term) = self.leader();
@@ -178,7 +178,7 @@ impl Rig {
             eventually("another leader", || {
                 self.ledger.serving().iter().any(|own| own.0 != leader).then_some(())
             });
-            pollster::block_on(term.office().ended());
+            pollster::block_on(term.epoch().ended());
             self.cut([]);
         }
     }
@@ -206,7 +206,7 @@ impl Rig {
         self.status(asked).nodes.into_iter().find(|node| node.id == id).unwrap()
     }
 
-    pub(crate) fn leader(&self) -> (NodeId, Arc<Term>) {
+    pub(crate) fn leader(&self) -> (NodeId, Arc<LeaderLog>) {
         eventually("a leader", || self.ledger.serving().pop())
     }
 
@@ -257,13 +257,18 @@ impl Rig {
 
 impl Ledger {
     /// The terms that have not ended. A leader that is cut off may not know it yet.
-    pub(crate) fn serving(&self) -> Vec<(NodeId, Arc<Term>)> {
+    pub(crate) fn serving(&self) -> Vec<(NodeId, Arc<LeaderLog>)> {
         let terms = self.terms.lock().clone();
-        terms.into_iter().filter(|(_, term)| !term.office().has_ended()).collect()
+        terms.into_iter().filter(|(_, term)| !term.epoch().has_ended()).collect()
     }
 
     /// Returns the next offset.
-    pub(crate) fn commit(&self, term: &Term, first: Offset, bodies: &[Vec<u8>]) -> Option<Offset> {
+    pub(crate) fn commit(
+        &self,
+        term: &LeaderLog,
+        first: Offset,
+        bodies: &[Vec<u8>],
+    ) -> Option<Offset> {
         let batch = batch_of(first, bodies);
         term.commit(&batch).ok()?;
         for record in batch.records() {
@@ -274,7 +279,12 @@ impl Ledger {
     }
 
     /// Commits `len_bytes` that nothing needs, and lets all that is not in `QUEUE` go.
-    pub(crate) fn churn(&self, term: &Term, first: Offset, len_bytes: usize) -> Option<Offset> {
+    pub(crate) fn churn(
+        &self,
+        term: &LeaderLog,
+        first: Offset,
+        len_bytes: usize,
+    ) -> Option<Offset> {
         let (mut batch, mut pins) = (Batch::new(first), Pins::default());
         batch.push(&[], |body| body.resize(body.len() + len_bytes, 0));
         pins.keep_from(QUEUE, Offset::ZERO);

@@ -2,20 +2,20 @@
 
 use std::time::{Instant, SystemTime};
 
-use broker_cluster::Term;
+use broker_cluster::LeaderLog;
 use broker_core::{Broker, Persistence, Replay, Settings};
 use mqtt_codec::Topic;
 
 use crate::rig::{Rig, eventually};
 
-fn recover(term: &Term) -> Broker {
+fn recover(term: &LeaderLog) -> Broker {
     let (settings, ready) = (Settings::default(), term.take_replay().unwrap());
     let replay = ready.unwrap_or_else(|| Replay::read(term, &settings).unwrap());
     Broker::resume(replay, term, settings, Instant::now(), SystemTime::now()).unwrap()
 }
 
 /// Posts to a topic for each of `numbers`, and does the broker's commits and reclaims.
-fn post(term: &Term, numbers: std::ops::Range<u32>) {
+fn post(term: &LeaderLog, numbers: std::ops::Range<u32>) {
     let mut broker = recover(term);
     for number in numbers {
         let topic = format!("topic/{number}");

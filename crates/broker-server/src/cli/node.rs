@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use broker_cluster::{Office, Term};
+use broker_cluster::{LeaderEpoch, LeaderLog};
 use tokio::runtime::Runtime;
 use tracing::subscriber::{self, NoSubscriber};
 use tracing::{error, warn};
@@ -35,7 +35,7 @@ struct Server {
 
 struct Leading {
     broker: Broker,
-    office: Office,
+    epoch: LeaderEpoch,
     forwarding: Forwarding,
     /// Why some of that could not be started.
     failure: Option<String>,
@@ -44,7 +44,7 @@ struct Leading {
 enum Event {
     Reload,
     Stop,
-    Elected(Term),
+    Elected(LeaderLog),
     TermEnded,
     Retry,
 }
@@ -98,11 +98,11 @@ pub(super) fn run(
 impl Server {
     async fn next_event(&self, signals: &mut Signals) -> Event {
         let change = async {
-            let Some(Leading { broker, office, failure, .. }) = &self.leading else {
+            let Some(Leading { broker, epoch, failure, .. }) = &self.leading else {
                 return self.gateway.cluster().lead().await.map_or(Event::Stop, Event::Elected);
             };
             tokio::select! {
-                _ = office.ended() => Event::TermEnded,
+                _ = epoch.ended() => Event::TermEnded,
                 () = broker.failed() => Event::TermEnded,
                 () = tokio::time::sleep(RETRY_INTERVAL), if failure.is_some() => Event::Retry,
             }
@@ -115,8 +115,8 @@ impl Server {
     }
 
     /// Clients come last, so that none gets past a rule, and no message past a dispatcher.
-    fn lead(&mut self, term: Term) -> anyhow::Result<()> {
-        let office = term.office();
+    fn lead(&mut self, term: LeaderLog) -> anyhow::Result<()> {
+        let epoch = term.epoch();
         let replay = term.take_replay().map_err(crate::Error::from);
         let broker =
             match replay.and_then(|replay| Broker::resume(term, self.settings.clone(), replay)) {
@@ -125,26 +125,26 @@ impl Server {
             };
         let (engine, http) = (broker.engine().clone(), Backend::new(&self.front, &broker)?);
         let (forwarding, failure) = Default::default();
-        self.leading = Some(Leading { broker, office: office.clone(), forwarding, failure });
+        self.leading = Some(Leading { broker, epoch: epoch.clone(), forwarding, failure });
         match self.front.auth().extend_to(Some(engine.clone())) {
-            Err(_) if office.has_ended() => return Ok(()),
+            Err(_) if epoch.has_ended() => return Ok(()),
             extended => extended?,
         }
         self.start_forwarding();
-        if !office.has_ended() {
-            self.gateway.open(&office, engine, self.front.auth().clone(), http);
+        if !epoch.has_ended() {
+            self.gateway.open(&epoch, engine, self.front.auth().clone(), http);
         }
         Ok(())
     }
 
     /// A file that has gone since the start must not cost the cluster a second node.
     fn start_forwarding(&mut self) {
-        let Some(Leading { broker, office, forwarding, failure }) = &mut self.leading else {
+        let Some(Leading { broker, epoch, forwarding, failure }) = &mut self.leading else {
             return;
         };
         let cause =
             forwarding.start_missing(broker, &self.config).err().map(|own| format!("{own:#}"));
-        if let Some(cause) = cause.as_ref().filter(|_| cause != *failure && !office.has_ended()) {
+        if let Some(cause) = cause.as_ref().filter(|_| cause != *failure && !epoch.has_ended()) {
             error!(%cause, "cannot start a dispatcher or bridge, and will keep trying");
         }
         *failure = cause;
@@ -152,11 +152,11 @@ impl Server {
 
     /// Fails if the broker did, for any other reason than the end of its term.
     fn step_down(&mut self) -> anyhow::Result<()> {
-        let Some(Leading { broker, office, .. }) = self.leading.take() else { return Ok(()) };
+        let Some(Leading { broker, epoch, .. }) = self.leading.take() else { return Ok(()) };
         self.gateway.close();
-        if office.has_ended() {
+        if epoch.has_ended() {
             broker.engine().abandon();
-            warn!("{}", pollster::block_on(office.ended()));
+            warn!("{}", pollster::block_on(epoch.ended()));
         }
         self.front.auth().extend_to(None)?;
         match broker.stop() {

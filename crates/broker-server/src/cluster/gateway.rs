@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use broker_cluster::{Cluster, Office, Relay, Relayed, Stream};
+use broker_cluster::{Cluster, LeaderEpoch, Relay, Relayed, Stream};
 use broker_core::access::{Login, Refusal};
 use parking_lot::RwLock;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -25,7 +25,7 @@ pub(crate) enum Route {
     Relay(Relay),
 }
 
-/// The broker of this node's term of office.
+/// The broker of this node's leader epoch.
 #[derive(Clone)]
 pub(crate) struct Service {
     engine: Engine,
@@ -43,10 +43,10 @@ impl Gateway {
     }
 
     /// Sends the clients of every node to `engine`.
-    pub(crate) fn open(&self, office: &Office, engine: Engine, auth: Auth, http: Backend) {
+    pub(crate) fn open(&self, epoch: &LeaderEpoch, engine: Engine, auth: Auth, http: Backend) {
         let service = Service { engine, auth, http };
         *self.local.write() = Some(service.clone());
-        office.serve_relayed(service);
+        epoch.serve_relayed(service);
     }
 
     pub(crate) fn close(&self) {
