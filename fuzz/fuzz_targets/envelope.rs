@@ -79,7 +79,7 @@ fuzz_target!(|input: Input<'_>| {
     }
 });
 
-/// The frame of `docs/text-distribution-format.md`.
+/// The frame of `docs/reference/text-distribution-format.md`.
 fn authenticate(plaintext: &[u8]) -> Vec<u8> {
     let (mut key, nonce) = ([0; 32], [0; 12]);
     Hkdf::<Sha256>::new(None, &KEY).expand(b"textdist 1 sealed", &mut key).unwrap();

@@ -1,7 +1,7 @@
 //! The real core and the real store, in one thread, on a disk and a network that fail.
 //!
 //! A seed decides everything: the settings, the clients, the order of events and every fault. A
-//! model that sees only what the clients see checks the promise. `docs/simulation.md` has the rest.
+//! model that sees only what the clients see checks the promise. `docs/internals/simulation.md` has the rest.
 //!
 //! ```
 //! let report = simulation::run(7);

@@ -10,7 +10,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! `docs/text-distribution-format.md` gives every byte, with test vectors.
+//! `docs/reference/text-distribution-format.md` gives every byte, with test vectors.
 
 mod encoding;
 mod paper;

@@ -18,7 +18,7 @@ use textdist_client::{Key, Profile};
 use crate::textdist::Programs;
 use crate::workspace;
 
-const MANUAL: &str = "../docs/text-distribution.md";
+const MANUAL: &str = "../docs/internals/text-distribution.md";
 const END: &str = "<!-- end -->";
 const PROFILES: [Profile; 2] = [Profile::Paper, Profile::Sealed];
 

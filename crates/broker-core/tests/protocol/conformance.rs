@@ -1,4 +1,4 @@
-//! `docs/conformance.md` says what is true: its tests exist, and it leaves out no clause.
+//! `docs/reference/conformance.md` says what is true: its tests exist, and it leaves out no clause.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -34,7 +34,7 @@ fn crate_root() -> &'static Path {
 }
 
 fn page() -> String {
-    fs::read_to_string(crate_root().join("../../docs/conformance.md")).unwrap()
+    fs::read_to_string(crate_root().join("../../docs/reference/conformance.md")).unwrap()
 }
 
 /// Each row of the page that has clauses, as those clauses and its last cell.

@@ -129,7 +129,7 @@ fn a_data_folder_flag_beats_memory_in_the_file() {
 
 #[test]
 fn the_examples_in_the_manual_load() {
-    let manual = include_str!("../../../../docs/configuration.md");
+    let manual = include_str!("../../../../docs/reference/configuration.md");
     for (language, flag) in [("toml", "--config"), ("json", "-conf")] {
         let (_, example) = manual.split_once(&format!("```{language}\n")).unwrap();
         let folder = Folder::with("example", example.split_once("```").unwrap().0);
@@ -140,7 +140,7 @@ fn the_examples_in_the_manual_load() {
 
 #[test]
 fn the_manual_names_every_key_that_an_error_lists() {
-    let manual = include_str!("../../../../docs/configuration.md");
+    let manual = include_str!("../../../../docs/reference/configuration.md");
     let sections = ["[storage]", "[mqtt]", "[auth]", "[http]", "[log]"];
     for section in sections.into_iter().chain(["[[listener]]", "[[dispatcher]]", "[[dead_letter]]"])
     {

@@ -1,7 +1,7 @@
 //! Opening a folder: finding where the log ends, and making what is kept durable.
 //!
 //! Every step can be cut short and run again. The table that it follows is in
-//! `docs/storage-format.md`.
+//! `docs/internals/storage-format.md`.
 
 use std::collections::VecDeque;
 

@@ -1,4 +1,4 @@
-//! The bytes on disk, put together here from `docs/storage-format.md` alone. A log must write
+//! The bytes on disk, put together here from `docs/internals/storage-format.md` alone. A log must write
 //! exactly these, so the format cannot change unnoticed. When it does change, the tests that read
 //! format 1 stay as they are.
 

@@ -7,7 +7,7 @@ use crate::gcm::Gcm;
 use crate::key::Purpose;
 use crate::{Dictionary, Key, Profile};
 
-const PAGE: &str = include_str!("../../../../docs/text-distribution-format.md");
+const PAGE: &str = include_str!("../../../../docs/reference/text-distribution-format.md");
 const TEXT: &str = "Return to port. 返回港口。";
 const PLACE: Place = Place([1, 2, 3, 4]);
 

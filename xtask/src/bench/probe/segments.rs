@@ -1,4 +1,4 @@
-//! What Holdfast did to its log, told from the files alone (see `docs/storage-format.md`).
+//! What Holdfast did to its log, told from the files alone (see `docs/internals/storage-format.md`).
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
