@@ -5,30 +5,26 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use broker_core::{BrokerStats, MemoryPersistence, Persistence, Replay, Settings};
-use mqtt_codec::Topic;
+use broker_connectors::Connectors;
+use broker_core::{BrokerStats, MemoryPersistence, Persistence, Settings};
+use broker_runtime::auth::{Auth, AuthSettings, Policy};
+use broker_runtime::events::Observers;
+use broker_runtime::local::{self, Publishers};
 use parking_lot::Mutex;
 
-use crate::auth::{Auth, AuthSettings, Policy};
-use crate::bridge::{Bridge, BridgeStatus, Bridges};
+use crate::bridge::{Bridge, BridgeStatus};
 use crate::cluster::Gateway;
-use crate::dead_letter::{Couriers, DeadLetterHandler, DeadLetterQueue};
-use crate::dispatcher::MemoryBudget;
-use crate::engine::{Engine, Threads};
-use crate::events::Observers;
+use crate::dead_letter::{DeadLetterHandler, DeadLetterQueue};
+use crate::engine::{Engine, Leadership, Threads};
 use crate::http::HttpPort;
 use crate::listener::{Admission, ConnectionLimits, Front, ListenerSettings};
-use crate::local::{self, Publishers};
-use crate::shutdown::{Roster, Shutdown};
+use crate::shutdown::Shutdown;
 use crate::tls::{Acceptor, TlsFiles};
 use crate::websocket::Origins;
-use crate::{Dispatcher, Error, Events, HttpSettings, Message, Subscription, dispatcher, http};
+use crate::{Dispatcher, Error, Events, HttpSettings, Message, Subscription, http};
 
-/// How long a stop waits for HTTP requests under way, in either direction.
+/// How long a stop waits for HTTP requests under way.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(2);
-
-/// A dispatcher stops within seconds, unless it is waiting for a disk that has stalled.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A running broker.
 ///
@@ -43,11 +39,9 @@ pub struct Broker {
     origins: Mutex<Vec<(SocketAddr, Origins)>>,
     http_ports: Mutex<Vec<HttpPort>>,
     publishers: Publishers,
-    dispatchers: Roster,
-    dispatch_memory: MemoryBudget,
-    pub(crate) bridges: Bridges,
+    pub(crate) connectors: Arc<Connectors>,
+    gateway: Option<Gateway>,
     requests: Shutdown,
-    couriers: Couriers,
     observers: Observers,
     threads: Option<Threads>,
 }
@@ -58,32 +52,27 @@ impl Broker {
         Self::resume(persistence, settings, None)
     }
 
-    /// As [`start`](Self::start), with any replay of `persistence` that has been made already.
+    /// As [`start`](Self::start), and for the leader of a cluster too.
     pub(crate) fn resume(
         persistence: impl Persistence,
         settings: Settings,
-        replay: Option<Replay>,
+        leadership: Option<Leadership>,
     ) -> Result<Self, Error> {
-        let dispatch_memory = MemoryBudget::new(&settings);
-        let (engine, threads) = Engine::start(persistence, settings, replay)?;
-        let (auth, admission, acceptors, http_ports, bridges) = Default::default();
-        let (front, threads) =
-            (Front { engine: engine.clone(), auth, admission, gateway: None }, Some(threads));
-        let (publishers, dispatchers, requests, couriers, observers) = Default::default();
+        let (engine, threads) = Engine::start(persistence, settings, leadership)?;
+        let (auth, admission, acceptors, origins, http_ports) = Default::default();
+        let (publishers, requests, observers) = Default::default();
         Ok(Self {
+            front: Front { engine: engine.clone(), auth, admission, gateway: None },
+            connectors: Connectors::new(engine.clone()).into(),
             engine,
-            front,
             acceptors,
-            origins: Mutex::default(),
+            origins,
             http_ports,
             publishers,
-            dispatchers,
-            dispatch_memory,
-            bridges,
+            gateway: None,
             requests,
-            couriers,
             observers,
-            threads,
+            threads: Some(threads),
         })
     }
 
@@ -172,13 +161,13 @@ impl Broker {
 
     /// Subscribes to `filter` at QoS 1, until the subscription is dropped.
     pub fn subscribe(&self, filter: &str) -> Result<Subscription, Error> {
-        pollster::block_on(Subscription::open(&self.engine, None, filter))
+        pollster::block_on(local::subscribe(&self.engine, None, filter))
     }
 
     /// Subscribes to `filter` at QoS 1 in the persistent session `client_id`, and waits for that to
     /// be on disk. Messages wait for the session while it is away, also across restarts.
     pub fn subscribe_as(&self, client_id: &str, filter: &str) -> Result<Subscription, Error> {
-        pollster::block_on(Subscription::open(&self.engine, Some(client_id), filter))
+        pollster::block_on(local::subscribe(&self.engine, Some(client_id), filter))
     }
 
     /// Ends the session `client_id`, if there is one, with its subscriptions and all that waits for
@@ -195,19 +184,7 @@ impl Broker {
 
     /// As [`post`](Self::post). If it is cancelled, the message may have been posted.
     pub async fn post_async(&self, topic: &str, content: impl AsRef<[u8]>) -> Result<(), Error> {
-        let invalid = |source| Error::InvalidTopic { name: topic.into(), source };
-        let (topic, content) = (Topic::new(topic).map_err(invalid)?, content.as_ref());
-        let max_bytes = self.engine.settings().max_packet_bytes;
-        if topic.as_str().len() + content.len() > max_bytes {
-            let reason = format!("the message is larger than max_packet_bytes, {max_bytes} bytes");
-            return Err(Error::Refused { reason });
-        }
-        let posted = self.engine.queues(|queues| queues.post(topic, content))?;
-        let receipt = posted.map_err(|cause| match cause {
-            broker_core::dispatch::QueueError::Full => Error::Full,
-            other => Error::Refused { reason: other.to_string() },
-        })?;
-        self.engine.durable(receipt).await
+        local::post(&self.engine, topic, content.as_ref()).await
     }
 
     /// Starts a dispatcher, from its checkpoints if it has run before, and waits for that to be on
@@ -216,15 +193,13 @@ impl Broker {
     /// From then on its messages are kept for it, even in runs that do not add it, until it is
     /// dropped through the API.
     pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
-        let invalid = |reason| Error::InvalidDispatcher { name: dispatcher.name.clone(), reason };
-        self.couriers.check(&dispatcher.dead_letters).map_err(invalid)?;
-        dispatcher::start(&self.engine, dispatcher, &self.dispatchers, &self.dispatch_memory)
+        self.connectors.add_dispatcher(dispatcher)
     }
 
     /// Stops a dispatcher, and returns whether it was running. Its requests under way get 2 s to
     /// finish. Its messages are still kept for it, and it may be added again with other settings.
     pub fn remove_dispatcher(&self, name: &str) -> bool {
-        self.dispatchers.finish(name, REMOVAL_PATIENCE).is_some()
+        self.connectors.remove_dispatcher(name)
     }
 
     /// Starts a bridge, from its backlog if it has run before, and waits for its subscriptions to be
@@ -233,28 +208,19 @@ impl Broker {
     /// From then on its messages are kept for it, even in runs that do not add it, until its session
     /// is dropped.
     pub fn add_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
-        bridge
-            .check()
-            .map_err(|reason| Error::InvalidBridge { name: bridge.name.clone(), reason })?;
-        self.add_checked_bridge(bridge)
-    }
-
-    /// If its files have gone since the check, it collects messages and keeps trying.
-    pub(crate) fn add_checked_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
-        let invalid = |reason| Error::InvalidBridge { name: bridge.name.clone(), reason };
-        self.couriers.check(&bridge.dead_letters).map_err(invalid)?;
-        self.bridges.start(&self.engine, bridge, self.requests.work())
+        bridge.check().map_err(|reason| Error::invalid_bridge(&bridge.name, reason))?;
+        self.connectors.add_bridge(bridge)
     }
 
     /// Stops a bridge, if it is running. Its messages are still kept for it, and it may be added
     /// again with other settings.
     pub fn remove_bridge(&self, name: &str) {
-        self.bridges.stop(name);
+        self.connectors.remove_bridge(name);
     }
 
     /// Every bridge, by name, with those of earlier runs that still collect messages.
     pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
-        self.bridges.statuses(&self.engine)
+        self.connectors.bridges()
     }
 
     /// Starts a dead-letter queue, with any letters that earlier runs left under its name.
@@ -264,13 +230,13 @@ impl Broker {
         queue: impl DeadLetterQueue,
         handler: impl DeadLetterHandler,
     ) -> Result<(), Error> {
-        self.couriers.add(&self.engine, name, Box::new(queue), Box::new(handler))
+        self.connectors.add_dead_letter_queue(name, queue, handler)
     }
 
     /// Stops a dead-letter queue as [`stop`](Self::stop) would, and returns whether it was running.
     /// Its letters wait for a queue of that name to be added.
     pub fn remove_dead_letter_queue(&self, name: &str) -> bool {
-        self.couriers.remove(&self.engine, name)
+        self.connectors.remove_dead_letter_queue(name)
     }
 
     /// Observes the topic queues from now on.
@@ -305,12 +271,13 @@ impl Broker {
     /// One that keeps nothing, and whose ports lead to `gateway`.
     pub(crate) fn fronting(gateway: Gateway, settings: Settings) -> Result<Self, Error> {
         let mut broker = Self::start(MemoryPersistence::new(), settings)?;
-        broker.front.gateway = Some(gateway);
+        broker.front.gateway = Some(Arc::new(gateway.clone()));
+        broker.gateway = Some(gateway);
         Ok(broker)
     }
 
     pub(crate) fn gateway(&self) -> Option<&Gateway> {
-        self.front.gateway.as_ref()
+        self.gateway.as_ref()
     }
 
     pub(crate) fn http_port(&self) -> Option<HttpPort> {
@@ -352,10 +319,9 @@ impl Broker {
 
     fn stop_threads(&mut self) -> Result<(), Error> {
         let Some(threads) = self.threads.take() else { return Ok(()) };
-        self.dispatchers.begin_all();
+        self.connectors.begin_stop();
         self.requests.finish(REQUEST_PATIENCE);
-        self.dispatchers.finish_all(REQUEST_PATIENCE);
-        self.couriers.finish();
+        self.connectors.stop();
         threads.stop(&self.engine)
     }
 }

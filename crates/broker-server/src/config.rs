@@ -21,11 +21,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use broker_core::Settings;
+use broker_runtime::auth::{AuthSettings, Policy};
 
 pub(crate) use self::dispatch_keys::DeadLetterFile;
 pub(crate) use self::source::ConfigError;
 use self::source::Source;
-use crate::auth::{AuthSettings, Policy};
 use crate::bridge::Bridge;
 use crate::cluster::ClusterSettings;
 use crate::listener::{Address, ConnectionLimits, ListenError, ListenUrl, ListenerSettings};

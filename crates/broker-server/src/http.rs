@@ -11,7 +11,7 @@ mod relay;
 mod reply;
 mod routes;
 mod seats;
-pub(crate) mod site;
+mod site;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -23,6 +23,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::FromRef;
+use broker_connectors::Connectors;
+pub(crate) use broker_connectors::envelope::POST_PATHS;
 use tokio::time::timeout;
 use tracing::debug;
 
@@ -35,16 +37,12 @@ use self::seats::Seats;
 use self::site::Site;
 use self::token::Token;
 pub(crate) use self::token::read_token;
-use crate::bridge::Bridges;
 use crate::cluster::Gateway;
 use crate::engine::Engine;
-use crate::listener::{Address, Admission, ListenError, Port};
+use crate::listener::{Address, Admission, Port};
 use crate::shutdown::Shutdown;
 use crate::tls::{self, Acceptor, TlsFiles};
 use crate::{Broker, Error};
-
-/// Where mmmq takes messages: in its first releases, and in later ones.
-pub(crate) const POST_PATHS: [&str; 2] = ["/messages", "/mmmq/messages"];
 
 /// How long a client may be idle, take over its headers, pause in its body or leave a reply unread.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -136,8 +134,7 @@ pub(crate) fn open(
 ) -> Result<HttpPort, Error> {
     let scheme = if tls.is_some() { "https" } else { "http" };
     let shared = Arc::new(Shared::new(broker, address, settings)?);
-    let port = Port::bind(address)
-        .map_err(|source| ListenError::Bind { url: format!("{scheme}://{address}"), source })?;
+    let port = Port::bind(address, format!("{scheme}://{address}"))?;
     let opened = HttpPort { address: port.address(), shared: shared.clone() };
     let (url, routes) = (format!("{scheme}://{}", opened.address), Routes::new(shared.clone()));
     port.accept(broker.engine(), url, move |_, socket, peer| {
@@ -165,7 +162,7 @@ pub(crate) fn open(
 /// What all the requests to one port have in common.
 struct Shared {
     engine: Engine,
-    bridges: Bridges,
+    connectors: Arc<Connectors>,
     admission: Arc<Admission>,
     /// In a cluster, the way to the engine that has the state.
     gateway: Option<Gateway>,
@@ -191,7 +188,7 @@ impl Shared {
         let token = settings.admin_token_file.as_deref().map(Token::load).transpose()?;
         Ok(Self {
             engine: broker.engine().clone(),
-            bridges: broker.bridges.clone(),
+            connectors: broker.connectors.clone(),
             admission: broker.admission().clone(),
             gateway: broker.gateway().cloned(),
             access: Arc::new(Access {
@@ -208,8 +205,18 @@ impl Shared {
     }
 }
 
-impl FromRef<Arc<Shared>> for Engine {
-    fn from_ref(shared: &Arc<Shared>) -> Self {
-        shared.engine.clone()
+/// The routers' state, from which a handler takes the [`Shared`] or only its [`Engine`].
+#[derive(Clone)]
+struct App(Arc<Shared>);
+
+impl FromRef<App> for Arc<Shared> {
+    fn from_ref(app: &App) -> Self {
+        app.0.clone()
+    }
+}
+
+impl FromRef<App> for Engine {
+    fn from_ref(app: &App) -> Self {
+        app.0.engine.clone()
     }
 }

@@ -8,36 +8,27 @@ mod cli;
 mod cluster;
 mod config;
 pub mod dead_letter;
-mod dispatcher;
-mod engine;
-mod envelope;
-mod error;
-mod events;
-mod framing;
 mod http;
 mod import;
-mod listener;
-mod local;
 mod logging;
-mod shutdown;
-mod tls;
-mod websocket;
+
+use broker_connectors::{dispatcher, envelope};
+use broker_runtime::{engine, listener, shutdown, tls, websocket};
 
 pub use broker::Broker;
+pub use broker_connectors::dispatcher::{AckBy, Dispatcher};
 #[doc(inline)]
 pub use broker_core::dispatch::Start;
 pub use broker_core::{
     BrokerStats, Drops, MemoryPersistence, Persistence, PersistenceError, SegmentPersistence,
     Settings, WhenFull,
 };
-#[doc(hidden)]
+pub use broker_runtime::events::{Event, Events};
+pub use broker_runtime::listener::{ConnectionLimits, ListenerSettings};
+pub use broker_runtime::local::{Message, Subscription};
+pub use broker_runtime::{Error, ListenError};
 pub use cli::run_command_line;
-pub use dispatcher::{AckBy, Dispatcher};
-pub use error::Error;
-pub use events::{Event, Events};
 pub use http::HttpSettings;
-pub use listener::{ConnectionLimits, ListenError, ListenerSettings};
-pub use local::{Message, Subscription};
 pub use mqtt_codec::{QoS, TopicError};
 
 /// All that it takes to tune [`SegmentPersistence`], or to implement [`Persistence`] on another store.

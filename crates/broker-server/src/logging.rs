@@ -2,7 +2,6 @@
 
 mod fields;
 mod queue;
-mod throttle;
 
 use std::io::{self, IsTerminal};
 
@@ -15,7 +14,6 @@ use tracing_subscriber::fmt::format;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
 use self::queue::{Drain, Queue};
-pub(crate) use self::throttle::{Throttle, ThrottleByAddress};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LogSettings {

@@ -13,9 +13,10 @@ use super::reload::{Forwarding, check_dead_letter_folders};
 use super::serve::{self, Signals};
 use crate::cluster::{ClusterSettings, Gateway};
 use crate::config::Config;
+use crate::engine::Leadership;
 use crate::http::Backend;
 use crate::listener::Reserved;
-use crate::{Broker, Settings};
+use crate::{Broker, Error, PersistenceError, Settings};
 
 /// For links to other nodes, the Raft log and snapshots.
 const DESCRIPTORS: usize = 64;
@@ -117,12 +118,12 @@ impl Server {
     /// Clients come last, so that none gets past a rule, and no message past a dispatcher.
     fn lead(&mut self, term: LeaderLog) -> anyhow::Result<()> {
         let epoch = term.epoch();
-        let replay = term.take_replay().map_err(crate::Error::from);
-        let broker =
-            match replay.and_then(|replay| Broker::resume(term, self.settings.clone(), replay)) {
-                Err(cause) if cause.is_deposition() => return Ok(()),
-                started => started.context("cannot recover the cluster's log")?,
-            };
+        let leadership = term.take_replay().map(|replay| Leadership { replay, is_deposed });
+        let resume = |leadership| Broker::resume(term, self.settings.clone(), Some(leadership));
+        let broker = match leadership.map_err(Error::from).and_then(resume) {
+            Err(Error::Persistence(cause)) if is_deposed(&cause) => return Ok(()),
+            started => started.context("cannot recover the cluster's log")?,
+        };
         let (engine, http) = (broker.engine().clone(), Backend::new(&self.front, &broker)?);
         let (forwarding, failure) = Default::default();
         self.leading = Some(Leading { broker, epoch: epoch.clone(), forwarding, failure });
@@ -160,8 +161,14 @@ impl Server {
         }
         self.front.auth().extend_to(None)?;
         match broker.stop() {
-            Err(cause) if cause.is_deposition() => Ok(()),
+            Err(Error::Persistence(cause)) if is_deposed(&cause) => Ok(()),
             stopped => Ok(stopped?),
         }
     }
+}
+
+/// Whether an error only means that this node no longer leads.
+fn is_deposed(error: &PersistenceError) -> bool {
+    let PersistenceError::Store(cause) = error else { return false };
+    matches!(cause.downcast_ref(), Some(broker_cluster::Error::Deposed { .. }))
 }

@@ -7,12 +7,12 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
+use broker_runtime::auth::hash::{Hash, MAX_ITERATIONS};
+use broker_runtime::auth::passwords::{self, Passwords};
 use clap::Args;
 use tempfile::NamedTempFile;
 
 use super::report;
-use crate::auth::hash::{Hash, MAX_ITERATIONS};
-use crate::auth::passwords::{self, Passwords};
 
 /// What a CONNECT can carry.
 const MAX_PASSWORD_BYTES: usize = 65_535;

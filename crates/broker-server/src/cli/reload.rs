@@ -11,8 +11,8 @@ use tracing::{error, info, warn};
 
 use crate::bridge::Bridge;
 use crate::config::{Config, DeadLetterFile, Listener};
-use crate::dead_letter::{self, CounterQueue, FileWriter, TimerQueue};
-use crate::{Broker, Dispatcher, dispatcher};
+use crate::dead_letter::{CounterQueue, FileWriter, TimerQueue};
+use crate::{Broker, Dispatcher};
 
 /// What is in force.
 pub(super) struct Running {
@@ -164,7 +164,7 @@ impl Forwarding {
             }?)
         };
         let add_dispatcher = |own: &_| Ok(broker.add_dispatcher(own)?);
-        let add_bridge = |own: &_| Ok(broker.add_checked_bridge(own)?);
+        let add_bridge = |own: &_| Ok(broker.connectors.add_bridge(own)?);
         start_each(&mut self.queues, &config.dead_letters, |own| &own.name, add_queue)
             .and(start_each(
                 &mut self.dispatchers,
@@ -173,9 +173,7 @@ impl Forwarding {
                 add_dispatcher,
             ))
             .and(start_each(&mut self.bridges, &config.bridges, |own| &own.name, add_bridge))?;
-        broker.bridges.warn_of_removed(broker.engine())?;
-        dead_letter::warn_of_removed(broker.engine())?;
-        Ok(dispatcher::warn_of_suspended(broker.engine())?)
+        Ok(broker.connectors.warn_of_removed()?)
     }
 }
 

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use broker_cluster::{Cluster, LeaderEpoch, Relay, Relayed, Stream};
+use broker_cluster::{Cluster, LeaderEpoch, LinkLost, Relay, Relayed, Stream};
 use broker_core::access::{Login, Refusal};
+use broker_runtime::auth::Auth;
 use parking_lot::RwLock;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tracing::{debug, warn};
 
-use super::Header;
-use crate::auth::{Auth, Source};
+use super::header::{Header, Screening};
 use crate::engine::Engine;
 use crate::http::Backend;
-use crate::listener::Front;
+use crate::listener::{self, RelayedClient};
 
 #[derive(Clone)]
 pub(crate) struct Gateway {
@@ -69,56 +69,41 @@ impl Gateway {
             Route::Relay(relay) => relay.is_ready(),
         })
     }
+}
 
-    /// Serves a client that `front` has greeted, on the calling worker.
-    pub(crate) fn serve(
-        &self,
-        front: &Front,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        source: Source,
-        login: Login,
-        first_bytes: Vec<u8>,
-    ) {
-        let (engine, login) = match self.route() {
-            Some(Route::Local(service)) => (service.engine, login),
-            // The front's own core says "server unavailable", in the client's version of MQTT.
-            None => (front.engine.clone(), Login::Refused(Refusal::Unavailable)),
-            Some(Route::Relay(relay)) => {
-                let peer = source.peer;
-                // The leader logs every refusal, but the settings to change for these are this node's.
-                if let Login::Refused(cause @ (Refusal::OtherMachine | Refusal::OtherSite)) = &login
-                {
-                    warn!(%peer, %cause, "refusing a login");
-                }
-                match Header::mqtt(peer, &login).open(&relay) {
-                    Ok(relayed) => {
-                        let revoked = front.auth.revocation(source, login);
-                        tokio::spawn(carry(relayed, stream, first_bytes, revoked));
-                    }
-                    Err(cause) => debug!(%peer, %cause, "cannot relay a client"),
-                }
-                return;
+impl listener::Gateway for Gateway {
+    fn route(&self) -> listener::Route {
+        match self.route() {
+            Some(Route::Local(service)) => listener::Route::Local(service.engine),
+            Some(Route::Relay(link)) => {
+                listener::Route::Relay(Box::new(move |client| relay(&link, client)))
             }
-        };
-        front.auth.serve(&engine, stream, source, login, first_bytes);
+            None => listener::Route::Unavailable,
+        }
     }
 }
 
-/// This node decided the login, so it is also the one to know when that no longer holds.
-async fn carry(
-    mut relayed: Stream,
-    socket: impl AsyncRead + AsyncWrite + Unpin,
-    first_bytes: Vec<u8>,
-    revoked: impl Future<Output = ()>,
-) {
-    if relayed.write_all(&first_bytes).await.is_ok() {
-        drop(first_bytes);
-        tokio::select! {
-            biased;
-            () = revoked => {}
-            () = relayed.carry(socket) => {}
-        }
+/// Carries a client's bytes to the leader and back, until it leaves or its login is revoked.
+fn relay(link: &Relay, client: RelayedClient) {
+    let RelayedClient { socket, peer, login, first_bytes, revoked } = client;
+    // The leader logs every refusal, but the settings to change for these are this node's.
+    if let Login::Refused(cause @ (Refusal::OtherMachine | Refusal::OtherSite)) = &login {
+        warn!(%peer, %cause, "refusing a login");
     }
+    let mut stream = match Header::mqtt(peer, &login).open(link) {
+        Ok(stream) => stream,
+        Err(cause) => return debug!(%peer, %cause, "cannot relay a client"),
+    };
+    tokio::spawn(async move {
+        if stream.write_all(&first_bytes).await.is_ok() {
+            drop(first_bytes);
+            tokio::select! {
+                biased;
+                () = revoked => {}
+                () = stream.carry(socket) => {}
+            }
+        }
+    });
 }
 
 impl Relayed for Service {
@@ -127,12 +112,15 @@ impl Relayed for Service {
         match serde_json::from_slice(header) {
             // Inside the task, so that the cluster's threads do not wait for the core's lock.
             Ok(Header::Mqtt { peer, login, screening }) => self.engine.spawn(async move {
-                let Some(screening) = screening else {
-                    return auth.serve_unscreened(&engine, stream, peer, login.into());
-                };
-                let (_, connection) =
-                    engine.serve(stream, peer, screening.login(login), Vec::new());
-                tokio::spawn(connection);
+                let login = screening.unwrap_or(Screening::Done).login(login);
+                auth.serve_relayed(
+                    &engine,
+                    stream,
+                    peer,
+                    login,
+                    screening.is_some(),
+                    LinkLost::caused,
+                );
             }),
             Ok(Header::Http(admitted)) => engine.spawn(http.serve(stream, admitted)),
             Err(cause) => warn!(%cause, "a follower relays what this release cannot read"),

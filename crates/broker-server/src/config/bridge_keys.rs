@@ -4,13 +4,13 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use broker_connectors::bridge::{self, Bridge, BridgeProtocol};
 use mqtt_client::BrokerUrl;
 use mqtt_codec::QoS;
 
 use super::DeadLetterFile;
 use super::keys::{DAY, Key, Section, positive};
 use super::value::{Checked, Value, show_choice, show_duration, show_list, show_path};
-use crate::bridge::{self, Bridge, BridgeProtocol};
 use crate::dispatcher::check_name;
 use crate::dispatcher::endpoint::HIDDEN;
 

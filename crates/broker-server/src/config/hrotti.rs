@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::num::NonZeroUsize;
 
+use broker_runtime::auth::{self, ListedUser};
 use serde::Deserialize;
 use serde::de::{self, MapAccess};
 use serde_json::value::RawValue;
@@ -13,7 +14,6 @@ use toml::de::DeTable;
 use super::keys::MAX_QUEUE_DEPTH;
 use super::source::{ConfigError, Source};
 use super::{Config, Listener};
-use crate::auth::{self, ListedUser};
 use crate::listener::ListenUrl;
 use crate::logging::{LogLevel, Target, Targets};
 

@@ -119,28 +119,20 @@ fn every_key_reaches_its_setting() {
     );
     assert_eq!((mqtt.max_total_pending_bytes, mqtt.max_total_unfinished_bytes), (11, 12));
     assert_eq!((mqtt.max_subscriptions, mqtt.max_publish_rate.unwrap().get()), (13, 14));
-    let limits = ConnectionLimits {
-        max_connections: 15,
-        max_connections_per_address: 16,
-        max_greeting_bytes: 17,
-    };
+    let mut limits = ConnectionLimits::default();
+    (limits.max_connections, limits.max_connections_per_address) = (15, 16);
+    limits.max_greeting_bytes = 17;
     assert_eq!((config.limits, mqtt.sys_interval), (limits, None));
     let file = |name| Some(Path::new("/etc/holdfast").join(name));
     assert_eq!(
         (&config.auth.password_file, &config.auth.acl_file),
         (&file("passwords"), &file("/acl"))
     );
-    let tls = ListenerSettings {
-        cert: file("cert"),
-        key: file("key"),
-        client_ca: file("ca"),
-        client_crl: file("crl"),
-        client_cert_optional: true,
-        cert_as_user: true,
-        proxy_protocol: true,
-        origins: None,
-        max_tls_record_bytes: Some(1024),
-    };
+    let mut tls = ListenerSettings::default();
+    (tls.cert, tls.key, tls.client_ca, tls.client_crl) =
+        (file("cert"), file("key"), file("ca"), file("crl"));
+    (tls.client_cert_optional, tls.cert_as_user, tls.proxy_protocol) = (true, true, true);
+    tls.max_tls_record_bytes = Some(1024);
     assert_eq!(config.listeners[2].settings, tls);
     assert!(config.warnings().is_empty());
 }

@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use broker_runtime::auth::{Auth, Verdict};
+use broker_runtime::throttle::ThrottleByAddress;
 use http::header::{AUTHORIZATION, COOKIE};
 use http::{HeaderMap, StatusCode};
 use mqtt_codec::Topic;
@@ -14,8 +16,6 @@ use tracing::warn;
 use super::reply::{Challenge, Refusal};
 use super::site::{Denial, Site, Visit};
 use super::token::Token;
-use crate::auth::{Auth, Verdict};
-use crate::logging::ThrottleByAddress;
 
 pub(super) struct Access {
     pub(super) site: Site,
@@ -131,7 +131,7 @@ impl Access {
             Verdict::Refused => {
                 Err(self.wrong(Challenge::Basic, "the user or the password is wrong", peer))
             }
-            Verdict::Unavailable => Err(Refusal::busy("the password cannot be checked just now")),
+            _ => Err(Refusal::busy("the password cannot be checked just now")),
         }
     }
 

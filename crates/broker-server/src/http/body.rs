@@ -1,6 +1,5 @@
 //! Reading JSON bodies, within a bound on the memory that all of them take together.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::reply::Refusal;
-use super::{CLIENT_TIMEOUT, Shared};
+use super::{App, CLIENT_TIMEOUT};
 
 /// The least that a body must average once the timeout has passed. A 2,400 bit/s link manages it.
 const SLOWEST_BYTES_PER_SECOND: u64 = 256;
@@ -116,12 +115,10 @@ impl Drop for Share<'_> {
 /// What a route of the API is told in its body.
 pub(super) struct Arguments<T, const MAX_BYTES: usize = MAX_ARGUMENTS_BYTES>(pub(super) T);
 
-impl<T: DeserializeOwned, const MAX_BYTES: usize> FromRequest<Arc<Shared>>
-    for Arguments<T, MAX_BYTES>
-{
+impl<T: DeserializeOwned, const MAX_BYTES: usize> FromRequest<App> for Arguments<T, MAX_BYTES> {
     type Rejection = Refusal;
 
-    async fn from_request(request: Request, shared: &Arc<Shared>) -> Result<Self, Refusal> {
+    async fn from_request(request: Request, App(shared): &App) -> Result<Self, Refusal> {
         check_is_json(request.headers())?;
         let mut share = shared.bodies.share();
         let body = share.read(request.into_body(), ("the API takes", MAX_BYTES)).await?;

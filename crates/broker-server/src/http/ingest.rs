@@ -13,7 +13,7 @@ use super::access::Poster;
 use super::reply::{self, Refusal, Reply};
 use super::{Shared, body, relay};
 use crate::cluster::Admitted;
-use crate::dispatcher::blocking;
+use crate::engine::blocking;
 use crate::envelope::Incoming;
 
 /// Checking a larger body would delay the worker's other connections by over a millisecond.

@@ -16,7 +16,7 @@ use tracing::debug;
 
 use super::access::{Audience, Poster};
 use super::reply::{Refusal, Reply};
-use super::{HttpSettings, Shared, ingest, routes};
+use super::{App, HttpSettings, Shared, ingest, routes};
 use crate::cluster::{Admitted, Gateway, Header, Route};
 use crate::{Broker, Error};
 
@@ -36,7 +36,7 @@ impl Backend {
         };
         let shared = Arc::new(Shared {
             engine: leading.engine().clone(),
-            bridges: leading.bridges.clone(),
+            connectors: leading.connectors.clone(),
             gateway: None,
             admission: port.admission.clone(),
             access: port.access.clone(),
@@ -46,7 +46,7 @@ impl Backend {
         });
         let relayed = routes::table().filter(|(path, audience, _)| is_for_leader(path, *audience));
         let router = relayed.fold(Router::new(), |router, (path, _, own)| router.route(path, own));
-        Ok(Self { api: TowerToHyperService::new(router.with_state(shared.clone())), shared })
+        Ok(Self { api: TowerToHyperService::new(router.with_state(App(shared.clone()))), shared })
     }
 
     /// The follower has the timeouts, and closes the stream when its client goes.

@@ -18,12 +18,12 @@ use hyper_util::service::TowerToHyperService;
 use super::access::Audience;
 use super::reply::{Refusal, Reply};
 use super::seats::Seat;
-use super::{POST_PATHS, Shared, api, dashboard, ingest, metrics, relay};
+use super::{App, POST_PATHS, Shared, api, dashboard, ingest, metrics, relay};
 use crate::cluster::Admitted;
 
 pub(super) const DESCRIPTION: &str = include_str!("openapi.json");
 
-pub(super) type Route = (&'static str, Audience, MethodRouter<Arc<Shared>>);
+pub(super) type Route = (&'static str, Audience, MethodRouter<App>);
 
 #[derive(Clone)]
 pub(super) struct Routes {
@@ -43,7 +43,7 @@ impl Routes {
                 Refusal::not_found("there is no such route; messages go to /messages")
             })
             .method_not_allowed_fallback(async |method| wrong_method(&method))
-            .with_state(shared.clone());
+            .with_state(App(shared.clone()));
         Self { shared, others: TowerToHyperService::new(router) }
     }
 

@@ -8,11 +8,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use broker_runtime::network::network_of;
 use parking_lot::Mutex;
 use tracing::warn;
 
 use super::{CLIENT_TIMEOUT, HttpSettings};
-use crate::listener::network_of;
 
 const SPARE_SEATS: usize = 32;
 /// Further spare seats, which no other machine can take.

@@ -7,6 +7,7 @@
 
 use std::net::IpAddr;
 
+use broker_runtime::network::{is_loopback_name, is_proxy_header, parse_ip, split_port};
 use http::{HeaderMap, HeaderValue};
 
 /// Why a request is not let in, whatever credentials it has.
@@ -56,9 +57,7 @@ impl<'a> Visit<'a> {
                 "origin" => note(&mut visit.origin, value),
                 "sec-fetch-site" => note(&mut visit.fetch_site, value),
                 "sec-fetch-dest" => note(&mut visit.fetch_destination, value),
-                "forwarded" | "via" | "x-real-ip" => visit.is_forwarded = true,
-                name if name.starts_with("x-forwarded-") => visit.is_forwarded = true,
-                _ => {}
+                name => visit.is_forwarded |= is_proxy_header(name),
             }
         }
         visit
@@ -126,30 +125,10 @@ impl Site {
 
     fn knows(&self, host: &str) -> bool {
         let name = split_port(host).0;
-        address(name).is_some()
+        parse_ip(name).is_some()
             || is_loopback_name(name)
             || self.hosts.iter().any(|own| own.eq_ignore_ascii_case(name))
     }
-}
-
-/// Whether a request comes from this machine, and is addressed to it with no proxy on the way.
-pub(crate) fn is_local(headers: &HeaderMap, peer: IpAddr) -> bool {
-    Visit::of(headers).check_local(peer).is_ok()
-}
-
-pub(crate) fn split_port(host: &str) -> (&str, Option<u16>) {
-    let split = host.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse().ok()?)));
-    split.map_or((host, None), |(name, port)| (name, Some(port)))
-}
-
-fn address(name: &str) -> Option<IpAddr> {
-    name.trim_matches(['[', ']']).parse().ok()
-}
-
-pub(crate) fn is_loopback_name(name: &str) -> bool {
-    // A port that is bound to 0.0.0.0 is logged so, and people paste that.
-    name.eq_ignore_ascii_case("localhost")
-        || address(name).is_some_and(|ip| ip.to_canonical().is_loopback() || ip.is_unspecified())
 }
 
 #[cfg(test)]

@@ -18,8 +18,7 @@ use segment_store::Backup;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use crate::dispatcher::blocking;
-use crate::engine::Engine;
+use crate::engine::{Engine, blocking};
 use crate::http::reply::{Refusal, Reply};
 
 const PIECE_BYTES: usize = 256 << 10;

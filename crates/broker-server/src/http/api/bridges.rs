@@ -52,7 +52,7 @@ pub(super) async fn list(State(shared): State<Arc<Shared>>, query: Parameters<Pa
 impl Bridge {
     /// By name.
     pub(in crate::http) fn all(shared: &Shared) -> Result<Vec<Self>, Error> {
-        let statuses = shared.bridges.statuses(&shared.engine)?.into_iter();
+        let statuses = shared.connectors.bridges()?.into_iter();
         Ok(Vec::from_iter(statuses.map(|status| Self {
             name: status.name,
             url: status.url,

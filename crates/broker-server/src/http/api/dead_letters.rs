@@ -5,6 +5,7 @@
 
 use axum::extract::{Path, Query, State};
 use axum::response::Response;
+use broker_connectors::dead_letter::list::{self, Entry};
 use broker_core::dispatch::{DeadLetter, FORBIDDEN, Letters, LettersPage, bridge_client_id};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -13,9 +14,7 @@ use tracing::info;
 
 use super::page::{Limit, Page};
 use super::{Parameters, Segment};
-use crate::dead_letter::list::{self, Entry};
-use crate::dispatcher::blocking;
-use crate::engine::Engine;
+use crate::engine::{Engine, blocking};
 use crate::http::reply::{self, Refusal, Reply};
 
 #[derive(Deserialize)]

@@ -1,0 +1,126 @@
+//! Which topics cross a bridge, and what each is called on the other side.
+//!
+//! A topic on this side is the local prefix and a rest, and at the far end the remote prefix and the
+//! same rest. Filters describe the rest.
+
+use mqtt_codec::{Filter, FilterBuf, Topic};
+
+use super::Bridge;
+
+#[derive(Debug, Clone)]
+pub(super) struct Mapping {
+    local_prefix: String,
+    remote_prefix: String,
+    /// What to subscribe to here,
+    pub(super) local_filters: Vec<FilterBuf>,
+    /// and at the far end.
+    pub(super) remote_filters: Vec<FilterBuf>,
+    inbound: Vec<FilterBuf>,
+}
+
+impl Mapping {
+    pub(super) fn new(bridge: &Bridge) -> Result<Self, String> {
+        let Bridge { local_prefix, remote_prefix, outbound, inbound, .. } = bridge;
+        check_prefix(local_prefix).and(check_prefix(remote_prefix))?;
+        if outbound.is_empty() && inbound.is_empty() {
+            return Err("it needs filters in out or in; \"#\" takes every topic".into());
+        }
+        Ok(Self {
+            local_prefix: local_prefix.clone(),
+            remote_prefix: remote_prefix.clone(),
+            local_filters: prefixed(local_prefix, outbound)?,
+            remote_filters: prefixed(remote_prefix, inbound)?,
+            inbound: prefixed("", inbound)?,
+        })
+    }
+
+    /// A topic that no filter matches was queued under earlier settings, and has one of the
+    /// `earlier` local prefixes.
+    pub(super) fn to_remote(&self, topic: Topic<'_>, earlier: &[String]) -> String {
+        let is_current = earlier.len() <= 1
+            || self.local_filters.iter().any(|filter| filter.as_filter().matches(topic));
+        let prefix = if is_current { None } else { longest_prefix(topic.as_str(), earlier) };
+        let rest = topic.as_str().strip_prefix(prefix.unwrap_or(&self.local_prefix));
+        [&self.remote_prefix, rest.unwrap_or(topic.as_str())].concat()
+    }
+
+    /// None for a topic that this bridge has not asked for. The far end does not get to choose
+    /// where it publishes.
+    pub(super) fn to_local(&self, topic: Topic<'_>) -> Option<String> {
+        let rest = Topic::new(topic.as_str().strip_prefix(&self.remote_prefix)?).ok()?;
+        let is_wanted = self.inbound.iter().any(|filter| filter.as_filter().matches(rest));
+        is_wanted.then(|| [&self.local_prefix, rest.as_str()].concat())
+    }
+
+    /// For a topic that the bridge asked for under earlier settings, with one of the remote
+    /// `filters` and one of the remote `prefixes`.
+    pub(super) fn to_local_as_before(
+        &self,
+        topic: Topic<'_>,
+        filters: &[FilterBuf],
+        prefixes: &[String],
+    ) -> Option<String> {
+        let mut removed = filters.iter().filter(|filter| !self.remote_filters.contains(filter));
+        let filter = removed.find(|filter| filter.as_filter().matches(topic))?;
+        let rest = topic.as_str().strip_prefix(longest_prefix(filter.as_str(), prefixes)?)?;
+        Some([&self.local_prefix, Topic::new(rest).ok()?.as_str()].concat())
+    }
+}
+
+fn longest_prefix<'a>(name: &str, prefixes: &'a [String]) -> Option<&'a str> {
+    let matching = prefixes.iter().map(String::as_str).filter(|prefix| name.starts_with(prefix));
+    matching.max_by_key(|prefix| prefix.len())
+}
+
+/// Reads one of a bridge's filters.
+pub fn filter(text: &str) -> Result<FilterBuf, String> {
+    mqtt_codec::check_text(text).map_err(|cause| format!("{text:?} is not a filter: {cause}"))?;
+    match Filter::new(text) {
+        Ok(filter) if filter.shared().is_some() => {
+            Err(format!("{text:?} is a shared subscription, which a bridge cannot use"))
+        }
+        Ok(filter) => Ok(filter.to_buf()),
+        Err(cause) => Err(format!("{text:?} is not a filter: {cause}")),
+    }
+}
+
+/// Checks a bridge's topic prefix.
+pub fn check_prefix(text: &str) -> Result<(), String> {
+    mqtt_codec::check_text(text)
+        .map_err(|cause| format!("{text:?} cannot start a topic: {cause}"))?;
+    match Topic::new(text) {
+        _ if text.is_empty() => Ok(()),
+        Err(cause) => Err(format!("{text:?} cannot start a topic: {cause}")),
+        Ok(_) if text.ends_with('/') => Ok(()),
+        Ok(_) => Err(format!("a prefix is whole levels; write {:?}", format!("{text}/"))),
+    }
+}
+
+fn prefixed(prefix: &str, filters: &[String]) -> Result<Vec<FilterBuf>, String> {
+    let filters =
+        filters.iter().map(|rest| filter(rest).and_then(|_| filter(&[prefix, rest].concat())));
+    let mut filters = filters.collect::<Result<Vec<_>, _>>()?;
+    filters.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    filters.dedup();
+    Ok(filters)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prefixes_are_swapped_and_only_what_was_asked_for_comes_in() {
+        let mut bridge = Bridge::new("shore", "");
+        (bridge.local_prefix, bridge.remote_prefix) = ("here/".into(), "fleet/7/".into());
+        (bridge.outbound, bridge.inbound) = (vec!["ship/#".into()], vec!["#".into(), "#".into()]);
+        let (mapping, topic) = (Mapping::new(&bridge).unwrap(), |name| Topic::new(name).unwrap());
+        assert_eq!(mapping.local_filters, [filter("here/ship/#").unwrap()]);
+        assert_eq!(mapping.remote_filters, [filter("fleet/7/#").unwrap()]);
+        assert_eq!(mapping.to_remote(topic("here/ship/a"), &[]), "fleet/7/ship/a");
+        assert_eq!(mapping.to_local(topic("fleet/7/a")).unwrap(), "here/a");
+        for stray in ["fleet/7", "fleet/7/", "fleet/8/a", "fleet/7/$SYS/a"] {
+            assert_eq!(mapping.to_local(topic(stray)), None, "{stray}");
+        }
+    }
+}

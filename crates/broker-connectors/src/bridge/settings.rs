@@ -1,0 +1,235 @@
+//! What a bridge is told, and what that comes to once it has been checked.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, fs};
+
+use mqtt_client::{BrokerUrl, Credentials, Options, Tls};
+use mqtt_codec::{QoS, Version};
+
+use super::mapping::Mapping;
+use crate::dispatcher::check_name;
+
+/// A link to another broker. Start from [`new`](Self::new), and give it to
+/// `Broker::add_bridge`.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bridge {
+    /// What its backlog and dead letters are kept under: letters, digits, `.`, `_` and `-`.
+    pub name: String,
+    /// The far end, as `tcp://`, `tls://`, `ws://` or `wss://`, perhaps with a user and password.
+    pub url: String,
+    /// Filters for what goes to the far end,
+    pub outbound: Vec<String>,
+    /// and for what comes from it. Neither includes a prefix.
+    pub inbound: Vec<String>,
+    /// What topics start with on this broker, and not at the far end.
+    pub local_prefix: String,
+    /// What they start with at the far end, and not here.
+    pub remote_prefix: String,
+    /// The QoS on the link, 1 or 2.
+    pub qos: QoS,
+    /// Whether what was published at QoS 0 is kept for the far end too.
+    pub keep_qos0: bool,
+    /// Whether to compress, which only a Holdfast at the far end agrees to.
+    pub compress: bool,
+    /// The names of the dead-letter queues that get its dead letters.
+    pub dead_letters: Vec<String>,
+    /// Its session's name at the far end. With none, a random one that is kept in the store.
+    pub client_id: Option<String>,
+    /// Whom it logs in as.
+    pub username: Option<String>,
+    /// Its password,
+    pub password: Option<String>,
+    /// or a file that holds it.
+    pub password_file: Option<PathBuf>,
+    /// A PEM file of the certificate authorities to trust, in place of the system's.
+    pub ca: Option<PathBuf>,
+    /// A PEM file of its own certificate chain,
+    pub cert: Option<PathBuf>,
+    /// and one of that certificate's key.
+    pub key: Option<PathBuf>,
+    /// Which MQTT it speaks.
+    pub protocol: BridgeProtocol,
+    /// The most messages on their way at once, if the far end allows as many.
+    pub max_inflight: NonZeroU16,
+    /// How long the link may be quiet before a ping, from 1 s to 18 h.
+    pub keep_alive: Duration,
+    /// How long an answer may take, besides the time to send its question.
+    pub timeout: Duration,
+    /// The slowest link that must not be taken for dead.
+    pub min_bytes_per_second: NonZeroU32,
+    /// The longest wait before it connects again, or tries a far end that was full.
+    pub max_retry_delay: Duration,
+}
+
+/// Which MQTT a bridge speaks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BridgeProtocol {
+    /// MQTT 5, or if the far end refuses that, as [`V3_1_1`](Self::V3_1_1).
+    Auto,
+    /// MQTT 5 alone.
+    V5,
+    /// MQTT 3.1.1 with Mosquitto's bridge bit, or without if the far end refuses it.
+    V3_1_1,
+    /// MQTT 3.1.1 without the bit, for a far end that accepts it and still echoes.
+    V3_1_1Plain,
+}
+
+/// A bridge that has been checked.
+#[derive(Clone)]
+pub(super) struct Plan {
+    pub(super) bridge: Bridge,
+    pub(super) mapping: Mapping,
+    pub(super) options: Options,
+}
+
+impl Bridge {
+    /// One that carries nothing yet. The defaults are those of a `[[bridge]]` table.
+    pub fn new(name: impl Into<String>, url: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            url: url.into(),
+            outbound: Vec::new(),
+            inbound: Vec::new(),
+            local_prefix: String::new(),
+            remote_prefix: String::new(),
+            qos: QoS::AtLeastOnce,
+            keep_qos0: true,
+            compress: true,
+            dead_letters: Vec::new(),
+            client_id: None,
+            username: None,
+            password: None,
+            password_file: None,
+            ca: None,
+            cert: None,
+            key: None,
+            protocol: BridgeProtocol::Auto,
+            max_inflight: const { NonZeroU16::new(1024).unwrap() },
+            keep_alive: Duration::from_secs(30),
+            timeout: Duration::from_secs(20),
+            min_bytes_per_second: const { NonZeroU32::new(250).unwrap() },
+            max_retry_delay: Duration::from_secs(30),
+        }
+    }
+
+    /// Finds whatever would keep it from starting. No reason quotes a secret.
+    pub fn check(&self) -> Result<(), String> {
+        self.read_secrets(&self.plan()?.options.url).map(drop)
+    }
+
+    /// It reads no file. Its options get their secrets when it first connects.
+    pub(super) fn plan(&self) -> Result<Plan, String> {
+        check_name(&self.name)?;
+        if self.qos == QoS::AtMostOnce {
+            return Err("qos is 1 or 2, since QoS 0 is never acknowledged".into());
+        }
+        if self.timeout.is_zero() || self.max_retry_delay.is_zero() {
+            return Err("timeout and max_retry_delay must be above zero".into());
+        }
+        if let Some(id) = &self.client_id {
+            check_text("client_id", id)?;
+        }
+        let url = self.url.parse::<BrokerUrl>().map_err(|cause| cause.to_string())?;
+        let mut options = Options::new(url, "");
+        (options.version, options.bridge) = match self.protocol {
+            BridgeProtocol::Auto => (None, true),
+            BridgeProtocol::V5 => (Some(Version::V5), false),
+            BridgeProtocol::V3_1_1 => (Some(Version::V3_1_1), true),
+            BridgeProtocol::V3_1_1Plain => (Some(Version::V3_1_1), false),
+        };
+        (options.clean_start, options.compress) = (false, self.compress);
+        let keep_alive = u16::try_from(self.keep_alive.as_secs()).ok().filter(|secs| *secs > 0);
+        options.keep_alive_secs = keep_alive.ok_or("keep_alive must be from 1s to 18h")?;
+        (options.patience, options.probe_after) = (self.timeout, Some(self.timeout / 4));
+        options.slowest_bytes_per_sec = self.min_bytes_per_second;
+        Ok(Plan { bridge: self.clone(), mapping: Mapping::new(self)?, options })
+    }
+
+    /// Reads the files that it names.
+    pub(super) fn read_secrets(
+        &self,
+        url: &BrokerUrl,
+    ) -> Result<(Option<Credentials>, Option<Tls>), String> {
+        Ok((self.credentials(url)?, self.tls(url)?))
+    }
+
+    fn credentials(&self, url: &BrokerUrl) -> Result<Option<Credentials>, String> {
+        let (url_user, url_password) =
+            url.credentials().cloned().map(|own| (own.username, own.password)).unzip();
+        let from_file = self.password_file.as_ref().map(|path| {
+            let text = fs::read_to_string(path)
+                .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
+            match Vec::from_iter(
+                text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).lines(),
+            )[..]
+            {
+                [password] => Ok(password.into()),
+                _ => Err(format!("{} must hold the password alone, on one line", path.display())),
+            }
+        });
+        let given = self.password.clone().map(String::into_bytes);
+        let passwords = [url_password.flatten(), given, from_file.transpose()?];
+        let password = only("the password", passwords)?;
+        if password.as_ref().is_some_and(|own| own.len() > u16::MAX.into()) {
+            return Err("the password is longer than 65,535 bytes".into());
+        }
+        match only("the user name", [url_user, self.username.clone()])? {
+            Some(username) => {
+                check_text("username", &username)?;
+                Ok(Some(Credentials::new(username, password)))
+            }
+            None if password.is_some() => Err("a password needs a username".into()),
+            None => Ok(None),
+        }
+    }
+
+    fn tls(&self, url: &BrokerUrl) -> Result<Option<Tls>, String> {
+        let identity = match (self.cert.as_deref(), self.key.as_deref()) {
+            (Some(cert), Some(key)) => Some((cert, key)),
+            (None, None) => None,
+            _ => return Err("cert and key go together".into()),
+        };
+        if url.is_tls() {
+            Tls::new(self.ca.as_deref(), identity).map(Some).map_err(|cause| cause.to_string())
+        } else if self.ca.is_some() || identity.is_some() {
+            Err("ca, cert and key need a tls:// or wss:// URL".into())
+        } else {
+            Ok(None)
+        }
+    }
+}
+
+/// A URL as it may be shown. Its credentials never are, and a WebSocket's query may hold a token.
+pub fn without_query(url: &BrokerUrl) -> String {
+    url.to_string().split('?').next().unwrap_or_default().into()
+}
+
+fn only<T>(what: &str, given: impl IntoIterator<Item = Option<T>>) -> Result<Option<T>, String> {
+    let mut given = given.into_iter().flatten();
+    match (given.next(), given.next()) {
+        (first, None) => Ok(first),
+        _ => Err(format!("{what} is given twice")),
+    }
+}
+
+/// [MQTT-1.5.3-2]
+fn check_text(key: &str, text: &str) -> Result<(), String> {
+    if text.is_empty() || text.len() > u16::MAX.into() || text.contains('\0') {
+        return Err(format!("{key} must be 1 to 65,535 bytes, with no null"));
+    }
+    Ok(())
+}
+
+/// Leaves out the URL and the credentials.
+impl fmt::Debug for Bridge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Bridge").field("name", &self.name))
+            .field("outbound", &self.outbound)
+            .field("inbound", &self.inbound)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! Starts and stops the dispatchers, bridges and dead-letter queues of one engine.
+
+use std::time::Duration;
+
+use broker_runtime::Error;
+use broker_runtime::engine::Engine;
+use broker_runtime::shutdown::{Roster, Shutdown};
+
+use crate::bridge::{Bridge, BridgeStatus, Bridges};
+use crate::dead_letter::{self, Couriers, DeadLetterHandler, DeadLetterQueue};
+use crate::dispatcher::{self, Dispatcher, MemoryBudget};
+
+/// How long a stop waits for the bridges, and then for the dispatchers' requests under way.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A dispatcher stops within seconds, unless it is waiting for a disk that has stalled.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The dispatchers, bridges and dead-letter queues that run on one engine.
+pub struct Connectors {
+    engine: Engine,
+    dispatchers: Roster,
+    dispatch_memory: MemoryBudget,
+    bridges: Bridges,
+    bridge_tasks: Shutdown,
+    couriers: Couriers,
+}
+
+impl Connectors {
+    /// None runs yet.
+    pub fn new(engine: Engine) -> Self {
+        let dispatch_memory = MemoryBudget::new(engine.settings());
+        let (dispatchers, bridges, bridge_tasks, couriers) = Default::default();
+        Self { engine, dispatchers, dispatch_memory, bridges, bridge_tasks, couriers }
+    }
+
+    /// Starts a dispatcher, and waits for its registration to be on disk.
+    pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
+        let invalid = |reason| Error::invalid_dispatcher(&dispatcher.name, reason);
+        self.couriers.check(&dispatcher.dead_letters).map_err(invalid)?;
+        dispatcher::start(&self.engine, dispatcher, &self.dispatchers, &self.dispatch_memory)
+    }
+
+    /// Stops a dispatcher, and returns whether it was running.
+    pub fn remove_dispatcher(&self, name: &str) -> bool {
+        self.dispatchers.finish(name, REMOVAL_TIMEOUT).is_some()
+    }
+
+    /// Starts a bridge that has passed [`Bridge::check`], and waits for its subscriptions to be on
+    /// disk. If its files have gone since the check, it collects messages and keeps trying.
+    pub fn add_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
+        let invalid = |reason| Error::invalid_bridge(&bridge.name, reason);
+        self.couriers.check(&bridge.dead_letters).map_err(invalid)?;
+        self.bridges.start(&self.engine, bridge, self.bridge_tasks.work())
+    }
+
+    /// Stops a bridge, if it is running.
+    pub fn remove_bridge(&self, name: &str) {
+        self.bridges.stop(name);
+    }
+
+    /// Every bridge, by name, with those of earlier runs that still collect messages.
+    pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
+        self.bridges.statuses(&self.engine)
+    }
+
+    /// Starts a dead-letter queue, with any letters that earlier runs left under its name.
+    pub fn add_dead_letter_queue(
+        &self,
+        name: &str,
+        queue: impl DeadLetterQueue,
+        handler: impl DeadLetterHandler,
+    ) -> Result<(), Error> {
+        self.couriers.add(&self.engine, name, Box::new(queue), Box::new(handler))
+    }
+
+    /// Stops a dead-letter queue, and returns whether it was running.
+    pub fn remove_dead_letter_queue(&self, name: &str) -> bool {
+        self.couriers.remove(&self.engine, name)
+    }
+
+    /// Logs each connector of an earlier run that is not running and still holds messages.
+    pub fn warn_of_removed(&self) -> Result<(), Error> {
+        self.bridges.warn_of_removed(&self.engine)?;
+        dead_letter::warn_of_removed(&self.engine)?;
+        dispatcher::warn_of_suspended(&self.engine)
+    }
+
+    /// Tells the dispatchers and bridges to finish, without waiting for them.
+    pub fn begin_stop(&self) {
+        self.dispatchers.begin_all();
+        self.bridge_tasks.begin();
+    }
+
+    /// Stops them all. The dead-letter queues come last, since the others may still add letters.
+    pub fn stop(&self) {
+        self.begin_stop();
+        self.bridge_tasks.finish(STOP_TIMEOUT);
+        self.dispatchers.finish_all(STOP_TIMEOUT);
+        self.couriers.finish();
+    }
+}

@@ -1,0 +1,74 @@
+//! Reading a list of dead letters a page at a time, and a letter as JSON. These calls block.
+
+use std::ops::Range;
+
+use broker_core::dispatch::{DeadLetter, Letters, LettersPage};
+use broker_runtime::Error;
+use broker_runtime::engine::Engine;
+use serde::Serialize;
+
+use crate::envelope::Outgoing;
+
+/// A letter as the file and the API have it.
+#[derive(Serialize)]
+pub struct Entry<'a> {
+    id: u64,
+    dispatcher: &'a str,
+    time: String,
+    attempts: u32,
+    cause: &'a str,
+    message: Outgoing<'a>,
+}
+
+impl<'a> From<&'a DeadLetter> for Entry<'a> {
+    fn from(letter: &'a DeadLetter) -> Self {
+        Self {
+            id: letter.id,
+            dispatcher: &letter.dispatcher,
+            time: humantime::format_rfc3339_millis(letter.time).to_string(),
+            attempts: letter.attempts,
+            cause: &letter.cause,
+            message: Outgoing::new(&letter.topic, &letter.payload),
+        }
+    }
+}
+
+/// Reads at most `limit` letters of `list` whose ids are in `ids`.
+pub fn read(
+    engine: &Engine,
+    list: Letters<'_>,
+    ids: Range<u64>,
+    limit: usize,
+) -> Result<LettersPage, Error> {
+    let read = engine.queues(|queues| queues.read_letters(list, ids, limit))?;
+    engine.read(|log| read.run(log))
+}
+
+/// Waits until every change so far is durable.
+pub fn settle(engine: &Engine) -> Result<(), Error> {
+    pollster::block_on(engine.durable(engine.queues(|queues| queues.receipt())?))
+}
+
+/// Passes each page of a list to `take`, which takes its letters out and says how many. Returns
+/// their sum once that is durable.
+///
+/// It takes no letter with an id above `through`, and none that came after its start. So it does not
+/// chase those that are replayed and come back.
+pub fn drain<E: From<Error>>(
+    engine: &Engine,
+    list: Letters<'_>,
+    through: Option<u64>,
+    mut take: impl FnMut(&LettersPage) -> Result<usize, E>,
+) -> Result<usize, E> {
+    let last_id = engine.queues(|queues| queues.last_letter_id(list))?;
+    let end = last_id.map_or(0, |id| id.min(through.unwrap_or(id)) + 1);
+    let (mut taken, mut next_id) = (0, Some(0));
+    settle(engine)?;
+    while let Some(id) = next_id {
+        let page = read(engine, list, id..end, usize::MAX)?;
+        taken += take(&page)?;
+        next_id = page.next_id();
+        settle(engine)?;
+    }
+    Ok(taken)
+}

@@ -1,0 +1,160 @@
+//! Mosquitto's password file: a line of `user:hash` for each user.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use foldhash::HashMap;
+use ring::hmac;
+use subtle::ConstantTimeEq;
+
+use super::ListedUser;
+use super::hash::{self, Hash};
+use super::lines::{self, BadLine};
+use crate::Error;
+
+/// Secrets of this process alone, which outlast a reload.
+static PROOF_KEY: LazyLock<hmac::Key> =
+    LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &hash::random::<32>()));
+static DECOY_KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+/// The users of a password file.
+#[derive(Default)]
+pub struct Passwords {
+    places: HashMap<Box<str>, usize>,
+    entries: Vec<Arc<Entry>>,
+}
+
+struct Entry {
+    hash: Hash,
+    /// A keyed digest of the password, once somebody has given it. A fleet that lost its link then
+    /// comes back without a hash being computed.
+    proof: OnceLock<hmac::Tag>,
+}
+
+/// One login's way to an answer.
+pub(super) struct Attempt {
+    entry: Arc<Entry>,
+    /// If not, the entry is another user's, and serves only to take as long.
+    is_known: bool,
+    proof: hmac::Tag,
+}
+
+impl Passwords {
+    pub(super) fn read(path: &Path) -> Result<Self, Error> {
+        lines::read(path, Self::parse)
+    }
+
+    /// Reads a password file's text.
+    pub fn parse(text: &[u8]) -> Result<Self, BadLine> {
+        let mut passwords = Self::default();
+        lines::each(text, |line| {
+            let (user, hash) = split(line).ok_or("expected USER:HASH")?;
+            if passwords.places.contains_key(user) {
+                return Err(format!("the user {user:?} has an earlier line too"));
+            }
+            passwords.add(user, hash.parse()?);
+            Ok(())
+        })?;
+        Ok(passwords)
+    }
+
+    pub(super) fn of_listed(users: &[ListedUser]) -> Self {
+        let mut passwords = Self::default();
+        for user in users {
+            passwords.add(&user.name, Hash::unsalted(user.password.as_bytes()));
+        }
+        passwords
+    }
+
+    fn add(&mut self, user: &str, hash: Hash) {
+        self.places.insert(user.into(), self.entries.len());
+        self.entries.push(Arc::new(Entry { hash, proof: OnceLock::new() }));
+    }
+
+    /// Takes over what `old` has verified, for the users whose passwords are as they were.
+    pub(super) fn inherit(&mut self, old: &Self) {
+        for (user, place) in &self.places {
+            let own = &mut self.entries[*place];
+            if let Some(same) = old.entry(user).filter(|entry| entry.hash == own.hash) {
+                *own = same.clone();
+            }
+        }
+    }
+
+    pub(super) fn hash(&self, user: &str) -> Option<&Hash> {
+        self.entry(user).map(|entry| &entry.hash)
+    }
+
+    fn entry(&self, user: &str) -> Option<&Arc<Entry>> {
+        self.places.get(user).map(|place| &self.entries[*place])
+    }
+
+    /// None if there are no users. An unknown name always borrows the same user's hash, so that
+    /// neither one time nor many tell it from a known one, even if the hashes differ in cost.
+    pub(super) fn attempt(&self, user: &str, password: &[u8]) -> Option<Attempt> {
+        let decoy = (DECOY_KEY.hash_one(user) as usize).checked_rem(self.entries.len())?;
+        let place = self.places.get(user);
+        let mut proof = hmac::Context::with_key(&PROOF_KEY);
+        // With the name in it, users who share a password do not share a proof.
+        [user.as_bytes(), b"\0", password].into_iter().for_each(|part| proof.update(part));
+        let entry = self.entries[*place.unwrap_or(&decoy)].clone();
+        Some(Attempt { entry, is_known: place.is_some(), proof: proof.sign() })
+    }
+}
+
+impl Attempt {
+    /// Whether this very password has been verified before.
+    pub(super) fn is_proven(&self) -> bool {
+        let is_same = |known: &hmac::Tag| known.as_ref().ct_eq(self.proof.as_ref()).into();
+        self.entry.proof.get().is_some_and(is_same) && self.is_known
+    }
+
+    /// Slow, unless another attempt has proven the password meanwhile.
+    pub(super) fn verify(self, password: &[u8]) -> bool {
+        let is_right = self.is_proven() || (self.entry.hash.verify(password) & self.is_known);
+        if is_right {
+            self.entry.proof.get_or_init(|| self.proof);
+        }
+        is_right
+    }
+}
+
+fn split(line: &str) -> Option<(&str, &str)> {
+    let (user, hash) = line.split_once(':').filter(|(user, _)| !user.is_empty())?;
+    Some((user.trim_end(), hash.trim_start()))
+}
+
+/// Refuses a name that the file would not give back as it is.
+pub fn check_user(user: &str) -> Result<(), &'static str> {
+    match user {
+        "" => Err("it is empty"),
+        _ if user.len() > u16::MAX.into() => Err("it is longer than 65535 bytes"),
+        _ if user.contains(':') => Err("it has a colon"),
+        _ if user.contains(char::is_control) => Err("it has a control character"),
+        _ if user.starts_with(['#', '\u{feff}']) => Err("it starts as a comment does"),
+        _ if user.trim() != user => Err("it starts or ends with a space"),
+        _ => Ok(()),
+    }
+}
+
+/// The file's text with `user` given `hash`, or with none removed, and whether the user was there.
+/// Every other line stays as it is.
+pub fn edit(text: &[u8], user: &str, hash: Option<&Hash>) -> (Vec<u8>, bool) {
+    let mut line = hash.map(|hash| format!("{user}:{hash}\n"));
+    let (mut edited, mut was_there) = (Vec::new(), false);
+    for (whole, said) in lines::split(text) {
+        if said.ok().flatten().and_then(split).is_some_and(|(name, _)| name == user) {
+            was_there = true;
+            edited.extend(line.take().unwrap_or_default().bytes());
+        } else {
+            edited.extend(whole);
+            edited.extend((!whole.ends_with(b"\n")).then_some(b'\n'));
+        }
+    }
+    edited.extend(line.unwrap_or_default().bytes());
+    (edited, was_there)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,486 @@
+//! The rules in force, deciding a login by them, and replacing them.
+//!
+//! A login is decided without a lock, and then confirmed and given to the core under the lock that
+//! a replacement holds while it disconnects. So no connection outlives the password, the
+//! certificate or the setting that let it in.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use broker_core::access::{Authorizer, Identity, Login, Refusal};
+use mqtt_codec::Topic;
+use parking_lot::{Mutex, RwLock};
+use rustls::pki_types::UnixTime;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Notify;
+use tracing::warn;
+
+use super::acl::Acl;
+use super::admitted::{Admitted, Client, Exit, Watched};
+use super::passwords::{Attempt, Passwords};
+use super::turns::{Check, Turns};
+use super::{AuthSettings, Authenticator, Credentials, Source, Verdict};
+use crate::Error;
+use crate::engine::Engine;
+
+/// Hashing gets half of the cores, so that a flood of logins cannot starve connected clients.
+const MAX_HASHING_THREADS: usize = 8;
+/// An embedder's authenticator mostly waits, for a database or another service.
+const AUTHENTICATOR_THREADS: usize = 16;
+/// How often the clock is compared with the next expiry of a client's certificate.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A handle to a broker's rules.
+#[derive(Clone)]
+pub struct Auth(Arc<Shared>);
+
+struct Shared {
+    policy: RwLock<Arc<Policy>>,
+    /// Held through a change, so that changes build on each other. On the leader of a cluster it has
+    /// the engine that the clients are passed on to.
+    changing: Mutex<Option<Engine>>,
+    admitted: Arc<Admitted>,
+    hashing: Arc<Turns>,
+    asking: Arc<Turns>,
+}
+
+/// Settings, with their files read.
+#[derive(Clone, Default)]
+pub struct Policy {
+    settings: AuthSettings,
+    users: Option<Users>,
+    authorizer: Option<Arc<dyn Authorizer>>,
+    /// Some listener takes users from certificates, so no listener may take a name on trust.
+    has_certified_users: bool,
+}
+
+#[derive(Clone)]
+enum Users {
+    Passwords(Arc<Passwords>),
+    Custom(Arc<dyn Authenticator>),
+}
+
+/// Who a new connection is, or says that it is.
+pub(crate) enum Claim {
+    Nobody,
+    Named(Credentials),
+    /// TLS has verified it.
+    Certified(Arc<str>),
+    /// It was to be named by its certificate, which has no name.
+    Nameless,
+}
+
+/// A login, and the rules that it was decided by.
+pub(crate) struct Decision {
+    login: Login,
+    policy: Arc<Policy>,
+}
+
+/// A password, and the entry that it must match.
+struct PasswordCheck {
+    attempt: Attempt,
+    password: Vec<u8>,
+}
+
+impl Check for PasswordCheck {
+    fn is_proven(&self) -> bool {
+        self.attempt.is_proven()
+    }
+
+    fn run(self) -> Verdict {
+        if self.attempt.verify(&self.password) { Verdict::Accepted } else { Verdict::Refused }
+    }
+}
+
+impl Decision {
+    /// Whether `bind_client_ids` keeps this login from `client_id`. The separator is a colon since no
+    /// name in a password file has one, and so no user's ids are another's too.
+    pub(crate) fn forbids(&self, client_id: &str) -> bool {
+        let owner = match &self.login {
+            Login::User(user) => &**user,
+            Login::Anonymous => "",
+            _ => return false,
+        };
+        let rest = client_id.strip_prefix(owner);
+        let is_own = rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(':'));
+        self.policy.settings.bind_client_ids && !is_own && !client_id.is_empty()
+    }
+
+    pub(crate) fn refuse(&mut self) {
+        self.login = Login::Refused(Refusal::NotAuthorized);
+    }
+}
+
+impl Policy {
+    /// Reads the files that `settings` names.
+    pub fn load(settings: &AuthSettings) -> Result<Self, Error> {
+        let listed = settings.listed.as_deref();
+        let users = match (&settings.authenticator, &settings.password_file) {
+            (Some(custom), _) => Some(Users::Custom(custom.clone())),
+            (None, Some(path)) => Some(Users::Passwords(Passwords::read(path)?.into())),
+            (None, None) => {
+                listed.map(|users| Users::Passwords(Passwords::of_listed(users).into()))
+            }
+        };
+        let authorizer: Option<Arc<dyn Authorizer>> =
+            match (&settings.authorizer, &settings.acl_file) {
+                (Some(custom), _) => Some(custom.clone()),
+                (None, Some(path)) => Some(Arc::new(Acl::read(path)?)),
+                (None, None) => listed.map(|users| Arc::new(Acl::of_listed(users)) as _),
+            };
+        Ok(Self { settings: settings.clone(), users, authorizer, has_certified_users: false })
+    }
+
+    /// The login of a client whose name, if it gave one, nothing can verify.
+    fn unverified(&self, source: &Source) -> Login {
+        let is_open = self.settings.is_open();
+        // Where a certificate is all that a client needs, such a page would get in on the browser's.
+        if source.is_other_site() && (!is_open || source.needs_certificate()) {
+            Login::Refused(Refusal::OtherSite)
+        } else if !self.settings.allows_anonymous() {
+            Login::Refused(Refusal::NotAuthorized)
+        } else if !is_open && !source.is_this_machine && !source.has_certificate() {
+            Login::Refused(Refusal::OtherMachine)
+        } else if self.takes_names_on_trust() {
+            Login::Unchecked
+        } else {
+            Login::Anonymous
+        }
+    }
+
+    fn takes_names_on_trust(&self) -> bool {
+        self.users.is_none() && !self.has_certified_users
+    }
+
+    /// Why a connected client would be refused now for where it comes from.
+    fn objection(&self, Client { source, login, .. }: &Client) -> Option<String> {
+        source.objection().or_else(|| match (login, self.unverified(source)) {
+            (Login::Unchecked | Login::Anonymous, Login::Refused(why)) => Some(why.to_string()),
+            _ => None,
+        })
+    }
+
+    /// Whether a login that `old` allowed has lost its grounds.
+    fn revokes(&self, old: &Self, login: &Login) -> bool {
+        match login {
+            Login::Unchecked => !self.settings.allows_anonymous() || !self.takes_names_on_trust(),
+            Login::Anonymous => !self.settings.allows_anonymous(),
+            Login::User(user) => match (&old.users, &self.users) {
+                (Some(Users::Passwords(old)), Some(Users::Passwords(new))) => {
+                    old.hash(user).is_some_and(|hash| new.hash(user) != Some(hash))
+                }
+                (Some(Users::Passwords(old)), _) => old.hash(user).is_some(),
+                (Some(Users::Custom(old)), Some(Users::Custom(new))) => !Arc::ptr_eq(old, new),
+                (Some(Users::Custom(_)), _) => true,
+                (None, _) => false,
+            },
+            _ => false,
+        }
+    }
+}
+
+impl Default for Auth {
+    fn default() -> Self {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        Self(Arc::new(Shared {
+            policy: RwLock::default(),
+            changing: Mutex::default(),
+            admitted: Arc::default(),
+            hashing: Turns::new((cores / 2).clamp(1, MAX_HASHING_THREADS)),
+            asking: Turns::new(AUTHENTICATOR_THREADS),
+        }))
+    }
+}
+
+impl Auth {
+    /// Whether passwords are checked.
+    pub fn has_passwords(&self) -> bool {
+        self.0.policy.read().users.is_some()
+    }
+
+    /// Whether any client may connect as nobody.
+    pub fn allows_anonymous(&self) -> bool {
+        self.0.policy.read().settings.allows_anonymous()
+    }
+
+    /// A key that locks the broker now, and that `new` lacks.
+    pub fn lock_missing_from(&self, new: &AuthSettings) -> Option<&'static str> {
+        let old = &self.0.policy.read().settings;
+        let opens_by_default = new.allow_anonymous.is_none() && new.allows_anonymous();
+        [
+            ("password_file", old.has_passwords() && !new.has_passwords()),
+            ("acl_file", old.has_rules() && !new.has_rules()),
+            ("allow_anonymous = false", !old.allows_anonymous() && opens_by_default),
+            ("bind_client_ids", old.bind_client_ids && !new.bind_client_ids),
+        ]
+        .into_iter()
+        .find_map(|(key, is_missing)| is_missing.then_some(key))
+    }
+
+    /// For a post, which has no client id.
+    pub fn may_publish(&self, user: Option<&str>, topic: Topic<'_>) -> bool {
+        let authorizer = self.0.policy.read().authorizer.clone();
+        authorizer.is_none_or(|own| own.permissions(&Identity::new(user, "")).may_publish(topic))
+    }
+
+    /// For a post. With no passwords set, nobody is accepted.
+    pub async fn verify(&self, user: &str, password: &[u8], peer: SocketAddr) -> Verdict {
+        if !self.has_passwords() {
+            return Verdict::Refused;
+        }
+        let (user, password, client_id) = (user.into(), password.into(), String::new());
+        let claim = Claim::Named(Credentials { user, password, client_id, peer });
+        loop {
+            let decision = self.decide(&claim, &Source::of(peer)).await;
+            match self.confirm(decision).map(|(login, _)| login) {
+                Some(Login::User(_)) => return Verdict::Accepted,
+                Some(Login::Refused(Refusal::Busy)) => return Verdict::Unavailable,
+                Some(_) => return Verdict::Refused,
+                None => {}
+            }
+        }
+    }
+
+    pub(crate) async fn decide(&self, claim: &Claim, source: &Source) -> Decision {
+        let policy = self.0.policy.read().clone();
+        if let Some(cause) = source.objection() {
+            warn!(peer = %source.peer, %cause, "the listener does not take this client");
+            return Decision { login: Login::Refused(Refusal::NotAuthorized), policy };
+        }
+        let login = match (claim, &policy.users) {
+            (Claim::Certified(user), _) => Login::User(user.clone()),
+            (Claim::Nameless, _) => Login::Refused(Refusal::BadCredentials),
+            (Claim::Nobody, _) | (Claim::Named(_), None) => policy.unverified(source),
+            (Claim::Named(credentials), Some(users)) => {
+                match Box::pin(self.ask(users, credentials)).await {
+                    Verdict::Accepted => Login::User(credentials.user.as_str().into()),
+                    Verdict::Refused => Login::Refused(Refusal::BadCredentials),
+                    Verdict::Unavailable => Login::Refused(Refusal::Busy),
+                }
+            }
+        };
+        Decision { login, policy }
+    }
+
+    /// The login, and a guard that keeps the rules from changing. None if they have changed since
+    /// the decision, which must then be made again.
+    pub(crate) fn confirm(&self, decision: Decision) -> Option<(Login, impl Sized + '_)> {
+        let current = self.0.policy.read();
+        Arc::ptr_eq(&current, &decision.policy).then_some((decision.login, current))
+    }
+
+    /// Gives a client to `engine`, on the calling worker. Its login must still be confirmed.
+    pub(crate) fn serve(
+        &self,
+        engine: &Engine,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        source: Source,
+        login: Login,
+        first_bytes: Vec<u8>,
+        is_link_lost: fn(&std::io::Error) -> bool,
+    ) {
+        let has_handshake = source.tls.is_some() || source.page.is_some();
+        let rests_on_source = match login {
+            Login::Unchecked | Login::Anonymous => has_handshake || !source.is_this_machine,
+            Login::User(_) => has_handshake,
+            _ => false,
+        };
+        let (id, connection) =
+            engine.serve(stream, source.peer, login.clone(), first_bytes, is_link_lost);
+        let _entry = rests_on_source.then(|| {
+            self.0.admitted.enter(Client { source, login, exit: Exit::Core(engine.clone(), id) })
+        });
+        tokio::spawn(Watched { _entry, connection });
+    }
+
+    /// Gives `engine` a client that a follower relays, on the calling worker.
+    ///
+    /// Unless `is_screened`, the follower took no account of where the client is, so that is done
+    /// here. `is_link_lost` tells an error of the link between the nodes from one of the client.
+    pub fn serve_relayed(
+        &self,
+        engine: &Engine,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        peer: SocketAddr,
+        login: Login,
+        is_screened: bool,
+        is_link_lost: fn(&std::io::Error) -> bool,
+    ) {
+        if is_screened {
+            tokio::spawn(engine.serve(stream, peer, login, Vec::new(), is_link_lost).1);
+            return;
+        }
+        let (policy, source) = (self.0.policy.read(), Source::of(peer));
+        let login = match (login, policy.unverified(&source)) {
+            (Login::Unchecked, stricter) | (Login::Anonymous, stricter @ Login::Refused(_)) => {
+                stricter
+            }
+            (login, _) => login,
+        };
+        self.serve(engine, stream, source, login, Vec::new(), is_link_lost);
+    }
+
+    /// Disconnects the clients whose certificates expire, for as long as it runs.
+    pub(crate) async fn watch_expiry(self) {
+        loop {
+            tokio::time::sleep(EXPIRY_INTERVAL).await;
+            self.0.admitted.disconnect_expired(UnixTime::now().as_secs());
+        }
+    }
+
+    /// Disconnects the clients that their listeners would now turn away. Call it once a listener's
+    /// TLS files or origins have changed. A login that is under way is decided again.
+    pub fn review_sources(&self) {
+        let _changing = self.0.changing.lock();
+        let policy = Arc::new(Policy::clone(&self.0.policy.read()));
+        *self.0.policy.write() = policy.clone();
+        self.0.admitted.disconnect(|client| policy.objection(client));
+    }
+
+    async fn ask(&self, users: &Users, credentials: &Credentials) -> Verdict {
+        let address = credentials.peer.ip();
+        match users {
+            Users::Custom(custom) => {
+                let (custom, credentials) = (custom.clone(), credentials.clone());
+                self.0.asking.take(address, move || custom.verify(&credentials)).await
+            }
+            Users::Passwords(passwords) => {
+                let Credentials { user, password, .. } = credentials;
+                let Some(attempt) = passwords.attempt(user, password) else {
+                    return Verdict::Refused;
+                };
+                let check = PasswordCheck { attempt, password: password.clone() };
+                self.0.hashing.take(address, check).await
+            }
+        }
+    }
+
+    /// Puts `policy` in force, for connected clients too.
+    pub fn replace(&self, engine: &Engine, policy: Policy) -> Result<(), Error> {
+        self.change(engine, |_| Ok(policy), None)
+    }
+
+    /// Reads the files again. If one is bad, nothing changes.
+    pub fn reload(&self, engine: &Engine) -> Result<(), Error> {
+        self.change(engine, |old| Policy::load(&old.settings), None)
+    }
+
+    /// From now on, a name that nothing has verified counts for nobody.
+    pub fn expect_certified_users(&self, engine: &Engine) -> Result<(), Error> {
+        self.change(engine, |old| Ok(Policy { has_certified_users: true, ..old.clone() }), None)
+    }
+
+    /// A login of `user` that is under way is decided again.
+    pub fn disconnect(&self, engine: &Engine, user: &str) -> Result<(), Error> {
+        self.change(engine, |old| Ok(old.clone()), Some(user))
+    }
+
+    /// Puts the rules, and later changes to them, in force on one more engine.
+    pub fn extend_to(&self, engine: Option<Engine>) -> Result<(), Error> {
+        let mut leading = self.0.changing.lock();
+        *leading = engine;
+        let authorizer = self.0.policy.read().authorizer.clone();
+        leading.as_ref().map_or(Ok(()), |own| own.core(|core| core.set_authorizer(authorizer)))
+    }
+
+    /// For a client that is relayed to the leader, and whose login has just been confirmed. It resolves
+    /// once the client must be disconnected.
+    pub(crate) fn revocation(
+        &self,
+        source: Source,
+        login: Login,
+    ) -> impl Future<Output = ()> + use<> {
+        let revoked = Arc::new(Notify::new());
+        let entry =
+            self.0.admitted.enter(Client { source, login, exit: Exit::Relay(revoked.clone()) });
+        async move {
+            revoked.notified().await;
+            drop(entry);
+        }
+    }
+
+    fn change(
+        &self,
+        engine: &Engine,
+        make: impl FnOnce(&Policy) -> Result<Policy, Error>,
+        unwanted: Option<&str>,
+    ) -> Result<(), Error> {
+        let leading = self.0.changing.lock();
+        let old = self.0.policy.read().clone();
+        let mut new = make(&old)?;
+        new.has_certified_users |= old.has_certified_users;
+        if let (Some(Users::Passwords(old)), Some(Users::Passwords(new))) =
+            (&old.users, &mut new.users)
+            && let Some(new) = Arc::get_mut(new)
+        {
+            new.inherit(old);
+        }
+        let new = Arc::new(new);
+        let is_revoked = |login: &Login| {
+            new.revokes(&old, login)
+                || matches!(login, Login::User(user) if Some(&**user) == unwanted)
+        };
+        let mut current = self.0.policy.write();
+        let enforce = |core: &mut broker_core::Broker| {
+            // First, so that the wills of those who must leave are judged by the new rules.
+            core.set_authorizer(new.authorizer.clone());
+            core.disconnect_logins(is_revoked);
+        };
+        engine.core(enforce)?;
+        // It fails only if its term is over, and its clients with it.
+        let _ = leading.as_ref().map(|engine| engine.core(enforce));
+        *current = new.clone();
+        drop(current);
+        self.0.admitted.disconnect(|client| match (&client.exit, is_revoked(&client.login)) {
+            (Exit::Relay(_), true) => Some("the client's login is no longer valid".into()),
+            // The core has closed it.
+            (Exit::Core(..), true) => None,
+            (_, false) => new.objection(client),
+        });
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use broker_core::{MemoryPersistence, Settings};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::*;
+
+    const CONNECT: &[u8] = b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0";
+
+    #[tokio::test]
+    async fn an_older_follower_cannot_open_the_broker_to_other_machines() {
+        let (engine, threads) =
+            Engine::start(MemoryPersistence::new(), Settings::default(), None).unwrap();
+        let auth = Auth::default();
+        let set_auth = |settings| auth.replace(&engine, Policy::load(&settings).unwrap()).unwrap();
+        let relay = async |peer: &str, login| {
+            let (mut client, stream) = duplex(64);
+            auth.serve_relayed(&engine, stream, peer.parse().unwrap(), login, false, |_| false);
+            client.write_all(CONNECT).await.unwrap();
+            (client.read_u32().await.unwrap() as u8, client)
+        };
+        for (peer, login, code) in [
+            ("192.0.2.7:1", Login::Unchecked, 5),
+            ("[::ffff:192.0.2.7]:1", Login::Anonymous, 5),
+            ("192.0.2.7:1", Login::User("alice".into()), 0),
+            ("127.0.0.1:1", Login::Unchecked, 0),
+            ("[::ffff:127.0.0.1]:1", Login::Anonymous, 0),
+        ] {
+            assert_eq!(relay(peer, login).await.0, code, "{peer}");
+        }
+
+        let open = AuthSettings { allow_anonymous: Some(true), ..AuthSettings::default() };
+        set_auth(open);
+        let (code, mut stranger) = relay("192.0.2.7:1", Login::Unchecked).await;
+        assert_eq!(code, 0);
+        set_auth(AuthSettings::default());
+        let closed = tokio::time::timeout(Duration::from_secs(30), stranger.read_u8()).await;
+        assert!(closed.unwrap().is_err());
+        tokio::task::spawn_blocking(move || threads.stop(&engine)).await.unwrap().unwrap();
+    }
+}

@@ -1,0 +1,257 @@
+//! The lock around the core, which on release wakes whoever the core now has work for.
+//!
+//! Waking a task from another thread costs a system call. So such wakers go to their worker's
+//! mailbox, and only its relay task is woken. A worker also sends the wakers of the storage threads
+//! through its own mailbox, which delays them to the end of its turn and so makes batches larger.
+
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+use std::{future, mem};
+
+use broker_core::{ConnectionId, PersistenceError};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tokio::sync::SetOnce;
+
+use super::Timings;
+use crate::Error;
+
+thread_local! {
+    /// The lock that this thread is a worker of, and its index there.
+    static WORKER: Cell<Option<(*const CoreLock, usize)>> = const { Cell::new(None) };
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Running,
+    /// Connections are closing, and the last records are being committed.
+    Stopping,
+    /// Nothing more is committed, so nothing more is acknowledged.
+    Ended,
+}
+
+pub(super) struct CoreLock {
+    locked: Mutex<Locked>,
+    no_sockets: Condvar,
+    stopping: SetOnce<()>,
+    pub(super) timings: Timings,
+    pub(super) is_deposed: fn(&PersistenceError) -> bool,
+}
+
+pub(super) struct Locked {
+    pub(super) core: broker_core::Broker,
+    pub(super) phase: Phase,
+    /// The storage threads, while they have nothing to do.
+    pub(super) idle_committer: Option<Waker>,
+    pub(super) idle_fetcher: Option<Waker>,
+    /// When the open batch got its first record.
+    pub(super) batch_opened_at: Option<Instant>,
+    /// Connections that come through a socket.
+    pub(super) sockets: usize,
+    /// By connection: its task, unless that has been woken and has not come back yet.
+    tasks: Vec<Option<Task>>,
+    /// Tasks that wait for something of the topic queues, and whether to wake them.
+    watchers: Vec<Task>,
+    pub(super) has_news: bool,
+    mailboxes: Vec<Mailbox>,
+    current_worker: Option<usize>,
+    failure: Option<Error>,
+    /// How long the lock has been held, if the log asks for that.
+    held: Option<Duration>,
+}
+
+struct Task {
+    waker: Waker,
+    worker: Option<usize>,
+}
+
+#[derive(Default)]
+struct Mailbox {
+    wakers: Vec<Waker>,
+    idle_relay: Option<Waker>,
+}
+
+impl CoreLock {
+    pub(super) fn new(
+        core: broker_core::Broker,
+        workers: usize,
+        is_deposed: fn(&PersistenceError) -> bool,
+    ) -> Self {
+        let locked = Locked {
+            core,
+            phase: Phase::Running,
+            idle_committer: None,
+            idle_fetcher: None,
+            batch_opened_at: None,
+            sockets: 0,
+            tasks: Vec::new(),
+            watchers: Vec::new(),
+            has_news: false,
+            mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
+            current_worker: None,
+            failure: None,
+            held: tracing::enabled!(target: "lock", tracing::Level::DEBUG)
+                .then_some(Duration::ZERO),
+        };
+        Self {
+            locked: Mutex::new(locked),
+            no_sockets: Condvar::new(),
+            stopping: SetOnce::new(),
+            timings: Timings::default(),
+            is_deposed,
+        }
+    }
+
+    #[inline]
+    pub(super) fn with<T>(&self, action: impl FnOnce(&mut Locked) -> T) -> T {
+        let worker = WORKER.get().filter(|(lock, _)| std::ptr::eq(*lock, self));
+        let mut locked = self.locked.lock();
+        let taken_at = locked.held.map(|_| Instant::now());
+        locked.current_worker = worker.map(|(_, index)| index);
+        let result = panic::catch_unwind(AssertUnwindSafe(|| action(&mut locked)));
+        let result = result.unwrap_or_else(|panic| {
+            // Before the lock is released, so that a half-applied event is never committed.
+            self.end_locked(&mut locked, Some(Error::Panicked));
+            panic::resume_unwind(panic)
+        });
+        let wakers = locked.take_wakers();
+        if let (Some(held), Some(taken_at)) = (&mut locked.held, taken_at) {
+            *held += taken_at.elapsed();
+        }
+        drop(locked);
+        wakers.into_iter().for_each(Waker::wake);
+        result
+    }
+
+    /// Makes the calling thread the worker `index`, and passes on the wake-ups in its mailbox.
+    pub(super) async fn relay(&self, index: usize) {
+        WORKER.set(Some((self, index)));
+        let mut wakers = Vec::new();
+        future::poll_fn(|cx| {
+            self.with(|locked| {
+                let mailbox = &mut locked.mailboxes[index];
+                mem::swap(&mut mailbox.wakers, &mut wakers);
+                mailbox.idle_relay = Some(cx.waker().clone());
+            });
+            wakers.drain(..).for_each(Waker::wake);
+            Poll::Pending
+        })
+        .await
+    }
+
+    pub(super) async fn stopping(&self) {
+        self.stopping.wait().await;
+    }
+
+    pub(super) fn begin_stop(&self) {
+        let _ = self.stopping.set(());
+        let now = Instant::now();
+        self.with(|locked| {
+            if locked.phase == Phase::Running {
+                locked.phase = Phase::Stopping;
+                locked.core.stop(now);
+                if let Some(held) = locked.held {
+                    tracing::debug!(target: "lock", held_ms = held.as_millis(), "lock use");
+                }
+            }
+        });
+    }
+
+    pub(super) fn socket_closed(&self) {
+        self.no_sockets.notify_all();
+    }
+
+    pub(super) fn wait_for_sockets(&self, timeout: Duration) {
+        self.no_sockets.wait_while_for(
+            &mut self.locked.lock(),
+            |locked| locked.sockets > 0,
+            timeout,
+        );
+    }
+
+    /// Ends all service. The first failure is kept.
+    pub(super) fn end(&self, failure: Option<Error>) {
+        self.end_locked(&mut self.locked.lock(), failure);
+    }
+
+    pub(super) fn take_failure(&self) -> Option<Error> {
+        self.locked.lock().failure.take()
+    }
+
+    fn end_locked(&self, locked: &mut MutexGuard<'_, Locked>, failure: Option<Error>) {
+        locked.phase = Phase::Ended;
+        locked.failure = locked.failure.take().or(failure);
+        let storage = [locked.idle_committer.take(), locked.idle_fetcher.take()];
+        let watchers = mem::take(&mut locked.watchers).into_iter().map(Some);
+        let tasks =
+            locked.tasks.iter_mut().map(Option::take).chain(watchers).map(|task| Some(task?.waker));
+        let wakers: Vec<_> = tasks.chain(storage).flatten().collect();
+        let mailed: Vec<_> =
+            locked.mailboxes.iter_mut().flat_map(|own| own.wakers.drain(..)).collect();
+        MutexGuard::unlocked(locked, || {
+            let _ = self.stopping.set(());
+            wakers.into_iter().chain(mailed).for_each(Waker::wake);
+        });
+    }
+}
+
+impl Locked {
+    /// Has the current task woken when the core has something for `connection`.
+    #[inline]
+    pub(super) fn watch(&mut self, connection: ConnectionId, cx: &Context<'_>) {
+        if self.tasks.len() <= connection.index() {
+            self.tasks.resize_with(connection.index() + 1, || None);
+        }
+        let task = &mut self.tasks[connection.index()];
+        if !task.as_ref().is_some_and(|task| task.waker.will_wake(cx.waker())) {
+            *task = Some(Task { waker: cx.waker().clone(), worker: self.current_worker });
+        }
+    }
+
+    /// Has the current task woken after the next commit or tick.
+    pub(super) fn watch_queues(&mut self, cx: &Context<'_>) {
+        self.watchers.push(Task { waker: cx.waker().clone(), worker: self.current_worker });
+    }
+
+    pub(super) fn unwatch(&mut self, connection: ConnectionId) {
+        self.tasks.get_mut(connection.index()).map(Option::take);
+    }
+
+    fn take_wakers(&mut self) -> Vec<Waker> {
+        let mut wakers = Vec::new();
+        if self.batch_opened_at.is_none() && self.core.has_batch() {
+            self.batch_opened_at = Some(Instant::now());
+        }
+        // First, so that the disk is at work while this turn's deliveries are written.
+        let committer = self.idle_committer.take_if(|_| self.batch_opened_at.is_some());
+        let fetcher = self.idle_fetcher.take_if(|_| self.core.has_fetch());
+        for waker in [committer, fetcher].into_iter().flatten() {
+            self.send(waker, self.current_worker, &mut wakers);
+        }
+        while let Some(connection) = self.core.poll_ready() {
+            if let Some(task) = self.tasks.get_mut(connection.index()).and_then(Option::take) {
+                self.wake(task, &mut wakers);
+            }
+        }
+        if mem::take(&mut self.has_news) {
+            mem::take(&mut self.watchers).into_iter().for_each(|task| self.wake(task, &mut wakers));
+        }
+        wakers
+    }
+
+    fn wake(&mut self, task: Task, direct: &mut Vec<Waker>) {
+        let elsewhere = task.worker.filter(|_| task.worker != self.current_worker);
+        self.send(task.waker, elsewhere, direct);
+    }
+
+    fn send(&mut self, waker: Waker, through: Option<usize>, direct: &mut Vec<Waker>) {
+        match through.map(|worker| &mut self.mailboxes[worker]) {
+            Some(mailbox) => {
+                mailbox.wakers.push(waker);
+                direct.extend(mailbox.idle_relay.take());
+            }
+            None => direct.push(waker),
+        }
+    }
+}

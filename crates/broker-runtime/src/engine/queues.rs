@@ -1,0 +1,64 @@
+//! The core's topic queues, for the tasks and threads that post, dispatch and administer.
+
+use std::future;
+use std::task::Poll;
+use std::time::Instant;
+
+use broker_core::dispatch::{Queues, Receipt};
+use broker_core::{Persistence, PersistenceError};
+
+use super::Engine;
+use super::lock::Phase;
+use crate::Error;
+
+impl Engine {
+    /// Runs `action` under the core's lock, unless the broker is stopping.
+    pub fn queues<T>(&self, action: impl FnOnce(&mut Queues<'_>) -> T) -> Result<T, Error> {
+        let now = Instant::now();
+        self.core(|core| action(&mut core.queues(now)))
+    }
+
+    /// Runs `poll` under the core's lock, now and after each commit or tick, until it finds
+    /// something or the broker has ended. It works on any executor.
+    pub async fn until<T>(
+        &self,
+        mut poll: impl FnMut(&mut Queues<'_>) -> Option<T>,
+    ) -> Result<T, Error> {
+        future::poll_fn(|cx| {
+            let now = Instant::now();
+            self.0.core.with(|locked| match poll(&mut locked.core.queues(now)) {
+                Some(found) => Poll::Ready(Ok(found)),
+                None if locked.phase == Phase::Ended => Poll::Ready(Err(Error::Stopped)),
+                None => {
+                    locked.watch_queues(cx);
+                    Poll::Pending
+                }
+            })
+        })
+        .await
+    }
+
+    /// Waits until the change that gave `receipt` is on disk.
+    pub async fn durable(&self, receipt: Receipt) -> Result<(), Error> {
+        self.until(|queues| queues.is_durable(receipt).then_some(())).await
+    }
+
+    /// Returns once this broker is known to have led at some time after the call. Over a replicated
+    /// log that takes a commit.
+    pub async fn confirm(&self) -> Result<(), Error> {
+        if !self.settings().acknowledges_only_by_commit {
+            return Ok(());
+        }
+        self.durable(self.queues(|queues| queues.receipt())?).await
+    }
+
+    /// Reads from the log on the calling thread, which may wait for the disk. A failure ends the
+    /// broker.
+    pub fn read<T>(
+        &self,
+        read: impl FnOnce(&dyn Persistence) -> Result<T, PersistenceError>,
+    ) -> Result<T, Error> {
+        let persistence = self.0.persistence.upgrade().ok_or(Error::Stopped)?;
+        super::storage::end_on_failure(&self.0.core, || read(&*persistence)).ok_or(Error::Stopped)
+    }
+}
