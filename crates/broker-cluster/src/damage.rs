@@ -7,7 +7,7 @@ use std::ops::{ControlFlow, Range};
 use std::{io, thread};
 
 use bytes::Bytes;
-use segment_store::{Corruption, Log, Offset, Place, QueueId, Record};
+use segment_store::{Corruption, Log, Offset, QueueId, Record, ReplayCursor};
 use serde::{Deserialize, Serialize};
 use tracing::{debug, warn};
 
@@ -74,7 +74,7 @@ pub(crate) fn read(
 /// then begin again, at [`Replica::replay_start`](crate::storage::Replica::replay_start).
 pub(crate) fn replay(
     shared: &Shared,
-    place: &mut Place,
+    place: &mut ReplayCursor,
     visit: &mut Visit<'_>,
 ) -> Result<bool, Error> {
     loop {
@@ -84,7 +84,7 @@ pub(crate) fn replay(
         let Some(damage) = met else { return Ok(is_whole) };
         if let ControlFlow::Break(stop) = borrow(shared, None, damage.offsets(), &damage, visit) {
             let (Stop::Before(next) | Stop::Passed(next)) = stop;
-            *place = Place::at(next);
+            *place = ReplayCursor::at(next);
             return Ok(matches!(stop, Stop::Before(_)));
         }
     }
@@ -208,7 +208,7 @@ pub(crate) fn lend(log: &Log, wanted: &Wanted) -> Result<Loan, segment_store::Er
             let queues = Vec::from_iter(queues.iter().copied().map(QueueId::new));
             log.read(&queues, range, visit).map(|()| true)?
         }
-        None => log.replay_from(&mut Place::at(range.start), visit)?,
+        None => log.replay_from(&mut ReplayCursor::at(range.start), visit)?,
     };
     Ok(if !is_whole {
         Loan::Passed { replay_start: log.replay_start().get() }

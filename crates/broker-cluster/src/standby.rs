@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use broker_core::{Replay, Settings};
-use segment_store::{Offset, Place};
+use segment_store::{Offset, ReplayCursor};
 use tokio::time::sleep;
 
 use crate::node::Shared;
@@ -28,7 +28,7 @@ const AGE_FACTOR: u32 = 200;
 pub(crate) struct Standby {
     replay: Replay,
     start: Offset,
-    place: Place,
+    place: ReplayCursor,
     began: Instant,
     /// Known once it has caught up.
     lifetime: Option<Duration>,
@@ -69,7 +69,7 @@ fn step(shared: &Shared) -> Result<Duration, Error> {
     })?;
     // A node that has them may only be away, so they are not given up until this one has to lead.
     if let Some(first) = lost {
-        standby.place = Place::at(first);
+        standby.place = ReplayCursor::at(first);
         return Ok(DAMAGE_PAUSE);
     }
     if len_bytes >= STEP_BYTES {
@@ -93,7 +93,7 @@ pub(crate) fn take(shared: &Shared) -> Result<Option<(Replay, Offset)>, Error> {
 
 impl Standby {
     fn new(settings: &Settings, start: Offset) -> Self {
-        let (replay, place) = (Replay::new(settings), Place::at(start));
+        let (replay, place) = (Replay::new(settings), ReplayCursor::at(start));
         Self { replay, start, place, began: Instant::now(), lifetime: None }
     }
 

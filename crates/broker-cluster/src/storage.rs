@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::RwLock;
-use segment_store::disk::{Disk, UnmappedDisk};
+use segment_store::disk::{Disk, OsDisk};
 use segment_store::{Log, Offset, Options};
 use tokio::sync::{OwnedMutexGuard, SetOnce, watch};
 
@@ -220,7 +220,7 @@ impl Storage {
 impl Volume {
     pub(crate) fn real(dir: PathBuf) -> Self {
         let open_log = Arc::new(|dir: &Path, options| Log::open(dir, options));
-        Self { disk: Arc::new(UnmappedDisk), open_log, dir }
+        Self { disk: Arc::new(OsDisk::UNMAPPED), open_log, dir }
     }
 
     pub(crate) fn on(disk: impl Disk + Clone, dir: PathBuf) -> Self {

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use openraft::ServerState;
 use parking_lot::Mutex;
 use segment_store::{
-    Backup, Batch, Corruption, Log, Offset, Place, QueueId, Record, Snapshot, Space,
+    Backup, Batch, Corruption, Log, Offset, QueueId, Record, ReplayCursor, Snapshot, Space,
 };
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
@@ -251,7 +251,7 @@ impl Persistence for LeaderLog {
         };
         loop {
             let start = self.office.shared.storage.replica.replay_start()?;
-            let mut place = Place::at(start);
+            let mut place = ReplayCursor::at(start);
             if self.read_store(|shared| damage::replay(shared, &mut place, &mut visit))? {
                 return Ok(place.next());
             }

@@ -95,7 +95,7 @@ pub(crate) struct FixedHeader {
 }
 
 impl FixedHeader {
-    /// Streams: yields `Incomplete` until the whole header is there, unless it is already wrong.
+    /// Yields `Incomplete` until the whole header has arrived, unless it is already invalid.
     #[inline]
     pub(crate) fn decode(input: &[u8], version: Version, limit_bytes: usize) -> Parsed<'_, Self> {
         let (input, first_byte) = streaming::u8(input)?;
@@ -103,7 +103,7 @@ impl FixedHeader {
         let (body, length) = read::var_int(input)?;
         let remaining_bytes = length as usize;
         if remaining_bytes > limit_bytes {
-            // The limit is below a `u32`, so it is one.
+            // The limit is below `length`, so it fits a `u32`.
             let limit_bytes = limit_bytes as u32;
             return Err(DecodeError::PacketTooLarge { remaining_bytes: length, limit_bytes }.into());
         }
@@ -111,7 +111,7 @@ impl FixedHeader {
         let length_is_minimal =
             length_bytes == 1 || length_bytes == write::var_int_bytes(remaining_bytes);
         let header = Self { packet, first_byte, remaining_bytes, length_is_minimal };
-        // A CONNECT has yet to say which version's rules apply to it.
+        // A CONNECT is checked later, once its version is known.
         if packet != PacketType::Connect {
             header.check_length_form(version)?;
         }

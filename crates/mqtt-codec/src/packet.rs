@@ -65,10 +65,10 @@ impl<'a> Packet<'a> {
     /// Decodes the packet at the start of `input`, and tells how many bytes it took. Gives `None`
     /// while the packet is incomplete: call again with more.
     ///
-    /// A CONNECT is decoded by its own version, whatever `version` says. A reserved type, a remaining
-    /// length above `max_remaining_bytes`, and any other packet's reserved flags are refused from the
-    /// fixed header alone. Nothing is allocated before the whole packet is there, and never for PUBLISH and its
-    /// acknowledgements.
+    /// A CONNECT is decoded by its own version, whatever `version` says. A reserved type, a
+    /// remaining length above `max_remaining_bytes`, and any other packet's reserved flags are
+    /// refused from the fixed header alone. Nothing is allocated before the whole packet is there,
+    /// and never for PUBLISH and its acknowledgements.
     #[inline]
     pub fn decode(
         input: &'a [u8],

@@ -196,7 +196,7 @@ impl PropertyId {
             Self::PayloadFormatIndicator => Some(1),
             Self::ContentType | Self::ResponseTopic | Self::CorrelationData => prefixed(0),
             Self::UserProperty => prefixed(prefixed(0)?),
-            // The others do not come with every message.
+            // The other properties are rare, so they are measured by decoding them.
             _ => Some(input.len() - Property::decode_value(self, input).ok()?.0.len()),
         }
     }
@@ -229,7 +229,7 @@ fn maximum_qos(level: u8) -> Option<QoS> {
     QoS::from_level(level).filter(|&qos| qos < QoS::ExactlyOnce)
 }
 
-/// The places where a list of properties can stand.
+/// The packets, and the will, that can carry a list of properties.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
     Connect,

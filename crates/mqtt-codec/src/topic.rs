@@ -133,7 +133,7 @@ impl<'a> Filter<'a> {
     /// ```
     pub fn intersection(self, other: Filter<'_>) -> Option<FilterBuf> {
         let [first, second] =
-            [self, other].map(|own| own.shared().map_or(own, |(_, inner)| inner).0);
+            [self, other].map(|filter| filter.shared().map_or(filter, |(_, inner)| inner).0);
         let hides_dollar = |a: &str, b: &str| a.starts_with(['+', '#']) && b.starts_with('$');
         if hides_dollar(first, second) || hides_dollar(second, first) {
             return None;

@@ -22,7 +22,7 @@ pub struct BackupFile {
 }
 
 impl Backup {
-    /// A backup of some other kind of store, which holds the batches below `next_offset`.
+    /// A backup made of `files`, for a store other than this crate's. It ends at `next_offset`.
     pub fn new(
         next_offset: Offset,
         files: impl Iterator<Item = io::Result<BackupFile>> + Send + 'static,
@@ -30,7 +30,7 @@ impl Backup {
         Self { next_offset, files: Box::new(files) }
     }
 
-    /// Where the copy ends. The batches below this offset were durable, and it has no other.
+    /// Where the copy ends. It holds exactly the batches below this offset, which were durable.
     pub fn next_offset(&self) -> Offset {
         self.next_offset
     }

@@ -4,7 +4,7 @@ use std::{fmt, iter};
 
 use crate::{Offset, QueueId, Record, record};
 
-/// What a reused buffer keeps however little of it is used.
+/// A reused buffer never shrinks below this capacity.
 const KEPT_CAPACITY_BYTES: usize = 4 << 20;
 
 const LENGTH_BYTES: usize = 4;
@@ -24,8 +24,8 @@ impl Batch {
         Self { first, next: first, buffer: Vec::new() }
     }
 
-    /// Empties the batch for reuse. A large buffer is kept while batches fill a good part of it,
-    /// since each new page costs a fault, and is otherwise given back by halves.
+    /// Empties the batch for reuse. A large buffer is halved if under a sixteenth of it was used,
+    /// and is otherwise kept, since each new page costs a page fault.
     pub fn reset(&mut self, first: Offset) {
         let (used_bytes, capacity_bytes) = (self.buffer.len(), self.buffer.capacity());
         (self.first, self.next) = (first, first);
@@ -100,7 +100,7 @@ impl Batch {
     #[inline]
     fn push_encoded(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> Offset {
         if self.buffer.len() > KEPT_CAPACITY_BYTES {
-            self.grow_gently();
+            self.grow_by_an_eighth();
         }
         self.buffer.extend_from_slice(&[0; LENGTH_BYTES]);
         let start = self.buffer.len();
@@ -112,10 +112,10 @@ impl Batch {
         offset
     }
 
-    /// Grows a large buffer by an eighth when it is nearly full. Left to itself it would double for
-    /// one small record after a huge one, and a limit on memory counts all of that.
+    /// Grows a large, nearly full buffer by an eighth. `Vec` would double it for one small record
+    /// after a huge one, and a memory limit counts the unused capacity too.
     #[inline(never)]
-    fn grow_gently(&mut self) {
+    fn grow_by_an_eighth(&mut self) {
         let len_bytes = self.buffer.len();
         if self.buffer.capacity() - len_bytes < len_bytes / 32 {
             self.buffer.reserve_exact(len_bytes / 8);

@@ -1,4 +1,4 @@
-//! The seam between a log and its files, so that tests can put in a disk that misbehaves.
+//! The file system interface of a log, so that tests can substitute a faulty disk.
 //!
 //! A log assumes this much: written bytes last once their file is synced, names last once their
 //! folder is synced, a rename is atomic, and an interrupted write leaves each byte old or new.
@@ -6,7 +6,6 @@
 mod os;
 #[cfg(feature = "sim")]
 mod sim;
-mod unmapped;
 
 use std::borrow::Cow;
 use std::ffi::OsString;
@@ -14,11 +13,9 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-pub(crate) use os::OsDisk;
+pub use os::OsDisk;
 #[cfg(feature = "sim")]
 pub use sim::{Fault, SimDisk};
-#[doc(hidden)]
-pub use unmapped::UnmappedDisk;
 
 /// A file system.
 pub trait Disk: Send + Sync + 'static {
@@ -54,7 +51,7 @@ pub trait Disk: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// A number that nobody can guess. It comes from here so that a simulation can repeat it.
+    /// An unpredictable number. The disk supplies it so that a simulation can repeat it.
     fn random(&self) -> io::Result<u64>;
 }
 

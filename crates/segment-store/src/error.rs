@@ -31,13 +31,13 @@ pub enum Error {
         /// The file that could not grow.
         path: PathBuf,
     },
-    /// The cap on the folder leaves no room to work in.
+    /// `max_bytes` is too small for a log to work in.
     #[error("max_bytes is {max_bytes}, but a log needs at least {least_bytes} bytes")]
     #[non_exhaustive]
     CapTooSmall {
         /// The cap that was asked for.
         max_bytes: u64,
-        /// The smallest that is taken.
+        /// The smallest cap allowed.
         least_bytes: u64,
     },
     /// The folder is open already.
@@ -65,7 +65,7 @@ pub enum Error {
     #[error("{path:?} has format version {version}, which only a newer release can read")]
     #[non_exhaustive]
     NewerFormat {
-        /// The file that says so.
+        /// The file with the newer version.
         path: PathBuf,
         /// The version that it has.
         version: u32,
@@ -179,7 +179,7 @@ impl Error {
         Self::Io { action, path: path.into(), cause: Arc::new(cause) }
     }
 
-    /// For a step that can be given up without harm, so that lack of space is no failure.
+    /// For a step that can safely be abandoned: lack of space becomes [`Error::Full`].
     pub(crate) fn full_or_io(action: &'static str, path: PathBuf, cause: io::Error) -> Self {
         if is_full(&cause) { Self::Full { path } } else { Self::io(action, path, cause) }
     }

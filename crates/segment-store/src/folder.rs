@@ -12,18 +12,18 @@ use self::quota::Quota;
 use crate::Error;
 use crate::disk::{Disk, File, Mapping};
 
-/// What systems leave in folders that nobody has used, besides names that start with a dot.
-const LITTER: [&str; 3] = ["lost+found", "Thumbs.db", "desktop.ini"];
+/// Files that operating systems put in unused folders. Dotfiles are ignored too.
+const SYSTEM_FILES: [&str; 3] = ["lost+found", "Thumbs.db", "desktop.ini"];
 
-/// Space is given back this much at a time, so that an append's sync never queues behind much of
-/// the work, which on some disks includes discarding the blocks.
+/// Files are truncated in steps of this size, so that an append's sync never waits long behind the
+/// freeing, which on some disks includes discarding the blocks.
 const TRIM_STEP_BYTES: u64 = 2 << 20;
 
 /// A file that belongs to a log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Name {
     Lock,
-    /// Space that is held for when there is no other.
+    /// Holds space for use when the disk is full.
     Reserve,
     Manifest(u8),
     /// A copy of the manifest while it is being written.
@@ -87,7 +87,8 @@ impl Folder {
         disk.create_dir(dir).map_err(|e| Error::full_or_io("create", dir.into(), e))?;
         let names = disk.list(dir).map_err(|e| Error::io("list", dir, e))?;
         let is_log = names.iter().any(|name| matches!(Name::parse(name), Some(Name::Manifest(_))));
-        let foreign = names.iter().filter(|name| Name::parse(name).is_none() && !is_litter(name));
+        let foreign =
+            names.iter().filter(|name| Name::parse(name).is_none() && !is_system_file(name));
         if !is_log && let Some(name) = foreign.min() {
             return Err(Error::ForeignFile { path: dir.join(name) });
         }
@@ -206,7 +207,7 @@ impl Handle {
         self.file.len_bytes().map_err(|e| Error::io("measure", &self.path, e))
     }
 
-    /// Fills `buffer`. What lies on a bad sector comes as zeros, and so fails its checksum.
+    /// Fills `buffer`. A bad sector reads as zeros, and so fails its checksum.
     pub(crate) fn read_at(&self, buffer: &mut [u8], position: u64) -> Result<(), Error> {
         const PAGE_BYTES: u64 = 4096;
         if self.try_read_at(buffer, position)? {
@@ -245,7 +246,7 @@ impl Handle {
         self.file.sync().map_err(|e| Error::full_or_io("sync", self.path.clone(), e))
     }
 
-    /// Writes, into space that the file has, bytes that recovery could find. No failure is harmless.
+    /// Writes into allocated space that recovery reads, so any failure is [`Error::Io`].
     pub(crate) fn overwrite_at(&self, bytes: &[u8], position: u64) -> Result<(), Error> {
         self.file.write_at(bytes, position).map_err(|e| Error::io("write", &self.path, e))
     }
@@ -255,14 +256,14 @@ impl Handle {
         self.file.sync().map_err(|e| Error::io("sync", &self.path, e))
     }
 
-    /// Claims space that is needed now, out of the reserve if there is no other.
+    /// Allocates space that is needed now, from the reserve if necessary.
     pub(crate) fn allocate(&self, range: Range<u64>) -> Result<(), Error> {
         let allocate = || self.file.allocate(range.clone());
         let grown = self.quota.grow(self.name, &*self.file, range.end, allocate);
         grown.map_err(|e| Error::full_or_io("grow", self.path.clone(), e))
     }
 
-    /// Claims space for later, if it is free.
+    /// Allocates space for later, without touching the reserve.
     pub(crate) fn allocate_ahead(&self, range: Range<u64>) -> Result<(), Error> {
         let allocate = || self.file.allocate(range.clone());
         let grown = self.quota.grow_if_free(self.name, &*self.file, range.end, allocate);
@@ -274,6 +275,6 @@ impl Handle {
     }
 }
 
-fn is_litter(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b".") || LITTER.iter().any(|litter| name == *litter)
+fn is_system_file(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".") || SYSTEM_FILES.iter().any(|known| name == *known)
 }

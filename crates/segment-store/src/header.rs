@@ -1,5 +1,5 @@
-//! The shape that the manifest and the head of every other file share: a preamble, 64-bit words,
-//! and a checksum.
+//! The layout of the manifest and of every other file's header: a preamble, 64-bit words, and a
+//! checksum.
 //!
 //! The preamble is the same in every format version, and has a checksum of its own, so that a
 //! newer file can be told from one whose version number is damaged.

@@ -24,7 +24,7 @@ pub(crate) const ROW_BYTES: usize = 24;
 /// An encoded [`Posting`] or [`Hole`]: three 64-bit words.
 pub(crate) type Row = [u8; ROW_BYTES];
 
-/// Says that a queue has a record, and where its frame lies.
+/// One index entry: a queue, one of its records, and where that record's frame is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Posting {
     pub(crate) queue: QueueId,

@@ -1,6 +1,6 @@
 //! Looking through a log that is not in use, without changing a byte of it.
 //!
-//! It sees what an opening would: a log that was not closed is judged as recovery would judge it.
+//! A log that was not closed is shown as recovery would leave it.
 
 use std::fmt;
 use std::ops::{ControlFlow, Range};
@@ -22,7 +22,7 @@ pub struct Inspection {
     bad_copies: Vec<Name>,
 }
 
-/// What [`Inspection::scan`] comes upon.
+/// What [`Inspection::scan`] finds.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Finding<'a> {
@@ -42,14 +42,14 @@ pub enum Finding<'a> {
 pub struct Loss {
     /// Which they are, and why.
     pub corruption: Corruption,
-    /// Each queue that each of them named, in order of offset. None if that is lost too.
+    /// The queues of each lost record, in order of offset. `None` if the index is lost too.
     pub queues: Option<Vec<(Offset, QueueId)>>,
 }
 
-/// What a segment's index says about its losses.
-struct Witness {
+/// A segment's index, used to name the queues of lost records.
+struct LossIndex {
     index: Index,
-    /// In order of offset. Only a damaged segment is worth sorting them for.
+    /// The postings by offset, sorted only once damage is found.
     postings: Option<Vec<(Offset, QueueId)>>,
 }
 
@@ -73,7 +73,7 @@ impl Inspection {
         Ok(Self { folder, manifest, bad_copies })
     }
 
-    /// Whether the log was closed. If not, damage to its last batch passes for a torn write.
+    /// Whether the log was closed. If not, damage to its last batch looks like a torn write.
     pub fn was_closed(&self) -> bool {
         self.manifest.open.is_none()
     }
@@ -122,10 +122,10 @@ impl Inspection {
         if is_sealed && index.is_none() {
             visit(Finding::BadIndex(self.folder.path_of(Name::Index(extent.id))));
         }
-        // A rewrite carries holes along in the index, and leaves no bad bytes for them.
+        // A rewritten segment records earlier holes only in its index, not as bad bytes.
         let carried = index.as_ref().map_or(Vec::new(), |index| index.holes().to_vec());
         let mut carried = carried.into_iter().peekable();
-        let mut witness = index.map(|index| Witness { index, postings: None });
+        let mut loss_index = index.map(|index| LossIndex { index, postings: None });
         let loss = |hole: Hole, queues| {
             let corruption = Corruption::new(&path, hole.offsets, hole.cause);
             Finding::Loss(Loss { corruption, queues })
@@ -139,7 +139,8 @@ impl Inspection {
                 visit(Finding::Record(frame.record, &path));
             }
             Found::Hole(mut hole) => {
-                let mut queues = witness.as_mut().map(|witness| witness.queues(&hole.offsets));
+                let mut queues =
+                    loss_index.as_mut().map(|loss_index| loss_index.queues(&hole.offsets));
                 while carried.next_if(|old| old.offsets.end <= hole.offsets.end).is_some() {
                     queues = None;
                 }
@@ -156,7 +157,7 @@ impl Inspection {
     }
 }
 
-impl Witness {
+impl LossIndex {
     fn queues(&mut self, offsets: &Range<Offset>) -> Vec<(Offset, QueueId)> {
         let postings = self.postings.get_or_insert_with(|| {
             let rows = self.index.rows();

@@ -23,9 +23,7 @@ pub use batch::Batch;
 pub use corruption::{Corruption, Damage};
 pub use error::Error;
 pub use inspection::{Finding, Inspection, Loss};
-#[doc(hidden)]
-pub use log::Place;
-pub use log::{Log, Options, Space};
+pub use log::{Log, Options, ReplayCursor, Space};
 pub use offset::{Offset, QueueId};
 pub use record::Record;
 pub use snapshot::{Pins, Snapshot};

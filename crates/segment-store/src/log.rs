@@ -1,6 +1,6 @@
-//! The log: one writer, any number of readers, and a reclaimer, each with its own state.
+//! The write-ahead log: one writer, any number of readers and a reclaimer, each with its own state.
 //!
-//! They meet only in the catalog. Locks are taken in the order reclaimer, writer, catalog.
+//! They share only the catalog. Locks are taken in the order reclaimer, writer, catalog.
 
 mod backup;
 mod catalog;
@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 use self::catalog::Catalog;
 use self::reclaim::Reclaimer;
 pub(crate) use self::recovery::find_end;
-pub use self::replay::Place;
+pub use self::replay::ReplayCursor;
 use self::space::Budget;
 pub use self::space::Space;
 use self::writer::Writer;
@@ -32,7 +32,7 @@ use crate::disk::{Disk, OsDisk};
 use crate::folder::Folder;
 use crate::{Backup, Batch, Corruption, Error, Offset, QueueId, Record, Snapshot, segment};
 
-/// Half of what a segment can hold. The other half is for what is in it before the batch comes.
+/// Half of a segment's limit, so that any batch fits after what the segment already holds.
 pub(crate) const MAX_BATCH_BYTES: u64 = segment::MAX_BYTES / 2;
 
 /// How often [`Log::maintain`] is expected.
@@ -52,8 +52,8 @@ pub struct Options {
     /// The free space that the log leaves on its file system, for other programs. Unless set, it is
     /// a tenth of the file system, 2 GiB at most, and at most half of what the log could have.
     pub min_free_bytes: Option<u64>,
-    /// If set, an append does not wait for a sync, and a power cut may take the batches of this
-    /// long a time. While appends pause, that holds only if [`Log::maintain`] is called.
+    /// If set, an append does not wait for a sync, and a power cut may lose up to this much time's
+    /// batches. While appends pause, that bound holds only if [`Log::maintain`] is called.
     pub sync_interval: Option<Duration>,
 }
 
@@ -113,8 +113,8 @@ impl Log {
     /// # Errors
     ///
     /// [`Error::Full`] comes only once the reserve is spent too, and leaves the log as it was.
-    /// After [`Error::Io`] the batch may or may not
-    /// be there at the next opening, and until then every write gives [`Error::Poisoned`].
+    /// After [`Error::Io`] the batch may or may not be there at the next opening, and until then
+    /// every write gives [`Error::Poisoned`].
     pub fn append(&self, batch: &Batch) -> Result<(), Error> {
         self.writer.lock().append(&self.catalog, batch)
     }
@@ -127,38 +127,36 @@ impl Log {
         mut visit: impl FnMut(Result<Record<'_>, Corruption>),
     ) -> Result<(), Error> {
         let view = self.catalog.view();
-        Place::at(view.replay_start).advance(&view, self.catalog.folder(), |found| {
+        ReplayCursor::at(view.replay_start).advance(&view, self.catalog.folder(), |found| {
             visit(found);
             ControlFlow::Continue(())
         })
     }
 
     /// Where [`Log::replay`] would begin.
-    #[doc(hidden)]
     pub fn replay_start(&self) -> Offset {
         self.catalog.view().replay_start
     }
 
-    /// Replays from `place` until `visit` breaks, and moves it past what was visited.
+    /// Replays from `cursor` until `visit` breaks, and moves the cursor past what was visited.
     ///
-    /// Returns false, having visited nothing, if the replay start has passed it.
-    #[doc(hidden)]
+    /// Returns false, having visited nothing, if the cursor is before [`Log::replay_start`].
     pub fn replay_from(
         &self,
-        place: &mut Place,
+        cursor: &mut ReplayCursor,
         visit: impl FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
     ) -> Result<bool, Error> {
         let view = self.catalog.view();
-        if place.next() < view.replay_start {
+        if cursor.next() < view.replay_start {
             return Ok(false);
         }
-        place.advance(&view, self.catalog.folder(), visit).map(|()| true)
+        cursor.advance(&view, self.catalog.folder(), visit).map(|()| true)
     }
 
     /// Visits the records in `range` that name any of `queues`, in order and once each.
     ///
-    /// It never waits for an append or a reclaim. Records that were reclaimed are passed over in
-    /// silence. A lost record whose queues are lost with it is reported whatever `queues` are.
+    /// It never waits for an append or a reclaim, and skips reclaimed records. A lost record whose
+    /// queues are unknown is reported whatever `queues` are.
     pub fn read(
         &self,
         queues: &[QueueId],
@@ -171,8 +169,8 @@ impl Log {
     /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset`, which names `queue`.
     /// Gives none if there is no such record or part.
     ///
-    /// Its cost follows the part and not the record, so it cannot check the record's checksum. Take
-    /// a checksum of your own in a [`Log::read`] first, and check the parts against that.
+    /// It reads only that part, so it cannot verify the record's checksum. Compute your own
+    /// checksum in a [`Log::read`] first, and check the parts against that.
     pub fn read_part(
         &self,
         queue: QueueId,
@@ -182,22 +180,23 @@ impl Log {
         self.catalog.view().read_part(self.catalog.folder(), (queue, offset), &part)
     }
 
-    /// Learns of a snapshot whose records are durable, and frees the space that is not needed.
+    /// Records a snapshot whose records are durable, and frees the space that is no longer needed.
     ///
-    /// The replay start moves up to an earlier snapshot once this one shares no segment with it,
-    /// so that the state is always stated in two files. Before the replay start, only what this
-    /// snapshot pins is sure to stay. Appends and reads go on meanwhile.
+    /// The replay start moves up to an earlier snapshot once this one shares no segment with it, so
+    /// that two files always hold the state. Before the replay start, only what this snapshot pins
+    /// is sure to stay. Appends and reads go on meanwhile.
     ///
     /// In a log that is full or nearly so, each snapshot ends a segment, and the third in a row
-    /// frees what the first did not pin. If there is no room for two more of
-    /// [their size](Snapshot::with_len_bytes), the replay start moves up to this one at once. Lack of space is no error: it frees what it can.
+    /// frees what the first did not pin. If there is no room for two more of [their
+    /// size](Snapshot::with_len_bytes), the replay start moves up to this one at once. Lack of
+    /// space is no error: it frees what it can.
     pub fn reclaim(&self, snapshot: &Snapshot) -> Result<(), Error> {
         self.reclaimer.lock().reclaim(&self.catalog, snapshot)
     }
 
-    /// Does what appends should not wait for, and says how full the log is.
+    /// Does the background work that appends should not wait for, and says how full the log is.
     ///
-    /// It makes a sync that is due, finishes sealing a segment, and claims the reserve or wins it back.
+    /// It syncs if a sync is due, finishes sealing a segment, and refills the reserve.
     ///
     /// Call it about four times a second. In an idle log it writes nothing.
     pub fn maintain(&self) -> Result<Space, Error> {
@@ -205,7 +204,7 @@ impl Log {
         catalog.check_writable()?;
         catalog.sync_if_due(MAINTENANCE_PERIOD)?;
         catalog.finish_sealing();
-        catalog.sweep_retired()?;
+        catalog.free_released()?;
         let space = catalog.space()?;
         if !catalog.budget().claim_reserve(catalog.folder(), space)? {
             catalog.make_room()?;
@@ -216,9 +215,9 @@ impl Log {
 
     /// Starts a copy of the log as it is now. All else goes on while the copy is read.
     ///
-    /// Files that the log is done with are kept until the backup has passed them, unless their
-    /// space is needed. Then reading fails, with [`Error::BackupOvertaken`] as its cause. It also
-    /// fails once the log is dropped.
+    /// Reclaimed files are kept until the backup has copied them, unless their space is needed.
+    /// Then reading fails with [`Error::BackupOvertaken`] as its cause. It also fails once the log
+    /// is dropped.
     ///
     /// ```
     /// # use std::{fs, io};

@@ -28,7 +28,7 @@ pub(crate) struct Manifest {
     /// The size of the newest snapshot, for which the reserve keeps room.
     pub(crate) snapshot_bytes: u64,
     pub(crate) sealed: Vec<Extent>,
-    /// The segment that may have grown since. Having none is the mark of a clean stop.
+    /// The segment that may have grown since. `None` marks a clean stop.
     pub(crate) open: Option<Extent>,
 }
 
@@ -36,11 +36,11 @@ pub(crate) struct Manifest {
 pub(crate) struct Copies {
     pub(crate) newest: Option<Manifest>,
     pub(crate) agree: bool,
-    /// Those that are damaged or missing.
+    /// The copies that are damaged or missing.
     pub(crate) unreadable: Vec<Name>,
 }
 
-/// Both copies of a manifest, written but not yet in force.
+/// Both copies of a new manifest, written but not yet renamed into place.
 pub(crate) struct Drafts<'a>(&'a Folder);
 
 impl Manifest {
@@ -74,7 +74,7 @@ impl Manifest {
         }
     }
 
-    /// Writes both copies beside those in force. A failure here changes nothing.
+    /// Writes both copies under temporary names. A failure here changes nothing.
     pub(crate) fn draft<'a>(&self, folder: &'a Folder) -> Result<Drafts<'a>, Error> {
         let bytes = self.to_bytes();
         for copy in COPIES {
@@ -130,13 +130,13 @@ impl Manifest {
 }
 
 impl Drafts<'_> {
-    /// Puts the manifest in force. After a failure, either it or the one before may be.
+    /// Renames both copies into place. After a failure, the old or the new one may be current.
     pub(crate) fn install(self) -> Result<(), Error> {
         for copy in COPIES {
             self.0.rename(Name::Draft(copy), Name::Manifest(copy))?;
         }
-        // The old copies' blocks are free now, and another program must not get them. If this
-        // fails, it is tried again before any other file grows.
+        // Take the old copies' blocks into the reserve before another program gets them. If this
+        // fails, it is retried before any other file grows.
         let _ = self.0.quota().fill_reserve(self.0.quota().floor_bytes());
         self.0.sync()
     }

@@ -42,7 +42,7 @@ pub(crate) struct Extent {
     pub(crate) len_bytes: u64,
 }
 
-/// A hold on a segment's files. They are neither removed nor reused while a reader shares it.
+/// A reference to a segment's files. They are neither removed nor reused while it is shared.
 #[derive(Debug)]
 pub(crate) struct Lease {
     pub(crate) id: u64,
@@ -51,7 +51,7 @@ pub(crate) struct Lease {
     borrowers: Arc<()>,
 }
 
-/// A backup's claim on a segment's files. Unlike a lease, it gives way when space is needed.
+/// A backup's weak reference to a segment's files, which are still freed if space is needed.
 pub(crate) struct Loan {
     lease: Weak<Lease>,
     _borrower: Arc<()>,
@@ -91,7 +91,7 @@ impl Extent {
 }
 
 impl Loan {
-    /// Keeps the files in place for a while, unless they have been given up.
+    /// Upgrades to a lease, unless the files have been freed.
     pub(crate) fn hold(&self) -> Option<Arc<Lease>> {
         self.lease.upgrade()
     }

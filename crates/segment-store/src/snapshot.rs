@@ -6,8 +6,8 @@ use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 
 use crate::{Offset, QueueId};
 
-/// A claim about durable records: replaying from the first of them rebuilds the user's state,
-/// and of what lies before them only what the pins cover is still needed.
+/// A range of durable records from which a replay rebuilds the user's state. Of the records before
+/// it, only those that its pins cover are still needed.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     records: Range<Offset>,
@@ -16,12 +16,12 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The snapshot whose state is restated over the offsets `records`.
+    /// A snapshot that was written at the offsets `records`.
     pub fn new(records: Range<Offset>, pins: Pins) -> Self {
         Self { records, pins, len_bytes: 0 }
     }
 
-    /// Says what the restated state takes in the log, without any other records among it.
+    /// Gives the size of the snapshot's own records, not counting others written between them.
     ///
     /// A full log can free nothing until it has taken another snapshot, so it enlarges its reserve
     /// by three times this. That is enough if the state at most triples from one to the next.
@@ -35,7 +35,7 @@ impl Snapshot {
         self.len_bytes
     }
 
-    /// The offsets over which the state is restated.
+    /// The offsets at which the snapshot was written.
     pub fn records(&self) -> Range<Offset> {
         self.records.clone()
     }
@@ -55,7 +55,7 @@ pub struct Pins {
 }
 
 impl Pins {
-    /// No pins, and room for this many [tails](Pins::tails) and [singles](Pins::singles).
+    /// No pins, and room for this many [tails](Pins::keep_from) and [singles](Pins::keep).
     pub fn with_capacity(tails: usize, singles: usize) -> Self {
         let (tails, singles) = (HashMap::with_capacity(tails), HashSet::with_capacity(singles));
         Self { tails, ranges: HashMap::new(), singles }
@@ -81,26 +81,11 @@ impl Pins {
         self.singles.insert((queue, offset));
     }
 
-    /// The offset from which keeping every record of `queue` satisfies all but its
-    /// [single pins](Pins::singles), if there is one.
-    pub fn kept_from(&self, queue: QueueId) -> Option<Offset> {
-        let range_start = self.ranges.get(&queue).map(|range| range.start);
-        self.tails.get(&queue).copied().into_iter().chain(range_start).min()
-    }
-
     /// Whether a record at `offset` that names `queue` is kept.
     pub fn covers(&self, queue: QueueId, offset: Offset) -> bool {
         self.tails.get(&queue).is_some_and(|&from| from <= offset)
             || self.singles.contains(&(queue, offset))
             || self.ranges.get(&queue).is_some_and(|range| range.contains(&offset))
-    }
-
-    /// Each queue with its [`Pins::kept_from`], in any order. A store that keeps these tails and the
-    /// singles keeps all that is pinned. [`Pins::ranges`] lets it keep less.
-    pub fn tails(&self) -> impl Iterator<Item = (QueueId, Offset)> {
-        let only_ranges = self.ranges.keys().filter(|queue| !self.tails.contains_key(queue));
-        let queues = self.tails.keys().chain(only_ranges);
-        queues.filter_map(|queue| Some((*queue, self.kept_from(*queue)?)))
     }
 
     /// What [`Pins::keep_from`] and [`Pins::keep_range`] were given, in any order. The range of a tail
@@ -117,6 +102,7 @@ impl Pins {
 
     /// No record below this offset is kept.
     pub(crate) fn lowest(&self) -> Offset {
-        self.tails().chain(self.singles()).map(|(_, offset)| offset).min().unwrap_or(Offset::MAX)
+        let starts = self.ranges().map(|(_, range)| range.start);
+        starts.chain(self.singles().map(|(_, offset)| offset)).min().unwrap_or(Offset::MAX)
     }
 }

@@ -27,7 +27,7 @@ use crate::disk::Disk;
 use crate::segment::frame;
 use crate::{Backup, Batch, Corruption, Error, Log, Offset, Options, Snapshot, Space};
 
-/// A full log frees what one snapshot lets go of at the second after it.
+/// A full log frees the records that a snapshot unpins only two snapshots later.
 const SNAPSHOTS_TO_FREE: usize = 3;
 
 /// Durable queues in one folder. Clones are cheap, and share it.
@@ -42,7 +42,7 @@ pub struct Store {
 /// Locks are taken in the order of the fields.
 #[derive(Debug)]
 struct Shared {
-    /// Held from a snapshot until the log knows of it, so that it learns of them in order.
+    /// Held from writing a snapshot until `Log::reclaim` returns, to keep snapshots in order.
     reclaiming: Mutex<()>,
     /// Held from an append until its records are applied.
     appending: Mutex<Schedule>,
@@ -85,7 +85,7 @@ impl Store {
         &self.shared.damage
     }
 
-    /// Frees consumed segments now, rather than when the store next sees fit.
+    /// Frees consumed segments now, rather than at the next automatic snapshot.
     pub fn reclaim(&self) -> Result<(), Error> {
         let _in_order = self.shared.reclaiming.lock();
         self.shared.reclaim()
@@ -174,7 +174,7 @@ impl Shared {
             && let Some(_in_order) = self.reclaiming.try_lock()
             && let Err(error) = self.reclaim()
         {
-            // The caller's records are durable, and it must not be told otherwise.
+            // The caller's records are durable, so its write must not fail.
             tracing::warn!(%error, "consumed segments were not freed");
         }
         written
@@ -198,11 +198,11 @@ impl Shared {
         Ok(batch.first_offset())
     }
 
-    /// Restates every topic and checkpoint in one batch, and tells the log.
+    /// Writes a snapshot of every topic and checkpoint in one batch, and reclaims behind it.
     fn reclaim(&self) -> Result<(), Error> {
         let mut schedule = self.appending.lock();
         let mut batch = Batch::new(self.log.next_offset());
-        let pins = self.topics.lock().restate(&mut batch);
+        let pins = self.topics.lock().write_snapshot(&mut batch);
         self.log.append(&batch)?;
         *schedule = Schedule::after_snapshot(&batch);
         drop(schedule);
@@ -228,7 +228,7 @@ impl Shared {
     }
 
     fn wake_waiters(&self) {
-        // With the lock, no waiter is between its look at the log and its sleep.
+        // Taking the lock ensures that no waiter has checked the log but not yet begun to wait.
         let _topics = self.topics.lock();
         self.appended.notify_all();
     }

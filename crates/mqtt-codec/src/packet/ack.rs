@@ -14,7 +14,7 @@ pub(super) const PLAIN_BYTES: usize = 4;
 pub struct Ack<'a> {
     /// The packet id of the PUBLISH.
     pub packet_id: PacketId,
-    /// The outcome. Below version 5 it is not sent, so there a refusal must not be sent at all.
+    /// The outcome. Below version 5 it is not encoded, so a refusal would read as a success.
     pub reason: ReasonCode,
     /// A reason string and user properties.
     pub properties: Properties<'a>,

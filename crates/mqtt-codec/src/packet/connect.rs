@@ -11,7 +11,7 @@ use crate::wire::read::{self, Parsed};
 use crate::wire::write;
 use crate::{DecodeError, EncodeError, PacketType, Properties, PropertyId, QoS, Topic, Version};
 
-/// In the protocol level.
+/// The bit of the protocol level that marks a bridge.
 const BRIDGE: u8 = 0x80;
 
 // The connect flags.

@@ -1,6 +1,6 @@
 //! The reason code and properties that end an acknowledgement, a DISCONNECT or an AUTH.
 //!
-//! They exist only at version 5, and even there are left off when they say nothing.
+//! They exist only at version 5, and are omitted there for a success with no properties.
 
 use nom::number::complete::u8;
 

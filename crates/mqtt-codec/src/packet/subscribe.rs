@@ -18,7 +18,7 @@ const RESERVED_AT_V5: u8 = 0b1100_0000;
 /// A client's request for the messages that match some filters.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Subscribe<'a> {
-    /// What the SUBACK will repeat.
+    /// The id that the SUBACK will carry.
     pub packet_id: PacketId,
     /// A subscription identifier and user properties.
     pub properties: Properties<'a>,
@@ -54,7 +54,7 @@ pub enum RetainHandling {
 /// A client's request to end some subscriptions.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Unsubscribe<'a> {
-    /// What the UNSUBACK will repeat.
+    /// The id that the UNSUBACK will carry.
     pub packet_id: PacketId,
     /// User properties.
     pub properties: Properties<'a>,

@@ -11,7 +11,7 @@ use crate::{DecodeError, Filter, PacketId, PacketType, Topic, TopicError};
 
 pub(crate) type Parsed<'a, T> = IResult<&'a [u8], T, Fault>;
 
-/// A [`DecodeError`] on its way through `nom`, which thus stays out of the public interface.
+/// Wraps a [`DecodeError`] for `nom`, to keep `nom` out of the public interface.
 pub(crate) struct Fault(DecodeError);
 
 impl ParseError<&[u8]> for Fault {
@@ -34,7 +34,6 @@ impl FromExternalError<&[u8], DecodeError> for Fault {
     }
 }
 
-#[doc(hidden)]
 impl From<DecodeError> for nom::Err<Fault> {
     #[inline]
     fn from(cause: DecodeError) -> Self {
@@ -143,7 +142,7 @@ fn utf8(input: &[u8]) -> Parsed<'_, &str> {
     Ok((input, str::from_utf8(bytes).map_err(|_| DecodeError::InvalidUtf8)?))
 }
 
-/// U+0000 makes any string malformed, which outranks its being a bad topic.
+/// U+0000 makes any string malformed, so that is reported in place of a bad topic.
 #[cold]
 fn not_a_topic(why: TopicError, invalid: fn(TopicError) -> DecodeError) -> DecodeError {
     match why {

@@ -22,7 +22,7 @@ pub(crate) fn packet(
         out.push(first_byte);
         let start = out.len();
         body(out)?;
-        // The length is known only now: append it, and turn it round to the front of the body.
+        // The length is known only now: append it, and rotate it to the front of the body.
         let remaining_bytes = remaining_length(out.len() - start)?;
         var_int(out, remaining_bytes);
         out[start..].rotate_left(remaining_bytes);

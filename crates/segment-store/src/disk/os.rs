@@ -10,34 +10,41 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::{Disk, File, Mapping};
 
-/// What a bad sector gives: `ERROR_CRC` or `EIO`.
+/// The error code of a bad sector: `ERROR_CRC` or `EIO`.
 const BAD_SECTOR: i32 = if cfg!(windows) { 23 } else { 5 };
 
-/// From this size on, a write is sent on to the disk without waiting for its sync.
+/// A write of this size or more starts its writeback at once, ahead of its sync.
 #[cfg(target_os = "linux")]
 const EAGER_WRITE_BYTES: usize = 256 << 10;
 
-/// Private to the crate, because its mappings are sound only in the way that a log uses them.
-/// It is given absolute paths.
-pub(crate) struct OsDisk {
+/// The real file system, for code that keeps files beside a log and is tested on another [`Disk`].
+#[derive(Debug, Clone, Copy)]
+pub struct OsDisk {
     is_writable: bool,
+    /// Set only within this crate, because a mapping is sound only in the way that a log uses it.
+    is_mapped: bool,
 }
 
-struct OsFile(fs::File);
+struct OsFile(fs::File, OsDisk);
+
+/// Stands in for a mapping of a file's first bytes, by reading them on demand.
+struct Unmapped(OsFile, u64);
 
 struct OsMapping(MmapRaw);
 
 struct OsLock(fs::File);
 
 impl OsDisk {
-    pub(crate) const WRITABLE: Self = Self { is_writable: true };
-    /// Opens files only to read them, and shares its lock with others of its kind.
-    pub(crate) const READ_ONLY: Self = Self { is_writable: false };
+    /// Copies bytes where a log would map them, so open a log with [`crate::Log::open`] instead.
+    pub const UNMAPPED: Self = Self { is_writable: true, is_mapped: false };
+    pub(crate) const WRITABLE: Self = Self { is_writable: true, is_mapped: true };
+    /// Opens files read-only, and takes a shared lock.
+    pub(crate) const READ_ONLY: Self = Self { is_writable: false, is_mapped: true };
 
     fn options(&self) -> fs::OpenOptions {
         let mut options = fs::File::options();
         options.read(true).write(self.is_writable);
-        // Messages are for those whom the broker lets read them, not for every local user.
+        // Other local users must not read the messages.
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         options
@@ -46,12 +53,13 @@ impl OsDisk {
 
 impl Disk for OsDisk {
     fn create_dir(&self, dir: &Path) -> io::Result<()> {
+        let dir = &std::path::absolute(dir)?;
         let missing = dir.ancestors().take_while(|dir| !dir.exists()).count();
         fs::create_dir_all(dir)?;
         let mut parents = dir.ancestors().skip(1);
         if missing == 0 {
-            // A process may have made it and been killed before its sync. If the parent is closed
-            // to us, somebody else made it.
+            // A process may have created the folder and died before syncing its parent. If we
+            // cannot open the parent, somebody else created the folder.
             let _ = parents.next().map(|parent| self.sync_dir(parent));
         }
         parents.take(missing).try_for_each(|parent| self.sync_dir(parent))
@@ -80,11 +88,11 @@ impl Disk for OsDisk {
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(OsFile(self.options().create(true).truncate(true).open(path)?)))
+        Ok(Box::new(OsFile(self.options().create(true).truncate(true).open(path)?, *self)))
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(OsFile(self.options().open(path)?)))
+        Ok(Box::new(OsFile(self.options().open(path)?, *self)))
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -177,6 +185,9 @@ impl File for OsFile {
     }
 
     fn map(&self, len_bytes: u64) -> io::Result<Box<dyn Mapping>> {
+        if !self.1.is_mapped {
+            return Ok(Box::new(Unmapped(Self(self.0.try_clone()?, self.1), len_bytes)));
+        }
         let len = usize::try_from(len_bytes).map_err(io::Error::other)?;
         Ok(Box::new(OsMapping(MmapOptions::new().len(len).map_raw_read_only(&self.0)?)))
     }
@@ -184,7 +195,7 @@ impl File for OsFile {
 
 #[cfg(target_os = "linux")]
 impl OsFile {
-    /// Only a hint. It does not wait, so it takes no write error away from the sync that follows.
+    /// A hint that does not wait, so the next sync still reports any write error.
     #[allow(unsafe_code)]
     fn start_writeback(&self, position: u64, len_bytes: usize) {
         let file = std::os::fd::AsRawFd::as_raw_fd(&self.0);
@@ -196,7 +207,7 @@ impl OsFile {
 
 #[cfg(windows)]
 impl OsFile {
-    /// A log never uses one open file from two threads at once, so the cursor is ours.
+    /// A log never uses one open file from two threads at once, so seeking is safe.
     fn seek(&self, position: u64) -> io::Result<&fs::File> {
         io::Seek::seek(&mut &self.0, io::SeekFrom::Start(position)).map(|_| &self.0)
     }
@@ -214,8 +225,15 @@ impl Mapping for OsMapping {
     }
 }
 
+impl Mapping for Unmapped {
+    fn get(&self, range: Range<usize>) -> Option<Cow<'_, [u8]>> {
+        let mut bytes = (range.end as u64 <= self.1).then(|| vec![0; range.len()])?;
+        self.0.read_at(&mut bytes, range.start as u64).ok().map(|()| bytes.into())
+    }
+}
+
 impl Drop for OsLock {
-    /// Closing is not enough while a child, between fork and exec, shares the descriptor.
+    /// Closing would not unlock while a child, between fork and exec, shares the descriptor.
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }

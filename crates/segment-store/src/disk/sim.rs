@@ -1,4 +1,4 @@
-//! A disk in memory that does the worst that a real one may, the same way for the same seed.
+//! An in-memory disk that fails in every way a real one may, and identically for the same seed.
 
 mod inode;
 mod names;
@@ -97,7 +97,7 @@ impl SimDisk {
         self.machine.lock().operations
     }
 
-    /// Lets `operations` more operations pass, and strikes the next.
+    /// Lets `operations` more operations succeed, and applies `fault` to the next.
     pub fn fail_after(&self, operations: u64, fault: Fault) {
         let machine = &mut *self.machine.lock();
         machine.faults.insert(machine.operations + operations, fault);
@@ -118,8 +118,8 @@ impl SimDisk {
         self.machine.lock().capacity_bytes = capacity_bytes;
     }
 
-    /// Gives the file system a size that it reports, and that capacity. A lower
-    /// [capacity](Self::set_capacity) then stands for other programs' files.
+    /// Sets the file system's reported size, and its capacity. A lower
+    /// [capacity](Self::set_capacity) then simulates other programs' files.
     pub fn set_size(&self, size_bytes: u64) {
         let machine = &mut *self.machine.lock();
         (machine.size_bytes, machine.capacity_bytes) = (Some(size_bytes), size_bytes);
@@ -130,7 +130,7 @@ impl SimDisk {
         self.machine.lock().written_bytes
     }
 
-    /// Makes reads fail that touch the page with this byte of a file, until the byte is written again.
+    /// Makes reads of the page that holds this byte fail, until the byte is written again.
     pub fn spoil_sector(&self, path: &Path, position: u64) -> io::Result<()> {
         self.machine.lock().names.get(path)?.lock().spoil(position as usize);
         Ok(())

@@ -21,7 +21,7 @@ pub(crate) struct Quota {
     disk: Arc<dyn Disk>,
     dir: PathBuf,
     ledger: Mutex<Ledger>,
-    /// Held while the reserve changes length, and until what it gave up has been taken.
+    /// Held while the reserve is resized, and until the space that it released has been used.
     resizing: Mutex<()>,
 }
 
@@ -30,7 +30,7 @@ struct Ledger {
     total_bytes: u64,
     /// The most that the files may take under the cap.
     ceiling_bytes: u64,
-    /// The most that they may take of the file system, so that other programs keep some of it.
+    /// The most that the files may take of the file system, leaving the rest to other programs.
     share_bytes: u64,
 }
 
@@ -61,12 +61,12 @@ impl Quota {
         self.disk.size_bytes(&self.dir)
     }
 
-    /// Enough for two manifests, twice over.
+    /// The part of the reserve that only manifests may use: both copies, twice over.
     pub(crate) fn floor_bytes(&self) -> u64 {
         4 * self.len_bytes(Name::Manifest(0)).max(1).next_multiple_of(BLOCK_BYTES)
     }
 
-    /// How much a segment could grow, if it took all the reserve that it may.
+    /// How much a segment could grow, using the reserve down to its floor.
     pub(crate) fn attainable_bytes(&self) -> io::Result<u64> {
         let held = self.len_bytes(Name::Reserve);
         Ok(self.unclaimed_bytes()?.saturating_add(held).saturating_sub(self.floor_bytes()))
@@ -76,12 +76,12 @@ impl Quota {
         self.ledger.lock().ceiling_bytes
     }
 
-    /// From now on, no file grows so that the sum is above this.
+    /// Caps the total length of the files from now on.
     pub(crate) fn set_ceiling(&self, ceiling_bytes: u64) {
         self.ledger.lock().ceiling_bytes = ceiling_bytes;
     }
 
-    /// Changes a second ceiling, which follows the free space on the file system.
+    /// Updates `share_bytes`, the limit that follows the file system's free space.
     pub(crate) fn update_share(&self, update: impl FnOnce(u64) -> u64) {
         let mut ledger = self.ledger.lock();
         ledger.share_bytes = update(ledger.share_bytes);
@@ -123,7 +123,7 @@ impl Quota {
         Ok(file)
     }
 
-    /// Runs `write`, which takes `file` up to `end`, out of the reserve if need be.
+    /// Runs `write`, which extends `file` to `end`, using the reserve if necessary.
     pub(super) fn grow(
         &self,
         name: Name,
@@ -153,7 +153,7 @@ impl Quota {
     ) -> io::Result<()> {
         let before = self.ledger.lock().book(name, end)?;
         let written = write();
-        // A file system that runs out keeps the part that fitted.
+        // A write that runs out of space leaves behind the part that fitted.
         if written.as_ref().is_err_and(is_full) {
             file.truncate(before)?;
             self.note(name, before);
@@ -161,7 +161,7 @@ impl Quota {
         written
     }
 
-    /// Runs `attempt`, which needs `bytes`, and again after each cut of the reserve.
+    /// Runs `attempt`, which needs `bytes`. While it lacks space, cuts the reserve and retries.
     fn draw<T>(
         &self,
         name: Name,
@@ -174,8 +174,8 @@ impl Quota {
             return result;
         }
         let _resizing = self.resizing.lock();
-        // What was measured may be taken by another program, or not cover the file system's own
-        // needs, so each cut is at least twice the last.
+        // Another program may take the freed space, and the file system needs some for metadata, so
+        // each cut is at least twice the last.
         let mut cut = 0;
         while is_refused(&result) {
             let held = self.len_bytes(Name::Reserve);
@@ -191,12 +191,12 @@ impl Quota {
         result
     }
 
-    /// How much of the reserve this file may not have.
+    /// How much of the reserve this file must leave untouched.
     fn floor_for(&self, name: Name) -> u64 {
         if matches!(name, Name::Draft(_)) { 0 } else { self.floor_bytes() }
     }
 
-    /// What both the cap and the file system have left.
+    /// The space left under both the cap and the file system.
     fn unclaimed_bytes(&self) -> io::Result<u64> {
         let free_bytes = self.free_bytes()?;
         let ledger = self.ledger.lock();

@@ -1,8 +1,8 @@
 //! The `.idx` file of a sealed segment.
 //!
-//! It is never trusted: it is checked whole before its first use, and rebuilt from the segment if
-//! it is missing, damaged, or made for some other segment. So it is synced only if it has holes,
-//! which a rewritten segment does not show.
+//! The file is verified before its first use, and rebuilt from the segment if it is missing,
+//! damaged, or another segment's. So it is synced only if it lists holes, which cannot be rebuilt
+//! from a rewritten segment.
 
 use std::borrow::Cow;
 
@@ -30,7 +30,7 @@ enum Rows {
         mapping: Box<dyn Mapping>,
         count: usize,
     },
-    /// Where the file cannot be written, as on a full disk, reading must still go on.
+    /// Used when the file cannot be written, as on a full disk, so that reads still work.
     InMemory(Vec<Row>),
 }
 
@@ -85,7 +85,7 @@ impl Index {
         &self.holes
     }
 
-    /// What its file holds.
+    /// The contents of the index file.
     pub(crate) fn to_bytes(&self, extent: &Extent) -> Vec<u8> {
         let (rows, holes) = (self.rows(), Vec::from_iter(self.holes.iter().flat_map(Hole::to_row)));
         let checksum = crc32c_append(crc32c_append(0, &rows), &holes);
@@ -93,7 +93,7 @@ impl Index {
         [&header, &*rows, &holes].concat()
     }
 
-    /// Checks with plain reads, since a bad sector under a mapping would end the process.
+    /// Verifies the file with plain reads, since a bad sector in a mapping kills the process.
     pub(crate) fn open(folder: &Folder, extent: &Extent) -> Result<Option<Self>, Error> {
         let Some(file) = folder.open(Name::Index(extent.id))? else { return Ok(None) };
         let len_bytes = file.len_bytes()?;

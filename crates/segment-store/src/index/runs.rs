@@ -52,7 +52,7 @@ impl Runs {
         runs.take_while(|run| run.offsets.start < range.end).map(|run| run.rows.as_slice())
     }
 
-    /// All the postings in the order of an index, a stretch at a time.
+    /// All postings in index order, as slices that each belong to one queue.
     pub(crate) fn merged(&self) -> impl Iterator<Item = &[Row]> {
         let mut rests = Vec::from_iter(self.0.iter().map(|run| run.rows.as_slice()));
         let firsts = rests.iter().enumerate().map(|(run, rows)| Reverse((queue(&rows[0]), run)));
@@ -70,7 +70,7 @@ impl Runs {
     }
 }
 
-/// Within a queue all of `older` comes first, so whole stretches are copied at a time.
+/// Within a queue all of `older` comes first, so whole slices are copied at a time.
 fn merge(mut older: &[Row], mut newer: &[Row]) -> Vec<Row> {
     let mut merged = Vec::with_capacity(older.len() + newer.len());
     while let (Some(old), Some(new)) = (older.first().map(queue), newer.first().map(queue)) {

@@ -1,8 +1,8 @@
 //! Copying a log while it is in use.
 //!
-//! The bytes within an extent never change, so the extents of one view are a consistent log for as
-//! long as their files last. A backup has those on loan, and holds one only during a read: however
-//! long it stalls, it keeps no lock, no open file, and no space that the log needs.
+//! The bytes within an extent never change, so the extents of one view form a consistent log while
+//! their files exist. A backup has a [`Loan`] on each, and a lease only during a read. So a stalled
+//! backup holds no lock, no open file, and no space that the log needs.
 
 use std::io::{self, Cursor, Read};
 use std::sync::Weak;
@@ -31,17 +31,17 @@ pub(super) fn start(catalog: &Catalog) -> Result<Backup, Error> {
         loan: lease.lend(),
         position: 0,
     }));
-    // With no open segment it is a clean stop, so that damage to the copy cannot pass for a torn tail.
+    // Mark the copy as cleanly closed, so that damage to it is not mistaken for a torn write.
     let mut manifest = view.to_manifest(catalog.generation());
     manifest.sealed = sources.iter().map(|source| source.extent.clone()).collect();
     manifest.open = None;
-    // These come last, since segments without a manifest are refused: half a copy does not open.
+    // Manifests come last, so that an incomplete copy cannot be opened.
     let manifests = COPIES.map(|copy| Ok(in_memory(Name::Manifest(copy), manifest.to_bytes())));
     let segments = sources.into_iter().flat_map(|source| match source.into_files() {
         Ok(files) => files.into_iter().map(Ok).collect(),
         Err(error) => vec![Err(error)],
     });
-    // Nor does a copy that went on after an error.
+    // Stop at the first error, so that a failed copy gets no manifest either.
     let files = segments.chain(manifests).scan(false, |has_failed, file| {
         (!std::mem::replace(has_failed, file.is_err())).then_some(file)
     });
@@ -81,7 +81,7 @@ impl Source {
 }
 
 impl Read for Source {
-    /// The [`BackupFile`] around it asks for nothing past the end.
+    /// The enclosing [`BackupFile`] never reads past the end.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len =
             self.with_folder(|folder| match folder.open(Name::Segment(self.extent.id))? {

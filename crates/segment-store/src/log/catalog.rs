@@ -1,7 +1,7 @@
 //! What the writer, the readers and the reclaimer share: the current view and the files behind it.
 //!
-//! A change to the set of segments is in the manifest before it is in a view, and a file goes only
-//! once it is in neither.
+//! A change to the set of segments reaches the manifest before any view. A file is removed only
+//! once neither lists it.
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
@@ -20,7 +20,7 @@ use crate::segment::{Lease, SealedSegment, Spare};
 
 pub(super) struct Catalog {
     view: ArcSwap<View>,
-    /// That of the manifest in force. Held while the next one is written.
+    /// The current manifest's generation. Locked while the next manifest is written.
     generation: Mutex<u64>,
     /// Why the log takes no more writes.
     stopped: OnceLock<Error>,
@@ -29,13 +29,13 @@ pub(super) struct Catalog {
     /// Segments that are not in the manifest, and wait for their last reader or backup.
     retired: Mutex<Vec<Arc<Lease>>>,
     spares: Mutex<Vec<Spare>>,
-    /// The segment that was sealed last, until somebody finishes it.
+    /// The last sealed segment, until it has been trimmed and its index written.
     unfinished: Mutex<Option<Arc<SealedSegment>>>,
     budget: Budget,
     sync_interval: Option<Duration>,
-    /// When the oldest append was made that no sync has begun to cover.
+    /// The time of the oldest append that no started sync covers.
     unsynced_since: Mutex<Option<Instant>>,
-    /// Last, so that its lock outlasts the mappings.
+    /// Dropped last, so that the folder's lock outlasts the mappings.
     folder: Arc<Folder>,
 }
 
@@ -93,7 +93,7 @@ impl Catalog {
         self.budget.measure(&self.folder, used)
     }
 
-    /// What the files take that are kept for backups alone.
+    /// The size of the retired files that are kept only for backups.
     fn lent_bytes(&self) -> u64 {
         let retired = self.retired.lock();
         let ids = retired.iter().filter(|lease| lease.is_lent()).map(|lease| lease.id);
@@ -101,7 +101,7 @@ impl Catalog {
         names.map(|name| self.folder.quota().len_bytes(name)).sum()
     }
 
-    /// How much more could be written, with the reserve and at the cost of any backup.
+    /// How much more could be written, by using the reserve and failing any backup.
     pub(super) fn attainable_bytes(&self) -> Result<u64, Error> {
         Ok(self.unused_bytes()?.saturating_add(self.lent_bytes()))
     }
@@ -120,7 +120,7 @@ impl Catalog {
         self.sync_interval.is_none()
     }
 
-    /// Starts the clock for the next sync, or makes that sync if nobody else has in time.
+    /// Starts the sync interval, or syncs now if it has run out.
     pub(super) fn note_appended(&self) -> Result<(), Error> {
         if !self.syncs_at_once() {
             self.unsynced_since.lock().get_or_insert_with(Instant::now);
@@ -136,7 +136,7 @@ impl Catalog {
         if is_due { self.sync().map(drop) } else { Ok(()) }
     }
 
-    /// Makes all that has been appended durable, and returns the view of just that.
+    /// Makes all appended records durable, and returns a view of exactly those.
     pub(super) fn sync(&self) -> Result<View, Error> {
         self.check_writable()?;
         *self.unsynced_since.lock() = None;
@@ -163,7 +163,7 @@ impl Catalog {
     /// Makes a change durable in the manifest, and then shows it to readers.
     pub(super) fn commit(&self, edit: impl Fn(&mut View)) -> Result<(), Error> {
         let mut generation = self.generation.lock();
-        // A manifest vouches for every record that it covers.
+        // A manifest may cover only durable records.
         let mut view = self.sync()?;
         edit(&mut view);
         let drafts = view.to_manifest(*generation + 1).draft(&self.folder)?;
@@ -205,12 +205,12 @@ impl Catalog {
         unfinished.inspect(|segment| segment.finish(&self.folder));
     }
 
-    /// A name for a new segment.
+    /// Allocates the id of a new segment.
     pub(super) fn new_lease(&self) -> Arc<Lease> {
         Arc::new(Lease::new(&self.folder, self.next_id.fetch_add(1, Ordering::Relaxed)))
     }
 
-    /// Hands over a segment that the manifest does not list, for [`Catalog::sweep`] to free.
+    /// Hands over a segment that the manifest does not list, for [`Catalog::free_retired`] to free.
     pub(super) fn retire(&self, lease: Arc<Lease>) {
         self.retired.lock().push(lease);
     }
@@ -220,32 +220,32 @@ impl Catalog {
     }
 
     /// Frees the retired segments that no reader holds, keeping up to `max_spares` for reuse.
-    /// Returns whether readers hold none. Those on loan stay while they fit outside the reserve.
-    pub(super) fn sweep(&self, max_spares: usize) -> Result<bool, Error> {
+    /// Returns whether readers hold none. Segments that a backup needs stay while there is room.
+    pub(super) fn free_retired(&self, max_spares: usize) -> Result<bool, Error> {
         let lent_bytes = self.lent_bytes();
         self.free(max_spares, lent_bytes == 0 || lent_bytes <= self.space()?.room_bytes)
     }
 
-    /// Sweeps up what readers and backups have let go of since the last reclaim.
-    pub(super) fn sweep_retired(&self) -> Result<(), Error> {
+    /// Frees the segments that readers and backups have released since the last reclaim.
+    pub(super) fn free_released(&self) -> Result<(), Error> {
         let spares = self.spares.lock().len();
-        self.sweep(spares).map(drop)
+        self.free_retired(spares).map(drop)
     }
 
-    /// Frees every file that the log can do without, at the cost of any backup that wanted one.
+    /// Frees every file that the log does not need, even if that fails a backup.
     pub(super) fn make_room(&self) -> Result<(), Error> {
         self.finish_sealing();
         self.free(0, false).map(drop)
     }
 
-    /// The folder is not synced: a file that comes back is not listed, and goes at the next opening.
+    /// Does not sync the folder: a file that a crash brings back is removed at the next opening.
     fn free(&self, max_spares: usize, keeps_loans: bool) -> Result<bool, Error> {
         let retired = mem::take(&mut *self.retired.lock());
-        // After a failure, the manifest in force may list what this process has just retired.
+        // After a failed write, the manifest on disk may still list a retired segment.
         self.check_writable()?;
         let (mut free, mut is_all) = (Vec::new(), true);
         for lease in retired {
-            // In this order, because whoever shares the lease may still lend it.
+            // Check sharing before loans, because another holder of the lease may still lend it.
             let is_shared = Arc::strong_count(&lease) > 1;
             fence(Ordering::Acquire);
             let is_on_loan = keeps_loans && lease.is_lent();

@@ -1,8 +1,8 @@
 //! Deciding which segments before the replay start are dropped, rewritten or left alone.
 //!
-//! Counting what is pinned takes a pass over a segment's index. Doing that for a whole backlog at
-//! every reclaim would take quadratic time, so each count names a few pinned records as witnesses
-//! and stands until one of them is let go. A stale count can only delay the freeing of space.
+//! Counting a segment's pinned bytes takes a pass over its index, and recounting a whole backlog at
+//! every reclaim would take quadratic time. So each count keeps a sample of pinned records, and is
+//! reused until one of them is unpinned. A stale count only delays freeing space.
 
 use std::sync::Arc;
 
@@ -13,17 +13,17 @@ use crate::index::{Hole, Index, MAX_POSTINGS, Posting, ROW_BYTES};
 use crate::segment::{HEADER_BYTES, SealedSegment};
 use crate::{Error, Offset, Pins, QueueId};
 
-const WITNESSES: u64 = 16;
+const SAMPLES: u64 = 16;
 
 /// A segment is sparse when less than this much of it is pinned.
 const SPARSE_PERCENT: u64 = 60;
-const SPARSE_PERCENT_WHEN_TIGHT: u64 = 90;
+const SPARSE_PERCENT_ON_LOW_DISK: u64 = 90;
 
 /// A segment is small when what is pinned in it is less than this share of the cap.
 const SMALL_DIVISOR: u64 = 4;
 
 /// Copying this much costs no more than the syncs around it.
-const TRIFLING_BYTES: u64 = 64 << 10;
+const CHEAP_COPY_BYTES: u64 = 64 << 10;
 
 pub(super) struct Plan {
     /// Segments with nothing pinned.
@@ -42,14 +42,14 @@ pub(super) struct Planner {
 pub(super) struct Pinned {
     /// Every posting of every pinned record, in order of offset.
     pub(super) postings: Vec<Posting>,
-    /// The holes in which a pinned record may have been, so that its reader still hears of it.
+    /// Holes that may have held a pinned record, kept so that its reader is told of the loss.
     pub(super) holes: Vec<Hole>,
 }
 
 struct Count {
     bytes: u64,
     postings: usize,
-    witnesses: Vec<(QueueId, Offset)>,
+    samples: Vec<(QueueId, Offset)>,
 }
 
 /// Neighbours that would become one segment.
@@ -66,15 +66,15 @@ impl Planner {
         catalog: &Catalog,
         segments: &[Arc<SealedSegment>],
         pins: &Pins,
-        is_tight: bool,
+        is_low_disk: bool,
     ) -> Result<Plan, Error> {
-        let sparse_percent = if is_tight { SPARSE_PERCENT_WHEN_TIGHT } else { SPARSE_PERCENT };
+        let sparse_percent = if is_low_disk { SPARSE_PERCENT_ON_LOW_DISK } else { SPARSE_PERCENT };
         let max_bytes = catalog.segment_max_bytes().min(catalog.rewritable_bytes()? / 2);
         let mut earlier = std::mem::take(&mut self.counts);
         let (mut dead, mut groups) = (Vec::new(), Vec::<Group>::new());
         for segment in segments {
             let count = match earlier.remove(&segment.extent.id) {
-                Some(count) if count.stands(pins) => count,
+                Some(count) if count.is_current(pins) => count,
                 _ => {
                     let pinned = Pinned::find(segment.index(catalog.folder())?, pins);
                     if pinned.postings.is_empty() && pinned.holes.is_empty() {
@@ -123,26 +123,25 @@ impl Pinned {
 impl Count {
     fn new(pinned: &Pinned, pins: &Pins, salt: u64) -> Self {
         let bytes: u64 = pinned.records().map(|record| u64::from(record[0].len_bytes)).sum();
-        // One witness from each equal share of the bytes. Its place there is random, so that no
-        // rhythm in the traffic can make them all records of one queue.
-        let share = bytes.div_ceil(WITNESSES).max(1);
+        // Sample one record from each equal share of the bytes, at a random position, so that
+        // periodic traffic cannot put all samples in one queue.
+        let share = bytes.div_ceil(SAMPLES).max(1);
         let place = |nth: u64| nth * share + salt.rotate_left(4 * nth as u32) % share;
-        let mut places = (0..WITNESSES).map(place).peekable();
-        let (mut witnesses, mut passed) = (Vec::new(), 0);
+        let mut places = (0..SAMPLES).map(place).peekable();
+        let (mut samples, mut passed) = (Vec::new(), 0);
         for record in pinned.records() {
             passed += u64::from(record[0].len_bytes);
             while places.next_if(|place| *place < passed).is_some() {
                 let names = record.iter().map(|posting| (posting.queue, posting.offset));
-                witnesses
-                    .extend(names.filter(|&(queue, offset)| pins.covers(queue, offset)).take(1));
+                samples.extend(names.filter(|&(queue, offset)| pins.covers(queue, offset)).take(1));
             }
         }
-        Self { bytes, postings: pinned.postings.len(), witnesses }
+        Self { bytes, postings: pinned.postings.len(), samples }
     }
 
-    fn stands(&self, pins: &Pins) -> bool {
-        !self.witnesses.is_empty()
-            && self.witnesses.iter().all(|&(queue, offset)| pins.covers(queue, offset))
+    fn is_current(&self, pins: &Pins) -> bool {
+        !self.samples.is_empty()
+            && self.samples.iter().all(|&(queue, offset)| pins.covers(queue, offset))
     }
 }
 
@@ -162,14 +161,14 @@ impl Group {
         }
     }
 
-    /// A segment is copied for the sake of merging only into one that is half as large again, so
-    /// that each record is copied a logarithmic number of times.
+    /// Whether to merge with `newer`. A dense segment is merged only if the result is half as large
+    /// again, so that each record is copied a logarithmic number of times.
     fn joins(&self, newer: &Self, max_bytes: u64) -> bool {
         let is_movable =
             |group: &Self| group.is_rewritten || group.bytes < max_bytes / SMALL_DIVISOR;
         let fits =
             self.bytes + newer.bytes <= max_bytes && self.postings + newer.postings <= MAX_POSTINGS;
-        let is_worth_it = self.is_rewritten || self.bytes <= TRIFLING_BYTES.max(2 * newer.bytes);
+        let is_worth_it = self.is_rewritten || self.bytes <= CHEAP_COPY_BYTES.max(2 * newer.bytes);
         is_movable(self) && is_movable(newer) && fits && is_worth_it
     }
 

@@ -17,8 +17,8 @@ use super::view::View;
 use crate::segment::SealedSegment;
 use crate::{Error, Offset, Pins, Snapshot};
 
-/// Spares are kept only while they and the segments under replay come to no more than this. It
-/// leaves one of the four that the log may take for the batches that run past the cap.
+/// Spare files are kept only while they and the segments after the replay start number at most
+/// this. The log may use four, and the fourth is for batches that overrun the segment size.
 const WORKING_SEGMENTS: usize = 3;
 const MAX_SPARES: usize = 2;
 
@@ -50,18 +50,19 @@ impl Reclaimer {
             tracing::warn!(snapshot_bytes, "space is so short that the state is kept in one copy");
             (records.start, records.clone())
         };
-        let is_tight = catalog.budget().is_tight(catalog.space()?);
+        let is_low_disk = catalog.budget().is_low_disk(catalog.space()?);
         // Only whole segments are freed, and a full log has too little traffic to finish one.
-        if is_tight || is_held_back(catalog, &view, &records) {
+        if is_low_disk || is_held_back(catalog, &view, &records) {
             catalog.want_rotation();
         }
         let old = view.sealed_below(replay_start);
-        let Plan { dead, rewrites } = self.planner.plan(catalog, old, snapshot.pins(), is_tight)?;
+        let Plan { dead, rewrites } =
+            self.planner.plan(catalog, old, snapshot.pins(), is_low_disk)?;
         let has_moved = (replay_start, Some(&remembered), snapshot_bytes)
             != (view.replay_start, view.remembered.as_ref(), view.snapshot_bytes);
         let under_replay = view.sealed_from(replay_start).len() + 1;
         let max_spares = WORKING_SEGMENTS.saturating_sub(under_replay).min(MAX_SPARES);
-        let max_spares = if is_tight { 0 } else { max_spares };
+        let max_spares = if is_low_disk { 0 } else { max_spares };
         drop(view);
 
         if has_moved || !dead.is_empty() {
@@ -69,7 +70,7 @@ impl Reclaimer {
                 (view.replay_start, view.remembered) = (replay_start, Some(remembered.clone()));
                 view.snapshot_bytes = snapshot_bytes;
             });
-            // The rewrites count on the new replay start.
+            // The rewrites below need the new replay start to be durable.
             if let Err(Error::Full { .. }) = replaced {
                 return catalog.make_room();
             }
@@ -77,14 +78,14 @@ impl Reclaimer {
         }
         // One group at a time, so that no more than a segment's worth of extra space is needed.
         for group in rewrites {
-            catalog.sweep(max_spares)?;
+            catalog.free_retired(max_spares)?;
             match compact(catalog, group, snapshot.pins()) {
                 Ok(()) | Err(Error::Full { .. }) => {}
                 Err(error) => return Err(error),
             }
         }
         for _ in 0..READER_WAIT_STEPS {
-            if catalog.sweep(max_spares)? {
+            if catalog.free_retired(max_spares)? {
                 break;
             }
             thread::sleep(READER_WAIT_STEP);
@@ -103,8 +104,8 @@ fn compact(catalog: &Catalog, group: Group, pins: &Pins) -> Result<(), Error> {
         .and_then(|merged| replace(catalog, group.segments, Some(merged), |_| {}))
         .inspect_err(|_| {
             catalog.retire(lease);
-            // The first failure is the one to report. What this leaves, the next sweep frees.
-            let _ = catalog.sweep(0);
+            // Report the first failure. The next reclaim frees whatever is left.
+            let _ = catalog.free_retired(0);
         })
 }
 
@@ -128,7 +129,8 @@ fn advance(view: &View, newest: &Range<Offset>) -> (Offset, Range<Offset>) {
     let boundary = view.sealed_from(last).first().map(|segment| segment.extent.offsets.end);
     match boundary {
         Some(boundary) if boundary <= newest.start => (remembered.start, newest.clone()),
-        // If each snapshot that spans a boundary replaced the last, the start might never move.
+        // Keep the older snapshot: if every one that spans a boundary replaced it, the replay start
+        // might never move.
         Some(boundary) if boundary < newest.end => (view.replay_start, remembered.clone()),
         _ => (view.replay_start, newest.clone()),
     }

@@ -39,7 +39,7 @@ pub(super) fn recover(folder: &Folder, budget: &Budget) -> Result<Manifest, Erro
         manifest.draft(folder)?.install()?;
     }
 
-    // Only now, because the frames of a torn batch are what vouches for the batch before it.
+    // Trim only now: the frames of a torn batch are the proof that the batch before was synced.
     for extent in manifest.extents() {
         folder.trim(Name::Segment(extent.id), extent.len_bytes);
     }
@@ -75,8 +75,8 @@ fn seal(folder: &Folder, mut extent: Extent) -> Result<Extent, Error> {
 pub(crate) fn find_end(file: Option<&Handle>, extent: &mut Extent) -> Result<u64, Error> {
     match file {
         Some(file) if file.len_bytes()? >= extent.len_bytes => extend_to_last_batch(file, extent),
-        // Nothing says how many records went with the file's end. One offset stands for them all,
-        // so that the loss is reported.
+        // The number of records lost with the file's end is unknown. Count one, so that the loss is
+        // reported.
         _ => {
             extent.offsets.end = extent.offsets.end.next();
             Ok(extent.len_bytes)
@@ -84,8 +84,8 @@ pub(crate) fn find_end(file: Option<&Handle>, extent: &mut Extent) -> Result<u64
     }
 }
 
-/// Moves the end of `extent` past all that is known to have been synced, and then past each batch
-/// that is whole. Returns the position from which no frame vouches for a sync.
+/// Extends `extent` over everything known to be synced, and then over each complete batch. Returns
+/// the position from which no frame proves a sync.
 fn extend_to_last_batch(file: &Handle, extent: &mut Extent) -> Result<u64, Error> {
     let len_bytes = file.len_bytes()?.min(segment::MAX_BYTES);
     let most = extent.offsets.start.get().saturating_add(len_bytes / frame::MIN_BYTES as u64);
@@ -99,7 +99,8 @@ fn extend_to_last_batch(file: &Handle, extent: &mut Extent) -> Result<u64, Error
         Found::Hole(hole) => holes_end = hole.offsets.end,
         Found::Frame(frame, bytes) => {
             let offset = frame.record.offset();
-            let vouched = Offset::new(offset.get().saturating_sub(frame.standing.unsynced.into()));
+            let vouched =
+                Offset::new(offset.get().saturating_sub(frame.sync_state.unsynced.into()));
             synced = synced.max(vouched);
             while let Some(&(end, position)) = batch_ends.front()
                 && end <= synced
@@ -107,13 +108,13 @@ fn extend_to_last_batch(file: &Handle, extent: &mut Extent) -> Result<u64, Error
                 unproven = unproven.max(position);
                 batch_ends.pop_front();
             }
-            if frame.standing.ends_batch {
+            if frame.sync_state.ends_batch {
                 batch_ends.push_back((offset.next(), bytes.end));
             }
             if vouched > extent.offsets.end {
                 (extent.offsets.end, extent.len_bytes) = (vouched, bytes.start);
             }
-            if frame.standing.ends_batch && holes_end <= synced && offset >= extent.offsets.end {
+            if frame.sync_state.ends_batch && holes_end <= synced && offset >= extent.offsets.end {
                 (extent.offsets.end, extent.len_bytes) = (offset.next(), bytes.end);
             }
             seen_end = offset.next();

@@ -9,13 +9,13 @@ use crate::{Error, Offset};
 
 /// How far a replay has come. It holds no file, and is good for any copy of the log.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct ReplayCursor {
     next: Offset,
-    /// The salt of the last frame's segment, and where that frame ends. It only spares a search.
+    /// The salt of the last frame's segment, and where that frame ends, to save a search.
     after: Option<(u64, u64)>,
 }
 
-impl Place {
+impl ReplayCursor {
     /// Just before the record at `next`.
     pub fn at(next: Offset) -> Self {
         Self { next, after: None }
@@ -26,7 +26,7 @@ impl Place {
         self.next
     }
 
-    /// It must not be before the replay start.
+    /// The cursor must not be before the replay start.
     pub(super) fn advance(
         &mut self,
         view: &View,

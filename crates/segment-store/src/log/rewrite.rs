@@ -7,7 +7,7 @@ use super::catalog::Catalog;
 use super::plan::Pinned;
 use crate::folder::{Handle, Name};
 use crate::index::{self, Posting, Row};
-use crate::segment::frame::{self, Standing};
+use crate::segment::frame::{self, SyncState};
 use crate::segment::{Extent, Lease, SealedSegment, Window};
 use crate::{Error, Offset, Pins};
 
@@ -49,7 +49,7 @@ pub(super) fn rewrite(
     output.flush()?;
     extent.len_bytes = output.written_bytes;
     index::sort(&mut output.rows);
-    // The index is all that tells of the holes from now on.
+    // From now on only the index records the holes, so it must be saved.
     index::try_save(folder, &extent, [output.rows.as_slice()], &holes)?;
     folder.sync()?;
     Ok(SealedSegment::new(extent, lease))
@@ -66,8 +66,10 @@ impl Output {
             let bytes = window.as_mut().map(|window| window.get(&bytes)).transpose()?.flatten();
             let start = self.buffer.len();
             match bytes.and_then(|bytes| frame::decode_at(offset, source.salt, bytes)) {
-                Some(record) => frame::encode(record, Standing::ALONE, self.salt, &mut self.buffer),
-                // A lost record stays lost in the open: its reader is still to be told.
+                Some(record) => {
+                    frame::encode(record, SyncState::ALONE, self.salt, &mut self.buffer)
+                }
+                // Write an invalid frame for a lost record, so that its reader is still told.
                 None => self.buffer.resize(start + frame::MIN_BYTES, 0),
             }
             let position = (self.written_bytes + start as u64) as u32;
@@ -77,7 +79,7 @@ impl Output {
             );
             if self.buffer.len() >= STEP_BYTES {
                 self.flush()?;
-                // The thread that would see to this is the one that is busy here.
+                // This thread also runs `Log::maintain`, so it must make any sync that falls due.
                 catalog.sync_if_due(MAINTENANCE_PERIOD)?;
             }
         }

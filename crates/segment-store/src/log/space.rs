@@ -1,10 +1,10 @@
 //! How much space a log may take, and how that is shared between records and the reserve.
 //!
-//! Segments and the reserve are sized by the most that the log has been able to have since it was
+//! Segments and the reserve are sized by the most space that has been available since the log was
 //! opened. So they suit a small card, and do not shrink when another program fills a large disk.
 //!
-//! A log leaves a margin of its file system free for other programs. A log that finds itself inside
-//! that margin, because others have grown, is full and keeps one reserve to drain on.
+//! A log leaves a margin of its file system free for other programs. If they grow until the log is
+//! inside that margin, the log counts as full, and keeps its reserve so that it can drain.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -16,7 +16,7 @@ use crate::{Error, segment};
 /// The least that [`Options::max_bytes`] may be.
 const LEAST_MAX_BYTES: u64 = 1 << 20;
 
-/// The shares of a small space that one segment and the reserve take.
+/// In a small space, a segment takes a sixteenth and the reserve a quarter.
 const SEGMENT_DIVISOR: u64 = 16;
 const RESERVE_DIVISOR: u64 = 4;
 
@@ -24,13 +24,13 @@ const RESERVE_DIVISOR: u64 = 4;
 const MARGIN_DIVISOR: u64 = 10;
 const MAX_MARGIN_BYTES: u64 = 2 << 30;
 
-/// The reserve holds two segments, to rewrite one and to drain, and this much that is on its way.
+/// The reserve holds two segments (one to rewrite, one to drain) plus this much data in flight.
 const IN_TRANSIT_BYTES: u64 = 96 << 20;
 
-/// On top of that it holds the next snapshot, which may be this many times the size of the last.
+/// The reserve also holds the next snapshot, which may be this many times the size of the last.
 const SNAPSHOT_GROWTH: u64 = 3;
 
-/// Until it is whole, the reserve is claimed as this multiple of what the records take.
+/// Until it reaches full size, the reserve is this multiple of the space that records use.
 const CLAIM_FACTOR: u64 = 4;
 const FIRST_CLAIM_BYTES: u64 = 1 << 20;
 
@@ -47,7 +47,7 @@ pub struct Space {
 pub(super) struct Budget {
     cap_bytes: u64,
     min_free_bytes: Option<u64>,
-    /// Whether the margin was what made the log full at the last measure, so that it is logged once.
+    /// Whether the margin made the log full when last measured, so that it is logged once.
     is_at_margin: AtomicBool,
     wanted_segment_bytes: u64,
     /// The most that the cap and the file system have allowed at any one time.
@@ -65,7 +65,7 @@ struct Share {
 }
 
 impl Space {
-    /// A measurement, as from some other kind of store.
+    /// A measurement, for a store other than this crate's.
     pub const fn new(used_bytes: u64, room_bytes: u64) -> Self {
         Self { used_bytes, room_bytes }
     }
@@ -96,10 +96,10 @@ impl Budget {
         self.for_snapshot_bytes.store(bytes, Ordering::Relaxed);
     }
 
-    /// Puts the cap in force in a folder that was just locked.
+    /// Applies the cap to a folder that was just locked.
     pub(super) fn impose(&self, folder: &Folder) -> Result<(), Error> {
         let quota = folder.quota();
-        // A reserve that is there already shows what an earlier opening was able to have.
+        // An existing reserve shows how much space an earlier run had.
         let for_snapshot = self.for_snapshot_bytes.load(Ordering::Relaxed);
         let earlier = quota.len_bytes(Name::Reserve).saturating_sub(for_snapshot) * RESERVE_DIVISOR;
         self.scale_bytes.fetch_max(earlier.min(self.cap_bytes), Ordering::Relaxed);
@@ -108,9 +108,9 @@ impl Budget {
         let kept = kept_bytes(folder);
         let is_over = kept + quota.floor_bytes() / 2 > self.cap_bytes;
         quota.set_ceiling(if is_over { kept + self.reserve_bytes() } else { self.cap_bytes });
-        // So must a log that is inside the margin. It keeps the reserve that it has, and tops that up
-        // from half of the margin at most, or restarts would use the margin up. A restored backup
-        // has no reserve, and gets a whole one.
+        // A log inside the margin must drain too. It keeps its reserve, and tops it up from at most
+        // half of the margin, or restarts would use the margin up. A restored backup has no
+        // reserve, and gets a whole one.
         let mut for_draining = kept + self.reserve_bytes();
         if quota.len_bytes(Name::Reserve) > 0 {
             let most = share.bytes.saturating_add(share.margin_bytes / 2);
@@ -125,7 +125,7 @@ impl Budget {
         self.wanted_segment_bytes.min(self.scale_bytes.load(Ordering::Relaxed) / SEGMENT_DIVISOR)
     }
 
-    /// How full the log is, if `used_bytes` of its files cannot be given up or written over.
+    /// How full the log is, given `used_bytes` that cannot be freed or overwritten.
     pub(super) fn measure(&self, folder: &Folder, used_bytes: u64) -> Result<Space, Error> {
         let share = self.share(folder)?;
         let for_draining = kept_bytes(folder) + self.reserve_bytes();
@@ -148,11 +148,11 @@ impl Budget {
     }
 
     /// Whether so little is left that freeing space matters more than sparing the disk.
-    pub(super) fn is_tight(&self, space: Space) -> bool {
+    pub(super) fn is_low_disk(&self, space: Space) -> bool {
         space.room_bytes < 2 * self.segment_max_bytes()
     }
 
-    /// Claims as much of the reserve as is due and can be had. Returns whether that was all.
+    /// Grows the reserve towards the size that it should have. Returns whether it got there.
     pub(super) fn claim_reserve(&self, folder: &Folder, space: Space) -> Result<bool, Error> {
         let quota = folder.quota();
         let needed = self.cap_bytes.max(kept_bytes(folder) + self.reserve_bytes());
@@ -160,20 +160,20 @@ impl Budget {
         let first = FIRST_CLAIM_BYTES.min(self.segment_max_bytes());
         let due = (CLAIM_FACTOR * space.used_bytes).max(first).next_power_of_two();
         let due = due.min(self.reserve_bytes()).max(quota.floor_bytes());
-        // What was held for a larger state than there is now counts as room, and must be free.
+        // Release space held for an earlier, larger snapshot, since it now counts as room.
         quota.trim_reserve(self.reserve_bytes()).map_err(|e| reserve_error(folder, e))?;
         quota.fill_reserve(due).map_err(|e| reserve_error(folder, e))?;
         Ok(quota.len_bytes(Name::Reserve) >= due)
     }
 
-    /// In whole pages, as the file is.
+    /// The reserve's full size, in whole pages.
     fn reserve_bytes(&self) -> u64 {
         let share = self.scale_bytes.load(Ordering::Relaxed) / RESERVE_DIVISOR;
         let for_draining = share.min(IN_TRANSIT_BYTES + 2 * self.segment_max_bytes());
         (for_draining + self.for_snapshot_bytes.load(Ordering::Relaxed)) & !0xfff
     }
 
-    /// Measures the file system, and raises the scale if the log can now have more than ever.
+    /// Measures the file system, and raises `scale_bytes` if more space is available than before.
     fn share(&self, folder: &Folder) -> Result<Share, Error> {
         let (quota, failed) = (folder.quota(), |e| Error::io("measure", folder.path(), e));
         let available = quota.total_bytes().saturating_add(quota.free_bytes().map_err(failed)?);

@@ -1,4 +1,4 @@
-//! The log at one moment, as readers see it. A view never changes, and holds its files in place.
+//! An immutable view of the log at one moment. Its files are not removed while it lives.
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;

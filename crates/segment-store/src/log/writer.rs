@@ -80,7 +80,7 @@ impl Writer {
 
     /// Seals the open segment, if there is one, and lists `fresh` in its place.
     fn replace_open(&mut self, catalog: &Catalog, fresh: Option<OpenSegment>) -> Result<(), Error> {
-        // If nobody maintains the log, unwritten indexes must not pile up in memory.
+        // Keeps unwritten indexes from piling up in memory if `Log::maintain` is never called.
         catalog.finish_sealing();
         let used = self.open.as_ref().filter(|open| !open.published().extent.offsets.is_empty());
         let sealed = used.map(OpenSegment::seal);

@@ -1,8 +1,8 @@
 //! A frame: one record as it lies in a segment.
 //!
 //! A frame starts with its offset masked by the segment's salt, and ends with a checksum seeded by
-//! that salt. So neither the bytes of a file's earlier use nor a payload can pass for one, and
-//! after damage the next frame is found by looking for a likely offset at each 8-byte boundary.
+//! that salt. So neither stale bytes in a reused file nor a payload can be mistaken for a frame.
+//! After damage, the next frame is found by looking for a likely offset at each 8-byte boundary.
 
 use crc32c::crc32c_append;
 
@@ -17,7 +17,7 @@ pub(crate) const MIN_BYTES: usize = len_bytes(1);
 
 /// A frame's place in its batch, from which recovery tells a torn tail from damage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Standing {
+pub(crate) struct SyncState {
     /// How many records before this one were not yet synced when it was written.
     pub(crate) unsynced: u32,
     pub(crate) ends_batch: bool,
@@ -27,11 +27,11 @@ pub(crate) struct Standing {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Frame<'a> {
     pub(crate) record: Record<'a>,
-    pub(crate) standing: Standing,
+    pub(crate) sync_state: SyncState,
 }
 
-impl Standing {
-    /// For a record that is synced before anything can find it.
+impl SyncState {
+    /// For a record that is synced before the manifest lists its segment.
     pub(crate) const ALONE: Self = Self { unsynced: 0, ends_batch: true };
 }
 
@@ -42,12 +42,12 @@ pub(crate) const fn len_bytes(record_bytes: usize) -> usize {
 
 /// Appends a frame to `out`.
 #[inline]
-pub(crate) fn encode(record: Record<'_>, standing: Standing, salt: u64, out: &mut Vec<u8>) {
+pub(crate) fn encode(record: Record<'_>, sync_state: SyncState, salt: u64, out: &mut Vec<u8>) {
     let (start, bytes) = (out.len(), record.as_bytes());
-    let standing = standing.unsynced << 1 | u32::from(standing.ends_batch);
+    let sync_state = sync_state.unsynced << 1 | u32::from(sync_state.ends_batch);
     let head = u128::from(record.offset().get() ^ salt)
         | u128::from(bytes.len() as u32) << 64
-        | u128::from(standing) << 96;
+        | u128::from(sync_state) << 96;
     out.extend_from_slice(&head.to_le_bytes());
     out.extend_from_slice(bytes);
     out.extend_from_slice(&[0; ALIGN_BYTES]);
@@ -80,10 +80,10 @@ pub(crate) fn decode(salt: u64, bytes: &[u8]) -> Option<Frame<'_>> {
         return None;
     }
     let offset = claimed_offset(salt, *head.first_chunk()?);
-    let standing = u32::from_le_bytes(*head.last_chunk()?);
+    let sync_state = u32::from_le_bytes(*head.last_chunk()?);
     Some(Frame {
         record: Record::from_bytes(offset, &padded[..record_bytes])?,
-        standing: Standing { unsynced: standing >> 1, ends_batch: standing & 1 == 1 },
+        sync_state: SyncState { unsynced: sync_state >> 1, ends_batch: sync_state & 1 == 1 },
     })
 }
 

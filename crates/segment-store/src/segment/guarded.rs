@@ -1,7 +1,8 @@
-//! Reading a sealed segment through its mapping without touching a bad sector, which is a signal.
+//! Reading a sealed segment through its mapping, while avoiding the signal that a bad sector
+//! raises.
 //!
-//! Each stretch of the file is read once with a plain read before the mapping is used for it. A
-//! sector that fails later can still end the process, but it cannot end the next one too.
+//! Each chunk of the file is tested with a plain read before its mapping is used. A sector that
+//! fails after that can still kill the process, but not again after the restart.
 
 use std::borrow::Cow;
 use std::iter;
@@ -12,8 +13,8 @@ use crate::Error;
 use crate::disk::Mapping;
 use crate::folder::{Folder, Handle, Name};
 
-/// What the system would read around a fault in the mapping anyway.
-const STRETCH_BYTES: usize = 128 << 10;
+/// The size of the system's read-ahead for a page fault, so the test costs no extra I/O.
+const CHUNK_BYTES: usize = 128 << 10;
 
 pub(super) struct Guarded {
     name: Name,
@@ -31,7 +32,7 @@ pub(super) struct Access<'a> {
 impl Guarded {
     pub(super) fn new(name: Name, file: &Handle, len_bytes: u64) -> Result<Self, Error> {
         let (mapping, len_bytes) = (file.map(len_bytes)?, len_bytes as usize);
-        let is_readable = iter::repeat_with(OnceLock::new).take(len_bytes.div_ceil(STRETCH_BYTES));
+        let is_readable = iter::repeat_with(OnceLock::new).take(len_bytes.div_ceil(CHUNK_BYTES));
         Ok(Self { name, mapping, len_bytes, is_readable: is_readable.collect() })
     }
 
@@ -41,24 +42,24 @@ impl Guarded {
 }
 
 impl Access<'_> {
-    /// None if the file cannot be opened now, as when the process is out of descriptors. That is no
-    /// reason to call a record lost, so the mapping is then used unproven.
+    /// `None` if the file cannot be opened now, as when descriptors run out. No record is lost by
+    /// that, so the caller then uses the mapping untested.
     fn open(&self) -> Option<Handle> {
         self.folder.open(self.guarded.name).ok()?
     }
 
     #[inline]
-    fn is_readable(&self, stretch: usize) -> bool {
-        let known = self.guarded.is_readable[stretch].get().copied();
-        known.or_else(|| self.probe(stretch)).unwrap_or(true)
+    fn is_readable(&self, chunk: usize) -> bool {
+        let known = self.guarded.is_readable[chunk].get().copied();
+        known.or_else(|| self.probe(chunk)).unwrap_or(true)
     }
 
     #[cold]
-    fn probe(&self, stretch: usize) -> Option<bool> {
-        let start = stretch * STRETCH_BYTES;
-        let mut buffer = vec![0; STRETCH_BYTES.min(self.guarded.len_bytes - start)];
+    fn probe(&self, chunk: usize) -> Option<bool> {
+        let start = chunk * CHUNK_BYTES;
+        let mut buffer = vec![0; CHUNK_BYTES.min(self.guarded.len_bytes - start)];
         let is_readable = self.open()?.try_read_at(&mut buffer, start as u64).ok()?;
-        Some(*self.guarded.is_readable[stretch].get_or_init(|| is_readable))
+        Some(*self.guarded.is_readable[chunk].get_or_init(|| is_readable))
     }
 
     #[cold]
@@ -73,8 +74,8 @@ impl Mapping for Access<'_> {
         if range.end > self.guarded.len_bytes {
             return None;
         }
-        let mut stretches = range.start / STRETCH_BYTES..range.end.div_ceil(STRETCH_BYTES);
-        if !stretches.all(|stretch| self.is_readable(stretch))
+        let mut chunks = range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES);
+        if !chunks.all(|chunk| self.is_readable(chunk))
             && let Some(bytes) = self.copy(&range)
         {
             return Some(bytes.into());

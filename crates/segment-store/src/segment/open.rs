@@ -7,7 +7,7 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use super::frame::{self, Standing};
+use super::frame::{self, SyncState};
 use super::tail::Tail;
 use super::{Extent, HEADER_BYTES, Lease, SealedSegment, Visited};
 use crate::disk::Mapping;
@@ -15,8 +15,8 @@ use crate::folder::{Folder, Name};
 use crate::index::{self, Posting, Runs};
 use crate::{Batch, Error, Offset, QueueId};
 
-/// A batch is framed and written in pieces of about this size, which stay in the cache, and which
-/// the disk can be at work on while the next is made.
+/// A batch is framed and written in pieces of about this size, so that each stays in the CPU cache,
+/// and the disk writes one while the next is framed.
 const PIECE_BYTES: usize = 256 << 10;
 
 const SMALL_BATCH_BYTES: u64 = 32 << 10;
@@ -45,7 +45,7 @@ pub(crate) struct Published {
     runs: Runs,
     frames: Arc<dyn Mapping>,
     tail: Arc<Tail>,
-    /// Last, so that the mapping is gone before the file can be reused.
+    /// Dropped last, so that the mapping is gone before the file can be reused.
     pub(crate) lease: Arc<Lease>,
 }
 
@@ -78,7 +78,7 @@ impl OpenSegment {
         &self.published
     }
 
-    /// Whether it and its index have reached `max_bytes`, or the index all the memory that it may take.
+    /// Whether the segment and its index have reached `max_bytes`, or the index its memory limit.
     pub(crate) fn is_full(&self, max_bytes: u64) -> bool {
         let Published { extent, runs, .. } = &self.published;
         !extent.offsets.is_empty()
@@ -108,11 +108,11 @@ impl OpenSegment {
                 buffer.clear();
             }
             let position = piece_start + buffer.len() as u64;
-            let standing = Standing {
+            let sync_state = SyncState {
                 unsynced: (record.offset().get() - synced.get()) as u32,
                 ends_batch: record.offset().next() == batch.next_offset(),
             };
-            frame::encode(record, standing, salt, buffer);
+            frame::encode(record, sync_state, salt, buffer);
             Posting::push_all(record, position..piece_start + buffer.len() as u64, &mut rows);
         }
         if is_synced_at_once && end > self.written_bytes && end - start <= SMALL_BATCH_BYTES {
@@ -133,7 +133,7 @@ impl OpenSegment {
         Ok(())
     }
 
-    /// What takes this segment's place once the manifest says so.
+    /// The sealed segment that replaces this one in the next manifest.
     pub(crate) fn seal(&self) -> Arc<SealedSegment> {
         let Published { extent, runs, lease, .. } = &self.published;
         SealedSegment::unfinished(extent.clone(), Arc::clone(lease), runs.clone())
@@ -163,7 +163,7 @@ impl Published {
         self.tail.sync_to(self.extent.offsets.end)
     }
 
-    /// What it will take once it is sealed and has its index.
+    /// The size of the segment and its index once it is sealed.
     pub(crate) fn sealed_bytes(&self) -> u64 {
         self.extent.len_bytes + (self.runs.len() * index::ROW_BYTES) as u64
     }

@@ -10,7 +10,7 @@ use crate::{Damage, Error, Offset};
 
 const READ_AHEAD_BYTES: u64 = 256 << 10;
 
-/// What a scan comes upon, in order of offset.
+/// What a scan finds, in order of offset.
 pub(crate) enum Found<'a> {
     /// A frame, and the bytes that it takes.
     Frame(Frame<'a>, Range<u64>),
@@ -25,7 +25,7 @@ pub(crate) struct Window<'a> {
     buffer: Vec<u8>,
 }
 
-/// Visits the frames within `extent`, and the offsets that bad bytes or a short file have cost.
+/// Visits the frames within `extent`, and the holes that bad bytes or a short file leave.
 pub(crate) fn scan(
     file: Option<&Handle>,
     extent: &Extent,
@@ -100,7 +100,7 @@ impl<'a> Window<'a> {
         Ok(Some(&self.buffer[(bytes.start - self.position) as usize..]))
     }
 
-    /// The first bytes from `position` on that claim to be the frame of a wanted offset.
+    /// The first byte range from `position` on that looks like the frame of a wanted offset.
     fn next_candidate(
         &mut self,
         mut position: u64,

@@ -1,7 +1,7 @@
 //! A segment that takes no more records.
 //!
-//! It is mapped, and its index checked, when it is first read, so opening a log costs nothing for
-//! the size of its backlog. It holds no file descriptor.
+//! It is mapped, and its index verified, on first read, so the time to open a log does not grow
+//! with its backlog. It holds no file descriptor.
 
 use std::ops::{ControlFlow, Range};
 use std::sync::{Arc, OnceLock};
@@ -18,9 +18,9 @@ use crate::{Damage, Error, Offset, QueueId};
 pub(crate) struct SealedSegment {
     pub(crate) extent: Extent,
     loaded: OnceLock<Loaded>,
-    /// The postings, until they are in the index's file. Held while that is written or mapped.
+    /// The postings, until the index file is written. Locked while that is written or mapped.
     unsaved: Mutex<Option<Runs>>,
-    /// Last, so that the mappings are gone before the files can be reused.
+    /// Dropped last, so that the mappings are gone before the files can be reused.
     pub(crate) lease: Arc<Lease>,
 }
 
@@ -34,7 +34,7 @@ impl SealedSegment {
         Arc::new(Self { extent, loaded: OnceLock::new(), unsaved: Mutex::new(None), lease })
     }
 
-    /// One that has just been sealed. What is slow about that is left to [`Self::finish`].
+    /// A segment that was just sealed. [`Self::finish`] does the slow part later.
     pub(super) fn unfinished(extent: Extent, lease: Arc<Lease>, runs: Runs) -> Arc<Self> {
         Arc::new(Self { extent, loaded: OnceLock::new(), unsaved: Mutex::new(Some(runs)), lease })
     }
@@ -49,7 +49,7 @@ impl SealedSegment {
         Ok(&self.load(folder)?.index)
     }
 
-    /// Visits the records in `range` that name any of `queues`, and the holes that might have.
+    /// Visits the records in `range` that name any of `queues`, and every hole in `range`.
     pub(crate) fn read(
         &self,
         folder: &Folder,

@@ -12,7 +12,7 @@ use crate::{Error, Offset};
 pub(super) struct Tail {
     pub(super) file: Handle,
     synced: AtomicU64,
-    /// Held during a sync. A failure stays, since the next sync would not write what it lost.
+    /// Locked during a sync. A failure is permanent, since a retry would not write the lost data.
     outcome: Mutex<Result<(), Error>>,
 }
 
@@ -26,7 +26,7 @@ impl Tail {
         Offset::new(self.synced.load(Ordering::Acquire))
     }
 
-    /// Makes the records below `end` durable. They have been written.
+    /// Makes the records below `end` durable. They must have been written.
     pub(super) fn sync_to(&self, end: Offset) -> Result<(), Error> {
         if self.synced() >= end {
             return Ok(());

@@ -1,7 +1,7 @@
-//! Letting concurrent callers share one sync, with no timer and no thread.
+//! Group commit: concurrent callers share one sync, with no timer and no thread.
 //!
-//! A caller that finds nobody writing writes all that has gathered. Those who come meanwhile form
-//! the next group.
+//! If no write is under way, the caller writes every waiting batch. Callers that arrive meanwhile
+//! form the next group.
 
 use std::mem;
 use std::sync::{Arc, OnceLock};

@@ -16,8 +16,8 @@ pub struct Message {
 
 /// A cursor over a topic, from [`TopicQueue::messages`]. It commits nothing, and so keeps nothing.
 ///
-/// It goes on after [`Error::Corrupt`], and after `None` once more messages are offered. After any
-/// other error it tries the same message again.
+/// Iteration can continue after [`Error::Corrupt`], and after `None` once more messages are
+/// offered. After any other error it retries the same message.
 #[derive(Clone, Debug)]
 pub struct Messages {
     topic: TopicQueue,

@@ -1,5 +1,5 @@
-//! When a store takes its next snapshot: as soon as that frees space or bounds the replay, and
-//! never so often that restating many topics outweighs the work between two snapshots.
+//! When a store takes its next snapshot: as soon as that frees space or bounds the replay, but
+//! never so often that snapshots outweigh the writes between them.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use crate::{Batch, Log, Offset};
 /// Once messages are being consumed, a snapshot is due each time this share of a segment is written.
 const CONSUMING_DIVISOR: u64 = 64;
 
-/// Each opening starts a segment, however little it then writes.
+/// A snapshot is due after this many segments, since each opening starts one however small.
 const MAX_SEGMENTS_BETWEEN: usize = 3;
 
 /// What has happened since the last snapshot.

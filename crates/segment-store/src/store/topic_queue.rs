@@ -21,13 +21,13 @@ pub struct TopicQueue {
     name: Arc<str>,
 }
 
-/// A named, durable place in a topic.
+/// A named, durable position in a topic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Checkpoint {
     /// The name that it was subscribed under.
     pub name: String,
-    /// Every message below this offset is behind it.
+    /// Every message below this offset has been committed.
     pub next: Offset,
 }
 
@@ -117,11 +117,11 @@ impl TopicQueue {
     /// Moves the checkpoint past the message at `offset` and all before it, durably. It never
     /// moves back.
     pub fn commit(&self, checkpoint: &str, offset: Offset) -> Result<(), Error> {
-        let (stands, next) = (self.position(checkpoint)?, self.shared.log.next_offset());
+        let (position, next) = (self.position(checkpoint)?, self.shared.log.next_offset());
         if offset >= next {
             return Err(Error::CommitPastEnd { path: self.shared.log.path().into(), offset, next });
         }
-        if offset < stands {
+        if offset < position {
             return Ok(());
         }
         self.write(Change::Commit { name: checkpoint, next: offset.next() })

@@ -29,7 +29,7 @@ impl Topics {
         self.0.get(topic).into_iter().flat_map(|topic| &topic.checkpoints)
     }
 
-    /// Applies the entry at `offset`, and returns the offsets that a checkpoint has let go of.
+    /// Applies the entry at `offset`, and returns the offsets that a checkpoint has moved past.
     ///
     /// `after_loss` says that earlier records are lost, and so may have named a topic that seems new.
     pub(super) fn apply(
@@ -57,13 +57,14 @@ impl Topics {
                 return Some(topic.start..topic.oldest());
             }
             Change::Commit { name, next } => {
-                // Otherwise another thread has dropped the checkpoint since the commit was made.
+                // An unknown checkpoint was either in a lost record, or just dropped by another
+                // thread.
                 if after_loss {
                     topic.checkpoints.entry(name.into()).or_insert(next);
                 }
-                let stands = topic.checkpoints.get_mut(name)?;
-                let consumed = *stands..next;
-                *stands = next.max(*stands);
+                let position = topic.checkpoints.get_mut(name)?;
+                let consumed = *position..next;
+                *position = next.max(*position);
                 return Some(consumed);
             }
             Change::Topic { start } => topic.start = start,
@@ -73,7 +74,7 @@ impl Topics {
     }
 
     /// Adds the entries of a snapshot to `batch`, and returns its pins.
-    pub(super) fn restate(&self, batch: &mut Batch) -> Pins {
+    pub(super) fn write_snapshot(&self, batch: &mut Batch) -> Pins {
         let mut pins = Pins::default();
         for (topic, state) in &self.0 {
             let start = state.oldest();

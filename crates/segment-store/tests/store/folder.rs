@@ -110,7 +110,7 @@ fn a_store_refuses_the_log_of_another_program() {
 fn the_unmapped_disk_has_the_same_files_as_the_real_one() {
     let dir = tempfile::tempdir().unwrap();
     fill(&Log::open(&dir, options(1000)).unwrap(), A, 20);
-    let log = Log::open_on(segment_store::disk::UnmappedDisk, &dir, options(1000)).unwrap();
+    let log = Log::open_on(segment_store::disk::OsDisk::UNMAPPED, &dir, options(1000)).unwrap();
     fill(&log, A, 20);
     assert_eq!(read(&log, &[A], ALL).intact(), Vec::from_iter(0..40));
 }

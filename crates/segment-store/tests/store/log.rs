@@ -6,7 +6,7 @@ use std::thread;
 
 use fastrand::Rng;
 use segment_store::disk::{Fault, SimDisk};
-use segment_store::{Batch, Error, Log, Offset, Pins, Place, QueueId};
+use segment_store::{Batch, Error, Log, Offset, Pins, QueueId, ReplayCursor};
 
 use crate::rig::*;
 
@@ -207,7 +207,7 @@ fn pinned_records_stay_readable_while_other_threads_append_and_reclaim() {
 fn a_replay_in_steps_keeps_up_with_appends_and_knows_when_it_is_overtaken() {
     let (disk, mut rng) = (SimDisk::new(0), Rng::with_seed(2));
     let (mut log, queue) = (open(&disk, 4096), QueueId::new(1));
-    let (mut place, mut seen) = (Place::at(Offset::ZERO), Vec::new());
+    let (mut place, mut seen) = (ReplayCursor::at(Offset::ZERO), Vec::new());
     for round in 0..300 {
         fill(&log, queue, rng.u64(..8));
         if round % 50 == 49 {
@@ -215,7 +215,7 @@ fn a_replay_in_steps_keeps_up_with_appends_and_knows_when_it_is_overtaken() {
             log = open(&disk, 4096);
         }
         if rng.u8(..10) == 0 {
-            place = Place::at(place.next());
+            place = ReplayCursor::at(place.next());
         }
         let stop = if round < 299 { seen.len() + rng.usize(1..10) } else { usize::MAX };
         let step = log.replay_from(&mut place, |found| {

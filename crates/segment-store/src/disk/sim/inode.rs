@@ -7,7 +7,7 @@ use fastrand::Rng;
 /// A torn write falls apart into pieces of up to this size, which is finer than any real disk's.
 const MAX_PIECE_BYTES: usize = 512;
 
-/// The system reads whole pages, so a bad sector costs all of its own.
+/// The system reads whole pages, so a bad sector makes its whole page unreadable.
 const PAGE_BYTES: usize = 4096;
 
 #[derive(Default)]
@@ -73,8 +73,8 @@ impl Inode {
         }
     }
 
-    /// Returns what the next process finds. This one reads as before, since the stopped process's
-    /// threads go on for a moment, and may have it mapped.
+    /// Returns the file as the next process finds it. `self` still reads as before, since the
+    /// stopped process's threads run on for a moment and may have it mapped.
     pub(super) fn cut_power(&mut self, rng: &mut Rng) -> Self {
         self.fail_sync(rng);
         let (durable, spoiled) = (mem::take(&mut self.durable), self.spoiled.clone());

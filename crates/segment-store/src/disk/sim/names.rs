@@ -46,7 +46,7 @@ impl Names {
         inode
     }
 
-    /// Takes a file's name away, and gives it the name `to` if there is one.
+    /// Removes a file, or renames it if `to` is given.
     pub(super) fn unlink(&mut self, from: &Path, to: Option<&Path>) -> io::Result<()> {
         self.change(Change {
             inode: self.get(from)?,
