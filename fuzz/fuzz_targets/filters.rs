@@ -28,7 +28,9 @@ fuzz_target!(|input: &str| {
     let filters = Vec::from_iter((1..).zip(words.iter().filter_map(|word| Filter::new(word).ok())));
     let expected = |is_wanted: &dyn Fn(u32, Filter<'_>) -> bool| {
         let mut expected = Matches::new();
-        for &(number, filter) in filters.iter().filter(|(number, own)| is_wanted(*number, *own)) {
+        for &(number, filter) in
+            filters.iter().filter(|(number, filter)| is_wanted(*number, *filter))
+        {
             for &topic in &topics {
                 let is_match = covers(filter.as_str(), topic.as_str());
                 assert_eq!(filter.matches(topic), is_match, "{filter} on {topic}");
@@ -46,10 +48,11 @@ fuzz_target!(|input: &str| {
     let mut exchange = |packets: Vec<Vec<u8>>| exchange(&mut rig, &mut socket, &packets.concat());
     exchange(vec![v5(Packet::Connect(Box::new(connect(Version::V5, "fuzz"))))]);
     exchange(topics.iter().map(|topic| publish(*topic, true)).collect());
-    let retained = exchange(filters.iter().map(|(number, own)| subscribe(*number, *own)).collect());
+    let retained =
+        exchange(filters.iter().map(|(number, filter)| subscribe(*number, *filter)).collect());
     assert_eq!(retained, expected(&|_, filter| !filter.as_str().starts_with("$share/")));
 
-    exchange(filters.iter().skip(2).step_by(3).map(|(_, own)| unsubscribe(*own)).collect());
+    exchange(filters.iter().skip(2).step_by(3).map(|(_, filter)| unsubscribe(*filter)).collect());
     let live = exchange(topics.iter().map(|topic| publish(*topic, false)).collect());
     assert_eq!(live, expected(&|number, _| number % 3 != 0));
 });

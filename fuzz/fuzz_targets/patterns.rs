@@ -11,7 +11,7 @@ fuzz_target!(|input: &str| {
     };
     let [wanted, found] = [pattern, topic].map(|text| Vec::from_iter(text.split('.')));
     let [named_wanted, named_found] = [&wanted, &found]
-        .map(|segments| Vec::from_iter(segments.iter().copied().filter(|own| !own.is_empty())));
+        .map(|segments| Vec::from_iter(segments.iter().copied().filter(|text| !text.is_empty())));
     let expected = matches(&wanted, &found)
         || (named_found.len() < found.len() && matches(&named_wanted, &named_found));
     assert_eq!(Pattern::new(pattern).matches(topic), expected);

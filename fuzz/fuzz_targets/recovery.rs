@@ -94,7 +94,7 @@ fuzz_target!(|input: Input<'_>| {
     };
 
     let after = look(&log, &appended);
-    let has_hit_segment = hit.iter().any(|path| path.extension().is_some_and(|own| own == "mmm"));
+    let has_hit_segment = hit.iter().any(|path| path.extension().is_some_and(|kind| kind == "mmm"));
     assert!(after.lost.iter().all(|loss| hit.contains(loss.path())), "{after:?}");
     for offset in before.records.difference(&after.records).copied().map(Offset::new) {
         let is_reported = after.lost.iter().any(|loss| loss.offsets().contains(&offset));

@@ -1,4 +1,4 @@
-//! A connection compressed as one stream each way, between peers that both know how.
+//! Stream compression of a whole connection, between peers that both support it.
 //!
 //! CONNECT offers it with a user property, and CONNACK agrees with the same. Those two packets are
 //! plain. All that follows is raw DEFLATE (RFC 1951), so a message is coded against the 32 KiB that
@@ -16,19 +16,20 @@ use crate::transport::{Buffer, CHUNK_BYTES};
 
 pub(crate) const OFFER: Property<'static> = Property::UserProperty("holdfast-compress", "deflate");
 
-/// The most that one read inflates or one write deflates, and about the most that waits unwritten.
+/// The most that one read inflates or one write deflates. It also bounds the write buffer.
 const STEP_BYTES: usize = 32 << 10;
-/// The first level that looks for a better match before it takes one. Higher ones gain little.
+/// The lowest DEFLATE level with lazy matching. Higher ones gain little.
 const LEVEL: u32 = 7;
 
-/// A stream whose bytes are compressed on the way out, and expanded on the way in.
+/// The compressed stream of [`Options::compress`](crate::Options::compress). A broker that supports
+/// it wraps its side of the connection with [`Compressed::accept`].
 ///
 /// It holds under 512 KiB whatever the peer sends, since it expands only into its reader's buffer.
 /// One byte received yields 1,032 at most, and bytes that do not compress grow by under 1%.
 #[derive(Debug)]
 pub struct Compressed<S> {
     stream: S,
-    /// What has been written of a CONNACK that has yet to be amended.
+    /// The CONNACK written so far, held back until the agreement can be added to it.
     connack: Option<Vec<u8>>,
     deflate: Compress,
     inflate: Decompress,
@@ -42,8 +43,8 @@ pub(crate) fn is_named_in(properties: Properties<'_>) -> bool {
 }
 
 impl<S> Compressed<S> {
-    /// For a broker that has read `connect` from `stream`: agrees to compress if that is a CONNECT
-    /// which offers to, with nothing after it. Otherwise it gives the stream back.
+    /// For a broker that has read `connect` from `stream`. Wraps the stream if `connect` is exactly
+    /// one CONNECT that offers compression, and otherwise gives the stream back.
     ///
     /// The first packet written must be the CONNACK, to which this adds the agreement.
     pub fn accept(stream: S, connect: &[u8]) -> Result<Self, S> {
@@ -57,7 +58,7 @@ impl<S> Compressed<S> {
         }
     }
 
-    /// `unread` is what has already come of the compressed stream.
+    /// `unread` holds compressed bytes that were already read from `stream`.
     pub(crate) fn new(stream: S, unread: Buffer) -> Self {
         Self {
             stream,
@@ -70,8 +71,8 @@ impl<S> Compressed<S> {
         }
     }
 
-    /// Takes in part of the CONNACK. Once it is whole, queues it amended, and what followed it.
-    fn greet(&mut self, written: Vec<u8>) -> io::Result<()> {
+    /// Buffers the CONNACK until it is whole, then queues it with the agreement added.
+    fn buffer_connack(&mut self, written: Vec<u8>) -> io::Result<()> {
         let decoded =
             Packet::decode(&written, Version::V5, usize::MAX).map_err(io::Error::other)?;
         let (connack, bytes) = match decoded {
@@ -106,7 +107,7 @@ impl<S> Compressed<S> {
             let before = self.deflate.total_in();
             self.deflate.compress_vec(input, output, flush)?;
             input = &input[(self.deflate.total_in() - before) as usize..];
-            // Room left over is how the encoder says that it has no more to give.
+            // The encoder has finished when it leaves output space unused.
             if input.is_empty() && output.len() < output.capacity() {
                 return Ok(());
             }
@@ -167,7 +168,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Compressed<S> {
         }
         let step = &bytes[..bytes.len().min(STEP_BYTES)];
         match self.connack.take() {
-            Some(begun) => self.greet([&begun, step].concat())?,
+            Some(begun) => self.buffer_connack([&begun, step].concat())?,
             None => self.compress(step)?,
         }
         Poll::Ready(Ok(step.len()))
@@ -175,7 +176,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Compressed<S> {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if std::mem::take(&mut self.is_flush_due) {
-            // It costs 10 bits, where a flush to a byte boundary costs 5 bytes.
+            // A partial flush costs 10 bits, where a flush to a byte boundary costs 5 bytes.
             self.run_deflate(&[], FlushCompress::Partial)?;
         }
         ready!(self.poll_drain(cx))?;

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use crate::keep_alive::{Answer, KeepAlive};
-use crate::options::Dialect;
+use crate::options::ProtocolLevel;
 use crate::transport::{Stream, Transport};
 use crate::{Error, Limits, Options, SendError, compression};
 
@@ -42,7 +42,7 @@ pub struct Connection {
     /// Whether the caller has queued something since the last [`Event::Drained`].
     draining: bool,
     is_compressed: bool,
-    /// For each unanswered ping, whether the caller wants to hear of its answer.
+    /// For each unanswered ping, whether its answer is reported as [`Event::Confirmed`].
     pings: VecDeque<bool>,
 }
 
@@ -58,7 +58,7 @@ pub enum Event<'a> {
     Confirmed,
 }
 
-/// An [`Event`] that borrows nothing: a packet is its length.
+/// An [`Event`] that borrows nothing: a packet is given by its length in the read buffer.
 enum Polled {
     Packet(usize),
     Other(Event<'static>),
@@ -86,8 +86,8 @@ impl Connection {
         F: Future<Output = std::io::Result<S>>,
     {
         let mut refusal = Error::Closed;
-        for dialect in options.dialects() {
-            match Self::attempt(options, dialect, dial()).await {
+        for level in options.levels() {
+            match Self::attempt(options, level, dial()).await {
                 Err(error) if error.may_mean_wrong_version() => refusal = error,
                 outcome => return outcome,
             }
@@ -105,7 +105,7 @@ impl Connection {
         self.session_present
     }
 
-    /// Whether the broker accepted the sign that [`Options::bridge`] gives at MQTT 3.
+    /// Whether the broker accepted the MQTT 3 bridge flag of [`Options::bridge`].
     pub fn is_bridge(&self) -> bool {
         self.is_bridge
     }
@@ -184,8 +184,7 @@ impl Connection {
         self.ping(Instant::now(), true);
     }
 
-    /// Writes, reads and pings until there is something to tell. After an error, drop the
-    /// connection.
+    /// Writes, reads and pings until there is an event. After an error, drop the connection.
     ///
     /// It is cancel safe, so it can be one arm of a `select!`.
     pub async fn next(&mut self) -> Result<Event<'_>, Error> {
@@ -210,10 +209,10 @@ impl Connection {
 
     async fn attempt(
         options: &Options,
-        dialect: Dialect,
+        level: ProtocolLevel,
         socket: impl Future<Output = std::io::Result<impl Stream>>,
     ) -> Result<Self, Error> {
-        let connect = options.encode_connect(dialect)?;
+        let connect = options.encode_connect(level)?;
         let bytes = connect.len() as u64 + if options.url.tls { TLS_HANDSHAKE_BYTES } else { 0 };
         let sending = Duration::from_secs(bytes) / options.slowest_bytes_per_sec.get();
         let limit = options.patience.saturating_add(sending);
@@ -221,7 +220,7 @@ impl Connection {
             let mut transport = Transport::over(socket.await?, options).await?;
             transport.outgoing.back().extend(connect);
             poll_fn(|cx| transport.poll_write(cx)).await?;
-            Self::await_connack(transport, options, dialect).await
+            Self::await_connack(transport, options, level).await
         };
         timeout(limit, opening).await.unwrap_or(Err(Error::Silent(limit)))
     }
@@ -229,7 +228,7 @@ impl Connection {
     async fn await_connack(
         mut transport: Transport,
         options: &Options,
-        Dialect { version, bridge: is_bridge }: Dialect,
+        ProtocolLevel { version, bridge: is_bridge }: ProtocolLevel,
     ) -> Result<Self, Error> {
         let Options { max_packet_bytes, patience, .. } = *options;
         let (connack, bytes) = loop {
@@ -307,7 +306,7 @@ impl Connection {
                 Poll::Ready(Ok(())) if std::mem::take(&mut self.draining) => {
                     return Poll::Ready(Ok(Polled::Other(Event::Drained)));
                 }
-                // Even if the write failed: these bytes may be the DISCONNECT that says why.
+                // Read on even if the write failed: a DISCONNECT may say why.
                 _ if read.is_ready() => continue,
                 Poll::Ready(Err(error)) => return Poll::Ready(Err(error)),
                 _ => ready!(self.poll_timer(cx, now))?,
@@ -327,7 +326,7 @@ impl Connection {
         self.timer.as_mut().poll(cx).map(Ok)
     }
 
-    /// Skips the answers to its own pings, and gives the packet after them if all of it has come.
+    /// Consumes PINGRESPs, and returns the next packet if all of it is in the buffer.
     fn buffered_packet(&mut self) -> Result<Option<Polled>, Error> {
         while let Some((packet, bytes)) =
             Packet::decode(self.transport.incoming.unused(), self.version, self.max_packet_bytes)?
@@ -347,7 +346,9 @@ impl Connection {
                 | Packet::SubAck(_)
                 | Packet::UnsubAck(_) => self.keep_alive.answered(Answer::Ack),
                 Packet::Publish(_) | Packet::PubRel(_) => {}
-                Packet::Disconnect(goodbye) => return Err(Error::Disconnected(goodbye.reason)),
+                Packet::Disconnect(disconnect) => {
+                    return Err(Error::Disconnected(disconnect.reason));
+                }
                 other => return Err(Error::Unexpected(other.packet_type())),
             }
             return Ok(Some(Polled::Packet(bytes)));

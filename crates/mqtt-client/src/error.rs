@@ -23,13 +23,13 @@ pub enum Error {
     /// The options do not make a valid CONNECT.
     #[error("cannot build CONNECT: {0}")]
     Options(#[from] EncodeError),
-    /// CONNACK said no.
+    /// The CONNACK refused the connection.
     #[error("the broker refused the connection: {0}")]
     Refused(ReasonCode),
     /// The broker sent DISCONNECT.
     #[error("the broker ended the connection: {0}")]
     Disconnected(ReasonCode),
-    /// The broker closed the socket without a word.
+    /// The broker closed the socket without sending DISCONNECT.
     #[error("the broker closed the connection")]
     Closed,
     /// An answer was due, and not one byte came for this long.
@@ -38,13 +38,13 @@ pub enum Error {
     /// The broker's bytes are not MQTT, or are past [`max_packet_bytes`](crate::Options).
     #[error("the broker sent a bad packet: {0}")]
     Malformed(#[from] DecodeError),
-    /// The broker sent a packet that it may not send, or not then.
+    /// The broker sent a packet that is not allowed at that point.
     #[error("the broker sent an unexpected {0}")]
     Unexpected(PacketType),
 }
 
 impl Error {
-    /// A broker that hangs up before it has read all of a CONNECT resets the connection.
+    /// Includes a reset, which is what a broker causes by closing with part of CONNECT unread.
     pub(crate) fn may_mean_wrong_version(&self) -> bool {
         match self {
             Self::Refused(reason) => *reason == ReasonCode::UNSUPPORTED_PROTOCOL_VERSION,
@@ -78,7 +78,7 @@ pub enum SendError {
     /// The packet is a refusing PUBACK or PUBREC, which MQTT 3 would send as a success.
     #[error("MQTT 3 cannot refuse a message: close the connection instead")]
     CannotRefuse,
-    /// The packet is the connection's own business, or one that only a broker sends.
+    /// Only the connection itself, or only a broker, sends this type of packet.
     #[error("{0} is not the caller's to send")]
     NotSendable(PacketType),
 }

@@ -1,9 +1,9 @@
 //! Tells a dead link from a slow one, with no I/O and no clock.
 //!
-//! Inbound, any byte is a sign of life, however long its packet takes. Outbound nothing can be
-//! seen: buffers swallow a large packet at once, and a ping waits behind it. So the outbound
-//! stream is cut into *stretches*, each ending in a packet that the broker must answer, and a
-//! ping is given the time that the longest unanswered stretch takes on the slowest link.
+//! Any byte received shows that the link is alive. Sending shows nothing: buffers accept a large
+//! packet at once, and a ping waits behind it. So the outbound stream is divided into *stretches*,
+//! each ending in a packet that the broker must answer. A ping's timeout is extended by the time
+//! that the longest unanswered stretch takes on the slowest link.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
@@ -13,8 +13,8 @@ use tokio::time::Instant;
 
 use crate::Options;
 
-/// A run of packets that need no answer is ended with a ping once it is this long. Otherwise a
-/// fast QoS 0 stream would earn a dead link hours of patience.
+/// A run of packets that need no answer is ended with a ping once it is this long. Otherwise a fast
+/// QoS 0 stream would extend the timeout by hours.
 const MAX_STRETCH_BYTES: usize = 16 << 10;
 
 /// The kind of answer that a packet asks for, or is.
@@ -25,14 +25,14 @@ pub(crate) enum Answer {
 }
 
 pub(crate) struct KeepAlive {
-    /// Zero turns everything off.
+    /// The keep-alive interval. Zero disables it.
     interval: Duration,
     patience: Duration,
     probe_after: Option<Duration>,
     slowest_bytes_per_sec: NonZeroU32,
     last_sent: Instant,
     last_heard: Instant,
-    /// When a packet last asked for an answer while none was owed.
+    /// When the current wait for answers began.
     asked: Instant,
     /// When the oldest unanswered ping was queued, or the one before it answered.
     pinged: Option<Instant>,
@@ -60,7 +60,7 @@ impl KeepAlive {
         self.last_sent = now;
         self.open_stretch_bytes = self.open_stretch_bytes.saturating_add(bytes);
         if let Some(answer) = wanted {
-            if self.unanswered.back().is_none_or(|own| own.1 == 0) {
+            if self.unanswered.back().is_none_or(|&(_, bytes)| bytes == 0) {
                 self.asked = now;
             }
             self.unanswered.push_back((answer, std::mem::take(&mut self.open_stretch_bytes)));
@@ -101,14 +101,15 @@ impl KeepAlive {
         (!self.interval.is_zero()).then(|| self.probe_at().map_or(due, |probe| probe.min(due)))
     }
 
-    /// A broker that has answered a ping and still owes older answers is holding them back on
-    /// purpose. It is not probed for those again.
+    /// When to ping early because an acknowledgement is late. A broker that answers that ping is
+    /// withholding the acknowledgement on purpose, and is not probed for it again.
     fn probe_at(&self) -> Option<Instant> {
-        let is_owed = self.pinged.is_none() && self.unanswered.back().is_some_and(|own| own.1 > 0);
+        let is_owed =
+            self.pinged.is_none() && self.unanswered.back().is_some_and(|last| last.1 > 0);
         self.asked.max(self.last_heard).checked_add(self.probe_after.filter(|_| is_owed)?)
     }
 
-    /// When to give the link up, unless something is heard first.
+    /// When to declare the link dead, unless a byte arrives first.
     pub(crate) fn dead_at(&self) -> Option<Instant> {
         let waiting_since = self.pinged?.max(self.last_heard);
         let longest = self.unanswered.iter().map(|&(_, bytes)| bytes).max()?;

@@ -15,7 +15,6 @@ mod url;
 mod websocket;
 
 pub use backoff::Backoff;
-#[doc(hidden)]
 pub use compression::Compressed;
 pub use connection::{Connection, Event};
 pub use error::{Error, SendError};

@@ -1,4 +1,4 @@
-//! What a broker says that it will take.
+//! The limits that a broker announces.
 
 use mqtt_codec::{Properties, Property, QoS};
 

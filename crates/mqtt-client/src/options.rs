@@ -1,4 +1,4 @@
-//! Where to connect, as whom, and how patient to be.
+//! The broker's address, the client's identity, and the timeouts.
 
 use std::fmt;
 use std::num::NonZeroU32;
@@ -23,14 +23,14 @@ pub struct Options {
     /// The version to speak. The default, `None`, is MQTT 5, and 3.1.1 if the broker refuses that
     /// or hangs up on it.
     pub version: Option<Version>,
-    /// Whether to say at MQTT 3 that this is a bridge, as Mosquitto does. A broker that knows the
-    /// sign sends no echo, and leaves retain flags as they were published. One that refuses it is
-    /// tried again without. Off by default.
+    /// Whether to set Mosquitto's bridge flag at MQTT 3. A broker that knows the flag sends no
+    /// echo, and leaves retain flags as they were published. If the broker refuses it, the client
+    /// retries without. Off by default.
     pub bridge: bool,
     /// Whether to offer, at MQTT 5, to compress the connection as one stream each way. Holdfast
     /// agrees, and any other broker gets plain MQTT. Off by default.
     pub compress: bool,
-    /// Whether to discard the session that the broker holds. The default is to.
+    /// Whether to discard the session that the broker holds. On by default.
     pub clean_start: bool,
     /// How long an MQTT 5 session outlives its connection. The default, `None`, is as in MQTT 3:
     /// not at all after a clean start, and otherwise for ever.
@@ -49,7 +49,7 @@ pub struct Options {
     /// How long either direction may be quiet before a ping: 60 by default. With 0 there are no
     /// pings, and a dead link goes unnoticed.
     pub keep_alive_secs: u16,
-    /// How long an answer may take, besides the time to send its question: 30 s by default.
+    /// How long an answer may take, beyond the time to send the request: 30 s by default.
     pub patience: Duration,
     /// How long the broker may be silent while it owes an acknowledgement, before a ping asks
     /// whether it is there. The default, `None`, leaves that to the keep-alive.
@@ -62,7 +62,7 @@ pub struct Options {
 
 /// What a CONNECT gives as its protocol level.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Dialect {
+pub(crate) struct ProtocolLevel {
     pub(crate) version: Version,
     pub(crate) bridge: bool,
 }
@@ -115,15 +115,15 @@ impl Options {
         }
     }
 
-    /// What to try, in order.
-    pub(crate) fn dialects(&self) -> impl Iterator<Item = Dialect> + use<> {
-        let (first, last) = self.version.map_or((Version::V5, Version::V3_1_1), |own| (own, own));
-        let plain = |version| Dialect { version, bridge: false };
+    /// The protocol levels to try, in order.
+    pub(crate) fn levels(&self) -> impl Iterator<Item = ProtocolLevel> + use<> {
+        let (first, last) = self.version.map_or((Version::V5, Version::V3_1_1), |set| (set, set));
+        let plain = |version| ProtocolLevel { version, bridge: false };
         let bridge = self.bridge && last < Version::V5;
         let newer = (first != last).then_some(plain(first));
         newer
             .into_iter()
-            .chain(bridge.then_some(Dialect { version: last, bridge }))
+            .chain(bridge.then_some(ProtocolLevel { version: last, bridge }))
             .chain([plain(last)])
     }
 
@@ -134,8 +134,8 @@ impl Options {
         })
     }
 
-    pub(crate) fn encode_connect(&self, dialect: Dialect) -> Result<Vec<u8>, EncodeError> {
-        let (Dialect { version, bridge }, mut properties) = (dialect, self.properties.clone());
+    pub(crate) fn encode_connect(&self, level: ProtocolLevel) -> Result<Vec<u8>, EncodeError> {
+        let (ProtocolLevel { version, bridge }, mut properties) = (level, self.properties.clone());
         if self.compress {
             properties.push(compression::OFFER)?;
         }

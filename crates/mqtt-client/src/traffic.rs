@@ -1,5 +1,5 @@
-//! Counts bytes at the socket, beneath TLS and WebSocket. There they are what a link bills for,
-//! and a record or frame that is still arriving shows as a sign of life.
+//! Counts bytes at the socket, beneath TLS and WebSocket. That is what a link bills for, and it
+//! lets a partly received record or frame show that the link is alive.
 
 use std::io;
 use std::pin::Pin;

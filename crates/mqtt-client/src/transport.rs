@@ -14,7 +14,7 @@ use crate::{Compressed, Error, Options, Tls, Traffic};
 /// until it is whole, and on a slow link a large one would outlast the keep-alive.
 pub(crate) const CHUNK_BYTES: usize = 4096;
 const READ_BYTES: usize = 16 << 10;
-/// What a buffer keeps once it is empty, so that one huge packet does not cost memory for good.
+/// The capacity that a buffer shrinks to, so that one huge packet does not hold memory for good.
 const KEPT_BYTES: usize = 256 << 10;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -22,7 +22,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for S {}
 
 pub(crate) struct Transport {
     stream: Box<dyn Stream>,
-    /// Of this socket alone.
+    /// The byte counts of this socket alone.
     traffic: Traffic,
     pub(crate) incoming: Buffer,
     pub(crate) outgoing: Buffer,
@@ -53,7 +53,7 @@ impl Transport {
         Ok(Self { stream, traffic, incoming, outgoing, unflushed: false })
     }
 
-    /// Compresses all from here on, and expands what has come and is still unused.
+    /// Switches to compression, treating any unread input as compressed.
     pub(crate) fn compressed(self) -> Self {
         let stream = Box::new(Compressed::new(self.stream, self.incoming));
         Self { stream, incoming: Buffer::default(), ..self }
@@ -84,7 +84,7 @@ impl Transport {
         let mut space = [const { std::mem::MaybeUninit::uninit() }; READ_BYTES];
         let mut read = ReadBuf::uninit(&mut space);
         Poll::Ready(match ready!(Pin::new(&mut self.stream).poll_read(cx, &mut read)) {
-            // How rustls reports a peer that hangs up without saying so, as many brokers do.
+            // rustls reports this when a peer closes without `close_notify`, as many brokers do.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(Error::Closed),
             Err(error) => Err(error.into()),
             Ok(()) if read.filled().is_empty() => Err(Error::Closed),
@@ -115,8 +115,8 @@ impl Buffer {
         &self.bytes[self.used - count..self.used]
     }
 
-    /// The vector to append to. Used bytes go once they are the greater part, so that moving the
-    /// rest costs no more than using them did.
+    /// The vector to append to. Used bytes are dropped once they are over half of it, so the cost
+    /// of moving the rest is amortised.
     pub(crate) fn back(&mut self) -> &mut Vec<u8> {
         if self.used > self.bytes.len() / 2 {
             self.bytes.drain(..self.used);

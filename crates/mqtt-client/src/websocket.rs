@@ -1,4 +1,4 @@
-//! MQTT's bytes inside binary WebSocket frames, whose bounds mean nothing `[MQTT-6.0.0-2]`.
+//! MQTT inside binary WebSocket frames, which need not align with packets `[MQTT-6.0.0-2]`.
 
 use std::io;
 use std::pin::Pin;

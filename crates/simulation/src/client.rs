@@ -3,7 +3,7 @@
 
 mod connection;
 mod inbox;
-mod whim;
+mod random_action;
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
@@ -19,7 +19,7 @@ use self::connection::{Connection, Phase};
 use self::inbox::Inbox;
 use crate::model::{ClientId, Content, Login, MessageId, Model};
 use crate::network::{End, Link, SharedLink};
-use crate::plan::{GROUPS, Habits, SMALL_PACKET_BYTES};
+use crate::plan::{Behaviour, GROUPS, SMALL_PACKET_BYTES};
 use crate::report::{Count, note};
 
 /// Subscription changes use this id, which no publish ever reaches.
@@ -27,9 +27,9 @@ const REQUEST_ID: PacketId = PacketId::new(u16::MAX).unwrap();
 
 pub(crate) struct Client {
     id: ClientId,
-    pub(crate) habits: Habits,
+    pub(crate) behaviour: Behaviour,
     connection: Option<Connection>,
-    /// A link whose CONNECT got no answer, and may still be under way.
+    /// The link of an unanswered CONNECT, which may still reach the broker.
     unanswered: Option<SharedLink>,
     /// Its publishes that are not finished, oldest first.
     outbox: VecDeque<Outgoing>,
@@ -46,9 +46,9 @@ struct Outgoing {
 }
 
 impl Client {
-    pub(crate) fn new(id: ClientId, habits: Habits) -> Self {
+    pub(crate) fn new(id: ClientId, behaviour: Behaviour) -> Self {
         let (outbox, inbox, wanted) = Default::default();
-        Self { id, habits, connection: None, unanswered: None, outbox, inbox, wanted }
+        Self { id, behaviour, connection: None, unanswered: None, outbox, inbox, wanted }
     }
 
     pub(crate) fn id(&self) -> ClientId {
@@ -61,13 +61,14 @@ impl Client {
 
     /// Whether the broker has answered everything, and finished every delivery.
     pub(crate) fn is_finished(&self) -> bool {
-        let has_request = self.connection.as_ref().is_some_and(|own| own.request.is_some());
+        let has_request =
+            self.connection.as_ref().is_some_and(|connection| connection.request.is_some());
         self.is_connected() && !has_request && self.outbox.is_empty() && self.inbox.is_empty()
     }
 
     /// Opens a link, which the caller must hand to the broker.
     fn connect(&mut self, login: Login, model: &mut Model) -> SharedLink {
-        // A CONNECT that overtook a later one would undo it, through no fault of the broker's.
+        // Drop the earlier CONNECT: arriving after this one, it would take the session over.
         self.unanswered.take().inspect(|link| link.borrow_mut().to_broker.reset());
         let will = model.connecting(self.id, &login);
         let payload = will.map(|will| model.payload(will)).unwrap_or_default();
@@ -76,12 +77,12 @@ impl Client {
         let properties = list(
             [Property::SessionExpiryInterval(login.expiry_secs)]
                 .into_iter()
-                .chain([Property::TopicAliasMaximum(self.habits.topic_aliases)])
-                .chain(self.habits.receive_maximum.map(Property::ReceiveMaximum))
+                .chain([Property::TopicAliasMaximum(self.behaviour.topic_aliases)])
+                .chain(self.behaviour.receive_maximum.map(Property::ReceiveMaximum))
                 .chain(login.is_limited.then_some(Property::MaximumPacketSize(SMALL_PACKET_BYTES))),
         );
         let connect = Connect {
-            version: self.habits.version,
+            version: self.behaviour.version,
             bridge: false,
             clean_start: login.clean_start,
             keep_alive_secs: login.keep_alive_secs,
@@ -97,8 +98,8 @@ impl Client {
             password: None,
             properties: properties.as_properties(),
         };
-        let link = Link::shared(self.habits.socket_bytes);
-        let connection = Connection::new(self.id, self.habits.version, link.clone());
+        let link = Link::shared(self.behaviour.socket_bytes);
+        let connection = Connection::new(self.id, self.behaviour.version, link.clone());
         self.connection.insert(connection).send(&Packet::Connect(Box::new(connect)), None, model);
         link
     }
@@ -141,7 +142,8 @@ impl Client {
 
     /// Reads what has arrived. Returns whether anything had.
     pub(crate) fn read(&mut self, rng: &mut Rng, model: &mut Model) -> bool {
-        let Some(connection) = self.connection.as_mut().filter(|own| own.is_reading) else {
+        let Some(connection) = self.connection.as_mut().filter(|connection| connection.is_reading)
+        else {
             return false;
         };
         let bytes = match connection.receive(rng) {
@@ -158,7 +160,7 @@ impl Client {
         };
         let mut rest = &bytes[..];
         loop {
-            match Packet::decode(rest, self.habits.version, usize::MAX) {
+            match Packet::decode(rest, self.behaviour.version, usize::MAX) {
                 Ok(Some((packet, length))) => {
                     self.handle(&packet, model);
                     rest = &rest[length..];
@@ -168,7 +170,7 @@ impl Client {
             }
         }
         self.connection.iter_mut().for_each(|connection| connection.keep_unfinished(rest));
-        if !self.habits.is_lazy {
+        if !self.behaviour.is_lazy {
             self.acknowledge(usize::MAX, model);
         }
         true
@@ -185,7 +187,9 @@ impl Client {
 
     /// The network loses all that the broker has written to it, and that it has not read.
     pub(crate) fn lose_unread(&self) {
-        self.connection.iter().for_each(|own| own.link.borrow_mut().to_client.reset());
+        self.connection
+            .iter()
+            .for_each(|connection| connection.link.borrow_mut().to_client.reset());
     }
 
     fn hang_up(&mut self, model: &mut Model) {
@@ -197,7 +201,8 @@ impl Client {
 
     /// Sends up to `most` of the acknowledgements that it owes. Returns whether it owed any.
     pub(crate) fn acknowledge(&mut self, most: usize, model: &mut Model) -> bool {
-        let Some(connection) = self.connection.as_mut().filter(|own| own.phase == Phase::Open)
+        let Some(connection) =
+            self.connection.as_mut().filter(|connection| connection.phase == Phase::Open)
         else {
             return false;
         };
@@ -214,7 +219,7 @@ impl Client {
             (Phase::Connecting, Packet::ConnAck(connack)) => self.handle_connack(connack, model),
             (Phase::Connecting, _) => false,
             (_, Packet::Publish(publish)) => {
-                self.inbox.handle_publish(self.id, &self.habits, publish, model);
+                self.inbox.handle_publish(self.id, &self.behaviour, publish, model);
                 true
             }
             (_, Packet::PubRel(ack)) => {
@@ -225,8 +230,10 @@ impl Client {
             (_, Packet::PubAck(ack)) => self.handle_ack(ack, QoS::AtLeastOnce, model),
             (_, Packet::PubRec(ack)) => self.handle_ack(ack, QoS::ExactlyOnce, model),
             (_, Packet::PubComp(ack)) => {
-                let index = self.outbox.iter().position(|own| own.packet_id == ack.packet_id);
-                index.and_then(|index| self.outbox.remove(index)).is_some_and(|own| own.is_received)
+                let index = self.outbox.iter().position(|sent| sent.packet_id == ack.packet_id);
+                index
+                    .and_then(|index| self.outbox.remove(index))
+                    .is_some_and(|sent| sent.is_received)
             }
             (
                 _,
@@ -251,7 +258,7 @@ impl Client {
             _ => false,
         };
         if !is_expected {
-            model.report.fail(format!("{} did nothing to earn {packet}", self.id));
+            model.report.fail(format!("{} got an unexpected {packet}", self.id));
         }
     }
 
@@ -268,7 +275,7 @@ impl Client {
             self.inbox.resume(model);
         } else {
             (self.outbox, self.inbox) = Default::default();
-            self.wanted.clone_from(&self.habits.filters);
+            self.wanted.clone_from(&self.behaviour.filters);
         }
         // [MQTT-4.4.0-1]
         for outgoing in self.outbox.clone() {
@@ -285,7 +292,7 @@ impl Client {
     /// A PUBACK or PUBREC, which is for a message at `qos`.
     fn handle_ack(&mut self, ack: &Ack<'_>, qos: QoS, model: &mut Model) -> bool {
         // [MQTT-4.6.0-2] [MQTT-4.6.0-3]
-        let awaits = |own: &Outgoing| !own.is_received && model.content(own.message).qos == qos;
+        let awaits = |sent: &Outgoing| !sent.is_received && model.content(sent.message).qos == qos;
         let index = self.outbox.iter().position(awaits);
         let Some(index) = index.filter(|index| self.outbox[*index].packet_id == ack.packet_id)
         else {
@@ -299,7 +306,8 @@ impl Client {
             self.outbox.remove(index);
             return true;
         }
-        // After a refusal, only a repeat may succeed on that topic. Anything else would overtake a retry.
+        // After a refusal, only a resend may succeed on that topic. A new message would overtake
+        // the retry.
         let is_in_turn = !connection.refused_topics.contains(&topic)
             || model.was_resent(self.outbox[index].message);
         model.acknowledged(self.outbox[index].message);
@@ -334,19 +342,19 @@ impl Client {
         }
     }
 
-    /// The lowest, so that an id which the broker wrongly still holds is soon used again.
+    /// The lowest free id, so that one which the broker wrongly still holds is soon reused.
     fn free_id(&self) -> PacketId {
         const SEARCHED: usize = 64;
         match self.outbox.back() {
             Some(last) if self.outbox.len() > SEARCHED => last.packet_id.next(),
             _ => std::iter::successors(Some(PacketId::FIRST), |id| Some(id.next()))
-                .find(|id| self.outbox.iter().all(|own| own.packet_id != *id))
+                .find(|id| self.outbox.iter().all(|sent| sent.packet_id != *id))
                 .expect("the ids go on without end"),
         }
     }
 
     fn is_v5(&self) -> bool {
-        self.habits.version == Version::V5
+        self.behaviour.version == Version::V5
     }
 }
 
@@ -356,6 +364,8 @@ fn topic(content: &Content) -> Topic<'_> {
 
 fn list<'a>(properties: impl IntoIterator<Item = Property<'a>>) -> PropertiesBuf {
     let mut list = PropertiesBuf::new();
-    properties.into_iter().for_each(|own| list.push(own).expect("the property is in range"));
+    properties
+        .into_iter()
+        .for_each(|property| list.push(property).expect("the property is in range"));
     list
 }

@@ -1,7 +1,7 @@
 //! The machine's wall clock, which is stepped, left unset, and set years ahead.
 //!
-//! One fault is left out, since no broker could tell it from an outage: a clock that moves forward by
-//! days or less without the broker having noted it.
+//! One fault is left out, since no broker could tell it from an outage: a forward step of a few
+//! days or less that the broker has not recorded.
 
 use std::time::{Duration, SystemTime};
 

@@ -18,7 +18,7 @@ use crate::report::note;
 
 const DEAD_LETTER_QUEUE: &str = "dlq";
 
-/// What the broker's process has in hand for them. A restart loses it.
+/// The dispatchers' and posts' work in progress. A restart loses it.
 #[derive(Default)]
 pub(crate) struct Consumers {
     running: [Option<DispatcherId>; DISPATCHERS.len()],
@@ -28,7 +28,7 @@ pub(crate) struct Consumers {
     pages: Vec<(Letters<'static>, LettersPage)>,
 }
 
-/// What is reported as done once it is durable.
+/// A request that is reported to the model once it is durable.
 enum Request {
     Post(MessageId),
     Registration(usize),
@@ -66,7 +66,10 @@ impl Consumers {
     /// Whether any dispatcher has work or dead letters left.
     pub(crate) fn has_backlog(queues: &Queues<'_>) -> bool {
         queues.count_letters(Letters::Queue(DEAD_LETTER_QUEUE)) > 0
-            || queues.dispatchers().iter().any(|own| own.topics_behind + own.dead_letters > 0)
+            || queues
+                .dispatchers()
+                .iter()
+                .any(|status| status.topics_behind + status.dead_letters > 0)
     }
 
     /// Works towards an empty broker, with consumers that take everything. Returns whether there

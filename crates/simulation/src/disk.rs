@@ -1,7 +1,7 @@
 //! The simulated disk, with one planned fault.
 //!
-//! A fault that only counts operations would seldom strike the few that matter most, so one can
-//! also lie in wait for a kind of operation.
+//! A fault after a random number of operations would seldom hit the rare ones that matter most, so
+//! a fault can also wait for a kind of operation.
 
 use std::ffi::OsString;
 use std::io;
@@ -17,7 +17,7 @@ pub(crate) struct FaultyDisk {
     plan: Arc<Mutex<Option<Planned>>>,
 }
 
-/// What starts the count of the operations that a fault lets pass.
+/// The event from which a fault's countdown of operations starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Cue {
     Now,
@@ -36,7 +36,7 @@ impl FaultyDisk {
         Self { inner, plan: Arc::default() }
     }
 
-    /// Takes the place of a fault that still waits for its cue, but not of one that is set.
+    /// Replaces a fault that still waits for its cue, but not one that is counting down.
     pub(crate) fn plan_fault(&self, fault: Fault, cue: Cue, after: u64) {
         if !matches!(*self.plan.lock(), Some(Planned::Set { .. })) {
             *self.plan.lock() = Some(Planned::Waiting { fault, cue, after });

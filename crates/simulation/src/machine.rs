@@ -53,7 +53,7 @@ impl Machine {
         self.disk.inner.used_bytes()
     }
 
-    /// The space in use, but for what the store only holds in reserve.
+    /// The space in use, not counting the store's reserve.
     pub(crate) fn log_bytes(&self) -> u64 {
         self.used_bytes() - self.disk.inner.file_bytes("data/reserve".as_ref())
     }
@@ -72,7 +72,7 @@ impl Machine {
         let mut options = Options::default();
         options.segment_max_bytes = plan.segment_bytes;
         options.max_bytes = (plan.bound == Some(Bound::MaxBytes)).then_some(BOUND_BYTES);
-        // The log would time it by the real clock, so the run says when it is over.
+        // The log would use the real clock, so make the interval endless and sync explicitly.
         options.sync_interval = plan.has_sync_interval.then_some(Duration::from_secs(1 << 30));
         let log =
             Log::open_on(self.disk.clone(), "data", options).map_err(PersistenceError::store)?;
@@ -110,7 +110,7 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// Reads the log from its snapshot, or from its very first record as a standby has.
+    /// Replays the log from its snapshot, or from its very first record as a follower may.
     pub(crate) fn replay_for(&self, settings: &Settings) -> Result<Replay, PersistenceError> {
         let Some(history) = &self.standby else { return Replay::read(self, settings) };
         // A commit that failed may have reached the disk.

@@ -31,10 +31,10 @@ use self::space::Space;
 use crate::plan::Plan;
 use crate::report::{Count, Report, note};
 
-/// A place in the order of all that the clients have seen.
+/// A logical time: a position in the order of all events that the clients have seen.
 type Moment = u64;
 
-/// The broken promise, in words.
+/// The result of a check, with a description of any violation.
 type Verdict = Result<(), String>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -160,9 +160,9 @@ impl Model {
         } else {
             self.groups.end_session(session, now);
             *session = Session::new(client, now, session.raises_from);
-            session.was_limited = connections.recent().iter().any(|own| own.is_limited);
+            session.was_limited = connections.recent().iter().any(|recent| recent.is_limited);
         }
-        // What it does not send again cannot take effect any more.
+        // A message that the client does not resend can no longer take effect.
         self.messages.settle_where(now, |message| {
             matches!(message.source, Source::Client { id, .. } if id == client)
                 && (!is_resumed || message.content.qos == QoS::AtMostOnce)
@@ -221,7 +221,7 @@ impl Model {
         self.messages[message].times_sent > 1
     }
 
-    /// The client has asked for space, for which a full broker may close its connection.
+    /// The client has sent something that needs storing, so a full broker may disconnect it.
     pub(crate) fn needs_room(&mut self, client: ClientId) {
         self.clients[client.0].0.ask_for_room();
         self.note_risks();
@@ -282,7 +282,7 @@ impl Model {
     pub(crate) fn dispatched(&mut self, dispatcher: usize, sent: &Dispatch<'_>, answer: &Answer) {
         let name = DISPATCHERS[dispatcher].name;
         self.report.count(Count::Dispatches);
-        let verdict = self.sight(sent.topic, sent.payload).and_then(|message| {
+        let verdict = self.observe(sent.topic, sent.payload).and_then(|message| {
             let Some(message) = message else { return Ok(()) };
             note!(self.report, "{name} sends {message} as {}: {answer:?}", sent.idempotency_key);
             let Self { dispatchers, messages, space, report, .. } = self;
@@ -293,7 +293,7 @@ impl Model {
     }
 
     pub(crate) fn letter_read(&mut self, list: Letters<'_>, letter: &DeadLetter) {
-        let verdict = self.sight(&letter.topic, &letter.payload).and_then(|message| {
+        let verdict = self.observe(&letter.topic, &letter.payload).and_then(|message| {
             let Some(message) = message else { return Ok(()) };
             note!(self.report, "{list:?} has {message} as letter {}", letter.id);
             self.dispatchers.check_letter(list, letter, message, &mut self.report)
@@ -314,7 +314,7 @@ impl Model {
         }
     }
 
-    /// Every client is back, and the broker has nothing more to say.
+    /// Every client is connected, and the broker has nothing more to send.
     pub(crate) fn drained(&mut self, counted_cuts: u64) {
         let Self { clients, messages, report, groups, dispatchers, space, .. } = self;
         let cuts_before = report.counts().get(Count::CutMessages);
@@ -337,7 +337,7 @@ impl Model {
     }
 
     fn check_arrival(&mut self, client: ClientId, arrival: &Arrival<'_>) -> Verdict {
-        let Some(message) = self.sight(arrival.topic, arrival.payload)? else { return Ok(()) };
+        let Some(message) = self.observe(arrival.topic, arrival.payload)? else { return Ok(()) };
         let Self { clients, messages, report, groups, space, moment, .. } = self;
         let session = &mut clients[client.0].1;
         if (messages[message].content.qos, arrival.qos) == (QoS::ExactlyOnce, QoS::AtMostOnce) {
@@ -360,19 +360,19 @@ impl Model {
     }
 
     /// Identifies a message that has come out of the broker. An empty one has no identity.
-    fn sight(&mut self, topic: &str, payload: &[u8]) -> Result<Option<MessageId>, String> {
+    fn observe(&mut self, topic: &str, payload: &[u8]) -> Result<Option<MessageId>, String> {
         let now = self.tick();
         let Some(id) = self.messages.identify(topic, payload)? else { return Ok(None) };
         let message = &mut self.messages[id];
         if let Source::Will(owner) = message.source {
-            will::check_sighting(&self.clients[owner.0].0, id, self.report.now_ms)
+            will::check_published(&self.clients[owner.0].0, id, self.report.now_ms)
                 .map_err(|why| format!("{id}, the will of {owner}, is published {why}"))?;
         }
         if message.is_void() {
             return Err(format!("{id} is delivered, and was refused"));
         }
         message.is_seen = true;
-        // Were it to take effect again, it would arrive twice.
+        // A QoS 2 message that was seen has taken effect, and must not do so again.
         if message.content.qos == QoS::ExactlyOnce {
             message.settled = message.settled.min(now);
         }
@@ -390,9 +390,9 @@ impl Model {
         self.moment
     }
 
-    fn judge(&mut self, witness: impl fmt::Display, verdict: Verdict) {
+    fn judge(&mut self, observer: impl fmt::Display, verdict: Verdict) {
         if let Err(violation) = verdict {
-            self.report.fail(format!("{witness}: {violation}"));
+            self.report.fail(format!("{observer}: {violation}"));
         }
     }
 }

@@ -96,7 +96,7 @@ impl Stream {
         (self.is_severed, self.end) = (true, Some(End::Reset));
     }
 
-    /// Tells the reader of a silent stream that it is dead, as TCP does in the end.
+    /// Tells the reader of a severed stream that it is dead, as a TCP timeout does.
     pub(crate) fn time_out(&mut self) {
         if self.is_severed {
             self.end.get_or_insert(End::Reset);

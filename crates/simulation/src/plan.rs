@@ -1,7 +1,7 @@
 //! What a seed decides before its run begins.
 //!
-//! Runs differ widely, and each leaves some things out altogether: a fault that needs a quiet
-//! subscriber or a slow disk would drown in an even mix of everything.
+//! Runs differ widely, and each leaves some things out altogether: a bug that needs a quiet
+//! subscriber or a slow disk would hardly ever show in an even mix of everything.
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
@@ -25,10 +25,10 @@ pub(crate) const LONGEST_WAIT_SECS: u32 = 30;
 
 /// The Maximum Packet Size of a connection that has one.
 pub(crate) const SMALL_PACKET_BYTES: NonZeroU32 = NonZeroU32::new(80).unwrap();
-/// The least that a log may be confined to.
+/// The smallest `max_bytes` that a log accepts.
 pub(crate) const BOUND_BYTES: u64 = 1 << 20;
 
-const AMBUSHES: [Count; 7] = [
+const CRASH_TRIGGERS: [Count; 7] = [
     Count::Connections,
     Count::SubscriptionChanges,
     Count::Releases,
@@ -50,19 +50,19 @@ pub(crate) struct Plan {
     pub(crate) opening: Opening,
     pub(crate) steps: u32,
     pub(crate) weights: Vec<(Action, u32)>,
-    /// How often a restart is a power cut, and how often the recovery after it is struck too.
     pub(crate) power_cut_percent: u32,
+    /// How often a disk fault also hits the recovery after a crash.
     pub(crate) strikes_recovery_one_in: u32,
     /// How often the wall clock is set anew while the broker is down.
     pub(crate) sets_clock_one_in: u32,
-    /// What a crash often follows at once, in case the broker has said it too soon.
-    pub(crate) ambush: Option<Count>,
+    /// An event after which the broker is often crashed at once, to catch an answer sent too early.
+    pub(crate) crash_after: Option<Count>,
     pub(crate) topics: Vec<&'static str>,
     pub(crate) max_payload_bytes: usize,
     pub(crate) max_will_bytes: usize,
     /// NACKs in a row that make a dead letter. None for a run with no dispatchers.
     pub(crate) attempts: Option<NonZeroU32>,
-    pub(crate) clients: Vec<Habits>,
+    pub(crate) clients: Vec<Behaviour>,
 }
 
 /// What keeps the log within [`BOUND_BYTES`].
@@ -113,7 +113,7 @@ pub(crate) enum Action {
 
 /// How one client behaves. A `one_in` of 0 is never.
 #[derive(Debug, Clone)]
-pub(crate) struct Habits {
+pub(crate) struct Behaviour {
     pub(crate) version: Version,
     pub(crate) login: Login,
     /// The session expiry intervals that it asks for. In MQTT 3, 0 is a clean session.
@@ -154,12 +154,13 @@ impl Plan {
         let opening =
             rng.pick_weighted(&[(Opening::None, 97), (Opening::Crowd, 2), (Opening::Flood, 1)]);
         let has_groups = rng.bool();
-        let mut clients = Vec::from_iter((0..rng.u8(2..7)).map(|_| Habits::new(rng, has_groups)));
-        // Somebody must stay put, or little is ever owed.
-        clients[0].settle_down();
+        let mut clients =
+            Vec::from_iter((0..rng.u8(2..7)).map(|_| Behaviour::new(rng, has_groups)));
+        // One client must keep its session and subscriptions, or few messages are ever guaranteed.
+        clients[0].keep_session();
         clients[1].publishes_one_in = 1;
         if rng.one_in(4) {
-            clients.push(Habits::bridge(rng));
+            clients.push(Behaviour::bridge(rng));
         }
         let attempts = NonZeroU32::new(rng.pick(&[0, 0, 0, 1, 2, 3]));
         let plan = Self {
@@ -174,7 +175,7 @@ impl Plan {
             power_cut_percent: rng.pick(&[30, 60, 100]),
             strikes_recovery_one_in: rng.pick(&[0, 2, 5]),
             sets_clock_one_in: rng.pick(&[0, 2, 6]),
-            ambush: rng.one_in(3).then(|| rng.pick(&AMBUSHES)),
+            crash_after: rng.one_in(3).then(|| rng.pick(&CRASH_TRIGGERS)),
             topics: some_of(rng, &TOPICS),
             max_payload_bytes: rng.pick(&[10, 100, 100, 700]),
             max_will_bytes: 0,
@@ -182,10 +183,10 @@ impl Plan {
             clients,
         };
         let mut plan = match rng.u8(..50) {
-            0..6 => plan.confined(rng),
+            0..6 => plan.with_low_disk(rng),
             6 => Self { opening: Opening::LoweredLimit, ..plan },
             7 => plan.with_dashboard(),
-            8 => Self { opening: Opening::Trickle, ..plan.confined(rng) },
+            8 => Self { opening: Opening::Trickle, ..plan.with_low_disk(rng) },
             _ => plan,
         };
         if plan.opening == Opening::None {
@@ -198,26 +199,28 @@ impl Plan {
 
     /// A clean subscriber at QoS 0 that is for ever being sent retained messages.
     fn with_dashboard(mut self) -> Self {
-        self.clients[0] = Habits {
+        self.clients[0] = Behaviour {
             expiries_secs: &[0],
             filters: vec!["#"],
             subscribe_levels: &LEVELS[..1],
             resubscribes_one_in: 1,
-            ..Habits::plain()
+            ..Behaviour::plain()
         };
-        self.clients[1] = Habits {
+        self.clients[1] = Behaviour {
             publishes_one_in: 1,
             publish_levels: &LEVELS[2..],
             retains_one_in: 4,
             returns_one_in: 4,
-            ..Habits::plain()
+            ..Behaviour::plain()
         };
-        Self { ambush: Some(Count::DowngradedDeliveries), ..self }
+        Self { crash_after: Some(Count::DowngradedDeliveries), ..self }
     }
 
-    /// With little space, and messages large enough to fill it.
-    fn confined(mut self, rng: &mut Rng) -> Self {
-        self.clients.iter_mut().for_each(|own| own.socket_bytes = own.socket_bytes.max(20_000));
+    /// Limits the disk space, and makes messages large enough to fill it.
+    fn with_low_disk(mut self, rng: &mut Rng) -> Self {
+        self.clients
+            .iter_mut()
+            .for_each(|client| client.socket_bytes = client.socket_bytes.max(20_000));
         self.settings.when_full = rng.pick(&[WhenFull::Refuse, WhenFull::DropOldest]);
         Self {
             bound: Some(rng.pick(&[Bound::MaxBytes, Bound::SmallDisk])),
@@ -225,14 +228,14 @@ impl Plan {
             segment_bytes: BOUND_BYTES / 16,
             snapshot_interval_bytes: BOUND_BYTES / 16 / 4 * 3,
             max_payload_bytes: 20_000,
-            // So that a few spend all that a full store lends them, and the next must wait.
+            // A few such wills use up a full store's allowance, so that the next must wait.
             max_will_bytes: 8000,
             ..self
         }
     }
 }
 
-impl Habits {
+impl Behaviour {
     /// A client that keeps its session, and does only what it is told to.
     pub(crate) fn plain() -> Self {
         Self {
@@ -300,7 +303,7 @@ impl Habits {
         }
     }
 
-    /// The near end of a bridge, which gets every message at the QoS that it subscribed at.
+    /// The local end of a bridge, which gets every message at the QoS that it subscribed at.
     fn bridge(rng: &mut Rng) -> Self {
         let mut terms = BridgeTerms::new(rng.pick(&[1, 3, 128]));
         terms.keeps_qos0 = !rng.one_in(3);
@@ -313,13 +316,13 @@ impl Habits {
         }
     }
 
-    /// The lowest QoS of the messages that it gets at its subscription's own.
+    /// For a bridge: messages of this QoS or higher are raised to the subscription's QoS.
     pub(crate) fn raises_from(&self) -> Option<QoS> {
         let Login::Bridge(terms) = &self.login else { return None };
         Some(if terms.keeps_qos0 { QoS::AtMostOnce } else { QoS::AtLeastOnce })
     }
 
-    fn settle_down(&mut self) {
+    fn keep_session(&mut self) {
         self.expiries_secs = &[NEVER];
         (self.starts_clean_one_in, self.resubscribes_one_in) = (0, 0);
         if self.subscribe_levels.contains(&QoS::AtMostOnce) {

@@ -1,4 +1,4 @@
-//! One life of the broker: its core, its sockets, and the work that its threads have in hand.
+//! One run of the broker's process: its core, its sockets, and its threads' work in progress.
 //!
 //! Each thread's loop is cut into steps, between which anything else may happen.
 
@@ -21,7 +21,7 @@ pub(crate) struct Process {
     pub(crate) sockets: Vec<Socket>,
     /// Under a `sync` interval: whether batches may be waiting for the next sync.
     pub(crate) is_unsynced: bool,
-    /// Whether the answers for such batches reach anybody before that sync.
+    /// Whether clients may read the acknowledgements of unsynced batches.
     pub(crate) is_heard_early: bool,
     /// The size of the last snapshot that the store was given.
     pub(crate) snapshot_bytes: u64,
@@ -89,9 +89,10 @@ impl Process {
         })
     }
 
-    /// Whether all that was sent to it is in its files, or has been passed on.
+    /// Whether everything sent to the broker has been read and committed.
     pub(crate) fn has_written_all(&self) -> bool {
-        !self.is_ahead() && !self.sockets.iter().any(|own| own.link.borrow().to_broker.has_bytes())
+        !self.is_ahead()
+            && !self.sockets.iter().any(|socket| socket.link.borrow().to_broker.has_bytes())
     }
 
     pub(crate) fn sync(&mut self) -> Result<(), Failure> {
@@ -100,7 +101,7 @@ impl Process {
         Ok(())
     }
 
-    /// Whether its memory is ahead of what it knows to be on the disk.
+    /// Whether the broker has records that it does not yet know to be durable.
     pub(crate) fn is_ahead(&self) -> bool {
         self.is_committing() || self.broker.has_batch()
     }
@@ -234,7 +235,7 @@ impl Process {
     ) -> Result<(), Failure> {
         note!(report, "broker ticks");
         self.broker.handle_tick(now, wall);
-        // One thread does both, and it measures only when it has no snapshot to reclaim behind.
+        // As in the server, the store is measured only when there is no snapshot to reclaim behind.
         match self.has_snapshot() {
             false => self.maintain(report),
             true if rng.bool() => self.reclaim(report).map(drop),

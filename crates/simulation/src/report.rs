@@ -1,4 +1,4 @@
-//! What a run has to say: what it exercised, its trace, and the first thing that went wrong.
+//! The result of a run: what it exercised, its trace, and its first violation.
 
 use std::fmt::{self, Write};
 use std::ops::AddAssign;

@@ -19,7 +19,7 @@ pub(crate) struct Socket {
     pub(crate) link: SharedLink,
     pub(crate) is_woken: bool,
     inbound: Inbound,
-    /// What the link has not taken all of.
+    /// Output that the link has accepted only in part.
     blocked: Option<Transmit>,
     status: Status,
     has_input_ended: bool,

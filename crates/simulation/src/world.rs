@@ -1,8 +1,8 @@
-//! One run: an opening, random steps with faults, and then a calm in which everything must drain.
+//! One run: an opening, random steps with faults, and then quiescence, when everything must drain.
 
-mod calm;
 mod interval;
 mod opening;
+mod quiescence;
 mod wear;
 
 use std::ops::Range;
@@ -19,7 +19,7 @@ use crate::disk::Cue;
 use crate::machine::Machine;
 use crate::model::Model;
 use crate::network::SharedLink;
-use crate::plan::{Action, Habits, Plan};
+use crate::plan::{Action, Behaviour, Plan};
 use crate::process::{Failure, Process};
 use crate::report::{Count, Report, note};
 use crate::socket::Socket;
@@ -35,8 +35,8 @@ pub(crate) struct World {
     clients: Vec<Client>,
     /// For how many more steps the disk commits nothing.
     stall_steps: u32,
-    is_calm: bool,
-    /// Somebody has heard of a batch that a power cut could still take.
+    is_quiescing: bool,
+    /// A client has seen the acknowledgement of a batch that a power cut could still lose.
     is_exposed: bool,
 }
 
@@ -55,7 +55,7 @@ impl World {
             consumers: Consumers::default(),
             clients: Vec::new(),
             stall_steps: 0,
-            is_calm: false,
+            is_quiescing: false,
             is_exposed: false,
             rng,
             plan,
@@ -73,27 +73,29 @@ impl World {
     fn live(&mut self) -> Result<(), Stop> {
         self.start(self.plan.strikes_recovery_one_in)?;
         self.open()?;
-        for habits in self.plan.clients.clone() {
-            self.add_client(habits);
+        for behaviour in self.plan.clients.clone() {
+            self.add_client(behaviour);
         }
         for _ in 0..self.plan.steps {
             let action = self.rng.pick_weighted(&self.plan.weights);
             self.stall_steps = self.stall_steps.saturating_sub(1);
-            let bait = self.bait();
+            let trigger_count = self.trigger_count();
             let outcome = self.step(action);
             self.measure_disk();
             match outcome {
                 Ok(()) if self.machine.disk.struck() == Some(Fault::Halt) => self.crash()?,
-                Ok(()) if self.bait() > bait && self.is_worth_ambush() => self.crash()?,
+                Ok(()) if self.trigger_count() > trigger_count && self.should_crash_now() => {
+                    self.crash()?
+                }
                 Ok(()) => self.check()?,
                 Err(Interruption::Stop) => return Err(Stop),
                 Err(Interruption::Failure(failure)) => {
-                    self.excuse(&failure)?;
+                    self.check_failure(&failure)?;
                     self.crash()?;
                 }
             }
         }
-        self.calm()
+        self.quiesce()
     }
 
     fn step(&mut self, action: Action) -> Result<(), Interruption> {
@@ -123,7 +125,7 @@ impl World {
             Action::CommitGoesOn => drop(process.step_commit(report)?),
             Action::FetchGoesOn => drop(process.step_fetch(now, rng, report)?),
             Action::Reclaim => {
-                // Few of all operations are a reclaim's.
+                // Reclaims make few of the disk's operations, so aim extra faults at them.
                 if process.has_snapshot() && rng.one_in(4) {
                     plan_fault(machine, rng, &[Cue::Now, Cue::NewSegment]);
                 }
@@ -166,27 +168,27 @@ impl World {
         }
     }
 
-    /// What this life of the broker has counted as cut from backlogs.
+    /// The backlog cuts that the broker has counted since it started.
     fn counted_cuts(&self) -> u64 {
-        self.process.as_ref().map_or(0, |own| own.broker.stats().drops.backlog_cut)
+        self.process.as_ref().map_or(0, |process| process.broker.stats().drops.backlog_cut)
     }
 
-    /// How often the clients have seen what this run's crashes lie in wait for.
-    fn bait(&self) -> u64 {
-        self.plan.ambush.map_or(0, |count| self.model.report.counts().get(count))
+    /// How often the plan's `crash_after` event has happened.
+    fn trigger_count(&self) -> u64 {
+        self.plan.crash_after.map_or(0, |count| self.model.report.counts().get(count))
     }
 
-    fn is_worth_ambush(&mut self) -> bool {
+    fn should_crash_now(&mut self) -> bool {
         self.process.as_ref().is_some_and(Process::is_ahead) && self.rng.one_in(4)
     }
 
-    fn add_client(&mut self, habits: Habits) -> usize {
-        self.clients.push(Client::new(self.model.add_client(habits.raises_from()), habits));
+    fn add_client(&mut self, behaviour: Behaviour) -> usize {
+        self.clients.push(Client::new(self.model.add_client(behaviour.raises_from()), behaviour));
         self.clients.len() - 1
     }
 
     fn accept(&mut self, client: usize, link: SharedLink) {
-        let (now, login) = (self.now(), self.clients[client].habits.login.clone());
+        let (now, login) = (self.now(), self.clients[client].behaviour.login.clone());
         let client = self.clients[client].id();
         let Some(process) = &mut self.process else { return };
         if process.sockets.iter().any(|socket| socket.client == client) {
@@ -305,7 +307,7 @@ impl World {
         let (what, operations) =
             (if cuts_power { "POWER CUT" } else { "EXIT" }, self.machine.operations());
         note!(self.model.report, "==== {what} after {operations} file operations");
-        // First, so that nothing that the process does as it is dropped reaches the disk.
+        // Stop the disk first, so that dropping the process writes nothing.
         self.machine.end_process(cuts_power);
         (self.process, self.consumers, self.stall_steps) = Default::default();
     }
@@ -318,7 +320,7 @@ impl World {
             }
             match Process::start(&self.machine, &self.plan, self.model.report.now_ms) {
                 Ok(_) if self.machine.disk.struck() == Some(Fault::Halt) => {}
-                // Before it has written anything, which might cover up for the recovery.
+                // Crash again before a new write can hide a mistake in the recovery.
                 Ok(_) if self.rng.one_in(2 * strikes_one_in) => self.is_exposed = false,
                 Ok(mut process) => {
                     (process.is_heard_early, self.is_exposed) = (self.rng.one_in(3), false);
@@ -331,15 +333,15 @@ impl World {
                     self.measure_disk();
                     return self.check_no_damage();
                 }
-                Err(failure) => self.excuse(&failure)?,
+                Err(failure) => self.check_failure(&failure)?,
             }
             let cuts_power = self.count_crash();
             self.end_process(cuts_power);
         }
     }
 
-    /// The store may fail only when the disk has.
-    fn excuse(&mut self, Failure { error, during }: &Failure) -> Result<(), Stop> {
+    /// Checks that a failure of the store is explained by a fault of the disk.
+    fn check_failure(&mut self, Failure { error, during }: &Failure) -> Result<(), Stop> {
         let report = &mut self.model.report;
         note!(report, "store fails: {error}");
         report.count(*during);
@@ -354,7 +356,7 @@ impl World {
 
     /// No run damages a byte that was synced, so the broker must never find one.
     fn check_no_damage(&mut self) -> Result<(), Stop> {
-        if self.process.as_ref().is_some_and(|own| own.broker.stats().corrupt_records > 0) {
+        if self.process.as_ref().is_some_and(|process| process.broker.stats().corrupt_records > 0) {
             self.model.report.fail("the broker finds damaged records".into());
         }
         self.check()

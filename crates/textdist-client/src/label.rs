@@ -1,5 +1,5 @@
-//! What is written on a text: who it is for, its id and its type. Each is valid by construction,
-//! so a name is safe as one topic level or a file's stem, and a type as part of a log line.
+//! A text's recipient, id and type. Each is valid by construction, so a name is safe as one topic
+//! level or a file's stem, and a type as part of a log line.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,4 +1,4 @@
-//! A client's end of a link, and what ends with it.
+//! A client's end of a link, and the state that lasts only as long as the connection.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -52,7 +52,7 @@ impl Connection {
         }
     }
 
-    /// Takes the terms in a CONNACK.
+    /// Applies the limits in a CONNACK.
     pub(super) fn open(&mut self, properties: Properties<'_>) {
         self.phase = Phase::Open;
         for property in properties.iter() {

@@ -6,7 +6,7 @@ use std::num::NonZeroU16;
 use mqtt_codec::{Ack, Delivery, Packet, PacketId, Property, Publish, Version};
 
 use crate::model::{Arrival, ClientId, Model};
-use crate::plan::{GROUPS, Habits};
+use crate::plan::{Behaviour, GROUPS};
 use crate::report::{Count, note};
 
 #[derive(Debug, Default)]
@@ -15,7 +15,7 @@ pub(super) struct Inbox {
     held: BTreeMap<PacketId, Vec<u8>>,
     /// Acknowledgements that it has yet to send, with the payload that each PUBACK is for.
     replies: VecDeque<(Packet<'static>, Vec<u8>)>,
-    /// What the PUBACKs that it brought from the last connection are for.
+    /// The payloads whose PUBACKs were carried over from the last connection.
     late: BTreeMap<PacketId, Vec<u8>>,
     /// How often the broker had started when the last connection opened.
     life: u32,
@@ -29,9 +29,9 @@ impl Inbox {
         self.held.is_empty() && self.replies.is_empty()
     }
 
-    /// Goes on with a new connection. An application that was slow still acknowledges what it got.
+    /// Resumes on a new connection. A slow application still acknowledges what it got before.
     pub(super) fn resume(&mut self, model: &mut Model) {
-        // Each restart uses up a quarter of the packet ids, so no broker can keep them apart for long.
+        // Each restart skips a quarter of the packet ids, so a late PUBACK is safe for only one.
         let is_recent = model.life() <= std::mem::replace(&mut self.life, model.life()) + 1;
         let was_late = std::mem::take(&mut self.late);
         self.replies.retain(|(reply, payload)| {
@@ -66,16 +66,16 @@ impl Inbox {
     pub(super) fn handle_publish(
         &mut self,
         client: ClientId,
-        habits: &Habits,
+        behaviour: &Behaviour,
         publish: &Publish<'_>,
         model: &mut Model,
     ) {
         let Publish { delivery, payload, retain, dup, .. } = *publish;
         let label = payload.split(|byte| *byte == b' ').next().unwrap_or_default().escape_ascii();
         note!(model.report, "{client} <- {label} in {}", Packet::Publish(*publish));
-        let (topic, group) = self.address(habits, publish);
+        let (topic, group) = self.address(behaviour, publish);
         if let Some(id) = delivery.packet_id()
-            && let Err(rule) = self.check_id(id, payload, habits)
+            && let Err(rule) = self.check_id(id, payload, behaviour)
         {
             return model.report.fail(format!("{client} got {label} with packet id {id}, {rule}"));
         }
@@ -100,16 +100,16 @@ impl Inbox {
         &mut self,
         id: PacketId,
         payload: &[u8],
-        habits: &Habits,
+        behaviour: &Behaviour,
     ) -> Result<(), &'static str> {
         let is_other = |known: Option<&Vec<u8>>| known.is_some_and(|known| known != payload);
-        let most = habits.receive_maximum.filter(|_| habits.version == Version::V5);
+        let most = behaviour.receive_maximum.filter(|_| behaviour.version == Version::V5);
         self.unfinished.insert(id);
         if is_other(self.held.get(&id)) {
             Err("which it holds for another message, and so takes this one for a repeat")
         } else if is_other(self.late.get(&id)) {
             Err("which its late PUBACK for another message would retire")
-        // A late PUBACK frees a place before the client can know that it was taken.
+        // A late PUBACK frees a Receive Maximum slot that the client has not counted.
         } else if self.late.is_empty()
             && most.is_some_and(|most| self.unfinished.len() > most.get().into())
         {
@@ -122,11 +122,11 @@ impl Inbox {
     /// The topic of a delivery, and the group that it came through.
     fn address(
         &mut self,
-        habits: &Habits,
+        behaviour: &Behaviour,
         publish: &Publish<'_>,
     ) -> (String, Option<&'static str>) {
         let mut topic = publish.topic.map(|topic| topic.as_str().to_owned());
-        let only_filter = habits.filters.first().filter(|_| habits.version != Version::V5);
+        let only_filter = behaviour.filters.first().filter(|_| behaviour.version != Version::V5);
         let mut group = only_filter.copied().filter(|filter| GROUPS.contains(filter));
         for property in publish.properties.iter() {
             match property {

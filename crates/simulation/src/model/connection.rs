@@ -1,6 +1,6 @@
 //! One client's connections, and whether its session must or must not have outlived them.
 
-use super::will::{Fate, Testament};
+use super::will::{WillRecord, WillStatus};
 use super::{Content, MessageId, Moment, Verdict};
 use crate::plan::NEVER;
 use crate::report::{Count, Report};
@@ -29,14 +29,14 @@ pub(crate) struct Will {
 pub(super) struct Connection {
     pub(super) clean_start: bool,
     pub(super) expiry_secs: u32,
-    pub(super) will: Option<Testament>,
-    /// The life of the broker that it went to.
+    pub(super) will: Option<WillRecord>,
+    /// Which run of the broker's process it connected to.
     pub(super) life: u32,
     pub(super) began: Moment,
     pub(super) is_accepted: bool,
     pub(super) is_limited: bool,
     /// It has sent a DISCONNECT that withdraws its will.
-    pub(super) said_goodbye: bool,
+    pub(super) sent_disconnect: bool,
     /// When the client or the network first did something to end it, or the broker went down.
     pub(super) ended_ms: Option<u64>,
     /// It has sent something for which a full broker may close it.
@@ -58,7 +58,7 @@ impl Connection {
         silence.map_or(u64::MAX, |silence| self.heard_ms + silence)
     }
 
-    /// The session that it had, or found, lasts until this at least.
+    /// Its session cannot expire before this time.
     fn keeps_session_until_ms(&self) -> u64 {
         match self.expiry_secs {
             _ if self.clean_start && !self.is_accepted => 0,
@@ -72,7 +72,7 @@ impl Connection {
 #[derive(Debug, Default)]
 pub(super) struct Connections {
     pub(super) all: Vec<Connection>,
-    /// The index of the last one that was accepted. Those before it no longer matter.
+    /// The index of the last accepted connection. Earlier ones no longer matter.
     first_recent: usize,
     has_outwaited_expiry: bool,
 }
@@ -96,7 +96,7 @@ impl Connections {
     ) {
         if login.clean_start {
             let wills = self.recent_mut().iter_mut().filter_map(|earlier| earlier.will.as_mut());
-            wills.for_each(Testament::end_delay);
+            wills.for_each(WillRecord::end_delay);
         }
         // [MQTT5-3.1.2-8]
         let delay_secs =
@@ -104,13 +104,13 @@ impl Connections {
         self.all.push(Connection {
             clean_start: login.clean_start,
             expiry_secs: login.expiry_secs,
-            will: will.map(|message| Testament::new(message, delay_secs)),
+            will: will.map(|message| WillRecord::new(message, delay_secs)),
             life,
             began: now,
             needs_room: false,
             is_accepted: false,
             is_limited: login.is_limited,
-            said_goodbye: false,
+            sent_disconnect: false,
             ended_ms: None,
             max_silence_ms: Some(1500 * u64::from(login.keep_alive_secs)).filter(|ms| *ms > 0),
             heard_ms: now_ms,
@@ -120,7 +120,7 @@ impl Connections {
     /// A CONNECT that got no answer may have begun another session in the place of the client's.
     pub(super) fn is_session_in_doubt(&self, now_ms: u64) -> bool {
         matches!(self.recent(), [first, _, ..] if first.is_accepted && first.expiry_secs > 0)
-            && self.recent().iter().any(|own| own.keeps_session_until_ms() <= now_ms)
+            && self.recent().iter().any(|recent| recent.keeps_session_until_ms() <= now_ms)
     }
 
     /// Judges a CONNACK, and returns whether it resumes the session that the client knows.
@@ -133,12 +133,13 @@ impl Connections {
         (self.first_recent, self.has_outwaited_expiry) = (self.all.len() - 1, false);
         let (current, earlier) = self.all[first..].split_last_mut().expect("a CONNECT was sent");
         current.is_accepted = true;
-        let had_session = earlier.first().is_some_and(|own| own.is_accepted && own.expiry_secs > 0);
+        let had_session =
+            earlier.first().is_some_and(|first| first.is_accepted && first.expiry_secs > 0);
         let must_have = had_session
             && !current.clean_start
-            && earlier.iter().all(|own| report.now_ms < own.keeps_session_until_ms());
+            && earlier.iter().all(|past| report.now_ms < past.keeps_session_until_ms());
         let lasts = |secs| if has_outwaited_expiry { secs == NEVER } else { secs > 0 };
-        let may_have = !current.clean_start && earlier.iter().any(|own| lasts(own.expiry_secs));
+        let may_have = !current.clean_start && earlier.iter().any(|past| lasts(past.expiry_secs));
 
         report.count(Count::Connections);
         match (session_present, had_session && !current.clean_start) {
@@ -160,10 +161,10 @@ impl Connections {
         self.current().needs_room = true;
     }
 
-    /// Room is short, so from now on the broker may close those that have asked for it.
+    /// Space is low, so the broker may now close the connections that need some.
     pub(super) fn put_at_risk(&mut self) {
-        let askers = self.recent_mut().iter_mut().filter(|own| own.needs_room);
-        askers.for_each(|own| own.max_silence_ms = Some(0));
+        let at_risk = self.recent_mut().iter_mut().filter(|recent| recent.needs_room);
+        at_risk.for_each(|connection| connection.max_silence_ms = Some(0));
     }
 
     pub(super) fn hear(&mut self, sent_ms: u64) {
@@ -171,7 +172,7 @@ impl Connections {
     }
 
     pub(super) fn leave(&mut self, keeps_will: bool, now_ms: u64) {
-        self.current().said_goodbye = !keeps_will;
+        self.current().sent_disconnect = !keeps_will;
         self.end(now_ms);
     }
 
@@ -186,9 +187,9 @@ impl Connections {
             return Ok(());
         }
         // Nothing else explains the close, so the broker has read the DISCONNECT.
-        if let Some(will) = current.will.as_mut().filter(|_| current.said_goodbye) {
+        if let Some(will) = current.will.as_mut().filter(|_| current.sent_disconnect) {
             report.count(Count::WillsOfLeavers);
-            will.fate = Fate::WithdrawnUnlessCrash;
+            will.status = WillStatus::WithdrawnUnlessCrash;
         }
         current.ended_ms.map(drop).ok_or("the broker closes its connection for no reason".into())
     }

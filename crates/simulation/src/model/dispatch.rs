@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use broker_core::dispatch::{Answer, DeadLetter, Letters};
 
-use super::message::{Marks, Message, Messages};
+use super::message::{Cursors, Message, Messages};
 use super::space::Space;
 use super::{MessageId, Moment, Verdict};
 use crate::report::{Count, Report};
@@ -30,7 +30,7 @@ pub(crate) struct Definition {
     pub(crate) name: &'static str,
     pub(crate) pattern: &'static str,
     pub(crate) filter: &'static str,
-    /// The topics of a run that those two match.
+    /// The topics that `pattern` or `filter` matches.
     topics: &'static [&'static str],
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Dispatchers {
 #[derive(Debug, Default)]
 struct Dispatcher {
     registered: Option<Moment>,
-    marks: Marks,
+    cursors: Cursors,
     sent: BTreeMap<MessageId, Sent>,
 }
 
@@ -107,9 +107,10 @@ impl Dispatchers {
             return Err(format!("{id} is sent again under another idempotency key"));
         }
 
-        for &before in self.each[index].marks.pass(id, messages).unwrap_or_default() {
+        for &before in self.each[index].cursors.pass(id, messages).unwrap_or_default() {
             let sent = self.each[index].sent.get(&before);
-            let is_done = sent.is_some_and(|own| own.is_taken || own.refusals(self.attempts) > 0);
+            let is_done =
+                sent.is_some_and(|sent| sent.is_taken || sent.refusals(self.attempts) > 0);
             let message = &messages[before];
             if !is_done && self.is_owed(index, message, now_ms) && !space.may_have_evicted(message)
             {
@@ -126,7 +127,7 @@ impl Dispatchers {
         message: MessageId,
         report: &mut Report,
     ) -> Verdict {
-        let index = DISPATCHERS.iter().position(|own| own.name == found.dispatcher);
+        let index = DISPATCHERS.iter().position(|dispatcher| dispatcher.name == found.dispatcher);
         let sent =
             self.each[index.ok_or("there is no such dispatcher")?].sent.entry(message).or_default();
         let letter = self.letters.entry(found.id).or_insert_with(|| {
@@ -153,8 +154,9 @@ impl Dispatchers {
     ) -> Verdict {
         let now_ms = report.now_ms;
         for (index, dispatcher) in self.each.iter().enumerate() {
-            for (id, message) in
-                messages.promised(now_ms).filter(|(_, own)| self.is_owed(index, own, now_ms))
+            for (id, message) in messages
+                .promised(now_ms)
+                .filter(|(_, message)| self.is_owed(index, message, now_ms))
             {
                 report.count(Count::OwedToDispatchers);
                 if dispatcher.sent.get(&id).is_some_and(|sent| sent.is_taken) {

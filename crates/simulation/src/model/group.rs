@@ -17,10 +17,10 @@ pub(super) struct Groups(BTreeMap<&'static str, Group>);
 #[derive(Debug, Default)]
 struct Group {
     first_request: Moment,
-    /// When a member's session last ended that may have had QoS 2 messages, which end with it
+    /// When a member's session last ended that may have held QoS 2 messages, which are lost with it
     /// [MQTT5-4.8.2-5].
     last_loss: Moment,
-    /// Whether each came at QoS 2.
+    /// The messages that have arrived, and whether each did so at QoS 2.
     arrived: BTreeMap<MessageId, bool>,
 }
 
@@ -33,8 +33,9 @@ impl Groups {
 
     pub(super) fn end_session(&mut self, session: &Session, now: Moment) {
         for (filter, group) in &mut self.0 {
-            let mut states = session.history(filter).into_iter().flat_map(|own| own.states(0, now));
-            if states.any(|state| state.is_some_and(|own| own.qos == QoS::ExactlyOnce)) {
+            let mut states =
+                session.history(filter).into_iter().flat_map(|history| history.states(0, now));
+            if states.any(|state| state.is_some_and(|options| options.qos == QoS::ExactlyOnce)) {
                 group.last_loss = now;
             }
         }
@@ -50,9 +51,12 @@ impl Groups {
     ) -> Verdict {
         let (message, group) = (&messages[id], self.0.entry(filter).or_default());
         let history = member.history(filter).into_iter();
-        let states = history.flat_map(|own| own.states(message.sent, Moment::MAX)).flatten();
+        let states =
+            history.flat_map(|history| history.states(message.sent, Moment::MAX)).flatten();
         let was_exact = group.arrived.entry(id).or_default();
-        if states.map(|own| own.qos).max() < Some(qos) || !covers(filter, &message.content.topic) {
+        if states.map(|options| options.qos).max() < Some(qos)
+            || !covers(filter, &message.content.topic)
+        {
             Err(format!("{id} arrives through {filter}, which it did not ask for"))
         } else if message.settled < group.first_request {
             Err(format!("{id} arrives through {filter}, and is older than the group"))
@@ -63,7 +67,7 @@ impl Groups {
         }
     }
 
-    /// A group lasts as long as any of its members, and the model counts on those that are left.
+    /// A group lasts as long as any member, so only the remaining members' messages are checked.
     pub(super) fn check_nothing_owed(
         &self,
         sessions: &[&Session],

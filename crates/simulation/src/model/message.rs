@@ -24,7 +24,7 @@ pub(crate) struct Content {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Source {
-    /// In the session that began at that moment.
+    /// A client, in the session that began at `session`.
     Client {
         id: ClientId,
         session: Moment,
@@ -44,7 +44,7 @@ pub(super) struct Message {
     pub(super) source: Source,
     pub(super) content: Content,
     pub(super) sent: Moment,
-    /// It takes effect before this, or never. `MAX` while that is open.
+    /// The message takes effect before this moment, or never. `MAX` while that is unknown.
     pub(super) settled: Moment,
     /// It has taken effect for good.
     pub(super) is_acknowledged: bool,
@@ -65,7 +65,7 @@ pub(super) struct Messages {
     unsettled: Vec<MessageId>,
     stream_ids: BTreeMap<(Source, Rc<str>, QoS), StreamId>,
     streams: Vec<Vec<MessageId>>,
-    /// Those with the retain flag.
+    /// The messages with the retain flag, by topic.
     pub(super) retained: BTreeMap<Rc<str>, Vec<MessageId>>,
 }
 
@@ -90,12 +90,12 @@ impl Message {
         self.content.qos > QoS::AtMostOnce && self.can_arrive(now_ms)
     }
 
-    /// Whether it is neither refused, nor expired, nor without a name.
+    /// Whether the message is neither refused, nor expired, nor empty and so unidentifiable.
     pub(super) fn can_arrive(&self, now_ms: u64) -> bool {
         !self.is_refused && self.content.padding.is_some() && now_ms < self.lives_until_ms
     }
 
-    /// How many messages the broker may take it for. It cannot recognise a repeat at QoS 1.
+    /// How many copies the broker may store, since it cannot recognise a resend at QoS 1.
     pub(super) fn copies(&self) -> usize {
         if self.content.qos == QoS::AtLeastOnce { self.times_sent } else { 1 }
     }
@@ -192,7 +192,7 @@ impl Messages {
         (0..).map(MessageId).zip(&self.all)
     }
 
-    /// Those that their readers must have got, once everything has drained.
+    /// The messages that their readers must have received, once everything has drained.
     pub(super) fn promised(&self, now_ms: u64) -> impl Iterator<Item = (MessageId, &Message)> {
         self.iter()
             .filter(move |(_, message)| message.is_acknowledged && message.must_be_kept(now_ms))
@@ -201,9 +201,9 @@ impl Messages {
 
 /// How far one reader has come in each stream.
 #[derive(Debug, Default)]
-pub(super) struct Marks(BTreeMap<StreamId, usize>);
+pub(super) struct Cursors(BTreeMap<StreamId, usize>);
 
-impl Marks {
+impl Cursors {
     /// Moves past `id`, and returns the earlier messages of its stream that were not passed yet.
     /// None if `id` itself was.
     pub(super) fn pass<'a>(
@@ -212,9 +212,9 @@ impl Marks {
         messages: &'a Messages,
     ) -> Option<&'a [MessageId]> {
         let Some((stream, index)) = messages[id].place else { return Some(&[]) };
-        let mark = self.0.entry(stream).or_default();
-        let earlier = messages.streams[stream.0].get(*mark..index)?;
-        *mark = index + 1;
+        let cursor = self.0.entry(stream).or_default();
+        let earlier = messages.streams[stream.0].get(*cursor..index)?;
+        *cursor = index + 1;
         Some(earlier)
     }
 }

@@ -23,7 +23,7 @@ pub(super) fn check_arrival(
         return Err(format!("{id} arrives as retained, and was not published so"));
     }
     let explains = |change: &&Change| {
-        change.options.is_some_and(|own| own.retain_handling != RetainHandling::Never)
+        change.options.is_some_and(|options| options.retain_handling != RetainHandling::Never)
             && message.sent < change.answered
             && message.settled > hidden_before(&messages.retained[topic], messages, change.sent)
     };
@@ -59,14 +59,17 @@ pub(super) fn check_nothing_owed(
         let is_own = values.iter().any(|value| value.is_from(session.client));
         let lowest = values.iter().map(|value| value.content.qos).min();
         // With no room for one at QoS 0, the topic may be left with none [MQTT-3.3.1-7].
-        let lacked_room =
-            |own: &&Message| own.content.qos == QoS::AtMostOnce && space.was_short_since(own.sent);
+        let lacked_room = |value: &&Message| {
+            value.content.qos == QoS::AtMostOnce && space.was_short_since(value.sent)
+        };
         let has_value = has_value && !values.iter().any(lacked_room);
         let settled = writes.iter().map(|id| messages[*id].settled).max().unwrap_or_default();
         for history in session.covering(topic).filter(|_| has_value) {
             // A delivery at QoS 0 may have been lost with a link.
             let is_owed = |change: &&Change| {
-                change.options.is_some_and(|own| own.retain_handling == RetainHandling::Always)
+                change
+                    .options
+                    .is_some_and(|options| options.retain_handling == RetainHandling::Always)
                     && settled < change.sent
                     && change.answered < Moment::MAX
                     && (history.lowest_qos(change.answered, is_own).min(lowest))

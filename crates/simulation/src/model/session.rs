@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use mqtt_codec::{QoS, SubscribeOptions};
 
-use super::message::{Marks, Message, Messages, Source};
+use super::message::{Cursors, Message, Messages, Source};
 use super::space::Space;
 use super::{ClientId, MessageId, Moment, Verdict, covers};
 use crate::plan::{GROUPS, SMALL_PACKET_BYTES};
@@ -19,14 +19,14 @@ pub(super) struct Session {
     pub(super) has_resumed: bool,
     /// Whether it has had a connection with a Maximum Packet Size.
     pub(super) was_limited: bool,
-    /// For a bridge, the lowest QoS of the messages that it gets at its subscription's own.
+    /// For a bridge: messages of this QoS or higher are raised to the subscription's QoS.
     pub(super) raises_from: Option<QoS>,
     filters: BTreeMap<&'static str, History>,
-    /// How often each came at QoS 2.
+    /// The messages that have arrived, and how often each did so at QoS 2.
     arrived: BTreeMap<MessageId, usize>,
-    /// Those that were passed over, which a cap can explain. A crash may undo the cut.
+    /// Skipped messages that a backlog cap can explain. After a crash they may still arrive.
     cut: BTreeSet<MessageId>,
-    marks: Marks,
+    cursors: Cursors,
     pub(super) retained: RetainedSeen,
 }
 
@@ -34,7 +34,7 @@ pub(super) struct Session {
 pub(super) struct RetainedSeen {
     /// When each topic's retained message last came.
     pub(super) topics: BTreeMap<Rc<str>, Moment>,
-    /// How often each came at QoS 0 or 2, which allow no repeat.
+    /// How often each retained message came at QoS 0 or 2, which allow no repeat.
     pub(super) times: BTreeMap<MessageId, usize>,
     /// For each topic, when the newest value that came live on this connection was sent.
     pub(super) live: BTreeMap<Rc<str>, Moment>,
@@ -66,19 +66,21 @@ impl History {
         last_sure.is_none().then_some(None).into_iter().chain(changes.map(|change| change.options))
     }
 
-    /// The QoS that it has surely had at least, ever since `from`. With `is_own`, for messages of
-    /// its own client's.
+    /// The lowest QoS that the subscription may have had since `from`. `is_own` says that the
+    /// message is the subscriber's own, which No Local excludes.
     pub(super) fn lowest_qos(&self, from: Moment, is_own: bool) -> Option<QoS> {
         let states = self.states(from, Moment::MAX);
         states
-            .map(|state| state.filter(|own| !(is_own && own.no_local)).map(|own| own.qos))
+            .map(|state| {
+                state.filter(|options| !(is_own && options.no_local)).map(|options| options.qos)
+            })
             .min()?
     }
 }
 
 impl Session {
     pub(super) fn new(client: ClientId, began: Moment, raises_from: Option<QoS>) -> Self {
-        let (filters, arrived, cut, marks, retained) = Default::default();
+        let (filters, arrived, cut, cursors, retained) = Default::default();
         Self {
             client,
             began,
@@ -88,7 +90,7 @@ impl Session {
             filters,
             arrived,
             cut,
-            marks,
+            cursors,
             retained,
         }
     }
@@ -130,10 +132,10 @@ impl Session {
         self.filters.get(filter)
     }
 
-    /// Its filters that cover `topic`, but for shared ones.
+    /// The session's unshared filters that cover `topic`.
     pub(super) fn covering(&self, topic: &str) -> impl Iterator<Item = &History> {
-        let own = self.filters.iter().filter(|(filter, _)| !GROUPS.contains(filter));
-        own.filter(move |(filter, _)| covers(filter, topic)).map(|(_, history)| history)
+        let unshared = self.filters.iter().filter(|(filter, _)| !GROUPS.contains(filter));
+        unshared.filter(move |(filter, _)| covers(filter, topic)).map(|(_, history)| history)
     }
 
     pub(super) fn check_arrival(
@@ -159,8 +161,8 @@ impl Session {
             *newest = message.sent.max(*newest);
         }
 
-        let Some(earlier) = self.marks.pass(id, messages) else {
-            // Its publisher's repeat is a new message, and what is not owed may be overtaken.
+        let Some(earlier) = self.cursors.pass(id, messages) else {
+            // A resent message counts as new, and one that is not guaranteed may be overtaken.
             let may_be_late =
                 message.times_sent > 1 || !self.takes_for_sure(message) || self.cut.contains(&id);
             return if self.ceiling(message) == QoS::AtMostOnce {
@@ -193,7 +195,8 @@ impl Session {
         report: &mut Report,
     ) -> Verdict {
         let now_ms = report.now_ms;
-        for (id, message) in messages.promised(now_ms).filter(|(_, own)| self.is_owed(own, now_ms))
+        for (id, message) in
+            messages.promised(now_ms).filter(|(_, message)| self.is_owed(message, now_ms))
         {
             let is_will = matches!(message.source, Source::Will(_));
             report.count(if is_will { Count::OwedWills } else { Count::OwedDeliveries });
@@ -206,7 +209,7 @@ impl Session {
         Ok(())
     }
 
-    /// It has arrived, unless a cap explains why not.
+    /// Checks that the message has arrived, unless a backlog cap explains its loss.
     fn demand(
         &self,
         id: MessageId,
@@ -227,27 +230,29 @@ impl Session {
 
     fn may_have_lost(&self, message: &Message, messages: &Messages, space: &Space) -> bool {
         // A queue that a bridge shares holds QoS 0 too, but no other reader's backlog does.
-        space.may_have_cut(message, messages, |own| {
-            self.ceiling(own) > QoS::AtMostOnce
-                && self.covering(&own.content.topic).next().is_some()
+        space.may_have_cut(message, messages, |other| {
+            self.ceiling(other) > QoS::AtMostOnce
+                && self.covering(&other.content.topic).next().is_some()
         })
     }
 
-    /// Nothing acknowledges QoS 0, but such a message is as safe as a later one on its connection.
+    /// The QoS 0 messages that a bridge must get: those followed on their connection by an
+    /// acknowledged one.
     fn kept_at_qos0(&self, messages: &Messages, space: &Space, now_ms: u64) -> Vec<MessageId> {
         if self.raises_from != Some(QoS::AtMostOnce) {
             return Vec::new();
         }
-        let safe = messages.promised(now_ms).map(|(_, own)| own);
-        let safe = safe.filter(|own| own.times_sent == 1 && self.is_owed(own, now_ms));
-        let last_safe =
-            BTreeMap::from_iter(safe.filter_map(|own| Some((own.connection?, own.sent))));
-        let kept = messages.iter().filter(|(_, own)| {
-            own.content.qos == QoS::AtMostOnce
-                && own.connection.and_then(|began| last_safe.get(&began)) > Some(&own.sent)
-                && own.can_arrive(now_ms)
-                && !space.was_short_since(own.sent)
-                && self.takes_for_sure(own)
+        let safe = messages.promised(now_ms).map(|(_, message)| message);
+        let safe = safe.filter(|message| message.times_sent == 1 && self.is_owed(message, now_ms));
+        let last_safe = BTreeMap::from_iter(
+            safe.filter_map(|message| Some((message.connection?, message.sent))),
+        );
+        let kept = messages.iter().filter(|(_, message)| {
+            message.content.qos == QoS::AtMostOnce
+                && message.connection.and_then(|began| last_safe.get(&began)) > Some(&message.sent)
+                && message.can_arrive(now_ms)
+                && !space.was_short_since(message.sent)
+                && self.takes_for_sure(message)
         });
         kept.map(|(id, _)| id).collect()
     }
@@ -262,16 +267,17 @@ impl Session {
     ) -> Verdict {
         let is_own = matches!(message.source, Source::Client { id, .. } if id == self.client);
         let covering = || self.covering(&message.content.topic);
-        let states = |to| covering().flat_map(move |own| own.states(message.sent, to)).flatten();
+        let states =
+            |to| covering().flat_map(move |history| history.states(message.sent, to)).flatten();
         // Not even a bridge keeps QoS 0 in a full store.
         let is_unstored =
             message.content.qos == QoS::AtMostOnce && space.was_short_since(message.sent);
         // MQTT leaves open which options apply to a message that waits while they change.
         if states(message.settled).next().is_none() {
             Err(format!("{id} arrives, but was published while it had no such subscription"))
-        } else if is_own && states(Moment::MAX).all(|own| own.no_local) {
+        } else if is_own && states(Moment::MAX).all(|options| options.no_local) {
             Err(format!("{id} comes back to its publisher, despite No Local"))
-        } else if states(Moment::MAX).map(|own| own.qos).max() < Some(qos) {
+        } else if states(Moment::MAX).map(|options| options.qos).max() < Some(qos) {
             Err(format!("{id} arrives at {qos:?}, which no subscription asked for"))
         } else if Some(qos) < self.sure_qos(message) && !is_unstored {
             Err(format!("{id} arrives at {qos:?}, which is lower than it subscribed at"))

@@ -20,9 +20,9 @@ pub(super) struct Space {
     disk_bytes: u64,
     /// Sent to the broker, and perhaps not in its files yet.
     unwritten_bytes: u64,
-    /// When it last stopped being short.
+    /// When the store last stopped being short of space.
     relieved: Moment,
-    /// What the broker has admitted to cutting from backlogs, over all its lives but this one.
+    /// The backlog cuts that the broker counted before its last restart.
     pub(super) counted_cuts: u64,
 }
 
@@ -74,11 +74,12 @@ impl Space {
         takes: impl Fn(&Message) -> bool,
     ) -> bool {
         let is_past = |cap_bytes| {
-            let mut behind =
-                messages.newest_first().filter(|own| own.settled > message.sent && takes(own));
+            let mut behind = messages
+                .newest_first()
+                .filter(|later| later.settled > message.sent && takes(later));
             let mut bytes = 0;
-            behind.any(|own| {
-                bytes += stored_bytes(own) * own.times_sent as u64;
+            behind.any(|later| {
+                bytes += stored_bytes(later) * later.times_sent as u64;
                 bytes > cap_bytes
             })
         };

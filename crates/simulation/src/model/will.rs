@@ -8,8 +8,8 @@ use crate::report::{Count, Report};
 
 /// The will of one connection.
 #[derive(Debug)]
-pub(super) struct Testament {
-    pub(super) fate: Fate,
+pub(super) struct WillRecord {
+    pub(super) status: WillStatus,
     message: MessageId,
     /// The least that it waits after its connection has ended.
     delay_ms: u64,
@@ -17,10 +17,10 @@ pub(super) struct Testament {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum WillStatus {
     /// It is due some time after its connection ends.
     Open,
-    /// The broker went down under its connection, and must wait until then.
+    /// The broker went down while the connection was open, so the will must wait until then.
     InGrace {
         until_ms: u64,
     },
@@ -31,10 +31,10 @@ pub(super) enum Fate {
 
 const LEFT: &str = "although it left with DISCONNECT";
 
-impl Testament {
+impl WillRecord {
     pub(super) fn new(message: MessageId, delay_secs: u32) -> Self {
         let delay_ms = 1000 * u64::from(delay_secs);
-        Self { fate: Fate::Open, message, delay_ms, is_immediate: delay_ms == 0 }
+        Self { status: WillStatus::Open, message, delay_ms, is_immediate: delay_ms == 0 }
     }
 
     /// A clean start may have ended its session.
@@ -44,36 +44,36 @@ impl Testament {
 
     /// `grace_end_ms` is given if its connection was open when the broker went down.
     pub(super) fn restart(&mut self, grace_end_ms: Option<u64>, was_clean: bool) {
-        self.fate = match (self.fate, grace_end_ms) {
-            (Fate::Open, Some(until_ms)) => Fate::InGrace { until_ms },
-            (Fate::WithdrawnUnlessCrash, _) if was_clean => Fate::Withdrawn(LEFT),
-            (Fate::WithdrawnUnlessCrash, _) => Fate::Open,
-            (fate, _) => fate,
+        self.status = match (self.status, grace_end_ms) {
+            (WillStatus::Open, Some(until_ms)) => WillStatus::InGrace { until_ms },
+            (WillStatus::WithdrawnUnlessCrash, _) if was_clean => WillStatus::Withdrawn(LEFT),
+            (WillStatus::WithdrawnUnlessCrash, _) => WillStatus::Open,
+            (status, _) => status,
         };
     }
 
     /// Why it cannot have been published by `now_ms`, if it cannot.
-    fn objection(&self, connection: &Connection, now_ms: u64) -> Option<&'static str> {
+    fn why_forbidden(&self, connection: &Connection, now_ms: u64) -> Option<&'static str> {
         let earliest_ms = connection.earliest_end_ms().saturating_add(self.delay_ms);
-        match self.fate {
-            Fate::Open => (now_ms < earliest_ms).then_some("before it is due"),
-            Fate::InGrace { until_ms } => (now_ms < until_ms).then_some("within the grace"),
-            Fate::WithdrawnUnlessCrash => Some(LEFT),
-            Fate::Withdrawn(why) => Some(why),
+        match self.status {
+            WillStatus::Open => (now_ms < earliest_ms).then_some("before it is due"),
+            WillStatus::InGrace { until_ms } => (now_ms < until_ms).then_some("within the grace"),
+            WillStatus::WithdrawnUnlessCrash => Some(LEFT),
+            WillStatus::Withdrawn(why) => Some(why),
         }
     }
 }
 
-pub(super) fn check_sighting(
+pub(super) fn check_published(
     connections: &Connections,
     message: MessageId,
     now_ms: u64,
 ) -> Result<(), &'static str> {
-    let objection = connections.all.iter().find_map(|connection| {
+    let why_forbidden = connections.all.iter().find_map(|connection| {
         let will = connection.will.as_ref().filter(|will| will.message == message)?;
-        will.objection(connection, now_ms)
+        will.why_forbidden(connection, now_ms)
     });
-    objection.map_or(Ok(()), Err)
+    why_forbidden.map_or(Ok(()), Err)
 }
 
 /// A CONNACK says that the wills of the connections before it are published or gone, for good.
@@ -89,17 +89,17 @@ pub(super) fn judge_return(
         let Some(mut will) = connection.will.take() else { continue };
         let message = &mut messages[will.message];
         message.settled = message.settled.min(now);
-        match (will.fate, will.objection(connection, report.now_ms)) {
-            (Fate::WithdrawnUnlessCrash, _) => will.fate = Fate::Withdrawn(LEFT),
-            (Fate::Withdrawn(_), _) => {}
+        match (will.status, will.why_forbidden(connection, report.now_ms)) {
+            (WillStatus::WithdrawnUnlessCrash, _) => will.status = WillStatus::Withdrawn(LEFT),
+            (WillStatus::Withdrawn(_), _) => {}
             (_, Some(_)) => {
                 report.count(Count::WillsOfReturners);
-                will.fate = Fate::Withdrawn("although it returned in time");
+                will.status = WillStatus::Withdrawn("although it returned in time");
             }
-            // The same broker has seen the connection end, and had neither a delay nor room to wait for.
+            // The connection ended within this run of the broker, and the will had no delay.
             (_, None) if will.is_immediate && connection.life == current.life => {
                 let had_room = !space.was_short_since(connection.began);
-                if connection.is_accepted && !connection.said_goodbye && had_room {
+                if connection.is_accepted && !connection.sent_disconnect && had_room {
                     message.acknowledge(now);
                 }
             }
@@ -113,7 +113,7 @@ pub(super) fn judge_return(
 pub(super) fn judge_absence(connections: &Connections, messages: &mut Messages, now: Moment) {
     if let [last @ Connection { will: Some(will), ended_ms: Some(_), .. }] = connections.recent()
         && last.is_accepted
-        && !last.said_goodbye
+        && !last.sent_disconnect
     {
         messages[will.message].acknowledge(now);
     }

@@ -1,8 +1,8 @@
 //! Runs with a `sync` interval, in which the broker answers for batches that are not durable yet.
 //!
-//! A power cut may then take what was acknowledged since the last sync, and nothing else. To hold
-//! the broker to just that, power fails only while those answers are still in the network, which
-//! loses them too. Once anybody has seen one, the next crash is a kill, and that may lose nothing.
+//! A power cut may then lose what was acknowledged since the last sync, and nothing else. To check
+//! exactly that, power fails only while those acknowledgements are still in the network, which
+//! loses them too. Once a client has seen one, the next crash is a kill, which must lose nothing.
 
 use super::World;
 use crate::chance::Chance;
@@ -12,7 +12,7 @@ use crate::report::{Count, note};
 impl World {
     /// Whether clients and consumers may hear from the broker in this step.
     pub(super) fn may_listen(&mut self) -> Result<bool, Failure> {
-        let Some(process) = self.process.as_mut().filter(|own| own.is_unsynced) else {
+        let Some(process) = self.process.as_mut().filter(|process| process.is_unsynced) else {
             return Ok(true);
         };
         if self.rng.one_in(6) {
@@ -22,9 +22,9 @@ impl World {
         Ok(self.is_exposed)
     }
 
-    /// The interval runs out.
+    /// Syncs, as when the interval runs out.
     pub(super) fn sync(&mut self) -> Result<(), Failure> {
-        if let Some(process) = self.process.as_mut().filter(|own| own.is_unsynced) {
+        if let Some(process) = self.process.as_mut().filter(|process| process.is_unsynced) {
             note!(self.model.report, "disk syncs, as its interval is over");
             process.sync()?;
             self.is_exposed = false;
@@ -32,9 +32,9 @@ impl World {
         Ok(())
     }
 
-    /// The process is about to end.
+    /// Before the process ends, drops the unread acknowledgements of unsynced batches.
     pub(super) fn lose_early_answers(&mut self, cuts_power: bool) {
-        if !self.process.as_ref().is_some_and(|own| own.is_unsynced) {
+        if !self.process.as_ref().is_some_and(|process| process.is_unsynced) {
             return;
         }
         if self.is_exposed {

@@ -7,11 +7,11 @@ use crate::model::Content;
 use crate::plan::BOUND_BYTES;
 use crate::report::{Count, note};
 
-/// A snapshot of them is as large as a hundred messages of the trickle.
+/// A snapshot of this many retained topics is as large as a hundred trickled messages.
 const RETAINED_TOPICS: usize = 300;
 
 const FILLER_BYTES: usize = 8000;
-/// More than fit. A store that drops its oldest never fills up.
+/// More filler messages than fit. The limit is for a store that drops its oldest and never fills.
 const MAX_FILLERS: usize = 150;
 
 const MESSAGES: u64 = 200;
@@ -24,13 +24,13 @@ const MAX_BYTES_PER_MESSAGE: u64 = 1000 + BOUND_BYTES / MESSAGES;
 
 impl World {
     pub(super) fn trickle_at_every_fill(&mut self, publisher: usize) -> Result<(), Stop> {
-        let (stalled, reader) = (self.add_calm_client()?, self.add_calm_client()?);
+        let (stalled, reader) = (self.add_plain_client()?, self.add_plain_client()?);
         for (client, filter) in [(stalled, "$bulk"), (reader, "$aside/0")] {
             let options = SubscribeOptions::new(QoS::AtLeastOnce);
             self.clients[client].change_subscription(filter, Some(options), &mut self.model);
         }
         self.settle()?;
-        self.clients[stalled].habits.is_lazy = true;
+        self.clients[stalled].behaviour.is_lazy = true;
         for index in 0..RETAINED_TOPICS {
             self.retain(publisher, &format!("$aside/{index}"), 0);
         }
@@ -42,8 +42,8 @@ impl World {
             self.fill_to(publisher, percent)?;
             self.check_wear(publisher)?;
         }
-        self.clients[stalled].calm_down();
-        self.recall_clients()
+        self.clients[stalled].stop_misbehaving();
+        self.reconnect_and_settle()
     }
 
     fn fill_to(&mut self, publisher: usize, percent: u64) -> Result<(), Stop> {
@@ -55,7 +55,7 @@ impl World {
             self.clients[publisher].publish(content, &mut self.model);
             self.pass_period()?;
         }
-        // What the filling itself has earned is not the trickle's.
+        // Let the writes that the filling caused finish, so that they are not counted as wear.
         (0..10).try_for_each(|_| self.pass_period())
     }
 
@@ -64,7 +64,7 @@ impl World {
         let (percent, was_full) = (self.used_percent(), self.is_full());
         let before_bytes = self.machine.written_bytes();
         for _ in 0..MESSAGES {
-            // One that was refused sends the same message again when it returns.
+            // A refused publisher resends the same message when it reconnects.
             if self.clients[publisher].is_finished() {
                 self.retain(publisher, "$aside/0", PAYLOAD_BYTES);
             }
@@ -92,7 +92,7 @@ impl World {
 
     fn pass_period(&mut self) -> Result<(), Stop> {
         self.settle()?;
-        self.pass_time(PERIOD_MS..PERIOD_MS + 1).or_else(|failure| self.excuse(&failure))?;
+        self.pass_time(PERIOD_MS..PERIOD_MS + 1).or_else(|failure| self.check_failure(&failure))?;
         self.settle()
     }
 

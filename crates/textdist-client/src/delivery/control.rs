@@ -1,5 +1,5 @@
-//! Everything on the link that is not a text. Each message is an AES-GCM frame, in either profile,
-//! under a key of its own direction.
+//! Control messages: everything on the link that is not a text. Each is an AES-GCM frame, in either
+//! profile, with a separate key for each direction.
 
 use crate::delivery::stream::{Digest, Place};
 use crate::fields::Fields;
@@ -10,20 +10,20 @@ use crate::{DictionaryId, MessageId, Profile, UserName};
 /// The first byte: a control message, version 1.
 const FORMAT: u8 = 0xc1;
 
-/// Names one of a receiver's connections, so that an old will does not end a new login.
+/// Identifies one connection of a receiver, so that an old will does not end a new login.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Visit(pub(crate) [u8; 8]);
 
-/// What an answer must repeat to show that it is no recording.
+/// A nonce that an answer must echo, to prove that it is not a replay.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Challenge(pub(crate) [u8; 8]);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ToReceiver {
-    /// Asks where the stream stands. It travels behind the texts, so by the time that it is
+    /// Asks for the receiver's place. It queues behind the texts, so by the time that it is
     /// answered, each of them has either arrived or been lost.
     Probe(Challenge),
-    /// Stands in the stream for the cancelled text with this id and digest.
+    /// Replaces the cancelled text with this id and digest in the stream.
     Gap(Place, MessageId, Digest),
 }
 
@@ -43,7 +43,7 @@ pub(crate) enum ToSender {
 pub(crate) struct Answer {
     pub(crate) challenge: Challenge,
     pub(crate) visit: Visit,
-    /// Where to go on. `None` while the app has items still to take: another answer will follow.
+    /// The place of the next item. `None` while the app has items left: another answer follows.
     pub(crate) next: Option<Place>,
     /// The last item that the app took, or zeros.
     pub(crate) last_taken: Digest,

@@ -28,14 +28,14 @@ enum Request<M> {
 /// The app's handle on a running machine, which stops when the last clone is dropped.
 pub(crate) struct Driver<M> {
     requests: mpsc::Sender<Request<M>>,
-    /// The machine's revision, and at last why it stopped.
-    news: watch::Receiver<Result<u64, Error>>,
+    /// The machine's revision or, once it has stopped, the reason.
+    status: watch::Receiver<Result<u64, Error>>,
 }
 
 impl<M: Machine + Send + 'static> Driver<M> {
     pub(crate) fn start(mut machine: M, mut store: Store, options: Options) -> Result<Self, Error> {
         let (requests, mut inbox) = mpsc::channel(QUEUED_CALLS);
-        let (announce, news) = watch::channel(Ok(0));
+        let (announce, status) = watch::channel(Ok(0));
         let work = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let ending =
@@ -50,17 +50,17 @@ impl<M: Machine + Send + 'static> Driver<M> {
                     ));
                     let closed = ran.and_then(|()| store.close());
                     if closed.is_ok() {
-                        machine.farewell().iter().for_each(|message| link.publish(message));
+                        machine.final_messages().iter().for_each(|message| link.publish(message));
                         runtime.block_on(link.close());
                     }
                     // A name look-up may still be waiting on a dead link.
                     runtime.shutdown_background();
                     closed
                 });
-            announce.send_modify(|news| *news = ending.and(Err(Error::Stopped)));
+            announce.send_modify(|status| *status = ending.and(Err(Error::Stopped)));
         };
         let spawned = thread::Builder::new().name("textdist".into()).spawn(work);
-        spawned.map(|_| Self { requests, news }).map_err(|cause| Error::Start(Arc::new(cause)))
+        spawned.map(|_| Self { requests, status }).map_err(|cause| Error::Start(Arc::new(cause)))
     }
 
     /// Runs `body` on the machine, and returns once whatever it changed is on disk.
@@ -73,7 +73,7 @@ impl<M: Machine + Send + 'static> Driver<M> {
             let outcome = body(machine);
             Box::new(move || drop(reply.send(outcome)))
         });
-        // It fails only if the machine has stopped, and then the reason is wanted.
+        // Sending fails only if the machine has stopped, which `stopped` reports below.
         let _ = self.requests.send(Request::Call(call)).await;
         tokio::select! {
             biased;
@@ -98,9 +98,10 @@ impl<M: Machine + Send + 'static> Driver<M> {
 
     /// Waits until the machine's revision is past `seen`.
     pub(crate) async fn changed(&self, seen: u64) -> Result<(), Error> {
-        let mut news = self.news.clone();
-        let latest = news.wait_for(|news| !matches!(*news, Ok(revision) if revision <= seen)).await;
-        latest.map_or(Err(Error::Stopped), |news| news.clone().map(drop))
+        let mut status = self.status.clone();
+        let latest =
+            status.wait_for(|status| !matches!(*status, Ok(revision) if revision <= seen)).await;
+        latest.map_or(Err(Error::Stopped), |status| status.clone().map(drop))
     }
 
     pub(crate) async fn stopped(&self) -> Error {
@@ -147,23 +148,24 @@ async fn run<M: Machine>(
         {
             link.publish(&message);
         }
-        // Those are only queued, until the link next advances.
+        // The messages above are only queued, so this commit still precedes their sending.
         store.commit(machine.saved())?;
         let revision = machine.revision();
-        announce
-            .send_if_modified(|news| std::mem::replace(news, Ok(revision)).ok() != Some(revision));
+        announce.send_if_modified(|status| {
+            std::mem::replace(status, Ok(revision)).ok() != Some(revision)
+        });
     }
     Ok(())
 }
 
 impl<M> Clone for Driver<M> {
     fn clone(&self) -> Self {
-        Self { requests: self.requests.clone(), news: self.news.clone() }
+        Self { requests: self.requests.clone(), status: self.status.clone() }
     }
 }
 
 impl<M> fmt::Debug for Driver<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.news.borrow().fmt(f)
+        self.status.borrow().fmt(f)
     }
 }

@@ -48,7 +48,7 @@ pub enum Error {
     /// The system gave no thread or runtime to work on.
     #[error("cannot start: {0}")]
     Start(Arc<io::Error>),
-    /// It was closed.
+    /// The sender or receiver was closed.
     #[error("it has stopped")]
     Stopped,
 }

@@ -1,4 +1,4 @@
-//! A connection to the broker that comes back by itself.
+//! A connection to the broker that reconnects by itself.
 //!
 //! Sessions are clean and everything goes at QoS 0. The outbox and the receipts do from end to end
 //! what QoS 1 does for one hop, and a broker that kept its own copies would send them down the
@@ -18,9 +18,9 @@ use crate::envelope::MAX_ENVELOPE_BYTES;
 
 const FIRST_REDIAL: Duration = Duration::from_millis(500);
 const LONGEST_REDIAL: Duration = Duration::from_secs(30);
-/// A connection that lasted this long was sound, so the next attempt need not wait long.
-const SOUND_CONNECTION: Duration = Duration::from_secs(5);
-/// How much may wait for the socket before the machine is asked for no more.
+/// A connection that lasts this long resets the backoff.
+const STABLE_CONNECTION: Duration = Duration::from_secs(5);
+/// Backpressure: the machine is not polled while this much waits for the socket.
 const QUEUE_BYTES: usize = 16 << 10;
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -62,8 +62,8 @@ impl Link {
 
     /// Waits for one thing to happen, and tells `machine`. It is cancel safe.
     ///
-    /// A refusal is an error only if the broker has never accepted these settings. Later it may be
-    /// a passing mistake ashore, which an unattended receiver has to outlast.
+    /// A refusal is an error only if the broker has never accepted these settings. A later one may
+    /// be a temporary misconfiguration, which an unattended receiver must survive.
     pub(crate) async fn advance(&mut self, machine: &mut impl Machine) -> Result<(), Error> {
         let Err(Failure { cause, is_refusal }) = self.step(machine).await else { return Ok(()) };
         if is_refusal && !self.ever_subscribed {
@@ -72,7 +72,7 @@ impl Link {
         if cause != self.last_failure {
             warn!(broker = %self.options.url, "not connected, and trying again: {cause}");
         }
-        if matches!(self.state, State::Open { subscribed_at: Some(at), .. } if at.elapsed() >= SOUND_CONNECTION)
+        if matches!(self.state, State::Open { subscribed_at: Some(at), .. } if at.elapsed() >= STABLE_CONNECTION)
         {
             self.backoff.reset();
         }
@@ -86,7 +86,7 @@ impl Link {
         matches!(&self.state, State::Open { connection, subscribed_at: Some(_) } if connection.queued_bytes() < QUEUE_BYTES)
     }
 
-    /// Queues a message. One that cannot go is as good as lost, which the protocol allows for.
+    /// Queues a message. If that fails it counts as lost, which the protocol tolerates.
     pub(crate) fn publish(&mut self, Transmit { topic, payload }: &Transmit) {
         if let State::Open { connection, .. } = &mut self.state
             && let Err(cause) = connection.publish(topic.as_topic(), payload, Delivery::AtMostOnce)

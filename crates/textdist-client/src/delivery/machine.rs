@@ -1,9 +1,9 @@
 //! What the sender and the receiver have in common: each is a state machine with no I/O and no
 //! clock, run by the driver or by the simulation.
 //!
-//! Whoever runs one makes [`Saved::unsaved`] durable before answering the app, before calling
-//! [`Machine::poll_transmit`], and again before what that gave leaves the process. So nothing is
-//! ever said that a crash could take back.
+//! The caller makes [`Saved::unsaved`] durable before answering the app, before calling
+//! [`Machine::poll_transmit`], and again before sending what that returned. So a crash never undoes
+//! anything that the app or the peer has been told.
 
 use std::time::Instant;
 
@@ -42,8 +42,8 @@ pub(crate) trait Machine {
 
     fn handle_message(&mut self, topic: &str, payload: &[u8], now: Instant);
 
-    /// The app is stopping. What there is to say before hanging up, in order.
-    fn farewell(&mut self) -> Vec<Transmit> {
+    /// The messages to publish, in order, before a clean stop.
+    fn final_messages(&mut self) -> Vec<Transmit> {
         Vec::new()
     }
 
@@ -72,8 +72,8 @@ pub(crate) trait Saved: Default {
     /// The records written since the last commit.
     fn unsaved(&mut self) -> &mut Batch;
 
-    /// Writes records that rebuild the whole state, and names the older ones that they refer to.
-    fn restate(&mut self) -> Pins;
+    /// Writes a snapshot of the whole state, and returns pins for the older records that it needs.
+    fn write_snapshot(&mut self) -> Pins;
 
     /// About how many bytes of the log are still needed.
     fn live_bytes(&self) -> usize;

@@ -18,8 +18,8 @@ use crate::{Error, Key, MessageId, Settings, TextType, UserName};
 #[derive(Debug)]
 pub struct Receiver(Driver<ReceiverMachine>);
 
-/// The next item, on loan until the app confirms it. If it is dropped instead, or the process
-/// dies first, the same item comes again.
+/// The next item, which the app must confirm. If it is dropped instead, or the process dies first,
+/// the same item comes again.
 #[derive(Debug)]
 #[must_use = "nothing more arrives until this is confirmed"]
 pub struct Delivery<'a> {

@@ -23,7 +23,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
 
 /// Decides what the broker passes on in place of a message.
-type Meddler = Box<dyn FnMut(Transmit) -> Option<Transmit>>;
+type Interceptor = Box<dyn FnMut(Transmit) -> Option<Transmit>>;
 
 struct World {
     start: Instant,
@@ -33,7 +33,7 @@ struct World {
     settings: Settings,
     shore: Station<SenderMachine>,
     ships: Vec<Ship>,
-    meddler: Meddler,
+    interceptor: Interceptor,
     /// All that the two ends have published, and when it reached the broker.
     published: Vec<(Instant, Transmit)>,
 }
@@ -73,7 +73,7 @@ impl World {
             ships: (0..ships).map(ship).collect(),
             settings,
             shore: Station::new(Duration::from_millis(5), 1_000_000),
-            meddler: Box::new(Some),
+            interceptor: Box::new(Some),
             published: Vec::new(),
         };
         world.restart_shore();
@@ -146,8 +146,8 @@ impl World {
             .collect()
     }
 
-    fn meddle(&mut self, meddler: impl FnMut(Transmit) -> Option<Transmit> + 'static) {
-        self.meddler = Box::new(meddler);
+    fn intercept(&mut self, interceptor: impl FnMut(Transmit) -> Option<Transmit> + 'static) {
+        self.interceptor = Box::new(interceptor);
     }
 
     /// Has the broker deliver a message that neither end has just sent.
@@ -183,7 +183,7 @@ impl World {
     fn publish(&mut self, message: Transmit) {
         self.published.push((self.now, message.clone()));
         let is_text = is_envelope(&message);
-        let Some(message) = (self.meddler)(message) else { return };
+        let Some(message) = (self.interceptor)(message) else { return };
         self.inject(&message);
         self.ships.iter().filter(|_| is_text).for_each(Ship::assert_single_copies);
     }

@@ -18,7 +18,7 @@ const MIN_WASTE_BYTES: usize = 256 << 10;
 
 pub(crate) struct Store {
     log: Log,
-    /// What was needed at the last snapshot, and all that has been written since.
+    /// The live bytes at the last snapshot, plus all bytes written since.
     held_bytes: usize,
 }
 
@@ -54,7 +54,7 @@ impl Store {
         }
         self.append(saved)?;
         if self.held_bytes > 2 * saved.live_bytes() + MIN_WASTE_BYTES {
-            let (start, pins) = (self.log.next_offset(), saved.restate());
+            let (start, pins) = (self.log.next_offset(), saved.write_snapshot());
             self.append(saved)?;
             self.log.reclaim(&Snapshot::new(start..self.log.next_offset(), pins))?;
             self.held_bytes = saved.live_bytes();
@@ -100,7 +100,7 @@ pub(crate) fn folder_of(name: &str, records: &[(&[QueueId], Vec<u8>)]) -> tempfi
     state
 }
 
-/// Texts wait in the clear. A file system without permissions, such as FAT, is no reason to stop.
+/// Texts are stored unencrypted, so restrict the folder. Where that fails, as on FAT, only warn.
 #[cfg(unix)]
 fn keep_private(dir: &Path) {
     use std::os::unix::fs::PermissionsExt;

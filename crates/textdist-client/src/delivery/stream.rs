@@ -2,7 +2,7 @@
 //!
 //! A receiver picks a random *place* each time it starts, and accepts only an item sealed for that
 //! place. The next place is a hash of this one and the item. So an item is accepted only directly
-//! after the one that the sender put before it, and a recording of an earlier one fits nowhere.
+//! after its predecessor, and a replayed item matches no place.
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -18,7 +18,7 @@ pub(crate) const WINDOW_BYTES: usize = 32 << 10;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Place(pub(crate) [u8; 4]);
 
-/// Names an item by its id and all its content, so that an id used twice confirms nothing else.
+/// Identifies an item by its id and content, so that a reused id cannot confirm another text.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Digest(pub(crate) [u8; 8]);
 
@@ -36,7 +36,7 @@ impl Digest {
         Self(hash(&[b"T", &id.to_bytes(), &content.0]))
     }
 
-    /// Of the gap that stands for the text with this digest.
+    /// The digest of the gap that replaces the text with this digest.
     pub(crate) fn gap(self) -> Self {
         Self(hash(&[b"G", &self.0]))
     }

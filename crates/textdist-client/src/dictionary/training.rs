@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
 const GRAM_BYTES: usize = 8;
-/// Long enough that one match covers a whole formula, short enough to leave one-off prose behind.
+/// Long enough to hold a whole stock phrase, and short enough to leave out one-off prose.
 const PIECE_BYTES: usize = 256;
 
 type Gram = [u8; GRAM_BYTES];
@@ -47,7 +47,7 @@ pub(super) fn recurring_phrases(texts: &[&str], max_bytes: usize) -> String {
     chosen.into_iter().rev().collect()
 }
 
-/// For each gram that is in several texts, in how many besides the first.
+/// For each gram that is in several texts, the number of those texts less one.
 fn shared_grams(texts: &[&str]) -> HashMap<Gram, u64> {
     let mut grams: Vec<Gram> = texts.iter().flat_map(|text| distinct_grams(text)).collect();
     grams.sort_unstable_by_key(|gram| u64::from_ne_bytes(*gram));

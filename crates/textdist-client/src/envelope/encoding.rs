@@ -13,7 +13,7 @@ use crate::{Dictionary, DictionaryId, MAX_TEXT_BYTES};
 
 /// Brotli's best quality takes seconds on a megabyte, for a few percent, so longer texts get 9.
 const BEST_BROTLI_MAX_BYTES: usize = 64 << 10;
-/// How a stream starts that asks for a window of up to 1 GiB, which RFC 7932 does not allow.
+/// The first byte of a large-window stream (up to 1 GiB), which RFC 7932 does not allow.
 const BROTLI_LARGE_WINDOW: u8 = 0x11;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,7 +115,7 @@ impl Encoding {
     }
 }
 
-/// Reads a decompressor to its end, but stops a bomb one byte past `limit`.
+/// Reads a decompressor to its end, but stops one byte past `limit`, against compression bombs.
 pub(super) fn read_at_most(
     stream: impl Read,
     limit: usize,

@@ -21,7 +21,7 @@ pub(crate) struct NewText {
 /// The query of `GET /api/status`.
 #[derive(Deserialize)]
 pub(crate) struct Selection {
-    /// Wait a while for a revision past this one.
+    /// Long poll: wait for a revision later than this one.
     pub(crate) after: Option<u64>,
     state: Option<State>,
     /// List only this many, the newest.
@@ -36,7 +36,7 @@ pub(crate) struct Overview {
     pub(crate) key_errors: Vec<String>,
     pub(crate) users: Vec<User>,
     counts: BTreeMap<State, usize>,
-    /// Of the messages that have been sealed.
+    /// This total and `envelope_bytes` cover only the messages that have been sealed.
     text_bytes: usize,
     envelope_bytes: usize,
     pub(crate) messages: Vec<Message>,

@@ -108,7 +108,7 @@ impl Train {
             let text = File::open(&path).map_err(Into::into).and_then(|mut file| read(&mut file));
             contents.push(text.with_context(|| format!("cannot use {}", path.display()))?);
         }
-        // Phrases count only if they are in two texts, so one file can only be meant as lines.
+        // Training needs at least two texts, so a single file is split into lines.
         let texts: Vec<&str> = if self.lines || contents.len() == 1 {
             contents
                 .iter()

@@ -29,7 +29,7 @@ impl KeyFolder {
         self.complaints.iter().cloned().collect()
     }
 
-    /// Adds and revokes users. A bad file costs its own user alone. If the folder cannot be read,
+    /// Adds and revokes users. A bad file affects only its own user. If the folder cannot be read,
     /// nothing changes.
     pub(crate) async fn reload(&mut self, sender: &Sender) -> Result<()> {
         let (mut users, mut complaints) = (BTreeMap::new(), BTreeSet::new());

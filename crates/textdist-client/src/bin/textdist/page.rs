@@ -20,11 +20,11 @@ use crate::keys::KeyFolder;
 
 /// JSON may spell one byte as six, and there is the list of recipients besides.
 const MAX_BODY_BYTES: usize = 7 * MAX_TEXT_BYTES;
-/// How long a request for news waits before it is answered without any.
+/// How long a long poll waits before it is answered with the unchanged status.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-struct Office {
+struct PageState {
     sender: Sender,
     keys: Arc<Mutex<KeyFolder>>,
 }
@@ -42,7 +42,7 @@ pub(crate) fn routes(sender: Sender, keys: Arc<Mutex<KeyFolder>>, token: Option<
         .route("/api/status", get(status))
         .route("/api/messages", post(send))
         .route("/api/messages/{id}", delete(cancel))
-        .with_state(Office { sender, keys })
+        .with_state(PageState { sender, keys })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(access::Access::new(token), access::guard))
 }
@@ -52,30 +52,30 @@ fn index() -> Response {
 }
 
 async fn status(
-    State(office): State<Office>,
+    State(page): State<PageState>,
     Query(selection): Query<Selection>,
 ) -> Result<Json<Overview>, Refusal> {
     if let Some(seen) = selection.after {
-        // Whatever ends the wait, the status says how things stand.
-        let _ = timeout(LONGEST_WAIT, office.sender.changed(seen)).await;
+        // A timeout is no error: the current status is returned either way.
+        let _ = timeout(LONGEST_WAIT, page.sender.changed(seen)).await;
     }
-    let status = office.sender.status().await.map_err(refusal)?;
-    Ok(Json(Overview::new(status, office.keys.lock().await.complaints(), &selection)))
+    let status = page.sender.status().await.map_err(refusal)?;
+    Ok(Json(Overview::new(status, page.keys.lock().await.complaints(), &selection)))
 }
 
 async fn send(
-    State(office): State<Office>,
+    State(page): State<PageState>,
     Json(new): Json<NewText>,
 ) -> Result<Json<Vec<Message>>, Refusal> {
-    // So that a key which was added or removed a moment ago counts. A failure is logged elsewhere.
-    let mut keys = office.keys.lock().await;
-    let _ = keys.reload(&office.sender).await;
+    // Reload, so that a key just added or removed counts. `watch_keys` logs any failure.
+    let mut keys = page.keys.lock().await;
+    let _ = keys.reload(&page.sender).await;
     let folder = keys.path().to_owned();
     drop(keys);
 
     let sent = match (new.all, new.to.is_empty()) {
-        (true, true) => office.sender.send_to_all(new.text_type, new.text).await,
-        (false, false) => office.sender.send(&new.to, new.text_type, new.text).await,
+        (true, true) => page.sender.send_to_all(new.text_type, new.text).await,
+        (false, false) => page.sender.send(&new.to, new.text_type, new.text).await,
         _ => return Err((StatusCode::BAD_REQUEST, "give either `to` or `all`".into())),
     };
     sent.map(|sent| Json(sent.into_iter().map(Message::from).collect())).map_err(
@@ -89,10 +89,10 @@ async fn send(
 }
 
 async fn cancel(
-    State(office): State<Office>,
+    State(page): State<PageState>,
     Path(id): Path<MessageId>,
 ) -> Result<StatusCode, Refusal> {
-    office.sender.cancel(id).await.map(|()| StatusCode::NO_CONTENT).map_err(refusal)
+    page.sender.cancel(id).await.map(|()| StatusCode::NO_CONTENT).map_err(refusal)
 }
 
 fn refusal(error: Error) -> Refusal {

@@ -144,7 +144,7 @@ fn standard_input() -> Result<String> {
     }
     let text = input::text(io::stdin(), MAX_TEXT_BYTES).context("cannot send standard input")?;
     let text = text.ok_or(Error::TooLarge)?;
-    // More likely a failed command earlier in the pipe than a wish, and it would cost bytes.
+    // Empty input usually means that an earlier command in the pipe failed.
     ensure!(!text.is_empty(), "standard input is empty, so nothing was sent");
     Ok(text)
 }

@@ -23,7 +23,7 @@ use crate::{input, page};
 const KEY_RELOAD: Duration = Duration::from_secs(1);
 /// How long a client has to send a request's headers. It closes idle connections too.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Well under the usual limit on open files, which the outbox needs its share of.
+/// Well under the usual limit on open files, since the outbox needs some too.
 const MAX_CONNECTIONS: usize = 128;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -84,8 +84,8 @@ async fn watch_keys(keys: &Mutex<KeyFolder>, sender: &Sender) {
 }
 
 async fn accept(listener: TcpListener, routes: Router) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let Ok((socket, peer)) = listener.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
@@ -96,7 +96,7 @@ async fn accept(listener: TcpListener, routes: Router) {
             http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
             // An error here is the client's, and ends its connection alone.
             let _ = http.serve_connection(TokioIo::new(socket), service).await;
-            drop(place);
+            drop(permit);
         });
     }
 }

@@ -20,9 +20,9 @@ use crate::key::random;
 use crate::{Dictionary, DictionaryId, Error, Key, Prefix, Settings, UserName};
 
 /// The least time between two receipts, unless the window is half used, and between two tamper
-/// reports. One receipt confirms all before it, and nobody can make the receiver run up a bill.
+/// reports. Receipts are cumulative, and the limit keeps forged traffic from running up a bill.
 const QUIET: Duration = Duration::from_secs(2);
-/// How long after a login it is worth saying that no sender has responded.
+/// How long after a login to warn that no sender has responded.
 const LOGIN_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) struct ReceiverMachine {
@@ -108,7 +108,7 @@ impl ReceiverMachine {
         self.revision += 1;
     }
 
-    /// Confirms, unseen, what the app has taken before.
+    /// Confirms items that the app has taken before, without showing them again.
     fn skip_repeats(&mut self) {
         while let Some(repeat) = self.inbox.pop_front_if(|next| self.taken.contains(next.digest)) {
             self.confirm(&repeat);
@@ -145,7 +145,8 @@ impl ReceiverMachine {
                 let digest =
                     Digest::of_text(header.id, &ContentHash::new(&header.text_type, &text));
                 let (place, bytes) = (Place(header.place), payload.len());
-                // A restored sender has forgotten that it cancelled this. Its next probe tells it.
+                // A sender restored from a backup resent a text that it had cancelled. The answer
+                // to its next probe corrects it.
                 if self.taken.contains(digest.gap()) {
                     return self.accept(Item::Gap(header.id), place, digest.gap(), bytes);
                 }
@@ -222,7 +223,7 @@ impl Machine for ReceiverMachine {
         }
     }
 
-    fn farewell(&mut self) -> Vec<Transmit> {
+    fn final_messages(&mut self) -> Vec<Transmit> {
         let receipt = self.owed.take().map(|owed| owed.receipt);
         let messages =
             self.outgoing.iter().copied().chain(receipt).chain([ToSender::Logout(self.visit)]);

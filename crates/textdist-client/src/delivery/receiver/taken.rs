@@ -60,7 +60,7 @@ impl Saved for Taken {
         &mut self.unsaved
     }
 
-    fn restate(&mut self) -> Pins {
+    fn write_snapshot(&mut self) -> Pins {
         let digests = self.digests.iter().flat_map(|digest| digest.0);
         self.unsaved.push(&[], |body| body.extend(DIGESTS_RECORD.into_iter().chain(digests)));
         Pins::default()

@@ -28,12 +28,12 @@ pub(crate) struct SenderMachine {
     revision: u64,
 }
 
-/// The recipients, indexed so that a turn costs the same however many of them are idle.
+/// The recipients, indexed so that idle ones cost nothing when polling.
 #[derive(Default)]
 struct Users {
     by_name: BTreeMap<UserName, Recipient>,
-    /// Those who may have something to transmit. They take turns, from the one after `served`.
-    stirred: BTreeSet<UserName>,
+    /// Users who may have something to transmit, served round-robin starting after `served`.
+    ready: BTreeSet<UserName>,
     served: Option<UserName>,
     timers: BTreeSet<(Instant, UserName)>,
 }
@@ -57,7 +57,7 @@ impl SenderMachine {
             self.users
                 .by_name
                 .insert(name.clone(), Recipient::new(name.clone(), key, self.profile));
-            self.users.stirred.insert(name);
+            self.users.ready.insert(name);
         }
     }
 
@@ -172,7 +172,7 @@ impl Machine for SenderMachine {
         self.link = Err(cause.into());
         self.users.by_name.values_mut().for_each(Recipient::handle_disconnected);
         self.users.timers.clear();
-        self.users.stirred.extend(self.users.by_name.keys().cloned());
+        self.users.ready.extend(self.users.by_name.keys().cloned());
         self.revision += 1;
     }
 
@@ -196,7 +196,7 @@ impl Machine for SenderMachine {
         {
             self.users.update(&name, |user| user.handle_timeout(&self.outbox));
         }
-        while let Some(name) = self.users.next_stirred() {
+        while let Some(name) = self.users.next_ready() {
             let topic = self.prefix.user(&name);
             let overhead_bytes = PUBLISH_OVERHEAD_BYTES + topic.as_str().len();
             let context = Context {
@@ -214,7 +214,7 @@ impl Machine for SenderMachine {
                 .flatten()
             {
                 Some(payload) => return Ok(Some(Transmit { topic, payload })),
-                None => self.users.stirred.remove(&name),
+                None => self.users.ready.remove(&name),
             };
         }
         Ok(None)
@@ -242,14 +242,14 @@ impl Users {
         }
         let outcome = change(user);
         self.timers.extend(user.wake_at().map(|at| (at, name.clone())));
-        self.stirred.insert(name.clone());
+        self.ready.insert(name.clone());
         Some(outcome)
     }
 
-    fn next_stirred(&mut self) -> Option<UserName> {
+    fn next_ready(&mut self) -> Option<UserName> {
         let from = self.served.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
-        let later = self.stirred.range::<UserName, _>((from, Bound::Unbounded)).next();
-        self.served = later.or(self.stirred.first()).cloned();
+        let later = self.ready.range::<UserName, _>((from, Bound::Unbounded)).next();
+        self.served = later.or(self.ready.first()).cloned();
         self.served.clone()
     }
 }

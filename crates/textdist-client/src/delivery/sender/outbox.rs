@@ -1,7 +1,7 @@
-//! The texts that are not yet confirmed, and the fate of recent ones.
+//! The texts that are not yet confirmed, and the outcome of recent ones.
 //!
-//! A text is one record, however many users it goes to, and stays on disk alone. Each message is
-//! a small record that is written again, whole, whenever it changes.
+//! A text is one record, however many users it goes to, and is not kept in memory. Each message is
+//! a small record that is rewritten whenever it changes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Bound;
@@ -21,16 +21,16 @@ const MESSAGE_RECORD: [u8; 2] = [1, b'M'];
 
 const HISTORY_MESSAGES: usize = 10_000;
 const PREVIEW_CHARS: usize = 120;
-/// A guess at a message record, for deciding when a snapshot would pay.
+/// The estimated size of a message record, for deciding when to write a snapshot.
 const MESSAGE_RECORD_BYTES: usize = 400;
 
 pub(crate) struct Outbox {
     messages: BTreeMap<MessageId, Message>,
     /// For each user, the messages that still have to be confirmed. No set is empty.
     queues: HashMap<UserName, BTreeSet<MessageId>>,
-    /// The others, oldest first.
+    /// The finished messages, oldest first.
     history: VecDeque<MessageId>,
-    /// For each text record that is still needed, by how many messages.
+    /// How many messages still need each text record, by its offset.
     texts: HashMap<u64, usize>,
     text_bytes: usize,
     /// The last id given out since this start.
@@ -57,7 +57,7 @@ pub(super) struct Message {
 pub(super) enum Stage {
     Queued,
     Tampered,
-    /// Cancelled after its text went out, which may yet prove to have arrived.
+    /// Cancelled after its text was sent, so the text may still turn out to have arrived.
     Recalling,
     /// Cancelled in time, with its gap still to be confirmed.
     Cancelling,
@@ -138,8 +138,8 @@ impl Outbox {
         record.strip_prefix(&TEXT_RECORD)
     }
 
-    /// Each start goes on from the clock. If that is behind, it may be a restored backup that is
-    /// ahead of it, and a random jump keeps clear of the ids that followed the backup.
+    /// After a start, ids continue from the clock. If the saved ids are ahead of it, the outbox may
+    /// be a restored backup, so a random jump avoids the ids issued after that backup.
     fn next_id(&mut self, unix_ms: u64) -> MessageId {
         let saved = self.messages.last_key_value().map_or(0, |(&id, _)| id.into());
         let id = match self.last_id {
@@ -183,17 +183,17 @@ impl Outbox {
     }
 
     fn hold_text(&mut self, message: &Message) {
-        let holders = self.texts.entry(message.text_offset).or_default();
-        *holders += 1;
-        if *holders == 1 {
+        let references = self.texts.entry(message.text_offset).or_default();
+        *references += 1;
+        if *references == 1 {
             self.text_bytes += message.text_bytes;
         }
     }
 
     fn release_text(&mut self, message: &Message) {
-        let holders = self.texts.entry(message.text_offset).or_insert(1);
-        *holders -= 1;
-        if *holders == 0 {
+        let references = self.texts.entry(message.text_offset).or_insert(1);
+        *references -= 1;
+        if *references == 0 {
             self.texts.remove(&message.text_offset);
             self.text_bytes -= message.text_bytes;
         }
@@ -228,7 +228,7 @@ impl Saved for Outbox {
         &mut self.unsaved
     }
 
-    fn restate(&mut self) -> Pins {
+    fn write_snapshot(&mut self) -> Pins {
         for id in self.history.iter().chain(self.queues.values().flatten()) {
             self.messages[id].push_to(&mut self.unsaved);
         }

@@ -22,7 +22,7 @@ use crate::{DictionaryId, Error, Key, MessageId, Profile, UserName};
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
-/// What a receipt or an answer is given on top of the backoff. Too little costs only a probe.
+/// The timeout for a receipt or an answer, on top of the backoff. Expiry costs only a probe.
 const PATIENCE: Duration = Duration::from_secs(8);
 
 pub(super) struct Recipient {
@@ -32,11 +32,11 @@ pub(super) struct Recipient {
     control: Control,
     /// The connection that last answered a probe, until its will.
     online: Option<Visit>,
-    /// The connection that last claimed to log in, which may be a recording.
+    /// The connection that last claimed to log in, which may be a replay.
     logging_in: Option<Visit>,
     phase: Phase,
     in_flight: VecDeque<Sent>,
-    /// Setbacks since the last progress.
+    /// Timeouts since the last progress.
     failures: u32,
     wake_at: Option<Instant>,
     problem: Option<Problem>,
@@ -54,7 +54,7 @@ enum Phase {
 struct Sent {
     id: MessageId,
     place: Place,
-    /// Of the text or of its gap, whichever was sent.
+    /// The digest of the text or of its gap, whichever was sent.
     digest: Digest,
     bytes: usize,
 }
@@ -98,7 +98,7 @@ impl Recipient {
         self.is_online() && !matches!(self.problem, Some(Problem::OtherProfile(_)))
     }
 
-    /// Anyone can send what does not verify, so that is no news about a user who is online.
+    /// Anyone can send an invalid message, so `WrongKey` is reported only for an offline user.
     pub(super) fn problem(&self) -> Option<Problem> {
         if self.is_online() { self.problem } else { self.unverified.then_some(Problem::WrongKey) }
     }
@@ -107,7 +107,7 @@ impl Recipient {
         self.wake_at
     }
 
-    /// The sender has lost the broker. The next connection starts by asking everyone afresh.
+    /// The sender has lost the broker. The next connection starts by probing every user.
     pub(super) fn handle_disconnected(&mut self) {
         (self.online, self.failures) = (None, 0);
         self.probe(None);
@@ -150,7 +150,7 @@ impl Recipient {
                 self.online = None;
                 match &mut self.phase {
                     Phase::Flowing { .. } => self.probe(Some(now + PATIENCE + self.backoff())),
-                    // That visit may have answered this challenge, and a newer one may be waiting.
+                    // The connection that ended may have answered this challenge, so use a new one.
                     Phase::Probing { challenge, due } => {
                         (*challenge, *due) = (Challenge(random()), true);
                     }
@@ -229,7 +229,7 @@ impl Recipient {
     fn handle_tampered(&mut self, visit: Visit, place: Place, outbox: &mut Outbox, now: Instant) {
         let id = match self.in_flight.iter().find(|sent| sent.place == place) {
             Some(sent) => Some(sent.id),
-            // If even probes are damaged, it is the first text that cannot get through.
+            // If even probes arrive damaged, mark the first queued text as tampered with.
             None if self.online != Some(visit) && self.logging_in == Some(visit) => {
                 outbox.queue(&self.name, None).next().map(|message| message.id)
             }
@@ -300,7 +300,7 @@ impl Recipient {
             }
             Some(envelope) => (envelope, message.digest),
             None => {
-                // The flow has come back to this message, so any text that went out was lost.
+                // Sending has resumed at this message, so any earlier copy of it was lost.
                 context.outbox.set_stage(id, Stage::Cancelling);
                 let gap = ToReceiver::Gap(place, id, message.digest);
                 (self.control.seal_for_receiver(gap), message.digest.gap())

@@ -29,7 +29,9 @@ fn replay_all(world: &mut World, which: fn(&Transmit) -> bool) {
 fn a_damaged_text_is_not_shown_is_marked_and_is_sent_again_with_backoff() {
     for profile in [Profile::Sealed, Profile::Paper] {
         let mut world = World::with(1, |settings| settings.profile = profile);
-        world.meddle(|message| Some(if is_envelope(&message) { damage(message) } else { message }));
+        world.intercept(|message| {
+            Some(if is_envelope(&message) { damage(message) } else { message })
+        });
         let id = world.send("a");
         world.run(SECOND);
         assert_eq!(world.state(id), State::Tampered);
@@ -37,7 +39,7 @@ fn a_damaged_text_is_not_shown_is_marked_and_is_sent_again_with_backoff() {
         assert!(world.shown(0).is_empty());
         assert_backs_off(&world.envelope_times());
 
-        world.meddle(Some);
+        world.intercept(Some);
         world.run(6 * MINUTE);
         assert_eq!((world.state(id), world.shown(0)), (State::Delivered, vec!["a"]));
     }
@@ -47,7 +49,7 @@ fn a_damaged_text_is_not_shown_is_marked_and_is_sent_again_with_backoff() {
 fn only_the_damaged_text_is_marked_and_order_holds() {
     let mut world = World::new(1);
     let mut count = 0;
-    world.meddle(move |message| {
+    world.intercept(move |message| {
         count += u32::from(is_envelope(&message));
         Some(if count == 2 && is_envelope(&message) { damage(message) } else { message })
     });
@@ -61,7 +63,7 @@ fn only_the_damaged_text_is_marked_and_order_holds() {
 #[test]
 fn a_link_that_damages_even_probes_shows_as_tampering() {
     let mut world = World::new(1);
-    world.meddle(|message| Some(if is_from_ship(&message) { message } else { damage(message) }));
+    world.intercept(|message| Some(if is_from_ship(&message) { message } else { damage(message) }));
     world.reconnect(0);
     world.run(MINUTE);
     let id = world.send("a");
@@ -72,7 +74,7 @@ fn a_link_that_damages_even_probes_shows_as_tampering() {
 #[test]
 fn a_text_that_vanishes_is_sent_again_with_backoff_until_it_is_cancelled() {
     let mut world = World::new(1);
-    world.meddle(|message| (!is_envelope(&message)).then_some(message));
+    world.intercept(|message| (!is_envelope(&message)).then_some(message));
     let id = world.send("a");
     world.run(HOUR);
     assert_backs_off(&world.envelope_times());
@@ -85,7 +87,7 @@ fn a_text_that_vanishes_is_sent_again_with_backoff_until_it_is_cancelled() {
 fn a_lost_receipt_costs_a_probe_and_not_a_second_copy() {
     let mut world = World::new(1);
     let mut lost = false;
-    world.meddle(move |message| {
+    world.intercept(move |message| {
         (!is_from_ship(&message) || std::mem::replace(&mut lost, true)).then_some(message)
     });
     let id = world.send("a");
@@ -120,7 +122,7 @@ fn a_text_for_someone_else_is_not_shown_even_under_the_same_key() {
         world.ships[1].key = world.ships[0].key.clone();
         world.restart_ship(1);
         let topic = world.settings.prefix.user(&world.ships[1].name);
-        world.meddle(move |m| {
+        world.intercept(move |m| {
             Some(if is_envelope(&m) { Transmit { topic: topic.clone(), ..m } } else { m })
         });
         world.send("a");

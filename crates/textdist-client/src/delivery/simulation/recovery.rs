@@ -11,7 +11,7 @@ fn every_text_arrives_once_and_in_order_whatever_is_killed_or_cut() {
         let mut world = World::with(1, |settings| settings.profile = profile);
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut link = rng.fork();
-        world.meddle(move |mut message| match link.u8(..40) {
+        world.intercept(move |mut message| match link.u8(..40) {
             0 => None,
             1 => Some(Transmit { payload: message.payload.split_off(1), ..message }),
             _ => Some(message),

@@ -1,9 +1,9 @@
 //! Who may use the page.
 //!
-//! Without a token, only this machine may. Its browser is on this machine too, whatever site it
-//! is showing, so the request must also be addressed to a loopback name (which stops DNS
-//! rebinding) and must not come from another site's page. With a token, everyone must give it. It
-//! is never a cookie, so no other site can make a browser send it.
+//! Without a token, only this machine may. Any site open in a local browser could send requests
+//! too, so a request must name a loopback host (which stops DNS rebinding) and must not be
+//! cross-origin. With a token, everyone must give it. The token is never a cookie, so no other site
+//! can make a browser send it.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -32,7 +32,7 @@ const HEADERS: [(&str, &str); 6] = [
 
 #[derive(Clone, Copy)]
 pub(super) struct Access {
-    /// Hashes are compared, so the time that it takes tells nothing about the token.
+    /// Hashes are compared, so that timing reveals nothing about the token.
     token_hash: Option<[u8; 32]>,
 }
 

@@ -81,7 +81,7 @@ fn an_outbox_of_version_1_is_read_whole_and_written_alike() {
     let waiting = outbox.queue(&"ship-7".parse().unwrap(), None).next().unwrap();
     let record = store.read(waiting.text_offset()).unwrap().unwrap();
     assert_eq!((u64::from(waiting.id), Outbox::text_of(&record)), (3, Some(&b"Go!"[..])));
-    outbox.restate();
+    outbox.write_snapshot();
     assert!(outbox.unsaved.records().map(|record| record.body()).eq(&bodies));
 }
 

@@ -1,4 +1,5 @@
-//! The end of a run. Faults stop, and then everything that is owed must arrive and the log shrink.
+//! Quiescence, the end of a run: faults stop, all guaranteed messages must arrive, and the log must
+//! shrink.
 
 use mqtt_codec::{QoS, SubscribeOptions};
 
@@ -28,9 +29,9 @@ const TOPIC_BYTES: u64 = 250;
 const SESSION_BYTES: u64 = 1000;
 
 impl World {
-    pub(super) fn calm(&mut self) -> Result<(), Stop> {
+    pub(super) fn quiesce(&mut self) -> Result<(), Stop> {
         note!(self.model.report, "==== faults stop");
-        self.is_calm = true;
+        self.is_quiescing = true;
         if self.machine.disk.has_fault_planned() || self.rng.bool() {
             let cuts_power = self.count_crash();
             self.restart(cuts_power, false, 0)?;
@@ -38,13 +39,13 @@ impl World {
         for socket in self.process.iter().flat_map(|process| &process.sockets) {
             socket.link.borrow_mut().to_broker.time_out();
         }
-        self.clients.iter_mut().for_each(|client| client.calm_down());
+        self.clients.iter_mut().for_each(|client| client.stop_misbehaving());
         if self.rng.bool() {
-            self.outwait_the_absent()?;
+            self.wait_for_wills()?;
         }
         // A full broker closes the connections of publishers, who come back.
         for _ in 0..MAX_RETURNS {
-            self.recall_clients()?;
+            self.reconnect_and_settle()?;
             self.wait()?;
             if self.clients.iter().all(Client::is_finished) && !self.has_dispatch_backlog() {
                 break;
@@ -56,18 +57,18 @@ impl World {
         // What is left of the log must still hold the sessions and the retained messages.
         self.model.report.count(Count::PowerCuts);
         self.restart(true, false, 0)?;
-        let auditor = self.add_calm_client()?;
+        let checker = self.add_plain_client()?;
         for filter in ["#", "$aside/#"] {
             let options = SubscribeOptions::new(QoS::AtLeastOnce);
-            self.clients[auditor].change_subscription(filter, Some(options), &mut self.model);
+            self.clients[checker].change_subscription(filter, Some(options), &mut self.model);
             self.settle()?;
         }
         self.check_drained()
     }
 
-    /// Those that are away stay away, so that their wills fall due. A will waits for room, so while
-    /// the store is full they come back one at a time to drain it.
-    fn outwait_the_absent(&mut self) -> Result<(), Stop> {
+    /// Keeps disconnected clients away until their wills are due. A will needs space, so while the
+    /// store is full the clients return one at a time to drain it.
+    fn wait_for_wills(&mut self) -> Result<(), Stop> {
         for index in 0..self.clients.len() {
             self.settle()?;
             let was_full = self.is_full();
@@ -81,8 +82,8 @@ impl World {
         Ok(())
     }
 
-    /// Has every client connect that is away, or finds that it is.
-    pub(super) fn recall_clients(&mut self) -> Result<(), Stop> {
+    /// Reconnects every client that is disconnected, or whose link turns out to be dead.
+    pub(super) fn reconnect_and_settle(&mut self) -> Result<(), Stop> {
         // A link that was opened before may only now turn out dead.
         for _ in 0..2 {
             self.settle()?;
@@ -97,7 +98,7 @@ impl World {
 
     fn reconnect(&mut self, index: usize) {
         let Self { clients, plan, rng, model, .. } = self;
-        if let Some(link) = clients[index].return_if_away(plan, rng, model) {
+        if let Some(link) = clients[index].reconnect_if_away(plan, rng, model) {
             self.accept(index, link);
         }
     }
@@ -108,7 +109,7 @@ impl World {
             match self.run_round() {
                 Ok(true) => self.check()?,
                 Ok(false) => return self.check(),
-                Err(failure) => self.excuse(&failure)?,
+                Err(failure) => self.check_failure(&failure)?,
             }
         }
         self.model.report.fail("the broker never comes to rest".into());
@@ -118,7 +119,7 @@ impl World {
     fn run_round(&mut self) -> Result<bool, Failure> {
         self.sync()?;
         let (now, mut is_busy) = (self.now(), self.run_network());
-        for client in self.clients.iter_mut().filter(|client| !client.habits.is_lazy) {
+        for client in self.clients.iter_mut().filter(|client| !client.behaviour.is_lazy) {
             is_busy |= client.acknowledge(usize::MAX, &mut self.model);
         }
         if let Some(process) = &mut self.process {
@@ -127,7 +128,7 @@ impl World {
             is_busy |= process.step_fetch(now, &mut self.rng, report)?;
         }
         // An opening leaves the dispatchers for the random steps to start.
-        if self.plan.attempts.is_some() && self.is_calm {
+        if self.plan.attempts.is_some() && self.is_quiescing {
             is_busy |= self.with_consumers(Consumers::drain)?;
         }
         self.measure_disk();
@@ -139,7 +140,8 @@ impl World {
         for _ in 0..OUTWAIT_SECS * 1000 / STRIDE_MS {
             self.clients.iter_mut().for_each(|client| client.ping(&mut self.model));
             self.settle()?;
-            self.pass_time(STRIDE_MS..STRIDE_MS + 1).or_else(|failure| self.excuse(&failure))?;
+            self.pass_time(STRIDE_MS..STRIDE_MS + 1)
+                .or_else(|failure| self.check_failure(&failure))?;
         }
         self.settle()
     }
@@ -151,12 +153,14 @@ impl World {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.process.as_ref().is_some_and(|own| own.broker.is_full())
+        self.process.as_ref().is_some_and(|process| process.broker.is_full())
     }
 
     fn has_dispatch_backlog(&mut self) -> bool {
         let now = self.now();
-        self.process.as_mut().is_some_and(|own| Consumers::has_backlog(&own.broker.queues(now)))
+        self.process
+            .as_mut()
+            .is_some_and(|process| Consumers::has_backlog(&process.broker.queues(now)))
     }
 
     fn check_drained(&mut self) -> Result<(), Stop> {
@@ -170,22 +174,24 @@ impl World {
             self.model.report.fail("a dispatcher is left with a backlog".into());
         }
         self.model.drained(self.counted_cuts());
-        if self.process.as_ref().is_some_and(|own| own.broker.stats().messages_inflight > 0) {
+        if self.process.as_ref().is_some_and(|process| process.broker.stats().messages_inflight > 0)
+        {
             self.model.report.fail("the broker is left with deliveries in flight".into());
         }
         self.check_no_damage()
     }
 
-    /// What a state of over a quarter of a segment adds: three snapshots, and twice one between each.
+    /// The extra space allowed for a snapshot of over a quarter of a segment: three snapshots, and
+    /// two gaps of twice that size.
     fn large_state_bytes(&self) -> u64 {
-        let snapshot_bytes = self.process.as_ref().map_or(0, |own| own.snapshot_bytes);
+        let snapshot_bytes = self.process.as_ref().map_or(0, |process| process.snapshot_bytes);
         if snapshot_bytes > self.plan.segment_bytes / 4 { 7 * snapshot_bytes } else { 0 }
     }
 
     /// Under steady traffic, disk use settles within twice the live data and four segments. An idle
     /// broker writes nothing.
     fn check_log_shrinks(&mut self) -> Result<(), Stop> {
-        let publisher = self.add_calm_client()?;
+        let publisher = self.add_plain_client()?;
         let padding = self.plan.segment_bytes / 4;
         let live_bytes = self.model.retained_bytes(TOPIC_BYTES)
             + SESSION_BYTES * self.clients.len() as u64
@@ -208,8 +214,8 @@ impl World {
             }
         }
         self.wait()?;
-        // It may still note a wall clock that was set back minutes ago, and take a snapshot that it
-        // has put off: once each.
+        // An idle broker may still write twice: to record a clock that was set back minutes ago,
+        // and for a postponed snapshot.
         let is_idle = self.is_idle_for(1)? || self.is_idle_for(6)? || self.is_idle_for(6)?;
         let report = &mut self.model.report;
         if rounds_within < SETTLED_ROUNDS {
