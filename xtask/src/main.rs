@@ -47,12 +47,14 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         #[cfg(target_os = "linux")]
-        Task::Bench(options) => workspace::optimised(|| bench::run(&options)),
+        Task::Bench(options) => workspace::optimised("", || bench::run(&options)),
         Task::Interop(options) => interop::run(&options),
         Task::BridgeTest(options) => bridge::run(&options),
         #[cfg(target_os = "linux")]
         Task::ClusterTest(options) => cluster::run(&options),
-        Task::Experiments(options) => workspace::optimised(|| experiments::run(&options)),
+        Task::Experiments(options) => {
+            workspace::optimised("ciphers", || experiments::run(&options))
+        }
         Task::Sim(options) => sim::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::CheckScripts => {

@@ -45,13 +45,13 @@ pub(crate) fn build(binary: &str, profile: Profile) -> Result<PathBuf> {
 }
 
 /// Runs `task` in a release build. `cargo xtask` is a debug build, so that checks start quickly;
-/// from there, this builds the release one and hands the whole command line over to it.
-pub(crate) fn optimised(task: impl FnOnce() -> Result<()>) -> Result<()> {
+/// from there, this builds the release one with `features`, and hands it the whole command line.
+pub(crate) fn optimised(features: &str, task: impl FnOnce() -> Result<()>) -> Result<()> {
     if !cfg!(debug_assertions) {
         return task();
     }
     let status = cargo("run")
-        .args(["--release", "--package", "xtask", "--"])
+        .args(["--release", "--package", "xtask", "--features", features, "--"])
         .args(env::args_os().skip(1))
         .env("CARGO_PROFILE_RELEASE_DEBUG_ASSERTIONS", "false")
         .status()

@@ -2,6 +2,7 @@
 //!
 //! Each one replaces what stands between its pair of markers in the manual.
 
+#[cfg(feature = "ciphers")]
 mod ciphers;
 mod delivery;
 mod sizes;
@@ -49,7 +50,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let all = Experiment::value_variants().iter();
     for experiment in all.filter(|one| options.only.is_empty() || options.only.contains(one)) {
         let results = match experiment {
+            #[cfg(feature = "ciphers")]
             Experiment::Ciphers => ciphers::run(),
+            #[cfg(not(feature = "ciphers"))]
+            Experiment::Ciphers => Err(anyhow::anyhow!(
+                "this xtask was built without the Cargo feature `ciphers`: \
+                 run `cargo xtask experiments`, which turns it on"
+            )),
             Experiment::Sizes => sizes::run(),
             Experiment::Tampering => tampering::run(&programs()?),
             Experiment::Offline => delivery::offline(&programs()?),
@@ -88,6 +95,13 @@ fn seal(sealer: &Sealer, text: &str) -> Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[cfg(not(feature = "ciphers"))]
+    fn without_its_feature_the_cipher_experiment_names_it() {
+        let options = Options { only: vec![Experiment::Ciphers], textdist: None, holdfast: None };
+        assert!(run(&options).unwrap_err().to_string().contains("feature `ciphers`"));
+    }
 
     #[test]
     fn results_replace_their_own_block_alone() {
