@@ -4,6 +4,7 @@ mod backup;
 mod change;
 mod client;
 mod cluster;
+mod https;
 mod pinned;
 mod status;
 mod table;
@@ -26,7 +27,7 @@ use self::table::{Table, View, json_line};
 /// The most that the API puts in a page.
 const PAGE_ITEMS: usize = 1000;
 /// Long enough for the broker to count its backlogs again.
-const WATCH: Duration = Duration::from_secs(2);
+const RECOUNT_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -207,9 +208,9 @@ pub(super) fn run(Options { target, json, command }: Options) -> anyhow::Result<
     let out = BufWriter::new(io::stdout().lock());
     let mut admin = Admin { client: Client::new(target)?, json, out };
     let outcome = admin.run(command).and_then(|()| Ok(admin.out.flush()?));
-    // A reader that has seen enough, such as `head`, is no failure. The API's errors have a context.
+    // A closed pipe, as with `| head`, is no failure. Only output errors are bare `io::Error`s.
     outcome.or_else(|error| {
-        match error.chain().next().and_then(|own| own.downcast_ref::<io::Error>()) {
+        match error.chain().next().and_then(|outermost| outermost.downcast_ref::<io::Error>()) {
             Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             Some(_) => Err(error.context("cannot write to standard output")),
             None => Err(error),
@@ -270,7 +271,7 @@ impl<W: Write> Admin<W> {
             Command::Bridges => self.list(&views::BRIDGES, Vec::new(), None),
             Command::Cluster { action } => self.cluster(action),
             Command::Backup { dir } => {
-                let backup::Taken { files, bytes } = backup::take(&self.client, &dir)?;
+                let backup::Summary { files, bytes } = backup::take(&self.client, &dir)?;
                 let (dir, size) = (dir.to_string_lossy(), bytesize::ByteSize(bytes));
                 let summary = json!({ "dir": dir, "files": files, "bytes": bytes }).to_string();
                 self.report(&summary, &format!("backed up {size} into {dir:?}"))
@@ -288,11 +289,11 @@ impl<W: Write> Admin<W> {
         self.backlogs(Some(5))
     }
 
-    /// A broker that nobody was watching has counted only once, which shows no growth.
+    /// Asks twice: growth shows only from the second count, and the first request starts counting.
     fn backlogs(&mut self, limit: Option<usize>) -> anyhow::Result<()> {
         if !self.page(&views::BACKLOGS, &Vec::new())?.items.is_empty() {
             self.out.flush()?;
-            std::thread::sleep(WATCH);
+            std::thread::sleep(RECOUNT_WAIT);
         }
         self.list(&views::BACKLOGS, Vec::new(), limit)
     }

@@ -14,24 +14,24 @@ use segment_store::{Finding, Inspection};
 use super::client::Client;
 
 const WRITE_BYTES: usize = 256 << 10;
-/// A tar archive ends with two empty blocks, of which listing its files reads one.
+/// A tar archive ends with two empty blocks, and `entries` consumes only the first.
 const BLOCK_BYTES: u64 = 512;
 
 #[derive(Default)]
-pub(super) struct Taken {
+pub(super) struct Summary {
     pub(super) files: u64,
     pub(super) bytes: u64,
 }
 
-pub(super) fn take(client: &Client, dir: &Path) -> anyhow::Result<Taken> {
+pub(super) fn take(client: &Client, dir: &Path) -> anyhow::Result<Summary> {
     let unusable = || format!("cannot back up into {}", dir.display());
-    let is_there = match fs::read_dir(dir).map(Iterator::count) {
+    let exists = match fs::read_dir(dir).map(Iterator::count) {
         Ok(0) => true,
         Ok(_) => bail!("{}: it is not empty; name a new folder", unusable()),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => false,
         Err(cause) => return Err(cause).with_context(unusable),
     };
-    let dir = if is_there { dir.canonicalize() } else { std::path::absolute(dir) };
+    let dir = if exists { dir.canonicalize() } else { std::path::absolute(dir) };
     let dir = dir.with_context(unusable)?;
     let (parent, name) = dir.parent().zip(dir.file_name()).with_context(unusable)?;
 
@@ -42,8 +42,8 @@ pub(super) fn take(client: &Client, dir: &Path) -> anyhow::Result<Taken> {
         .tempdir_in(parent)
         .with_context(unusable)?;
     let failed = "the backup failed, and nothing is kept";
-    let taken = unpack(archive, partial.path()).context(failed)?;
-    let is_sound = is_sound(partial.path()).context(failed)?;
+    let summary = unpack(archive, partial.path()).context(failed)?;
+    let is_intact = is_intact(partial.path()).context(failed)?;
 
     let publish = || {
         File::open(partial.path())?.sync_all()?;
@@ -54,24 +54,24 @@ pub(super) fn take(client: &Client, dir: &Path) -> anyhow::Result<Taken> {
     let _moved = partial.keep();
     // The broker's own files are most likely damaged too, so there may be no better copy to take.
     ensure!(
-        is_sound,
+        is_intact,
         "the backup is damaged, and is kept in {dir:?}; the broker's own store may be damaged too, \
          and `broker-server store verify --data-dir` on the copy says what that has cost"
     );
-    Ok(taken)
+    Ok(summary)
 }
 
-fn is_sound(dir: &Path) -> anyhow::Result<bool> {
-    let mut is_sound = true;
+fn is_intact(dir: &Path) -> anyhow::Result<bool> {
+    let mut is_intact = true;
     Inspection::open(dir).context("the archive is not a data folder")?.scan(|finding| {
-        is_sound &= !matches!(finding, Finding::Loss(_) | Finding::DamagedCopy(_));
-        if is_sound { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        is_intact &= !matches!(finding, Finding::Loss(_) | Finding::DamagedCopy(_));
+        if is_intact { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
-    Ok(is_sound)
+    Ok(is_intact)
 }
 
-fn unpack(archive: impl Read, dir: &Path) -> anyhow::Result<Taken> {
-    let (mut archive, mut taken) = (tar::Archive::new(archive), Taken::default());
+fn unpack(archive: impl Read, dir: &Path) -> anyhow::Result<Summary> {
+    let (mut archive, mut summary) = (tar::Archive::new(archive), Summary::default());
     for entry in archive.entries()? {
         let mut entry = entry?;
         let name = entry.path()?.into_owned();
@@ -85,10 +85,10 @@ fn unpack(archive: impl Read, dir: &Path) -> anyhow::Result<Taken> {
         let bytes = io::copy(&mut entry, &mut writer)?;
         ensure!(bytes == entry.size(), "the archive ends within {name:?}");
         writer.into_inner()?.sync_all()?;
-        taken = Taken { files: taken.files + 1, bytes: taken.bytes + bytes };
+        summary = Summary { files: summary.files + 1, bytes: summary.bytes + bytes };
     }
-    // Through a proxy, a reply that broke off between two files can seem to end there.
+    // Through a proxy, a reply cut between two files can look complete, so check the end marker.
     let rest_bytes = io::copy(&mut archive.into_inner(), &mut io::sink())?;
     ensure!(rest_bytes >= BLOCK_BYTES, "the archive lacks its end");
-    Ok(taken)
+    Ok(summary)
 }

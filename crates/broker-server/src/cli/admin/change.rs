@@ -1,4 +1,4 @@
-//! The commands that delete or replay something. Each says how much went.
+//! The commands that delete or replay something. Each reports how much it affected.
 
 use std::io::Write;
 
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Admin, LetterAction, Query, Selection, SessionName, table, views};
 
-/// What goes with a session.
+/// What is lost when a session ends.
 #[derive(Deserialize)]
 struct Loss {
     messages: u64,
@@ -20,7 +20,7 @@ struct Loss {
     follows_disconnect: bool,
 }
 
-/// What goes with a dispatcher's suspended checkpoints.
+/// What is lost when a dispatcher's suspended checkpoints are dropped.
 #[derive(Deserialize)]
 struct Suspended {
     topics_suspended: u64,
@@ -28,7 +28,7 @@ struct Suspended {
 }
 
 impl Loss {
-    /// The end of a sentence, which is empty if nothing goes.
+    /// Such as ", with 3 messages". Empty if nothing is lost.
     fn clause(&self) -> String {
         let messages = counted(self.messages, "message");
         match (self.messages, self.groups) {
@@ -41,9 +41,9 @@ impl Loss {
 
 impl<W: Write> Admin<W> {
     pub(super) fn disconnect(&mut self, session: &SessionName) -> anyhow::Result<()> {
-        let (client_id, whom) = (&session.client_id, Value::from_iter(session.query()));
-        let loss: Loss = parse(&self.post("sessions/loss", whom.clone())?)?;
-        let reply = self.post("clients/disconnect", whom)?;
+        let (client_id, body) = (&session.client_id, Value::from_iter(session.query()));
+        let loss: Loss = parse(&self.post("sessions/loss", body.clone())?)?;
+        let reply = self.post("clients/disconnect", body)?;
         let lost = if loss.follows_disconnect { loss.clause() } else { String::new() };
         let ended = if lost.is_empty() { "" } else { ", which ended its session" };
         self.report(reply.get(), &format!("disconnected {client_id:?}{ended}{lost}"))
@@ -54,13 +54,13 @@ impl<W: Write> Admin<W> {
         session: &SessionName,
         dry_run: bool,
     ) -> anyhow::Result<()> {
-        let (client_id, whom) = (&session.client_id, Value::from_iter(session.query()));
-        let loss = self.post("sessions/loss", whom.clone())?;
+        let (client_id, body) = (&session.client_id, Value::from_iter(session.query()));
+        let loss = self.post("sessions/loss", body.clone())?;
         let what = format!("the session {client_id:?}{}", parse::<Loss>(&loss)?.clause());
         if dry_run {
             return self.report(loss.get(), &format!("would drop {what}"));
         }
-        let reply = self.post("sessions/drop", whom)?;
+        let reply = self.post("sessions/drop", body)?;
         self.report(reply.get(), &format!("dropped {what}"))
     }
 

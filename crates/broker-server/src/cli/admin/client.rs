@@ -7,19 +7,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use bytes::{Buf, Bytes};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderValue, Method, Request, StatusCode, Uri};
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
-use hyper_rustls::HttpsConnector;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use tokio::runtime::Runtime;
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{Connector, TcpConnector};
+use ureq::{Agent, BodyReader};
 
+use super::https::TlsConnector;
 use super::pinned;
 use crate::config::Config;
 use crate::dispatcher::tls;
@@ -53,12 +50,11 @@ pub(super) struct Target {
 }
 
 pub(super) struct Client {
-    /// Up to `/api`.
+    /// The URL up to `/api`.
     base: String,
     authorization: Option<HeaderValue>,
     timeout: Duration,
-    http: hyper_util::client::legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    runtime: Runtime,
+    agent: Agent,
 }
 
 impl Client {
@@ -71,7 +67,7 @@ impl Client {
         let scheme = if cert.or(target.ca.as_deref()).is_some() { "https" } else { "http" };
         let server = match target.server {
             Some(server) => server,
-            None => own_address(&config)?,
+            None => local_address(&config)?,
         };
         let base = base_url(&server, scheme)?;
         let is_tls = base.starts_with("https:");
@@ -87,19 +83,25 @@ impl Client {
 
         let token_file = target.token_file.or(config.http_settings.admin_token_file);
         let token = token_file.as_deref().map(read_token).transpose()?;
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
+        let timeout = target.timeout.into();
+        let agent = Agent::config_builder()
+            .proxy(None)
+            .max_redirects(0)
+            .http_status_as_error(false)
+            // While a pager holds up the output, the broker may close an idle connection.
+            .max_idle_connections(0)
+            // There is no limit on a whole request, since a backup may take hours.
+            .timeout_resolve(Some(timeout))
+            .timeout_connect(Some(timeout))
+            .timeout_per_write(Some(timeout))
+            .timeout_per_read(Some(timeout))
+            .build();
+        let connector = ().chain(TcpConnector::default()).chain(TlsConnector(tls.into()));
         Ok(Self {
             base,
             authorization: token.map(|token| format!("Bearer {token}").try_into()).transpose()?,
-            timeout: target.timeout.into(),
-            http: hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-                // The runtime stands still while a pager holds up the output, and so would not
-                // notice that the broker has closed an idle connection.
-                .pool_max_idle_per_host(0)
-                .build(HttpsConnector::from((tcp, tls))),
-            runtime: (tokio::runtime::Builder::new_current_thread().enable_all().build())
-                .context("cannot start a runtime")?,
+            timeout,
+            agent: Agent::with_parts(agent, connector, DefaultResolver::default()),
         })
     }
 
@@ -119,7 +121,7 @@ impl Client {
             .with_context(|| format!("{} does not answer in JSON", self.base))
     }
 
-    /// The body of a reply that is no refusal.
+    /// Sends a request, and returns the body of its reply. A refusal becomes an error.
     pub(super) fn open(
         &self,
         method: Method,
@@ -140,13 +142,15 @@ impl Client {
         if let Some(authorization) = &self.authorization {
             request = request.header(AUTHORIZATION, authorization);
         }
-        let request = request.body(body.map(|body| body.to_string()).unwrap_or_default().into())?;
-        let reply = self.wait(self.http.request(request)).map_err(anyhow::Error::from);
-        let reply = reply.and_then(|reply| Ok(reply?)).map_err(|error| {
-            anyhow!("no answer from a broker at {base}: {}", error.root_cause())
+        let reply = match body {
+            Some(body) => self.agent.run(request.body(body.to_string())?),
+            None => self.agent.run(request.body(())?),
+        };
+        let reply = reply.map_err(|cause| {
+            anyhow!("no answer from a broker at {base}: {}", self.explain(cause))
         })?;
         let status = reply.status();
-        let download = Download { client: self, body: reply.into_body(), piece: Bytes::new() };
+        let download = Download { client: self, body: reply.into_body().into_reader() };
         if status.is_success() {
             return Ok(download);
         }
@@ -159,21 +163,17 @@ impl Client {
         }
     }
 
-    fn wait<T>(&self, event: impl Future<Output = T>) -> io::Result<T> {
-        let ended =
-            self.runtime.block_on(async { tokio::time::timeout(self.timeout, event).await });
-        ended.map_err(|_| {
-            let timeout = humantime::format_duration(self.timeout);
-            io::Error::new(io::ErrorKind::TimedOut, format!("silence for {timeout}, the --timeout"))
-        })
+    fn explain(&self, cause: ureq::Error) -> io::Error {
+        let ureq::Error::Timeout(_) = cause else { return cause.into_io() };
+        let timeout = humantime::format_duration(self.timeout);
+        io::Error::new(io::ErrorKind::TimedOut, format!("silence for {timeout}, the --timeout"))
     }
 }
 
-/// A reply's body, read as it comes. One that breaks off is an error, never an end.
+/// A reply's body, read as it arrives. Reading one that was cut short ends in an error.
 pub(super) struct Download<'a> {
     client: &'a Client,
-    body: Incoming,
-    piece: Bytes,
+    body: BodyReader<'static>,
 }
 
 impl Download<'_> {
@@ -187,16 +187,12 @@ impl Download<'_> {
 
 impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.piece.is_empty() {
-            let Some(frame) = self.client.wait(self.body.frame())? else { break };
-            self.piece = frame.map_err(io::Error::other)?.into_data().unwrap_or_default();
-        }
-        (&mut self.piece).reader().read(buffer)
+        self.body.read(buffer).map_err(|cause| self.client.explain(cause.into()))
     }
 }
 
 /// Where a broker with these settings is reached from its own machine.
-fn own_address(config: &Config) -> anyhow::Result<String> {
+fn local_address(config: &Config) -> anyhow::Result<String> {
     let listen =
         config.http.as_ref().context("that broker has no HTTP port: listen is off in [http]")?;
     let listen = listen.to_string();
@@ -209,15 +205,15 @@ fn own_address(config: &Config) -> anyhow::Result<String> {
     })
 }
 
-/// No error quotes the text, which might hold a password.
+/// Normalises `--server`. The error does not quote it, since it might hold a password.
 fn base_url(server: &str, default_scheme: &str) -> anyhow::Result<String> {
     let (scheme, rest) = server.trim().split_once("://").unwrap_or((default_scheme, server.trim()));
     let base = format!("{}://{}", scheme.to_ascii_lowercase(), rest.trim_end_matches('/'));
-    let is_sound = base.parse::<Uri>().is_ok_and(|url| {
+    let is_valid = base.parse::<Uri>().is_ok_and(|url| {
         matches!(url.scheme_str(), Some("http" | "https")) && !rest.contains(['@', '?', '#'])
     });
     ensure!(
-        is_sound,
+        is_valid,
         "--server takes HOST:PORT, or an http:// or https:// URL with no user or query"
     );
     Ok(base)

@@ -58,7 +58,7 @@ struct Status {
 
 impl<W: Write> Admin<W> {
     pub(super) fn cluster(&mut self, action: Option<Action>) -> anyhow::Result<()> {
-        let mut is_fragile = false;
+        let mut leaves_too_few = false;
         let (route, arguments, done) = match action {
             None => return self.show_cluster(),
             Some(Action::Add { node, address }) => {
@@ -67,8 +67,8 @@ impl<W: Write> Admin<W> {
             Some(Action::Remove { node }) => {
                 let status: Value = serde_json::from_str(self.client.get(NODES.route, &[])?.get())?;
                 let nodes = status["nodes"].as_array().into_iter().flatten();
-                is_fragile =
-                    nodes.filter(|own| own["votes"] == true && own["id"] != node).count() < 3;
+                leaves_too_few =
+                    nodes.filter(|other| other["votes"] == true && other["id"] != node).count() < 3;
                 ("remove", json!({ "node": node }), format!("removed node {node}"))
             }
             Some(Action::Replace { old, new, address }) => {
@@ -78,7 +78,7 @@ impl<W: Write> Admin<W> {
         };
         let route = format!("{}/{route}", NODES.route);
         let reply = self.client.call(Method::POST, &route, &[], Some(arguments))?;
-        if is_fragile {
+        if leaves_too_few {
             eprintln!("warning: a cluster of fewer than three nodes stops when any one does");
         }
         self.report(reply.get(), &done)

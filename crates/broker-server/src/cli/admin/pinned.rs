@@ -1,7 +1,7 @@
-//! Knowing a broker by the very certificate that its own settings name.
+//! Certificate pinning: trusting exactly the certificate that the broker's settings name.
 //!
-//! That certificate is made out to the broker's public name, perhaps by a private authority, while
-//! `admin --config` calls it on loopback. Whoever proves that it holds the key is that broker.
+//! That certificate is issued for the broker's public name, perhaps by a private authority, while
+//! `admin --config` calls it on loopback. So only possession of the key is checked.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -33,7 +33,8 @@ pub(super) fn trust_only(config: &mut ClientConfig, cert: &Path) -> anyhow::Resu
 #[derive(Debug)]
 struct Pinned {
     cert: CertificateDer<'static>,
-    /// Taken out here, since rustls reads no X.509 version 1. The broker always agrees to TLS 1.3.
+    /// The certificate's key, since rustls cannot parse X.509 version 1. Only TLS 1.3 uses it,
+    /// which the broker always offers.
     key: SubjectPublicKeyInfoDer<'static>,
     algorithms: WebPkiSupportedAlgorithms,
 }

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use super::table::Kind::{Flag, Number, Seconds, Size, Text};
 use super::table::{cell, printable};
 
-/// What takes more than showing a field.
+/// The fields that need more than formatting.
 #[derive(Deserialize)]
 struct Stats {
     disk: Option<Disk>,
@@ -41,7 +41,7 @@ struct Bucket {
 
 pub(super) fn print(json: &RawValue, out: &mut impl Write) -> anyhow::Result<()> {
     let stats: Stats = serde_json::from_str(json.get()).context("the reply is not a broker's")?;
-    // Each part is a field and the words around it.
+    // Each part is a template, the path of the field that replaces its `_`, and the field's kind.
     let line = |parts: &[(&str, &str, _)]| {
         let show =
             |&(words, path, kind): &(&str, &str, _)| words.replace('_', &cell(json, path, kind));

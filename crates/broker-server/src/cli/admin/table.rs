@@ -1,4 +1,4 @@
-//! The API's items as text for a terminal, which no client id, topic or payload can steer.
+//! The API's items as tables. Client ids, topics and payloads are escaped for the terminal.
 //!
 //! Items stay JSON text until a field is wanted: a dead letter holds JSON of any depth.
 
@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use serde_json::value::RawValue;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-/// A longer text is cut, so that it does not spread every row. `--json` has all of it.
+/// A longer text is cut, so that it does not widen every row. `--json` has all of it.
 const MAX_CELL_WIDTH: usize = 80;
 const NOTHING: &str = "-";
 
@@ -103,7 +103,7 @@ fn field<'a>(object: &'a RawValue, name: &str) -> Option<&'a RawValue> {
     serde_json::from_str::<BTreeMap<&str, &RawValue>>(object.get()).ok()?.remove(name)
 }
 
-/// Its two largest units.
+/// Formats a duration in its two largest units.
 fn span(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ 0..60 => format!("{seconds}s"),
@@ -124,7 +124,7 @@ fn skew(ahead_ms: i64) -> String {
 
 /// False for what a terminal obeys or hides: controls, direction marks, odd spaces and the like.
 fn is_printable(letter: char) -> bool {
-    // After another letter, the standard library leaves accents and vowel signs as they are.
+    // `escape_debug` escapes a combining mark only at the start, hence the leading `a`.
     letter.is_ascii_graphic()
         || letter == ' '
         || !letter.is_ascii() && format!("a{letter}").escape_debug().count() == 2
@@ -157,7 +157,7 @@ pub(super) fn json_line(json: &str) -> String {
     let mut line = String::with_capacity(json.len());
     for letter in json.chars() {
         match letter {
-            // JSON has these bare only between its tokens, and the rest only within strings.
+            // Raw line breaks and tabs occur only between tokens, and the others only in strings.
             '\n' | '\r' | '\t' => line.push(' '),
             _ if is_printable(letter) => line.push(letter),
             _ => letter.encode_utf16(&mut [0; 2]).iter().for_each(|unit| {

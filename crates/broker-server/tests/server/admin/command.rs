@@ -1,13 +1,18 @@
 //! `broker-server admin`.
 
+use std::io::{BufReader, Write};
+use std::net::TcpListener;
+use std::time::Duration;
+
 use mqtt_codec::Version;
 use serde_json::{Value, json};
 
 use super::{AWKWARD_NAMES, Busy, message, texts};
+use crate::http::client::Message;
 use crate::http::consumer::{ClosedPort, Consumer};
 use crate::http::{Server, orders};
 use crate::mqtt::Login;
-use crate::process::Folder;
+use crate::process::{Folder, Process};
 
 fn json_lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
@@ -170,4 +175,46 @@ fn the_broker_and_its_token_are_found_by_flags_or_in_its_settings() {
     ] {
         assert!(!admin(&flags).failed_with(&[cause]).stderr.contains("secret"));
     }
+}
+
+#[test]
+fn the_token_goes_to_no_proxy_and_follows_no_redirect() {
+    let folder = Folder::with("admin.token", "3f9c1d7e5b2a48f0a6c4");
+    let (listener, elsewhere) = (TcpListener::bind("127.0.0.1:0").unwrap(), Consumer::start());
+    let address = listener.local_addr().unwrap();
+    let mut command =
+        folder.command(&format!("admin groups --token-file admin.token --server {address}"));
+    command.envs(["http_proxy", "HTTP_PROXY", "all_proxy"].map(|name| (name, &elsewhere.url)));
+    let admin = Process::spawn(command.env_remove("no_proxy").env_remove("NO_PROXY"));
+
+    let location = elsewhere.url.clone();
+    let broker = std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        let request = Message::read(&mut BufReader::new(&stream)).unwrap();
+        write!(stream, "HTTP/1.1 307 Moved\r\nLocation: {location}\r\n\r\n").unwrap();
+        request
+    });
+    admin.finish().failed_with(&["answered 307"]);
+    assert_eq!(broker.join().unwrap().headers["authorization"], "Bearer 3f9c1d7e5b2a48f0a6c4");
+    assert!(elsewhere.is_unused());
+}
+
+#[test]
+fn the_timeout_limits_each_silence_and_not_the_whole_reply() {
+    let (folder, listener) = (Folder::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = listener.local_addr().unwrap();
+    let page = br#"{"items":[],"next":null}"#;
+    let trickle = |bytes: &[u8]| {
+        let admin = folder.start(&format!("admin groups --timeout 1s --server {address}"));
+        let (mut stream, _) = listener.accept().unwrap();
+        Message::read(&mut BufReader::new(&stream)).unwrap();
+        write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", page.len()).unwrap();
+        for byte in bytes {
+            std::thread::sleep(Duration::from_millis(60));
+            stream.write_all(&[*byte]).unwrap();
+        }
+        admin.finish()
+    };
+    assert_eq!(trickle(page).succeeded().stdout, "no groups\n");
+    trickle(&page[..1]).failed_with(&["broke off", "silence for 1s"]);
 }
