@@ -7,10 +7,10 @@ mod connection;
 mod dashboard;
 mod ingest;
 mod metrics;
+mod permits;
 mod relay;
 mod reply;
 mod routes;
-mod seats;
 mod site;
 #[cfg(test)]
 mod tests;
@@ -31,9 +31,9 @@ use tracing::debug;
 use self::access::Access;
 use self::api::Bookmarks;
 use self::body::Budget;
+use self::permits::Permits;
 pub(crate) use self::relay::Backend;
 use self::routes::Routes;
-use self::seats::Seats;
 use self::site::Site;
 use self::token::Token;
 pub(crate) use self::token::read_token;
@@ -44,7 +44,7 @@ use crate::shutdown::Shutdown;
 use crate::tls::{self, Acceptor, TlsFiles};
 use crate::{Broker, Error};
 
-/// How long a client may be idle, take over its headers, pause in its body or leave a reply unread.
+/// How long a client may stall: between requests, in its headers or body, or reading a reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What an HTTP port allows. Start from the default and change fields.
@@ -64,9 +64,9 @@ pub struct HttpSettings {
     pub key: Option<PathBuf>,
     /// Connections that may be open at once. A few more may each make one request, but no post.
     pub max_connections: NonZeroUsize,
-    /// The same, for one IPv4 address or IPv6 /64.
+    /// The same limit, for one IPv4 address or IPv6 /64.
     pub max_connections_per_address: NonZeroUsize,
-    /// The memory that bodies over 16 KiB may take together. One alone always fits.
+    /// The memory that bodies over 16 KiB may take together. A single body always fits.
     pub max_total_body_bytes: usize,
 }
 
@@ -138,20 +138,21 @@ pub(crate) fn open(
     let opened = HttpPort { address: port.address(), shared: shared.clone() };
     let (url, routes) = (format!("{scheme}://{}", opened.address), Routes::new(shared.clone()));
     port.accept(broker.engine(), url, move |_, socket, peer| {
-        let (seat, tls) = (shared.seats.take(peer), tls.clone());
+        let (permit, tls) = (shared.permits.take(peer), tls.clone());
         let (routes, work) = (routes.clone(), shutdown.work());
         async move {
-            let Some(seat) = seat else { return };
+            let Some(permit) = permit else { return };
             let Some(stream) = socket.register(peer) else { return };
             let Some(tls) = tls else {
-                return connection::serve(stream, peer, seat, routes, work).await;
+                return connection::serve(stream, peer, permit, routes, work).await;
             };
+            let limit = permit.header_timeout();
             let handshake = tokio::select! {
-                handshake = Box::pin(timeout(seat.patience(), tls.accept(stream))) => handshake,
+                handshake = Box::pin(timeout(limit, tls.accept(stream))) => handshake,
                 () = work.ending() => return,
             };
             match handshake.unwrap_or_else(|late| Err(late.into())) {
-                Ok(stream) => Box::pin(connection::serve(stream, peer, seat, routes, work)).await,
+                Ok(stream) => Box::pin(connection::serve(stream, peer, permit, routes, work)).await,
                 Err(cause) => debug!(%peer, cause = tls::explain(&cause), "HTTPS handshake failed"),
             }
         }
@@ -164,10 +165,10 @@ struct Shared {
     engine: Engine,
     connectors: Arc<Connectors>,
     admission: Arc<Admission>,
-    /// In a cluster, the way to the engine that has the state.
+    /// In a cluster, the route to the leader's engine.
     gateway: Option<Gateway>,
     access: Arc<Access>,
-    seats: Arc<Seats>,
+    permits: Arc<Permits>,
     bodies: Arc<Budget>,
     bookmarks: Bookmarks,
 }
@@ -198,7 +199,7 @@ impl Shared {
                 allows_anonymous_posts: settings.allow_anonymous,
                 refusals: Default::default(),
             }),
-            seats: Seats::new(settings).into(),
+            permits: Permits::new(settings).into(),
             bodies: Budget::new(settings.max_total_body_bytes).into(),
             bookmarks: Bookmarks::default(),
         })

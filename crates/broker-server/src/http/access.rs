@@ -1,5 +1,5 @@
-//! Who may post, and who may administer. Each is opened by itself, and neither's credentials are of
-//! any use for the other. No other site's page gets into either.
+//! Who may post, and who may administer. The two are configured separately, and the credentials of
+//! one are useless for the other. Requests from another site's web page are refused for both.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,7 +14,7 @@ use mqtt_codec::Topic;
 use tracing::warn;
 
 use super::reply::{Challenge, Refusal};
-use super::site::{Denial, Site, Visit};
+use super::site::{Denial, Site, Source};
 use super::token::Token;
 
 pub(super) struct Access {
@@ -29,22 +29,23 @@ pub(super) struct Access {
 pub(super) struct Refusals {
     pub(super) wrong_credentials: AtomicU64,
     pub(super) forbidden_posts: AtomicU64,
-    lines: ThrottleByAddress,
+    log_throttle: ThrottleByAddress,
 }
 
-/// Whom a route answers.
+/// Who may call a route.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Audience {
-    /// Health checks.
+    /// Anybody, from any machine: the health checks.
     Anybody,
-    /// Whoever could administer, given the token: what it takes to find out how.
-    Visitors,
-    /// The same, in a browser: the dashboard's files and the sign-in.
+    /// Any client that could administer if it had the token: the OpenAPI description.
+    Programs,
+    /// The same clients, under a host name that is safe for browsers: the dashboard and sign-in.
     Browsers,
+    /// Clients with the token or a sign-in, or this machine if there is no token.
     Administrators,
 }
 
-/// Whoever has been let in to post: a user, or nobody in particular.
+/// The user who is posting, or `None` for an anonymous post.
 pub(super) struct Poster(pub(super) Option<String>);
 
 impl Access {
@@ -54,27 +55,27 @@ impl Access {
         peer: SocketAddr,
         headers: &HeaderMap,
     ) -> Result<(), Refusal> {
-        let visit = match audience {
-            Audience::Browsers => Visit::of(headers).allowing_links(),
-            _ => Visit::of(headers),
+        let source = match audience {
+            Audience::Browsers => Source::of(headers).allowing_links(),
+            _ => Source::of(headers),
         };
-        self.site.check_origin(&visit)?;
+        self.site.check_origin(&source)?;
         match (audience, &self.token) {
             (Audience::Anybody, _) => Ok(()),
-            (_, None) => visit.check_local(peer.ip()).map_err(|denial| {
+            (_, None) => source.check_local(peer.ip()).map_err(|denial| {
                 let advice =
                     "without an admin_token_file in [http], this answers on loopback alone";
                 Refusal::new(StatusCode::FORBIDDEN, format!("{denial}; {advice}"))
             }),
-            (Audience::Visitors, Some(_)) => Ok(self.site.check_name_of_program(&visit)?),
-            (Audience::Browsers, Some(_)) => Ok(self.site.check_name(&visit)?),
+            (Audience::Programs, Some(_)) => Ok(self.site.check_name_of_program(&source)?),
+            (Audience::Browsers, Some(_)) => Ok(self.site.check_name(&source)?),
             (Audience::Administrators, Some(token)) => {
-                self.site.check_name_of_program(&visit)?;
+                self.site.check_name_of_program(&source)?;
                 match credentials(headers, "Bearer") {
                     Some(offered) if token.is(offered) => Ok(()),
                     Some(_) => Err(self.wrong_token(peer)),
                     None if cookies(headers).any(|cookie| token.is_signed_in(cookie)) => {
-                        Ok(self.site.check_name(&visit)?)
+                        Ok(self.site.check_name(&source)?)
                     }
                     None => Err(Refusal::unauthorized(
                         Challenge::Bearer,
@@ -85,24 +86,24 @@ impl Access {
         }
     }
 
-    /// Decided before the body is read, so that a stranger's costs no memory.
+    /// Runs before the body is read, so that a refused post takes no memory.
     pub(super) async fn admit_poster(
         &self,
         peer: SocketAddr,
         headers: &HeaderMap,
     ) -> Result<Poster, Refusal> {
-        let visit = Visit::of(headers);
-        self.site.check_origin(&visit)?;
-        // With no passwords, credentials are meant for some proxy on the way, and prove nothing.
+        let source = Source::of(headers);
+        self.site.check_origin(&source)?;
+        // If the broker has no passwords, any credentials were meant for a proxy, and are ignored.
         if let Some(login) = credentials(headers, "Basic").filter(|_| self.auth.has_passwords()) {
-            self.site.check_name_of_program(&visit)?;
+            self.site.check_name_of_program(&source)?;
             return Box::pin(self.log_in(login, peer)).await;
         }
         if self.allows_anonymous_posts {
-            self.site.check_name_of_program(&visit)?;
+            self.site.check_name_of_program(&source)?;
             return Ok(Poster(None));
         }
-        match visit.check_local(peer.ip()) {
+        match source.check_local(peer.ip()) {
             Ok(()) if self.auth.allows_anonymous() => Ok(Poster(None)),
             Err(denial) if !self.auth.has_passwords() => {
                 let advice = "allow_anonymous = true in [http] opens posting to it";
@@ -120,7 +121,7 @@ impl Access {
         let mut parts = login.splitn(2, |byte| *byte == b':');
         let (Some(Ok(user)), Some(password)) = (parts.next().map(str::from_utf8), parts.next())
         else {
-            return Err(self.wrong(
+            return Err(self.refuse_credentials(
                 Challenge::Basic,
                 "the credentials are not USER:PASSWORD in base64",
                 peer,
@@ -128,9 +129,11 @@ impl Access {
         };
         match self.auth.verify(user, password, peer).await {
             Verdict::Accepted => Ok(Poster(Some(user.into()))),
-            Verdict::Refused => {
-                Err(self.wrong(Challenge::Basic, "the user or the password is wrong", peer))
-            }
+            Verdict::Refused => Err(self.refuse_credentials(
+                Challenge::Basic,
+                "the user or the password is wrong",
+                peer,
+            )),
             _ => Err(Refusal::busy("the password cannot be checked just now")),
         }
     }
@@ -149,13 +152,13 @@ impl Access {
     }
 
     pub(super) fn wrong_token(&self, peer: SocketAddr) -> Refusal {
-        self.wrong(Challenge::Bearer, "the admin token is wrong", peer)
+        self.refuse_credentials(Challenge::Bearer, "the admin token is wrong", peer)
     }
 
-    /// The log gets no part of what was offered: even a user name may be a misplaced password.
-    fn wrong(&self, challenge: Challenge, cause: &str, peer: SocketAddr) -> Refusal {
+    /// Counts and logs a failed login. The user name is not logged: it may be a misplaced password.
+    fn refuse_credentials(&self, challenge: Challenge, cause: &str, peer: SocketAddr) -> Refusal {
         self.refusals.wrong_credentials.fetch_add(1, Ordering::Relaxed);
-        if let Some(times) = self.refusals.lines.due(peer.ip()) {
+        if let Some(times) = self.refusals.log_throttle.due(peer.ip()) {
             warn!(%peer, times, "refused an HTTP request: {cause}");
         }
         Refusal::unauthorized(challenge, cause)
@@ -174,12 +177,12 @@ fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a [u8]> {
         .then(|| rest.trim_ascii())
 }
 
-/// Browsers share cookies between a host's ports, so two brokers there need two names.
+/// The name includes the port, since browsers share cookies between the ports of a host.
 pub(super) fn cookie_name(headers: &HeaderMap) -> String {
-    Visit::of(headers).port().map_or("holdfast".into(), |port| format!("holdfast_{port}"))
+    Source::of(headers).port().map_or("holdfast".into(), |port| format!("holdfast_{port}"))
 }
 
-/// The values that claim to be a sign-in. A neighbouring site can add one, but not take one's place.
+/// Every value of the sign-in cookie. All are tried, since a sibling domain can set one of its own.
 pub(super) fn cookies(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let start = cookie_name(headers) + "=";
     let lines = headers.get_all(COOKIE).iter();

@@ -15,9 +15,9 @@ use tokio::time::{Instant, timeout_at};
 use super::reply::Refusal;
 use super::{App, CLIENT_TIMEOUT};
 
-/// The least that a body must average once the timeout has passed. A 2,400 bit/s link manages it.
+/// The lowest average rate for a body that takes longer than the timeout. 2,400 bit/s is enough.
 const SLOWEST_BYTES_PER_SECOND: u64 = 256;
-/// A body this small is part of what its connection costs. So large ones cannot crowd it out.
+/// Bodies up to this size do not count against the budget, so large ones cannot crowd them out.
 pub(super) const UNCOUNTED_BYTES: usize = 16 << 10;
 /// The longest client id or topic, with every byte escaped, and room to spare.
 const MAX_ARGUMENTS_BYTES: usize = 512 << 10;
@@ -49,8 +49,8 @@ impl Budget {
 }
 
 impl Share<'_> {
-    /// Memory follows the bytes that have come, never the length that was declared. `limit` names
-    /// `max_bytes` in the refusal.
+    /// Allocates as bytes arrive, never for the declared length. `limit` is what a refusal calls
+    /// `max_bytes`.
     pub(super) async fn read(
         &mut self,
         mut body: impl HttpBody<Data = Bytes, Error: ToString> + Unpin,
@@ -85,7 +85,7 @@ impl Share<'_> {
         Ok(bytes)
     }
 
-    /// A body that is alone always fits, or one of a legal size might never be taken.
+    /// The only body in the budget always fits. Otherwise a legal size could be refused for ever.
     fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
         if bytes <= UNCOUNTED_BYTES {
             return Ok(());
@@ -112,7 +112,7 @@ impl Drop for Share<'_> {
     }
 }
 
-/// What a route of the API is told in its body.
+/// Extracts an API request's JSON body.
 pub(super) struct Arguments<T, const MAX_BYTES: usize = MAX_ARGUMENTS_BYTES>(pub(super) T);
 
 impl<T: DeserializeOwned, const MAX_BYTES: usize> FromRequest<App> for Arguments<T, MAX_BYTES> {

@@ -1,4 +1,4 @@
-//! HTTP connections. Each ends however its client dawdles: in sending, or in reading.
+//! HTTP connections. A client that is too slow, in sending or in reading, is disconnected.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,8 +14,8 @@ use tokio::time::{Sleep, sleep, timeout};
 use tracing::debug;
 
 use super::CLIENT_TIMEOUT;
+use super::permits::Permit;
 use super::routes::Routes;
-use super::seats::Seat;
 use crate::shutdown::Work;
 
 /// Closing a socket with unread input resets it, which can destroy a refusal before it is read. So
@@ -28,19 +28,19 @@ const MAX_BUFFER_BYTES: usize = 64 << 10;
 pub(super) async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     peer: SocketAddr,
-    seat: Seat,
+    permit: Permit,
     routes: Routes,
     work: Work,
 ) {
     let mut stream = WriteTimeout { stream, stalled: None };
-    let service = service_fn(|request| routes.answer(request, peer, &seat));
+    let service = service_fn(|request| routes.answer(request, peer, &permit));
     let outcome = {
         let mut connection = pin!(
             http1::Builder::new()
                 .timer(TokioTimer::new())
-                // It runs from the last response, so it closes idle connections too.
-                .header_read_timeout(seat.patience())
-                .keep_alive(seat.past_limit().is_none())
+                // This timeout runs from the last response, so it closes idle connections too.
+                .header_read_timeout(permit.header_timeout())
+                .keep_alive(permit.past_limit().is_none())
                 .max_buf_size(MAX_BUFFER_BYTES)
                 // `printf ... | nc` stops sending before it reads the answer.
                 .half_close(true)
@@ -62,8 +62,8 @@ pub(super) async fn serve(
     }
 }
 
-/// Fails a write once the client has taken nothing for the timeout. Under TLS, which keeps output of
-/// its own, it may be the flush or the close that waits.
+/// Fails a write once the client has read nothing for the timeout. TLS buffers output, so a flush
+/// or a shutdown can stall too.
 struct WriteTimeout<S> {
     stream: S,
     stalled: Option<Pin<Box<Sleep>>>,

@@ -1,7 +1,7 @@
 //! The dashboard: static files, built into the binary, that draw what `/api/v1` answers.
 //!
-//! They hold no data, so they need no sign-in. Their policy lets them load and call nothing but this
-//! port, and leaves a script no way to turn a client id or topic into markup.
+//! They hold no data, so they need no sign-in. Their Content-Security-Policy allows requests to
+//! this port alone, and stops a script from turning a client id or topic into markup.
 
 use axum::Router;
 use axum::routing::{MethodRouter, get};

@@ -4,13 +4,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::body::{Body, Bytes, HttpBody};
+use axum::response::IntoResponse;
 use broker_core::dispatch::{QueueError, Receipt};
 use http::Request;
 use mqtt_codec::Topic;
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::access::Poster;
-use super::reply::{self, Refusal, Reply};
+use super::api::Message;
+use super::reply::{Json, Refusal, Reply};
 use super::{Shared, body, relay};
 use crate::cluster::Admitted;
 use crate::engine::blocking;
@@ -19,16 +22,22 @@ use crate::envelope::Incoming;
 /// Checking a larger body would delay the worker's other connections by over a millisecond.
 const MAX_INLINE_BYTES: usize = 512 << 10;
 
-#[derive(Serialize)]
+/// ACK once the message is on disk, or NACK if it cannot be stored now.
+#[derive(Serialize, ToSchema)]
 #[serde(tag = "acknowledgement", rename_all = "UPPERCASE")]
-enum Acknowledgement {
+pub(super) enum Acknowledgement {
     Ack,
     Nack { reason: String },
 }
 
-/// A receipt, or why a sound message cannot be stored now.
+/// A receipt, or why a valid message cannot be stored now.
 type Stored = Result<Receipt, String>;
 
+/// Store and publish a message
+#[utoipa::path(
+    post, path = "/messages", operation_id = "post",
+    security(("user" = []), ()), request_body = Message, responses(Json<Acknowledgement>)
+)]
 pub(super) async fn post(
     shared: &Arc<Shared>,
     peer: SocketAddr,
@@ -36,7 +45,7 @@ pub(super) async fn post(
 ) -> Reply {
     let poster = shared.access.admit_poster(peer, request.headers()).await?;
     match &shared.gateway {
-        // Boxed, so that a single broker's posts do not carry its state.
+        // Boxed, to keep this future small on a broker that is not in a cluster.
         Some(gateway) => {
             let admitted = Admitted::Post { user: poster.0 };
             Box::pin(relay::forward(gateway, request.map(Body::new), admitted)).await
@@ -45,7 +54,7 @@ pub(super) async fn post(
     }
 }
 
-/// Stores a post that has been let in.
+/// Stores a post whose sender has been authenticated.
 pub(super) async fn take(
     shared: &Arc<Shared>,
     poster: Poster,
@@ -55,7 +64,7 @@ pub(super) async fn take(
     body::check_is_json(&head.headers)?;
     // The headers share the connection's read buffer, which is reused only once they are gone.
     drop(head);
-    // The share is held until the sync, since the open batch has a copy for that long.
+    // The body counts against the budget until the sync, since the batch holds a copy until then.
     let mut share = shared.bodies.share();
     let limit = ("max_packet_bytes", shared.engine.settings().max_packet_bytes);
     let body = share.read(body, limit).await?;
@@ -69,10 +78,11 @@ pub(super) async fn take(
         Ok(receipt) => shared.engine.durable(receipt).await.map_err(|error| error.to_string()),
         Err(reason) => Err(reason),
     };
-    Ok(reply::json(&match durable {
+    let acknowledgement = match durable {
         Ok(()) => Acknowledgement::Ack,
         Err(reason) => Acknowledgement::Nack { reason },
-    }))
+    };
+    Ok(Json(acknowledgement).into_response())
 }
 
 fn store(shared: &Shared, poster: &Poster, body: Vec<u8>) -> Result<Stored, Refusal> {

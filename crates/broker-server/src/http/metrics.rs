@@ -1,9 +1,9 @@
 //! `/metrics`, in Prometheus's text format.
 //!
-//! No client can add series at will: of the readers, only the largest few are named.
+//! Only the largest few readers get series of their item, so clients cannot add series at will.
 //!
-//! In a cluster every node reports the nodes as it finds them, and only the leader the broker. So a
-//! sum over all nodes counts nothing twice, and a node without a leader still says so.
+//! In a cluster every node reports the state of the nodes, but only the leader reports the broker's
+//! figures. So a sum over all nodes counts nothing twice, and a leaderless node still answers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ const NAMED_READERS: usize = 10;
 const MAX_LABEL_BYTES: usize = 128;
 
 type Labels = Vec<(&'static str, String)>;
-/// A name, without the `_total` that a counter gets, and what to read from each `T`.
+/// A metric's name (without a counter's `_total`), type and help, and how to read it from a `T`.
 type Metric<T> = (&'static str, MetricType, &'static str, fn(&T) -> u64);
 
 #[rustfmt::skip]
@@ -69,62 +69,67 @@ const DISK: &[Metric<Disk>] = &[
 
 #[rustfmt::skip]
 const BACKLOG: &[Metric<Backlog>] = &[
-    ("backlog_messages", Gauge, "Messages that wait to be sent", |own| own.messages),
-    ("backlog_bytes", Gauge, "The size of the messages that wait", |own| own.bytes),
-    ("backlog_inflight_messages", Gauge, "Messages sent and unacknowledged", |own| own.inflight),
-    ("backlog_oldest_age_seconds", Gauge, "The age of the oldest unacknowledged message", |own| {
-        own.oldest_age_seconds.unwrap_or_default() as u64
+    ("backlog_messages", Gauge, "Messages that wait to be sent", |backlog| backlog.messages),
+    ("backlog_bytes", Gauge, "The size of the messages that wait", |backlog| backlog.bytes),
+    ("backlog_inflight_messages", Gauge, "Messages sent and unacknowledged", |backlog| backlog.inflight),
+    ("backlog_oldest_age_seconds", Gauge, "The age of the oldest unacknowledged message", |backlog| {
+        backlog.oldest_age_seconds.unwrap_or_default() as u64
     }),
 ];
 
 #[rustfmt::skip]
 const DISPATCHER: &[Metric<Dispatcher>] = &[
-    ("running", Gauge, "Whether it is in the configuration", |own| own.running.into()),
-    ("topics", Gauge, "Topics in which it has a checkpoint", |own| own.topics),
-    ("topics_behind", Gauge, "Topics with messages waiting", |own| own.topics_behind),
-    ("topics_failing", Gauge, "Topics whose last request failed", |own| own.topics_failing),
-    ("topics_suspended", Gauge, "Topics in which it only keeps its place", |own| own.topics_suspended),
-    ("acknowledged", Counter, "Messages that its consumer acknowledged", |own| own.acknowledged),
-    ("failures", Counter, "Requests that got neither ACK nor NACK", |own| own.failures),
-    ("dead_letters", Gauge, "Its dead letters", |own| own.dead_letters),
+    ("running", Gauge, "Whether it is in the configuration", |status| status.running.into()),
+    ("topics", Gauge, "Topics in which it has a checkpoint", |status| status.topics),
+    ("topics_behind", Gauge, "Topics with messages waiting", |status| status.topics_behind),
+    ("topics_failing", Gauge, "Topics whose last request failed", |status| status.topics_failing),
+    ("topics_suspended", Gauge, "Topics in which it only keeps its place", |status| status.topics_suspended),
+    ("acknowledged", Counter, "Messages that its consumer acknowledged", |status| status.acknowledged),
+    ("failures", Counter, "Requests that got neither ACK nor NACK", |status| status.failures),
+    ("dead_letters", Gauge, "Its dead letters", |status| status.dead_letters),
 ];
 
 #[rustfmt::skip]
 const BRIDGE: &[Metric<Bridge>] = &[
-    ("connected", Gauge, "Whether it has its link", |own| own.connected.into()),
-    ("connections", Counter, "Times that it has connected", |own| own.connections),
-    ("messages_sent", Counter, "Messages sent to the far end", |own| own.messages_sent),
-    ("messages_received", Counter, "Messages from the far end", |own| own.messages_received),
-    ("messages_dropped", Counter, "Messages given up", |own| own.messages_dropped),
-    ("possible_repeats", Counter, "Messages that may have crossed twice", |own| own.possible_repeats),
-    ("restores_noticed", Counter, "Times that its remote session was lost or changed", |own| own.restores_noticed),
-    ("clones_noticed", Counter, "Times that another bridge had used its remote session", |own| own.clones_noticed),
-    ("link_sent_bytes", Counter, "Bytes written to the link", |own| own.link_bytes_sent),
-    ("link_received_bytes", Counter, "Bytes read from the link", |own| own.link_bytes_received),
-    ("dead_letters", Gauge, "Its dead letters", |own| own.dead_letters),
+    ("connected", Gauge, "Whether it has its link", |bridge| bridge.connected.into()),
+    ("connections", Counter, "Times that it has connected", |bridge| bridge.connections),
+    ("messages_sent", Counter, "Messages sent to the far end", |bridge| bridge.messages_sent),
+    ("messages_received", Counter, "Messages from the far end", |bridge| bridge.messages_received),
+    ("messages_dropped", Counter, "Messages given up", |bridge| bridge.messages_dropped),
+    ("possible_repeats", Counter, "Messages that may have crossed twice", |bridge| bridge.possible_repeats),
+    ("restores_noticed", Counter, "Times that its remote session was lost or changed", |bridge| bridge.restores_noticed),
+    ("clones_noticed", Counter, "Times that another bridge had used its remote session", |bridge| bridge.clones_noticed),
+    ("link_sent_bytes", Counter, "Bytes written to the link", |bridge| bridge.link_bytes_sent),
+    ("link_received_bytes", Counter, "Bytes read from the link", |bridge| bridge.link_bytes_received),
+    ("dead_letters", Gauge, "Its dead letters", |bridge| bridge.dead_letters),
 ];
 
 #[rustfmt::skip]
 const CLUSTER: &[Metric<Status>] = &[
-    ("leading", Gauge, "Whether this node leads", |own| (own.leader == Some(own.node)).into()),
-    ("has_leader", Gauge, "Whether it finds a leader with a majority", |own| own.leader.is_some().into()),
+    ("leading", Gauge, "Whether this node leads", |status| (status.leader == Some(status.node)).into()),
+    ("has_leader", Gauge, "Whether it finds a leader with a majority", |status| status.leader.is_some().into()),
 ];
 
 #[rustfmt::skip]
 const NODE: &[Metric<NodeStatus>] = &[
-    ("healthy", Gauge, "Whether it votes, and has nothing wrong", |own| {
-        (matches!(own.role, Role::Leader | Role::Follower) && own.error.is_none()).into()
+    ("healthy", Gauge, "Whether it votes, and has nothing wrong", |node| {
+        (matches!(node.role, Role::Leader | Role::Follower) && node.error.is_none()).into()
     }),
 ];
 
 #[rustfmt::skip]
 const PROGRESS: &[Metric<Progress>] = &[
-    ("term", Gauge, "The latest Raft term that it knows of", |own| own.term),
-    ("lag_records", Gauge, "How far its store is behind the furthest", |own| own.lag_records),
-    ("log_bytes", Gauge, "What its Raft log holds", |own| own.log_bytes),
-    ("room_bytes", Gauge, "What its store can still take", |own| own.room_bytes),
+    ("term", Gauge, "The latest Raft term that it knows of", |node| node.term),
+    ("lag_records", Gauge, "How far its store is behind the furthest", |node| node.lag_records),
+    ("log_bytes", Gauge, "What its Raft log holds", |node| node.log_bytes),
+    ("room_bytes", Gauge, "What its store can still take", |node| node.room_bytes),
 ];
 
+/// Metrics for Prometheus
+#[utoipa::path(
+    get, path = "/metrics", operation_id = "metrics",
+    responses((status = 200, body = String, description = "The metrics."))
+)]
 pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
     let (mut registry, mut text) = (Registry::with_prefix("holdfast"), String::new());
     let mut process = Process { is_ready: shared.is_ready(), cluster: None };
@@ -147,7 +152,7 @@ pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
 }
 
-/// What every process reports, whether or not it has the broker.
+/// What every process reports, whether or not it leads.
 #[derive(Debug)]
 struct Process {
     is_ready: bool,
@@ -170,7 +175,7 @@ impl Collector for Process {
         let help = "Whether the broker can acknowledge messages";
         out.table(
             "",
-            &[("ready", Gauge, help, |own| *own)],
+            &[("ready", Gauge, help, |ready| *ready)],
             &[(Vec::new(), &u64::from(self.is_ready))],
         )?;
 
@@ -208,15 +213,17 @@ impl Collector for Scrape {
             (labels, &reader.backlog)
         });
         out.table("reader_", BACKLOG, &Vec::from_iter(readers))?;
-        out.named("dispatcher", DISPATCHER, &self.dispatchers, |own| (&own.name, &own.backlog))?;
-        out.named("bridge", BRIDGE, &self.bridges, |own| (&own.name, &own.backlog))
+        out.named("dispatcher", DISPATCHER, &self.dispatchers, |dispatcher| {
+            (&dispatcher.name, &dispatcher.backlog)
+        })?;
+        out.named("bridge", BRIDGE, &self.bridges, |bridge| (&bridge.name, &bridge.backlog))
     }
 }
 
 struct Exposition<'a>(DescriptorEncoder<'a>);
 
 impl Exposition<'_> {
-    /// Each metric, with a series for each of `rows`.
+    /// Writes each metric, with a series for each of `rows`.
     fn table<T>(
         &mut self,
         prefix: &str,
@@ -237,7 +244,7 @@ impl Exposition<'_> {
         Ok(())
     }
 
-    /// The metrics and backlog of each of `items`, with its name as the label `kind`.
+    /// Writes the metrics and backlog of each of `items`, with its name as the label `kind`.
     fn named<T>(
         &mut self,
         kind: &'static str,
@@ -246,8 +253,12 @@ impl Exposition<'_> {
         parts: fn(&T) -> (&String, &Backlog),
     ) -> fmt::Result {
         let (prefix, labels) = (format!("{kind}_"), |item| vec![(kind, label(parts(item).0))]);
-        self.table(&prefix, metrics, &Vec::from_iter(items.iter().map(|own| (labels(own), own))))?;
-        let backlogs = items.iter().map(|own| (labels(own), parts(own).1));
+        self.table(
+            &prefix,
+            metrics,
+            &Vec::from_iter(items.iter().map(|item| (labels(item), item))),
+        )?;
+        let backlogs = items.iter().map(|item| (labels(item), parts(item).1));
         self.table(&prefix, BACKLOG, &Vec::from_iter(backlogs))
     }
 
@@ -272,7 +283,7 @@ impl Exposition<'_> {
     }
 }
 
-/// A long name is cut, and ends in its digest, since two series with the same labels spoil a scrape.
+/// Cuts a long name and appends its digest, since two series with equal labels fail a scrape.
 fn label(name: &str) -> String {
     if name.len() <= MAX_LABEL_BYTES {
         return name.into();

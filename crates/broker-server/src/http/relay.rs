@@ -1,5 +1,5 @@
-//! HTTP in a cluster. The node that has the client decides whether to let a request in, as it does
-//! for a login. What then needs the broker's state is answered by the leader's [`Backend`].
+//! HTTP in a cluster. The node that receives a request checks its credentials. If the request needs
+//! the broker's state, it is then relayed to the leader's [`Backend`].
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use super::{App, HttpSettings, Shared, ingest, routes};
 use crate::cluster::{Admitted, Gateway, Header, Route};
 use crate::{Broker, Error};
 
-/// Answers requests that some node has let in, for one term of office.
+/// Answers requests that some node has authorised. It lasts for one leader epoch.
 #[derive(Clone)]
 pub(crate) struct Backend {
     pub(super) shared: Arc<Shared>,
@@ -28,7 +28,7 @@ pub(crate) struct Backend {
 }
 
 impl Backend {
-    /// It shares the rules, limits and counters of the front's port, if there is one.
+    /// Shares the rules, limits and counters of this node's HTTP port, if it has one.
     pub(crate) fn new(front: &Broker, leading: &Broker) -> Result<Self, Error> {
         let port = match front.http_port() {
             Some(port) => port.shared,
@@ -40,16 +40,17 @@ impl Backend {
             gateway: None,
             admission: port.admission.clone(),
             access: port.access.clone(),
-            seats: port.seats.clone(),
+            permits: port.permits.clone(),
             bodies: port.bodies.clone(),
             bookmarks: Default::default(),
         });
         let relayed = routes::table().filter(|(path, audience, _)| is_for_leader(path, *audience));
-        let router = relayed.fold(Router::new(), |router, (path, _, own)| router.route(path, own));
+        let router = relayed
+            .fold(Router::new(), |router, (path, _, handlers)| router.route(&path, handlers));
         Ok(Self { api: TowerToHyperService::new(router.with_state(App(shared.clone()))), shared })
     }
 
-    /// The follower has the timeouts, and closes the stream when its client goes.
+    /// The follower enforces the timeouts, and closes the stream when its client goes.
     pub(crate) async fn serve(self, stream: Stream, admitted: Admitted) {
         let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
             let (backend, admitted) = (self.clone(), admitted.clone());
@@ -76,15 +77,15 @@ impl Backend {
 
 /// Whether a route needs the broker's state. Those about the cluster must answer without a leader.
 pub(super) fn is_for_leader(path: &str, audience: Audience) -> bool {
-    let is_own = path == "/metrics" || path.starts_with("/api/v1/cluster");
-    matches!(audience, Audience::Administrators) && !is_own
+    let is_local = path == "/metrics" || path.starts_with("/api/v1/cluster");
+    matches!(audience, Audience::Administrators) && !is_local
 }
 
 pub(super) async fn forward(gateway: &Gateway, request: Request, admitted: Admitted) -> Reply {
     match gateway.route() {
         Some(Route::Local(service)) => Ok(service.http.answer(request, admitted).await),
         Some(Route::Relay(relay)) => {
-            ask(&relay, request, Header::Http(admitted)).await.map_err(|cause| {
+            send_to_leader(&relay, request, Header::Http(admitted)).await.map_err(|cause| {
                 debug!(%cause, "cannot relay an HTTP request");
                 Refusal::busy(
                     "the leader was lost, and may or may not have carried out the request",
@@ -95,8 +96,12 @@ pub(super) async fn forward(gateway: &Gateway, request: Request, admitted: Admit
     }
 }
 
-/// A stream for each request costs a few bytes, and no round trip.
-async fn ask(relay: &Relay, request: Request, header: Header) -> anyhow::Result<Response> {
+/// Sends the request to the leader on a new stream, which costs a few bytes and no round trip.
+async fn send_to_leader(
+    relay: &Relay,
+    request: Request,
+    header: Header,
+) -> anyhow::Result<Response> {
     let stream = header.open(relay)?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;

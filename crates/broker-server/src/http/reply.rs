@@ -1,5 +1,6 @@
 //! Replies, which are all JSON. A refusal is `{"error":"the cause"}`.
 
+use std::collections::BTreeMap;
 use std::error::Error as StdError;
 
 use axum::body::Body;
@@ -9,30 +10,58 @@ use broker_core::dispatch::QueueError;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, StatusCode};
 use serde::Serialize;
-use serde_json::json;
+use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder, Schema};
+use utoipa::{IntoResponses, ToResponse, ToSchema};
 
 use crate::{Error, envelope};
 
-pub(super) type Reply = Result<Response, Refusal>;
+pub(super) type Reply<T = Response> = Result<T, Refusal>;
 
-pub(super) fn json(value: &impl Serialize) -> Response {
-    let headers = [
-        (CONTENT_TYPE, HeaderValue::from_static("application/json")),
-        (X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")),
-    ];
-    let mut body = envelope::to_json(value);
-    body.push(b'\n');
-    (headers, Body::from(body)).into_response()
+/// An operation's replies in the OpenAPI description, by status.
+pub(super) type Responses = BTreeMap<String, RefOr<openapi::Response>>;
+
+/// A 200 reply. In the OpenAPI description, the doc comment of `T` describes it.
+pub(super) struct Json<T>(pub(super) T);
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response {
+        let headers = [
+            (CONTENT_TYPE, HeaderValue::from_static("application/json")),
+            (X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")),
+        ];
+        let mut body = envelope::to_json(&self.0);
+        body.push(b'\n');
+        (headers, Body::from(body)).into_response()
+    }
 }
 
-#[derive(Debug)]
+impl<T: ToSchema> IntoResponses for Json<T> {
+    fn responses() -> Responses {
+        let schema = serde_json::json!(T::schema());
+        let text = schema["description"].as_str().expect("every reply has a doc comment");
+        describe_json(text, Ref::from_schema_name(T::name()))
+    }
+}
+
+pub(super) fn describe_json(text: &str, schema: impl Into<RefOr<Schema>>) -> Responses {
+    let content = Content::new(Some(schema));
+    let response = ResponseBuilder::new().description(text).content("application/json", content);
+    [("200".into(), response.into())].into()
+}
+
+/// 400: bad input. 401: credentials are missing or wrong. 403: not allowed. 404: there is no such
+/// thing. 409: not in its present state. 503: the broker is busy or stopping. 507: storage is full.
+#[derive(Debug, Serialize, ToResponse)]
 pub(super) struct Refusal {
+    #[serde(skip)]
     status: StatusCode,
-    cause: String,
+    /// The cause.
+    error: String,
+    #[serde(skip)]
     challenge: Option<Challenge>,
 }
 
-/// The kind of credentials that would do.
+/// The authentication scheme that a 401 asks for.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Challenge {
     Basic,
@@ -41,14 +70,14 @@ pub(super) enum Challenge {
 
 impl Refusal {
     pub(super) fn new(status: StatusCode, cause: impl ToString) -> Self {
-        Self { status, cause: cause.to_string(), challenge: None }
+        Self { status, error: cause.to_string(), challenge: None }
     }
 
     pub(super) fn unauthorized(challenge: Challenge, cause: &str) -> Self {
         Self { challenge: Some(challenge), ..Self::new(StatusCode::UNAUTHORIZED, cause) }
     }
 
-    /// For what may well succeed later.
+    /// A 503, for a request that may succeed if it is repeated.
     pub(super) fn busy(cause: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, cause)
     }
@@ -70,7 +99,7 @@ impl IntoResponse for Refusal {
         });
         let retry =
             (self.status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, "1")]);
-        (self.status, challenge, retry, json(&json!({ "error": self.cause }))).into_response()
+        (self.status, challenge, retry, Json(self)).into_response()
     }
 }
 
@@ -103,7 +132,7 @@ impl From<QueryRejection> for Refusal {
     }
 }
 
-/// Without the words that axum puts before it.
+/// The cause of a rejection, without axum's prefix.
 fn root_cause<'a>(rejection: &'a (dyn StdError + 'static)) -> &'a (dyn StdError + 'static) {
     rejection.source().unwrap_or(rejection)
 }

@@ -1,29 +1,30 @@
-//! Which code answers which path, and whom it answers. `openapi.json` describes them all.
+//! The router: each path's handler, and who may call it.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, get};
+use axum::routing::MethodRouter;
 use axum::{Extension, Router};
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, Method, StatusCode};
 use hyper::body::Incoming;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
+use utoipa_axum::router::UtoipaMethodRouter;
+use utoipa_axum::routes;
 
 use super::access::Audience;
+use super::permits::Permit;
 use super::reply::{Refusal, Reply};
-use super::seats::Seat;
 use super::{App, POST_PATHS, Shared, api, dashboard, ingest, metrics, relay};
 use crate::cluster::Admitted;
 
-pub(super) const DESCRIPTION: &str = include_str!("openapi.json");
-
-pub(super) type Route = (&'static str, Audience, MethodRouter<App>);
+/// Who may call one path, and its handlers with their OpenAPI description.
+pub(super) type Route = (Audience, UtoipaMethodRouter<App>);
 
 #[derive(Clone)]
 pub(super) struct Routes {
@@ -36,7 +37,7 @@ impl Routes {
         let guard = |audience| from_fn_with_state((shared.clone(), audience), guard);
         let mut router = dashboard::routes().route_layer(guard(Audience::Browsers));
         for (path, audience, methods) in table() {
-            router = router.route(path, methods.route_layer(guard(audience)));
+            router = router.route(&path, methods.route_layer(guard(audience)));
         }
         let router = router
             .fallback(async || {
@@ -47,12 +48,12 @@ impl Routes {
         Self { shared, others: TowerToHyperService::new(router) }
     }
 
-    /// Posts pass the router by, which would be a good part of what each costs.
+    /// Posts bypass the router, which would be a large part of their cost.
     pub(super) async fn answer(
         &self,
         mut request: Request<Incoming>,
         peer: SocketAddr,
-        seat: &Seat,
+        permit: &Permit,
     ) -> Result<Response, Infallible> {
         if !POST_PATHS.contains(&request.uri().path()) {
             request.extensions_mut().insert(peer);
@@ -60,7 +61,7 @@ impl Routes {
         }
         Ok(if request.method() != Method::POST {
             ([(ALLOW, "POST")], wrong_method(request.method())).into_response()
-        } else if let Some(limit) = seat.past_limit() {
+        } else if let Some(limit) = permit.past_limit() {
             Refusal::busy(format!("the port has as many connections as {limit} allows"))
                 .into_response()
         } else {
@@ -70,16 +71,24 @@ impl Routes {
 }
 
 /// Every route but posting and the dashboard's files.
-pub(super) fn table() -> impl Iterator<Item = Route> {
-    let description = async || ([(CONTENT_TYPE, "application/json")], DESCRIPTION);
-    let own = [
-        ("/healthz", Audience::Anybody, get(async || "ok\n")),
-        ("/readyz", Audience::Anybody, get(readiness)),
-        ("/servingz", Audience::Anybody, get(service)),
-        ("/metrics", Audience::Administrators, get(metrics::scrape)),
-        ("/api/v1/openapi.json", Audience::Visitors, get(description)),
+fn routes() -> impl Iterator<Item = Route> {
+    let general = [
+        (Audience::Anybody, routes!(health)),
+        (Audience::Anybody, routes!(readiness)),
+        (Audience::Anybody, routes!(service)),
+        (Audience::Administrators, routes!(metrics::scrape)),
+        (Audience::Programs, routes!(description)),
     ];
-    own.into_iter().chain(api::routes())
+    general.into_iter().chain(api::routes())
+}
+
+/// The path, audience and handlers of each of [`routes()`].
+pub(super) fn table() -> impl Iterator<Item = (String, Audience, MethodRouter<App>)> {
+    routes().map(|(audience, (_, paths, handlers))| {
+        let [path] =
+            Vec::from_iter(paths.paths.into_keys()).try_into().expect("a route has one path");
+        (path, audience, handlers)
+    })
 }
 
 async fn guard(
@@ -103,6 +112,35 @@ fn wrong_method(method: &Method) -> Refusal {
     Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route takes no {method}"))
 }
 
+/// This description
+#[utoipa::path(
+    get, path = "/api/v1/openapi.json", operation_id = "describe",
+    responses((status = 200, body = Object, description = "OpenAPI 3.1."))
+)]
+async fn description() -> impl IntoResponse {
+    static JSON: LazyLock<String> =
+        LazyLock::new(|| api::describe(routes()).to_pretty_json().expect("every key is a string"));
+    ([(CONTENT_TYPE, "application/json")], JSON.as_str())
+}
+
+/// Whether the process is running
+#[utoipa::path(
+    get, path = "/healthz", operation_id = "health",
+    responses((status = 200, body = String, description = "It is."))
+)]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Whether the broker can acknowledge messages
+#[utoipa::path(
+    get, path = "/readyz", operation_id = "readiness",
+    responses(
+        (status = 200, body = String, description = "It can."),
+        (status = 503, body = String,
+            description = "Its storage is full, it has no leader, or it is stopping."),
+    )
+)]
 async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
     if shared.is_ready() {
         (StatusCode::OK, "ready\n")
@@ -111,9 +149,19 @@ async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static s
     }
 }
 
-/// Unlike readiness, this holds while the store is full, when subscribers must get in to drain it.
+/// Whether the broker takes clients, even if its storage is full
+///
+/// Subscribers must be able to connect to a full broker in order to drain it.
+#[utoipa::path(
+    get, path = "/servingz", operation_id = "service",
+    responses(
+        (status = 200, body = String, description = "It does."),
+        (status = 503, body = String, description = "It has no leader, or it is stopping."),
+    )
+)]
 async fn service(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
-    if shared.engine.is_running() && shared.gateway.as_ref().is_none_or(|own| own.route().is_some())
+    if shared.engine.is_running()
+        && shared.gateway.as_ref().is_none_or(|gateway| gateway.route().is_some())
     {
         (StatusCode::OK, "serving\n")
     } else {

@@ -1,4 +1,4 @@
-//! What a request's headers tell of where it comes from.
+//! Where a request comes from, by its headers: the defence against CSRF and DNS rebinding.
 //!
 //! A browser can be made to send a request by any site that it shows. It then names that site in
 //! `Origin` or `Sec-Fetch-Site`. A site can also point its own name at this broker, and so seem to be
@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use broker_runtime::network::{is_loopback_name, is_proxy_header, parse_ip, split_port};
 use http::{HeaderMap, HeaderValue};
 
-/// Why a request is not let in, whatever credentials it has.
+/// Why a request is refused, whatever credentials it has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub(super) enum Denial {
     #[error("the request comes from another site's web page")]
@@ -25,19 +25,19 @@ pub(super) enum Denial {
     OtherName,
 }
 
-/// The names under which this port is its own site.
+/// The host names under which this port serves its pages.
 #[derive(Debug)]
 pub(super) struct Site {
     pub(super) hosts: Vec<String>,
     pub(super) is_tls: bool,
-    /// Only this machine can connect, so no program has a reason to use another name either.
+    /// The port listens on loopback alone, so even programs must use a known name.
     pub(super) is_loopback: bool,
 }
 
-/// The headers that matter, found in one pass. One that is repeated or is not text reads as empty,
+/// The headers that show a request's source. One that is repeated or is not text reads as empty,
 /// which passes no check.
 #[derive(Debug, Default)]
-pub(super) struct Visit<'a> {
+pub(super) struct Source<'a> {
     host: Option<&'a str>,
     origin: Option<&'a str>,
     fetch_site: Option<&'a str>,
@@ -45,25 +45,25 @@ pub(super) struct Visit<'a> {
     is_forwarded: bool,
 }
 
-impl<'a> Visit<'a> {
+impl<'a> Source<'a> {
     pub(super) fn of(headers: &'a HeaderMap) -> Self {
         let note = |field: &mut Option<&'a str>, value: &'a HeaderValue| {
             *field = Some(value.to_str().ok().filter(|_| field.is_none()).unwrap_or(""));
         };
-        let mut visit = Self::default();
+        let mut source = Self::default();
         for (name, value) in headers {
             match name.as_str() {
-                "host" => note(&mut visit.host, value),
-                "origin" => note(&mut visit.origin, value),
-                "sec-fetch-site" => note(&mut visit.fetch_site, value),
-                "sec-fetch-dest" => note(&mut visit.fetch_destination, value),
-                name => visit.is_forwarded |= is_proxy_header(name),
+                "host" => note(&mut source.host, value),
+                "origin" => note(&mut source.origin, value),
+                "sec-fetch-site" => note(&mut source.fetch_site, value),
+                "sec-fetch-dest" => note(&mut source.fetch_destination, value),
+                name => source.is_forwarded |= is_proxy_header(name),
             }
         }
-        visit
+        source
     }
 
-    /// A proxy on this machine speaks for anybody, so this takes more than a loopback peer.
+    /// Checks that the client is on this machine. A loopback peer is not enough: it may be a proxy.
     pub(super) fn check_local(&self, peer: IpAddr) -> Result<(), Denial> {
         if !peer.to_canonical().is_loopback() {
             Err(Denial::OtherMachine)
@@ -76,8 +76,7 @@ impl<'a> Visit<'a> {
         }
     }
 
-    /// Sets aside that another site's link led here, if it opens a window of its own, into which
-    /// that site cannot see.
+    /// Allows following a link from another site, which cannot read the page that opens.
     pub(super) fn allowing_links(mut self) -> Self {
         if self.fetch_destination == Some("document") {
             self.fetch_site = None;
@@ -90,27 +89,27 @@ impl<'a> Visit<'a> {
         split_port(self.host?).1
     }
 
-    /// Whether the browser has the page over HTTPS, be it from a proxy.
+    /// Whether the browser loaded the page over HTTPS, perhaps through a proxy.
     pub(super) fn is_from_secure_page(&self) -> bool {
         self.origin.is_some_and(|origin| origin.starts_with("https://"))
     }
 }
 
 impl Site {
-    pub(super) fn check_origin(&self, visit: &Visit<'_>) -> Result<(), Denial> {
+    pub(super) fn check_origin(&self, source: &Source<'_>) -> Result<(), Denial> {
         let is_own_page = |origin: &str| {
             let plain = origin.strip_prefix("http://").filter(|_| !self.is_tls);
             let site = plain.or(origin.strip_prefix("https://"));
-            site.is_some_and(|site| visit.host == Some(site) && self.knows(site))
+            site.is_some_and(|site| source.host == Some(site) && self.knows(site))
         };
-        let is_own = visit.origin.is_none_or(is_own_page)
-            && visit.fetch_site.is_none_or(|site| matches!(site, "same-origin" | "none"));
+        let is_own = source.origin.is_none_or(is_own_page)
+            && source.fetch_site.is_none_or(|site| matches!(site, "same-origin" | "none"));
         if is_own { Ok(()) } else { Err(Denial::OtherSite) }
     }
 
-    /// For what only browsers ask for.
-    pub(super) fn check_name(&self, visit: &Visit<'_>) -> Result<(), Denial> {
-        if visit.host.is_none_or(|host| self.knows(host)) {
+    /// Requires a known host name, for the routes that only browsers use.
+    pub(super) fn check_name(&self, source: &Source<'_>) -> Result<(), Denial> {
+        if source.host.is_none_or(|host| self.knows(host)) {
             Ok(())
         } else {
             Err(Denial::UnknownName)
@@ -119,15 +118,19 @@ impl Site {
 
     /// A program on another machine may know this one by any name. A rebound page cannot pass for
     /// one: its posts carry `Origin`, and it has no token to read with.
-    pub(super) fn check_name_of_program(&self, visit: &Visit<'_>) -> Result<(), Denial> {
-        if self.is_loopback || visit.fetch_site.is_some() { self.check_name(visit) } else { Ok(()) }
+    pub(super) fn check_name_of_program(&self, source: &Source<'_>) -> Result<(), Denial> {
+        if self.is_loopback || source.fetch_site.is_some() {
+            self.check_name(source)
+        } else {
+            Ok(())
+        }
     }
 
     fn knows(&self, host: &str) -> bool {
         let name = split_port(host).0;
         parse_ip(name).is_some()
             || is_loopback_name(name)
-            || self.hosts.iter().any(|own| own.eq_ignore_ascii_case(name))
+            || self.hosts.iter().any(|known| known.eq_ignore_ascii_case(name))
     }
 }
 
@@ -159,7 +162,7 @@ mod tests {
             ("127.0.0.1", "host=localhost host=broker.example", Some(OtherName)),
             ("127.0.0.1", "host=broker.example host=localhost", Some(OtherName)),
         ] {
-            let found = Visit::of(&headers(lines)).check_local(peer.parse().unwrap());
+            let found = Source::of(&headers(lines)).check_local(peer.parse().unwrap());
             assert_eq!(found.err(), denial, "{peer} {lines}");
         }
     }
@@ -181,7 +184,7 @@ mod tests {
             ("host=127.0.0.1.example origin=https://127.0.0.1.example", false, false),
             ("origin=https://localhost", false, false),
         ] {
-            let is_own = |is_tls| site(is_tls).check_origin(&Visit::of(&headers(lines))).is_ok();
+            let is_own = |is_tls| site(is_tls).check_origin(&Source::of(&headers(lines))).is_ok();
             assert_eq!((is_own(false), is_own(true)), (over_http, over_tls), "{lines}");
         }
     }

@@ -16,13 +16,13 @@ fn start() -> Broker {
     Broker::start(MemoryPersistence::new(), Settings::default()).unwrap()
 }
 
-/// To a port that stands for one on every interface. Nothing is bound.
+/// Connects in memory to a port that behaves as if it listened on every interface.
 fn connect(broker: &Broker, peer: &str, settings: &HttpSettings) -> (DuplexStream, JoinHandle<()>) {
     let (client, server) = duplex(4096);
     let shared = Shared::new(broker, &"0.0.0.0:8080".parse().unwrap(), settings).unwrap();
     let (peer, work) = (SocketAddr::new(peer.parse().unwrap(), 1), Shutdown::default().work());
-    let (seat, routes) = (shared.seats.take(peer).unwrap(), Routes::new(shared.into()));
-    (client, tokio::spawn(connection::serve(server, peer, seat, routes, work)))
+    let (permit, routes) = (shared.permits.take(peer).unwrap(), Routes::new(shared.into()));
+    (client, tokio::spawn(connection::serve(server, peer, permit, routes, work)))
 }
 
 async fn answer(mut client: impl AsyncReadExt + Unpin) -> String {
@@ -40,7 +40,7 @@ async fn silent_slow_and_idle_clients_are_closed() {
         (HEALTH.into(), "200"),
         (format!("{POST}Content-Length: 9\r\n\r\n{{"), "408"),
         (format!("{POST}Transfer-Encoding: chunked\r\n\r\n1\r\n{{\r\n"), "408"),
-        // It never reads, and the replies are more than the pipe holds.
+        // The client never reads, and the replies are more than the pipe holds.
         (HEALTH.repeat(100), "200"),
     ] {
         let (mut client, serving) = connect(&broker, "127.0.0.1", &HttpSettings::default());
@@ -56,7 +56,7 @@ async fn silent_slow_and_idle_clients_are_closed() {
 #[tokio::test(start_paused = true)]
 async fn a_body_may_take_long_on_a_slow_link_but_may_not_drip() {
     let broker = start();
-    // A body of spaces that arrives whole is refused for what it is, with no wait for a real sync.
+    // A body of spaces that arrives whole gets 400, so the test waits for no real sync.
     for (bytes_per_second, status) in [(300, "HTTP/1.1 400"), (10, "HTTP/1.1 408")] {
         let (client, _serving) = connect(&broker, "127.0.0.1", &HttpSettings::default());
         let (reader, mut writer) = tokio::io::split(client);
@@ -110,11 +110,16 @@ async fn posting_and_administration_are_opened_to_other_machines_each_by_itself(
     assert_eq!(broker.stats().posts_stored, 2);
 }
 
-/// The methods and replies are checked against it through a real port.
-#[test]
-fn the_description_has_exactly_the_paths_that_are_served() {
-    let description: serde_json::Value = serde_json::from_str(routes::DESCRIPTION).unwrap();
-    let described = description["paths"].as_object().unwrap().keys().map(String::as_str);
-    let served = routes::table().map(|(path, ..)| path).chain(POST_PATHS);
+/// The methods and replies are checked against the description through a real port.
+#[tokio::test]
+async fn the_description_has_exactly_the_paths_that_are_served() {
+    let broker = start();
+    let (mut client, _serving) = connect(&broker, "127.0.0.1", &HttpSettings::default());
+    client.write_all(b"GET /api/v1/openapi.json HTTP/1.0\r\n\r\n").await.unwrap();
+    client.shutdown().await.unwrap();
+    let reply = answer(client).await;
+    let description: serde_json::Value = reply.split_once("\r\n\r\n").unwrap().1.parse().unwrap();
+    let described = description["paths"].as_object().unwrap().keys().cloned();
+    let served = routes::table().map(|(path, ..)| path).chain(POST_PATHS.map(String::from));
     assert_eq!(BTreeSet::from_iter(described), BTreeSet::from_iter(served));
 }

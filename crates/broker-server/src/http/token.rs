@@ -19,9 +19,9 @@ use tracing::warn;
 
 use crate::Error;
 
-/// A shift's length.
+/// Long enough for a work shift.
 pub(super) const SIGN_IN_LIFETIME: Duration = Duration::from_hours(12);
-/// One more ends the oldest.
+/// A sign-in past this many ends the oldest one.
 const MAX_SIGN_INS: usize = 256;
 const MAX_FILE_BYTES: usize = 4096;
 /// A shorter token could be guessed, as nothing slows the guessing.
@@ -34,7 +34,7 @@ pub(super) struct Token {
 
 struct State {
     token: Digest,
-    /// With their ends, oldest first.
+    /// Each cookie's digest and expiry, oldest first.
     sign_ins: VecDeque<(Digest, Instant)>,
 }
 
@@ -69,7 +69,7 @@ impl Token {
         Digest::of(offered).matches(&self.state.lock().token)
     }
 
-    /// A cookie's value, if `offered` is the token.
+    /// Returns a new cookie's value, if `offered` is the token.
     pub(super) fn sign_in(&self, offered: &[u8]) -> Option<String> {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).expect("the system has randomness");
@@ -89,12 +89,16 @@ impl Token {
 
     pub(super) fn is_signed_in(&self, cookie: &[u8]) -> bool {
         let (cookie, now) = (Digest::of(cookie), Instant::now());
-        self.state.lock().sign_ins.iter().any(|(own, end)| own.matches(&cookie) && now < *end)
+        self.state
+            .lock()
+            .sign_ins
+            .iter()
+            .any(|(known, expiry)| known.matches(&cookie) && now < *expiry)
     }
 
     pub(super) fn sign_out(&self, cookie: &[u8]) {
         let cookie = Digest::of(cookie);
-        self.state.lock().sign_ins.retain(|(own, _)| !own.matches(&cookie));
+        self.state.lock().sign_ins.retain(|(known, _)| !known.matches(&cookie));
     }
 }
 
@@ -133,7 +137,8 @@ mod tests {
         std::fs::write(&file, "word").unwrap();
         let token = Token::load(file.path()).unwrap();
         let cookies: Vec<_> = (0..=MAX_SIGN_INS).map(|_| token.sign_in(b"word").unwrap()).collect();
-        let valid = || cookies.iter().filter(|own| token.is_signed_in(own.as_bytes())).count();
+        let valid =
+            || cookies.iter().filter(|cookie| token.is_signed_in(cookie.as_bytes())).count();
 
         tokio::time::advance(SIGN_IN_LIFETIME - Duration::from_secs(1)).await;
         assert!(valid() == MAX_SIGN_INS && !token.is_signed_in(cookies[0].as_bytes()));

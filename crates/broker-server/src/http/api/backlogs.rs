@@ -1,4 +1,4 @@
-//! What waits, and for whom.
+//! Backlogs: the messages that wait for each reader.
 
 use std::time::Duration;
 
@@ -6,50 +6,81 @@ use axum::extract::{Query, State};
 use broker_core::admin::{self, Admin, SessionName};
 use broker_core::dispatch::BRIDGE_PREFIX;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use super::page::{Limit, Page};
 use super::{Parameters, seconds};
 use crate::Error;
 use crate::engine::Engine;
-use crate::http::reply::{self, Reply};
+use crate::http::reply::Reply;
 
-/// The core counts only while somebody looks. The first to look waits this often for the count, and
-/// then takes what there is: a broker in trouble must still answer.
+/// How often [`await_count`] polls before it settles for old figures, so that an overloaded broker
+/// still answers.
 const COUNT_POLLS: u32 = 100;
 const COUNT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-#[derive(Debug, Clone, Copy, Serialize)]
+/// The messages that wait on disk. They are counted about once a second.
+#[derive(Debug, Clone, Copy, Serialize, ToSchema)]
 pub(in crate::http) struct Backlog {
+    /// Messages not sent yet.
     pub messages: u64,
+    /// Their size.
     pub bytes: u64,
+    /// Messages sent, and not acknowledged yet.
     pub inflight: u64,
+    /// The age of the oldest message of either kind. Null if there is none.
+    #[schema(required)]
     pub oldest_age_seconds: Option<f64>,
+    /// Whether more have come than gone, over the last minute at most.
     pub growing: bool,
 }
 
-#[derive(Debug, Serialize)]
+/// Anything that messages wait for.
+#[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Reader {
+    /// `session`, `group`, `dispatcher` or `bridge`.
     pub kind: &'static str,
+    /// For a session its client id, and for a group its filter.
     pub name: String,
+    /// A session's user.
+    #[schema(required)]
     pub user: Option<String>,
+    /// A dispatcher has a backlog in each topic. Null for its replayed letters.
+    #[schema(required)]
     pub topic: Option<String>,
+    /// Whether a session is connected, or a dispatcher running. Null for other kinds.
+    #[schema(required)]
     pub online: Option<bool>,
     pub backlog: Backlog,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct HowMany {
+#[into_params(parameter_in = Query)]
+pub(super) struct BacklogQuery {
+    /// The most items in a page.
     #[serde(default)]
+    #[param(inline)]
     limit: Limit,
 }
 
-pub(super) async fn list(State(engine): State<Engine>, query: Parameters<HowMany>) -> Reply {
-    let Query(HowMany { limit }) = query?;
+/// The readers with the most waiting
+///
+/// There is one page of 20 at most, the largest in bytes first.
+#[utoipa::path(
+    get, path = "/api/v1/backlogs", operation_id = "largestBacklogs",
+    params(BacklogQuery), responses(Page<Reader>)
+)]
+pub(super) async fn list(
+    State(engine): State<Engine>,
+    query: Parameters<BacklogQuery>,
+) -> Reply<Page<Reader>> {
+    let Query(BacklogQuery { limit }) = query?;
     await_count(&engine).await?;
-    Ok(reply::json(&Page { items: Reader::largest(&engine, limit.get())?, next: None::<String> }))
+    Ok(Page { items: Reader::largest(&engine, limit.get())?, next: None })
 }
 
+/// Waits for current figures. The core counts backlogs only for a while after it was last asked.
 pub(in crate::http) async fn await_count(engine: &Engine) -> Result<(), Error> {
     for _ in 0..COUNT_POLLS {
         if super::admin(engine, |admin| admin.are_backlogs_current())? {
@@ -61,11 +92,11 @@ pub(in crate::http) async fn await_count(engine: &Engine) -> Result<(), Error> {
 }
 
 impl Reader {
-    /// In bytes, and the largest first.
+    /// The `count` readers with the most bytes waiting, the largest first.
     pub(in crate::http) fn largest(engine: &Engine, count: usize) -> Result<Vec<Self>, Error> {
         let dispatchers = engine.queues(|queues| queues.dispatchers())?;
         let is_running =
-            |name: &str| dispatchers.iter().any(|own| own.name == name && own.is_running);
+            |name: &str| dispatchers.iter().any(|status| status.name == name && status.is_running);
         let describe = |admin: &mut Admin<'_>, reader, backlog: admin::Backlog| {
             let user = match &reader {
                 admin::Reader::Session(_, user) => user.as_deref().map(String::from),

@@ -21,14 +21,22 @@ use tracing::{info, warn};
 use crate::engine::{Engine, blocking};
 use crate::http::reply::{Refusal, Reply};
 
-const PIECE_BYTES: usize = 256 << 10;
-const PIECES_AHEAD: usize = 2;
+const CHUNK_BYTES: usize = 256 << 10;
+const CHUNKS_AHEAD: usize = 2;
 
+/// A consistent copy of the data folder
+#[utoipa::path(
+    get, path = "/api/v1/backup", operation_id = "backup",
+    responses((
+        status = 200, content_type = "application/x-tar",
+        description = "A tar archive, which holds all that was acknowledged before the request.",
+    ))
+)]
 pub(super) async fn take(
     State(engine): State<Engine>,
     Extension(peer): Extension<SocketAddr>,
 ) -> Reply {
-    // Wrapped, since a backup that fails is no reason to stop the broker.
+    // An error from `read` would stop the broker, so a backup's error is passed inside `Ok`.
     let backup = blocking(move || engine.read(|log| Ok(log.backup()))).await?;
     let backup =
         backup.map_err(|cause| Refusal::busy(format!("cannot begin a backup: {cause}")))?;
@@ -36,15 +44,15 @@ pub(super) async fn take(
         || Refusal::new(StatusCode::CONFLICT, "this broker has no data folder to back up");
     let backup = backup.ok_or_else(no_files)?;
 
-    let (sender, receiver) = mpsc::channel(PIECES_AHEAD);
+    let (sender, receiver) = mpsc::channel(CHUNKS_AHEAD);
     tokio::task::spawn_blocking(move || {
         let mut archive =
-            tar::Builder::new(BufWriter::with_capacity(PIECE_BYTES, Pieces(sender.clone())));
+            tar::Builder::new(BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender.clone())));
         match write_archive(backup, &mut archive) {
             Ok(bytes) => info!(%peer, bytes, "sent a backup"),
             Err(cause) => {
                 warn!(%peer, %cause, "a backup was cut short");
-                // This breaks off the reply before the archive is dropped, which gives it its end.
+                // Abort the reply first: dropping the archive writes tar's end marker.
                 let _ = sender.blocking_send(Err(cause));
             }
         }
@@ -56,7 +64,7 @@ pub(super) async fn take(
     Ok((headers, Body::new(Archive(receiver))).into_response())
 }
 
-/// Returns the size of its files.
+/// Returns the total size of the files.
 fn write_archive(backup: Backup, archive: &mut tar::Builder<impl Write>) -> io::Result<u64> {
     let (now, mut bytes) = (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), 0);
     for file in backup {
@@ -76,9 +84,9 @@ fn write_archive(backup: Backup, archive: &mut tar::Builder<impl Write>) -> io::
     Ok(bytes)
 }
 
-struct Pieces(mpsc::Sender<io::Result<Bytes>>);
+struct ChunkWriter(mpsc::Sender<io::Result<Bytes>>);
 
-impl Write for Pieces {
+impl Write for ChunkWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let sent = self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes)));
         sent.map(|()| bytes.len()).map_err(|_| io::Error::other("the client has gone"))

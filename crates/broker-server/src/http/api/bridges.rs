@@ -3,54 +3,67 @@
 use std::sync::Arc;
 
 use axum::extract::{Query, State};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::backlogs::{Backlog, await_count};
-use super::page::{Limit, Page};
+use super::page::{NamePaging, Page};
 use super::{Parameters, protocol_name, seconds};
 use crate::Error;
 use crate::http::Shared;
-use crate::http::reply::{self, Reply};
+use crate::http::reply::Reply;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Paging {
-    from: Option<String>,
-    #[serde(default)]
-    limit: Limit,
-}
-
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Bridge {
     pub name: String,
+    /// Without its secrets. Null once the bridge has left the configuration.
+    #[schema(required)]
     pub url: Option<String>,
     pub connected: bool,
+    /// `connecting`, `connected`, `far-end-full` or `removed`.
     pub state: &'static str,
+    /// How long it has been in that state.
     pub state_seconds: f64,
+    #[schema(required)]
     pub last_failure: Option<String>,
+    /// Its MQTT version, while it is connected.
+    #[schema(required)]
     pub protocol: Option<String>,
     pub compressed: bool,
     pub backlog: Backlog,
     pub messages_sent: u64,
     pub messages_received: u64,
     pub messages_dropped: u64,
+    /// Messages sent or accepted when it was not known whether they had crossed already.
     pub possible_repeats: u64,
+    /// Times that its session on the remote broker was lost, or not as it had left it.
     pub restores_noticed: u64,
+    /// Times that another bridge had used that session.
     pub clones_noticed: u64,
     pub link_bytes_sent: u64,
     pub link_bytes_received: u64,
+    /// Times that it has connected.
     pub connections: u64,
+    /// Letters in its list.
     pub dead_letters: u64,
 }
 
-pub(super) async fn list(State(shared): State<Arc<Shared>>, query: Parameters<Paging>) -> Reply {
-    let Query(Paging { from, limit }) = query?;
+/// Bridges, by name
+#[utoipa::path(
+    get, path = "/api/v1/bridges", operation_id = "listBridges",
+    params(NamePaging), responses(Page<Bridge>)
+)]
+pub(super) async fn list(
+    State(shared): State<Arc<Shared>>,
+    query: Parameters<NamePaging>,
+) -> Reply<Page<Bridge>> {
+    let Query(NamePaging { from, limit }) = query?;
     await_count(&shared.engine).await?;
-    Ok(reply::json(&Page::by_name(Bridge::all(&shared)?, |own| &own.name, from.as_deref(), limit)))
+    Ok(Page::by_name(Bridge::all(&shared)?, |bridge| &bridge.name, from.as_deref(), limit))
 }
 
 impl Bridge {
-    /// By name.
+    /// Every bridge, sorted by name.
     pub(in crate::http) fn all(shared: &Shared) -> Result<Vec<Self>, Error> {
         let statuses = shared.connectors.bridges()?.into_iter();
         Ok(Vec::from_iter(statuses.map(|status| Self {

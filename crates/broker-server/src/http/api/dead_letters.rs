@@ -4,63 +4,102 @@
 //! queue which has yet to hand it over.
 
 use axum::extract::{Path, Query, State};
-use axum::response::Response;
+use axum::response::IntoResponse;
 use broker_connectors::dead_letter::list::{self, Entry};
 use broker_core::dispatch::{DeadLetter, FORBIDDEN, Letters, LettersPage, bridge_client_id};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tracing::info;
+use utoipa::{IntoParams, ToSchema};
 
-use super::page::{Limit, Page};
-use super::{Parameters, Segment};
+use super::page::{Limit, NamePaging, Page};
+use super::{Parameters, Segment, schemas};
 use crate::engine::{Engine, blocking};
-use crate::http::reply::{self, Refusal, Reply};
+use crate::http::reply::{Json, Refusal, Reply};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Whose {
+#[into_params(parameter_in = Query)]
+pub(super) struct ListName {
+    /// Only this dispatcher's letters.
     dispatcher: Option<String>,
+    /// Only this bridge's letters.
     bridge: Option<String>,
+    /// Only the letters that this dead-letter queue has yet to hand over.
     queue: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Paging {
+#[into_params(parameter_in = Query)]
+pub(super) struct LetterQuery {
+    /// Only this dispatcher's letters.
     dispatcher: Option<String>,
+    /// Only this bridge's letters.
     bridge: Option<String>,
+    /// Only the letters that this dead-letter queue has yet to hand over.
     queue: Option<String>,
+    /// The previous page's `next`.
     from: Option<u64>,
+    /// The most items in a page.
     #[serde(default)]
+    #[param(inline)]
     limit: Limit,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub(super) struct Selection {
+    /// Only this dispatcher's letters.
     dispatcher: Option<String>,
+    /// Only this bridge's letters.
     bridge: Option<String>,
+    /// Only the letters that this dead-letter queue has yet to hand over.
     queue: Option<String>,
+    /// Only the letters up to this id.
     through: Option<u64>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct QueuePaging {
-    from: Option<String>,
-    #[serde(default)]
-    limit: Limit,
+#[derive(Deserialize, IntoParams)]
+#[into_params(names("id"), parameter_in = Path)]
+pub(super) struct LetterId(
+    /// The letter's id.
+    u64,
+);
+
+/// How many letters the list has.
+#[derive(Serialize, ToSchema)]
+pub(super) struct LetterCount {
+    count: u64,
+    /// Limits a replay or a purge to the letters that were counted.
+    through: u64,
 }
 
-#[derive(Serialize)]
-struct Queue {
+/// How many letters were replayed.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Replayed {
+    replayed: usize,
+}
+
+/// How many letters were purged.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Purged {
+    purged: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = DeadLetterQueue)]
+pub(super) struct Queue {
+    /// `unnamed:` and a number, if the store does not have its name.
     name: String,
+    /// False if it is not in the configuration.
     running: bool,
+    /// Letters that it has yet to hand over.
     dead_letters: u64,
 }
 
-/// A list that exists.
+/// A list of letters that is known to exist.
 enum List {
     Owner(String),
     Queue(Queue),
@@ -88,7 +127,7 @@ impl List {
     }
 }
 
-impl Whose {
+impl ListName {
     /// The list that is named, which must exist.
     fn find(self, engine: &Engine) -> Result<Option<List>, Refusal> {
         let owned = |owner| {
@@ -134,41 +173,61 @@ fn queues(engine: &Engine) -> Result<Vec<Queue>, Refusal> {
     })))
 }
 
+/// Dead-letter queues that are running or still hold letters, by name
+#[utoipa::path(
+    get, path = "/api/v1/dead-letter-queues", operation_id = "listDeadLetterQueues",
+    params(NamePaging), responses(Page<Queue>)
+)]
 pub(super) async fn list_queues(
     State(engine): State<Engine>,
-    paging: Parameters<QueuePaging>,
-) -> Reply {
-    let Query(QueuePaging { from, limit }) = paging?;
-    Ok(reply::json(&Page::by_name(queues(&engine)?, |queue| &queue.name, from.as_deref(), limit)))
+    paging: Parameters<NamePaging>,
+) -> Reply<Page<Queue>> {
+    let Query(NamePaging { from, limit }) = paging?;
+    Ok(Page::by_name(queues(&engine)?, |queue| &queue.name, from.as_deref(), limit))
 }
 
-/// How many letters a list has now, and the `through` that limits a change to those very letters.
-pub(super) async fn count(State(engine): State<Engine>, whose: Parameters<Whose>) -> Reply {
-    let list = whose?.0.require(&engine)?;
+/// How many letters a dispatcher, a bridge or a queue has
+///
+/// One of the three must be named.
+#[utoipa::path(
+    get, path = "/api/v1/dead-letters/count", operation_id = "countDeadLetters",
+    params(ListName), responses(Json<LetterCount>)
+)]
+pub(super) async fn count(
+    State(engine): State<Engine>,
+    name: Parameters<ListName>,
+) -> Reply<Json<LetterCount>> {
+    let list = name?.0.require(&engine)?;
     let (count, last_id, receipt) = engine.queues(|queues| {
         let letters = list.letters();
         (queues.count_letters(letters), queues.last_letter_id(letters), queues.receipt())
     })?;
-    // After a crash, the id of a letter that was not durable could go to another.
+    // After a crash, the id of a letter that was not durable could be given to another letter.
     engine.durable(receipt).await?;
-    Ok(reply::json(&json!({ "count": count, "through": last_id.unwrap_or(0) })))
+    Ok(Json(LetterCount { count, through: last_id.unwrap_or(0) }))
 }
 
-pub(super) async fn list(State(engine): State<Engine>, paging: Parameters<Paging>) -> Reply {
-    let Query(Paging { dispatcher, bridge, queue, from, limit }) = paging?;
-    let lists = Whose { dispatcher, bridge, queue }.find_or_all(&engine)?;
+/// Dead letters, oldest first
+#[utoipa::path(
+    get, path = "/api/v1/dead-letters", operation_id = "listDeadLetters",
+    params(LetterQuery), responses(Page<schemas::DeadLetter, u64>)
+)]
+pub(super) async fn list(State(engine): State<Engine>, paging: Parameters<LetterQuery>) -> Reply {
+    let Query(LetterQuery { dispatcher, bridge, queue, from, limit }) = paging?;
+    let lists = ListName { dispatcher, bridge, queue }.find_or_all(&engine)?;
     blocking(move || {
         list::settle(&engine)?;
         let (mut letters, mut next) = (Vec::new(), from.or(Some(0)));
         while let Some(from) = next.filter(|_| letters.is_empty()) {
             (letters, next) = merged_page(&engine, &lists, from, limit.get())?;
         }
-        Ok(reply::json(&Page { items: letters.iter().map(Entry::from).collect(), next }))
+        Ok(Page { items: letters.iter().map(Entry::from).collect(), next }.into_response())
     })
     .await
 }
 
-/// The first letters of several lists, as far as all of them have been read, and where to go on.
+/// Merges a page of each list by id, up to the id that all of them have reached. Also returns the
+/// next page's first id.
 fn merged_page(
     engine: &Engine,
     lists: &[List],
@@ -187,22 +246,84 @@ fn merged_page(
     Ok((letters, (end < u64::MAX).then_some(end)))
 }
 
+/// One dead letter
+#[utoipa::path(
+    get, path = "/api/v1/dead-letters/{id}", operation_id = "showDeadLetter",
+    params(LetterId, ListName), responses(Json<schemas::DeadLetter>)
+)]
 pub(super) async fn show(
     State(engine): State<Engine>,
-    id: Segment<u64>,
-    whose: Parameters<Whose>,
+    id: Segment<LetterId>,
+    name: Parameters<ListName>,
 ) -> Reply {
-    let (Path(id), lists) = (id?, whose?.0.find_or_all(&engine)?);
-    blocking(move || Ok(reply::json(&Entry::from(&find_letter(&engine, lists, id)?.1)))).await
+    let (Path(LetterId(id)), lists) = (id?, name?.0.find_or_all(&engine)?);
+    blocking(move || Ok(Json(Entry::from(&find_letter(&engine, lists, id)?.1)).into_response()))
+        .await
 }
 
-pub(super) async fn change_one(
+/// Send one letter again
+#[utoipa::path(
+    post, path = "/api/v1/dead-letters/{id}/replay", operation_id = "replayDeadLetter",
+    params(LetterId, ListName), responses(Json<Replayed>)
+)]
+pub(super) async fn replay_one(
     State(engine): State<Engine>,
-    id: Segment<u64>,
-    whose: Parameters<Whose>,
+    id: Segment<LetterId>,
+    name: Parameters<ListName>,
+) -> Reply<Json<Replayed>> {
+    let (Path(id), Query(name)) = (id?, name?);
+    Ok(Json(Replayed { replayed: change_one(engine, id, name, Action::Replay).await? }))
+}
+
+/// Purge one letter
+#[utoipa::path(
+    delete, path = "/api/v1/dead-letters/{id}", operation_id = "purgeDeadLetter",
+    params(LetterId, ListName), responses(Json<Purged>)
+)]
+pub(super) async fn purge_one(
+    State(engine): State<Engine>,
+    id: Segment<LetterId>,
+    name: Parameters<ListName>,
+) -> Reply<Json<Purged>> {
+    let (Path(id), Query(name)) = (id?, name?);
+    Ok(Json(Purged { purged: change_one(engine, id, name, Action::Purge).await? }))
+}
+
+/// Send again all the letters of a dispatcher, a bridge or a removed queue
+///
+/// One of the three must be named.
+#[utoipa::path(
+    post, path = "/api/v1/dead-letters/replay", operation_id = "replayDeadLetters",
+    params(Selection), responses(Json<Replayed>)
+)]
+pub(super) async fn replay_all(
+    State(engine): State<Engine>,
+    selection: Parameters<Selection>,
+) -> Reply<Json<Replayed>> {
+    Ok(Json(Replayed { replayed: change_all(engine, selection?.0, Action::Replay).await? }))
+}
+
+/// Purge all the letters of a dispatcher, a bridge or a removed queue
+///
+/// One of the three must be named.
+#[utoipa::path(
+    delete, path = "/api/v1/dead-letters", operation_id = "purgeDeadLetters",
+    params(Selection), responses(Json<Purged>)
+)]
+pub(super) async fn purge_all(
+    State(engine): State<Engine>,
+    selection: Parameters<Selection>,
+) -> Reply<Json<Purged>> {
+    Ok(Json(Purged { purged: change_all(engine, selection?.0, Action::Purge).await? }))
+}
+
+async fn change_one(
+    engine: Engine,
+    LetterId(id): LetterId,
+    name: ListName,
     action: Action,
-) -> Reply {
-    let (Path(id), lists) = (id?, whose?.0.find_or_all(&engine)?);
+) -> Reply<usize> {
+    let lists = name.find_or_all(&engine)?;
     blocking(move || {
         let (list, _, page) = find_letter(&engine, lists, id)?;
         list.check_changeable()?;
@@ -218,13 +339,9 @@ pub(super) async fn change_one(
     .await
 }
 
-pub(super) async fn change_all(
-    State(engine): State<Engine>,
-    selection: Parameters<Selection>,
-    action: Action,
-) -> Reply {
-    let Query(Selection { dispatcher, bridge, queue, through }) = selection?;
-    let list = Whose { dispatcher, bridge, queue }.require(&engine)?;
+async fn change_all(engine: Engine, selection: Selection, action: Action) -> Reply<usize> {
+    let Selection { dispatcher, bridge, queue, through } = selection;
+    let list = ListName { dispatcher, bridge, queue }.require(&engine)?;
     list.check_changeable()?;
     blocking(move || {
         let apply = |page: &LettersPage| action.apply(&engine, page);
@@ -234,7 +351,7 @@ pub(super) async fn change_all(
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Action {
+enum Action {
     Replay,
     Purge,
 }
@@ -247,7 +364,8 @@ impl Action {
         })??)
     }
 
-    fn report(self, list: &List, count: usize) -> Response {
+    /// Logs the change, and returns `count`.
+    fn report(self, list: &List, count: usize) -> usize {
         let done = match self {
             Self::Replay => "replayed",
             Self::Purge => "purged",
@@ -256,7 +374,7 @@ impl Action {
             List::Owner(dispatcher) => info!(?dispatcher, count, "{done} dead letters"),
             List::Queue(queue) => info!(queue = ?queue.name, count, "{done} dead letters"),
         }
-        reply::json(&json!({ done: count }))
+        count
     }
 }
 

@@ -4,50 +4,74 @@ use axum::extract::{Path, Query, State};
 use broker_core::dispatch::DispatcherStatus;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use utoipa::{IntoParams, ToSchema};
 
 use super::backlogs::{self, Backlog};
 use super::page::{Limit, Page};
 use super::{Parameters, Segment};
 use crate::Error;
 use crate::engine::Engine;
-use crate::http::reply::{self, Refusal, Reply};
+use crate::http::reply::{Json, Refusal, Reply};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct ByDispatcher {
+#[into_params(parameter_in = Query)]
+pub(super) struct DispatcherQuery {
+    /// Only the dispatcher with this name.
     dispatcher: Option<String>,
+    /// The previous page's `next`.
     from: Option<String>,
+    /// The most items in a page.
     #[serde(default)]
+    #[param(inline)]
     limit: Limit,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Which {
+#[into_params(parameter_in = Query)]
+pub(super) struct DropQuery {
+    /// The dispatcher's name.
     dispatcher: String,
-    /// The change is refused if it would drop more checkpoints than this.
+    /// 409 if more topics than this are suspended.
     max_topics: Option<u64>,
 }
 
-#[derive(Debug, Serialize)]
+/// How many checkpoints were dropped. A dispatcher that is not running is forgotten.
+#[derive(Serialize, ToSchema)]
+pub(super) struct DroppedCheckpoints {
+    dropped: u64,
+    running: bool,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Dispatcher {
     pub name: String,
+    /// False if it is not in the configuration.
     pub running: bool,
+    /// Topics in which it has a checkpoint. Its replayed letters count as one.
     pub topics: u64,
+    /// Topics with messages waiting.
     pub topics_behind: u64,
+    /// Topics whose last request failed.
     pub topics_failing: u64,
+    /// Topics in which it delivers nothing, and only keeps its checkpoint.
     pub topics_suspended: u64,
+    /// Messages that wait in suspended topics, and are lost if those are dropped.
     pub messages_suspended: u64,
+    /// Messages acknowledged since the start.
     pub acknowledged: u64,
+    /// Failed requests since the start.
     pub failures: u64,
+    #[schema(required)]
     pub last_failure: Option<String>,
+    /// Letters in its list.
     pub dead_letters: u64,
     pub backlog: Backlog,
 }
 
 impl Dispatcher {
-    /// By name.
+    /// Every dispatcher, sorted by name.
     pub(in crate::http) fn all(engine: &Engine) -> Result<Vec<Self>, Refusal> {
         Ok(Self::describe(engine, find(engine, None)?)?)
     }
@@ -78,25 +102,53 @@ impl Dispatcher {
     }
 }
 
-pub(super) async fn list(State(engine): State<Engine>, query: Parameters<ByDispatcher>) -> Reply {
-    let Query(ByDispatcher { dispatcher, from, limit }) = query?;
+/// Dispatchers, by name
+#[utoipa::path(
+    get, path = "/api/v1/dispatchers", operation_id = "listDispatchers",
+    params(DispatcherQuery), responses(Page<Dispatcher>)
+)]
+pub(super) async fn list(
+    State(engine): State<Engine>,
+    query: Parameters<DispatcherQuery>,
+) -> Reply<Page<Dispatcher>> {
+    let Query(DispatcherQuery { dispatcher, from, limit }) = query?;
     backlogs::await_count(&engine).await?;
     let all = Dispatcher::describe(&engine, find(&engine, dispatcher.as_deref())?)?;
-    Ok(reply::json(&Page::by_name(all, |own| &own.name, from.as_deref(), limit)))
+    Ok(Page::by_name(all, |dispatcher| &dispatcher.name, from.as_deref(), limit))
 }
 
-pub(super) async fn drop_by_path(State(engine): State<Engine>, name: Segment<String>) -> Reply {
+/// Drop a dispatcher's suspended checkpoints
+#[utoipa::path(
+    delete, path = "/api/v1/dispatchers/{name}", operation_id = "dropDispatcher",
+    params(("name" = String, Path, description = "The dispatcher's name.")),
+    responses(Json<DroppedCheckpoints>),
+)]
+pub(super) async fn drop_by_path(
+    State(engine): State<Engine>,
+    name: Segment<String>,
+) -> Reply<Json<DroppedCheckpoints>> {
     let Path(name) = name?;
     drop_checkpoints(&engine, &name, None).await
 }
 
-/// For a dispatcher called `..`, too.
-pub(super) async fn drop_by_query(State(engine): State<Engine>, query: Parameters<Which>) -> Reply {
-    let Query(Which { dispatcher, max_topics }) = query?;
+/// Drop a dispatcher's suspended checkpoints, even if it is called `..`
+#[utoipa::path(
+    delete, path = "/api/v1/dispatchers", operation_id = "dropDispatcherByQuery",
+    params(DropQuery), responses(Json<DroppedCheckpoints>)
+)]
+pub(super) async fn drop_by_query(
+    State(engine): State<Engine>,
+    query: Parameters<DropQuery>,
+) -> Reply<Json<DroppedCheckpoints>> {
+    let Query(DropQuery { dispatcher, max_topics }) = query?;
     drop_checkpoints(&engine, &dispatcher, max_topics).await
 }
 
-async fn drop_checkpoints(engine: &Engine, name: &str, max_topics: Option<u64>) -> Reply {
+async fn drop_checkpoints(
+    engine: &Engine,
+    name: &str,
+    max_topics: Option<u64>,
+) -> Reply<Json<DroppedCheckpoints>> {
     let (status, receipt) = engine.queues(|queues| {
         let status = queues.dispatchers().into_iter().find(|status| status.name == name);
         let status = status.ok_or_else(|| no_dispatcher(name))?;
@@ -110,10 +162,10 @@ async fn drop_checkpoints(engine: &Engine, name: &str, max_topics: Option<u64>) 
         Ok((status, queues.drop_checkpoints(name)?))
     })??;
     engine.durable(receipt).await?;
-    Ok(reply::json(&json!({ "dropped": status.topics_suspended, "running": status.is_running })))
+    Ok(Json(DroppedCheckpoints { dropped: status.topics_suspended, running: status.is_running }))
 }
 
-/// All of them, or the one called `name`, which must exist.
+/// Every dispatcher, or the one called `name`, which must exist.
 fn find(engine: &Engine, name: Option<&str>) -> Result<Vec<DispatcherStatus>, Refusal> {
     let mut found = engine.queues(|queues| queues.dispatchers())?;
     found.retain(|status| name.is_none_or(|name| status.name == name));

@@ -1,26 +1,68 @@
 //! A list is `{"items":[...],"next":...}`. Unless `next` is null, it is the next page's `from`.
 
+use axum::response::{IntoResponse, Response};
 use broker_core::admin::{Admin, Listing};
 use serde::{Deserialize, Serialize};
+use utoipa::openapi::{Ref, RefOr, Schema};
+use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use crate::Error;
 use crate::engine::Engine;
+use crate::http::reply::{self, Json, Responses};
 
-/// The items that one hold of the core's lock describes.
+/// How many items are read each time the core's lock is taken.
 const STEP_ITEMS: usize = 64;
-/// A page ends once its names take this much, or after this many steps that may all find nothing.
+/// A page ends once its client ids, users and filters take this much.
 const FULL_PAGE_BYTES: usize = 1 << 20;
+/// A page also ends after this many steps, since a search by prefix may find nothing in them.
 const MAX_STEPS: usize = 1024;
 
 #[derive(Serialize)]
-pub(super) struct Page<Item, Key> {
+pub(super) struct Page<Item, Key = String> {
     pub(super) items: Vec<Item>,
     pub(super) next: Option<Key>,
 }
 
-/// The most items in a page.
-#[derive(Clone, Copy, Deserialize)]
+impl<Item: Serialize, Key: Serialize> IntoResponse for Page<Item, Key> {
+    fn into_response(self) -> Response {
+        Json(self).into_response()
+    }
+}
+
+/// Not derived, since utoipa would then copy the item's schema in place of referring to it by name.
+impl<Item: ToSchema, Key: ToSchema> IntoResponses for Page<Item, Key> {
+    fn responses() -> Responses {
+        let schema = serde_json::json!({
+            "type": "object",
+            "required": ["items", "next"],
+            "properties": {
+                "items": { "type": "array", "items": Ref::from_schema_name(Item::name()) },
+                "next": {
+                    "type": [serde_json::json!(Key::schema())["type"], "null"],
+                    "description": "The next page's `from`, or null at the end.",
+                },
+            },
+        });
+        let schema: RefOr<Schema> = serde_json::from_value(schema).expect("it is a schema");
+        reply::describe_json("A page.", schema)
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct NamePaging {
+    /// The previous page's `next`.
+    pub(super) from: Option<String>,
+    /// The most items in a page.
+    #[serde(default)]
+    #[param(inline)]
+    pub(super) limit: Limit,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(try_from = "usize")]
+#[schema(minimum = 1, maximum = 1000, default = 100)]
 pub(super) struct Limit(usize);
 
 impl Limit {
@@ -48,12 +90,12 @@ impl TryFrom<usize> for Limit {
 }
 
 /// An item that holds users' text, which can be long.
-pub(super) trait Weighty {
+pub(super) trait TextSize {
     fn text_bytes(&self) -> usize;
 }
 
 impl<Item> Page<Item, String> {
-    /// A page of a short list that is in order of `name`.
+    /// A page of a short list, which must be sorted by `name`.
     pub(super) fn by_name(
         mut items: Vec<Item>,
         name: impl Fn(&Item) -> &String,
@@ -67,7 +109,7 @@ impl<Item> Page<Item, String> {
     }
 
     /// A page of one of the core's tables, which `step` reads from a cursor, up to a count.
-    /// Everybody else has a turn at the lock, and at this worker, between two steps.
+    /// Between steps the core's lock is released, and the worker's other tasks run.
     pub(super) async fn gather(
         engine: &Engine,
         from: u64,
@@ -75,7 +117,7 @@ impl<Item> Page<Item, String> {
         step: impl Fn(&mut Admin<'_>, u64, usize) -> (Vec<Item>, Option<u64>),
     ) -> Result<Self, Error>
     where
-        Item: Weighty,
+        Item: TextSize,
     {
         let (mut items, mut next, mut bytes) = (Vec::new(), Some(from), 0);
         for _ in 0..MAX_STEPS {
@@ -85,7 +127,7 @@ impl<Item> Page<Item, String> {
             };
             let found;
             (found, next) = super::admin(engine, |admin| step(admin, cursor, wanted))?;
-            bytes += found.iter().map(Weighty::text_bytes).sum::<usize>();
+            bytes += found.iter().map(TextSize::text_bytes).sum::<usize>();
             items.extend(found);
             tokio::task::yield_now().await;
         }
@@ -93,8 +135,8 @@ impl<Item> Page<Item, String> {
     }
 }
 
-/// A listing's items, each described, and its cursor.
-pub(super) fn described<T, Item>(
+/// Converts a listing's items for the API, and keeps its cursor.
+pub(super) fn map_listing<T, Item>(
     listing: Listing<T, u64>,
     describe: impl FnMut(T) -> Item,
 ) -> (Vec<Item>, Option<u64>) {

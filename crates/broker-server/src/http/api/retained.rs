@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use axum::extract::{Query, State};
+use axum::response::IntoResponse;
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use broker_core::admin::Topics;
@@ -11,7 +12,7 @@ use http::StatusCode;
 use mqtt_codec::Topic;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use utoipa::{IntoParams, ToSchema};
 
 use super::page::{Limit, Page};
 use super::{Parameters, admin, seconds_until};
@@ -19,7 +20,7 @@ use crate::Error;
 use crate::engine::{Engine, blocking};
 use crate::http::Shared;
 use crate::http::body::Arguments;
-use crate::http::reply::{self, Refusal, Reply};
+use crate::http::reply::{Json, Refusal, Reply};
 
 const PREVIEW_BYTES: usize = 256;
 /// A page ends once this much has been read for it.
@@ -28,49 +29,86 @@ const FULL_PAGE_BYTES: usize = 8 << 20;
 const MAX_CURSOR_BYTES: usize = 1024;
 const MAX_BOOKMARKS: usize = 64;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct ByTopic {
+#[into_params(parameter_in = Query)]
+pub(super) struct RetainedQuery {
+    /// Only the topics that start with this.
     #[serde(default)]
     prefix: String,
+    /// The previous page's `next`.
     from: Option<String>,
+    /// The most items in a page.
     #[serde(default)]
+    #[param(inline)]
     limit: Limit,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Which {
+pub(super) struct Deletion {
     topic: String,
-    /// The deletion is refused if the topic's message is no longer this one.
+    /// 409 if the topic's message is no longer the one with this id.
     id: Option<u64>,
 }
 
-#[derive(Serialize)]
-struct Retained {
+#[derive(Serialize, ToSchema)]
+pub(super) struct Retained {
+    /// Differs for each message that the topic has had.
     id: u64,
     topic: String,
     qos: u8,
     payload_bytes: usize,
+    /// The first 256 bytes of the payload at most.
     preview: String,
-    encoding: &'static str,
+    encoding: Encoding,
+    #[schema(required)]
     expires_in_seconds: Option<f64>,
 }
 
-pub(super) async fn list(State(shared): State<Arc<Shared>>, query: Parameters<ByTopic>) -> Reply {
-    let Query(ByTopic { prefix, from, limit }) = query?;
+/// How `preview` is encoded.
+#[derive(Serialize, ToSchema)]
+enum Encoding {
+    #[serde(rename = "utf-8")]
+    Utf8,
+    #[serde(rename = "base64")]
+    Base64,
+}
+
+/// How many messages were deleted.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Deleted {
+    deleted: u64,
+}
+
+/// Retained messages, by topic
+#[utoipa::path(
+    get, path = "/api/v1/retained", operation_id = "listRetained",
+    params(RetainedQuery), responses(Page<Retained>)
+)]
+pub(super) async fn list(
+    State(shared): State<Arc<Shared>>,
+    query: Parameters<RetainedQuery>,
+) -> Reply {
+    let Query(RetainedQuery { prefix, from, limit }) = query?;
     let after = from.map(|cursor| shared.bookmarks.topic_at(cursor)).transpose()?;
     blocking(move || {
         let Page { items, next } = read_page(&shared.engine, &prefix, after, limit.get())?;
-        Ok(reply::json(&Page { items, next: next.map(|topic| shared.bookmarks.cursor_at(topic)) }))
+        Ok(Page { items, next: next.map(|topic| shared.bookmarks.cursor_at(topic)) }
+            .into_response())
     })
     .await
 }
 
+/// Delete a topic's retained message
+#[utoipa::path(
+    post, path = "/api/v1/retained/delete", operation_id = "deleteRetained",
+    request_body = Deletion, responses(Json<Deleted>)
+)]
 pub(super) async fn delete(
     State(engine): State<Engine>,
-    Arguments(Which { topic, id }): Arguments<Which>,
-) -> Reply {
+    Arguments(Deletion { topic, id }): Arguments<Deletion>,
+) -> Reply<Json<Deleted>> {
     let name = parse(&topic)?;
     let receipt = admin(&engine, |admin| match id.zip(admin.read_retained(name)) {
         Some((id, current)) if id != current.id() => {
@@ -81,7 +119,7 @@ pub(super) async fn delete(
     })??;
     let absent = || Refusal::not_found(format!("{topic:?} has no retained message"));
     engine.durable(receipt.ok_or_else(absent)?).await?;
-    Ok(reply::json(&json!({ "deleted": 1 })))
+    Ok(Json(Deleted { deleted: 1 }))
 }
 
 fn parse(topic: &str) -> Result<Topic<'_>, Refusal> {
@@ -89,13 +127,13 @@ fn parse(topic: &str) -> Result<Topic<'_>, Refusal> {
         .map_err(|cause| Refusal::bad_request(format!("cannot use the topic: {cause}")))
 }
 
-/// Its `next` is the last topic that was dealt with.
+/// Reads the messages whose topics follow `after`. The page's `next` is the last topic examined.
 fn read_page(
     engine: &Engine,
     prefix: &str,
     mut after: Option<String>,
     limit: usize,
-) -> Result<Page<Retained, String>, Refusal> {
+) -> Reply<Page<Retained>> {
     let (mut items, mut read_bytes) = (Vec::new(), 0);
     loop {
         let (start, wanted) = (after.as_deref().map(parse).transpose()?, limit - items.len());
@@ -116,17 +154,17 @@ fn read_page(
     }
 }
 
-/// `None` if it has gone since it was listed.
+/// Returns `None` if the message was deleted after its topic was listed.
 fn read(engine: &Engine, topic: Topic<'_>) -> Result<Option<Retained>, Error> {
     let Some(read) = admin(engine, |admin| admin.read_retained(topic))? else { return Ok(None) };
     pollster::block_on(engine.durable(read.receipt()))?;
     let id = read.id();
     Ok(engine.read(|log| read.run(log))?.map(|message| {
         let (preview, encoding) = match str::from_utf8(&message.payload) {
-            Ok(text) => (text[..text.floor_char_boundary(PREVIEW_BYTES)].into(), "utf-8"),
+            Ok(text) => (text[..text.floor_char_boundary(PREVIEW_BYTES)].into(), Encoding::Utf8),
             Err(_) => {
                 let start = &message.payload[..message.payload.len().min(PREVIEW_BYTES)];
-                (BASE64_STANDARD.encode(start), "base64")
+                (BASE64_STANDARD.encode(start), Encoding::Base64)
             }
         };
         Retained {
@@ -141,8 +179,8 @@ fn read(engine: &Engine, topic: Topic<'_>) -> Result<Option<Retained>, Error> {
     }))
 }
 
-/// A cursor is a topic. One that is too long for a URL is remembered here, and goes by `#` and a
-/// number, as no topic can. Otherwise one publisher could hide all that comes after its own topic.
+/// Short cursors for topics that are too long for a URL. Without them, one long topic would make
+/// the pages after it unreachable. A cursor is `#` and a random number, which no topic can be.
 #[derive(Default)]
 pub(in crate::http) struct Bookmarks(Mutex<VecDeque<(String, String)>>);
 
@@ -162,7 +200,7 @@ impl Bookmarks {
         if !cursor.starts_with('#') {
             return Ok(cursor);
         }
-        let found = self.0.lock().iter().find(|(own, _)| *own == cursor).cloned();
+        let found = self.0.lock().iter().find(|(name, _)| *name == cursor).cloned();
         let forgotten = || Refusal::bad_request("that page is forgotten; start the list again");
         Ok(found.ok_or_else(forgotten)?.1)
     }

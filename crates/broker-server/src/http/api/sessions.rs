@@ -6,218 +6,318 @@ use axum::extract::{Query, State};
 use broker_core::admin::{self, Admin, SessionName};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use utoipa::{IntoParams, ToSchema};
 
 use super::backlogs::{Backlog, await_count};
-use super::page::{Limit, Page, Weighty, described};
+use super::page::{Limit, Page, TextSize, map_listing};
+use super::schemas::Protocol;
 use super::{Parameters, protocol_name, seconds_since, seconds_until};
 use crate::engine::Engine;
 use crate::http::body::Arguments;
-use crate::http::reply::{self, Refusal, Reply};
+use crate::http::reply::{Json, Refusal, Reply};
 
 /// How many of its subscriptions are shown with a session.
 const FIRST_FILTERS: usize = 10;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct ByClient {
+#[into_params(parameter_in = Query)]
+pub(super) struct ClientQuery {
+    /// Only those with this client id.
     client_id: Option<String>,
+    /// Only those whose client id starts with this.
     #[serde(default)]
     prefix: String,
+    /// The previous page's `next`.
     #[serde(default)]
+    #[param(value_type = String)]
     from: u64,
+    /// The most items in a page.
     #[serde(default)]
+    #[param(inline)]
     limit: Limit,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct OfClient {
+#[into_params(parameter_in = Query)]
+pub(super) struct SubscriptionQuery {
+    /// The session's client id.
     client_id: String,
+    /// The session's user, if several have that client id. Empty for an anonymous client.
     user: Option<String>,
+    /// The previous page's `next`.
     #[serde(default)]
+    #[param(value_type = String)]
     from: u64,
+    /// The most items in a page.
     #[serde(default)]
+    #[param(inline)]
     limit: Limit,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Paging {
+#[into_params(parameter_in = Query)]
+pub(super) struct GroupQuery {
+    /// The previous page's `next`.
     #[serde(default)]
+    #[param(value_type = String)]
     from: u64,
+    /// The most items in a page.
     #[serde(default)]
+    #[param(inline)]
     limit: Limit,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Whom {
+pub(super) struct ClientId {
     client_id: String,
+    /// The session's user, if several have that client id. Empty for an anonymous client.
     user: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Ending {
     client_id: String,
+    /// The session's user, if several have that client id. Empty for an anonymous client.
     user: Option<String>,
-    /// The change is refused if more shared groups than this would end with the session.
+    /// 409 if more shared groups than this would end with the session.
     max_groups: Option<u64>,
 }
 
-#[derive(Serialize)]
-struct Loss {
+/// What would be lost with the session.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Loss {
+    /// Messages waiting or in flight, for the session and for `groups`.
     messages: u64,
+    /// Shared groups whose last member it is.
     groups: u64,
+    /// Whether a disconnect is enough to end the session.
     follows_disconnect: bool,
 }
 
-#[derive(Serialize)]
-struct Client {
+/// An open MQTT connection.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Client {
     client_id: String,
+    #[schema(required)]
     user: Option<String>,
+    /// Null for a client inside the broker's process.
+    #[schema(required, value_type = Option<String>)]
     address: Option<SocketAddr>,
+    #[schema(value_type = Protocol)]
     protocol: String,
     connected_seconds: f64,
     keep_alive_seconds: u64,
     persistent: bool,
     subscriptions: u64,
+    /// Deliveries that it has not finished acknowledging.
     inflight: u64,
+    /// Output that waits in memory for its socket.
     pending_bytes: u64,
+    /// Deliveries given up on this connection.
     dropped: u64,
     backlog: Backlog,
 }
 
-#[derive(Serialize)]
-struct Session {
+#[derive(Serialize, ToSchema)]
+pub(super) struct Session {
     client_id: String,
+    #[schema(required)]
     user: Option<String>,
     connected: bool,
     persistent: bool,
+    #[schema(required)]
     away_seconds: Option<f64>,
+    /// Null while it is connected, or if it never expires.
+    #[schema(required)]
     expires_in_seconds: Option<f64>,
     subscriptions: u64,
+    /// Its first 10 subscriptions at most.
     filters: Vec<Subscription>,
     inflight: u64,
     backlog: Backlog,
 }
 
-#[derive(Serialize)]
-struct Subscription {
+#[derive(Serialize, ToSchema)]
+pub(super) struct Subscription {
     filter: String,
     qos: u8,
 }
 
-#[derive(Serialize)]
-struct Group {
+/// A shared subscription.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Group {
     filter: String,
     members_connected: u64,
     backlog: Backlog,
 }
 
+/// How many connections were closed.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Disconnected {
+    disconnected: u64,
+}
+
+/// How many sessions were dropped.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Dropped {
+    dropped: u64,
+}
+
+/// Open connections
+#[utoipa::path(
+    get, path = "/api/v1/clients", operation_id = "listClients",
+    params(ClientQuery), responses(Page<Client>)
+)]
 pub(super) async fn list_clients(
     State(engine): State<Engine>,
-    query: Parameters<ByClient>,
-) -> Reply {
-    let Query(ByClient { client_id, prefix, from, limit }) = query?;
+    query: Parameters<ClientQuery>,
+) -> Reply<Page<Client>> {
+    let Query(ClientQuery { client_id, prefix, from, limit }) = query?;
     await_count(&engine).await?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
         Some(id) => with_client_id(admin, id, cursor, count, |admin, name| {
             admin.client(name).map(|client| Client::new(admin, client))
         }),
-        None => described(admin.clients(&prefix, cursor, count), |own| Client::new(admin, own)),
+        None => {
+            map_listing(admin.clients(&prefix, cursor, count), |client| Client::new(admin, client))
+        }
     });
-    Ok(reply::json(&page.await?))
+    Ok(page.await?)
 }
 
-pub(super) async fn list(State(engine): State<Engine>, query: Parameters<ByClient>) -> Reply {
-    let Query(ByClient { client_id, prefix, from, limit }) = query?;
+/// Sessions, connected or not
+#[utoipa::path(
+    get, path = "/api/v1/sessions", operation_id = "listSessions",
+    params(ClientQuery), responses(Page<Session>)
+)]
+pub(super) async fn list(
+    State(engine): State<Engine>,
+    query: Parameters<ClientQuery>,
+) -> Reply<Page<Session>> {
+    let Query(ClientQuery { client_id, prefix, from, limit }) = query?;
     await_count(&engine).await?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
         Some(id) => with_client_id(admin, id, cursor, count, |admin, name| {
             admin.session(name).map(|session| Session::new(admin, session))
         }),
-        None => described(admin.sessions(&prefix, cursor, count), |own| Session::new(admin, own)),
+        None => map_listing(admin.sessions(&prefix, cursor, count), |session| {
+            Session::new(admin, session)
+        }),
     });
-    Ok(reply::json(&page.await?))
+    Ok(page.await?)
 }
 
+/// A session's subscriptions
+#[utoipa::path(
+    get, path = "/api/v1/subscriptions", operation_id = "listSubscriptions",
+    params(SubscriptionQuery), responses(Page<Subscription>)
+)]
 pub(super) async fn list_subscriptions(
     State(engine): State<Engine>,
-    query: Parameters<OfClient>,
-) -> Reply {
-    let Query(OfClient { client_id, user, from, limit }) = query?;
+    query: Parameters<SubscriptionQuery>,
+) -> Reply<Page<Subscription>> {
+    let Query(SubscriptionQuery { client_id, user, from, limit }) = query?;
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
-    super::admin(&engine, |admin| check_is_one(admin, name).map(|()| admin.session(name)))??
+    super::admin(&engine, |admin| check_unambiguous(admin, name).map(|()| admin.session(name)))??
         .ok_or_else(|| no_session(&client_id))?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
         subscriptions(admin, name, cursor, count)
     });
-    Ok(reply::json(&page.await?))
+    Ok(page.await?)
 }
 
-pub(super) async fn list_groups(State(engine): State<Engine>, query: Parameters<Paging>) -> Reply {
-    let Query(Paging { from, limit }) = query?;
+/// Shared subscription groups
+#[utoipa::path(
+    get, path = "/api/v1/groups", operation_id = "listGroups",
+    params(GroupQuery), responses(Page<Group>)
+)]
+pub(super) async fn list_groups(
+    State(engine): State<Engine>,
+    query: Parameters<GroupQuery>,
+) -> Reply<Page<Group>> {
+    let Query(GroupQuery { from, limit }) = query?;
     await_count(&engine).await?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
-        described(admin.groups(cursor, count), |group| Group {
+        map_listing(admin.groups(cursor, count), |group| Group {
             filter: group.filter.as_str().into(),
             members_connected: group.members_connected,
             backlog: group.backlog.into(),
         })
     });
-    Ok(reply::json(&page.await?))
+    Ok(page.await?)
 }
 
-/// What goes if a session ends now.
+/// What would be lost if a session ended now
+///
+/// This changes nothing.
+#[utoipa::path(
+    post, path = "/api/v1/sessions/loss", operation_id = "showLoss",
+    request_body = ClientId, responses(Json<Loss>)
+)]
 pub(super) async fn show_loss(
     State(engine): State<Engine>,
-    Arguments(Whom { client_id, user }): Arguments<Whom>,
-) -> Reply {
+    Arguments(ClientId { client_id, user }): Arguments<ClientId>,
+) -> Reply<Json<Loss>> {
     await_count(&engine).await?;
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
     let loss = super::admin(&engine, |admin| {
-        check_is_one(admin, name).map(|()| admin.session_loss(name))
+        check_unambiguous(admin, name).map(|()| admin.session_loss(name))
     })??;
     let admin::Loss { messages, groups, follows_disconnect, .. } =
         loss.ok_or_else(|| no_session(&client_id))?;
-    Ok(reply::json(&Loss { messages, groups, follows_disconnect }))
+    Ok(Json(Loss { messages, groups, follows_disconnect }))
 }
 
+/// Close a client's connection
+///
+/// As if its link had failed: a persistent session stays, and its will is published.
+#[utoipa::path(
+    post, path = "/api/v1/clients/disconnect", operation_id = "disconnectClient",
+    request_body = Ending, responses(Json<Disconnected>)
+)]
 pub(super) async fn disconnect(
     State(engine): State<Engine>,
     Arguments(Ending { client_id, user, max_groups }): Arguments<Ending>,
-) -> Reply {
+) -> Reply<Json<Disconnected>> {
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
     let receipt = super::admin(&engine, |admin| {
-        check_is_one(admin, name)?;
+        check_unambiguous(admin, name)?;
         let loss = admin.session_loss(name).filter(|loss| loss.follows_disconnect);
-        spare_bridges(admin, name)
-            .and(spare_groups(loss, max_groups))
+        check_not_bridge(admin, name)
+            .and(check_max_groups(loss, max_groups))
             .map(|()| admin.disconnect(name))
     })??;
     let absent = || Refusal::not_found(format!("no client {client_id:?} is connected"));
     engine.durable(receipt.ok_or_else(absent)?).await?;
-    Ok(reply::json(&json!({ "disconnected": 1 })))
+    Ok(Json(Disconnected { disconnected: 1 }))
 }
 
+/// End a session, and drop all that waits for it
+#[utoipa::path(
+    post, path = "/api/v1/sessions/drop", operation_id = "dropSession",
+    request_body = Ending, responses(Json<Dropped>)
+)]
 pub(super) async fn drop_session(
     State(engine): State<Engine>,
     Arguments(Ending { client_id, user, max_groups }): Arguments<Ending>,
-) -> Reply {
+) -> Reply<Json<Dropped>> {
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
     let receipt = super::admin(&engine, |admin| {
-        check_is_one(admin, name)?;
-        spare_bridges(admin, name)
-            .and(spare_groups(admin.session_loss(name), max_groups))
+        check_unambiguous(admin, name)?;
+        check_not_bridge(admin, name)
+            .and(check_max_groups(admin.session_loss(name), max_groups))
             .map(|()| admin.drop_session(name))
     })??;
     engine.durable(receipt.ok_or_else(|| no_session(&client_id))?).await?;
-    Ok(reply::json(&json!({ "dropped": 1 })))
+    Ok(Json(Dropped { dropped: 1 }))
 }
 
-/// A page of what `describe` makes of each user's session under one client id.
+/// Pages through the sessions that different users have under one client id.
 fn with_client_id<T>(
     admin: &mut Admin<'_>,
     client_id: &str,
@@ -233,8 +333,8 @@ fn with_client_id<T>(
     (items.collect(), (next < users.len() as u64).then_some(next))
 }
 
-/// A client id alone names a session only while one user has it.
-fn check_is_one(admin: &Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
+/// Refuses a client id without a user if several users have a session with that id.
+fn check_unambiguous(admin: &Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
     let count = if name.user.is_none() { admin.users_of(name.client_id).len() } else { 1 };
     if count > 1 {
         let cause = format!(
@@ -247,8 +347,8 @@ fn check_is_one(admin: &Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal>
     Ok(())
 }
 
-/// A running bridge's backlog is what it is there to keep.
-fn spare_bridges(admin: &mut Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
+/// Refuses to end a running bridge's session, which holds the bridge's backlog.
+fn check_not_bridge(admin: &mut Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
     if admin.session(name).is_some_and(|session| session.is_bridge && session.is_connected) {
         let cause = "that is a running bridge; take it out of the configuration first";
         return Err(Refusal::new(StatusCode::CONFLICT, cause));
@@ -256,8 +356,8 @@ fn spare_bridges(admin: &mut Admin<'_>, name: SessionName<'_>) -> Result<(), Ref
     Ok(())
 }
 
-/// A session becomes a group's last member when the others leave, perhaps after a confirmation.
-fn spare_groups(loss: Option<admin::Loss>, max_groups: Option<u64>) -> Result<(), Refusal> {
+/// Refuses if more groups would end than the operator confirmed. Other members may have left since.
+fn check_max_groups(loss: Option<admin::Loss>, max_groups: Option<u64>) -> Result<(), Refusal> {
     match loss.zip(max_groups) {
         Some((admin::Loss { groups, .. }, max)) if groups > max => {
             let cause = format!(
@@ -280,12 +380,12 @@ fn subscriptions(
     cursor: u64,
     count: usize,
 ) -> (Vec<Subscription>, Option<u64>) {
-    let describe = |own: admin::Subscription| Subscription {
-        filter: own.filter.as_str().into(),
-        qos: own.options.qos as u8,
+    let describe = |subscription: admin::Subscription| Subscription {
+        filter: subscription.filter.as_str().into(),
+        qos: subscription.options.qos as u8,
     };
     let listing = admin.subscriptions(name, cursor, count);
-    listing.map(|listing| described(listing, describe)).unwrap_or_default()
+    listing.map(|listing| map_listing(listing, describe)).unwrap_or_default()
 }
 
 impl Client {
@@ -326,26 +426,26 @@ impl Session {
     }
 }
 
-impl Weighty for Client {
+impl TextSize for Client {
     fn text_bytes(&self) -> usize {
         self.client_id.len() + self.user.as_ref().map_or(0, String::len)
     }
 }
 
-impl Weighty for Session {
+impl TextSize for Session {
     fn text_bytes(&self) -> usize {
-        let filters: usize = self.filters.iter().map(Weighty::text_bytes).sum();
+        let filters: usize = self.filters.iter().map(TextSize::text_bytes).sum();
         self.client_id.len() + self.user.as_ref().map_or(0, String::len) + filters
     }
 }
 
-impl Weighty for Subscription {
+impl TextSize for Subscription {
     fn text_bytes(&self) -> usize {
         self.filter.len()
     }
 }
 
-impl Weighty for Group {
+impl TextSize for Group {
     fn text_bytes(&self) -> usize {
         self.filter.len()
     }

@@ -7,28 +7,41 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use axum::extract::State;
 use broker_core::dispatch::Letters;
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::backlogs::{Backlog, await_count};
 use super::{admin, seconds};
 use crate::Error;
 use crate::engine::Reading;
 use crate::http::Shared;
-use crate::http::reply::{self, Reply};
+use crate::http::reply::{Json, Reply};
 
-#[derive(Debug, Serialize)]
+/// The broker's figures. Counts are since it started, unless they say "now". A rate is the
+/// difference of two readings over that of their `uptime_seconds`.
+#[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Stats {
     pub version: &'static str,
     pub uptime_seconds: f64,
+    /// Whether the broker can acknowledge messages.
     pub ready: bool,
+    /// Clients that are connected now.
     pub clients_connected: u64,
+    /// Persistent sessions whose client is away now.
     pub clients_disconnected: u64,
+    /// The most clients that were connected at once.
     pub clients_maximum: u64,
+    /// Sessions now, connected or not.
     pub sessions: u64,
     pub sessions_expired: u64,
+    /// Shared groups that lost their last member, and with it their backlog.
     pub groups_abandoned: u64,
+    /// Subscriptions now.
     pub subscriptions: u64,
+    /// Retained messages now.
     pub retained_messages: u64,
+    /// MQTT bytes received.
     pub bytes_received: u64,
+    /// MQTT bytes sent.
     pub bytes_sent: u64,
     pub packets_received: u64,
     pub packets_sent: u64,
@@ -36,48 +49,66 @@ pub(in crate::http) struct Stats {
     pub publishes_sent: u64,
     pub posts_stored: u64,
     pub posts_expired: u64,
+    /// Topic queues now.
     pub topic_queues: u64,
+    /// Messages written to the log.
     pub messages_stored: u64,
+    /// Deliveries that await acknowledgement now.
     pub messages_inflight: u64,
+    /// Deliveries given up, by cause.
     pub dropped: BTreeMap<&'static str, u64>,
+    /// Refusals, by cause.
     pub refused: BTreeMap<&'static str, u64>,
     pub corrupt_records: u64,
+    /// Dead letters now.
     pub dead_letters: u64,
+    /// HTTP connections now.
     pub http_connections: u64,
+    /// What counts towards `max_total_body_bytes` now.
     pub http_body_bytes: u64,
+    /// Readers with messages waiting now.
     pub readers_behind: u64,
     pub backlog: Backlog,
+    /// Null for a store without bounds, such as memory.
+    #[schema(required)]
     pub disk: Option<Disk>,
     pub sync_seconds: Histogram,
     pub acknowledgement_seconds: Histogram,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Disk {
     pub used_bytes: u64,
+    /// How much more fits before messages are refused.
     pub room_bytes: u64,
     pub used_percent: u8,
+    /// Whether any messages are refused for lack of space.
     pub full: bool,
+    /// Backlogs that may grow no further. Below 100 percent, only messages for these are refused.
     pub oversized_backlogs: u64,
 }
 
-#[derive(Debug, Serialize)]
+/// Durations since the start. The difference of two readings describes the time between them.
+#[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Histogram {
     pub count: u64,
     pub sum: f64,
+    /// Cumulative, in rising order. The rest of `count` took longer.
     pub buckets: Vec<Bucket>,
 }
 
-/// Its count includes those of the buckets before it.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Bucket {
     pub le: f64,
+    /// How many took `le` seconds or less.
     pub count: u64,
 }
 
-pub(super) async fn show(State(shared): State<Arc<Shared>>) -> Reply {
+/// Counters, latencies and disk use
+#[utoipa::path(get, path = "/api/v1/stats", operation_id = "stats", responses(Json<Stats>))]
+pub(super) async fn show(State(shared): State<Arc<Shared>>) -> Reply<Json<Stats>> {
     await_count(&shared.engine).await?;
-    Ok(reply::json(&Stats::read(&shared)?))
+    Ok(Json(Stats::read(&shared)?))
 }
 
 impl Stats {
@@ -88,18 +119,19 @@ impl Stats {
             let owners = queues.letter_owners();
             owners.iter().map(|owner| queues.count_letters(Letters::Dispatcher(owner))).sum()
         })?;
-        let (own, count) = (&shared.access.refusals, |own: &AtomicU64| own.load(Ordering::Relaxed));
+        let refusals = &shared.access.refusals;
+        let count = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
         let refused = [
             ("storage_full", stats.publishes_refused),
             ("memory_full", stats.refused_for_memory),
             ("publish_invalid", stats.publishes_invalid),
-            ("publish_forbidden", stats.publishes_forbidden + count(&own.forbidden_posts)),
+            ("publish_forbidden", stats.publishes_forbidden + count(&refusals.forbidden_posts)),
             ("delivery_forbidden", stats.deliveries_forbidden),
             ("subscription_limit", stats.subscriptions_refused),
             ("connection_limit", shared.admission.refused()),
             ("login_abandoned", shared.admission.abandoned()),
-            ("http_connection_limit", shared.seats.past_limit()),
-            ("http_credentials", count(&own.wrong_credentials)),
+            ("http_connection_limit", shared.permits.past_limit()),
+            ("http_credentials", count(&refusals.wrong_credentials)),
         ];
         Ok(Self {
             version: env!("CARGO_PKG_VERSION"),
@@ -128,7 +160,7 @@ impl Stats {
             refused: refused.into(),
             corrupt_records: stats.corrupt_records,
             dead_letters,
-            http_connections: shared.seats.taken() as u64,
+            http_connections: shared.permits.taken() as u64,
             http_body_bytes: shared.bodies.held_bytes() as u64,
             readers_behind: backlogs.readers,
             backlog: backlogs.total.into(),

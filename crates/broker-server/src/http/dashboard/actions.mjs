@@ -1,4 +1,4 @@
-// What can be done to a row. Each action asks the broker what would go, says so, and then changes no more than that.
+// What can be done to a row. Each action asks the broker what would be lost, asks the user to confirm, and changes no more than that.
 
 import { change, read, readLoss } from "./api.mjs";
 import { counted } from "./format.mjs";
@@ -60,7 +60,7 @@ export const dropCheckpoints = (dispatcher) => ({
     /** @type {Page<Dispatcher>} */
     const { items } = await read("dispatchers", { dispatcher });
     const [{ running, topics_suspended, messages_suspended }] = items;
-    // A removed dispatcher goes on collecting new topics, and forgetting it is meant to end that.
+    // A removed dispatcher keeps gaining topics until it is dropped, so only a running one gets a limit.
     const query = new URLSearchParams({ dispatcher, ...(running && { max_topics: String(topics_suspended) }) });
     const lost = `It loses ${counted(messages_suspended, "message")} in ${counted(topics_suspended, "topic")} for good`;
     return {

@@ -1,5 +1,5 @@
-// The broker's API, and the parts of its answers that the page uses. `openapi.json` has the rest.
-// Addresses are relative, so that a proxy may serve the page under any path.
+// The broker's API, and the parts of its answers that the page uses. `api/v1/openapi.json` has the rest.
+// URLs are relative, so that a proxy may serve the page under any path.
 
 /**
  * @typedef {{ token_required: boolean, signed_in: boolean }} Access
@@ -104,13 +104,13 @@
  * @typedef {{ items: Item[], next: string | number | null }} Page
  */
 
-/** A broker that is frozen, or cut off, sends no error. */
-const PATIENCE_MS = 5000;
+/** Reads time out, since a frozen or unreachable broker sends no error. */
+const READ_TIMEOUT_MS = 5000;
 
-/** @type {(backlog: Backlog) => number} What was sent and not acknowledged still waits, as on a link that has just died. */
+/** @type {(backlog: Backlog) => number} Messages in flight count as waiting, since their link may have died. */
 export const waiting = ({ messages, inflight }) => messages + inflight;
 
-/** The broker answered, and said no. */
+/** An error reply from the broker. */
 export class Refusal extends Error {
   /**
    * @param {number} status
@@ -135,11 +135,11 @@ export const explain = (error) => (error instanceof Refusal ? error.message : "t
  * @returns {Promise<Answer>}
  */
 export function read(route, query = {}) {
-  return request(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  return request(`${route}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(READ_TIMEOUT_MS) });
 }
 
-/** @type {(client_id: string, user: string) => Promise<Loss>} What goes if the session ends now. The id is in a body, since it may be longer than any address. */
-export const readLoss = (client_id, user) => request("sessions/loss", { method: "POST", ...json({ client_id, user }), signal: AbortSignal.timeout(PATIENCE_MS) });
+/** @type {(client_id: string, user: string) => Promise<Loss>} What is lost if the session ends now. The id is in a body, since it may be longer than any URL. */
+export const readLoss = (client_id, user) => request("sessions/loss", { method: "POST", ...json({ client_id, user }), signal: AbortSignal.timeout(READ_TIMEOUT_MS) });
 
 /** @type {(body: object) => RequestInit} */
 const json = (body) => ({ headers: { "content-type": "application/json" }, body: JSON.stringify(body) });
@@ -169,7 +169,7 @@ async function request(route, options) {
 }
 
 /**
- * A dead letter may hold a 64-bit id, which must not be shown rounded.
+ * A JSON.parse reviver that keeps large numbers exact, such as a 64-bit id in a dead letter.
  * @param {string} _key
  * @param {unknown} value
  * @param {{ source?: string }} [context]

@@ -7,7 +7,7 @@ import { LONGEST_MS, TREND_MS } from "./history.mjs";
 /** @import { Point } from "./history.mjs" */
 /** @typedef {{ name: string, points: Point[] }} Line */
 
-/** A chart spans the shortest of these that holds all there is. */
+/** A chart spans the shortest of these that holds all its points. */
 const SPANS_MS = [60_000, 120_000, 300_000, LONGEST_MS];
 const STRETCH = { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" };
 
@@ -44,7 +44,7 @@ export class Chart {
     });
   }
 
-  /** @type {(lines: Line[]) => void} All have a point at each of the same times. */
+  /** @type {(lines: Line[]) => void} All lines must have their points at the same times. */
   draw(lines) {
     this.#lines = lines;
     const times = lines[0]?.points.map(({ at }) => at) ?? [];
@@ -70,7 +70,7 @@ export class Chart {
 }
 
 /**
- * The shape of a backlog's last minute, between its own extremes.
+ * A backlog's last minute, scaled between its lowest and highest value.
  * @param {{ at: number, value: number }[]} points
  * @returns {SVGElement}
  */

@@ -1,9 +1,9 @@
 // The nodes of a cluster. Each node answers for these itself, so they are shown without a leader too.
 
 import { read, Refusal } from "./api.mjs";
-import { find, foreign, note, state } from "./dom.mjs";
+import { find, note, state, untrusted } from "./dom.mjs";
 import { bytes, count, duration } from "./format.mjs";
-import { foreignIfAny, stacked } from "./lists.mjs";
+import { stacked, untrustedIfAny } from "./lists.mjs";
 import { Table } from "./table.mjs";
 
 /** @import { Cluster, ClusterNode } from "./api.mjs" */
@@ -12,7 +12,7 @@ import { Table } from "./table.mjs";
 /** @type {(node: ClusterNode) => boolean} */
 const isHealthy = ({ role, error }) => (role === "leader" || role === "follower") && error === null;
 
-/** How a node's clock stands to the leader's. */
+/** How far a node's clock is from the leader's. */
 const skew = (/** @type {number | null} */ aheadMs) => {
   if (aheadMs === null) return note("unknown");
   const seconds = Math.abs(aheadMs) / 1000;
@@ -25,8 +25,8 @@ const NODES = {
   empty: "",
   columns: [
     ["Node", "name", ({ id, isThis }) => (isThis ? [`${id} `, note("this one")] : String(id))],
-    ["Address", "text", (node) => foreign(node.address)],
-    ["Role", "text", (node) => stacked(state(isHealthy(node) ? "good" : node.role === "learner" ? "warn" : "bad", node.role), foreignIfAny(node.error, 200))],
+    ["Address", "text", (node) => untrusted(node.address)],
+    ["Role", "text", (node) => stacked(state(isHealthy(node) ? "good" : node.role === "learner" ? "warn" : "bad", node.role), untrustedIfAny(node.error, 200))],
     ["Records behind", "number", ({ progress }) => (progress ? count(progress.lag_records) : note("unknown"))],
     ["Room", "number", ({ progress }) => (progress ? bytes(progress.room_bytes) : note("unknown"))],
     ["Clock", "text", ({ progress }) => skew(progress?.clock_skew_ms ?? null)],
@@ -37,12 +37,12 @@ export class Nodes {
   #card = find("cluster", HTMLElement);
   #table = new Table(find("nodes", HTMLElement), NODES);
   #isReading = false;
-  #isAlone = false;
-  /** As last read, if that worked. @type {Cluster | undefined} */
+  #isStandalone = false;
+  /** The last status, or undefined if reading it failed. @type {Cluster | undefined} */
   #cluster;
 
-  /** The nodes that need seeing to. @type {() => ClusterNode[]} */
-  ailing() {
+  /** The nodes that need attention. @type {() => ClusterNode[]} */
+  unhealthy() {
     return this.#cluster?.nodes.filter((node) => !isHealthy(node) && node.role !== "learner") ?? [];
   }
 
@@ -51,22 +51,22 @@ export class Nodes {
     return this.#cluster?.leader === null;
   }
 
-  /** It takes seconds while a node is silent, so nothing waits for it. @type {() => Promise<void>} */
+  /** This takes seconds while a node is unreachable, so callers do not await it. @type {() => Promise<void>} */
   async refresh() {
-    if (this.#isReading || this.#isAlone) return;
+    if (this.#isReading || this.#isStandalone) return;
     this.#isReading = true;
     try {
       this.#show(await read("cluster"));
     } catch (error) {
       this.#show(undefined);
-      this.#isAlone = error instanceof Refusal && error.status === 404;
+      this.#isStandalone = error instanceof Refusal && error.status === 404;
     }
     this.#isReading = false;
   }
 
-  /** A restart may have put a lone broker in a cluster. @type {() => void} */
+  /** Asks again whether the broker is in a cluster, which a restart may have changed. @type {() => void} */
   suspectRestart() {
-    this.#isAlone = false;
+    this.#isStandalone = false;
   }
 
   /** @type {() => void} */

@@ -1,7 +1,7 @@
 // Asks before a change, makes it, and says how it went.
 
 import { explain } from "./api.mjs";
-import { find, foreign, html, update } from "./dom.mjs";
+import { find, html, untrusted, update } from "./dom.mjs";
 import { capitalised, count } from "./format.mjs";
 
 /**
@@ -33,9 +33,9 @@ export async function perform(action) {
     if (asking !== action || !(await confirm(action, question))) return false;
     // Each answer says what was done and to how many, as in {"replayed": 3}.
     const [done, amount] = Object.entries(await question.request()).find(([, value]) => typeof value === "number") ?? ["done", 1];
-    announce("good", `${capitalised(done)}${amount === 1 ? "" : ` ${count(Number(amount))}`}: `, foreign(subject));
+    announce("good", `${capitalised(done)}${amount === 1 ? "" : ` ${count(Number(amount))}`}: `, untrusted(subject));
   } catch (error) {
-    announce("bad", `${verb} failed: `, foreign(explain(error), 200));
+    announce("bad", `${verb} failed: `, untrusted(explain(error), 200));
   }
   return true;
 }
@@ -43,17 +43,17 @@ export async function perform(action) {
 /** @type {(action: Action, question: Question) => Promise<boolean>} */
 async function confirm({ verb, subject }, { question, effect }) {
   update(find("question-title", HTMLElement), question);
-  update(find("question-subject", HTMLElement), foreign(subject, 400));
+  update(find("question-subject", HTMLElement), untrusted(subject, 400));
   update(find("question-effect", HTMLElement), effect);
   update(find("question-yes", HTMLElement), verb);
-  // Escape leaves the last answer standing.
+  // The Escape key does not set returnValue, so reset it.
   dialog.returnValue = "no";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
   return dialog.returnValue === "yes";
 }
 
-/** Takes away whatever names a client or topic, as at a sign-out. @type {() => void} */
+/** Clears every client id and topic from the dialog, for a sign-out. @type {() => void} */
 export function dismiss() {
   asking = undefined;
   dialog.close("no");

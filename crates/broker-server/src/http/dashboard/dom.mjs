@@ -3,7 +3,7 @@
 /** @typedef {Node | string} Content */
 
 /** Characters that show nothing, or that reorder their neighbours. */
-const UNSEEN = /([\p{Cc}\p{Cf}\p{Zl}\p{Zp}])/u;
+const INVISIBLE = /([\p{Cc}\p{Cf}\p{Zl}\p{Zp}])/u;
 
 /**
  * An element of `index.html`.
@@ -57,17 +57,17 @@ export function update(parent, ...content) {
 }
 
 /**
- * Text that a stranger chose, such as a client id. It cannot pass for another, nor disturb what is around it:
- * unseen characters are spelled out, and past `limit` characters its middle is left out.
+ * Shows untrusted text, such as a client id, so that it cannot imitate other text or disturb the layout:
+ * invisible characters are spelled out, and past `limit` characters its middle is left out.
  * @param {string} text
  * @param {number} [limit]
  * @returns {HTMLElement}
  */
-export function foreign(text, limit = 80) {
+export function untrusted(text, limit = 80) {
   const mark = (/** @type {string} */ words) => html("mark", {}, words);
   const spell = (/** @type {string[]} */ characters) =>
-    characters.join("").split(UNSEEN).map((part, index) => (index % 2 ? mark(codePoint(part)) : part));
-  // No character is more than two units long, so this much is enough to tell.
+    characters.join("").split(INVISIBLE).map((part, index) => (index % 2 ? mark(codePoint(part)) : part));
+  // A character is at most two UTF-16 units, so this slice shows whether the text is over the limit.
   const start = Array.from(text.slice(0, 2 * limit + 1));
   const content =
     start.length <= limit

@@ -1,4 +1,4 @@
-// Quantities as people read them. What is not known is a dash.
+// Quantities as people read them. An unknown value is shown as a dash.
 
 const NOTHING = "–";
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });

@@ -15,13 +15,13 @@ export const LONGEST_MS = 600_000;
 export const TREND_MS = 60_000;
 /** Rates and percentiles span this many readings, which steadies them. */
 const SMOOTHING = 3;
-/** A trend is not judged on less than this. */
+/** No trend is shown until the readings span this long. */
 const SHORTEST_TREND_MS = 3000;
-/** With more messages than this in a minute, a third of it without any means that they have stopped. */
+/** A backlog that gains at most this many messages a minute counts as growing even through a pause. */
 const TRICKLE = 3;
 
 export class StatsHistory {
-  /** Null stands where the broker restarted or did not answer. @type {{ at: number, interval: Interval | null }[]} */
+  /** `interval` is null where the broker restarted or did not answer. @type {{ at: number, interval: Interval | null }[]} */
   #entries = [];
   /** @type {Stats[]} */
   #recent = [];
@@ -101,7 +101,7 @@ function growth(points) {
   const values = recent.map(({ value }) => value);
   const swing = Math.max(...values) - Math.min(...values);
   if (Math.abs(moved) > swing / 2) return (moved * 1000) / elapsed;
-  // A trickle may add nothing for that long, and still never stop.
+  // A slow trickle may add nothing for 20 s, so judge it by the whole minute.
   const added = last.value - points[0].value;
   const isTrickle = added <= TRICKLE && points.every(({ value }, index) => index === 0 || value >= points[index - 1].value);
   return isTrickle ? (added * 1000) / (last.at - points[0].at) : 0;

@@ -2,7 +2,7 @@
 
 import { deleteRetained, disconnect, dropCheckpoints, dropSession, onAllLetters, onLetter } from "./actions.mjs";
 import { waiting } from "./api.mjs";
-import { foreign, html, note, state } from "./dom.mjs";
+import { html, note, state, untrusted } from "./dom.mjs";
 import { bytes, count, counted, duration } from "./format.mjs";
 
 /** @import { Backlog, Bridge, Client, DeadLetter, DeadLetterQueue, Dispatcher, Group, Retained, Session, Stats } from "./api.mjs" */
@@ -19,14 +19,14 @@ import { bytes, count, counted, duration } from "./format.mjs";
  * @property {string} route Under `api/v1`, and also the page's name in the address.
  * @property {string} title
  * @property {string} [prefixOf] What the filter matches the start of, if the route has one.
- * @property {(stats: Stats) => number} [revision] For a list that is dear to read: it is read again only when this changes.
+ * @property {(stats: Stats) => number} [revision] For a list that is expensive to read: it is read again only when this changes.
  */
 
 const FILTERS_SHOWN = 3;
-/** Enough to tell names apart, and short enough for an address. */
+/** A link's prefix is long enough to tell names apart, and short enough for a URL. */
 const PREFIX_CHARACTERS = 200;
 
-/** @type {(route: string, name: string) => string} The address of a list, cut down to those that start with `name`. */
+/** @type {(route: string, name: string) => string} The URL of a list, filtered to the items that start with `name`. */
 export const address = (route, name) =>
   `#${route}?${new URLSearchParams({ prefix: Array.from(name.slice(0, 2 * PREFIX_CHARACTERS)).slice(0, PREFIX_CHARACTERS).join("") })}`;
 
@@ -34,7 +34,7 @@ export const address = (route, name) =>
 export const stacked = (first, second) => (second === null ? [first] : [first, html("div", { class: "note" }, second)]);
 
 /** @type {(text: string | null, limit?: number) => HTMLElement | null} */
-export const foreignIfAny = (text, limit) => (text === null ? null : foreign(text, limit));
+export const untrustedIfAny = (text, limit) => (text === null ? null : untrusted(text, limit));
 
 /** @type {(backlog: Backlog) => Content} */
 export const waitingCount = (backlog) =>
@@ -66,8 +66,8 @@ const clients = {
   empty: "No client is connected.",
   key: (client) => JSON.stringify([client.client_id, client.user]),
   columns: [
-    ["Client id", "name", (client) => html("a", { href: address("sessions", client.client_id) }, foreign(client.client_id))],
-    ["User", "text", (client) => foreignIfAny(client.user, 40) ?? note("none")],
+    ["Client id", "name", (client) => html("a", { href: address("sessions", client.client_id) }, untrusted(client.client_id))],
+    ["User", "text", (client) => untrustedIfAny(client.user, 40) ?? note("none")],
     ["From", "text", (client) => stacked(client.address ?? "this process", `MQTT ${client.protocol}`)],
     ["Connected", "number", (client) => duration(client.connected_seconds)],
     ["Filters", "number", (client) => count(client.subscriptions)],
@@ -86,7 +86,7 @@ function lifetime({ connected, persistent, expires_in_seconds }) {
 
 /** @type {(session: Session) => Content[]} */
 function filters({ filters, subscriptions }) {
-  const shown = filters.slice(0, FILTERS_SHOWN).map(({ filter }) => html("div", {}, foreign(filter, 60)));
+  const shown = filters.slice(0, FILTERS_SHOWN).map(({ filter }) => html("div", {}, untrusted(filter, 60)));
   const more = subscriptions - shown.length;
   return subscriptions ? [...shown, ...(more ? [note(`and ${count(more)} more`)] : [])] : [note("none")];
 }
@@ -99,8 +99,8 @@ const sessions = {
   empty: "There are no sessions.",
   key: (session) => JSON.stringify([session.client_id, session.user]),
   columns: [
-    ["Client id", "name", (session) => foreign(session.client_id)],
-    ["User", "text", (session) => foreignIfAny(session.user, 40) ?? note("none")],
+    ["Client id", "name", (session) => untrusted(session.client_id)],
+    ["User", "text", (session) => untrustedIfAny(session.user, 40) ?? note("none")],
     ["State", "text", (session) => stacked(session.connected ? state("good", "online") : state("idle", `away ${duration(session.away_seconds)}`), lifetime(session))],
     ["Filters", "text", filters],
     ...BACKLOG,
@@ -115,7 +115,7 @@ const groups = {
   empty: "There are no shared subscriptions.",
   key: (group) => group.filter,
   columns: [
-    ["Filter", "name", (group) => foreign(group.filter)],
+    ["Filter", "name", (group) => untrusted(group.filter)],
     ["Members online", "number", (group) => count(group.members_connected)],
     ...BACKLOG,
   ],
@@ -129,8 +129,8 @@ const retained = {
   empty: "No message is retained.",
   key: (message) => message.topic,
   columns: [
-    ["Topic", "name", (message) => foreign(message.topic)],
-    ["Payload starts", "text", ({ preview, encoding }) => stacked(html("code", {}, foreign(preview, 256)), encoding === "base64" ? "binary, in Base64" : null)],
+    ["Topic", "name", (message) => untrusted(message.topic)],
+    ["Payload starts", "text", ({ preview, encoding }) => stacked(html("code", {}, untrusted(preview, 256)), encoding === "base64" ? "binary, in Base64" : null)],
     ["Size", "number", (message) => bytes(message.payload_bytes)],
     ["QoS", "number", (message) => count(message.qos)],
     ["Expires in", "number", (message) => duration(message.expires_in_seconds)],
@@ -145,8 +145,8 @@ const dispatchers = {
   empty: "There are no dispatchers.",
   key: (dispatcher) => dispatcher.name,
   columns: [
-    ["Name", "name", (dispatcher) => foreign(dispatcher.name)],
-    ["State", "text", (dispatcher) => stacked(dispatcherState(dispatcher), dispatcher.topics_failing ? foreignIfAny(dispatcher.last_failure, 200) : null)],
+    ["Name", "name", (dispatcher) => untrusted(dispatcher.name)],
+    ["State", "text", (dispatcher) => stacked(dispatcherState(dispatcher), dispatcher.topics_failing ? untrustedIfAny(dispatcher.last_failure, 200) : null)],
     ["Topics", "number", ({ topics, topics_suspended }) => stacked(count(topics), topics_suspended ? `${count(topics_suspended)} suspended` : null)],
     ["Delivered", "number", (dispatcher) => count(dispatcher.acknowledged)],
     ...BACKLOG,
@@ -166,10 +166,10 @@ const deadLetters = {
   revision: (stats) => stats.dead_letters,
   key: (letter) => String(letter.id),
   columns: [
-    ["Topic", "name", ({ id, message }) => html("a", { href: `api/v1/dead-letters/${id}` }, foreign(message.topic.name))],
-    ["Content", "text", ({ message }) => html("code", {}, foreign(JSON.stringify(message.content), 160))],
-    ["For", "text", (letter) => foreign(letter.dispatcher)],
-    ["Cause", "text", (letter) => stacked(foreign(letter.cause, 200), counted(letter.attempts, "attempt"))],
+    ["Topic", "name", ({ id, message }) => html("a", { href: `api/v1/dead-letters/${id}` }, untrusted(message.topic.name))],
+    ["Content", "text", ({ message }) => html("code", {}, untrusted(JSON.stringify(message.content), 160))],
+    ["For", "text", (letter) => untrusted(letter.dispatcher)],
+    ["Cause", "text", (letter) => stacked(untrusted(letter.cause, 200), counted(letter.attempts, "attempt"))],
     ["Given up", "number", (letter) => new Date(letter.time).toLocaleString()],
   ],
   actions: onLetter,
@@ -182,7 +182,7 @@ const letterQueues = {
   empty: "There are no dead-letter queues.",
   key: (queue) => queue.name,
   columns: [
-    ["Name", "name", ({ name }) => html("a", { href: `api/v1/dead-letters?${new URLSearchParams({ queue: name })}` }, foreign(name))],
+    ["Name", "name", ({ name }) => html("a", { href: `api/v1/dead-letters?${new URLSearchParams({ queue: name })}` }, untrusted(name))],
     ["State", "text", (queue) => (queue.running ? state("good", "running") : state("warn", "removed"))],
     ["Letters waiting", "number", (queue) => count(queue.dead_letters)],
   ],
@@ -191,7 +191,7 @@ const letterQueues = {
 
 /** @type {(bridge: Bridge) => Content} */
 function bridgeStory({ state, state_seconds, last_failure }) {
-  const cause = state === "connected" || last_failure === null ? [] : [": ", foreign(last_failure, 200)];
+  const cause = state === "connected" || last_failure === null ? [] : [": ", untrusted(last_failure, 200)];
   return html("span", {}, `for ${duration(state_seconds)}`, ...cause);
 }
 
@@ -202,7 +202,7 @@ const bridges = {
   empty: "There are no bridges.",
   key: (bridge) => bridge.name,
   columns: [
-    ["Name", "name", (bridge) => stacked(foreign(bridge.name), foreignIfAny(bridge.url))],
+    ["Name", "name", (bridge) => stacked(untrusted(bridge.name), untrustedIfAny(bridge.url))],
     ["State", "text", (bridge) => stacked(bridgeState(bridge), bridgeStory(bridge))],
     ...BACKLOG,
     ["Sent", "number", (bridge) => stacked(count(bridge.messages_sent), `${bytes(bridge.link_bytes_sent)} on the link`)],
@@ -215,5 +215,5 @@ const bridges = {
   ],
 };
 
-/** Each list only ever meets its own items. */
+/** The cast is safe: each list is given only the items of its own route. */
 export const LISTS = /** @type {List<unknown>[]} */ (/** @type {unknown} */ ([clients, sessions, groups, retained, dispatchers, deadLetters, letterQueues, bridges]));

@@ -1,9 +1,9 @@
-// Asks the broker how it is each second, and shows the sign-in, an alarm, or the page that the address names.
+// Polls the broker each second, and shows the sign-in, an alarm, or the page that the URL names.
 
 import { change, explain, needsSignIn, read, Refusal } from "./api.mjs";
 import { Nodes } from "./cluster.mjs";
 import { announce, dismiss } from "./dialog.mjs";
-import { find, foreign, html, update } from "./dom.mjs";
+import { find, html, untrusted, update } from "./dom.mjs";
 import { bytes, capitalised, duration } from "./format.mjs";
 import { LISTS } from "./lists.mjs";
 import { NEARLY_FULL_PERCENT, Overview } from "./overview.mjs";
@@ -56,14 +56,14 @@ function showCondition(tone, condition, warning) {
 /** @type {(stats: Stats) => void} */
 function showHealth(stats) {
   const advice = "Let the largest backlog drain, drop its session, or make room on the disk.";
-  const [ailing] = nodes.ailing();
+  const [unhealthy] = nodes.unhealthy();
   if (stats.disk?.full) {
     const refused = stats.disk.used_percent < 100 ? "messages for the largest backlog" : "new messages";
     showCondition("bad", "Full", [`Storage is full, so ${refused} are refused.`, `${advice} Publishing then resumes by itself.`]);
   } else if (!stats.ready) {
     showCondition("bad", "Not ready", ["The broker cannot acknowledge messages.", "Its log says why."]);
-  } else if (ailing) {
-    showCondition("warn", "Degraded", [`Node ${ailing.id} needs seeing to.`, "The cluster is serving, but can bear one failure less."]);
+  } else if (unhealthy) {
+    showCondition("warn", "Degraded", [`Node ${unhealthy.id} needs seeing to.`, "The cluster is serving, but can bear one failure less."]);
   } else if (stats.disk && stats.disk.used_percent >= NEARLY_FULL_PERCENT) {
     showCondition("warn", "Nearly full", [`Storage is ${stats.disk.used_percent}% full.`, advice]);
   } else {
@@ -106,7 +106,7 @@ function showSignIn() {
 
 /** @type {() => Promise<void>} */
 async function refresh() {
-  // A restart may have brought in a token, or done away with it.
+  // A restart may have added or removed the token.
   if (main.hidden || main.classList.contains("stale")) {
     /** @type {Access} */
     const access = await read("sign-in");
@@ -154,7 +154,7 @@ signOut.addEventListener("click", async () => {
     await change("POST", "sign-out");
     hurry();
   } catch (error) {
-    announce("bad", "Still signed in: ", foreign(explain(error), 200));
+    announce("bad", "Still signed in: ", untrusted(explain(error), 200));
   }
 });
 

@@ -2,10 +2,10 @@
 
 import { explain, needsSignIn, read, waiting } from "./api.mjs";
 import { Chart, sparkline } from "./chart.mjs";
-import { find, foreign, html, note, update } from "./dom.mjs";
+import { find, html, note, untrusted, update } from "./dom.mjs";
 import { bytes, capitalised, count, counted, duration, eachSecond, latency, rate } from "./format.mjs";
 import { BacklogHistory, percentile, perSecond, readerKey, StatsHistory } from "./history.mjs";
-import { address, bridgeState, dispatcherState, foreignIfAny, stacked, waitingCount } from "./lists.mjs";
+import { address, bridgeState, dispatcherState, stacked, untrustedIfAny, waitingCount } from "./lists.mjs";
 import { Table } from "./table.mjs";
 
 /** @import { Backlog, Bridge, Dispatcher, Page, Reader, Stats } from "./api.mjs" */
@@ -15,20 +15,20 @@ import { Table } from "./table.mjs";
 
 /**
  * @typedef {Reader & { trend: Trend }} Traced
- * @typedef {{ route: string, name: string, state: HTMLElement, backlog: Backlog, detail: string }} Outlet
+ * @typedef {{ route: string, name: string, state: HTMLElement, backlog: Backlog, detail: string }} Connector
  * @typedef {{ what: string, total: number, perSecond: number | null }} Loss
  */
 
-/** The broker names more, which are followed too, so that a smaller one that grows fast can be found. */
+/** The broker lists more backlogs. All are tracked, so that sorting by growth can find a smaller one. */
 const BACKLOGS_SHOWN = 8;
-const OUTLETS_SHOWN = 8;
-/** From here on the broker's log warns too. */
+const CONNECTORS_SHOWN = 8;
+/** The broker's log starts to warn at the same percentage. */
 export const NEARLY_FULL_PERCENT = 80;
 
 const received = perSecond((stats) => stats.publishes_received + stats.posts_stored);
 const sent = perSecond((stats) => stats.publishes_sent);
 
-/** @type {(reader: Traced) => HTMLElement} Until the page has watched for a while, it takes the broker's word. */
+/** @type {(reader: Traced) => HTMLElement} Until the page has enough readings, it uses the broker's `growing`. */
 function trend({ backlog, trend: { perSecond, points } }) {
   const direction = perSecond ?? Number(backlog.growing);
   const [tone, words] = direction > 0 ? ["warn", "▲ growing"] : direction < 0 ? ["good", "▼ draining"] : ["idle", "not growing"];
@@ -38,7 +38,7 @@ function trend({ backlog, trend: { perSecond, points } }) {
 /** @type {(reader: Reader) => Content[]} */
 function readerLink({ kind, name, topic }) {
   const href = kind === "session" ? address("sessions", name) : `#${kind}s`;
-  return stacked(html("a", { href }, foreign(name)), foreignIfAny(topic));
+  return stacked(html("a", { href }, untrusted(name)), untrustedIfAny(topic));
 }
 
 /** @type {Layout<Traced>} */
@@ -55,15 +55,15 @@ const BACKLOGS = {
   ],
 };
 
-/** @type {Layout<Outlet>} */
-const OUTLETS = {
+/** @type {Layout<Connector>} */
+const CONNECTORS = {
   key: ({ route, name }) => `${route} ${name}`,
   empty: "There are none.",
   columns: [
-    ["Name", "name", ({ route, name }) => html("a", { href: `#${route}` }, foreign(name))],
-    ["State", "text", (outlet) => outlet.state],
-    ["Sent", "number", (outlet) => outlet.detail],
-    ["Waiting", "number", (outlet) => waitingCount(outlet.backlog)],
+    ["Name", "name", ({ route, name }) => html("a", { href: `#${route}` }, untrusted(name))],
+    ["State", "text", (connector) => connector.state],
+    ["Sent", "number", (connector) => connector.detail],
+    ["Waiting", "number", (connector) => waitingCount(connector.backlog)],
   ],
 };
 
@@ -100,7 +100,7 @@ export class Overview {
   #rates = new Chart(find("rates", HTMLElement), rate, 2);
   #latency = new Chart(find("latency", HTMLElement), latency, 0.001);
   #backlogTable = new Table(find("backlogs", HTMLElement), BACKLOGS);
-  #outletTable = new Table(find("outlets", HTMLElement), OUTLETS);
+  #connectorTable = new Table(find("connectors", HTMLElement), CONNECTORS);
   #lossTable = new Table(find("losses", HTMLElement), LOSSES);
 
   constructor() {
@@ -133,13 +133,13 @@ export class Overview {
 
   /**
    * Reads the tables. One that is slow, or fails, says so in its own card and holds up nothing else.
-   * @param {boolean} isShown Backlogs are followed even while they are not.
+   * @param {boolean} isShown Whether the overview is visible. Backlogs are tracked either way.
    * @returns {Promise<void>}
    */
   async refresh(isShown) {
     if (this.#isReading) return;
     this.#isReading = true;
-    await Promise.all([reporting("backlogs-fault", this.#readBacklogs()), isShown && reporting("outlets-fault", this.#readOutlets())]);
+    await Promise.all([reporting("backlogs-fault", this.#readBacklogs()), isShown && reporting("connectors-fault", this.#readConnectors())]);
     this.#isReading = false;
   }
 
@@ -151,12 +151,12 @@ export class Overview {
     this.#showBacklogs();
   }
 
-  /** Those in trouble come first. @type {() => Promise<void>} */
-  async #readOutlets() {
+  /** Reads the bridges and dispatchers, and lists failing ones first. @type {() => Promise<void>} */
+  async #readConnectors() {
     /** @type {[Page<Bridge>, Page<Dispatcher>]} */
     const [bridges, dispatchers] = [await read("bridges"), await read("dispatchers")];
-    /** @type {Outlet[]} */
-    const outlets = [
+    /** @type {Connector[]} */
+    const connectors = [
       ...bridges.items.map((bridge) => ({
         route: "bridges",
         name: bridge.name,
@@ -172,15 +172,15 @@ export class Overview {
         detail: count(dispatcher.acknowledged),
       })),
     ];
-    const trouble = (/** @type {Outlet} */ outlet) => Number(outlet.state.classList.contains("bad"));
-    this.#outletTable.show(outlets.sort((a, b) => trouble(b) - trouble(a)).slice(0, OUTLETS_SHOWN));
+    const trouble = (/** @type {Connector} */ connector) => Number(connector.state.classList.contains("bad"));
+    this.#connectorTable.show(connectors.sort((a, b) => trouble(b) - trouble(a)).slice(0, CONNECTORS_SHOWN));
   }
 
-  /** Takes away every name, as at a sign-out. @type {() => void} */
+  /** Clears every name from the page, for a sign-out. @type {() => void} */
   forget() {
     this.#readers = this.#backlogs.add(Date.now(), []);
     this.#showBacklogs();
-    this.#outletTable.show([]);
+    this.#connectorTable.show([]);
     this.recordGap();
   }
 

@@ -10,10 +10,10 @@ import { Table } from "./table.mjs";
 /** @import { List } from "./lists.mjs" */
 
 const PAGE_ITEMS = 25;
-/** A search among very many finds few in each answer. After this many, the page is shown as it is. */
+/** A prefix search may find few items in each reply. After this many requests, a short page is shown. */
 const MAX_REQUESTS = 20;
 
-const [title, fault, holder] = ["list-title", "list-fault", "list-table"].map((id) => find(id, HTMLElement));
+const [title, fault, container] = ["list-title", "list-fault", "list-table"].map((id) => find(id, HTMLElement));
 const [previous, next] = ["previous", "next"].map((id) => find(id, HTMLButtonElement));
 const paging = find("paging", HTMLElement);
 const filter = find("filter", HTMLInputElement);
@@ -38,7 +38,7 @@ export class Pager {
    */
   constructor(list, prefix) {
     this.#list = list;
-    this.#table = new Table(holder, list, async (action) => {
+    this.#table = new Table(container, list, async (action) => {
       if (!(await perform(action))) return;
       await this.#load();
       // The row that had the focus may be gone.
@@ -69,7 +69,7 @@ export class Pager {
   close() {
     this.#loads += 1;
     this.#listeners.abort();
-    update(holder);
+    update(container);
     update(fault);
   }
 

@@ -11,7 +11,7 @@ import { html, update } from "./dom.mjs";
  * @property {(item: Item) => string} key
  * @property {[heading: string, style: "name" | "text" | "number", cell: (item: Item) => Content | Content[]][]} columns
  * @property {(item: Item) => Action[]} [actions]
- * @property {string} empty What stands in place of no rows.
+ * @property {string} empty The text to show when there are no rows.
  */
 
 /** @template Item */
@@ -72,7 +72,7 @@ export class Table {
     const buttons = actions(item).map(({ verb }) => {
       const button = html("button", {}, verb);
       button.addEventListener("click", () => {
-        // The button may be older than the item's latest figures.
+        // The button outlives refreshes, so look up the item's latest figures.
         const latest = this.#rows.get(key);
         const action = latest && actions(latest.item).find((action) => action.verb === verb);
         if (action) this.#perform?.(action);

@@ -1,5 +1,6 @@
 //! The OpenAPI description against what is served.
 
+use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::Busy;
@@ -19,7 +20,11 @@ impl Description {
     /// Each path and method, with its operation.
     fn operations(&self) -> impl Iterator<Item = (&String, &String, &Value)> {
         self.0["paths"].as_object().unwrap().iter().flat_map(|(path, methods)| {
-            methods.as_object().unwrap().iter().map(move |(method, own)| (path, method, own))
+            methods
+                .as_object()
+                .unwrap()
+                .iter()
+                .map(move |(method, operation)| (path, method, operation))
         })
     }
 
@@ -27,17 +32,25 @@ impl Description {
         part["$ref"].as_str().map_or(part, |place| self.0.pointer(&place[1..]).expect(place))
     }
 
+    fn check(&self, schema: &Value, value: &Value, place: &str) {
+        self.validate(schema, value, place).unwrap_or_else(|fault| panic!("{fault}"));
+    }
+
     /// Stricter than a validator: a field that is not described is a fault, and so is an empty list,
     /// which would leave its items unchecked.
-    fn check(&self, schema: &Value, value: &Value, place: &str) {
+    fn validate(&self, schema: &Value, value: &Value, place: &str) -> anyhow::Result<()> {
         let schema = self.resolve(schema);
         if let Some(choices) = schema["oneOf"].as_array() {
-            return self.check(&choices[usize::from(value.is_null())], value, place);
+            let faults =
+                choices.iter().filter_map(|choice| self.validate(choice, value, place).err());
+            let faults = Vec::from_iter(faults.map(|fault| fault.to_string()));
+            ensure!(faults.len() + 1 == choices.len(), "{place} must fit one choice: {faults:?}");
+            return Ok(());
         }
         let is_of = |kind: &Value| match kind.as_str().unwrap() {
             "null" => value.is_null(),
             "boolean" => value.is_boolean(),
-            "integer" => value.is_u64(),
+            "integer" => value.is_u64() || value.is_i64() && schema["minimum"].is_null(),
             "number" => value.is_number(),
             "string" => value.is_string(),
             "array" => value.as_array().is_some_and(|items| !items.is_empty()),
@@ -45,24 +58,30 @@ impl Description {
             other => panic!("{place}: no type is called {other}"),
         };
         let fits = match &schema["type"] {
-            Value::Null => return,
+            Value::Null => {
+                let mut keys = schema.as_object().into_iter().flat_map(|schema| schema.keys());
+                assert!(keys.all(|key| key == "description"), "{place}: cannot check {schema}");
+                return Ok(());
+            }
             Value::Array(kinds) => kinds.iter().any(is_of),
             kind => is_of(kind),
         };
         let is_listed = schema["enum"].as_array().is_none_or(|choices| choices.contains(value));
-        assert!(fits && is_listed, "{place}: {value} is no {schema}");
+        ensure!(fits && is_listed, "{place}: {value} is no {schema}");
         for item in value.as_array().into_iter().flatten() {
-            self.check(&schema["items"], item, place);
+            self.validate(&schema["items"], item, place)?;
         }
         for name in schema["required"].as_array().into_iter().flatten() {
-            assert!(value.get(name.as_str().unwrap()).is_some(), "{place} lacks {name}");
+            ensure!(value.get(name.as_str().unwrap()).is_some(), "{place} lacks {name}");
         }
+        let others = schema.get("additionalProperties").filter(|others| others.is_object());
         for (name, field) in value.as_object().into_iter().flatten() {
-            match schema["properties"].get(name).or(schema.get("additionalProperties")) {
-                Some(own) => self.check(own, field, &format!("{place}.{name}")),
-                None => assert!(schema["properties"].is_null(), "{place}.{name} is not described"),
+            match schema["properties"].get(name).or(others) {
+                Some(property) => self.validate(property, field, &format!("{place}.{name}"))?,
+                None => ensure!(schema["properties"].is_null(), "{place}.{name} is not described"),
             }
         }
+        Ok(())
     }
 }
 
@@ -105,7 +124,6 @@ fn every_operation_answers_as_it_is_described() {
         };
 
         for parameter in operation["parameters"].as_array().into_iter().flatten() {
-            let parameter = description.resolve(parameter);
             if parameter["in"] == "query" {
                 let reply = ask(&format!("{}=1", parameter["name"].as_str().unwrap()), "");
                 assert!(!reply.body.contains("unknown field"), "{id}: {reply:?}");

@@ -1,7 +1,7 @@
 //! How many connections a port takes, in all and from one address.
 //!
-//! Past a limit there are a few spare seats, each good for one prompt request. So a producer is told
-//! why it is refused, and health checks and the operator still get through.
+//! Past a limit there are a few spare permits, each for one request with a short timeout. So a
+//! producer is told why it is refused, and health checks and the operator still get through.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -14,13 +14,13 @@ use tracing::warn;
 
 use super::{CLIENT_TIMEOUT, HttpSettings};
 
-const SPARE_SEATS: usize = 32;
-/// Further spare seats, which no other machine can take.
-const LOOPBACK_SEATS: usize = 16;
-const SPARE_SEATS_PER_ADDRESS: usize = 8;
-const SPARE_PATIENCE: Duration = Duration::from_secs(5);
+const SPARE_PERMITS: usize = 32;
+/// Further spare permits, which no other machine can take.
+const LOOPBACK_PERMITS: usize = 16;
+const SPARE_PERMITS_PER_ADDRESS: usize = 8;
+const SPARE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Seats {
+pub(super) struct Permits {
     max: usize,
     max_per_address: usize,
     counts: Mutex<Counts>,
@@ -39,14 +39,14 @@ struct Taken {
     spare: usize,
 }
 
-/// One connection's place in the counts, until it is dropped.
-pub(super) struct Seat {
-    seats: Arc<Seats>,
+/// Counts one connection against the limits, until it is dropped.
+pub(super) struct Permit {
+    permits: Arc<Permits>,
     network: IpAddr,
     past_limit: Option<&'static str>,
 }
 
-impl Seats {
+impl Permits {
     pub(super) fn new(settings: &HttpSettings) -> Self {
         Self {
             max: settings.max_connections.get(),
@@ -55,50 +55,52 @@ impl Seats {
         }
     }
 
-    pub(super) fn take(self: &Arc<Self>, peer: SocketAddr) -> Option<Seat> {
+    pub(super) fn take(self: &Arc<Self>, peer: SocketAddr) -> Option<Permit> {
         let network = network_of(peer.ip());
         let Counts { all, by_network, past_limit: times } = &mut *self.counts.lock();
-        let own = by_network.get(&network).copied().unwrap_or_default();
+        let from_network = by_network.get(&network).copied().unwrap_or_default();
         let past_limit = if all.ordinary >= self.max {
             Some("max_connections")
         } else {
-            (own.ordinary >= self.max_per_address).then_some("max_connections_per_address")
+            (from_network.ordinary >= self.max_per_address).then_some("max_connections_per_address")
         };
         if let Some(limit) = past_limit {
             *times += 1;
             if times.is_power_of_two() {
                 warn!(%peer, limit, times = *times, "the HTTP port is at its limit");
             }
-            let reserved = if peer.ip().is_loopback() { LOOPBACK_SEATS } else { 0 };
-            if all.spare >= SPARE_SEATS + reserved || own.spare >= SPARE_SEATS_PER_ADDRESS {
+            let reserved = if peer.ip().is_loopback() { LOOPBACK_PERMITS } else { 0 };
+            if all.spare >= SPARE_PERMITS + reserved
+                || from_network.spare >= SPARE_PERMITS_PER_ADDRESS
+            {
                 return None;
             }
         }
-        let seat = Seat { seats: self.clone(), network, past_limit };
-        *seat.count_in(all) += 1;
-        *seat.count_in(by_network.entry(network).or_default()) += 1;
-        Some(seat)
+        let permit = Permit { permits: self.clone(), network, past_limit };
+        *permit.count_in(all) += 1;
+        *permit.count_in(by_network.entry(network).or_default()) += 1;
+        Some(permit)
     }
 
     pub(super) fn taken(&self) -> usize {
         self.counts.lock().all.ordinary
     }
 
-    /// Connections that have come while there was no ordinary seat for them.
+    /// How many connections have arrived while a limit was reached.
     pub(super) fn past_limit(&self) -> u64 {
         self.counts.lock().past_limit
     }
 }
 
-impl Seat {
-    /// The setting that made it a spare one.
+impl Permit {
+    /// For a spare permit, the setting whose limit was reached.
     pub(super) fn past_limit(&self) -> Option<&'static str> {
         self.past_limit
     }
 
-    /// How long its client may take over a handshake, or a request's headers.
-    pub(super) fn patience(&self) -> Duration {
-        if self.past_limit.is_some() { SPARE_PATIENCE } else { CLIENT_TIMEOUT }
+    /// How long the client has for the TLS handshake, or for a request's headers.
+    pub(super) fn header_timeout(&self) -> Duration {
+        if self.past_limit.is_some() { SPARE_TIMEOUT } else { CLIENT_TIMEOUT }
     }
 
     fn count_in<'a>(&self, taken: &'a mut Taken) -> &'a mut usize {
@@ -106,13 +108,13 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
-        let Counts { all, by_network, .. } = &mut *self.seats.counts.lock();
-        let own = by_network.get_mut(&self.network).expect("this seat is counted there");
+        let Counts { all, by_network, .. } = &mut *self.permits.counts.lock();
+        let from_network = by_network.get_mut(&self.network).expect("this permit is counted there");
         *self.count_in(all) -= 1;
-        *self.count_in(own) -= 1;
-        if *own == Taken::default() {
+        *self.count_in(from_network) -= 1;
+        if *from_network == Taken::default() {
             by_network.remove(&self.network);
         }
     }
@@ -125,11 +127,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_address_leaves_seats_to_others_and_all_of_them_leave_some_to_loopback() {
-        let seats = Arc::new(Seats::new(&HttpSettings::default()));
-        let take = |address: &str| seats.take(SocketAddr::new(address.parse().unwrap(), 1));
+    fn one_address_leaves_permits_to_others_and_all_of_them_leave_some_to_loopback() {
+        let permits = Arc::new(Permits::new(&HttpSettings::default()));
+        let take = |address: &str| permits.take(SocketAddr::new(address.parse().unwrap(), 1));
         let mut held = Vec::from_iter(iter::from_fn(|| take("2001:db8::1")));
-        assert_eq!((seats.taken(), held.len()), (1024, 1024 + 8));
+        assert_eq!((permits.taken(), held.len()), (1024, 1024 + 8));
         assert!(take("2001:db8::2").is_none());
         assert_eq!(take("192.0.2.1").unwrap().past_limit(), None);
 
@@ -141,6 +143,6 @@ mod tests {
             assert_eq!(take(local).unwrap().past_limit(), Some("max_connections"));
         }
         drop(held);
-        assert!(seats.taken() == 0 && seats.counts.lock().by_network.is_empty());
+        assert!(permits.taken() == 0 && permits.counts.lock().by_network.is_empty());
     }
 }
