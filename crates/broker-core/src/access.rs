@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use mqtt_codec::{Filter, FilterBuf, QoS, Topic};
 
-use crate::dispatch::BRIDGE_PREFIX;
+/// What the client id of each bridge's session starts with. No client may publish under it.
+pub const BRIDGE_PREFIX: &str = "$bridge/";
 
 /// Who is at the other end of a connection, for [`Broker::handle_login`](crate::Broker::handle_login).
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -31,7 +32,6 @@ pub enum Login {
     /// The near end of one of this broker's own bridges, which is as free as the program. No client
     /// can take its session, which never expires, and its subscriptions get each message at their
     /// own QoS, whatever it was published at.
-    #[doc(hidden)]
     Bridge(BridgeTerms),
 }
 
@@ -66,7 +66,6 @@ pub enum Refusal {
 }
 
 /// What sets a bridge's connection apart.
-#[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BridgeTerms {
@@ -77,7 +76,7 @@ pub struct BridgeTerms {
 }
 
 impl BridgeTerms {
-    /// Terms that keep QoS 0.
+    /// Negotiated that keep QoS 0.
     pub fn new(window: u16) -> Self {
         Self { keeps_qos0: true, window }
     }

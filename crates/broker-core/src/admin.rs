@@ -3,8 +3,6 @@
 //! Every call is brief, however large the broker. So lists come a page at a time, and the sizes of
 //! backlogs are counted in the background: about once a second, for two minutes after any call
 //! that gives a [`Backlog`].
-//!
-//! It is hidden, so any release may change it, except for [`Backlog`], which `broker-server` exports.
 
 mod backlog;
 mod client;
@@ -15,14 +13,15 @@ use std::sync::Arc;
 
 use mqtt_codec::{Topic, TopicBuf};
 
-pub use self::backlog::{Backlog, Backlogs, Group, Loss, Reader};
+pub use self::backlog::{Backlog, Backlogs, Group, Loss};
 pub use self::client::{Client, Session, SessionName, Subscription};
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
-use crate::audit::{Audit, Holder};
+use crate::accounting::Accounting;
+use crate::context::Context;
+pub use crate::delivery::ReaderName as Reader;
 use crate::dispatch::{Queues, Receipt};
-use crate::protocol::{self, Cause, Scratch};
-use crate::session::SessionId;
-use crate::state::State;
+use crate::ids::{ReaderId, SessionId};
+use crate::mqtt::{self, Cause, Scratch, State};
 
 /// The most items on a page.
 const MAX_ITEMS: usize = 256;
@@ -36,7 +35,7 @@ const MAX_LOOKED_AT: usize = 2048;
 pub struct Admin<'a> {
     pub(crate) state: &'a mut State,
     pub(crate) scratch: &'a mut Scratch,
-    pub(crate) audit: &'a mut Audit,
+    pub(crate) accounting: &'a mut Accounting,
 }
 
 /// One page of a list, of 256 items at most. It may be short or empty, and yet not the last.
@@ -83,7 +82,7 @@ impl Admin<'_> {
 
     /// The client of this session, if it is connected.
     pub fn client<'n>(&self, name: impl Into<SessionName<'n>>) -> Option<Client> {
-        let connection = self.state.sessions[name.into().find(self.state)?].connection?;
+        let connection = self.state.sessions[name.into().find(&self.state.sessions)?].connection?;
         Client::new(self.state, &self.state.connections[connection], "")
     }
 
@@ -100,7 +99,7 @@ impl Admin<'_> {
     /// The session of this name.
     pub fn session<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Session> {
         self.are_backlogs_current();
-        name.into().find(self.state).map(|id| self.session_at(id))
+        name.into().find(&self.state.sessions).map(|id| self.session_at(id))
     }
 
     /// The subscriptions of a session. An unsubscription between two pages may move
@@ -111,7 +110,7 @@ impl Admin<'_> {
         cursor: u64,
         limit: usize,
     ) -> Option<Listing<Subscription, u64>> {
-        let all = self.state.sessions[name.into().find(self.state)?].subscriptions();
+        let all = self.state.sessions[name.into().find(&self.state.sessions)?].subscriptions();
         Some(list(cursor, all.len(), limit, |index| all.at(index).map(Subscription::new)))
     }
 
@@ -125,9 +124,9 @@ impl Admin<'_> {
     /// What waits for a dispatcher, in all its topics.
     pub fn dispatcher_backlog(&mut self, name: &str) -> Backlog {
         self.are_backlogs_current();
-        let found = self.audit.findings().zip(self.state.dispatching.find_dispatcher(name));
-        let figures = found.and_then(|(findings, id)| findings.dispatchers.get(&id));
-        figures.map(|figures| Backlog::new(self.state, figures)).unwrap_or_default()
+        let found = self.accounting.report().zip(self.state.dispatching.find_dispatcher(name));
+        let figures = found.and_then(|(report, id)| report.dispatchers.get(&id));
+        figures.map(|figures| Backlog::new(&self.state.cx, figures)).unwrap_or_default()
     }
 
     /// How many messages wait for a dispatcher in the topics where it only keeps its place, and so
@@ -136,25 +135,36 @@ impl Admin<'_> {
         self.are_backlogs_current();
         let Some(id) = self.state.dispatching.find_dispatcher(name) else { return 0 };
         let queues = self.state.dispatching.suspended_queues(id).into_iter();
-        queues.map(|queue| Holder::Dispatcher(id, queue).figures(self.state).messages).sum()
+        queues
+            .map(|queue| self.state.readers().figures(ReaderId::Dispatcher(id, queue)).messages)
+            .sum()
     }
 
     /// What would go if a session ended now.
     pub fn session_loss<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Loss> {
         self.are_backlogs_current();
-        name.into().find(self.state).map(|id| Loss::of(self.state, id))
+        name.into().find(&self.state.sessions).map(|id| Loss::of(self.state, id))
     }
 
     /// The sum of all backlogs, and the largest.
     pub fn backlogs(&mut self) -> Backlogs {
         self.are_backlogs_current();
-        self.audit.findings().map(|found| Backlogs::new(self.state, found)).unwrap_or_default()
+        self.accounting
+            .report()
+            .map(|found| Backlogs::new(&self.state.cx, found))
+            .unwrap_or_default()
     }
 
     /// Has backlogs counted for the next two minutes. Gives false until that has been done once, and
     /// so while their figures are missing or date from when somebody last looked.
     pub fn are_backlogs_current(&mut self) -> bool {
-        self.audit.watch(self.state.clock.now())
+        self.accounting.watch(self.state.cx.clock.now())
+    }
+
+    /// As [`are_backlogs_current`](Self::are_backlogs_current), and also false until the figures
+    /// include every message that `receipt` covers.
+    pub fn are_backlogs_counted_to(&mut self, receipt: Receipt) -> bool {
+        self.are_backlogs_current() && self.accounting.has_counted(receipt.0)
     }
 
     /// The topics that have a retained message, in order, from the first past `after`.
@@ -164,18 +174,18 @@ impl Admin<'_> {
         after: Option<Topic<'_>>,
         limit: usize,
     ) -> Listing<TopicBuf, TopicBuf> {
-        topics.list(self.state, after, limit.clamp(1, MAX_ITEMS))
+        topics.list(&self.state.cx, &self.state.retained, after, limit.clamp(1, MAX_ITEMS))
     }
 
     /// A read of a topic's retained message, if it has one.
     pub fn read_retained(&mut self, topic: Topic<'_>) -> Option<RetainedRead> {
         let receipt = self.receipt();
-        RetainedRead::new(self.state, topic, receipt)
+        RetainedRead::new(&self.state.cx, &self.state.retained, topic, receipt)
     }
 
     /// None for a store without bounds.
     pub fn storage(&self) -> Option<Storage> {
-        let capacity = &self.state.capacity;
+        let capacity = &self.state.cx.capacity;
         capacity.space().map(|space| Storage {
             used_bytes: space.used_bytes,
             room_bytes: space.room_bytes,
@@ -187,22 +197,22 @@ impl Admin<'_> {
 
     /// Closes a client's connection, which sets off its will. Gives none if it is not connected.
     pub fn disconnect<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
-        let connection = self.state.sessions[name.into().find(self.state)?].connection?;
-        protocol::close(self.state, connection, Cause::Administrator);
+        let connection = self.state.sessions[name.into().find(&self.state.sessions)?].connection?;
+        mqtt::close(self.state, connection, Cause::Administrator);
         Some(self.receipt())
     }
 
     /// Ends a session with all that waits for it, and disconnects its client. Gives none if there
     /// is no such session.
     pub fn drop_session<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
-        let session = &self.state.sessions[name.into().find(self.state)?];
+        let session = &self.state.sessions[name.into().find(&self.state.sessions)?];
         let (client, connection) = (session.key(), session.connection);
         let (client_id, user) = (&client.client_id, client.owner.user().map(tracing::field::debug));
         tracing::warn!(?client_id, user, "an administrator is dropping a session, and its backlog");
-        connection.into_iter().for_each(|id| protocol::close(self.state, id, Cause::Administrator));
+        connection.into_iter().for_each(|id| mqtt::close(self.state, id, Cause::Administrator));
         // Unless it has ended with its connection.
         if let Some(id) = self.state.sessions.find(&client) {
-            protocol::end_session(self.state, id);
+            mqtt::end_session(self.state, id);
         }
         Some(self.receipt())
     }
@@ -210,17 +220,22 @@ impl Admin<'_> {
     /// Deletes a topic's retained message, also in a full store. Subscribers are sent nothing. Gives
     /// none if the topic has no such message.
     pub fn delete_retained(&mut self, topic: Topic<'_>) -> Option<Receipt> {
-        let State { retained, journal, clock, .. } = &mut *self.state;
+        let State { cx, retained, .. } = &mut *self.state;
+        let Context { journal, clock, .. } = cx;
         let old = retained.get(topic, clock.now())?;
         tracing::info!(topic = ?topic.as_str(), "an administrator is deleting a retained message");
         retained.delete(journal, topic);
-        self.state.note_released(old.offset);
+        self.state.cx.note_released(old.offset);
         Some(self.receipt())
     }
 
     fn session_at(&mut self, id: SessionId) -> Session {
-        let figures = Holder::Session(id).figures(self.state);
-        Session::new(self.state, &self.state.sessions[id], Backlog::new(self.state, &figures))
+        let figures = self.state.readers().figures(ReaderId::Session(id));
+        Session::new(
+            &self.state.cx.clock,
+            &self.state.sessions[id],
+            Backlog::new(&self.state.cx, &figures),
+        )
     }
 
     fn receipt(&mut self) -> Receipt {

@@ -7,38 +7,37 @@
 
 mod aliases;
 mod deferred;
+mod negotiated;
 mod outbox;
 mod outgoing;
 mod pool;
 mod rate;
 mod table;
-mod terms;
 mod transmit;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
 
-use mqtt_codec::{Packet, PacketId, Topic};
+use mqtt_codec::{Packet, PacketId, Topic, Version};
 use segment_store::{Offset, QueueId};
 
 use self::aliases::{BrokerAliases, ClientAliases, Naming};
+pub(crate) use self::negotiated::Negotiated;
 use self::outbox::Outbox;
 pub(crate) use self::outgoing::{EncodeBuffers, Outgoing};
 use self::pool::BufferPool;
 pub(crate) use self::pool::SharedPayload;
 use self::rate::Rate;
 pub(crate) use self::table::Connections;
-pub use self::table::{ConnectionId, Status};
-pub(crate) use self::terms::Terms;
+pub use self::table::Status;
 use self::transmit::Load;
 pub use self::transmit::Transmit;
-use crate::BrokerStats;
 use crate::access::{Login, Rights};
-use crate::fetch::{Frontier, Ticket};
-use crate::journal::Gate;
-use crate::message::Grant;
-use crate::session::SessionId;
+use crate::ids::SessionId;
+use crate::log::Gate;
+use crate::message::DeliveryOptions;
+use crate::stats::BrokerStats;
 use crate::time::Timestamp;
 
 /// With this many bytes of replies unread, a client is not read either.
@@ -61,7 +60,8 @@ pub(crate) enum Phase {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Refused {
     Nothing,
-    /// Its publishes on the topics with these hashes, which would have added to an oversized backlog.
+    /// Its publishes on the topics with these hashes, which would have added to an oversized backlog
+    /// or needed memory for a new topic.
     Topics(BTreeSet<QueueId>),
     /// One publish, and so every later one, which would overtake it.
     All,
@@ -77,27 +77,18 @@ impl Refused {
             Self::All => true,
         }
     }
-
-    pub(crate) fn add_topic(&mut self, topic: Topic<'_>) {
-        let hash = QueueId::named(topic.as_str());
-        match self {
-            Self::Nothing => *self = Self::Topics([hash].into()),
-            Self::Topics(topics) if topics.len() < MAX_REFUSED_TOPICS => _ = topics.insert(hash),
-            Self::Topics(_) | Self::All => *self = Self::All,
-        }
-    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Connection {
     pub(crate) phase: Phase,
-    pub(crate) terms: Terms,
+    pub(crate) negotiated: Negotiated,
     /// None for a client in this process.
     pub(crate) peer: Option<SocketAddr>,
     pub(crate) login: Login,
     pub(crate) rights: Rights,
     /// A publish that it had no right to has been logged.
-    pub(crate) has_trespassed: bool,
+    pub(crate) has_logged_forbidden: bool,
     pub(crate) opened_at: Timestamp,
     pub(crate) last_heard: Timestamp,
     pub(crate) rate: Rate,
@@ -105,10 +96,6 @@ pub(crate) struct Connection {
     pub(crate) paused_until: Gate,
     /// QoS 2 publishes on this connection that await their PUBREL.
     pub(crate) unreleased: u32,
-    /// The read from the log that is under way for this connection.
-    pub(crate) fetch: Option<Ticket>,
-    /// Only if its session has many subscriptions, and has been behind.
-    pub(crate) frontier: Option<Box<Frontier>>,
     /// The socket would not take all of the current transmit.
     pub(crate) is_blocked: bool,
     pub(crate) refused: Refused,
@@ -130,18 +117,16 @@ impl Connection {
     fn new(peer: Option<SocketAddr>, now: Timestamp) -> Self {
         Self {
             phase: Phase::AwaitingConnect,
-            terms: Terms::UNSTATED,
+            negotiated: Negotiated::UNSTATED,
             peer,
             login: Login::Unchecked,
             rights: Rights::default(),
-            has_trespassed: false,
+            has_logged_forbidden: false,
             opened_at: now,
             last_heard: now,
             rate: Rate::default(),
             paused_until: Gate::OPEN,
             unreleased: 0,
-            fetch: None,
-            frontier: None,
             is_blocked: false,
             refused: Refused::Nothing,
             has_unannounced_id: false,
@@ -159,31 +144,54 @@ impl Connection {
     /// Encodes `outgoing` for this client, and returns whether the client accepts a packet of that
     /// size [MQTT5-3.1.2-24]. If so, the packet must be queued next.
     #[inline(always)]
-    pub(crate) fn prepare(&mut self, outgoing: &mut Outgoing<'_>, grant: &Grant) -> bool {
-        self.terms.topic_aliases.is_some_and(|most| self.prepare_aliased(outgoing, grant, most))
-            || self.prepare_unaliased(outgoing, grant)
+    pub(crate) fn prepare(
+        &mut self,
+        outgoing: &mut Outgoing<'_>,
+        options: &DeliveryOptions,
+    ) -> bool {
+        self.negotiated
+            .topic_aliases
+            .is_some_and(|most| self.prepare_aliased(outgoing, options, most))
+            || self.prepare_unaliased(outgoing, options)
     }
 
     /// As [`Self::prepare`], for a packet that may leave out of turn and so must use no alias.
     #[inline(always)]
-    pub(crate) fn prepare_unaliased(&self, outgoing: &mut Outgoing<'_>, grant: &Grant) -> bool {
-        fits(&self.terms, outgoing, grant, Naming::Topic)
+    pub(crate) fn prepare_unaliased(
+        &self,
+        outgoing: &mut Outgoing<'_>,
+        options: &DeliveryOptions,
+    ) -> bool {
+        fits(&self.negotiated, outgoing, options, Naming::Topic)
     }
 
     #[inline(never)]
     fn prepare_aliased(
         &mut self,
         outgoing: &mut Outgoing<'_>,
-        grant: &Grant,
+        options: &DeliveryOptions,
         most: NonZeroU16,
     ) -> bool {
         let aliases = self.broker_aliases.get_or_insert_with(|| Box::new(BrokerAliases::new(most)));
         let naming = aliases.propose(outgoing.message.topic);
-        let fits = fits(&self.terms, outgoing, grant, naming);
+        let fits = fits(&self.negotiated, outgoing, options, naming);
         if let (true, Naming::NewAlias(_)) = (fits, naming) {
             aliases.assign(outgoing.message.topic);
         }
         fits
+    }
+
+    /// Refuses its later publishes on `topic`, which would overtake one that has been refused. MQTT 3
+    /// is refused on every topic. So is a bridge, which sends again all that follows a refusal.
+    pub(crate) fn refuse_topic(&mut self, topic: Topic<'_>) {
+        let hash = QueueId::named(topic.as_str());
+        let goes_on =
+            self.negotiated.version == Version::V5 && !matches!(self.login, Login::Bridge(_));
+        match &mut self.refused {
+            Refused::Nothing if goes_on => self.refused = Refused::Topics([hash].into()),
+            Refused::Topics(topics) if topics.len() < MAX_REFUSED_TOPICS => _ = topics.insert(hash),
+            _ => self.refused = Refused::All,
+        }
     }
 
     /// From now on, QoS 0 messages wait for the session's stored messages below `mark`. A bridge's
@@ -208,8 +216,13 @@ impl Connection {
 }
 
 #[inline(always)]
-fn fits(terms: &Terms, outgoing: &mut Outgoing<'_>, grant: &Grant, naming: Naming) -> bool {
-    outgoing.encode(terms.version, grant, naming) && terms.accepts(outgoing.len_bytes())
+fn fits(
+    negotiated: &Negotiated,
+    outgoing: &mut Outgoing<'_>,
+    options: &DeliveryOptions,
+    naming: Naming,
+) -> bool {
+    outgoing.encode(negotiated.version, options, naming) && negotiated.accepts(outgoing.len_bytes())
 }
 
 /// Queues packets on one connection, which is already listed as ready.
@@ -223,11 +236,13 @@ impl Writer<'_> {
     /// Queues a packet other than PUBLISH, unless the client accepts none so large.
     #[inline]
     pub(crate) fn reply(&mut self, gate: Gate, packet: &Packet<'_>) {
-        let Connection { outbox, terms, peer, .. } = self.connection;
+        let Connection { outbox, negotiated, peer, .. } = self.connection;
         outbox.hold(gate);
         let buffer = outbox.buffer(self.pool);
         let start = buffer.len();
-        if packet.encode(terms.version, buffer).is_err() || !terms.accepts(buffer.len() - start) {
+        if packet.encode(negotiated.version, buffer).is_err()
+            || !negotiated.accepts(buffer.len() - start)
+        {
             buffer.truncate(start);
             tracing::warn!(peer = %Peer(*peer), "{} is too large for the client", packet.name());
             return;

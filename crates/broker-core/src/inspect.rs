@@ -6,8 +6,7 @@ mod json;
 mod losses;
 
 pub use self::losses::explain_losses;
-use crate::PersistenceError;
-use crate::record::Record;
+use crate::log::{PersistenceError, Record};
 
 /// A record's body as one JSON object, or none if this release did not write it.
 ///

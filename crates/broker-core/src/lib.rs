@@ -1,45 +1,51 @@
 #![doc = include_str!("../README.md")]
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
-pub mod access;
-#[doc(hidden)]
+// In layers, from the top down. A module uses only those of its own group and the groups below it.
+
+// What a driver calls.
 pub mod admin;
-mod audit;
 mod broker;
-mod capacity;
-mod connection;
-#[doc(hidden)]
 pub mod dispatch;
-mod fetch;
-mod inbound;
-#[doc(hidden)]
 pub mod inspect;
-mod journal;
-mod message;
-mod persistence;
-mod protocol;
-mod record;
+
+// Upkeep of the whole state.
+mod accounting;
 mod recovery;
-mod retained;
-mod router;
-mod session;
-mod settings;
-mod shared_group;
 mod snapshot;
-mod state;
-mod stats;
 mod stored_text;
-mod system;
+
+// What each packet does.
+mod mqtt;
+
+// What each kind of reader does with its messages, and the connections that they go to.
+mod connection;
+mod context;
+mod delivery;
+
+// Reading the log, finding who wants a topic, and the log itself.
+mod log;
+mod reader;
+mod routing;
+
+// Plain data.
+pub mod access;
+mod ids;
+mod message;
+mod pattern;
+mod settings;
+mod stats;
+mod subscription;
 mod time;
-mod will;
 
 pub use broker::Broker;
-pub use connection::{ConnectionId, Status, Transmit};
-pub use fetch::{Fetch, Fetched};
-pub use inbound::{Inbound, Packets};
-pub use persistence::{
+pub use connection::{Status, Transmit};
+pub use ids::ConnectionId;
+pub use log::{
     MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, check_contract,
 };
+pub use mqtt::{Inbound, Packets};
+pub use reader::{Fetch, Fetched};
 pub use recovery::Replay;
 pub use settings::{Settings, WhenFull};
 pub use stats::{BrokerStats, Drops};

@@ -2,8 +2,11 @@
 
 use std::num::NonZeroU32;
 
-use mqtt_codec::{Properties, PropertiesBuf, PropertyId, QoS, SubscribeOptions, Topic};
+use mqtt_codec::{
+    DisallowedCharacter, Properties, PropertiesBuf, PropertyId, QoS, SubscribeOptions, Topic,
+};
 
+use crate::access::Owner;
 use crate::time::Timestamp;
 
 /// An application message, borrowed from a packet, a record or a will.
@@ -41,6 +44,11 @@ impl<'a> Message<'a> {
         self.topic.as_str().len() + self.properties.as_bytes().len() + self.payload.len()
     }
 
+    /// Finds a character in its topic or properties that clients disconnect for.
+    pub(crate) fn check_text(&self) -> Result<(), DisallowedCharacter> {
+        mqtt_codec::check_text(self.topic.as_str()).and(self.properties.check_text())
+    }
+
     pub(crate) fn has_expired(&self, now: Timestamp) -> bool {
         self.expires_at.is_some_and(|at| at <= now)
     }
@@ -50,8 +58,19 @@ impl<'a> Message<'a> {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Sender<'a> {
     pub(crate) client_id: &'a str,
-    /// None if it had no user, or if format version 1 stored it.
+    /// Empty if it had no user. None if format version 1 stored it, which did not record that.
     pub(crate) user: Option<&'a str>,
+}
+
+impl<'a> Sender<'a> {
+    pub(crate) fn new(client_id: &'a str, owner: &'a Owner) -> Self {
+        Self { client_id, user: Some(owner.user().unwrap_or_default()) }
+    }
+
+    /// Its user, if it is known to have had one.
+    pub(crate) fn named_user(self) -> Option<&'a str> {
+        self.user.filter(|user| !user.is_empty())
+    }
 }
 
 /// Nearly always none or one, and then small enough to stay in registers through a fan-out.
@@ -83,13 +102,13 @@ impl FromIterator<NonZeroU32> for SubscriptionIds {
 
 /// How one subscription wants its messages.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Wish {
+pub(crate) struct SubscriptionOptions {
     pub(crate) options: SubscribeOptions,
     pub(crate) id: Option<NonZeroU32>,
     pub(crate) raises_from: Option<QoS>,
 }
 
-impl Wish {
+impl SubscriptionOptions {
     /// Whether a message published at `qos` may wait in the log for this subscription.
     #[inline]
     pub(crate) fn waits_at(self, qos: QoS) -> bool {
@@ -105,26 +124,27 @@ impl Wish {
 
 /// What the matching subscriptions of one session make of a message.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Grant {
+pub(crate) struct DeliveryOptions {
     pub(crate) qos: QoS,
     pub(crate) retain: bool,
     pub(crate) subscription_ids: SubscriptionIds,
 }
 
-impl Grant {
+impl DeliveryOptions {
     /// Overlapping subscriptions give one copy, at the highest QoS, with all their identifiers
     /// [MQTT-3.3.5-1] [MQTT5-3.3.4-4].
     #[inline]
     pub(crate) fn new(
         message: &Message<'_>,
-        wishes: impl IntoIterator<Item = Wish, IntoIter: Clone>,
+        subscriptions: impl IntoIterator<Item = SubscriptionOptions, IntoIter: Clone>,
     ) -> Self {
-        let wishes = wishes.into_iter();
-        let levels = wishes.clone().map(|wish| wish.delivery_qos(message.qos));
+        let subscriptions = subscriptions.into_iter();
+        let levels = subscriptions.clone().map(|wanted| wanted.delivery_qos(message.qos));
         Self {
             qos: levels.fold(QoS::AtMostOnce, QoS::max),
-            retain: message.retain && wishes.clone().any(|wish| wish.options.retain_as_published),
-            subscription_ids: wishes.filter_map(|wish| wish.id).collect(),
+            retain: message.retain
+                && subscriptions.clone().any(|wanted| wanted.options.retain_as_published),
+            subscription_ids: subscriptions.filter_map(|wanted| wanted.id).collect(),
         }
     }
 }

@@ -9,18 +9,21 @@ use foldhash::HashMap;
 use segment_store::{Corruption, Offset};
 
 use crate::access::{ClientKey, Owner, Rights};
-use crate::dispatch::Dispatching;
-use crate::journal::{Gate, Journal};
-use crate::record::{Origin, Record, StoredMessage};
-use crate::retained::Retained;
-use crate::router::Keeps;
-use crate::session::{Presence, Session, SessionChange, SessionId, SessionNumber, Sessions};
-use crate::shared_group::SharedGroups;
-use crate::snapshot::{Released, Snapshots};
-use crate::state::{State, report_damage};
+use crate::context::Context;
+use crate::delivery::{Dispatching, Session, Sessions, SharedGroups};
+use crate::ids::{SessionId, SessionNumber};
+use crate::log::{
+    Gate, Journal, Origin, Persistence, PersistenceError, Presence, Record, Released,
+    SessionChange, StoredMessage, WillChange,
+};
+use crate::mqtt::State;
+use crate::routing::{Retained, Wills};
+use crate::settings::Settings;
+use crate::snapshot::Snapshots;
+use crate::stats::{BrokerStats, report_damage};
+use crate::stored_text;
+use crate::subscription::Keeps;
 use crate::time::{Clock, ClockNote, Marks};
-use crate::will::{WillChange, Wills};
-use crate::{BrokerStats, Persistence, PersistenceError, Settings, stored_text};
 
 const REPLAY_COST: &str = "a message, or a change to a session, will, retained topic or checkpoint";
 
@@ -37,19 +40,20 @@ pub(crate) fn recover(
     }
 
     let Replay { sessions, retained, wills, groups, dispatching, marks, stats, .. } = replay;
-    let mut state = State {
+    let clock_note = ClockNote::latest(replay.clock_note, &marks);
+    let cx = Context {
         settings,
-        rules: Default::default(),
-        clock: Clock::start(
-            now,
-            wall,
-            ClockNote::latest(replay.clock_note, &marks),
-            persistence.outage(),
-        ),
+        stats,
+        clock: Clock::start(now, wall, clock_note, persistence.outage()),
         marks,
         journal: Journal::new(end),
         capacity: Default::default(),
-        stats,
+        released: if end > Offset::ZERO { Released::EVERYTHING } else { Released::NOTHING },
+        fetches: Default::default(),
+    };
+    let mut state = State {
+        cx,
+        rules: Default::default(),
         connections: Default::default(),
         sessions,
         router: Default::default(),
@@ -57,22 +61,21 @@ pub(crate) fn recover(
         wills,
         groups,
         dispatching,
-        fetches: Default::default(),
         system: Default::default(),
-        released: if end > Offset::ZERO { Released::EVERYTHING } else { Released::NOTHING },
+        awaiting_memory: Default::default(),
         is_text_checked: replay.is_text_checked || end == Offset::ZERO,
     };
     if let Some(space) = persistence.maintain()? {
-        state.capacity.update(space, &state.journal);
-        state.capacity.backlogs.awaits_first_count = state.capacity.is_pressed();
+        state.cx.capacity.update(space, &state.cx.journal);
+        state.cx.capacity.backlogs.awaits_first_count = state.cx.capacity.is_nearly_full();
     }
     resume_service(&mut state);
     if !state.is_text_checked {
         stored_text::start(&mut state);
     }
-    state.stats.messages_inflight = state.sessions.inflight_count() as u64;
+    state.cx.stats.messages_inflight = state.sessions.inflight_count() as u64;
     tracing::info!(sessions = state.sessions.len(), retained = state.retained.len(), "recovered");
-    let snapshots = Snapshots::new(&state, persistence.snapshot_interval_bytes(), replay.bytes);
+    let snapshots = Snapshots::new(&state.cx, persistence.snapshot_interval_bytes(), replay.bytes);
     Ok((state, snapshots))
 }
 
@@ -131,6 +134,9 @@ impl Replay {
             Ok(raw) => raw,
             Err(damage) => return report_damage(&mut self.stats, &damage, REPLAY_COST),
         };
+        if self.bytes == 0 {
+            self.retained.clears_known_from = raw.offset();
+        }
         self.bytes += raw.as_bytes().len() as u64;
         match Record::decode(raw.body()) {
             Some(record) => self.apply(raw, record),
@@ -225,7 +231,12 @@ impl Replay {
 }
 
 fn resume_service(state: &mut State) {
-    let State { settings, clock, journal, sessions, router, wills, groups, .. } = state;
+    let State { cx, sessions, router, wills, groups, dispatching, .. } = state;
+    let Context { settings, clock, journal, .. } = cx;
+    dispatching
+        .dispatchers
+        .iter()
+        .for_each(|dispatcher| router.dispatchers.insert(&dispatcher.definition));
     let (now, end) = (clock.now(), journal.next_offset());
     for id in sessions.ids() {
         let session = &mut sessions[id];

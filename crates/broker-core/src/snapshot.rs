@@ -11,12 +11,11 @@ mod schedule;
 use mqtt_codec::TopicBuf;
 use segment_store::{Offset, Pins, Snapshot};
 
-pub(crate) use self::schedule::Released;
 use self::schedule::{ROUND_SNAPSHOTS, Reason, Schedule};
 use crate::access::ClientKey;
-use crate::fetch::Position;
-use crate::record::Record;
-use crate::state::State;
+use crate::context::Context;
+use crate::log::{Record, Released};
+use crate::mqtt::State;
 
 /// Things restated in one batch, which bounds a step's time under the broker's lock.
 const ITEMS_PER_STEP: usize = 1024;
@@ -59,10 +58,10 @@ pub(crate) struct Snapshots {
 
 impl Snapshots {
     /// The first is due sooner the more the next start would have to replay.
-    pub(crate) fn new(state: &State, interval_bytes: u64, replayed_bytes: u64) -> Self {
+    pub(crate) fn new(cx: &Context, interval_bytes: u64, replayed_bytes: u64) -> Self {
         Self {
-            schedule: Schedule::new(state, interval_bytes, replayed_bytes),
-            start: state.journal.next_offset(),
+            schedule: Schedule::new(cx, interval_bytes, replayed_bytes),
+            start: cx.journal.next_offset(),
             size_bytes: 0,
             is_reclaiming: false,
             walk: None,
@@ -72,14 +71,14 @@ impl Snapshots {
     }
 
     #[inline]
-    pub(crate) fn has_work(&self, state: &State) -> bool {
-        self.walk.is_some() || self.due(state).is_some()
+    pub(crate) fn has_work(&self, cx: &Context) -> bool {
+        self.walk.is_some() || self.due(cx).is_some()
     }
 
     /// Asks for the snapshots that free all that has been let go of. They come while the store is
     /// filling up.
-    pub(crate) fn start_freeing(&self, state: &mut State) -> Freeing {
-        state.released.demand_freeing();
+    pub(crate) fn start_freeing(&self, released: &mut Released) -> Freeing {
+        released.demand_freeing();
         Freeing(self.begun + u64::from(ROUND_SNAPSHOTS))
     }
 
@@ -91,22 +90,22 @@ impl Snapshots {
 
     /// Appends the next part of a snapshot, if one is due or under way.
     pub(crate) fn step(&mut self, state: &mut State) {
-        self.schedule.observe(state);
-        let before_bytes = state.journal.footprint_bytes();
+        self.schedule.observe(&state.cx);
+        let before_bytes = state.cx.journal.footprint_bytes();
         let begin = |snapshots: &mut Self, state: &mut State| {
-            snapshots.due(state).map(|reason| snapshots.begin(state, reason))
+            snapshots.due(&state.cx).map(|reason| snapshots.begin(state, reason))
         };
         let Some(mut walk) = self.walk.take().or_else(|| begin(self, state)) else { return };
         let is_finished = walk.step(state);
         if is_finished {
-            state.journal.append(&Record::Marks(state.marks.restate(walk.oldest)));
+            state.cx.journal.append(&Record::Marks(state.cx.marks.write_snapshot(walk.oldest)));
         }
-        let written_bytes = state.journal.footprint_bytes() - before_bytes;
+        let written_bytes = state.cx.journal.footprint_bytes() - before_bytes;
         self.size_bytes += written_bytes;
-        state.capacity.note_snapshot(written_bytes);
+        state.cx.capacity.note_snapshot(written_bytes);
         if is_finished {
-            self.schedule.finish(state, self.size_bytes);
-            let snapshot = Snapshot::new(self.start..state.journal.next_offset(), walk.pins);
+            self.schedule.finish(&state.cx, self.size_bytes);
+            let snapshot = Snapshot::new(self.start..state.cx.journal.next_offset(), walk.pins);
             self.finished = Some(snapshot.with_len_bytes(self.size_bytes));
         } else {
             self.walk = Some(walk);
@@ -120,28 +119,28 @@ impl Snapshots {
     }
 
     /// The store has been measured. `backlog_bytes` is the sum of all backlogs, as last counted.
-    pub(crate) fn note_measure(&mut self, state: &State, backlog_bytes: u64) {
+    pub(crate) fn note_measure(&mut self, cx: &Context, backlog_bytes: u64) {
         self.is_reclaiming = false;
-        self.schedule.observe(state);
-        self.schedule.note_backlogs(state, backlog_bytes);
+        self.schedule.observe(cx);
+        self.schedule.note_backlogs(cx, backlog_bytes);
     }
 
     #[inline]
-    fn due(&self, state: &State) -> Option<Reason> {
-        self.schedule.due(state, self.is_reclaiming || self.finished.is_some())
+    fn due(&self, cx: &Context) -> Option<Reason> {
+        self.schedule.due(cx, self.is_reclaiming || self.finished.is_some())
     }
 
     fn begin(&mut self, state: &mut State, reason: Reason) -> Walk {
         self.begun += 1;
-        self.schedule.begin(state, reason);
-        (self.start, self.size_bytes) = (state.journal.next_offset(), 0);
-        state.journal.append(&Record::Clock(state.clock.note()));
+        self.schedule.begin(&mut state.cx, reason);
+        (self.start, self.size_bytes) = (state.cx.journal.next_offset(), 0);
+        state.cx.journal.append(&Record::Clock(state.cx.clock.note()));
         if state.is_text_checked {
-            state.journal.append(&Record::TextChecked);
+            state.cx.journal.append(&Record::TextChecked);
         }
         // Sized ahead, since growing a table of a million would hold the lock for long.
         let mut pins = Pins::with_capacity(0, state.retained.len());
-        let below = state.dispatching.begin_restating(&mut state.journal, &mut pins);
+        let below = state.dispatching.begin_snapshot(&mut state.cx.journal, &mut pins);
         // A new dispatcher may start at any message that a topic queue has kept.
         let oldest = if state.dispatching.topic_count() > 0 { Offset::ZERO } else { self.start };
         Walk { next: Next::TopicQueues { below }, pins, oldest }
@@ -152,38 +151,32 @@ impl Walk {
     /// Returns whether the walk has reached its end. A small state takes one step.
     fn step(&mut self, state: &mut State) -> bool {
         let State {
-            journal,
-            retained,
-            wills,
-            groups,
-            sessions,
-            router,
-            dispatching,
-            clock,
-            connections,
-            ..
+            cx, retained, wills, groups, sessions, router, dispatching, connections, ..
         } = state;
+        let Context { journal, clock, .. } = cx;
         let pins = &mut self.pins;
         if let Next::TopicQueues { below } = &mut self.next {
-            step_down(below).for_each(|index| dispatching.restate(index, journal, pins));
+            step_down(below).for_each(|index| dispatching.write_snapshot(index, journal, pins));
             if *below == 0 {
                 self.next = Next::Retained { after: None };
             }
         }
         if let Next::Retained { after } = &mut self.next {
-            *after = retained.restate(after.as_ref(), ITEMS_PER_STEP, clock.now(), journal, pins);
+            *after =
+                retained.write_snapshot(after.as_ref(), ITEMS_PER_STEP, clock.now(), journal, pins);
             if after.is_none() {
                 self.next = Next::Wills { after: None };
             }
         }
         if let Next::Wills { after } = &mut self.next {
-            *after = wills.restate(after.as_ref(), ITEMS_PER_STEP, journal);
+            *after = wills.write_snapshot(after.as_ref(), ITEMS_PER_STEP, journal);
             if after.is_none() {
                 self.next = Next::Groups { below: groups.len() };
             }
         }
         if let Next::Groups { below } = &mut self.next {
-            let needed = step_down(below).filter_map(|index| groups.restate(index, journal, pins));
+            let needed =
+                step_down(below).filter_map(|index| groups.write_snapshot(index, journal, pins));
             self.oldest = needed.fold(self.oldest, Offset::min);
             if *below == 0 {
                 self.next = Next::Sessions { from: 0 };
@@ -196,14 +189,14 @@ impl Walk {
             (*from, items) = (*from + 1, items + 1);
             let Some(session) = session else { continue };
             items += session.subscriptions().len().saturating_sub(1) + session.inflight.len() / 16;
-            session.restate(journal);
-            session.pin_inflight(pins);
+            session.write_snapshot(journal);
+            session.inflight.unreceived().for_each(|(queue, offset)| pins.keep(queue, offset));
             let sending =
                 session.connection.iter().flat_map(|id| connections[*id].outbox.pinned_records());
             sending.for_each(|(queue, offset)| pins.keep(queue, offset));
             let sent = session.inflight.iter().filter_map(|own| own.source.location());
             self.oldest = sent.map(|(_, offset)| offset).fold(self.oldest, Offset::min);
-            let Position::Behind(checkpoint) = session.position else { continue };
+            let Some(checkpoint) = session.reader.behind_at() else { continue };
             for feed in session.subscriptions().feeds() {
                 if let Some(backlog) = router.backlog(&feed, checkpoint) {
                     pins.keep_range(feed.queue, backlog.start..feed.span.end);

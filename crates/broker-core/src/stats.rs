@@ -1,6 +1,9 @@
 //! What a broker has done since it started, and what it holds now.
 
+use std::fmt::Display;
 use std::time::Duration;
+
+use segment_store::Corruption;
 
 /// What a broker has done since it started, and what it holds now.
 ///
@@ -105,6 +108,14 @@ pub struct Drops {
 }
 
 impl BrokerStats {
+    /// Counts and logs the messages that expired while they waited for `reader` [MQTT5-3.3.2-5].
+    pub(crate) fn report_expired(&mut self, reader: &str, count: u64) {
+        if count > 0 {
+            self.count_drops(|drops| &mut drops.expired, count);
+            tracing::info!(?reader, count, "dropping messages that expired while they waited");
+        }
+    }
+
     pub(crate) fn count_drops(&mut self, cause: fn(&mut Drops) -> &mut u64, count: u64) {
         *cause(&mut self.drops) += count;
         self.publishes_dropped += count;
@@ -118,4 +129,10 @@ impl Drops {
         let names = ["slow_client", "too_large", "expired", "backlog_cut", "damaged", "forbidden"];
         names.into_iter().zip([slow_client, too_large, expired, backlog_cut, damaged, forbidden])
     }
+}
+
+/// `cost` says what has gone with it, as far as that is known.
+pub(crate) fn report_damage(stats: &mut BrokerStats, damage: &Corruption, cost: impl Display) {
+    stats.corrupt_records += 1;
+    tracing::error!(%cost, %damage, "skipping damaged data");
 }

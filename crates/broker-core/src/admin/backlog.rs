@@ -1,14 +1,15 @@
 //! What waits for sessions, shared groups and dispatchers.
 
-use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use mqtt_codec::{FilterBuf, TopicBuf};
+use mqtt_codec::FilterBuf;
 
-use crate::audit::{Figures, Findings, Holder};
-use crate::session::SessionId;
-use crate::state::State;
+use crate::accounting::Report;
+use crate::context::Context;
+use crate::delivery::ReaderName;
+use crate::ids::{ReaderId, SessionId};
+use crate::mqtt::State;
+use crate::reader::BacklogStats;
 
 /// What waits for one reader, or for several. A message counts once for each that it waits for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -37,24 +38,7 @@ pub struct Backlogs {
     /// How many readers have messages waiting in the log.
     pub readers: u64,
     /// The twenty with the most bytes, from the largest down.
-    pub largest: Vec<(Reader, Backlog)>,
-}
-
-/// Something that messages wait for. It displays as the log names it, with users' text quoted.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Reader {
-    /// The session of this client id, and of this user if it has one.
-    Session(Arc<str>, Option<Arc<str>>),
-    /// The shared group of this `$share/` filter.
-    Group(FilterBuf),
-    /// A dispatcher, in one topic.
-    Dispatcher {
-        /// The dispatcher's name.
-        name: String,
-        /// None for its dead letters that have been replayed.
-        topic: Option<TopicBuf>,
-    },
+    pub largest: Vec<(ReaderName, Backlog)>,
 }
 
 /// The sessions that share one subscription.
@@ -87,19 +71,19 @@ impl Loss {
         let follows_disconnect = session.presence().expiry_secs == 0;
         let is_last = |queue: &_| state.router.members.count(*queue) == 1;
         let groups = Vec::from_iter(session.subscriptions().groups().filter(is_last));
-        let readers = groups.iter().copied().map(Holder::Group).chain([Holder::Session(id)]);
-        let sizes = readers.map(|reader| reader.figures(state));
+        let readers = groups.iter().copied().map(ReaderId::Group).chain([ReaderId::Session(id)]);
+        let sizes = readers.map(|reader| state.readers().figures(reader));
         let messages = sizes.map(|size| size.messages + size.in_flight).sum();
         Self { messages, groups: groups.len() as u64, follows_disconnect }
     }
 }
 
 impl Backlog {
-    pub(super) fn new(state: &State, figures: &Figures) -> Self {
-        let now = state.clock.now();
+    pub(super) fn new(cx: &Context, figures: &BacklogStats) -> Self {
+        let now = cx.clock.now();
         // What is not durable may have no mark yet.
         let written_at =
-            |offset| state.marks.time_of(offset).filter(|_| offset < state.journal.durable());
+            |offset| cx.marks.time_of(offset).filter(|_| offset < cx.journal.durable());
         Self {
             messages: figures.messages,
             bytes: figures.bytes,
@@ -111,32 +95,12 @@ impl Backlog {
 }
 
 impl Backlogs {
-    pub(super) fn new(state: &State, findings: &Findings) -> Self {
-        let largest = findings.largest.iter();
+    pub(super) fn new(cx: &Context, report: &Report) -> Self {
+        let largest = report.largest.iter();
         Self {
-            total: Backlog::new(state, &findings.total),
-            readers: findings.readers,
-            largest: largest
-                .map(|(reader, own)| (reader.clone(), Backlog::new(state, own)))
-                .collect(),
-        }
-    }
-}
-
-impl fmt::Display for Reader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Session(client_id, None) => write!(f, "session {client_id:?}"),
-            Self::Session(client_id, Some(user)) => {
-                write!(f, "session {client_id:?} of user {user:?}")
-            }
-            Self::Group(filter) => write!(f, "group {:?}", filter.as_str()),
-            Self::Dispatcher { name, topic: Some(topic) } => {
-                write!(f, "dispatcher {name:?} on {:?}", topic.as_str())
-            }
-            Self::Dispatcher { name, topic: None } => {
-                write!(f, "dispatcher {name:?} on its replayed dead letters")
-            }
+            total: Backlog::new(cx, &report.total),
+            readers: report.readers,
+            largest: largest.map(|(reader, own)| (reader.clone(), Backlog::new(cx, own))).collect(),
         }
     }
 }
@@ -144,14 +108,14 @@ impl fmt::Display for Reader {
 impl Group {
     pub(super) fn at(state: &mut State, index: usize) -> Option<Self> {
         let queue = state.groups.queue_at(index)?;
-        let figures = Holder::Group(queue).figures(state);
+        let figures = state.readers().figures(ReaderId::Group(queue));
         let filter = state.groups.get(queue)?.filter.clone();
         let members =
             state.router.find(&filter).map_or(0, |route| state.router[route].online().len());
         Some(Self {
             filter,
             members_connected: members as u64,
-            backlog: Backlog::new(state, &figures),
+            backlog: Backlog::new(&state.cx, &figures),
         })
     }
 }

@@ -7,15 +7,17 @@ use std::time::{Duration, SystemTime};
 
 use mqtt_codec::{FilterBuf, SubscribeOptions, Version};
 
-use super::Backlog;
+use super::backlog::Backlog;
 use crate::access::{ClientKey, Owner};
 use crate::connection::{Connection, Phase};
-use crate::session::{self, SessionId};
-use crate::state::State;
+use crate::delivery::Sessions;
+use crate::ids::SessionId;
+use crate::mqtt::State;
+use crate::time::Clock;
 
 /// Names a session. Users do not share client ids, so several may have a session under one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[expect(clippy::exhaustive_structs, reason = "it is hidden")]
+#[expect(clippy::exhaustive_structs, reason = "callers write it as a literal")]
 pub struct SessionName<'a> {
     /// The id of its client.
     pub client_id: &'a str,
@@ -35,13 +37,10 @@ impl<'a> SessionName<'a> {
         Self { client_id, user: Some(user.unwrap_or_default()) }
     }
 
-    pub(super) fn find(self, state: &State) -> Option<SessionId> {
-        let of =
-            |owner| state.sessions.find(&ClientKey { client_id: self.client_id.into(), owner });
+    pub(super) fn find(self, sessions: &Sessions) -> Option<SessionId> {
+        let of = |owner| sessions.find(&ClientKey { client_id: self.client_id.into(), owner });
         match self.user {
-            None => {
-                of(Owner::Bridge).or_else(|| state.sessions.with_client_id(self.client_id).next())
-            }
+            None => of(Owner::Bridge).or_else(|| sessions.with_client_id(self.client_id).next()),
             Some("") => [Owner::Bridge, Owner::Anybody, Owner::Program, Owner::User("".into())]
                 .into_iter()
                 .find_map(of),
@@ -119,13 +118,13 @@ impl Client {
     pub(super) fn new(state: &State, connection: &Connection, prefix: &str) -> Option<Self> {
         let Phase::Open(id) = connection.phase else { return None };
         let session = &state.sessions[id];
-        let keep_alive_secs = connection.terms.keep_alive_secs;
+        let keep_alive_secs = connection.negotiated.keep_alive_secs;
         session.client_id.starts_with(prefix).then(|| Self {
             client_id: session.client_id.clone(),
             user: session.user().map(Arc::from),
             address: connection.peer,
-            version: connection.terms.version,
-            connected_at: state.clock.wall_at(connection.opened_at),
+            version: connection.negotiated.version,
+            connected_at: state.cx.clock.wall_at(connection.opened_at),
             keep_alive: (keep_alive_secs > 0).then(|| Duration::from_secs(keep_alive_secs.into())),
             is_persistent: session.is_persistent(),
             subscriptions: session.subscriptions().len() as u64,
@@ -137,15 +136,15 @@ impl Client {
 }
 
 impl Session {
-    pub(super) fn new(state: &State, session: &session::Session, backlog: Backlog) -> Self {
+    pub(super) fn new(clock: &Clock, session: &crate::delivery::Session, backlog: Backlog) -> Self {
         Self {
             client_id: session.client_id.clone(),
             user: session.user().map(Arc::from),
             is_connected: session.connection.is_some(),
             is_persistent: session.is_persistent(),
             is_bridge: session.owner == Owner::Bridge,
-            disconnected_at: session.presence().closed_at.map(|at| state.clock.wall_at(at)),
-            expires_at: session.expires_at().map(|at| state.clock.wall_at(at)),
+            disconnected_at: session.presence().closed_at.map(|at| clock.wall_at(at)),
+            expires_at: session.expires_at().map(|at| clock.wall_at(at)),
             subscriptions: session.subscriptions().len() as u64,
             backlog,
         }
@@ -153,7 +152,7 @@ impl Session {
 }
 
 impl Subscription {
-    pub(super) fn new(own: &session::Subscription) -> Self {
+    pub(super) fn new(own: &crate::subscription::Subscription) -> Self {
         Self { filter: own.filter.clone(), options: own.options, id: own.id }
     }
 }

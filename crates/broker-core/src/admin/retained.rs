@@ -6,11 +6,12 @@ use mqtt_codec::{Filter, PropertiesBuf, QoS, Topic, TopicBuf};
 use segment_store::Offset;
 
 use super::Listing;
+use crate::context::Context;
 use crate::dispatch::Receipt;
-use crate::fetch::Query;
-use crate::retained::{QUEUE, RetainedCursor};
-use crate::state::State;
-use crate::{Persistence, PersistenceError};
+use crate::ids::RETAINED_QUEUE;
+use crate::log::{Persistence, PersistenceError, Query};
+use crate::routing::Retained;
+use crate::subscription::RetainedCursor;
 
 /// Which topics to list.
 #[derive(Debug, Clone, Copy)]
@@ -47,20 +48,19 @@ pub struct RetainedMessage {
 impl Topics<'_> {
     pub(super) fn list(
         self,
-        state: &State,
+        cx: &Context,
+        retained: &Retained,
         after: Option<Topic<'_>>,
         limit: usize,
     ) -> Listing<TopicBuf, TopicBuf> {
-        let (after, now) = (after.map(Topic::to_buf), state.clock.now());
+        let (after, now) = (after.map(Topic::to_buf), cx.clock.now());
         let step = match self {
             Self::Matching(filter) => {
                 let filter = filter.shared().map_or(filter, |(_, inner)| inner);
                 let cursor = RetainedCursor { as_of: Offset::MAX, after };
-                state.retained.step(filter, &cursor, limit, now)
+                retained.step(filter, &cursor, limit, now)
             }
-            Self::StartingWith(prefix) => {
-                state.retained.step_within(prefix, after.as_ref(), limit, now)
-            }
+            Self::StartingWith(prefix) => retained.step_within(prefix, after.as_ref(), limit, now),
         };
         let items = step.found.into_iter().map(|(topic, _)| topic).collect();
         Listing { items, next: step.resume_after }
@@ -68,9 +68,14 @@ impl Topics<'_> {
 }
 
 impl RetainedRead {
-    pub(super) fn new(state: &State, topic: Topic<'_>, receipt: Receipt) -> Option<Self> {
-        let message = state.retained.get(topic, state.clock.now())?;
-        let expires_at = message.expires_at.map(|at| state.clock.wall_at(at));
+    pub(super) fn new(
+        cx: &Context,
+        retained: &Retained,
+        topic: Topic<'_>,
+        receipt: Receipt,
+    ) -> Option<Self> {
+        let message = retained.get(topic, cx.clock.now())?;
+        let expires_at = message.expires_at.map(|at| cx.clock.wall_at(at));
         Some(Self { offset: message.offset, expires_at, receipt })
     }
 
@@ -90,7 +95,7 @@ impl RetainedRead {
         self,
         persistence: &dyn Persistence,
     ) -> Result<Option<RetainedMessage>, PersistenceError> {
-        let page = Query::Each(vec![(QUEUE, self.offset)]).run(persistence)?;
+        let page = Query::Each(vec![(RETAINED_QUEUE, self.offset)]).run(persistence)?;
         Ok(page.messages().find_map(|(_, found)| found).map(|found| {
             let (message, mut properties) = (found.stored.message, PropertiesBuf::new());
             properties.extend_from(message.properties);

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use segment_store::{Offset, QueueId};
 
 use super::deferred::Deferred;
-use super::outgoing::Outgoing;
-use super::pool::{BufferPool, SharedPayload};
-use super::transmit::{Load, RUN_BYTES, Run, Transmit};
-use crate::fetch::{StoredPayload, Ticket};
-use crate::journal::Gate;
+use super::pool::BufferPool;
+use super::transmit::{Load, RUN_BYTES, Run};
+use super::{Outgoing, SharedPayload, Transmit};
+use crate::log::{Gate, StoredPayload};
+use crate::reader::Ticket;
 
 /// A transmit is closed at this size, so that a slow client's room returns a piece at a time.
 const TRANSMIT_BYTES: usize = 256 << 10;

@@ -8,10 +8,11 @@ use mqtt_codec::{
 };
 use segment_store::{Offset, QueueId};
 
+use super::SharedPayload;
 use super::aliases::Naming;
-use super::pool::{BufferPool, SharedPayload};
-use crate::fetch::{Found, PayloadPlace, StoredPayload};
-use crate::message::{Grant, Message};
+use super::pool::BufferPool;
+use crate::log::{Found, PayloadPlace, StoredPayload};
+use crate::message::{DeliveryOptions, Message};
 use crate::time::Timestamp;
 
 /// From this size on, recipients share one copy of a payload.
@@ -44,11 +45,11 @@ impl Shape {
     const UNIQUE: Self = Self(u32::MAX);
 
     #[inline]
-    fn new(version: Version, grant: &Grant, naming: Naming) -> Self {
-        if !matches!(naming, Naming::Topic) || !grant.subscription_ids.is_empty() {
+    fn new(version: Version, options: &DeliveryOptions, naming: Naming) -> Self {
+        if !matches!(naming, Naming::Topic) || !options.subscription_ids.is_empty() {
             return Self::UNIQUE;
         }
-        Self(u32::from_le_bytes([version as u8, grant.qos.level(), grant.retain.into(), 0]))
+        Self(u32::from_le_bytes([version as u8, options.qos.level(), options.retain.into(), 0]))
     }
 }
 
@@ -126,12 +127,17 @@ impl<'a> Outgoing<'a> {
 
     /// Makes the packet ready for one recipient, and returns whether MQTT can carry it.
     #[inline(always)]
-    pub(super) fn encode(&mut self, version: Version, grant: &Grant, naming: Naming) -> bool {
-        let shape = Shape::new(version, grant, naming);
+    pub(super) fn encode(
+        &mut self,
+        version: Version,
+        options: &DeliveryOptions,
+        naming: Naming,
+    ) -> bool {
+        let shape = Shape::new(version, options, naming);
         if shape == self.shape && shape != Shape::UNIQUE {
             return true;
         }
-        let is_encoded = self.encode_head(version, grant, naming).is_ok();
+        let is_encoded = self.encode_head(version, options, naming).is_ok();
         self.shape = if is_encoded { shape } else { Shape::UNIQUE };
         is_encoded
     }
@@ -176,21 +182,21 @@ impl<'a> Outgoing<'a> {
     fn encode_head(
         &mut self,
         version: Version,
-        grant: &Grant,
+        options: &DeliveryOptions,
         naming: Naming,
     ) -> Result<(), EncodeError> {
         let EncodeBuffers { head, properties, .. } = &mut *self.buffers;
         let publish = Publish {
             topic: (!matches!(naming, Naming::Alias(_))).then_some(self.message.topic),
-            delivery: match grant.qos {
+            delivery: match options.qos {
                 QoS::AtMostOnce => Delivery::AtMostOnce,
                 QoS::AtLeastOnce => Delivery::AtLeastOnce(PacketId::FIRST),
                 QoS::ExactlyOnce => Delivery::ExactlyOnce(PacketId::FIRST),
             },
             dup: self.dup,
-            retain: grant.retain,
+            retain: options.retain,
             properties: match version {
-                Version::V5 => gather(&self.message, self.now, grant, naming, properties)?,
+                Version::V5 => gather(&self.message, self.now, options, naming, properties)?,
                 _ => Properties::EMPTY,
             },
             payload: self.message.payload,
@@ -205,7 +211,7 @@ impl<'a> Outgoing<'a> {
 fn gather<'a>(
     message: &Message<'a>,
     now: Timestamp,
-    grant: &Grant,
+    options: &DeliveryOptions,
     naming: Naming,
     buffer: &'a mut PropertiesBuf,
 ) -> Result<Properties<'a>, EncodeError> {
@@ -218,7 +224,7 @@ fn gather<'a>(
     if let Naming::NewAlias(alias) | Naming::Alias(alias) = naming {
         buffer.push(Property::TopicAlias(alias))?;
     }
-    for &id in grant.subscription_ids.iter() {
+    for &id in options.subscription_ids.iter() {
         buffer.push(Property::SubscriptionIdentifier(id))?;
     }
     if buffer.as_properties().is_empty() {

@@ -8,23 +8,14 @@ use std::sync::Arc;
 use segment_store::Offset;
 use slab::Slab;
 
-use super::pool::{BufferPool, SharedPayload};
-use super::{Connection, Phase, Transmit, Writer};
-use crate::fetch::{Fetches, MAX_PIECE_BYTES, MIN_PIECE_BYTES};
+use super::pool::BufferPool;
+use super::{Connection, Phase, SharedPayload, Transmit, Writer};
+use crate::ids::ConnectionId;
+use crate::log::{MAX_PIECE_BYTES, MIN_PIECE_BYTES};
+use crate::reader::Fetches;
+use crate::settings::Settings;
+use crate::stats::BrokerStats;
 use crate::time::{Deadlines, Timestamp};
-use crate::{BrokerStats, Settings};
-
-/// Names a connection from [`Broker::accept`](crate::Broker::accept) until
-/// [`Broker::release`](crate::Broker::release), after which it may name another.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnectionId(u32);
-
-impl ConnectionId {
-    /// A small number that no other live connection has, to index the caller's own tables.
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
 
 /// What the broker wants done with a connection's socket.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

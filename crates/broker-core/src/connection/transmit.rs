@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use bytes::Buf;
 
-use super::pool::SharedPayload;
-use crate::journal::Gate;
+use super::SharedPayload;
+use crate::log::Gate;
 
 /// A run is closed at this size, so that buffers stay small enough to reuse.
 pub(super) const RUN_BYTES: usize = 56 << 10;

@@ -7,19 +7,19 @@ use std::ops::Range;
 use mqtt_codec::{DisallowedCharacter, Topic, check_text};
 use segment_store::Offset;
 
-use super::dead_letter::Letter;
-use super::topic_queue::Activity;
-use super::{
-    Answer, BRIDGE_PREFIX, BridgeSession, Change, DispatcherId, DispatcherSettings,
-    DispatcherStatus, Dispatching, Event, FORBIDDEN, Import, ImportMark, Lease, LetterQueueStatus,
-    Letters, LettersPage, LettersRead, Start, Turn, forbidden, import, lease, record,
+use super::bridge::BridgeSession;
+use super::forbidden;
+use crate::access::{BRIDGE_PREFIX, is_reserved};
+use crate::delivery::{
+    Activity, Answer, DispatcherSettings, DispatcherStatus, Dispatching, Event, FORBIDDEN, Import,
+    Lease, Letter, LetterQueueStatus, Letters, LettersPage, LettersRead, Start, Turn,
+    bridge_client_id,
 };
-use crate::access::is_reserved;
-use crate::journal::Gate;
+use crate::ids::DispatcherId;
+use crate::log::{DispatchChange, Gate, ImportMark, Origin, Record, StoredMessage};
 use crate::message::Message;
-use crate::protocol::{self, Scratch};
-use crate::record::{Origin, Record, StoredMessage};
-use crate::state::{State, report_damage};
+use crate::mqtt::{self, Scratch, State};
+use crate::stats::report_damage;
 
 /// A broker's topic queues, dispatchers and dead letters, from [`Broker::queues`](crate::Broker::queues).
 ///
@@ -70,16 +70,16 @@ pub enum QueueError {
 impl Queues<'_> {
     /// Stores a message in its topic's queue, and publishes it at QoS 1.
     pub fn post(&mut self, topic: Topic<'_>, payload: &[u8]) -> Result<Receipt, QueueError> {
-        if self.state.settings.is_too_deep(topic.as_str()) {
+        if self.state.cx.settings.is_too_deep(topic.as_str()) {
             return Err(QueueError::TooManyLevels);
         }
         if is_reserved(topic) {
             return Err(QueueError::ReservedTopic);
         }
         check_text(topic.as_str()).map_err(QueueError::Text)?;
-        protocol::post(self.state, self.scratch, Message::plain(topic, payload))
+        mqtt::post(self.state, self.scratch, Message::plain(topic, payload))
             .map_err(|_| QueueError::Full)?;
-        self.state.stats.posts_stored += 1;
+        self.state.cx.stats.posts_stored += 1;
         Ok(self.receipt())
     }
 
@@ -87,12 +87,12 @@ impl Queues<'_> {
     /// [`acknowledges_only_by_commit`](crate::Settings::acknowledges_only_by_commit) it also waits
     /// for a commit that has not begun yet.
     pub fn receipt(&mut self) -> Receipt {
-        Receipt(self.state.acknowledgement_gate(self.state.journal.gate()))
+        Receipt(self.state.cx.acknowledgement_gate(self.state.cx.journal.gate()))
     }
 
     /// Whether all that `receipt` covers has been committed, so that it may be reported as done.
     pub fn is_durable(&self, receipt: Receipt) -> bool {
-        receipt.0.is_open(self.state.journal.durable())
+        receipt.0.is_open(self.state.cx.journal.durable())
     }
 
     /// Starts a dispatcher, from its checkpoints if the log knows its name. `seed` must be random.
@@ -104,15 +104,18 @@ impl Queues<'_> {
         settings: DispatcherSettings,
         seed: u64,
     ) -> Result<DispatcherId, QueueError> {
-        let State { dispatching, journal, .. } = &mut *self.state;
+        let State { cx, dispatching, router, .. } = &mut *self.state;
+        let journal = &mut cx.journal;
         let Dispatching { dispatchers, topics, retention, .. } = dispatching;
         if dispatchers.find(&settings.name).is_some_and(|known| known.is_running()) {
             return Err(QueueError::AlreadyRunning);
         }
         let mut definition = dispatchers.definition(&settings.name, seed, journal);
+        router.dispatchers.remove(&definition);
         (definition.patterns, definition.filters) =
             (settings.patterns.clone(), settings.filters.clone());
         dispatchers.define(journal, &definition);
+        router.dispatchers.insert(&definition);
 
         let (id, replay_queue) = (definition.id, definition.replay_queue());
         for (queue, topic) in topics.iter_mut() {
@@ -156,7 +159,8 @@ impl Queues<'_> {
     /// Drops the checkpoints that a dispatcher only keeps its place with, and so the messages that
     /// wait behind them. One that is not running is forgotten altogether.
     pub fn drop_checkpoints(&mut self, name: &str) -> Result<Receipt, QueueError> {
-        let State { dispatching, journal, .. } = &mut *self.state;
+        let State { cx, dispatching, router, .. } = &mut *self.state;
+        let journal = &mut cx.journal;
         let dispatcher = dispatching.dispatchers.find(name).ok_or(QueueError::UnknownDispatcher)?;
         let (id, letters) =
             (dispatcher.id(), dispatching.dead_letters.count(Letters::Dispatcher(name)));
@@ -172,12 +176,13 @@ impl Queues<'_> {
         } else if letters > 0 {
             return Err(QueueError::HasDeadLetters(letters));
         } else {
+            router.dispatchers.remove(&dispatcher.definition);
             dispatching.apply_dispatcher_end(id);
-            record(journal, Change::DispatcherEnded(id));
+            journal.append(&Record::Dispatch(DispatchChange::DispatcherEnded(id)));
         }
         if has_dropped {
             tracing::warn!(dispatcher = ?name, "dropping suspended checkpoints, and what waited behind them");
-            self.state.note_dropped(Offset::ZERO);
+            self.state.cx.note_dropped(Offset::ZERO);
         }
         Ok(self.receipt())
     }
@@ -200,7 +205,7 @@ impl Queues<'_> {
             for (id, reader) in topic.readers() {
                 let Some(status) = all.get_mut(&id) else { continue };
                 status.topics += 1;
-                status.topics_behind += u64::from(reader.checkpoint < topic.end());
+                status.topics_behind += u64::from(reader.checkpoint() < topic.end());
                 status.topics_failing += u64::from(reader.failures > 0);
                 status.topics_suspended += u64::from(reader.activity == Activity::Suspended);
             }
@@ -210,12 +215,12 @@ impl Queues<'_> {
 
     /// The next topic whose turn it is, if the dispatcher has room for one more.
     pub fn poll_lease(&mut self, dispatcher: DispatcherId) -> Option<Lease> {
-        lease::poll(self.state, dispatcher)
+        self.state.dispatching.poll_lease(&self.state.cx, dispatcher)
     }
 
     /// Ends a topic's turn.
     pub fn finish(&mut self, turn: Turn, answer: Answer) {
-        lease::finish(self.state, &turn, answer);
+        self.state.dispatching.finish(&mut self.state.cx, turn, answer);
     }
 
     /// The name of every bridge that has run on this store.
@@ -233,15 +238,12 @@ impl Queues<'_> {
     pub fn letter_owners(&self) -> Vec<String> {
         let Dispatching { dispatchers, bridges, .. } = &self.state.dispatching;
         let dispatchers = dispatchers.iter().map(|own| own.definition.name.clone());
-        dispatchers
-            .chain(bridges.names().map(super::bridge_client_id))
-            .chain([FORBIDDEN.into()])
-            .collect()
+        dispatchers.chain(bridges.names().map(bridge_client_id)).chain([FORBIDDEN.into()]).collect()
     }
 
     /// Notes that a handler takes this dead-letter queue's letters from now on.
     pub fn register_letter_queue(&mut self, name: &str) {
-        self.state.dispatching.dead_letters.register_queue(&mut self.state.journal, name);
+        self.state.dispatching.dead_letters.register_queue(&mut self.state.cx.journal, name);
     }
 
     /// Notes that the queue has no handler any more. It keeps its letters.
@@ -273,7 +275,7 @@ impl Queues<'_> {
     /// A read of the first durable letters of a list that have `ids`: `limit` of them at most, and
     /// fewer if they are large.
     pub fn read_letters(&self, letters: Letters<'_>, ids: Range<u64>, limit: usize) -> LettersRead {
-        let (dispatching, durable) = (&self.state.dispatching, self.state.journal.durable());
+        let (dispatching, durable) = (&self.state.dispatching, self.state.cx.journal.durable());
         match letters {
             Letters::Dispatcher(FORBIDDEN) => {
                 LettersRead::of_forbidden(&dispatching.forbidden, ids, limit, durable)
@@ -285,9 +287,9 @@ impl Queues<'_> {
     /// Takes a page's letters out of the list that it was read from. Returns how many were left to.
     pub fn remove_letters(&mut self, page: &LettersPage) -> usize {
         if page.is_of_forbidden() {
-            self.state.note_passed(&page.page);
+            self.state.cx.note_passed(&page.page);
             let offsets = page.page.messages().map(|(offset, _)| offset);
-            return self.state.dispatching.forbidden.remove(&mut self.state.journal, offsets);
+            return self.state.dispatching.forbidden.remove(&mut self.state.cx.journal, offsets);
         }
         self.take_letters(page).len()
     }
@@ -312,17 +314,21 @@ impl Queues<'_> {
             }
         }
         let bytes = page.page.records().map(|record| record.as_bytes().len()).sum();
-        if !self.state.capacity.admit(&self.state.journal, bytes) {
+        if !self.state.cx.capacity.admit(&self.state.cx.journal, bytes) {
             return Err(QueueError::Full);
         }
         let letters = self.take_letters(page);
-        self.state.dispatching.dead_letters.remove_from_owners(&mut self.state.journal, &letters);
+        self.state
+            .dispatching
+            .dead_letters
+            .remove_from_owners(&mut self.state.cx.journal, &letters);
         for (_, (letter, properties)) in &letters {
             if let Some(name) = letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
                 self.bridge(name).replay(letter, *properties);
                 continue;
             }
-            let State { dispatching, journal, .. } = &mut *self.state;
+            let State { cx, dispatching, .. } = &mut *self.state;
+            let journal = &mut cx.journal;
             let dispatcher =
                 dispatching.dispatchers.find(letter.dispatcher).expect("it was found above");
             let queue = dispatcher.definition.replay_queue();
@@ -346,7 +352,9 @@ impl Queues<'_> {
     /// Adds another system's messages to a topic queue, all or nothing with their checkpoints and
     /// their mark. `seed` must be random.
     pub fn import(&mut self, import: &Import<'_>, seed: u64) {
-        import::import(self.state, import, seed);
+        let (State { cx, dispatching, router, .. }, mut matching) = (&mut *self.state, Vec::new());
+        router.dispatchers.collect(import.topic, &mut matching);
+        dispatching.import(cx, import, &matching, seed);
     }
 
     /// Has events kept from now on. They must then be polled after each batch.
@@ -357,7 +365,7 @@ impl Queues<'_> {
     /// The next event that has become durable.
     pub fn poll_event(&mut self) -> Option<Event> {
         let (events, durable) =
-            (self.state.dispatching.events.as_mut()?, self.state.journal.durable());
+            (self.state.dispatching.events.as_mut()?, self.state.cx.journal.durable());
         events.pop_front_if(|(offset, _)| *offset < durable).map(|(_, event)| event)
     }
 
@@ -365,9 +373,9 @@ impl Queues<'_> {
         page.page
             .damage
             .iter()
-            .for_each(|damage| report_damage(&mut self.state.stats, damage, "a dead letter"));
-        self.state.note_passed(&page.page);
-        self.state.dispatching.dead_letters.remove(&mut self.state.journal, page)
+            .for_each(|damage| report_damage(&mut self.state.cx.stats, damage, "a dead letter"));
+        self.state.cx.note_passed(&page.page);
+        self.state.dispatching.dead_letters.remove(&mut self.state.cx.journal, page)
     }
 }
 

@@ -8,11 +8,12 @@ use segment_store::{Offset, QueueId};
 use serde_json::{Value, json};
 
 use crate::access::Owner;
-use crate::dispatch::{BridgeChange, Change, ForbiddenChange, TopicProgress};
-use crate::record::{Origin, Record, StoredMessage};
-use crate::session::{Delivery, Feed, SessionChange, Source, Subscription};
+use crate::log::{
+    BridgeChange, Delivery, DispatchChange, ForbiddenChange, Origin, Record, SessionChange, Source,
+    StoredMessage, TopicProgress, WillChange,
+};
+use crate::subscription::{Feed, Subscription};
 use crate::time::Timestamp;
-use crate::will::WillChange;
 
 pub(super) fn record(record: &Record<'_>) -> Value {
     match record {
@@ -66,7 +67,7 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             "remote": prefixes.remote,
         }),
         Record::Bridge(BridgeChange::DeadLetter(letter, list)) => {
-            with(dispatch(&Change::DeadLetter(*letter)), "properties", properties(*list))
+            with(dispatch(&DispatchChange::DeadLetter(*letter)), "properties", properties(*list))
         }
         Record::Dispatch(change) => dispatch(change),
         Record::DeadLetterQueue(name) => json!({"kind": "dead_letter_queue", "name": name}),
@@ -78,7 +79,7 @@ fn message(StoredMessage { origin, publisher, message }: &StoredMessage<'_>) -> 
         "kind": "message", "topic": message.topic.as_str(), "qos": message.qos as u8,
         "retain": message.retain, "expires_at": time(message.expires_at),
         "publisher": publisher.map(|sender| sender.client_id),
-        "user": publisher.and_then(|sender| sender.user),
+        "user": publisher.and_then(|sender| sender.named_user()),
         "properties": properties(message.properties),
     });
     let object = match origin {
@@ -131,10 +132,10 @@ fn forbidden(change: &ForbiddenChange<'_>) -> Value {
     match change {
         ForbiddenChange::Letter(found) => {
             let publish = json!({
-                "publisher": found.sender.client_id, "user": found.sender.user,
+                "publisher": found.sender.client_id, "user": found.sender.named_user(),
                 "qos": found.qos as u8, "retain": found.retain,
             });
-            with(dispatch(&Change::DeadLetter(found.letter)), "publish", publish)
+            with(dispatch(&DispatchChange::DeadLetter(found.letter)), "publish", publish)
         }
         ForbiddenChange::Removed(letters) => {
             json!({"kind": "forbidden_removed", "letters": offsets(letters)})
@@ -180,8 +181,8 @@ fn delivery(delivery: &Delivery) -> Value {
     let (id, offset) = delivery.source.location().unzip();
     json!({
         "sequence": delivery.sequence.0, "stage": format!("{:?}", delivery.stage), "source": source,
-        "queue": id.map(queue), "message": offset.map(Offset::get), "qos": delivery.grant.qos as u8,
-        "retain": delivery.grant.retain, "subscription_ids": Vec::from_iter(delivery.grant.subscription_ids.iter()),
+        "queue": id.map(queue), "message": offset.map(Offset::get), "qos": delivery.options.qos as u8,
+        "retain": delivery.options.retain, "subscription_ids": Vec::from_iter(delivery.options.subscription_ids.iter()),
     })
 }
 
@@ -201,20 +202,20 @@ fn will(change: &WillChange) -> Value {
     }
 }
 
-fn dispatch(change: &Change<'_>) -> Value {
+fn dispatch(change: &DispatchChange<'_>) -> Value {
     match change {
-        Change::Topic(progress) => topic_queue(progress),
-        Change::TopicEnded(id) => json!({"kind": "topic_queue_ended", "queue": queue(*id)}),
-        Change::Dispatcher(own) => json!({
+        DispatchChange::Topic(progress) => topic_queue(progress),
+        DispatchChange::TopicEnded(id) => json!({"kind": "topic_queue_ended", "queue": queue(*id)}),
+        DispatchChange::Dispatcher(own) => json!({
             "kind": "dispatcher", "dispatcher": own.id.0.get(), "name": own.name,
             "seed": format!("{:016x}", own.seed),
             "patterns": Value::from_iter(own.patterns.iter().map(|pattern| pattern.as_str())),
             "filters": Value::from_iter(own.filters.iter().map(|filter| filter.as_str())),
         }),
-        Change::DispatcherEnded(id) => {
+        DispatchChange::DispatcherEnded(id) => {
             json!({"kind": "dispatcher_ended", "dispatcher": id.0.get()})
         }
-        Change::DeadLetter(letter) => {
+        DispatchChange::DeadLetter(letter) => {
             let object = json!({
                 "kind": "dead_letter", "dispatcher": letter.dispatcher, "cause": letter.cause,
                 "attempts": letter.attempts, "unix_ms": letter.unix_ms,
@@ -222,11 +223,11 @@ fn dispatch(change: &Change<'_>) -> Value {
             });
             with_bytes(object, "payload", letter.payload)
         }
-        Change::Letters(id, list) => json!({
+        DispatchChange::Letters(id, list) => json!({
             "kind": "dead_letter_list", "queue": queue(*id), "range": range(&list.range),
             "count": list.count, "removed": offsets(&list.removed),
         }),
-        Change::Retention(retention) => {
+        DispatchChange::Retention(retention) => {
             let periods = retention.periods.iter().map(|period| {
                 json!({
                     "ends_at": period.ends_at.0, "end": period.end.get(), "posts": period.posts,
@@ -236,7 +237,7 @@ fn dispatch(change: &Change<'_>) -> Value {
             let periods = Value::from_iter(periods);
             json!({"kind": "retention", "horizon": retention.horizon.get(), "periods": periods})
         }
-        Change::Imported(topic, mark) => json!({
+        DispatchChange::Imported(topic, mark) => json!({
             "kind": "imported", "topic": topic.as_str(), "position": mark.position,
             "fingerprint": format!("{:016x}", mark.fingerprint),
         }),

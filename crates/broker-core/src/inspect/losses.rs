@@ -10,10 +10,8 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use segment_store::{Error, Finding, Inspection, Loss, Offset, QueueId};
 
-use crate::dispatch::{BridgeChange, Change};
-use crate::record::Record;
-use crate::retained;
-use crate::session::{SessionChange, SessionNumber};
+use crate::ids::{RETAINED_QUEUE, SessionNumber};
+use crate::log::{BridgeChange, DispatchChange, Record, SessionChange};
 
 /// A list names this many, and counts the rest.
 const NAMES_SHOWN: usize = 5;
@@ -67,7 +65,7 @@ impl Owners {
         let mut owners = Self::default();
         for &(offset, queue) in losses.iter().filter_map(|loss| loss.queues.as_ref()).flatten() {
             owners.queues.insert(queue, Owner::Unknown);
-            if queue == retained::QUEUE {
+            if queue == RETAINED_QUEUE {
                 owners.retained.insert(offset, None);
             }
         }
@@ -101,14 +99,14 @@ impl Owners {
                     *name = Some(topic.as_str().into());
                 }
             }
-            Record::Dispatch(Change::Topic(progress)) => {
+            Record::Dispatch(DispatchChange::Topic(progress)) => {
                 let name = progress.name.as_ref();
                 let owner =
                     name.map_or(Owner::DeadLetters, |name| Owner::Topic(name.as_str().into()));
                 self.queues.entry(progress.queue).and_modify(|known| *known = owner);
             }
-            Record::Dispatch(Change::Letters(queue, _)) => self.learn_letters(*queue),
-            Record::Dispatch(Change::DeadLetter(_))
+            Record::Dispatch(DispatchChange::Letters(queue, _)) => self.learn_letters(*queue),
+            Record::Dispatch(DispatchChange::DeadLetter(_))
             | Record::Forbidden(_)
             | Record::Bridge(BridgeChange::DeadLetter(..)) => {
                 raw.queues().for_each(|queue| self.learn_letters(queue));
@@ -144,7 +142,7 @@ impl Owners {
         }
         let mut lines = Vec::new();
         for (queue, offsets) in &by_queue {
-            if *queue == retained::QUEUE {
+            if *queue == RETAINED_QUEUE {
                 lines.extend(self.explain_retained(offsets, replay_start));
             } else {
                 lines.extend(self.explain_queue(*queue, offsets.len(), !replayed.is_empty()));

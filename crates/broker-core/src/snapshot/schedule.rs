@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use segment_store::Offset;
 
-use crate::state::State;
+use crate::context::Context;
+use crate::log::{Released, Uncounted};
 use crate::time::Timestamp;
 
 /// A store keeps two snapshots, so it takes a round of this many to free all that has been released.
@@ -46,29 +47,6 @@ const MAX_UNPAID: u8 = 10;
 struct Pace {
     least: Duration,
     bytes_per_sec: u64,
-}
-
-/// What readers have let go of, and no snapshot has been taken for yet.
-#[derive(Debug)]
-pub(crate) struct Released {
-    /// [`Offset::MAX`] if nothing has been released.
-    oldest: Offset,
-    /// The highest offset that a release began at.
-    newest: Offset,
-    latest_at: Timestamp,
-    /// As far as it has been counted.
-    bytes: u64,
-    /// The largest kind of thing in it that has not been counted.
-    uncounted: Uncounted,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Uncounted {
-    Nothing,
-    Record,
-    Backlog,
-    /// The store is to be freed now, whatever that costs.
-    Demanded,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -109,59 +87,14 @@ pub(super) struct Schedule {
     peak_backlog_bytes: u64,
 }
 
-impl Released {
-    pub(crate) const NOTHING: Self = Self {
-        oldest: Offset::MAX,
-        newest: Offset::ZERO,
-        latest_at: Timestamp(0),
-        bytes: 0,
-        uncounted: Uncounted::Nothing,
-    };
-    /// What an earlier run may have released.
-    pub(crate) const EVERYTHING: Self =
-        Self { oldest: Offset::ZERO, bytes: u64::MAX, ..Self::NOTHING };
-
-    /// Records from `oldest` on, which add `bytes` to what has been counted.
-    #[inline]
-    pub(crate) fn add_counted(&mut self, oldest: Offset, bytes: u64, now: Timestamp) {
-        self.add(oldest, Uncounted::Nothing);
-        (self.bytes, self.latest_at) = (self.bytes.saturating_add(bytes), now);
-    }
-
-    /// A record of unknown size.
-    #[inline]
-    pub(crate) fn add_record(&mut self, offset: Offset) {
-        self.add(offset, Uncounted::Record);
-    }
-
-    /// A backlog of unknown size, from `oldest` on.
-    pub(crate) fn add_backlog(&mut self, oldest: Offset) {
-        self.add(oldest, Uncounted::Backlog);
-    }
-
-    pub(super) fn demand_freeing(&mut self) {
-        self.add(Offset::ZERO, Uncounted::Demanded);
-    }
-
-    #[inline]
-    fn add(&mut self, oldest: Offset, kind: Uncounted) {
-        (self.oldest, self.newest) = (self.oldest.min(oldest), self.newest.max(oldest));
-        self.uncounted = self.uncounted.max(kind);
-    }
-
-    fn is_empty(&self) -> bool {
-        self.oldest == Offset::MAX
-    }
-}
-
 impl Schedule {
-    pub(super) fn new(state: &State, interval_bytes: u64, replayed_bytes: u64) -> Self {
-        let end_bytes = state.journal.footprint_bytes();
+    pub(super) fn new(cx: &Context, interval_bytes: u64, replayed_bytes: u64) -> Self {
+        let end_bytes = cx.journal.footprint_bytes();
         let gap_bytes = interval_bytes.max(1).saturating_sub(replayed_bytes);
         Self {
             interval_bytes,
-            start: state.journal.durable().next(),
-            started_at: state.clock.now(),
+            start: cx.journal.durable().next(),
+            started_at: cx.clock.now(),
             size_bytes: 0,
             end_bytes,
             due_bytes: end_bytes.saturating_add(gap_bytes),
@@ -177,11 +110,11 @@ impl Schedule {
     }
 
     /// Call it before each batch is taken, and after each measure of the store.
-    pub(super) fn observe(&mut self, state: &State) {
-        let is_full = state.capacity.is_full();
-        self.may_hold_waste |= state.journal.has_open_records() && !is_full;
-        if state.released.is_empty() {
-            self.first_release_bytes = state.journal.footprint_bytes();
+    pub(super) fn observe(&mut self, cx: &Context) {
+        let is_full = cx.capacity.is_full();
+        self.may_hold_waste |= cx.journal.has_open_records() && !is_full;
+        if cx.released.is_empty() {
+            self.first_release_bytes = cx.journal.footprint_bytes();
         }
         // A store that has just filled up must not wait, and one that has room again has gained it.
         if std::mem::replace(&mut self.was_full, is_full) != is_full {
@@ -190,8 +123,8 @@ impl Schedule {
     }
 
     /// Backlogs that shrink show the size of what was released uncounted.
-    pub(super) fn note_backlogs(&mut self, state: &State, backlog_bytes: u64) {
-        (self.backlog_bytes, self.peak_backlog_bytes) = if state.capacity.is_pressed() {
+    pub(super) fn note_backlogs(&mut self, cx: &Context, backlog_bytes: u64) {
+        (self.backlog_bytes, self.peak_backlog_bytes) = if cx.capacity.is_nearly_full() {
             (backlog_bytes, self.peak_backlog_bytes.max(backlog_bytes))
         } else {
             (0, 0)
@@ -200,140 +133,135 @@ impl Schedule {
 
     /// Why a snapshot should begin now, if one should.
     #[inline]
-    pub(super) fn due(&self, state: &State, is_reclaiming: bool) -> Option<Reason> {
-        if state.journal.footprint_bytes() >= self.due_bytes {
+    pub(super) fn due(&self, cx: &Context, is_reclaiming: bool) -> Option<Reason> {
+        if cx.journal.footprint_bytes() >= self.due_bytes {
             Some(Reason::Interval)
-        } else if !state.capacity.is_pressed() {
-            (state.released.oldest < self.start).then(|| self.due_with_room(state))?
-        } else if is_reclaiming || !self.has_waited(state, self.delay(URGENT_PACE)) {
+        } else if !cx.capacity.is_nearly_full() {
+            (cx.released.oldest < self.start).then(|| self.due_with_room(cx))?
+        } else if is_reclaiming || !self.has_waited(cx, self.delay(URGENT_PACE)) {
             // Each is written to the reserve, so they must not outrun a reclaim that is slow.
             None
-        } else if state.released.uncounted == Uncounted::Demanded {
+        } else if cx.released.uncounted == Uncounted::Demanded {
             Some(Reason::Paid)
         } else if self.follow_ups > 0 {
             Some(Reason::FollowUp)
-        } else if state.capacity.is_full() {
-            self.due_when_full(state)
+        } else if cx.capacity.is_full() {
+            self.due_when_full(cx)
         } else {
-            self.due_when_filling(state)
+            self.due_when_filling(cx)
         }
     }
 
-    fn due_with_room(&self, state: &State) -> Option<Reason> {
-        if state.released.bytes >= self.size_bytes {
-            return self.has_waited(state, self.delay(BACKLOG_PACE)).then_some(Reason::Paid);
+    fn due_with_room(&self, cx: &Context) -> Option<Reason> {
+        if cx.released.bytes >= self.size_bytes {
+            return self.has_waited(cx, self.delay(BACKLOG_PACE)).then_some(Reason::Paid);
         }
-        self.speculate_with_room(state)
+        self.speculate_with_room(cx)
     }
 
-    fn due_when_filling(&self, state: &State) -> Option<Reason> {
-        let room_bytes = state.capacity.space().map_or(0, |space| space.room_bytes);
-        let cost_bytes = self.cost_bytes(state);
+    fn due_when_filling(&self, cx: &Context) -> Option<Reason> {
+        let room_bytes = cx.capacity.space().map_or(0, |space| space.room_bytes);
+        let cost_bytes = self.cost_bytes(cx);
         // With the last of its room, a store would sooner write more than refuse messages.
         let least_bytes = (room_bytes / 2).clamp(cost_bytes / MAX_OVERPAYMENT, cost_bytes);
         let worth_bytes = least_bytes.max(room_bytes / ROOM_DIVISOR);
         // Traffic from before any release only added to the live data.
         let flow_bytes =
-            state.journal.footprint_bytes() - self.first_release_bytes.max(self.end_bytes);
-        if !state.released.is_empty() && self.released_bytes(state).max(flow_bytes) >= worth_bytes {
+            cx.journal.footprint_bytes() - self.first_release_bytes.max(self.end_bytes);
+        if !cx.released.is_empty() && self.released_bytes(cx).max(flow_bytes) >= worth_bytes {
             return Some(Reason::Paid);
         }
-        (state.released.oldest < self.start).then(|| self.speculate_with_room(state))?
+        (cx.released.oldest < self.start).then(|| self.speculate_with_room(cx))?
     }
 
-    fn speculate_with_room(&self, state: &State) -> Option<Reason> {
-        let is_backlog = state.released.uncounted >= Uncounted::Backlog;
+    fn speculate_with_room(&self, cx: &Context) -> Option<Reason> {
+        let is_backlog = cx.released.uncounted >= Uncounted::Backlog;
         let pace = if is_backlog { BACKLOG_PACE } else { RECORD_PACE };
-        let delay = self.backed_off(state, pace.delay(self.cost_bytes(state)));
-        self.has_waited(state, delay).then_some(Reason::Speculative)
+        let delay = self.backed_off(cx, pace.delay(self.cost_bytes(cx)));
+        self.has_waited(cx, delay).then_some(Reason::Speculative)
     }
 
-    fn due_when_full(&self, state: &State) -> Option<Reason> {
-        let (released, cost_bytes) = (&state.released, self.cost_bytes(state));
+    fn due_when_full(&self, cx: &Context) -> Option<Reason> {
+        let (released, cost_bytes) = (&cx.released, self.cost_bytes(cx));
         if released.is_empty() && !self.may_hold_waste {
             return None;
         }
-        if self.released_bytes(state) >= cost_bytes.min(state.capacity.size_bytes() / FULL_DIVISOR)
-        {
+        if self.released_bytes(cx) >= cost_bytes.min(cx.capacity.size_bytes() / FULL_DIVISOR) {
             return Some(Reason::Paid);
         }
         // A reader that is still draining will pay for a round in the end, so wait until it pauses.
         let is_counted = released.uncounted == Uncounted::Nothing && !self.may_hold_waste;
         let since =
             if is_counted { released.latest_at.max(self.started_at) } else { self.started_at };
-        let is_due = state.clock.now().since(since)
-            >= self.backed_off(state, self.delay(URGENT_PACE))
-            || self.has_waited(state, RETRY_PACE.delay(cost_bytes));
+        let is_due = cx.clock.now().since(since) >= self.backed_off(cx, self.delay(URGENT_PACE))
+            || self.has_waited(cx, RETRY_PACE.delay(cost_bytes));
         is_due.then_some(Reason::Speculative)
     }
 
-    pub(super) fn begin(&mut self, state: &mut State, reason: Reason) {
+    pub(super) fn begin(&mut self, cx: &mut Context, reason: Reason) {
         self.unpaid = match reason {
-            Reason::Speculative => (self.unpaid(state) + 1).min(MAX_UNPAID),
-            Reason::Interval | Reason::Paid => self.unpaid(state).saturating_sub(1),
+            Reason::Speculative => (self.unpaid(cx) + 1).min(MAX_UNPAID),
+            Reason::Interval | Reason::Paid => self.unpaid(cx).saturating_sub(1),
             Reason::FollowUp => self.unpaid,
         };
-        (self.start, self.started_at) = (state.journal.next_offset(), state.clock.now());
+        (self.start, self.started_at) = (cx.journal.next_offset(), cx.clock.now());
         self.follow_ups = self.follow_ups.saturating_sub(1);
         if reason == Reason::FollowUp {
             // The rest of a round frees only what is older than the round.
-            if state.released.newest < self.round_start
-                && state.released.uncounted < Uncounted::Backlog
-            {
-                (state.released, self.peak_backlog_bytes) = (Released::NOTHING, self.backlog_bytes);
+            if cx.released.newest < self.round_start && cx.released.uncounted < Uncounted::Backlog {
+                (cx.released, self.peak_backlog_bytes) = (Released::NOTHING, self.backlog_bytes);
             }
             return;
         }
-        let released = std::mem::replace(&mut state.released, Released::NOTHING);
+        let released = std::mem::replace(&mut cx.released, Released::NOTHING);
         self.peak_backlog_bytes = self.backlog_bytes;
         let has_waste = self.may_hold_waste || !released.is_empty();
         let starts_round =
-            released.uncounted == Uncounted::Demanded || (state.capacity.is_full() && has_waste);
+            released.uncounted == Uncounted::Demanded || (cx.capacity.is_full() && has_waste);
         if starts_round {
             (self.round_start, self.follow_ups) = (self.start, ROUND_SNAPSHOTS - 1);
         }
         self.may_hold_waste = has_waste && !starts_round;
     }
 
-    pub(super) fn finish(&mut self, state: &State, size_bytes: u64) {
-        (self.size_bytes, self.end_bytes) = (size_bytes, state.journal.footprint_bytes());
+    pub(super) fn finish(&mut self, cx: &Context, size_bytes: u64) {
+        (self.size_bytes, self.end_bytes) = (size_bytes, cx.journal.footprint_bytes());
         // The state can grow by no more than this gap, and the store sizes its reserve by that.
         self.due_bytes = self.end_bytes.saturating_add(self.interval_bytes.max(2 * size_bytes));
     }
 
     /// What has been appended since the last snapshot.
-    fn traffic_bytes(&self, state: &State) -> u64 {
-        state.journal.footprint_bytes() - self.end_bytes
+    fn traffic_bytes(&self, cx: &Context) -> u64 {
+        cx.journal.footprint_bytes() - self.end_bytes
     }
 
     /// About how much has been released since the last snapshot. The two measures overlap.
-    fn released_bytes(&self, state: &State) -> u64 {
-        state.released.bytes.max(self.peak_backlog_bytes - self.backlog_bytes)
+    fn released_bytes(&self, cx: &Context) -> u64 {
+        cx.released.bytes.max(self.peak_backlog_bytes - self.backlog_bytes)
     }
 
     /// About what the next snapshot will write.
-    fn cost_bytes(&self, state: &State) -> u64 {
-        let rotation_bytes =
-            (state.capacity.size_bytes() / ROTATION_DIVISOR).min(MAX_ROTATION_BYTES);
-        self.size_bytes + if state.capacity.is_pressed() { rotation_bytes } else { 0 }
+    fn cost_bytes(&self, cx: &Context) -> u64 {
+        let rotation_bytes = (cx.capacity.size_bytes() / ROTATION_DIVISOR).min(MAX_ROTATION_BYTES);
+        self.size_bytes + if cx.capacity.is_nearly_full() { rotation_bytes } else { 0 }
     }
 
     /// Traffic of twice its cost pays for a speculative snapshot.
-    fn unpaid(&self, state: &State) -> u8 {
-        let paid = self.traffic_bytes(state) / (2 * self.cost_bytes(state)).max(1);
+    fn unpaid(&self, cx: &Context) -> u8 {
+        let paid = self.traffic_bytes(cx) / (2 * self.cost_bytes(cx)).max(1);
         self.unpaid.saturating_sub(paid.try_into().unwrap_or(u8::MAX))
     }
 
-    fn backed_off(&self, state: &State, delay: Duration) -> Duration {
-        delay.saturating_mul(4_u32.pow(self.unpaid(state).into()))
+    fn backed_off(&self, cx: &Context, delay: Duration) -> Duration {
+        delay.saturating_mul(4_u32.pow(self.unpaid(cx).into()))
     }
 
     fn delay(&self, pace: Pace) -> Duration {
         pace.delay(self.size_bytes)
     }
 
-    fn has_waited(&self, state: &State, delay: Duration) -> bool {
-        state.clock.now().since(self.started_at) >= delay
+    fn has_waited(&self, cx: &Context, delay: Duration) -> bool {
+        cx.clock.now().since(self.started_at) >= delay
     }
 }
 

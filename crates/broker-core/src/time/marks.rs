@@ -59,7 +59,7 @@ impl Marks {
     }
 
     /// Forgets the times of the records below `oldest`, and returns the rest for a snapshot.
-    pub(crate) fn restate(&mut self, oldest: Offset) -> Vec<Mark> {
+    pub(crate) fn write_snapshot(&mut self, oldest: Offset) -> Vec<Mark> {
         self.list.drain(..self.index_of(oldest));
         self.thin();
         self.list.clone()

@@ -109,3 +109,29 @@ fn no_publish_overtakes_a_refused_one_on_its_topic_when_the_oversized_backlog_ha
     publisher.expect(PubAck(1, FULL));
     publisher.publish(qos1("alarm", 0));
 }
+
+#[test]
+fn a_backlog_that_an_acl_has_closed_refuses_nothing() {
+    let rig = Rig::new();
+    rights::reader(&rig, "ann", v3("archive").persistent(), "#", 1).disconnect();
+    rights::reader(&rig, "admin", v3("pager").persistent(), "alarm", 1).disconnect();
+    rig.measure(0, SIZE);
+    let taken = fill(&rig.connect(v5("gateway")));
+    rights::enforce(&rig);
+    settle(&rig, taken);
+    rights::admin(&rig).publish(qos1("alarm", "taken"));
+}
+
+#[test]
+fn a_will_waits_while_it_would_add_to_an_oversized_backlog() {
+    let rig = rig("bulk");
+    let taken = fill(&rig.connect(v5("gateway")));
+    settle(&rig, taken);
+    let stored = rig.stats().messages_stored;
+    rig.connect(v3("dying").will(qos1("bulk", "gone"))).vanish();
+    assert_eq!(rig.stats().messages_stored, stored);
+    let archive = rig.resume(v3("archive").persistent());
+    assert_eq!(archive.drain().len() as u64, taken);
+    (0..2).for_each(|_| settle(&rig, 0));
+    assert_eq!(archive.drain_payloads(), ["gone"]);
+}

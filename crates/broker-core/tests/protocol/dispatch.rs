@@ -142,3 +142,19 @@ fn churn(rig: &Rig) {
         rig.publish(crate::harness::qos1("$churn", "x".repeat(30_000)).retained());
     }
 }
+
+#[test]
+fn a_backlog_is_read_a_page_at_a_time() {
+    let rig = Rig::new();
+    let consumer = Consumer::start(&rig);
+    rig.publish_all(crate::harness::numbered("a", 1, 0..1000));
+    rig.store().take_reads();
+    assert_eq!(consumer.drain(), crate::harness::numbers(0..1000));
+    let reads = rig.store().take_reads();
+    assert!(
+        reads.queues < 10 && reads.records < 1010,
+        "{} reads of {} records",
+        reads.queues,
+        reads.records
+    );
+}

@@ -74,7 +74,7 @@ fn a_repeat_at_qos_2_makes_no_second_letter() {
 }
 
 #[test]
-fn a_flood_is_bounded_and_counted_and_pushes_out_nobody_elses_letters() {
+fn a_flood_is_bounded_and_counted_and_leaves_other_users_their_share() {
     let rig = Rig::with(|settings| settings.max_forbidden_bytes = 10 << 10);
     enforce(&rig);
     log_in(&rig, "ann", v3("device")).publish(qos1("mistyped", "ann's"));
@@ -107,5 +107,28 @@ fn with_no_room_to_keep_it_it_is_not_acknowledged() {
     rig.measure(1_000_000, 0);
     let ann = log_in(&rig, "ann", v3("device"));
     ann.send(qos1("bob", "m"));
+    ann.expect_closed();
+}
+
+#[test]
+fn a_replay_does_not_bring_back_a_retained_value_that_has_been_cleared_since() {
+    let rig = Rig::new();
+    revoke(&rig, "ann");
+    let ann = log_in(&rig, "ann", v3("device"));
+    ann.publish_all(["ann/alarm", "ann/mode"].map(|topic| qos1(topic, topic).retained()));
+    enforce(&rig);
+    ann.publish(qos1("ann/alarm", "").retained());
+    rig.crash();
+    enforce(&rig);
+    assert_eq!(replay(&rig), 2);
+    assert_eq!(reader(&rig, "admin", v5(""), "ann/#", 1).drain_payloads(), ["ann/mode"]);
+}
+
+#[test]
+fn one_that_is_larger_than_the_whole_list_is_not_acknowledged() {
+    let rig = Rig::with(|settings| settings.max_forbidden_bytes = 10 << 10);
+    enforce(&rig);
+    let ann = log_in(&rig, "ann", v3("device"));
+    ann.send(qos1("bob", "m".repeat(11 << 10)));
     ann.expect_closed();
 }

@@ -194,6 +194,23 @@ fn a_flood_of_retained_topics_stops_at_its_share_of_memory_and_leaves_room_for_s
 }
 
 #[test]
+fn nothing_overtakes_a_publish_refused_for_memory_and_its_client_is_told_when_there_is_some() {
+    let rig = Rig::with(|settings| settings.max_total_state_bytes = 100 * KIB);
+    let topic = |number: usize| format!("{number:400}");
+    rig.publish_all((0..200).map(|number| qos0(&topic(number), "m").retained()));
+    let device = rig.connect(v5("device").with(RequestProblemInformation(false)));
+    for message in [qos1("new", "first").retained(), qos1("new", "overtaker")] {
+        device.send(message);
+        device.expect(PubAck(1, Reason::QUOTA_EXCEEDED));
+    }
+    rig.advance(secs(1));
+    device.ping();
+    rig.publish_all((0..10).map(|number| qos0(&topic(number), "").retained()));
+    rig.advance(secs(1));
+    device.expect_disconnect(Reason::QUOTA_EXCEEDED);
+}
+
+#[test]
 fn one_sessions_long_filters_leave_memory_for_the_subscriptions_of_others() {
     let rig = Rig::with(|settings| settings.max_total_state_bytes = 100 * KIB);
     let hog = rig.connect(v5("hog"));

@@ -63,10 +63,13 @@ fn a_namesake_neither_withdraws_nor_replaces_a_will_in_its_grace() {
 fn no_local_does_not_hide_what_a_namesake_published() {
     let rig = Rig::new();
     log_in(&rig, "ann", v5("c")).publish(qos1("t/ann", "ann").retained());
+    rig.dial_as(broker_core::access::Login::Anonymous, v5("c"))
+        .accepted()
+        .publish(qos1("t/nobody", "nobody").retained());
     let bob = log_in(&rig, "bob", v5("c"));
     bob.publish(qos1("t/bob", "bob").retained());
     bob.subscribe_with(filter("t/#", 1).no_local());
-    assert_eq!(bob.drain_payloads(), ["ann"]);
+    assert_eq!(bob.drain_payloads(), ["ann", "nobody"]);
 }
 
 #[test]

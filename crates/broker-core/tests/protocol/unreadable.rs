@@ -143,3 +143,16 @@ fn many_narrowed_subscriptions_give_one_copy_in_order_and_end_cleanly() {
     admin(&rig).publish(qos1("ann/1", "for nobody"));
     assert_eq!((rig.stats().messages_stored, rig.stats().subscriptions), (stored, 0));
 }
+
+#[test]
+fn the_scopes_that_one_subscribe_brings_count_against_the_sessions_memory() {
+    let rig = Rig::with(|settings| settings.max_total_state_bytes = 1 << 20);
+    enforce(&rig);
+    let greedy = log_in(&rig, &"a".repeat(60_000), ann());
+    let filters = Vec::from_iter((0..100).map(|number| format!("+/{number}").leak() as &str));
+    greedy.send(Subscribe(1, filters.iter().map(|text| filter(text, 1)).collect()));
+    let Some(SubAck(1, reasons)) = greedy.try_receive() else { panic!("no SUBACK") };
+    let granted = reasons.iter().filter(|reason| !reason.is_error()).count();
+    assert!((1..5).contains(&granted), "{granted} were granted");
+    reader(&rig, "bob", v5("bob").persistent(), "#", 1);
+}

@@ -1,0 +1,211 @@
+//! Sizing up backlogs: for whoever is looking, to clear what has expired, and to enforce the caps.
+//!
+//! Sizes cost nothing on the hot path, because they are not kept there. While they matter, a pass
+//! visits each reader in turn and counts what has joined its backlog since the last, by reading the
+//! log. So only what has been counted is ever cut, and a cap may be overrun by what arrives between
+//! two passes. A pass that is only for somebody's eyes drops nothing and writes nothing.
+
+mod pass;
+mod report;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use segment_store::Offset;
+
+use self::pass::{Pass, PassSettings};
+pub(crate) use self::report::Report;
+use crate::context::Context;
+use crate::delivery::Readers;
+use crate::ids::ReaderId;
+use crate::log::Gate;
+use crate::reader::BacklogScan;
+use crate::settings::WhenFull;
+use crate::snapshot::{Freeing, Snapshots};
+use crate::time::Timestamp;
+
+/// Early enough for the space to be free before anything has to be refused.
+const DROP_PERCENT: u64 = 90;
+/// Backlogs that together take less of the store than this are not what fills it, and are spared.
+const WORTH_DROPPING_PERCENT: u64 = 5;
+
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+/// How long passes go on after somebody has looked. It spans the interval of a metrics scraper.
+const ATTENTION: Duration = Duration::from_secs(120);
+/// A backlog is growing if it has grown in this period, or in the last and not shrunk since.
+const TREND_PERIOD: Duration = Duration::from_secs(30);
+/// The rest between passes, that between those which only count, and what the readers add to it.
+const REST: Duration = Duration::from_millis(250);
+const COUNTING_REST: Duration = Duration::from_secs(1);
+const REST_PER_WEIGHT: Duration = Duration::from_micros(5);
+
+const POSTS: &str = "posted messages within their retention";
+
+#[derive(Debug, Default)]
+pub(crate) struct Accounting {
+    /// With the time that it began.
+    pass: Option<(Timestamp, Pass)>,
+    last: Option<FinishedPass>,
+    /// Readers whose oldest messages have been dropped, and which must now be made to read on.
+    pub(crate) moved: Vec<ReaderId>,
+    /// From when somebody has been looking, and until when that is assumed.
+    watched: Range<Timestamp>,
+    period_end: Timestamp,
+    /// No reader's first message expires before this.
+    next_expiry: Option<Timestamp>,
+    /// The size that the next pass may cut backlogs down to.
+    level_bytes: Option<u64>,
+    /// After a cut to free the store, nothing more is cut until a measure shows what that freed.
+    freeing: Option<Freeing>,
+    /// When the last warning was, and whether messages were being refused then.
+    warned: Option<(Timestamp, bool)>,
+}
+
+/// A pass that is over.
+#[derive(Debug)]
+struct FinishedPass {
+    began_at: Timestamp,
+    /// When it had made up for the readers that it visited.
+    rested_at: Timestamp,
+    end: Offset,
+    report: Report,
+}
+
+impl Accounting {
+    /// Somebody is looking. Returns whether the figures were counted since they began to.
+    pub(crate) fn watch(&mut self, now: Timestamp) -> bool {
+        let since = if self.watched.contains(&now) { self.watched.start } else { now };
+        self.watched = since..now.after(ATTENTION);
+        self.last.as_ref().is_some_and(|last| last.began_at >= since)
+    }
+
+    /// Whether the last pass counted every record that `gate` waits for.
+    pub(crate) fn has_counted(&self, gate: Gate) -> bool {
+        self.last.as_ref().is_some_and(|last| gate.is_open(last.end))
+    }
+
+    /// Those of the last pass.
+    pub(crate) fn report(&self) -> Option<&Report> {
+        self.last.as_ref().map(|last| &last.report)
+    }
+
+    /// The store has been measured.
+    pub(crate) fn handle_measure(&mut self, snapshots: &Snapshots) {
+        self.freeing.take_if(|ticket| snapshots.has_freed(*ticket));
+    }
+
+    pub(crate) fn begin_if_due(
+        &mut self,
+        cx: &mut Context,
+        readers: &mut Readers<'_>,
+        snapshots: &Snapshots,
+    ) {
+        let (now, end) = (cx.clock.now(), cx.journal.durable());
+        let (last, is_nearly_full) = (self.last.as_ref(), cx.capacity.is_nearly_full());
+        // It would be out of date by the next time that the store fills.
+        self.level_bytes.take_if(|_| !is_nearly_full);
+        let has_cap_to_check =
+            cx.settings.max_backlog_bytes.or(cx.settings.max_group_backlog_bytes).is_some()
+                && last.is_none_or(|last| end > last.end);
+        let is_enforcing = is_nearly_full || has_cap_to_check;
+        let rest = if is_enforcing { REST } else { COUNTING_REST };
+        if self.pass.is_some()
+            || !(is_enforcing || self.watched.contains(&now))
+            || last.is_some_and(|last| now < last.rested_at.after(rest))
+        {
+            return;
+        }
+
+        let must_drop = cx.settings.when_full == WhenFull::DropOldest
+            && cx.capacity.used_percent() >= DROP_PERCENT
+            && self.freeing.is_none();
+        let expired_by = if is_enforcing { now } else { Timestamp::default() };
+        let settings = PassSettings {
+            end,
+            news_from: last.map_or(Offset::MAX, |last| last.end),
+            ends_period: now >= self.period_end,
+            expired_by,
+            has_expiries: self.next_expiry.take_if(|at| *at <= expired_by).is_some(),
+            level_bytes: self.level_bytes.take().filter(|_| must_drop).unwrap_or(u64::MAX),
+        };
+        if settings.ends_period {
+            self.period_end = now.after(TREND_PERIOD);
+        }
+        cx.capacity.backlogs.begin_count();
+        self.pass = Some((now, Pass::new(settings)));
+        self.handle_scan(cx, readers, snapshots, BacklogScan::default());
+    }
+
+    /// A scan has had a run.
+    pub(crate) fn handle_scan(
+        &mut self,
+        cx: &mut Context,
+        readers: &mut Readers<'_>,
+        snapshots: &Snapshots,
+        scan: BacklogScan,
+    ) {
+        let Some((began_at, mut pass)) = self.pass.take() else { return };
+        let next = pass.step(cx, readers, scan);
+        self.moved.append(&mut pass.moved);
+        match next {
+            Some(next) => {
+                cx.fetches.start_scan(next);
+                self.pass = Some((began_at, pass));
+            }
+            None => self.finish(cx, readers, snapshots, began_at, pass),
+        }
+    }
+
+    fn finish(
+        &mut self,
+        cx: &mut Context,
+        readers: &mut Readers<'_>,
+        snapshots: &Snapshots,
+        began_at: Timestamp,
+        mut pass: Pass,
+    ) {
+        let PassSettings { end, level_bytes, .. } = pass.settings;
+        if let Some((posts, oldest)) = readers.dispatching.cut_retention(level_bytes) {
+            cx.stats.count_drops(|drops| &mut drops.backlog_cut, posts);
+            pass.note_dropped(cx, posts, oldest, || POSTS.into());
+        }
+        if let Some((messages, first)) = &pass.dropped {
+            tracing::warn!(messages, %first, "dropped the oldest of backlogs, which had expired or were past a cap");
+            if level_bytes < u64::MAX {
+                self.freeing = Some(snapshots.start_freeing(&mut cx.released));
+            }
+        }
+        cx.capacity.backlogs.finish_count(pass.report.take_accounts());
+        if cx.capacity.is_nearly_full() {
+            self.review_largest_backlog(cx, readers, &pass.report);
+        }
+        self.next_expiry = self.next_expiry.into_iter().chain(pass.next_expiry).min();
+        let rested_at =
+            cx.clock.now().after(REST_PER_WEIGHT * pass.weight.try_into().unwrap_or(u32::MAX));
+        self.last = Some(FinishedPass { began_at, rested_at, end, report: pass.report });
+    }
+
+    /// Names what holds the most of a store that is filling up, and decides how far to cut it.
+    fn review_largest_backlog(&mut self, cx: &Context, readers: &mut Readers<'_>, report: &Report) {
+        let (capacity, now) = (&cx.capacity, cx.clock.now());
+        let post_bytes = readers.dispatching.retained_post_bytes();
+        let (backlog_bytes, largest) = match report.largest.first() {
+            Some((reader, figures)) if figures.bytes >= post_bytes => {
+                (figures.bytes, reader.to_string())
+            }
+            _ if post_bytes > 0 => (post_bytes, POSTS.into()),
+            _ => (0, "none, so it is sessions, retained messages or dead letters".into()),
+        };
+        let is_news = |(at, was_refusing): (Timestamp, bool)| {
+            now.since(at) >= WARNING_INTERVAL || (capacity.is_refusing() && !was_refusing)
+        };
+        if self.warned.is_none_or(is_news) {
+            let used_percent = capacity.used_percent();
+            tracing::warn!(used_percent, %largest, backlog_bytes, "storage is filling up");
+            self.warned = Some((now, capacity.is_refusing()));
+        }
+        let worth_bytes = capacity.size_bytes() / 100 * WORTH_DROPPING_PERCENT;
+        let is_worth_it = report.total.bytes + post_bytes >= worth_bytes;
+        self.level_bytes = is_worth_it.then_some(backlog_bytes / 4 * 3);
+    }
+}

@@ -1,0 +1,249 @@
+//! One visit to every reader, a step at a time.
+//!
+//! What must be read for a reader becomes an request, and many of those make one scan. The reader
+//! goes on meanwhile, so each answer is checked against the reader as it is by then.
+
+use segment_store::Offset;
+
+use super::Report;
+use crate::context::Context;
+use crate::delivery::{ListPosition, Readers};
+use crate::ids::ReaderId;
+use crate::reader::{BacklogScan, Count, Head, Job, ScanRequest};
+use crate::stats::report_damage;
+use crate::time::Timestamp;
+
+/// The weight of the readers looked at in one step, which bounds its time under the broker's lock.
+const WEIGHT_PER_STEP: usize = 1024;
+/// The readers that share one pass over the log, which bounds the memory that a pass takes.
+const REQUESTS_PER_SCAN: usize = 1 << 16;
+
+/// What a pass is to do besides counting.
+#[derive(Debug)]
+pub(super) struct PassSettings {
+    /// Counting stops here, or a busy reader would never be done with.
+    pub(super) end: Offset,
+    /// Messages from here on have come since the last pass.
+    pub(super) news_from: Offset,
+    pub(super) ends_period: bool,
+    /// Messages at a reader's head that had expired by then are dropped.
+    pub(super) expired_by: Timestamp,
+    /// Whether a head that an earlier pass found may be among those.
+    pub(super) has_expiries: bool,
+    /// Every backlog is cut down to this size, to free the store.
+    pub(super) level_bytes: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Pass {
+    pub(super) settings: PassSettings,
+    pub(super) report: Report,
+    /// That of the readers visited.
+    pub(super) weight: usize,
+    /// When the first of the heads that it has found expires.
+    pub(super) next_expiry: Option<Timestamp>,
+    /// The messages that it has dropped, and the first reader that lost any.
+    pub(super) dropped: Option<(u64, String)>,
+    pub(super) moved: Vec<ReaderId>,
+    next: ListPosition,
+    listed: Vec<ReaderId>,
+    answered: Vec<ScanRequest>,
+}
+
+impl Pass {
+    pub(super) fn new(settings: PassSettings) -> Self {
+        let (report, weight, next_expiry, dropped, moved, listed, answered) = Default::default();
+        let next = ListPosition::FIRST;
+        Self { settings, report, weight, next_expiry, dropped, moved, next, listed, answered }
+    }
+
+    /// Takes back its scan, and gives it out again unless the pass is over. Even with nothing to
+    /// read, the way round lets others have the lock.
+    pub(super) fn step(
+        &mut self,
+        cx: &mut Context,
+        readers: &mut Readers<'_>,
+        mut scan: BacklogScan,
+    ) -> Option<BacklogScan> {
+        for damage in scan.damage.drain(..) {
+            report_damage(&mut cx.stats, &damage, "a message at the head of a backlog");
+        }
+        if scan.is_closed() {
+            let Some(answers) = scan.take_answers() else { return Some(scan) };
+            self.answered = answers;
+        }
+        let mut weight = 0;
+        while weight < WEIGHT_PER_STEP {
+            if let Some(answer) = self.answered.pop() {
+                weight += 2 * readers.weight(answer.id);
+                let seeks_head = self.apply(cx, readers, &answer);
+                self.visit(cx, readers, &mut scan, answer.id, seeks_head);
+            } else if let Some(id) = self.listed.pop() {
+                let own_weight = readers.weight(id);
+                (weight, self.weight) = (weight + own_weight, self.weight + own_weight);
+                let seeks_head = readers.count(id).is_none_or(|(_, count)| match count.head {
+                    Head::Unknown | Head::Sought => true,
+                    Head::Expiring => self.settings.has_expiries,
+                    Head::Lasting => false,
+                });
+                self.visit(cx, readers, &mut scan, id, seeks_head);
+            } else if scan.len() < REQUESTS_PER_SCAN && !matches!(self.next, ListPosition::End) {
+                self.next = self.next.list(readers, &mut self.listed);
+                weight += usize::from(self.listed.is_empty());
+            } else {
+                scan.close(self.settings.expired_by);
+                return (scan.len() > 0).then_some(scan);
+            }
+        }
+        Some(scan)
+    }
+
+    /// Asks what is still to be read for a reader, or else adds it to the report.
+    fn visit(
+        &mut self,
+        cx: &mut Context,
+        readers: &mut Readers<'_>,
+        scan: &mut BacklogScan,
+        id: ReaderId,
+        seeks_head: bool,
+    ) {
+        if let Some(request) = self.next_request(cx, readers, id, seeks_head) {
+            return scan.add(request);
+        }
+        let Some(reader) = readers.get(id) else { return };
+        let (is_live, size) = (reader.is_live(), &mut reader.size);
+        let growth = size.0.as_ref().map_or(0, |count| count.growth.into());
+        size.0.take_if(|count| is_live || count.messages <= 0);
+        if let Some(count) = &mut size.0 {
+            count.settle(self.settings.end, self.settings.ends_period);
+        }
+        let mut figures = readers.figures(id);
+        if figures.messages > 0 {
+            figures.growth = growth;
+        }
+        self.report.add(cx, readers, id, figures);
+    }
+
+    fn next_request(
+        &self,
+        cx: &Context,
+        readers: &mut Readers<'_>,
+        id: ReaderId,
+        seeks_head: bool,
+    ) -> Option<ScanRequest> {
+        let reader = readers.get(id)?;
+        let (checkpoint, size) = (reader.behind_at()?, &mut reader.size);
+        let counted_to = size.0.as_mut().map_or(checkpoint, |count| {
+            count.keep_up(checkpoint);
+            count.end
+        });
+        if seeks_head {
+            let span = readers.span(id, checkpoint..self.settings.end)?;
+            readers.get(id)?.size.count().head = Head::Sought;
+            return Some(ScanRequest::new(id, Job::Head, span));
+        }
+        if let Some(span) = readers.span(id, counted_to..self.settings.end) {
+            readers.get(id)?.size.count().end = span.range.end;
+            return Some(ScanRequest::new(id, Job::Count, span));
+        }
+        let cap_bytes = match id {
+            ReaderId::Session(_) => cx.settings.max_backlog_bytes,
+            ReaderId::Group(_) => cx.settings.max_group_backlog_bytes,
+            ReaderId::Dispatcher(..) => None,
+        };
+        let allowed_bytes = cap_bytes.unwrap_or(u64::MAX).min(self.settings.level_bytes);
+        let (_, &mut Count { messages, bytes, .. }) = readers.count(id)?;
+        let excess_bytes = bytes.max(0).cast_unsigned().saturating_sub(allowed_bytes);
+        if excess_bytes == 0 {
+            return None;
+        }
+        let span = readers.span(id, checkpoint..counted_to)?;
+        Some(ScanRequest::new(id, Job::Cut { excess_bytes, messages, bytes }, span))
+    }
+
+    /// Returns whether the reader's head is still to be sought.
+    fn apply(&mut self, cx: &mut Context, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
+        let (messages, bytes) = (answer.messages.cast_signed(), answer.bytes.cast_signed());
+        match (answer.job, readers.count(answer.id)) {
+            (Job::Head, _) => return self.apply_head(cx, readers, answer),
+            (Job::Count, Some((_, count))) => {
+                let growth = count.growth;
+                count.add(messages, bytes);
+                if answer.span.range.start < self.settings.news_from {
+                    count.growth = growth;
+                }
+            }
+            (
+                Job::Cut { messages: had_messages, bytes: had_bytes, .. },
+                Some((checkpoint, count)),
+            ) if checkpoint < answer.end => {
+                let messages = messages - (had_messages - count.messages).clamp(0, messages);
+                let bytes = bytes - (had_bytes - count.bytes).clamp(0, bytes);
+                count.add(-messages, -bytes);
+                count.head = Head::Unknown;
+                self.drop_below(cx, readers, answer, messages.cast_unsigned());
+                return true;
+            }
+            // It has caught up, unsubscribed or gone.
+            _ => {}
+        }
+        false
+    }
+
+    fn apply_head(
+        &mut self,
+        cx: &mut Context,
+        readers: &mut Readers<'_>,
+        answer: &ScanRequest,
+    ) -> bool {
+        let ScanRequest { id, span, end, .. } = answer;
+        // One that is busy draining passes its expired messages itself.
+        let Some((_, count)) = readers.count(*id).filter(|(_, own)| own.head == Head::Sought)
+        else {
+            return false;
+        };
+        if *end <= count.end {
+            count.add(-answer.messages.cast_signed(), -answer.bytes.cast_signed());
+        }
+        let is_found = *end < span.range.end;
+        count.head = match answer.expires_at {
+            _ if !is_found => Head::Unknown,
+            Some(_) => Head::Expiring,
+            None => Head::Lasting,
+        };
+        self.next_expiry = self.next_expiry.into_iter().chain(answer.expires_at).min();
+        match answer.messages {
+            0 => readers.get(*id).into_iter().for_each(|reader| reader.advance_to(*end)),
+            expired => self.drop_below(cx, readers, answer, expired),
+        }
+        !is_found
+    }
+
+    fn drop_below(
+        &mut self,
+        cx: &mut Context,
+        readers: &mut Readers<'_>,
+        answer: &ScanRequest,
+        messages: u64,
+    ) {
+        let (id, oldest) = (answer.id, answer.span.range.start);
+        match answer.job {
+            Job::Head => cx.stats.count_drops(|drops| &mut drops.expired, messages),
+            _ => cx.stats.count_drops(|drops| &mut drops.backlog_cut, messages),
+        }
+        self.note_dropped(cx, messages, oldest, || readers.name(id).to_string());
+        readers.skip_to(id, answer.end, &mut cx.journal);
+        self.moved.push(id);
+    }
+
+    pub(super) fn note_dropped(
+        &mut self,
+        cx: &mut Context,
+        messages: u64,
+        oldest: Offset,
+        describe: impl FnOnce() -> String,
+    ) {
+        cx.note_dropped(oldest);
+        self.dropped.get_or_insert_with(|| (0, describe())).0 += messages;
+    }
+}

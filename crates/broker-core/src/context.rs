@@ -1,0 +1,83 @@
+//! What every delivery and every packet rule works in: the settings, the time, the counters and the log.
+
+use segment_store::Offset;
+
+use crate::log::{Capacity, Gate, Journal, Page, Record, Released, Source};
+use crate::reader::Fetches;
+use crate::settings::Settings;
+use crate::stats::BrokerStats;
+use crate::time::{Clock, Marks};
+
+/// About what a session or a subscription takes in the snapshots that a store keeps.
+const STATE_ITEM_BYTES: u64 = 256;
+
+/// The parts of a broker that belong to no client, reader or topic.
+pub(crate) struct Context {
+    pub(crate) settings: Settings,
+    pub(crate) stats: BrokerStats,
+    pub(crate) clock: Clock,
+    pub(crate) marks: Marks,
+    pub(crate) journal: Journal,
+    pub(crate) capacity: Capacity,
+    pub(crate) released: Released,
+    pub(crate) fetches: Fetches,
+}
+
+impl Context {
+    /// The gate for an acknowledgement that itself depends only on `gate`.
+    #[inline]
+    pub(crate) fn acknowledgement_gate(&mut self, gate: Gate) -> Gate {
+        if !self.settings.acknowledges_only_by_commit {
+            return gate;
+        }
+        if !self.journal.has_open_records() {
+            self.journal.append(&Record::Clock(self.clock.note()));
+        }
+        self.journal.gate()
+    }
+
+    /// Whether so much waits for the disk that the connections which add to it should be paused.
+    #[inline]
+    pub(crate) fn is_disk_behind(&self) -> bool {
+        self.journal.unsynced_bytes() > self.settings.max_unsynced_bytes()
+    }
+
+    /// A delivery no longer needs its message.
+    #[inline]
+    pub(crate) fn note_delivered(&mut self, source: Source) {
+        // A retained message is still needed, or was released when it was replaced.
+        if let Source::Subscription(_, offset) | Source::Group(_, offset) = source {
+            // Its bytes were counted when it was read from the log, or as traffic if it never was.
+            self.note_released_bytes(offset, 0);
+        }
+    }
+
+    /// A reader has moved past the records of `page`.
+    pub(crate) fn note_passed(&mut self, page: &Page) {
+        if let Some(first) = page.records().next() {
+            self.note_released_bytes(first.offset(), page.len_bytes() as u64);
+        }
+    }
+
+    /// The next snapshot will be smaller, which is a reason to take it only if the store is filling up.
+    pub(crate) fn note_state_shrunk(&mut self) {
+        self.note_released_bytes(self.journal.next_offset(), STATE_ITEM_BYTES);
+    }
+
+    /// A backlog of any size has been given up, from `offset` on.
+    pub(crate) fn note_dropped(&mut self, offset: Offset) {
+        self.released.add_backlog(offset);
+    }
+
+    /// Records from `offset` on, which take `bytes`, are no longer needed by one of their readers.
+    #[inline]
+    pub(crate) fn note_released_bytes(&mut self, offset: Offset, bytes: u64) {
+        self.released.add_counted(offset, bytes, self.clock.now());
+    }
+
+    /// A record of any size is no longer needed.
+    #[inline]
+    pub(crate) fn note_released(&mut self, offset: Offset) {
+        self.released.add_record(offset);
+    }
+}

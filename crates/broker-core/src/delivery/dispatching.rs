@@ -1,0 +1,259 @@
+//! The state of topic queues, dispatchers, dead letters and bridges. [`crate::dispatch`] is its interface.
+
+pub(super) mod bridge;
+pub(super) mod dead_letter;
+pub(super) mod dispatcher;
+pub(super) mod forbidden;
+pub(super) mod import;
+pub(super) mod lease;
+mod retention;
+pub(super) mod topic_queue;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use mqtt_codec::{Topic, TopicBuf};
+use segment_store::{Offset, Pins, QueueId};
+
+use self::bridge::Bridges;
+use self::dead_letter::DeadLetters;
+use self::dispatcher::{Dispatcher, Dispatchers};
+use self::forbidden::Forbidden;
+use self::import::Imports;
+use self::topic_queue::{Activity, TopicQueues};
+use crate::ids::DispatcherId;
+use crate::log::{
+    BridgeChange, DispatchChange, ForbiddenChange, Journal, Origin, Record, Retention,
+    StoredMessage,
+};
+use crate::reader::Reader;
+use crate::time::Timestamp;
+
+/// Something that has happened to a topic queue, and is durable.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A topic got a queue, with its first message or its first since the queue ran empty.
+    TopicQueueInitialized(TopicBuf),
+    /// A message entered a topic's queue.
+    MessageArrived(TopicBuf),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Dispatching {
+    pub(crate) topics: TopicQueues,
+    pub(crate) dispatchers: Dispatchers,
+    pub(crate) bridges: Bridges,
+    pub(crate) dead_letters: DeadLetters,
+    pub(crate) forbidden: Forbidden,
+    pub(crate) retention: Retention,
+    pub(crate) imports: Imports,
+    /// With the offset that each waits for. None until somebody asks for them.
+    pub(crate) events: Option<VecDeque<(Offset, Event)>>,
+}
+
+impl Dispatching {
+    pub(crate) fn topic_count(&self) -> usize {
+        self.topics.len()
+    }
+
+    pub(crate) fn has_queue(&self, topic: Topic<'_>) -> bool {
+        self.topics.get(topic_queue::queue_of(topic)).is_some()
+    }
+
+    /// About what the topic queues take of the heap.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.topics.memory_bytes()
+    }
+
+    pub(crate) fn dispatcher_name(&self, id: DispatcherId) -> &str {
+        self.dispatchers.get(id).map_or("", |dispatcher| &dispatcher.definition.name)
+    }
+
+    /// Opens the queue of `topic` if it has none, for the message that is to be appended next.
+    pub(crate) fn open_queue(
+        &mut self,
+        journal: &mut Journal,
+        topic: Topic<'_>,
+        matching: &[DispatcherId],
+    ) -> QueueId {
+        let queue = topic_queue::queue_of(topic);
+        if self.topics.get(queue).is_none() {
+            let topic = topic.to_buf();
+            let readers = matching
+                .iter()
+                .map(|id| (*id, self.dispatchers.get(*id).is_some_and(Dispatcher::is_running)));
+            self.topics.open(journal, queue, Some(topic.clone()), readers);
+            self.announce(journal.next_offset(), Event::TopicQueueInitialized(topic));
+        }
+        queue
+    }
+
+    /// A message has been appended to `queue`.
+    pub(crate) fn add_message(
+        &mut self,
+        queue: QueueId,
+        offset: Offset,
+        stored: &StoredMessage<'_>,
+        retention: Option<Duration>,
+    ) {
+        let posted_at = if let Origin::Posted(at) = stored.origin { Some(at) } else { None };
+        if let Some(at) = posted_at {
+            self.retention.add(offset, at, stored.message.payload.len() as u64, retention);
+        }
+        let Some(topic) = self.topics.get_mut(queue) else { return };
+        topic.add(offset, posted_at.is_some());
+        for dispatcher in topic.wake_readers() {
+            self.dispatchers.schedule(dispatcher, queue, offset.next());
+        }
+        if let Some(name) = self.events.as_ref().and(topic.name()).cloned() {
+            self.announce(offset, Event::MessageArrived(name));
+        }
+    }
+
+    /// Applies a replayed message to whichever topic queue it names.
+    pub(crate) fn replay_message(
+        &mut self,
+        raw: segment_store::Record<'_>,
+        stored: &StoredMessage<'_>,
+        retention: Option<Duration>,
+    ) {
+        // A topic queue comes last, and a snapshot that has yet to restate it will cover this.
+        let is_known = |queue: &QueueId| self.topics.get(*queue).is_some();
+        let is_posted = matches!(stored.origin, Origin::Posted(_));
+        if let Some(queue) = raw.queues().last().filter(|queue| is_posted || is_known(queue)) {
+            self.add_message(queue, raw.offset(), stored, retention);
+        }
+    }
+
+    pub(crate) fn replay(&mut self, raw: segment_store::Record<'_>, change: DispatchChange<'_>) {
+        match change {
+            DispatchChange::Topic(progress) => self.topics.apply(progress),
+            DispatchChange::TopicEnded(queue) => self.topics.apply_end(queue),
+            DispatchChange::Dispatcher(definition) => self.dispatchers.apply(definition),
+            DispatchChange::DispatcherEnded(id) => self.apply_dispatcher_end(id),
+            DispatchChange::DeadLetter(_) => self.dead_letters.add(raw.queues(), raw.offset()),
+            DispatchChange::Letters(queue, list) => self.dead_letters.apply(queue, list),
+            DispatchChange::Retention(retention) => self.retention = retention,
+            DispatchChange::Imported(topic, mark) => self.imports.apply(topic, mark),
+        }
+    }
+
+    pub(crate) fn replay_queue_name(&mut self, name: &str) {
+        self.dead_letters.apply_queue_name(name);
+    }
+
+    pub(crate) fn replay_forbidden(&mut self, offset: Offset, change: &ForbiddenChange<'_>) {
+        self.forbidden.apply(offset, change);
+    }
+
+    pub(crate) fn replay_bridge(
+        &mut self,
+        raw: segment_store::Record<'_>,
+        change: BridgeChange<'_>,
+    ) {
+        match change {
+            BridgeChange::DeadLetter(..) => self.dead_letters.add(raw.queues(), raw.offset()),
+            change => self.bridges.apply(change),
+        }
+    }
+
+    /// Lets go of the posts that have passed `retention`. Returns how many, and where they began.
+    pub(crate) fn expire(
+        &mut self,
+        now: Timestamp,
+        retention: Option<Duration>,
+    ) -> Option<(u64, Offset)> {
+        self.retention.expire(now, retention?)
+    }
+
+    /// As [`Self::expire`], for all but the newest `max_bytes` of posts.
+    pub(crate) fn cut_retention(&mut self, max_bytes: u64) -> Option<(u64, Offset)> {
+        self.retention.cut(max_bytes)
+    }
+
+    pub(crate) fn retained_post_bytes(&self) -> u64 {
+        self.retention.bytes()
+    }
+
+    pub(crate) fn topic_end(&self, queue: QueueId) -> Option<Offset> {
+        self.topics.get(queue).map(|topic| topic.end())
+    }
+
+    /// The dispatchers that read the topic queue at `index`.
+    pub(crate) fn readers_at(&self, index: usize) -> impl Iterator<Item = (DispatcherId, QueueId)> {
+        let topic = self.topics.at(index).into_iter();
+        topic.flat_map(|(queue, topic)| topic.readers().map(move |(id, _)| (id, queue)))
+    }
+
+    pub(crate) fn reader(&mut self, id: DispatcherId, queue: QueueId) -> Option<&mut Reader> {
+        Some(&mut self.topics.get_mut(queue)?.reader(id)?.reader)
+    }
+
+    /// The dispatcher has been moved past the message that its consumer may have been refusing.
+    pub(crate) fn note_skipped(&mut self, id: DispatcherId, queue: QueueId) {
+        if let Some(reader) = self.topics.get_mut(queue).and_then(|topic| topic.reader(id)) {
+            reader.nacks = 0;
+            self.topics.note_progress(queue);
+        }
+    }
+
+    pub(crate) fn find_dispatcher(&self, name: &str) -> Option<DispatcherId> {
+        self.dispatchers.find(name).map(|dispatcher| dispatcher.id())
+    }
+
+    /// The topic queues in which a dispatcher only keeps its place.
+    pub(crate) fn suspended_queues(&mut self, id: DispatcherId) -> Vec<QueueId> {
+        let suspended = self.topics.iter_mut().filter_map(|(queue, topic)| {
+            (topic.reader(id)?.activity == Activity::Suspended).then_some(queue)
+        });
+        suspended.collect()
+    }
+
+    /// A reader's dispatcher, and its topic unless it reads replayed dead letters.
+    pub(crate) fn name_reader(
+        &self,
+        id: DispatcherId,
+        queue: QueueId,
+    ) -> (&str, Option<&TopicBuf>) {
+        (self.dispatcher_name(id), self.topics.get(queue).and_then(|topic| topic.name()))
+    }
+
+    pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
+        self.topics.record_progress(journal);
+    }
+
+    /// Begins this state's part in a snapshot with all that is small. Returns how many more items
+    /// there are for [`Self::write_snapshot`].
+    pub(crate) fn begin_snapshot(&self, journal: &mut Journal, pins: &mut Pins) -> usize {
+        self.dispatchers.write_snapshot(journal);
+        self.bridges.write_snapshot(journal);
+        self.dead_letters.write_snapshot(journal, pins);
+        self.forbidden.write_snapshot(journal, pins);
+        if !self.retention.is_unused() {
+            record(journal, DispatchChange::Retention(self.retention.clone()));
+        }
+        self.topics.len().max(self.imports.len())
+    }
+
+    /// Restates the topic queue and the import mark at `index`. Indices must come in falling order.
+    pub(crate) fn write_snapshot(&mut self, index: usize, journal: &mut Journal, pins: &mut Pins) {
+        self.topics.write_snapshot(index, self.retention.horizon, journal, pins);
+        self.imports.write_snapshot(index, journal);
+    }
+
+    pub(crate) fn apply_dispatcher_end(&mut self, id: DispatcherId) {
+        self.dispatchers.remove(id);
+        self.topics.iter_mut().for_each(|(_, topic)| topic.remove_reader(id));
+    }
+
+    fn announce(&mut self, offset: Offset, event: Event) {
+        if let Some(events) = &mut self.events {
+            events.push_back((offset, event));
+        }
+    }
+}
+
+pub(super) fn record(journal: &mut Journal, change: DispatchChange<'_>) {
+    journal.append(&Record::Dispatch(change));
+}

@@ -1,0 +1,61 @@
+//! What the broker remembers of each bridge, besides its session.
+
+use std::collections::BTreeMap;
+
+use crate::access::BRIDGE_PREFIX;
+use crate::log::{BridgeChange, FarSession, Journal, Markers, Prefixes, Record};
+
+/// The client id of the session of the bridge called `name`. Its dead letters are kept under it too.
+pub fn bridge_client_id(name: &str) -> String {
+    format!("{BRIDGE_PREFIX}{name}")
+}
+
+/// Every bridge that has run on this store, by name.
+#[derive(Debug, Default)]
+pub(crate) struct Bridges(BTreeMap<String, StoredBridge>);
+
+#[derive(Debug, Default)]
+pub(crate) struct StoredBridge {
+    pub(crate) far: FarSession,
+    pub(crate) markers: Markers,
+    pub(crate) prefixes: Prefixes,
+}
+
+impl Bridges {
+    pub(crate) fn get(&self, name: &str) -> Option<&StoredBridge> {
+        self.0.get(name)
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// Dead letters are kept elsewhere, and change nothing here.
+    pub(crate) fn apply(&mut self, change: BridgeChange<'_>) {
+        match change {
+            BridgeChange::FarSession(name, far) => self.entry(name).far = far,
+            BridgeChange::Markers(name, markers) => self.entry(name).markers = markers,
+            BridgeChange::Prefixes(name, prefixes) => self.entry(name).prefixes = prefixes,
+            BridgeChange::DeadLetter(..) => {}
+        }
+    }
+
+    pub(crate) fn write_snapshot(&self, journal: &mut Journal) {
+        for (name, StoredBridge { far, markers, prefixes }) in &self.0 {
+            let changes = [
+                Some(BridgeChange::FarSession(name, far.clone())),
+                (*markers != Markers::default())
+                    .then(|| BridgeChange::Markers(name, markers.clone())),
+                (*prefixes != Prefixes::default())
+                    .then(|| BridgeChange::Prefixes(name, prefixes.clone())),
+            ];
+            for change in changes.into_iter().flatten() {
+                journal.append(&Record::Bridge(change));
+            }
+        }
+    }
+
+    fn entry(&mut self, name: &str) -> &mut StoredBridge {
+        self.0.entry(name.into()).or_default()
+    }
+}

@@ -1,0 +1,232 @@
+//! Dispatchers: what each matches, and whose turn it is among its topics.
+//!
+//! What a dispatcher matches is in the log. So one that is not running still collects its messages,
+//! as a persistent session does while its client is away.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::num::{NonZeroU32, NonZeroUsize};
+
+use foldhash::HashMap;
+use mqtt_codec::FilterBuf;
+use segment_store::{Offset, QueueId};
+
+use super::record;
+use crate::ids::DispatcherId;
+use crate::log::{Definition, DispatchChange, Journal, Page};
+use crate::pattern::Pattern;
+use crate::time::Timestamp;
+
+/// What a dispatcher takes, and how it deals with refusals. Start from [`new`](Self::new).
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DispatcherSettings {
+    /// What its checkpoints and dead letters are kept under.
+    pub name: String,
+    /// It takes the topics that match any of these,
+    pub patterns: Vec<Pattern>,
+    /// or any of these.
+    pub filters: Vec<FilterBuf>,
+    /// Where it starts in a topic queue that already exists.
+    pub start: Start,
+    /// How many NACKs in a row make a message a dead letter.
+    pub attempts: NonZeroU32,
+    /// How many topics have a message under way at once. Those that have been failing take half of
+    /// these places at most, and so never hold up the others.
+    pub concurrency: NonZeroUsize,
+    /// The names of the dead-letter queues that get its dead letters.
+    pub dead_letters: Vec<String>,
+}
+
+impl DispatcherSettings {
+    /// A dispatcher that matches nothing yet, with 3 attempts and 64 topics at once.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            patterns: Vec::new(),
+            filters: Vec::new(),
+            start: Start::Earliest,
+            attempts: const { NonZeroU32::new(3).unwrap() },
+            concurrency: const { NonZeroUsize::new(64).unwrap() },
+            dead_letters: Vec::new(),
+        }
+    }
+}
+
+/// Where a dispatcher starts in a topic queue in which it has no checkpoint.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the oldest message that is still kept.
+    Earliest,
+    /// At the next message.
+    Latest,
+}
+
+/// A dispatcher as it stands now. Counts are since the broker started, unless they say otherwise.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DispatcherStatus {
+    /// Its name.
+    pub name: String,
+    /// Whether it has been registered since the broker started. If not, it only collects messages.
+    pub is_running: bool,
+    /// Topics in which it has a checkpoint.
+    pub topics: u64,
+    /// Those of them with messages past the checkpoint.
+    pub topics_behind: u64,
+    /// Those whose last dispatch failed.
+    pub topics_failing: u64,
+    /// Those in which it only keeps its place, because it is not running or no longer matches them.
+    pub topics_suspended: u64,
+    /// Messages that the consumer acknowledged.
+    pub acknowledged: u64,
+    /// Dispatches that got neither ACK nor NACK.
+    pub failures: u64,
+    /// The cause of the latest of those.
+    pub last_failure: Option<String>,
+    /// Dead letters that are kept now, from this run or before.
+    pub dead_letters: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Dispatcher {
+    pub(crate) definition: Definition,
+    /// None unless it is running.
+    pub(crate) settings: Option<DispatcherSettings>,
+    pub(crate) schedule: Schedule,
+    /// The counters alone. The rest is worked out when it is asked for.
+    pub(crate) status: DispatcherStatus,
+}
+
+impl Dispatcher {
+    pub(crate) fn id(&self) -> DispatcherId {
+        self.definition.id
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.settings.is_some()
+    }
+}
+
+/// The busy topics of one dispatcher.
+#[derive(Debug, Default)]
+pub(crate) struct Schedule {
+    /// In turn, each with the offset that the durable log must have reached.
+    waiting: VecDeque<(QueueId, Offset)>,
+    retries: BTreeSet<(Timestamp, QueueId)>,
+    leased: usize,
+    leased_retries: usize,
+    /// The consumer has asked to be sent nothing before this.
+    paused_until: Timestamp,
+    /// The pages that topics are part of the way through, for `concurrency` topics at most.
+    pub(crate) pages: HashMap<QueueId, Page>,
+}
+
+impl Schedule {
+    pub(crate) fn push(&mut self, queue: QueueId, durable: Offset) {
+        self.waiting.push_back((queue, durable));
+    }
+
+    pub(crate) fn push_first(&mut self, queue: QueueId) {
+        self.waiting.push_front((queue, Offset::ZERO));
+    }
+
+    pub(crate) fn push_retry(&mut self, queue: QueueId, due: Timestamp) {
+        self.retries.insert((due, queue));
+    }
+
+    pub(crate) fn pause(&mut self, until: Timestamp) {
+        self.paused_until = self.paused_until.max(until);
+    }
+
+    /// The next topic to lease, and whether it is a retry.
+    pub(crate) fn lease(
+        &mut self,
+        concurrency: usize,
+        now: Timestamp,
+        durable: Offset,
+    ) -> Option<(QueueId, bool)> {
+        if self.leased >= concurrency || now < self.paused_until {
+            return None;
+        }
+        let is_retry = self.leased_retries < concurrency.div_ceil(2)
+            && self.retries.first().is_some_and(|(due, _)| *due <= now);
+        let queue = if is_retry {
+            self.retries.pop_first()?.1
+        } else {
+            self.waiting.pop_front_if(|(_, needed)| *needed <= durable)?.0
+        };
+        self.leased += 1;
+        self.leased_retries += usize::from(is_retry);
+        Some((queue, is_retry))
+    }
+
+    /// Whether a topic may have to wait for a place after its present turn.
+    pub(crate) fn is_crowded(&self, concurrency: usize) -> bool {
+        self.leased + self.waiting.len() > concurrency
+    }
+
+    pub(crate) fn end_lease(&mut self, is_retry: bool) {
+        self.leased -= 1;
+        self.leased_retries -= usize::from(is_retry);
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Dispatchers(BTreeMap<DispatcherId, Dispatcher>);
+
+impl Dispatchers {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Dispatcher> {
+        self.0.values()
+    }
+
+    pub(crate) fn get(&self, id: DispatcherId) -> Option<&Dispatcher> {
+        self.0.get(&id)
+    }
+
+    pub(crate) fn get_mut(&mut self, id: DispatcherId) -> Option<&mut Dispatcher> {
+        self.0.get_mut(&id)
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<&Dispatcher> {
+        self.iter().find(|dispatcher| dispatcher.definition.name == name)
+    }
+
+    /// The definition of the dispatcher called `name`, or a new one that is not yet recorded.
+    pub(crate) fn definition(&self, name: &str, seed: u64, journal: &Journal) -> Definition {
+        self.find(name).map(|known| known.definition.clone()).unwrap_or_else(|| {
+            let (id, patterns, filters) =
+                (DispatcherId(journal.next_offset()), Vec::new(), Vec::new());
+            Definition { id, name: name.into(), seed, patterns, filters }
+        })
+    }
+
+    /// Applies and records a definition, unless it changes nothing.
+    pub(crate) fn define(&mut self, journal: &mut Journal, definition: &Definition) {
+        if self.0.get(&definition.id).is_none_or(|known| known.definition != *definition) {
+            self.apply(definition.clone());
+            record(journal, DispatchChange::Dispatcher(definition.clone()));
+        }
+    }
+
+    pub(crate) fn apply(&mut self, definition: Definition) {
+        let (schedule, status) = Default::default();
+        self.0.insert(definition.id, Dispatcher { definition, settings: None, schedule, status });
+    }
+
+    pub(crate) fn remove(&mut self, id: DispatcherId) {
+        self.0.remove(&id);
+    }
+
+    /// Gives `queue` a turn, once the log is durable up to `durable`.
+    pub(crate) fn schedule(&mut self, id: DispatcherId, queue: QueueId, durable: Offset) {
+        if let Some(dispatcher) = self.get_mut(id) {
+            dispatcher.schedule.push(queue, durable);
+        }
+    }
+
+    pub(crate) fn write_snapshot(&self, journal: &mut Journal) {
+        self.iter()
+            .for_each(|own| record(journal, DispatchChange::Dispatcher(own.definition.clone())));
+    }
+}

@@ -1,0 +1,298 @@
+//! One topic's turn with one dispatcher, and what the consumer's answer leads to.
+//!
+//! A NACK is retried at once, and too many in a row make a dead letter. Anything else but an ACK is
+//! retried for ever, with a growing delay, and starts the count of NACKs again. A consumer that
+//! asks for a pause gets it in all its topics.
+
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use segment_store::{Offset, QueueId};
+
+use super::Dispatching;
+use super::dead_letter::DeadLetters;
+use super::dispatcher::Dispatcher;
+use super::topic_queue::TopicReader;
+use crate::context::Context;
+use crate::delivery::{Activity, DispatcherSettings, DispatcherStatus, Letters};
+use crate::ids::DispatcherId;
+use crate::log::{
+    DispatchChange, Found, MAX_PAGE_MESSAGES, Page, Persistence, PersistenceError, Query, Record,
+    StoredLetter,
+};
+use crate::message::Message;
+use crate::reader::Stretch;
+use crate::stats::report_damage;
+use crate::time::Timestamp;
+
+const FIRST_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(60);
+
+/// A dispatcher's page holds this much at most, unless its first message alone is larger.
+const PAGE_BYTES: usize = 16 << 10;
+
+/// A topic's turn, from [`Queues::poll_lease`](crate::dispatch::Queues::poll_lease). The topic gets no
+/// other until this one is finished.
+#[derive(Debug)]
+pub struct Lease {
+    turn: Turn,
+    /// The read of a new page, unless the turn's page has the next message.
+    query: Option<Query>,
+}
+
+/// A lease and its message, for [`Queues::finish`](crate::dispatch::Queues::finish).
+#[derive(Debug)]
+pub struct Turn {
+    dispatcher: DispatcherId,
+    queue: QueueId,
+    /// The turn's message is the first of `page` from this offset on.
+    checkpoint: Offset,
+    page: Page,
+    is_retry: bool,
+    seed: u64,
+    now: Timestamp,
+}
+
+/// A message to send to a consumer.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dispatch<'a> {
+    /// Where it was published or posted.
+    pub topic: &'a str,
+    /// Its bytes. For a post, the JSON text of its content.
+    pub payload: &'a [u8],
+    /// The same each time that this dispatcher sends this message, and for no other message. A
+    /// replayed dead letter is another message.
+    pub idempotency_key: String,
+}
+
+/// What came of sending a message.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Answer {
+    /// The consumer has taken it.
+    Ack,
+    /// The consumer turned it down, with this cause.
+    Nack(String),
+    /// There was no telling, for this cause: the consumer was down, broken or too slow.
+    Failed(String),
+    /// As `Failed`, and the consumer has asked to be sent nothing for this long.
+    Paused(String, Duration),
+}
+
+impl Lease {
+    /// Whether [`measure`](Self::measure) and [`read`](Self::read) may wait for the disk.
+    pub fn needs_disk(&self) -> bool {
+        self.query.is_some()
+    }
+
+    /// The memory that this turn's message will need: the size of its record, and what
+    /// `request_bytes` says of its topic and payload. This copies nothing.
+    pub fn measure(
+        &self,
+        persistence: &dyn Persistence,
+        request_bytes: impl Fn(&str, &[u8]) -> usize,
+    ) -> Result<usize, PersistenceError> {
+        let size = |record: segment_store::Record<'_>| {
+            let message = Found::new(record).map(|found| found.stored.message);
+            record.as_bytes().len()
+                + message
+                    .map_or(0, |message| request_bytes(message.topic.as_str(), message.payload))
+        };
+        let Some(Query::Scan { queues, range, .. }) = &self.query else {
+            return Ok(self.turn.record().map_or(0, size));
+        };
+        let mut bytes = 0;
+        persistence.read(queues, range.clone(), &mut |found| {
+            let Ok(record) = found else { return ControlFlow::Continue(()) };
+            bytes = size(record);
+            ControlFlow::Break(())
+        })?;
+        Ok(bytes)
+    }
+
+    /// Brings the topic's next message.
+    pub fn read(self, persistence: &dyn Persistence) -> Result<Turn, PersistenceError> {
+        let Some(query) = self.query else { return Ok(self.turn) };
+        Ok(Turn { page: query.run_within(PAGE_BYTES, persistence)?, ..self.turn })
+    }
+}
+
+impl Turn {
+    /// None if there is nothing to send after all. The turn must still be finished, with any answer.
+    pub fn dispatch(&self) -> Option<Dispatch<'_>> {
+        let Found { record, stored, .. } = Found::new(self.record()?)?;
+        let (topic, payload) = (stored.message.topic.as_str(), stored.message.payload);
+        // A restored backup gives offsets out again, so the key depends on the message too.
+        let checksum = crc32c::crc32c_append(crc32c::crc32c(topic.as_bytes()), payload);
+        let idempotency_key =
+            format!("{:016x}-{:x}-{checksum:08x}", self.seed, record.offset().get());
+        (!stored.message.has_expired(self.now)).then_some(Dispatch {
+            topic,
+            payload,
+            idempotency_key,
+        })
+    }
+
+    fn record(&self) -> Option<segment_store::Record<'_>> {
+        self.page.record_from(self.checkpoint)
+    }
+}
+
+/// What becomes of a turn's message.
+enum Fate {
+    Passed,
+    DeadLetter,
+    RetryNow,
+    RetryAfter(Duration),
+}
+
+impl Dispatching {
+    pub(crate) fn poll_lease(&mut self, cx: &Context, id: DispatcherId) -> Option<Lease> {
+        let Dispatcher { definition, settings, schedule, .. } = self.dispatchers.get_mut(id)?;
+        let (concurrency, now, durable) =
+            (settings.as_ref()?.concurrency.get(), cx.clock.now(), cx.journal.durable());
+        let (queue, is_retry) = schedule.lease(concurrency, now, durable)?;
+        let topic = self.topics.get_mut(queue).and_then(|topic| topic.reader(id));
+        let topic = topic.expect("a queue with a busy reader lasts");
+        let checkpoint = topic.checkpoint();
+        let page =
+            schedule.pages.remove(&queue).filter(|page| page.record_from(checkpoint).is_some());
+        // With more topics than places, the rest of a page would not be kept until its next turn.
+        let limit =
+            if is_retry || schedule.is_crowded(concurrency) { 1 } else { MAX_PAGE_MESSAGES };
+        let stretch = Stretch { queues: vec![queue], range: checkpoint..Offset::MAX };
+        let query = page
+            .is_none()
+            .then(|| topic.reader.next_page(stretch, durable, limit, &cx.journal))
+            .flatten();
+        let (page, seed) = (page.unwrap_or_default(), definition.seed);
+        Some(Lease {
+            turn: Turn { dispatcher: id, queue, checkpoint, page, is_retry, seed, now },
+            query,
+        })
+    }
+
+    pub(crate) fn finish(&mut self, cx: &mut Context, mut turn: Turn, answer: Answer) {
+        let (id, queue) = (turn.dispatcher, turn.queue);
+        let Some(Dispatcher { settings: Some(settings), schedule, status, .. }) =
+            self.dispatchers.get_mut(id)
+        else {
+            return;
+        };
+        let Some(topic) = self.topics.get_mut(queue) else { return };
+        let end = topic.end();
+        let Some(reader) = topic.reader(id) else { return };
+        schedule.end_lease(turn.is_retry);
+        for damage in turn.page.damage.drain(..) {
+            report_damage(
+                &mut cx.stats,
+                &damage,
+                format_args!("a message for dispatcher {:?}", settings.name),
+            );
+        }
+        if let Answer::Paused(_, pause) = answer {
+            schedule.pause(cx.clock.now().after(pause));
+        }
+        // The backlog may have been cut meanwhile.
+        let record = turn.record().filter(|record| record.offset() >= reader.checkpoint());
+        let fate = match record.and_then(Found::new) {
+            Some(found) if found.stored.message.has_expired(turn.now) => {
+                cx.stats.count_drops(|drops| &mut drops.expired, 1);
+                let topic = found.stored.message.topic.as_str();
+                tracing::info!(dispatcher = ?settings.name, ?topic, "dropping a message that expired");
+                Fate::Passed
+            }
+            Some(found) => {
+                reader.reader.advance_to(found.record.offset());
+                judge(cx, found, answer, reader, settings, status, &mut self.dead_letters)
+            }
+            None => Fate::Passed,
+        };
+        match fate {
+            Fate::RetryNow => schedule.push_first(queue),
+            Fate::RetryAfter(delay) => {
+                return schedule.push_retry(queue, cx.clock.now().after(delay));
+            }
+            Fate::Passed | Fate::DeadLetter => {
+                if let Some(record) = record {
+                    reader.reader.size.pass(record.offset(), record.as_bytes().len());
+                    cx.note_released_bytes(record.offset(), record.as_bytes().len() as u64);
+                }
+                let next =
+                    turn.record().and_then(|record| turn.page.record_from(record.offset().next()));
+                reader.reader.advance_to(
+                    next.map(|next| next.offset()).or(turn.page.scanned_to).unwrap_or_default(),
+                );
+                (reader.nacks, reader.failures) = (0, 0);
+                if reader.checkpoint() >= end {
+                    reader.activity = Activity::CaughtUp;
+                } else {
+                    // The next message may be durable already. If not, the last one is by `end`.
+                    schedule.push(
+                        queue,
+                        if reader.checkpoint() < cx.journal.durable() { Offset::ZERO } else { end },
+                    );
+                }
+            }
+        }
+        let has_more = turn.page.len_bytes() <= PAGE_BYTES
+            && turn.page.record_from(reader.checkpoint()).is_some();
+        if has_more && schedule.pages.len() < settings.concurrency.get() {
+            schedule.pages.insert(queue, turn.page);
+        }
+        match fate {
+            // In the letter's own batch: a crash neither loses it nor makes a second.
+            Fate::DeadLetter => topic.record(queue, &mut cx.journal),
+            Fate::Passed => self.topics.note_progress(queue),
+            Fate::RetryNow | Fate::RetryAfter(_) => {}
+        }
+    }
+}
+
+/// Counts the consumer's `answer` to a message, and keeps the dead letter if it has become one.
+fn judge(
+    cx: &mut Context,
+    found: Found<'_>,
+    answer: Answer,
+    reader: &mut TopicReader,
+    settings: &DispatcherSettings,
+    status: &mut DispatcherStatus,
+    dead_letters: &mut DeadLetters,
+) -> Fate {
+    let (name, Message { topic, payload, .. }) = (&settings.name, found.stored.message);
+    let cause = match answer {
+        Answer::Ack => {
+            status.acknowledged += 1;
+            return Fate::Passed;
+        }
+        Answer::Nack(_) if reader.nacks + 1 < settings.attempts.get() => {
+            (reader.nacks, reader.failures) = (reader.nacks + 1, 0);
+            return Fate::RetryNow;
+        }
+        Answer::Nack(cause) if cx.capacity.admit(&cx.journal, found.record_bytes()) => {
+            tracing::warn!(dispatcher = ?name, topic = ?topic.as_str(), ?cause, "keeping a dead letter");
+            let (attempts, unix_ms) = (settings.attempts.get(), cx.clock.unix_ms());
+            let letter =
+                StoredLetter { dispatcher: name, cause: &cause, attempts, unix_ms, topic, payload };
+            let attached = settings.dead_letters.iter().map(|name| Letters::Queue(name));
+            let letter = Record::Dispatch(DispatchChange::DeadLetter(letter));
+            dead_letters.append(
+                &mut cx.journal,
+                attached.chain([Letters::Dispatcher(name)]),
+                &letter,
+            );
+            return Fate::DeadLetter;
+        }
+        Answer::Nack(_) => "storage has no room for a dead letter".into(),
+        Answer::Failed(cause) | Answer::Paused(cause, _) => cause,
+    };
+    // With many topics and a dead consumer, one line for each would drown the log.
+    if status.last_failure.as_ref() != Some(&cause) || (status.failures + 1).is_power_of_two() {
+        tracing::warn!(dispatcher = ?name, topic = ?topic.as_str(), ?cause, "cannot dispatch, and will try again");
+    }
+    (status.failures, status.last_failure) = (status.failures + 1, Some(cause));
+    let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(reader.failures)).min(LONGEST_DELAY);
+    (reader.nacks, reader.failures) = (0, reader.failures.saturating_add(1));
+    Fate::RetryAfter(delay)
+}

@@ -1,0 +1,269 @@
+//! Each topic's queue: how far it reaches, and where each dispatcher stands in it.
+//!
+//! A queue is an entry here and nothing else, and goes once no message of it is needed. Checkpoints
+//! are recorded lazily, so a crash may repeat a dispatch and never loses one.
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+use mqtt_codec::{Topic, TopicBuf};
+use segment_store::{Offset, Pins, QueueId};
+use smallvec::SmallVec;
+
+use super::record;
+use crate::ids::DispatcherId;
+use crate::log::{Checkpoint, DispatchChange, Journal, TopicProgress};
+use crate::reader::Reader;
+
+/// About what a topic queue with one reader takes of the heap, besides its name.
+const QUEUE_MEMORY_BYTES: usize = 200;
+
+/// Not the queue of the filter that spells the same, which has no QoS 0 messages.
+pub(crate) fn queue_of(topic: Topic<'_>) -> QueueId {
+    QueueId::new(!QueueId::named(topic.as_str()).get())
+}
+
+/// One dispatcher in one queue.
+#[derive(Debug)]
+pub(crate) struct TopicReader {
+    dispatcher: DispatcherId,
+    /// It is never live: a dispatcher takes only what is durable.
+    pub(crate) reader: Reader,
+    pub(crate) activity: Activity,
+    /// In a row, for the message at the checkpoint.
+    pub(crate) nacks: u32,
+    pub(crate) failures: u32,
+}
+
+impl TopicReader {
+    pub(crate) fn checkpoint(&self) -> Offset {
+        self.reader.behind_at().expect("a dispatcher is never live")
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Activity {
+    /// The dispatcher is not running, or no longer matches the topic. It keeps its place.
+    Suspended,
+    CaughtUp,
+    /// It is in its dispatcher's schedule, or leased.
+    Busy,
+}
+
+#[derive(Debug)]
+pub(crate) struct TopicQueue {
+    name: Option<TopicBuf>,
+    start: Offset,
+    end: Offset,
+    posted_end: Offset,
+    readers: SmallVec<[TopicReader; 1]>,
+    has_unrecorded_progress: bool,
+}
+
+impl TopicQueue {
+    pub(crate) fn name(&self) -> Option<&TopicBuf> {
+        self.name.as_ref()
+    }
+
+    fn memory_bytes(&self) -> usize {
+        QUEUE_MEMORY_BYTES + self.name().map_or(0, |name| name.as_str().len())
+    }
+
+    pub(crate) fn end(&self) -> Offset {
+        self.end
+    }
+
+    /// The oldest message that is still kept: for a reader, or as a post that is past `horizon`.
+    pub(crate) fn earliest(&self, horizon: Offset) -> Offset {
+        let posts = (self.posted_end > horizon).then_some(horizon);
+        let needed = self.readers.iter().map(|reader| reader.checkpoint()).chain(posts);
+        needed.fold(self.end, Offset::min).max(self.start)
+    }
+
+    pub(crate) fn add(&mut self, offset: Offset, is_posted: bool) {
+        self.end = offset.next();
+        if is_posted {
+            self.posted_end = self.end;
+        }
+    }
+
+    pub(crate) fn readers(&self) -> impl Iterator<Item = (DispatcherId, &TopicReader)> {
+        self.readers.iter().map(|reader| (reader.dispatcher, reader))
+    }
+
+    pub(crate) fn reader(&mut self, dispatcher: DispatcherId) -> Option<&mut TopicReader> {
+        self.readers.iter_mut().find(|reader| reader.dispatcher == dispatcher)
+    }
+
+    pub(crate) fn add_reader(
+        &mut self,
+        dispatcher: DispatcherId,
+        checkpoint: Offset,
+        activity: Activity,
+    ) {
+        self.readers.push(TopicReader {
+            dispatcher,
+            reader: Reader::behind(checkpoint),
+            activity,
+            nacks: 0,
+            failures: 0,
+        });
+    }
+
+    pub(crate) fn remove_reader(&mut self, dispatcher: DispatcherId) {
+        self.readers.retain(|reader| reader.dispatcher != dispatcher);
+    }
+
+    /// Makes busy the readers that are no longer caught up, and returns them to be scheduled.
+    pub(crate) fn wake_readers(&mut self) -> SmallVec<[DispatcherId; 2]> {
+        let mut woken = SmallVec::new();
+        for reader in &mut self.readers {
+            if reader.activity == Activity::CaughtUp && reader.checkpoint() < self.end {
+                reader.activity = Activity::Busy;
+                woken.push(reader.dispatcher);
+            }
+        }
+        woken
+    }
+
+    pub(crate) fn record(&mut self, queue: QueueId, journal: &mut Journal) {
+        self.has_unrecorded_progress = false;
+        let Self { start, end, posted_end, .. } = *self;
+        let checkpoints = self
+            .readers()
+            .map(|(dispatcher, reader)| Checkpoint { dispatcher, offset: reader.checkpoint() });
+        let (name, checkpoints) = (self.name.clone(), checkpoints.collect());
+        record(
+            journal,
+            DispatchChange::Topic(TopicProgress {
+                queue,
+                name,
+                start,
+                end,
+                posted_end,
+                checkpoints,
+            }),
+        );
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct TopicQueues {
+    by_queue: IndexMap<QueueId, TopicQueue, RandomState>,
+    with_unrecorded_progress: Vec<QueueId>,
+    memory_bytes: usize,
+}
+
+impl TopicQueues {
+    pub(crate) fn len(&self) -> usize {
+        self.by_queue.len()
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.memory_bytes
+    }
+
+    pub(crate) fn get(&self, queue: QueueId) -> Option<&TopicQueue> {
+        self.by_queue.get(&queue)
+    }
+
+    pub(crate) fn get_mut(&mut self, queue: QueueId) -> Option<&mut TopicQueue> {
+        self.by_queue.get_mut(&queue)
+    }
+
+    pub(crate) fn at(&self, index: usize) -> Option<(QueueId, &TopicQueue)> {
+        self.by_queue.get_index(index).map(|(queue, topic)| (*queue, topic))
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &TopicQueue> {
+        self.by_queue.values()
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (QueueId, &mut TopicQueue)> {
+        self.by_queue.iter_mut().map(|(queue, topic)| (*queue, topic))
+    }
+
+    /// Begins an empty queue, with readers that are each running or not.
+    pub(crate) fn open(
+        &mut self,
+        journal: &mut Journal,
+        queue: QueueId,
+        name: Option<TopicBuf>,
+        readers: impl Iterator<Item = (DispatcherId, bool)>,
+    ) {
+        let (start, posted_end) = (journal.next_offset(), Offset::ZERO);
+        let topic = self.insert(TopicProgress {
+            queue,
+            name,
+            start,
+            end: start,
+            posted_end,
+            checkpoints: Vec::new(),
+        });
+        for (dispatcher, is_running) in readers {
+            topic.add_reader(
+                dispatcher,
+                start,
+                if is_running { Activity::CaughtUp } else { Activity::Suspended },
+            );
+        }
+        topic.record(queue, journal);
+    }
+
+    pub(crate) fn apply(&mut self, progress: TopicProgress) {
+        self.insert(progress);
+    }
+
+    pub(crate) fn apply_end(&mut self, queue: QueueId) {
+        self.memory_bytes -= self.by_queue.swap_remove(&queue).map_or(0, |old| old.memory_bytes());
+    }
+
+    pub(crate) fn note_progress(&mut self, queue: QueueId) {
+        let Some(topic) = self.get_mut(queue) else { return };
+        if !std::mem::replace(&mut topic.has_unrecorded_progress, true) {
+            self.with_unrecorded_progress.push(queue);
+        }
+    }
+
+    pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
+        for queue in self.with_unrecorded_progress.drain(..) {
+            if let Some(topic) =
+                self.by_queue.get_mut(&queue).filter(|own| own.has_unrecorded_progress)
+            {
+                topic.record(queue, journal);
+            }
+        }
+    }
+
+    /// Records and pins the queue at `index` again, or ends it if nothing of it is needed.
+    pub(crate) fn write_snapshot(
+        &mut self,
+        index: usize,
+        horizon: Offset,
+        journal: &mut Journal,
+        pins: &mut Pins,
+    ) {
+        let Some((&queue, topic)) = self.by_queue.get_index_mut(index) else { return };
+        topic.start = topic.earliest(horizon);
+        if topic.start < topic.end || topic.readers.iter().any(|own| own.activity == Activity::Busy)
+        {
+            pins.keep_from(queue, topic.start);
+            topic.record(queue, journal);
+        } else {
+            self.apply_end(queue);
+            record(journal, DispatchChange::TopicEnded(queue));
+        }
+    }
+
+    fn insert(&mut self, progress: TopicProgress) -> &mut TopicQueue {
+        let TopicProgress { queue, name, start, end, posted_end, checkpoints } = progress;
+        let readers = SmallVec::new();
+        let mut topic =
+            TopicQueue { name, start, end, posted_end, readers, has_unrecorded_progress: false };
+        for Checkpoint { dispatcher, offset } in checkpoints {
+            topic.add_reader(dispatcher, offset, Activity::Suspended);
+        }
+        self.memory_bytes += topic.memory_bytes();
+        self.memory_bytes -= self.get(queue).map_or(0, TopicQueue::memory_bytes);
+        self.by_queue.entry(queue).insert_entry(topic).into_mut()
+    }
+}

@@ -1,0 +1,264 @@
+//! Shared subscriptions. A group is one reader, whatever its members.
+//!
+//! A QoS 1 message is lent to a member, and comes back if the member leaves without acknowledging
+//! it. A QoS 2 message is handed over for good, and stays with the member's session
+//! [MQTT5-4.8.2-4]. A group lasts while any session subscribes to it, online or not. After a
+//! restart it also lasts through a grace, for the members whose sessions were not persistent.
+
+pub(super) mod reader;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+use mqtt_codec::FilterBuf;
+use segment_store::{Offset, Pins, QueueId};
+
+use crate::connection::SharedPayload;
+use crate::log::{GroupProgress, Journal, Record};
+use crate::reader::Reader;
+use crate::time::Timestamp;
+
+/// A live QoS 0 message that waits in memory, until its group has been offered all below `mark`.
+#[derive(Debug)]
+pub(crate) struct DeferredMessage {
+    pub(crate) mark: Offset,
+    /// The message, encoded as a record.
+    pub(crate) record: Arc<SharedPayload>,
+}
+
+impl DeferredMessage {
+    /// With about what its two allocations and its place in the list take.
+    fn memory_bytes(&self) -> usize {
+        self.record.bytes.len() + 96
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct SharedGroup {
+    /// The whole of `$share/group/filter`.
+    pub(crate) filter: FilterBuf,
+    pub(crate) reader: Reader,
+    /// The next message is too large for members whose Maximum Packet Size is this or less.
+    pub(crate) too_small_bytes: u32,
+    lent: BTreeSet<Offset>,
+    returned: BTreeSet<Offset>,
+    /// Past the checkpoint, which after a crash is as it was last recorded.
+    handed_over: BTreeSet<Offset>,
+    deferred: VecDeque<DeferredMessage>,
+    deferred_bytes: usize,
+}
+
+impl SharedGroup {
+    #[inline]
+    pub(crate) fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
+    pub(crate) fn deferred_bytes(&self) -> usize {
+        self.deferred_bytes
+    }
+
+    pub(crate) fn defer(&mut self, message: DeferredMessage) {
+        self.deferred_bytes += message.memory_bytes();
+        self.deferred.push_back(message);
+    }
+
+    /// Takes out the oldest deferred message, if a group that has `reached` an offset is due it.
+    pub(crate) fn pop_deferred(&mut self, reached: Offset) -> Option<DeferredMessage> {
+        let message = self.deferred.pop_front_if(|message| message.mark <= reached)?;
+        self.deferred_bytes -= message.memory_bytes();
+        Some(message)
+    }
+
+    /// Whether a new message may go straight to a member, with none waiting before it.
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.reader.is_live() && self.returned.is_empty()
+    }
+
+    pub(crate) fn returned(&self) -> impl Iterator<Item = Offset> {
+        self.returned.iter().copied()
+    }
+
+    /// Whether the message at `offset` was handed over before a crash.
+    pub(crate) fn was_handed_over(&self, offset: Offset) -> bool {
+        self.handed_over.contains(&offset)
+    }
+
+    pub(crate) fn unsettled_count(&self) -> usize {
+        self.lent.len() + self.returned.len()
+    }
+
+    /// The messages that were sent to a member and not acknowledged, oldest first.
+    pub(crate) fn unsettled(&self) -> impl Iterator<Item = Offset> {
+        self.lent.union(&self.returned).copied()
+    }
+
+    fn record(&self, journal: &mut Journal) {
+        journal.append(&Record::Group(GroupProgress {
+            filter: self.filter.clone(),
+            checkpoint: self.reader.checkpoint(journal),
+            unsettled: self.unsettled().collect(),
+            handed_over: self.handed_over.iter().copied().collect(),
+        }));
+    }
+}
+
+/// All groups, by queue.
+#[derive(Debug, Default)]
+pub(crate) struct SharedGroups {
+    by_queue: IndexMap<QueueId, SharedGroup, RandomState>,
+    with_unrecorded_progress: BTreeSet<QueueId>,
+    /// The groups that the router counts one more member for, and until when.
+    in_grace: Vec<FilterBuf>,
+    grace_end: Timestamp,
+}
+
+impl SharedGroups {
+    pub(crate) fn len(&self) -> usize {
+        self.by_queue.len()
+    }
+
+    pub(crate) fn queue_at(&self, index: usize) -> Option<QueueId> {
+        self.by_queue.get_index(index).map(|(queue, _)| *queue)
+    }
+
+    pub(crate) fn get(&self, queue: QueueId) -> Option<&SharedGroup> {
+        self.by_queue.get(&queue)
+    }
+
+    pub(crate) fn get_mut(&mut self, queue: QueueId) -> Option<&mut SharedGroup> {
+        self.by_queue.get_mut(&queue)
+    }
+
+    /// Begins a group that reads from `start`, unless it exists.
+    pub(crate) fn open(&mut self, journal: &mut Journal, filter: &FilterBuf, start: Offset) {
+        if self.get(QueueId::named(filter.as_str())).is_none() {
+            let (filter, unsettled, handed_over) = (filter.clone(), Vec::new(), Vec::new());
+            let progress = GroupProgress { filter, checkpoint: start, unsettled, handed_over };
+            self.apply(&progress);
+            journal.append(&Record::Group(progress));
+        }
+    }
+
+    pub(crate) fn apply(&mut self, progress: &GroupProgress) {
+        let group = SharedGroup {
+            filter: progress.filter.clone(),
+            reader: Reader::behind(progress.checkpoint),
+            too_small_bytes: 0,
+            lent: BTreeSet::new(),
+            returned: progress.unsettled.iter().copied().collect(),
+            handed_over: progress.handed_over.iter().copied().collect(),
+            deferred: VecDeque::new(),
+            deferred_bytes: 0,
+        };
+        self.by_queue.insert(QueueId::named(progress.filter.as_str()), group);
+    }
+
+    pub(crate) fn end(&mut self, journal: &mut Journal, queue: QueueId) -> Option<SharedGroup> {
+        journal.append(&Record::GroupEnded(queue));
+        self.apply_end(queue)
+    }
+
+    pub(crate) fn apply_end(&mut self, queue: QueueId) -> Option<SharedGroup> {
+        self.by_queue.swap_remove(&queue)
+    }
+
+    /// Puts every group in grace until `end`, and returns their filters.
+    pub(crate) fn start_grace(&mut self, end: Timestamp) -> &[FilterBuf] {
+        self.in_grace = self.by_queue.values().map(|group| group.filter.clone()).collect();
+        self.grace_end = end;
+        &self.in_grace
+    }
+
+    pub(crate) fn in_grace_count(&self) -> usize {
+        self.in_grace.len()
+    }
+
+    /// The filters of the groups whose grace is over.
+    pub(crate) fn end_grace(&mut self, now: Timestamp) -> Vec<FilterBuf> {
+        if now >= self.grace_end { std::mem::take(&mut self.in_grace) } else { Vec::new() }
+    }
+
+    /// The message at `offset` no longer waits for a member.
+    pub(crate) fn pass(&mut self, queue: QueueId, offset: Offset) {
+        if self.get_mut(queue).is_some_and(|group| group.returned.remove(&offset)) {
+            self.note_progress(queue);
+        } else {
+            self.pass_below(queue, offset.next());
+        }
+    }
+
+    /// No message below `end` waits for a member, but for those that came back.
+    pub(crate) fn pass_below(&mut self, queue: QueueId, end: Offset) {
+        let Some(group) = self.get_mut(queue) else { return };
+        group.reader.advance_to(end);
+        while group.handed_over.first().is_some_and(|first| *first < end) {
+            group.handed_over.pop_first();
+        }
+        self.note_progress(queue);
+    }
+
+    pub(crate) fn lend(&mut self, queue: QueueId, offset: Offset) {
+        if let Some(group) = self.get_mut(queue) {
+            group.lent.insert(offset);
+            self.note_progress(queue);
+        }
+    }
+
+    pub(crate) fn hand_over(&mut self, journal: &mut Journal, queue: QueueId, offset: Offset) {
+        journal.append(&Record::GroupHandover(queue, offset));
+        self.apply_handover(queue, offset);
+        self.note_progress(queue);
+    }
+
+    pub(crate) fn apply_handover(&mut self, queue: QueueId, offset: Offset) {
+        let Some(group) = self.get_mut(queue) else { return };
+        group.returned.remove(&offset);
+        if group.reader.behind_at().is_some_and(|checkpoint| offset >= checkpoint) {
+            group.handed_over.insert(offset);
+        }
+    }
+
+    /// A member has acknowledged a loan.
+    pub(crate) fn settle(&mut self, queue: QueueId, offset: Offset) {
+        if self.get_mut(queue).is_some_and(|group| group.lent.remove(&offset)) {
+            self.note_progress(queue);
+        }
+    }
+
+    /// A member has left without acknowledging a loan.
+    pub(crate) fn take_back(&mut self, queue: QueueId, offset: Offset) {
+        if let Some(group) = self.get_mut(queue) {
+            group.returned.extend(group.lent.take(&offset));
+        }
+    }
+
+    pub(crate) fn note_progress(&mut self, queue: QueueId) {
+        self.with_unrecorded_progress.insert(queue);
+    }
+
+    pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
+        let queues = std::mem::take(&mut self.with_unrecorded_progress);
+        queues
+            .into_iter()
+            .filter_map(|queue| self.get(queue))
+            .for_each(|group| group.record(journal));
+    }
+
+    /// Records and pins the group at `index` again, for a snapshot. Returns its lowest pin.
+    pub(crate) fn write_snapshot(
+        &self,
+        index: usize,
+        journal: &mut Journal,
+        pins: &mut Pins,
+    ) -> Option<Offset> {
+        let (&queue, group) = self.by_queue.get_index(index)?;
+        let checkpoint = group.reader.checkpoint(journal);
+        pins.keep_from(queue, checkpoint);
+        group.unsettled().for_each(|offset| pins.keep(queue, offset));
+        group.record(journal);
+        group.unsettled().take(1).chain([checkpoint]).min()
+    }
+}

@@ -1,0 +1,356 @@
+//! Handing a shared group's messages to its members, in turn among those that have room.
+//!
+//! While the group is behind, its live QoS 0 messages wait in memory for their turn.
+
+use mqtt_codec::{FilterBuf, QoS, Topic};
+use segment_store::{Offset, QueueId};
+
+use super::{DeferredMessage, SharedGroups};
+use crate::connection::{Connections, EncodeBuffers, Outgoing};
+use crate::context::Context;
+use crate::delivery::{Client, Recipient, Sessions};
+use crate::ids::ReaderId;
+use crate::log::{Gate, MAX_PAGE_MESSAGES, Origin, Page, Query, Record, Source, StoredMessage};
+use crate::message::DeliveryOptions;
+use crate::reader::{Need, Stretch};
+use crate::routing::{QueueBacklog, RouteId, Router, Subscriber};
+
+/// The shared groups, with the parts that they need to read the log and reach their members.
+pub(crate) struct GroupReader<'a> {
+    pub(crate) cx: &'a mut Context,
+    pub(crate) connections: &'a mut Connections,
+    pub(crate) sessions: &'a mut Sessions,
+    pub(crate) router: &'a mut Router,
+    pub(crate) groups: &'a mut SharedGroups,
+}
+
+impl GroupReader<'_> {
+    #[inline(always)]
+    fn recipient(&mut self, client: Client) -> Recipient<'_> {
+        Recipient::new(self.cx, self.connections, self.sessions, client)
+    }
+
+    #[inline]
+    fn room(&self, client: Client) -> usize {
+        client.room(self.connections, self.sessions, &self.cx.settings)
+    }
+
+    /// Takes out of `routes` the groups in which no member may read `topic`, so that it is not kept for them.
+    pub(crate) fn leave_out_unreadable(&mut self, routes: &mut Vec<RouteId>, topic: Topic<'_>) {
+        let count = routes.len();
+        routes.retain(|&route| !self.router[route].is_shared || self.has_reader(route, topic));
+        self.cx.stats.deliveries_forbidden += (count - routes.len()) as u64;
+    }
+
+    /// Offers a message that has just been published. At QoS 1 and 2 it has been stored at `offset`, and
+    /// if it `is_large` it is sent from there.
+    pub(crate) fn offer_live(
+        &mut self,
+        route: RouteId,
+        outgoing: &mut Outgoing<'_>,
+        offset: Option<Offset>,
+        is_large: bool,
+        gate: Gate,
+    ) {
+        let queue = self.router[route].queue;
+        let is_caught_up = self.groups.get(queue).is_some_and(|group| group.is_caught_up());
+        let Some(offset) = offset.filter(|_| outgoing.message.qos > QoS::AtMostOnce) else {
+            return match is_caught_up {
+                true => self.offer_droppable(route, outgoing, gate),
+                false => self.defer(route, outgoing),
+            };
+        };
+        if (is_large || !is_caught_up || !self.offer(route, outgoing, offset, gate))
+            && let Some(group) = self.groups.get_mut(queue)
+        {
+            group.reader.fall_behind(offset);
+        }
+        if is_large {
+            self.pump(queue);
+        }
+    }
+
+    /// Starts a read for a group that is behind and has a member with room.
+    pub(crate) fn pump(&mut self, queue: QueueId) {
+        self.release_deferred(queue);
+        let Some(group) = self.groups.get_mut(queue) else { return };
+        if group.reader.is_reading() || group.is_caught_up() {
+            return;
+        }
+        let Some(route) = self.router.find(&group.filter) else { return };
+        let checkpoint = group.reader.checkpoint(&self.cx.journal);
+        let backlog = QueueBacklog::within(queue, checkpoint..self.router[route].end);
+        if backlog.is_none() {
+            group.reader.go_live();
+        }
+        if group.is_caught_up() {
+            return;
+        }
+        let (too_small_bytes, has_returned) =
+            (group.too_small_bytes, group.returned().next().is_some());
+
+        // If the members that could take the next message have left, it is read again to be dropped.
+        let restricted = self.router.members.restricted(queue);
+        let topic = (restricted.filter(|(offset, _)| has_returned || *offset >= checkpoint))
+            .map(|(_, topic)| topic.as_topic())
+            .filter(|topic| self.has_reader(route, *topic));
+        let is_awaited =
+            too_small_bytes > 0 && self.has_larger_member(route, topic, too_small_bytes);
+        let members = self
+            .readers(route, topic)
+            .filter(|member| !is_awaited || self.max_packet_bytes(member) > too_small_bytes);
+        let rooms = members.map(|member| self.room(Client::from(member))).filter(|room| *room > 0);
+        let room = rooms.take(MAX_PAGE_MESSAGES).sum::<usize>().min(MAX_PAGE_MESSAGES);
+        let Some(group) = self.groups.get_mut(queue).filter(|_| room > 0) else { return };
+        let returned: Vec<_> = group.returned().take(room).map(|at| (queue, at)).collect();
+        let query = if returned.is_empty() {
+            let stretch = Stretch::first_of(backlog.as_slice());
+            stretch.and_then(|stretch| {
+                group.reader.next_page(stretch, Offset::MAX, room, &self.cx.journal)
+            })
+        } else {
+            Some(Query::Each(returned))
+        };
+        let Some(query) = query else { return };
+        let durable = self.cx.journal.durable();
+        group.reader.start_read(self.cx.fetches.start(
+            ReaderId::Group(queue),
+            Need::Backlog,
+            query,
+            durable,
+        ));
+    }
+
+    pub(crate) fn handle_page(&mut self, buffers: &mut EncodeBuffers, queue: QueueId, page: &Page) {
+        let Some(filter) = self.groups.get(queue).map(|group| group.filter.clone()) else { return };
+        let Some(route) = self.router.find(&filter) else { return };
+        let (now, mut expired) = (self.cx.clock.now(), 0);
+        let is_finished = page.messages().all(|(offset, found)| {
+            if page.scanned_to.is_some()
+                && self.groups.get(queue).is_some_and(|group| group.has_deferred())
+            {
+                self.groups.pass_below(queue, offset);
+                self.release_deferred(queue);
+            }
+            let is_owed =
+                self.groups.get(queue).is_some_and(|group| !group.was_handed_over(offset));
+            // A queue id is only a hash of its filter.
+            match found
+                .filter(|found| is_owed && filter.as_filter().matches(found.stored.message.topic))
+            {
+                Some(found) if found.stored.message.has_expired(now) => expired += 1,
+                Some(found) => {
+                    let outgoing = &mut Outgoing::from_log(
+                        found,
+                        queue,
+                        self.connections.piece_bytes(&self.cx.settings),
+                        buffers,
+                        self.cx.clock.now(),
+                    );
+                    if !self.offer(route, outgoing, offset, Gate::OPEN) {
+                        return false;
+                    }
+                }
+                None => {}
+            }
+            if let (Some(found), Some(group), Some(_)) =
+                (found, self.groups.get_mut(queue), page.scanned_to)
+            {
+                group.reader.size.pass(offset, found.record_bytes());
+            }
+            self.groups.pass(queue, offset);
+            true
+        });
+        if let Some(end) = page.scanned_to.filter(|_| is_finished) {
+            self.groups.pass_below(queue, end);
+        }
+        self.cx.stats.report_expired(filter.as_str(), expired);
+    }
+
+    /// Ends a group that no session subscribes to any more, with whatever waits for it.
+    pub(crate) fn end(&mut self, filter: &FilterBuf) {
+        let Some(group) = self.groups.end(&mut self.cx.journal, QueueId::named(filter.as_str()))
+        else {
+            return;
+        };
+        if !group.is_caught_up() {
+            tracing::warn!(filter = ?filter.as_str(), "dropping the backlog of a group with no member left");
+            self.cx.stats.groups_abandoned += 1;
+            self.cx.note_dropped(Offset::ZERO);
+        }
+    }
+
+    /// Gives a stored message to the next member with room. Returns false if it has to wait for one.
+    fn offer(
+        &mut self,
+        route: RouteId,
+        outgoing: &mut Outgoing<'_>,
+        offset: Offset,
+        mut gate: Gate,
+    ) -> bool {
+        let queue = self.router[route].queue;
+        let topic = outgoing.message.topic;
+        let (mut too_small, mut is_restricted) = (None::<Subscriber>, false);
+        self.router.members.set_restricted(queue, None);
+        for _ in 0..self.router[route].online().len() {
+            let member = self.router[route].next_member();
+            let client = Client::from(&member);
+            if !self.may_read(&member, topic) {
+                is_restricted = true;
+                continue;
+            }
+            if self.room(client) == 0 {
+                continue;
+            }
+            let options = DeliveryOptions::new(&outgoing.message, [member.wanted]);
+            if !self.connections[client.connection].prepare(outgoing, &options) {
+                too_small = too_small
+                    .into_iter()
+                    .chain([member])
+                    .max_by_key(|own| self.max_packet_bytes(own));
+                continue;
+            }
+            self.set_too_small_bytes(queue, 0);
+            match options.qos {
+                QoS::AtMostOnce => self.groups.note_progress(queue),
+                QoS::AtLeastOnce => self.groups.lend(queue, offset),
+                QoS::ExactlyOnce => {
+                    self.groups.hand_over(&mut self.cx.journal, queue, offset);
+                    gate = self.cx.journal.gate();
+                }
+            }
+            self.recipient(client).send_prepared(
+                outgoing,
+                options,
+                Source::Group(queue, offset),
+                gate,
+            );
+            return true;
+        }
+        if is_restricted {
+            if !self.has_reader(route, topic) {
+                self.cx.stats.deliveries_forbidden += 1;
+                self.groups.note_progress(queue);
+                return true;
+            }
+            self.router.members.set_restricted(queue, Some((offset, topic.to_buf())));
+        }
+        let Some(member) = too_small else { return false };
+        let too_small_bytes = self.max_packet_bytes(&member);
+        let must_wait = self.has_larger_member(route, Some(topic), too_small_bytes);
+        self.set_too_small_bytes(queue, if must_wait { too_small_bytes } else { 0 });
+        if !must_wait {
+            self.recipient(Client::from(&member)).drop_too_large(outgoing);
+        }
+        !must_wait
+    }
+
+    /// QoS 0 goes to the next member that can queue it, and waits for none.
+    fn offer_droppable(&mut self, route: RouteId, outgoing: &mut Outgoing<'_>, gate: Gate) {
+        let mut chosen = None;
+        for _ in 0..self.router[route].online().len() {
+            let member = self.router[route].next_member();
+            if !self.may_read(&member, outgoing.message.topic) {
+                continue;
+            }
+            let options = DeliveryOptions::new(&outgoing.message, [member.wanted]);
+            let has_room =
+                self.connections.has_droppable_room(member.connection, &self.cx.settings)
+                    && self.connections[member.connection].prepare_unaliased(outgoing, &options);
+            chosen = Some((Client::from(&member), options));
+            if has_room {
+                break;
+            }
+        }
+        // If none had room, this counts the drop.
+        if let Some((client, options)) = chosen {
+            self.recipient(client).send_droppable(outgoing, &options, gate, false);
+        }
+    }
+
+    /// Keeps a QoS 0 message until the group has been offered all that was published before it.
+    #[cold]
+    fn defer(&mut self, route: RouteId, outgoing: &Outgoing<'_>) {
+        let (queue, message) = (self.router[route].queue, outgoing.message);
+        let Some(&member) = self.readers(route, Some(message.topic)).next() else { return };
+        let (connections, settings, router) = (&self.connections, &self.cx.settings, &self.router);
+        let Some(group) = self.groups.get_mut(queue) else { return };
+        if group.deferred_bytes() >= settings.max_pending_bytes.max(1)
+            || connections.pending_bytes() > settings.max_total_pending_bytes / 2
+        {
+            return self.recipient(Client::from(&member)).drop_for_slowness();
+        }
+        let mut record = Vec::new();
+        Record::Message(StoredMessage { origin: Origin::Plain, publisher: None, message })
+            .encode(&mut record);
+        group.defer(DeferredMessage {
+            mark: router[route].end,
+            record: connections.keep_pending(&record),
+        });
+        self.release_deferred(queue);
+    }
+
+    /// Offers the QoS 0 messages whose turn has come. With no member online they all go, to nobody.
+    #[inline]
+    fn release_deferred(&mut self, queue: QueueId) {
+        let Some(group) = self.groups.get(queue).filter(|group| group.has_deferred()) else {
+            return;
+        };
+        let Some(route) = self.router.find(&group.filter) else { return };
+        let is_deserted = self.router[route].online().is_empty();
+        let reached = match group.returned().next() {
+            _ if is_deserted => Offset::MAX,
+            Some(_) => return,
+            None => group.reader.checkpoint(&self.cx.journal),
+        };
+        let mut buffers = EncodeBuffers::default();
+        while let Some(due) =
+            self.groups.get_mut(queue).and_then(|group| group.pop_deferred(reached))
+        {
+            if let Some(Record::Message(StoredMessage { message, .. })) =
+                Record::decode(&due.record.bytes)
+            {
+                self.offer_droppable(
+                    route,
+                    &mut Outgoing::new(message, &mut buffers, self.cx.clock.now()),
+                    Gate::OPEN,
+                );
+            }
+        }
+    }
+
+    fn may_read(&self, member: &Subscriber, topic: Topic<'_>) -> bool {
+        self.connections[member.connection].rights.may_read(topic)
+    }
+
+    /// The members that are online and may read `topic`, if there is one to ask about.
+    fn readers<'a>(
+        &'a self,
+        route: RouteId,
+        topic: Option<Topic<'a>>,
+    ) -> impl Iterator<Item = &'a Subscriber> {
+        let online = self.router[route].online().iter();
+        online.filter(move |member| topic.is_none_or(|topic| self.may_read(member, topic)))
+    }
+
+    /// Whether any member may read `topic`, be it online, away, or yet to return after a restart.
+    fn has_reader(&self, route: RouteId, topic: Topic<'_>) -> bool {
+        let (members, queue) = (&self.router.members, self.router[route].queue);
+        members.count(queue) < self.router[route].subscription_count()
+            || members.any_may_read(queue, topic)
+    }
+
+    fn has_larger_member(&self, route: RouteId, topic: Option<Topic<'_>>, bytes: u32) -> bool {
+        self.readers(route, topic).any(|member| self.max_packet_bytes(member) > bytes)
+    }
+
+    fn max_packet_bytes(&self, member: &Subscriber) -> u32 {
+        self.connections[member.connection].negotiated.max_packet_bytes
+    }
+
+    fn set_too_small_bytes(&mut self, queue: QueueId, bytes: u32) {
+        if let Some(group) = self.groups.get_mut(queue) {
+            group.too_small_bytes = bytes;
+        }
+    }
+}

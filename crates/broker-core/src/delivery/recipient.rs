@@ -1,0 +1,181 @@
+//! Giving one message to one client.
+
+use mqtt_codec::{Packet, QoS, Topic};
+
+use super::Sessions;
+use crate::connection::{Connections, Outgoing, Writer};
+use crate::context::Context;
+use crate::ids::{ConnectionId, SessionId};
+use crate::log::{Gate, Source};
+use crate::message::DeliveryOptions;
+use crate::routing::Subscriber;
+use crate::settings::Settings;
+
+/// An open connection and its session.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Client {
+    pub(crate) connection: ConnectionId,
+    pub(crate) session: SessionId,
+}
+
+impl From<&Subscriber> for Client {
+    #[inline]
+    fn from(subscriber: &Subscriber) -> Self {
+        Self { connection: subscriber.connection, session: subscriber.session }
+    }
+}
+
+impl Client {
+    /// How many more messages that could wait in the log may be sent to it now.
+    #[inline(always)]
+    pub(crate) fn room(
+        self,
+        connections: &Connections,
+        sessions: &Sessions,
+        settings: &Settings,
+    ) -> usize {
+        if !connections.has_paced_room(self.connection, settings) {
+            return 0;
+        }
+        sessions[self.session].inflight.room(connections[self.connection].negotiated.window)
+    }
+}
+
+/// A client that is about to be sent something. Its methods take it by value, so that in a fan-out it
+/// stays in registers.
+pub(crate) struct Recipient<'a> {
+    cx: &'a mut Context,
+    connections: &'a mut Connections,
+    sessions: &'a mut Sessions,
+    client: Client,
+}
+
+impl<'a> Recipient<'a> {
+    #[inline(always)]
+    pub(crate) fn new(
+        cx: &'a mut Context,
+        connections: &'a mut Connections,
+        sessions: &'a mut Sessions,
+        client: Client,
+    ) -> Self {
+        Self { cx, connections, sessions, client }
+    }
+
+    #[inline(always)]
+    fn writer(self) -> Writer<'a> {
+        self.connections.writer(self.client.connection, &mut self.cx.stats)
+    }
+
+    /// Whether the client may read `topic`. If not, the message is counted as forbidden.
+    #[inline(always)]
+    pub(crate) fn check_read(self, topic: Topic<'_>) -> bool {
+        let is_allowed = self.connections[self.client.connection].rights.may_read(topic);
+        self.cx.stats.deliveries_forbidden += u64::from(!is_allowed);
+        is_allowed
+    }
+
+    /// Queues an acknowledgement of any kind, which itself depends only on `gate`.
+    pub(crate) fn acknowledge(self, gate: Gate, packet: &Packet<'_>) {
+        let gate = self.cx.acknowledgement_gate(gate);
+        self.writer().reply(gate, packet);
+    }
+
+    /// Sends a message for which `client` has room, or drops one that is too large for it.
+    #[inline(always)]
+    pub(crate) fn send(
+        self,
+        outgoing: &mut Outgoing<'_>,
+        options: DeliveryOptions,
+        source: Source,
+        gate: Gate,
+    ) {
+        if self.connections[self.client.connection].prepare(outgoing, &options) {
+            self.send_prepared(outgoing, options, source, gate);
+        } else {
+            self.drop_too_large(outgoing);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_prepared(
+        self,
+        outgoing: &mut Outgoing<'_>,
+        options: DeliveryOptions,
+        source: Source,
+        gate: Gate,
+    ) {
+        if options.qos == QoS::AtMostOnce {
+            return self.writer().publish_paced(gate, outgoing, None);
+        }
+        let session = &mut self.sessions[self.client.session];
+        let (packet_id, id_gate) = session.start_delivery(&mut self.cx.journal, options, source);
+        self.sessions.note_progress(self.client.session);
+        self.cx.stats.messages_inflight += 1;
+        self.writer().publish_paced(gate.max(id_gate), outgoing, Some(packet_id));
+    }
+
+    /// Sends a live message at QoS 0, after any older messages that wait in the log for the session, or
+    /// drops it if the client is too far behind.
+    #[inline(always)]
+    pub(crate) fn send_in_turn(
+        self,
+        outgoing: &mut Outgoing<'_>,
+        options: &DeliveryOptions,
+        gate: Gate,
+    ) {
+        let is_deferred = self.connections[self.client.connection].outbox.is_deferring();
+        self.send_droppable(outgoing, options, gate, is_deferred);
+    }
+
+    /// Queues a message at QoS 0, now or with `is_deferred` in its turn, or drops it if the client is too slow.
+    #[inline(always)]
+    pub(crate) fn send_droppable(
+        self,
+        outgoing: &mut Outgoing<'_>,
+        options: &DeliveryOptions,
+        gate: Gate,
+        is_deferred: bool,
+    ) {
+        if !self.connections.has_droppable_room(self.client.connection, &self.cx.settings) {
+            return self.drop_for_slowness();
+        }
+        let connection = &mut self.connections[self.client.connection];
+        let fits = if is_deferred {
+            connection.prepare_unaliased(outgoing, options)
+        } else {
+            connection.prepare(outgoing, options)
+        };
+        if fits {
+            self.writer().publish_droppable(gate, outgoing, is_deferred);
+        } else {
+            self.drop_too_large(outgoing);
+        }
+    }
+
+    /// Logs a connection's first such drop. The total is logged when it closes.
+    #[cold]
+    pub(crate) fn drop_for_slowness(self) {
+        self.cx.stats.count_drops(|drops| &mut drops.slow_client, 1);
+        let dropped = &mut self.connections[self.client.connection].dropped;
+        *dropped += 1;
+        if *dropped == 1 {
+            let client_id = &self.sessions[self.client.session].client_id;
+            tracing::warn!(
+                ?client_id,
+                "dropping QoS 0 messages for a client that reads too slowly"
+            );
+        }
+    }
+
+    /// [MQTT5-3.1.2-25]
+    #[cold]
+    pub(crate) fn drop_too_large(self, outgoing: &Outgoing<'_>) {
+        self.cx.stats.count_drops(|drops| &mut drops.too_large, 1);
+        tracing::warn!(
+            client_id = ?self.sessions[self.client.session].client_id,
+            topic = ?outgoing.message.topic.as_str(),
+            payload_bytes = outgoing.payload_bytes(),
+            "dropping a message that is larger than its client accepts",
+        );
+    }
+}

@@ -1,0 +1,119 @@
+//! Narrowing subscriptions to what their clients may read, so that the log keeps nothing else for them.
+
+use mqtt_codec::FilterBuf;
+use segment_store::{Offset, QueueId};
+
+use super::Session;
+use crate::access::{Rights, Rules, Scope};
+use crate::ids::SessionId;
+use crate::log::{Journal, SessionChange};
+use crate::routing::Router;
+use crate::subscription::{Feed, FeedView};
+
+impl Session {
+    /// Brings all its subscriptions, and its standing in its groups, in line with `rules`.
+    pub(crate) fn apply_rules(
+        &mut self,
+        id: SessionId,
+        rules: &Rules,
+        router: &mut Router,
+        journal: &mut Journal,
+    ) {
+        let rights = || rules.rights(&self.owner, &self.client_id);
+        self.subscriptions.groups().for_each(|group| router.members.join(group, id, rights()));
+        let queues = match rules.authorizer {
+            Some(_) => Vec::from_iter(self.subscriptions.iter().map(|(queue, _)| queue)),
+            None => Vec::from_iter(self.subscriptions.narrowed().map(|(queue, _)| queue)),
+        };
+        if !queues.is_empty() {
+            self.narrow(&queues, &rights(), router, journal);
+        }
+    }
+
+    /// Narrows or widens its subscriptions to `queues`, so that they keep what `rights` let it read.
+    pub(crate) fn narrow(
+        &mut self,
+        queues: &[QueueId],
+        rights: &Rights,
+        router: &mut Router,
+        journal: &mut Journal,
+    ) {
+        let changes = Vec::from_iter(
+            queues.iter().filter_map(|queue| plan(self, *queue, rights, router, journal)),
+        );
+        if changes.is_empty() {
+            return;
+        }
+        // Replay must not judge by the new feeds a message that was delivered through the old ones.
+        self.record_progress(journal);
+        let is_persistent = self.is_persistent();
+        for (queue, feeds) in changes {
+            let subscription = self.subscriptions.get(queue).expect("it was there for the plan");
+            let is_shut = |feeds: Option<&[Feed]>| {
+                feeds.is_some_and(|feeds| !feeds.iter().any(Feed::is_open))
+            };
+            if is_persistent
+                && is_shut(feeds.as_deref())
+                && !is_shut(self.subscriptions.narrowing(queue))
+            {
+                let (client_id, filter) = (&self.client_id, subscription.filter.as_str());
+                tracing::warn!(
+                    ?client_id,
+                    ?filter,
+                    "the ACL lets a session read nothing of its filter, so nothing is kept for it"
+                );
+            }
+            router.add_subscription(subscription, feeds.as_deref(), is_persistent, Offset::ZERO);
+            router.remove_subscription(
+                subscription,
+                self.subscriptions.narrowing(queue),
+                is_persistent,
+            );
+            self.change(journal, SessionChange::Narrowed(queue, feeds));
+        }
+    }
+}
+
+/// The feeds that the subscription to `queue` should have, if they are not those that it has.
+fn plan(
+    session: &Session,
+    queue: QueueId,
+    rights: &Rights,
+    router: &Router,
+    journal: &Journal,
+) -> Option<(QueueId, Option<Vec<Feed>>)> {
+    let subscription = session.subscriptions().get(queue).filter(|found| !found.is_shared())?;
+    // Nothing waits in the log for a subscription that is not paced.
+    let scopes = subscription.is_paced().then(|| rights.narrow(&subscription.filter)).flatten();
+    let current = session.subscriptions().narrowing(queue);
+    if scopes.is_none() && current.is_none() {
+        return None;
+    }
+    let (now, checkpoint) = (journal.next_offset(), session.reader.checkpoint(journal));
+    let mut feeds = open_feeds(&subscription.filter, scopes, now);
+    let open_count = feeds.len();
+    let whole = [Feed::new(&subscription.filter, None, Offset::ZERO)];
+    for old in current.unwrap_or(&whole) {
+        let has_backlog = router.backlog(&FeedView::of(subscription, old), checkpoint).is_some();
+        match feeds[..open_count].binary_search_by(|feed| feed.scope.cmp(&old.scope)) {
+            Ok(index) if old.is_open() || has_backlog => feeds[index].span.start = old.span.start,
+            Err(_) if has_backlog => {
+                feeds.push(Feed { span: old.span.start..old.span.end.min(now), ..old.clone() });
+            }
+            _ => {}
+        }
+    }
+    let is_whole = matches!(&feeds[..], [only] if only.scope.is_none() && only.is_open());
+    let feeds = (!is_whole).then_some(feeds);
+    (feeds.as_deref() != current).then_some((queue, feeds))
+}
+
+/// A feed for each of `scopes`, in their order, or with none the feed of the whole filter.
+fn open_feeds(filter: &FilterBuf, scopes: Option<Vec<Scope>>, start: Offset) -> Vec<Feed> {
+    match scopes {
+        Some(scopes) => {
+            scopes.into_iter().map(|scope| Feed::new(filter, Some(scope), start)).collect()
+        }
+        None => vec![Feed::new(filter, None, start)],
+    }
+}

@@ -1,0 +1,374 @@
+//! What a session pulls from the log, as its client makes room.
+//!
+//! In order: deliveries to resend, messages from before a subscription that is owed retained ones,
+//! those retained messages, and then the rest. Live QoS 0 messages wait in memory meanwhile, and each
+//! is let out at its place in that order. After [`SessionReader::advance`], a session has a read under way, has
+//! no room, or is owed nothing. So it is called whenever one of the first two may have changed.
+
+use itertools::Itertools;
+use mqtt_codec::{Ack, Packet, QoS};
+use segment_store::{Offset, QueueId};
+use smallvec::SmallVec;
+
+use super::Session;
+use crate::connection::{Connections, EncodeBuffers, Outgoing};
+use crate::context::Context;
+use crate::delivery::{Client, Recipient, Sessions};
+use crate::ids::{RETAINED_QUEUE, ReaderId, Sequence};
+use crate::log::{
+    Found, Gate, MAX_PAGE_MESSAGES, Page, Query, SessionChange, Source, Stage, readable,
+};
+use crate::message::DeliveryOptions;
+use crate::reader::{Cursors, Need, Plan, Stretch};
+use crate::routing::{Retained, Router, Step};
+use crate::subscription::{FeedView, RetainedCursor, Subscription};
+
+/// A session whose client is connected, with the parts that it needs to read the log.
+pub(crate) struct SessionReader<'a> {
+    pub(crate) cx: &'a mut Context,
+    pub(crate) connections: &'a mut Connections,
+    pub(crate) sessions: &'a mut Sessions,
+    pub(crate) router: &'a mut Router,
+    pub(crate) retained: &'a Retained,
+    pub(crate) client: Client,
+}
+
+impl SessionReader<'_> {
+    fn recipient(&mut self) -> Recipient<'_> {
+        Recipient::new(self.cx, self.connections, self.sessions, self.client)
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.client.room(self.connections, self.sessions, &self.cx.settings)
+    }
+
+    /// Starts the session's next read, if it needs one and has room, and sends the QoS 0 that is due.
+    #[inline]
+    pub(crate) fn advance(&mut self) {
+        if !self.sessions[self.client.session].reader.is_reading()
+            && let Some((need, query)) = self.next_read()
+        {
+            let (id, durable) = (ReaderId::Session(self.client.session), self.cx.journal.durable());
+            self.sessions[self.client.session]
+                .reader
+                .start_read(self.cx.fetches.start(id, need, query, durable));
+        }
+        self.release_deferred();
+    }
+
+    /// Lets out the QoS 0 messages that no older message still waits ahead of.
+    #[inline]
+    fn release_deferred(&mut self) {
+        let session = &self.sessions[self.client.session];
+        if !self.connections[self.client.connection].outbox.is_deferring()
+            || session.inflight.has_resends()
+        {
+            return;
+        }
+        let checkpoint = session.reader.checkpoint(&self.cx.journal);
+        let retained_from =
+            session.subscriptions().next_cursor().map_or(Offset::MAX, |(_, cursor)| cursor.as_of);
+        self.connections.release_deferred(self.client.connection, |mark| {
+            mark <= checkpoint && mark < retained_from
+        });
+    }
+
+    pub(crate) fn handle_page(&mut self, buffers: &mut EncodeBuffers, need: Need, page: &Page) {
+        match need {
+            Need::Resend(sequences) => self.resend(buffers, &sequences, page),
+            Need::Backlog => self.send_backlog(buffers, page),
+            Need::Seek(sought) => {
+                if let Some(cursors) = &mut self.sessions[self.client.session].reader.cursors {
+                    cursors.handle_sought(&sought, page);
+                }
+            }
+            Need::Retained(queue, cursor, step) => {
+                // The client may have subscribed again or unsubscribed meanwhile.
+                let current = self.sessions[self.client.session].subscriptions().get(queue);
+                if let Some(own) = current.filter(|own| own.retained.as_deref() == Some(&cursor)) {
+                    self.send_retained(buffers, own.clone(), cursor, step, page);
+                }
+            }
+        }
+    }
+
+    fn next_read(&mut self) -> Option<(Need, Query)> {
+        if self.sessions[self.client.session].inflight.has_resends() {
+            return self.resend_read();
+        }
+        let room = self.room();
+        if room == 0 {
+            return None;
+        }
+        self.backlog_read(room).or_else(|| self.retained_read(room))
+    }
+
+    fn resend_room(&self) -> usize {
+        let connection = &self.connections[self.client.connection];
+        let room =
+            self.sessions[self.client.session].inflight.resend_room(connection.negotiated.window);
+        if self.connections.has_paced_room(self.client.connection, &self.cx.settings) {
+            room
+        } else {
+            0
+        }
+    }
+
+    fn resend_read(&self) -> Option<(Need, Query)> {
+        let inflight = self.sessions[self.client.session].inflight.iter();
+        let (sequences, locations): (Vec<_>, _) = inflight
+            .filter(|delivery| delivery.stage == Stage::ToResend)
+            .filter_map(|delivery| Some((delivery.sequence, delivery.source.location()?)))
+            .take(self.resend_room().min(MAX_PAGE_MESSAGES))
+            .unzip();
+        (!sequences.is_empty()).then_some((Need::Resend(sequences), Query::Each(locations)))
+    }
+
+    /// Resends keep their order and their packet ids [MQTT-4.4.0-1] [MQTT-4.6.0-1].
+    fn resend(&mut self, buffers: &mut EncodeBuffers, sequences: &[Sequence], page: &Page) {
+        for (&sequence, (_, found)) in sequences.iter().zip(page.messages()) {
+            if self.resend_room() == 0 {
+                return;
+            }
+            let delivery = self.sessions[self.client.session].inflight.get(sequence);
+            let Some(delivery) = delivery.filter(|own| own.stage == Stage::ToResend).cloned()
+            else {
+                continue;
+            };
+            let (Some(found), Some((queue, _))) = (found, delivery.source.location()) else {
+                self.cx.stats.count_drops(|drops| &mut drops.damaged, 1);
+                self.give_up(sequence);
+                continue;
+            };
+            if !self.recipient().check_read(found.stored.message.topic) {
+                self.give_up(sequence);
+                continue;
+            }
+            let mut outgoing = Outgoing::from_log(
+                found,
+                queue,
+                self.connections.piece_bytes(&self.cx.settings),
+                buffers,
+                self.cx.clock.now(),
+            )
+            .duplicate();
+            if self.connections[self.client.connection].prepare(&mut outgoing, &delivery.options) {
+                self.sessions[self.client.session].inflight.set_stage(sequence, Stage::Published);
+                let packet_id = Some(sequence.packet_id());
+                self.connections.writer(self.client.connection, &mut self.cx.stats).publish_paced(
+                    Gate::OPEN,
+                    &mut outgoing,
+                    packet_id,
+                );
+            } else {
+                self.recipient().drop_too_large(&outgoing);
+                self.give_up(sequence);
+            }
+        }
+    }
+
+    /// Ends a delivery that cannot be resent. At QoS 2 the client may hold its id, which PUBREL frees.
+    fn give_up(&mut self, sequence: Sequence) {
+        let Some(delivery) = self.sessions[self.client.session].inflight.get(sequence) else {
+            return;
+        };
+        let qos = delivery.options.qos;
+        self.cx.note_delivered(delivery.source);
+        let session = &mut self.sessions[self.client.session];
+        if qos == QoS::ExactlyOnce {
+            session.change(&mut self.cx.journal, SessionChange::Released(sequence));
+            let (gate, pubrel) = (session.gate(), Packet::PubRel(Ack::new(sequence.packet_id())));
+            self.recipient().acknowledge(gate, &pubrel);
+        } else {
+            session.inflight.remove(sequence);
+            self.cx.stats.messages_inflight -= 1;
+            self.sessions.note_progress(self.client.session);
+        }
+    }
+
+    fn backlog_read(&mut self, room: usize) -> Option<(Need, Query)> {
+        let (reader, subscriptions) = self.sessions[self.client.session].reader_and_subscriptions();
+        let checkpoint = reader.behind_at()?;
+        let retained_from =
+            subscriptions.next_cursor().map_or(Offset::MAX, |(_, cursor)| cursor.as_of);
+        if checkpoint >= retained_from {
+            return None;
+        }
+        let (router, journal) = (&*self.router, &self.cx.journal);
+        reader.cursors =
+            reader.cursors.take().or_else(|| Cursors::new(router, subscriptions, checkpoint));
+        let plan = match &mut reader.cursors {
+            Some(cursors) => cursors.plan(router, subscriptions, checkpoint, room),
+            None => Stretch::first_of(&router.backlogs(subscriptions, checkpoint)).map(Plan::Scan),
+        };
+        match plan {
+            Some(Plan::Scan(stretch)) => {
+                Some((Need::Backlog, reader.next_page(stretch, retained_from, room, journal)?))
+            }
+            Some(Plan::Seek(mut list)) => {
+                list.iter_mut().for_each(|(_, range)| *range = readable(range.clone(), journal));
+                Some((Need::Seek(list.clone()), Query::Seek(list)))
+            }
+            None => {
+                self.go_live();
+                None
+            }
+        }
+    }
+
+    fn go_live(&mut self) {
+        let (session, journal) = (&mut self.sessions[self.client.session], &mut self.cx.journal);
+        session.reader.go_live();
+        while let Some(draining) = session.subscriptions().next_draining() {
+            let now = journal.next_offset();
+            let drained = Subscription { span: now..now, ..draining.clone() };
+            self.router.attach(self.client.connection, self.client.session, &drained);
+            // Its last messages were sent at QoS 0, so after a crash it is owed none of them.
+            session.change(journal, SessionChange::Subscribed(drained));
+        }
+        // Narrowing again forgets the closed feeds, which are empty now.
+        let closing = Vec::from_iter(session.subscriptions().closing());
+        session.narrow(
+            &closing,
+            &self.connections[self.client.connection].rights,
+            self.router,
+            journal,
+        );
+    }
+
+    fn send_backlog(&mut self, buffers: &mut EncodeBuffers, page: &Page) {
+        let (now, mut expired, mut forbidden) = (self.cx.clock.now(), 0, 0);
+        let is_finished = page.messages().all(|(offset, found)| {
+            self.sessions[self.client.session].reader.advance_to(offset);
+            self.release_deferred();
+            if self.room() == 0 {
+                return false;
+            }
+            let session = &mut self.sessions[self.client.session];
+            session.reader.advance_to(offset.next());
+            let Some(found) = found else { return true };
+            if session.subscriptions().is_waiting(found.record, found.stored.message.qos) {
+                session.reader.size.pass(offset, found.record_bytes());
+            }
+            match owed_options(session, found) {
+                Some(_) if found.stored.message.has_expired(now) => expired += 1,
+                Some(_) if !self.recipient().check_read(found.stored.message.topic) => {
+                    forbidden += 1
+                }
+                Some((queue, options)) => {
+                    let outgoing = &mut Outgoing::from_log(
+                        found,
+                        queue,
+                        self.connections.piece_bytes(&self.cx.settings),
+                        buffers,
+                        self.cx.clock.now(),
+                    );
+                    let source = Source::Subscription(queue, offset);
+                    self.recipient().send(outgoing, options, source, Gate::OPEN);
+                }
+                None => {}
+            }
+            true
+        });
+        let session = &mut self.sessions[self.client.session];
+        if let Some(end) = page.scanned_to.filter(|_| is_finished) {
+            session.reader.advance_to(end);
+        }
+        let client_id = session.client_id.clone();
+        self.sessions.note_progress(self.client.session);
+        self.cx.stats.report_expired(&client_id, expired);
+        if forbidden > 0 {
+            tracing::warn!(
+                ?client_id,
+                count = forbidden,
+                "dropping queued messages that the ACL now forbids the client to read"
+            );
+        }
+    }
+
+    fn retained_read(&self, room: usize) -> Option<(Need, Query)> {
+        let (own, cursor) = self.sessions[self.client.session].subscriptions().next_cursor()?;
+        let limit = if own.options.qos == QoS::AtMostOnce { MAX_PAGE_MESSAGES } else { room };
+        let step = self.retained.step(own.filter.as_filter(), cursor, limit, self.cx.clock.now());
+        let locations = step.found.iter().map(|(_, offset)| (RETAINED_QUEUE, *offset)).collect();
+        Some((Need::Retained(own.queue(), cursor.clone(), step), Query::Each(locations)))
+    }
+
+    fn send_retained(
+        &mut self,
+        buffers: &mut EncodeBuffers,
+        mut subscription: Subscription,
+        mut cursor: RetainedCursor,
+        step: Step,
+        page: &Page,
+    ) {
+        let now = self.cx.clock.now();
+        // Were the cursor's move lost in a crash, these would be sent again, even at QoS 0.
+        let is_persistent = self.sessions[self.client.session].is_persistent();
+        let gate = if is_persistent { self.cx.journal.gate_ahead() } else { Gate::OPEN };
+        let mut left = step.found.len();
+        for ((topic, offset), (_, found)) in step.found.into_iter().zip(page.messages()) {
+            if self.room() == 0 {
+                break;
+            }
+            if let Some(found @ Found { stored, .. }) = found
+                && self.retained.is_current(&topic, offset)
+                && !stored.message.has_expired(now)
+                && !(subscription.options.no_local
+                    && self.sessions[self.client.session].has_published(&stored))
+                && self.recipient().check_read(stored.message.topic)
+            {
+                let options = DeliveryOptions::new(&stored.message, [subscription.wanted()]);
+                // [MQTT-3.3.1-8]
+                let options = DeliveryOptions { retain: true, ..options };
+                let outgoing = &mut Outgoing::from_log(
+                    found,
+                    RETAINED_QUEUE,
+                    self.connections.piece_bytes(&self.cx.settings),
+                    buffers,
+                    self.cx.clock.now(),
+                );
+                self.recipient().send(outgoing, options, Source::Retained(offset), gate);
+            }
+            cursor.after = Some(topic);
+            left -= 1;
+        }
+        let is_finished = left == 0 && step.resume_after.is_none();
+        if left == 0 {
+            cursor.after = step.resume_after;
+        }
+        subscription.retained = (!is_finished).then(|| Box::new(cursor));
+        // In one batch, so that a crash leaves each message either ahead of the cursor or in flight.
+        let session = &mut self.sessions[self.client.session];
+        session.change(&mut self.cx.journal, SessionChange::Subscribed(subscription));
+        session.record_progress(&mut self.cx.journal);
+    }
+}
+/// The terms on which `session` is owed a stored message, and a queue that it is owed through.
+fn owed_options(session: &Session, found: Found<'_>) -> Option<(QueueId, DeliveryOptions)> {
+    let (offset, message) = (found.record.offset(), &found.stored.message);
+    let (subscriptions, is_own) = (session.subscriptions(), session.has_published(&found.stored));
+    let takes = |subscription: &Subscription| {
+        let is_echo = is_own && subscription.options.no_local;
+        !subscription.is_shared()
+            && !is_echo
+            // QoS 0 may be in the queue for a bridge that has the same filter.
+            && subscription.wanted().waits_at(message.qos)
+            // A queue id is only a hash of its filter.
+            && subscription.filter.as_filter().matches(message.topic)
+    };
+    let mut feeds: SmallVec<[FeedView<'_>; 2]> = (found.record.queues())
+        .filter_map(|queue| subscriptions.feed(queue))
+        .filter(|feed| feed.span.start <= offset && takes(feed.subscription))
+        .collect();
+    let queue = feeds.iter().find(|feed| feed.span.contains(&offset))?.queue;
+    if feeds.len() > 1 && feeds.iter().any(|feed| feed.is_scoped) {
+        // A subscription counts once, however many of its feeds the message is in.
+        feeds = feeds.into_iter().unique_by(|feed| feed.subscription.filter.as_str()).collect();
+    }
+    let options =
+        DeliveryOptions::new(message, feeds.iter().map(|feed| feed.subscription.wanted()));
+    let is_repeat = options.qos == QoS::ExactlyOnce && session.has_had_at_qos2(offset);
+    (!is_repeat).then_some((queue, options))
+}

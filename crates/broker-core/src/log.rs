@@ -1,0 +1,34 @@
+//! The write-ahead log: its records, the batch that is being filled, reads, and the room that is left.
+
+mod capacity;
+mod journal;
+mod page;
+mod payload;
+mod persistence;
+mod record;
+mod released;
+
+pub(crate) use self::capacity::Capacity;
+pub(crate) use self::capacity::backlogs::Account;
+pub(crate) use self::journal::{Gate, Journal, RECORD_OVERHEAD_BYTES};
+pub(crate) use self::page::{Found, MAX_PAGE_MESSAGES, Page, Query, readable};
+pub(crate) use self::payload::{
+    MAX_PIECE_BYTES, MIN_PIECE_BYTES, PayloadPlace, Piece, PieceRead, StoredPayload,
+};
+pub use self::persistence::contract::check_contract;
+pub use self::persistence::memory::MemoryPersistence;
+pub use self::persistence::segment::SegmentPersistence;
+pub use self::persistence::{Persistence, PersistenceError};
+pub(crate) use self::record::bridge::BridgeChange;
+pub use self::record::bridge::{FarSession, Markers, Prefixes, Token};
+pub use self::record::dispatch::ImportMark;
+pub(crate) use self::record::dispatch::{
+    Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, LetterList,
+    ListedLetter, Period, Retention, StoredLetter, TopicProgress,
+};
+pub(crate) use self::record::session::{
+    Delivery, GroupProgress, Presence, Progress, SessionChange, Source, Stage,
+};
+pub(crate) use self::record::will::{Will, WillChange};
+pub(crate) use self::record::{Origin, Record, RetainedMessage, StoredMessage};
+pub(crate) use self::released::{Released, Uncounted};

@@ -1,0 +1,199 @@
+//! What the broker writes to the log.
+//!
+//! A record is a tag and then its fields, in the order given here. Stored data must open in every
+//! later release, so a tag keeps its number and its fields for good: a change takes a new tag.
+
+pub(super) mod bridge;
+pub(super) mod dispatch;
+mod field;
+pub(super) mod session;
+pub(super) mod will;
+
+#[cfg(test)]
+mod tests;
+
+use mqtt_codec::{PacketId, Topic};
+use segment_store::{Offset, QueueId};
+
+use self::bridge::{BridgeChange, FarSession, Markers, Prefixes, Token};
+use self::dispatch::{
+    Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, ImportMark,
+    LetterList, ListedLetter, Period, Retention, StoredLetter, TopicProgress,
+};
+use self::field::{Field, tagged, untagged};
+use self::session::{Delivery, GroupProgress, Presence, Progress, SessionChange, Source, Stage};
+use self::will::{Will, WillChange};
+use crate::access::{Owner, Scope};
+use crate::ids::SessionNumber;
+use crate::message::{DeliveryOptions, Message, Sender};
+use crate::subscription::{Feed, RetainedCursor, Subscription};
+use crate::time::{ClockNote, Mark, Timestamp};
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Record<'a> {
+    Message(StoredMessage<'a>),
+    /// Also says again whose a session is, when that changes.
+    SessionOpened(SessionNumber, &'a str, Owner),
+    SessionEnded(SessionNumber),
+    Session(SessionNumber, SessionChange),
+    /// Only in a snapshot. Otherwise the message's own record says that it is retained.
+    Retained(Topic<'a>, RetainedMessage),
+    /// Only format version 1 wrote this, when a client id had one will at most.
+    WillByClientId(&'a str, WillChange),
+    Group(GroupProgress),
+    /// A group gave one of its messages to a member for good.
+    GroupHandover(QueueId, Offset),
+    GroupEnded(QueueId),
+    Clock(ClockNote),
+    Dispatch(DispatchChange<'a>),
+    /// When parts of the log were written: one as it is made, and all of them in a snapshot.
+    Marks(Vec<Mark>),
+    Bridge(BridgeChange<'a>),
+    /// A change to the will of this client id and owner.
+    Will(&'a str, Owner, WillChange),
+    Forbidden(ForbiddenChange<'a>),
+    /// No message in the log has text that is refused on its way in.
+    TextChecked,
+    /// The name of a dead-letter queue that holds letters. It is forgotten when they have all left.
+    DeadLetterQueue(&'a str),
+}
+
+/// A message. It names the queue of every filter that it matched, then the retained messages' if it
+/// is one, and last its topic queue if it enters one.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct StoredMessage<'a> {
+    pub(crate) origin: Origin<'a>,
+    /// Present where a No Local subscription may have to know it.
+    pub(crate) publisher: Option<Sender<'a>>,
+    pub(crate) message: Message<'a>,
+}
+
+/// The change of state that stands or falls with a message.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Origin<'a> {
+    Plain,
+    /// A persistent session published it at QoS 2, and now holds this packet id.
+    Receipt(SessionNumber, PacketId),
+    /// Only in format version 1: it was the will of this client id, which now has none.
+    Will(&'a str),
+    /// It was posted at this time, from which its retention counts.
+    Posted(Timestamp),
+}
+
+/// Where a topic's retained message is in the log.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RetainedMessage {
+    pub(crate) offset: Offset,
+    pub(crate) expires_at: Option<Timestamp>,
+}
+
+impl RetainedMessage {
+    pub(crate) fn has_expired(&self, now: Timestamp) -> bool {
+        self.expires_at.is_some_and(|at| at <= now)
+    }
+}
+
+impl<'a> Record<'a> {
+    #[inline]
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        self.put(out);
+    }
+
+    /// None for a body that this release did not write.
+    pub(crate) fn decode(mut body: &'a [u8]) -> Option<Self> {
+        Self::take(&mut body).filter(|_| body.is_empty())
+    }
+}
+
+tagged! {
+    Record<'a> {
+        1 => Message(message),
+        2 => SessionOpened(number, client_id, owner),
+        3 => SessionEnded(number),
+        4 => Session(number, change),
+        5 => Retained(topic, message),
+        6 => WillByClientId(client_id, change),
+        7 => Group(progress),
+        8 => GroupHandover(queue, offset),
+        9 => GroupEnded(queue),
+        10 => Clock(note),
+        11 => Dispatch(change),
+        12 => Marks(marks),
+        13 => Bridge(change),
+        14 => Will(client_id, owner, change),
+        15 => Forbidden(change),
+        16 => TextChecked,
+        17 => DeadLetterQueue(name),
+    }
+    Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), }
+    SessionChange {
+        1 => Presence(presence),
+        2 => Subscribed(subscription),
+        3 => Unsubscribed(queue),
+        4 => Progress(progress),
+        5 => Published(delivery),
+        6 => Released(sequence),
+        7 => Completed(sequence),
+        8 => ReceiptHeld(packet_id),
+        9 => ReceiptReleased(packet_id),
+        10 => Narrowed(queue, feeds),
+    }
+    Source {
+        0 => Unstored,
+        1 => Subscription(queue, offset),
+        2 => Retained(offset),
+        3 => Group(queue, offset),
+    }
+    Owner { 0 => Anybody, 1 => User(name), 2 => Program, 3 => Bridge, }
+    Stage { 0 => ToResend, 1 => Published, 2 => Released, }
+    WillChange { 0 => Cleared, 1 => Set(will), 2 => DueAt(due), }
+    BridgeChange<'a> {
+        1 => FarSession(name, far),
+        2 => DeadLetter(letter, properties),
+        3 => Markers(name, markers),
+        4 => Prefixes(name, prefixes),
+    }
+    ForbiddenChange<'a> { 1 => Letter(letter), 2 => Removed(offsets), 3 => Listed(user, letters), }
+    DispatchChange<'a> {
+        1 => Topic(progress),
+        2 => TopicEnded(queue),
+        3 => Dispatcher(definition),
+        4 => DispatcherEnded(id),
+        5 => DeadLetter(letter),
+        6 => Letters(queue, list),
+        7 => Retention(retention),
+        8 => Imported(topic, mark),
+    }
+}
+
+untagged! {
+    StoredMessage<'a> { origin, publisher, message }
+    Message<'a> { qos, retain, expires_at, topic, properties, payload }
+    Presence { expiry_secs, closed_at }
+    Subscription { filter, options, id, raises_from, span, retained }
+    Feed { queue, scope, span }
+    Scope { filter, except }
+    RetainedCursor { as_of, after }
+    Progress { checkpoint, qos2_end, next_sequence, deliveries }
+    Delivery { sequence, stage, source, options }
+    DeliveryOptions { qos, retain, subscription_ids }
+    RetainedMessage { offset, expires_at }
+    Will { owner, qos, retain, delay_secs, expiry_secs, topic, properties, payload }
+    GroupProgress { filter, checkpoint, unsettled, handed_over }
+    Mark { offset, at }
+    ClockNote { now, wall_ahead_ms }
+    TopicProgress { queue, name, start, end, posted_end, checkpoints }
+    Checkpoint { dispatcher, offset }
+    Definition { id, name, seed, patterns, filters }
+    StoredLetter<'a> { dispatcher, cause, attempts, unix_ms, topic, payload }
+    ForbiddenLetter<'a> { sender, qos, retain, letter }
+    ListedLetter { offset, bytes }
+    LetterList { range, count, removed }
+    Retention { horizon, periods }
+    Period { ends_at, end, posts, bytes }
+    FarSession { url, client_id, has_own_ids, filters }
+    Markers { tokens, generation, probes }
+    Token { value, reads_left, is_placed }
+    Prefixes { local, remote }
+    ImportMark { position, fingerprint }
+}

@@ -1,0 +1,145 @@
+//! The stored forms of topic queues, dispatchers and dead letters.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use mqtt_codec::{FilterBuf, QoS, Topic, TopicBuf};
+use segment_store::{Offset, QueueId};
+
+use crate::ids::{DispatcherId, private_queue};
+use crate::message::Sender;
+use crate::pattern::Pattern;
+use crate::time::Timestamp;
+
+/// A change to the topic queues, the dispatchers or their dead letters.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum DispatchChange<'a> {
+    Topic(TopicProgress),
+    TopicEnded(QueueId),
+    Dispatcher(Definition),
+    DispatcherEnded(DispatcherId),
+    /// In its dispatcher's list, and in that of each dead-letter queue attached.
+    DeadLetter(StoredLetter<'a>),
+    /// What is left of a list. Its `removed` offsets add to those already known.
+    Letters(QueueId, LetterList),
+    /// Only in a snapshot. Otherwise each post's own record has its time.
+    Retention(Retention),
+    Imported(Topic<'a>, ImportMark),
+}
+
+/// A topic queue as the log has it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct TopicProgress {
+    pub(crate) queue: QueueId,
+    /// None for the queue of one dispatcher's replayed dead letters.
+    pub(crate) name: Option<TopicBuf>,
+    /// Messages below this may have been reclaimed.
+    pub(crate) start: Offset,
+    pub(crate) end: Offset,
+    /// Past the last message that was posted.
+    pub(crate) posted_end: Offset,
+    pub(crate) checkpoints: Vec<Checkpoint>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Checkpoint {
+    pub(crate) dispatcher: DispatcherId,
+    pub(crate) offset: Offset,
+}
+
+/// A dispatcher as the log has it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Definition {
+    pub(crate) id: DispatcherId,
+    pub(crate) name: String,
+    /// Keeps its idempotency keys apart from those of any other dispatcher, on any broker.
+    pub(crate) seed: u64,
+    pub(crate) patterns: Vec<Pattern>,
+    pub(crate) filters: Vec<FilterBuf>,
+}
+
+impl Definition {
+    pub(crate) fn matches(&self, topic: Topic<'_>) -> bool {
+        self.patterns.iter().any(|pattern| pattern.matches(topic.as_str()))
+            || self.filters.iter().any(|filter| filter.as_filter().matches(topic))
+    }
+
+    /// The queue of its dead letters that have been replayed.
+    pub(crate) fn replay_queue(&self) -> QueueId {
+        private_queue("replayed", &self.name)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct StoredLetter<'a> {
+    pub(crate) dispatcher: &'a str,
+    pub(crate) cause: &'a str,
+    pub(crate) attempts: u32,
+    pub(crate) unix_ms: u64,
+    pub(crate) topic: Topic<'a>,
+    pub(crate) payload: &'a [u8],
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct LetterList {
+    pub(crate) range: Range<Offset>,
+    pub(crate) count: u64,
+    /// Letters within the range that were taken out one by one.
+    pub(crate) removed: BTreeSet<Offset>,
+}
+
+impl LetterList {
+    pub(crate) fn has(&self, offset: Offset) -> bool {
+        self.range.contains(&offset) && !self.removed.contains(&offset)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Retention {
+    /// Every post below this offset has expired.
+    pub(crate) horizon: Offset,
+    pub(crate) periods: Vec<Period>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Period {
+    pub(crate) ends_at: Timestamp,
+    /// Past its last post.
+    pub(crate) end: Offset,
+    pub(crate) posts: u64,
+    /// Of their payloads.
+    pub(crate) bytes: u64,
+}
+
+/// How far a topic's source has been read. The broker keeps it, and gives it no meaning.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[expect(clippy::exhaustive_structs, reason = "its stored form is fixed")]
+pub struct ImportMark {
+    /// The source's own number for its next message.
+    pub position: u64,
+    /// Something by which to know the source again.
+    pub fingerprint: u64,
+}
+
+/// A change to the list of forbidden publishes.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum ForbiddenChange<'a> {
+    Letter(ForbiddenLetter<'a>),
+    Removed(Vec<Offset>),
+    /// Only in a snapshot: the letters of one user, or of anonymous clients.
+    Listed(Option<&'a str>, Vec<ListedLetter>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct ForbiddenLetter<'a> {
+    pub(crate) letter: StoredLetter<'a>,
+    pub(crate) sender: Sender<'a>,
+    pub(crate) qos: QoS,
+    pub(crate) retain: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct ListedLetter {
+    pub(crate) offset: Offset,
+    pub(crate) bytes: u64,
+}

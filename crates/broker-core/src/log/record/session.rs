@@ -1,0 +1,108 @@
+//! The stored forms of sessions and shared groups.
+
+use mqtt_codec::{FilterBuf, PacketId, QoS};
+use segment_store::{Offset, QueueId};
+
+use crate::ids::{RETAINED_QUEUE, Sequence};
+use crate::message::DeliveryOptions;
+use crate::subscription::{Feed, Subscription};
+use crate::time::Timestamp;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum SessionChange {
+    Presence(Presence),
+    Subscribed(Subscription),
+    Unsubscribed(QueueId),
+    Progress(Progress),
+    /// A QoS 2 delivery was given its packet id.
+    Published(Delivery),
+    /// Its PUBREC came.
+    Released(Sequence),
+    /// Its PUBCOMP came.
+    Completed(Sequence),
+    /// The client published at QoS 2. Outside a snapshot, the message's own record says so.
+    ReceiptHeld(PacketId),
+    /// The client's PUBREL came.
+    ReceiptReleased(PacketId),
+    /// The subscription to this queue now reads these feeds, or with none its filter's own queue.
+    Narrowed(QueueId, Option<Vec<Feed>>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Presence {
+    /// As the client asked. The broker's own cap applies on top, so that changing it takes effect.
+    pub(crate) expiry_secs: u32,
+    /// None while a connection is open, or was when the broker stopped.
+    pub(crate) closed_at: Option<Timestamp>,
+}
+
+/// How far a session has come as a reader.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Progress {
+    pub(crate) checkpoint: Offset,
+    pub(crate) qos2_end: Offset,
+    pub(crate) next_sequence: Sequence,
+    pub(crate) deliveries: Vec<Delivery>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Delivery {
+    pub(crate) sequence: Sequence,
+    pub(crate) stage: Stage,
+    pub(crate) source: Source,
+    /// Kept as it was sent, whatever becomes of the subscriptions [MQTT-3.10.4-3].
+    pub(crate) options: DeliveryOptions,
+}
+
+impl Delivery {
+    /// A shared group only lends its QoS 1 messages: they go back to it if the member leaves.
+    pub(crate) fn loan(&self) -> Option<(QueueId, Offset)> {
+        match self.source {
+            Source::Group(queue, offset) if self.options.qos == QoS::AtLeastOnce => {
+                Some((queue, offset))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Where a delivery's message is kept, and on whose behalf it was sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// Not in the log. Only a session that ends with its connection has such deliveries.
+    Unstored,
+    Subscription(QueueId, Offset),
+    Retained(Offset),
+    Group(QueueId, Offset),
+}
+
+impl Source {
+    pub(crate) fn location(self) -> Option<(QueueId, Offset)> {
+        match self {
+            Self::Unstored => None,
+            Self::Subscription(queue, offset) | Self::Group(queue, offset) => Some((queue, offset)),
+            Self::Retained(offset) => Some((RETAINED_QUEUE, offset)),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// Published on an earlier connection, and not yet on this one.
+    ToResend,
+    /// Awaits PUBACK or PUBREC.
+    Published,
+    /// Awaits PUBCOMP.
+    Released,
+}
+
+/// A group as the log has it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct GroupProgress {
+    pub(crate) filter: FilterBuf,
+    pub(crate) checkpoint: Offset,
+    /// Messages below the checkpoint that no member has acknowledged.
+    pub(crate) unsettled: Vec<Offset>,
+    /// Messages past the checkpoint that have been handed over.
+    pub(crate) handed_over: Vec<Offset>,
+}

@@ -1,0 +1,88 @@
+//! Holding clients to their rights, and changing those while they are connected.
+
+use std::sync::Arc;
+
+use mqtt_codec::Topic;
+
+use super::{Cause, State, close, pump};
+use crate::access::{Authorizer, Login, Refusal};
+use crate::connection::{Connections, Phase};
+use crate::context::Context;
+use crate::delivery::{Client, Sessions};
+
+pub(crate) fn set_authorizer(state: &mut State, authorizer: Option<Arc<dyn Authorizer>>) {
+    state.rules.authorizer = authorizer;
+    let ids = state.connections.ids();
+    for &id in &ids {
+        if let Phase::Open(session) = state.connections[id].phase {
+            let session = &state.sessions[session];
+            state.connections[id].rights = state.rules.rights(&session.owner, &session.client_id);
+        }
+    }
+    apply_rules(state);
+    // A group may have waited for a member with the right to its next message.
+    ids.into_iter().for_each(|id| pump(state, id));
+}
+
+pub(crate) fn disconnect_logins(
+    state: &mut State,
+    mut is_revoked: impl FnMut(&Login) -> bool,
+) -> usize {
+    let mut count = 0;
+    for id in state.connections.ids() {
+        let connection = &mut state.connections[id];
+        match connection.phase {
+            Phase::AwaitingConnect if is_revoked(&connection.login) => {
+                connection.login = Login::Refused(Refusal::NotAuthorized);
+            }
+            Phase::Open(_) if is_revoked(&connection.login) => close(state, id, Cause::Revoked),
+            _ => continue,
+        }
+        count += 1;
+    }
+    count
+}
+
+/// Counts the message if `client` may not publish it, and warns of a connection's first.
+#[inline]
+pub(super) fn check_publish(state: &mut State, client: Client, topic: Topic<'_>) -> bool {
+    let is_allowed = state.connections[client.connection].rights.may_publish(topic);
+    if !is_allowed {
+        report_forbidden(
+            &mut state.cx,
+            &mut state.connections,
+            &state.sessions,
+            client,
+            topic.as_str(),
+        );
+    }
+    is_allowed
+}
+
+#[cold]
+fn report_forbidden(
+    cx: &mut Context,
+    connections: &mut Connections,
+    sessions: &Sessions,
+    client: Client,
+    topic: &str,
+) {
+    cx.stats.publishes_forbidden += 1;
+    let session = &sessions[client.session];
+    let (client_id, user) = (&session.client_id, session.user().map(tracing::field::debug));
+    if std::mem::replace(&mut connections[client.connection].has_logged_forbidden, true) {
+        tracing::debug!(?client_id, user, ?topic, "the ACL forbids a publish");
+    } else {
+        tracing::warn!(?client_id, user, ?topic, "the ACL forbids a publish");
+    }
+}
+
+/// Brings every session's subscriptions in line with the rules in force. It cannot be spread over
+/// time, since a message that came in between would not be kept for a client that may now read it.
+#[cold]
+pub(super) fn apply_rules(state: &mut State) {
+    state.rules.are_applied = true;
+    for id in state.sessions.ids() {
+        state.sessions[id].apply_rules(id, &state.rules, &mut state.router, &mut state.cx.journal);
+    }
+}

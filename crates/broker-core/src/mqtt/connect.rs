@@ -1,0 +1,344 @@
+//! CONNECT: taking over, resuming or starting a session.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use mqtt_codec::{
+    Ack, ConnAck, Connect, MAX_REMAINING_BYTES, Packet, PropertiesBuf, Property, QoS, ReasonCode,
+    Version, check_text,
+};
+
+use super::violation::{TextField, Violation};
+use super::{Cause, State, announce, close, end_session, publish, pump, room};
+use crate::access::{BRIDGE_PREFIX, ClientKey, Login, Owner, Refusal};
+use crate::connection::{Connections, Negotiated, Peer, Phase};
+use crate::context::Context;
+use crate::delivery::{Client, NEVER_EXPIRES, Session, Sessions};
+use crate::ids::{ConnectionId, SessionId};
+use crate::log::{Gate, Presence, SessionChange, Stage, Will, WillChange};
+use crate::routing::Wills;
+use crate::settings::Settings;
+
+/// A CONNACK without its properties, which are too few to need a longer length.
+const CONNACK_BYTES: usize = 5;
+/// About what a persistent session takes in the store, besides its name and subscriptions.
+const SESSION_BYTES: usize = 128;
+/// A will up to this size is stored even in a full store, so that its client can come to drain it.
+const SMALL_WILL_BYTES: usize = 1024;
+
+pub(super) fn handle(
+    state: &mut State,
+    connection: ConnectionId,
+    connect: &Connect<'_>,
+) -> Result<(), Violation> {
+    let negotiated =
+        Negotiated::new(connect, &state.connections[connection].login, &state.cx.settings);
+    state.connections[connection].negotiated = negotiated;
+    let owner = admit(&mut state.cx, &state.connections, connection, connect)?;
+    check(connect, &state.cx.settings)?;
+    let assigned = connect
+        .client_id
+        .is_empty()
+        .then(|| assign_client_id(&state.cx, &mut state.sessions, &state.wills));
+    let client_id = assigned.as_deref().unwrap_or(connect.client_id);
+    let expiry_secs = session_expiry_secs(connect);
+    let properties = connack_properties(&state.cx.settings, expiry_secs, assigned.as_deref());
+    let properties = properties.as_properties();
+    if !negotiated.accepts(CONNACK_BYTES + properties.as_bytes().len()) {
+        return Err(Violation::NoRoomForConnAck);
+    }
+
+    let key = ClientKey { client_id: client_id.into(), owner: owner.clone() };
+    let previous =
+        find_previous(&state.connections, &state.sessions, &state.wills, connection, &key);
+    check_strings(connect, previous.as_ref())?;
+    let existing = previous.as_ref().and_then(|previous| state.sessions.find(previous));
+    let will = connect.will.as_ref().map(|will| Will::new(will, owner.clone()));
+    if let Some(will) = &will {
+        admit_will(state, client_id, will, existing.filter(|_| !connect.clean_start))?;
+    }
+    if expiry_secs > 0 && existing.is_none() {
+        admit_session(state, &key)?;
+    }
+
+    let first_record = state.cx.journal.next_offset();
+    let resumed =
+        previous.as_ref().and_then(|previous| claim(state, previous, connect.clean_start));
+    let session = resumed.unwrap_or_else(|| {
+        state.sessions.open(&mut state.cx.journal, key.clone(), expiry_secs > 0)
+    });
+    state.sessions.pass_to(&mut state.cx.journal, session, &owner);
+    state.connections[connection].rights = state.rules.rights(&owner, client_id);
+    state.connections[connection].has_unannounced_id = assigned.is_some();
+    let client = Client { connection, session };
+    attach(state, client, expiry_secs);
+    state.sessions[session].apply_rules(
+        session,
+        &state.rules,
+        &mut state.router,
+        &mut state.cx.journal,
+    );
+    // A client that returns in time is not announced as gone [MQTT5-3.1.3-9].
+    if let Some(previous) = previous.filter(|previous| will.is_none() || *previous != key) {
+        publish::withdraw_will(&mut state.cx, &mut state.sessions, &mut state.wills, &previous);
+    }
+    if let Some(will) = will {
+        state.wills.change(&mut state.cx.journal, &key, WillChange::Set(Arc::new(will)));
+    }
+
+    let has_recorded = state.cx.journal.next_offset() > first_record;
+    let gate =
+        if has_recorded { state.cx.journal.gate() } else { state.sessions.ending_gate(client_id) };
+    let session_present = resumed.is_some();
+    let connack = ConnAck { session_present, reason: ReasonCode::SUCCESS, properties };
+    state.recipient(client).acknowledge(gate, &Packet::ConnAck(connack));
+    let peer = Peer(state.connections[connection].peer);
+    let user = owner.user().map(tracing::field::debug);
+    tracing::info!(%peer, ?client_id, user, version = %negotiated.version, session_present, "connected");
+
+    resend_pubrels(&mut state.cx, &mut state.connections, &state.sessions, client);
+    if state.cx.settings.announces_assigned_ids && negotiated.version != Version::V5 {
+        announce::announce_assigned_id(state, client, QoS::AtLeastOnce);
+    }
+    pump(state, connection);
+    Ok(())
+}
+
+/// Returns whose the session will be. It comes first, so that a stranger learns and changes nothing.
+fn admit(
+    cx: &mut Context,
+    connections: &Connections,
+    connection: ConnectionId,
+    connect: &Connect<'_>,
+) -> Result<Owner, Violation> {
+    let (login, client_id) = (&connections[connection].login, connect.client_id);
+    let violation = match login {
+        // It says nothing about the client, and a whole fleet gets it at once: it earns no line.
+        Login::Refused(Refusal::Unavailable) => return Err(Violation::Login(Refusal::Unavailable)),
+        Login::Refused(refusal) => Violation::Login(*refusal),
+        _ if client_id.starts_with(BRIDGE_PREFIX) && !login.is_trusted() => {
+            Violation::ReservedClientId
+        }
+        _ => return Ok(login.owner(connect.username)),
+    };
+    cx.stats.logins_refused += 1;
+    let (peer, user) = (Peer(connections[connection].peer), connect.username);
+    let user = user.map(tracing::field::debug);
+    tracing::warn!(%peer, ?client_id, user, cause = %violation, "refusing a login");
+    Err(violation)
+}
+
+/// The session that a client comes back to: its own, or else one that its login inherits. After a
+/// restart a will may be all that is left of that.
+fn find_previous(
+    connections: &Connections,
+    sessions: &Sessions,
+    wills: &Wills,
+    connection: ConnectionId,
+    key: &ClientKey,
+) -> Option<ClientKey> {
+    let exists = |key: &ClientKey| sessions.find(key).is_some() || wills.get(key).is_some();
+    let login = &connections[connection].login;
+    if exists(key) {
+        Some(key.clone())
+    } else if *login == Login::Unchecked {
+        let others = sessions.with_client_id(&key.client_id).map(|id| sessions[id].key());
+        let mut others = others.chain(wills.with_client_id(&key.client_id).cloned());
+        others.find(|other| login.inherits_from(&other.owner))
+    } else {
+        let anonymous = ClientKey { owner: Owner::Anybody, ..key.clone() };
+        (login.inherits_from(&anonymous.owner) && exists(&anonymous)).then_some(anonymous)
+    }
+}
+
+/// Refuses the characters that clients disconnect for. A session that an earlier release stored under
+/// such names can still be resumed.
+fn check_strings(connect: &Connect<'_>, previous: Option<&ClientKey>) -> Result<(), Violation> {
+    if previous.is_none() {
+        check_text(connect.client_id)
+            .map_err(|found| Violation::Text(TextField::ClientId, found))?;
+    }
+    if let Some(user) = connect.username
+        && previous.and_then(|previous| previous.owner.user()) != Some(user)
+    {
+        check_text(user).map_err(|found| Violation::Text(TextField::UserName, found))?;
+    }
+    Violation::check_properties(connect.properties)?;
+    connect.will.map_or(Ok(()), |will| Violation::check_message(will.topic, will.properties))
+}
+
+/// A new persistent session needs room in memory and in the store.
+fn admit_session(state: &mut State, key: &ClientKey) -> Result<(), Violation> {
+    let client_id = &key.client_id;
+    if key.owner != Owner::Bridge && state.free_memory_bytes() <= client_id.len() {
+        room::report_no_memory(&mut state.cx, "a new session");
+        return Err(Violation::NoMemory);
+    }
+    if !state.cx.capacity.admit(&state.cx.journal, SESSION_BYTES + 2 * client_id.len()) {
+        return Err(Violation::StorageFull);
+    }
+    if let Some(other) = state.sessions.with_client_id(client_id).next() {
+        let [user, other_user] = [&key.owner, &state.sessions[other].owner].map(Owner::user);
+        tracing::warn!(
+            ?client_id,
+            user = user.map(tracing::field::debug),
+            other_user = other_user.map(tracing::field::debug),
+            "starting a session beside another user's of the same client id; if the device has only \
+             been given a new user name, drop the old session"
+        );
+    }
+    Ok(())
+}
+
+fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
+    let can_assign_id = match connect.version {
+        Version::V3_1 => false,
+        // [MQTT-3.1.3-8]
+        Version::V3_1_1 => connect.clean_start,
+        _ => true,
+    };
+    if connect.client_id.is_empty() && !can_assign_id {
+        Err(Violation::EmptyClientId)
+    } else if connect
+        .properties
+        .iter()
+        .any(|found| matches!(found, Property::AuthenticationMethod(_)))
+    {
+        // [MQTT5-4.12.0-1]
+        Err(Violation::AuthenticationMethod)
+    } else if connect.will.is_some_and(|will| settings.is_too_deep(will.topic.as_str())) {
+        Err(Violation::TooManyLevels)
+    } else {
+        Ok(())
+    }
+}
+
+/// A large will needs room. It may borrow only if its client resumes a subscription, whose backlog
+/// may be what fills the store. A refused publisher comes back again and again, and would spend it all.
+fn admit_will(
+    state: &mut State,
+    client_id: &str,
+    will: &Will,
+    resumed: Option<SessionId>,
+) -> Result<(), Violation> {
+    let names_bytes = client_id.len() + will.owner.user().map_or(0, str::len);
+    let bytes = names_bytes + will.message(state.cx.clock.now()).len_bytes();
+    if bytes > SMALL_WILL_BYTES.max(state.free_memory_bytes() / 2) {
+        room::report_no_memory(&mut state.cx, "a large will");
+        return Err(Violation::NoMemory);
+    }
+    let State { cx, sessions, .. } = state;
+    let Context { capacity, journal, .. } = cx;
+    let subscribes =
+        |session: &Session| session.is_persistent() && session.subscriptions().len() > 0;
+    let may_borrow = || resumed.is_some_and(|id| subscribes(&sessions[id]));
+    let fits = bytes <= SMALL_WILL_BYTES
+        || capacity.has_room(journal, bytes)
+        || (may_borrow() && capacity.admit(journal, bytes));
+    if fits { Ok(()) } else { Err(Violation::NoRoomForWill) }
+}
+
+/// An id that no session or will has [MQTT5-3.2.2-16]. The time keeps apart those of different runs.
+fn assign_client_id(cx: &Context, sessions: &mut Sessions, wills: &Wills) -> String {
+    loop {
+        let id = format!("auto{:x}n{:x}", cx.clock.now().0, sessions.next_serial());
+        let has_will = wills.with_client_id(&id.as_str().into()).next().is_some();
+        if !has_will && sessions.with_client_id(&id).next().is_none() {
+            return id;
+        }
+    }
+}
+
+fn session_expiry_secs(connect: &Connect<'_>) -> u32 {
+    if connect.version != Version::V5 {
+        return if connect.clean_start { 0 } else { NEVER_EXPIRES };
+    }
+    asked_expiry_secs(connect.properties).unwrap_or(0)
+}
+
+pub(super) fn asked_expiry_secs(properties: mqtt_codec::Properties<'_>) -> Option<u32> {
+    properties.iter().find_map(|property| match property {
+        Property::SessionExpiryInterval(secs) => Some(secs),
+        _ => None,
+    })
+}
+
+fn connack_properties(
+    settings: &Settings,
+    expiry_secs: u32,
+    assigned: Option<&str>,
+) -> PropertiesBuf {
+    // The setting bounds the remaining length, and the property the whole packet.
+    let remaining_bytes = settings.max_packet_bytes.clamp(1, MAX_REMAINING_BYTES) as u32;
+    let header_bytes = 2 + remaining_bytes.ilog(128);
+    let cap_secs = settings.session_expiry_secs();
+    let properties = [
+        Some(Property::ReceiveMaximum(settings.receive_maximum)),
+        NonZeroU32::new(header_bytes + remaining_bytes).map(Property::MaximumPacketSize),
+        Some(Property::TopicAliasMaximum(settings.topic_alias_maximum)),
+        cap_secs.filter(|cap| *cap < expiry_secs).map(Property::SessionExpiryInterval),
+        assigned.map(Property::AssignedClientIdentifier),
+    ];
+    let mut list = PropertiesBuf::new();
+    for property in properties.into_iter().flatten() {
+        list.push(property).expect("the broker's own properties are in range");
+    }
+    list
+}
+
+/// Frees the session of `client` for a new connection, and returns it if it is to be resumed.
+fn claim(state: &mut State, client: &ClientKey, clean_start: bool) -> Option<SessionId> {
+    // [MQTT-3.1.4-2] [MQTT5-3.1.4-3]
+    if let Some(old) = state.sessions[state.sessions.find(client)?].connection {
+        close(state, old, Cause::TakenOver);
+    }
+    let session = state.sessions.find(client)?;
+    let has_expired = state.sessions[session].has_expired(state.cx.clock.now());
+    if clean_start || has_expired {
+        state.cx.stats.sessions_expired += u64::from(has_expired);
+        end_session(state, session);
+        return None;
+    }
+    Some(session)
+}
+
+fn attach(state: &mut State, client: Client, expiry_secs: u32) {
+    let now = state.cx.clock.now();
+    let State { cx, connections, sessions, router, .. } = state;
+    let Context { journal, stats, .. } = cx;
+    let session = &mut sessions[client.session];
+    session.connection = Some(client.connection);
+    session.change(journal, SessionChange::Presence(Presence { expiry_secs, closed_at: None }));
+    session.reserve_sequences(journal);
+    for (_, subscription) in session.subscriptions().iter() {
+        router.attach(client.connection, client.session, subscription);
+    }
+    sessions.schedule_expiry(client.session, None);
+
+    let connection = &mut connections[client.connection];
+    connection.phase = Phase::Open(client.session);
+    if sessions[client.session].is_persistent() {
+        connection.defer_behind(journal.next_offset());
+    }
+    let deadline = connection.negotiated.max_silence().map(|silence| now.after(silence));
+    connections.set_deadline(client.connection, deadline);
+    stats.logins_accepted += 1;
+    stats.clients_connected += 1;
+    stats.clients_maximum = stats.clients_maximum.max(stats.clients_connected);
+}
+
+/// [MQTT-4.4.0-1]. The PUBLISH packets follow once they have been read from the log.
+fn resend_pubrels(
+    cx: &mut Context,
+    connections: &mut Connections,
+    sessions: &Sessions,
+    client: Client,
+) {
+    let mut writer = connections.writer(client.connection, &mut cx.stats);
+    for delivery in sessions[client.session].inflight.iter() {
+        if delivery.stage == Stage::Released {
+            // The CONNACK before it already waits for all that an acknowledgement must.
+            writer.reply(Gate::OPEN, &Packet::PubRel(Ack::new(delivery.sequence.packet_id())));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Answering a PUBLISH that is not taken.
+//!
+//! MQTT 5 is told why. MQTT 3 has no way to say no, so there a message is either left unacknowledged
+//! on a connection that closes, or kept and acknowledged.
+
+use mqtt_codec::{Ack, Packet, PacketId, QoS, ReasonCode, Version};
+
+use super::State;
+use super::room::NoRoom;
+use super::violation::Violation;
+use crate::access::Login;
+use crate::connection::{Connections, Refused};
+use crate::delivery::{Client, NotKept};
+use crate::log::{Gate, SessionChange};
+use crate::message::Message;
+
+const OVERSIZED: &str = "storage is full for a backlog that this message would add to";
+
+#[inline]
+pub(super) fn answer(qos: QoS, ack: Ack<'_>) -> Packet<'_> {
+    if qos == QoS::ExactlyOnce { Packet::PubRec(ack) } else { Packet::PubAck(ack) }
+}
+
+/// For a message with text that its subscribers would disconnect for. `packet_id` is none at QoS 0.
+#[cold]
+pub(super) fn for_text(
+    state: &mut State,
+    client: Client,
+    message: &Message<'_>,
+    packet_id: Option<PacketId>,
+    violation: Violation,
+) -> Result<(), Violation> {
+    let (topic, connection) = (message.topic, &state.connections[client.connection]);
+    // This is how a client removes what an earlier release has retained. Nobody is sent it.
+    let is_clearing =
+        message.retain && message.payload.is_empty() && connection.rights.may_publish(topic);
+    if is_clearing && let Some(old) = state.retained.get(topic, state.cx.clock.now()) {
+        state.retained.delete(&mut state.cx.journal, topic);
+        state.cx.note_released(old.offset);
+        packet_id.into_iter().for_each(|id| accept(state, client, message.qos, id));
+        return Ok(());
+    }
+    state.cx.stats.publishes_invalid += 1;
+    let (times, client_id) =
+        (state.cx.stats.publishes_invalid, &state.sessions[client.session].client_id);
+    if times.is_power_of_two() {
+        tracing::warn!(?client_id, topic = ?topic.as_str(), cause = %violation, times, "refusing a publish");
+    }
+    // Closing a bridge's connection would hold up everything else that crosses it.
+    let is_bridge = matches!(connection.login, Login::Bridge(_));
+    if !(is_bridge || (packet_id.is_some() && can_say_no(&state.connections, client))) {
+        return Err(violation);
+    }
+    if let Some(id) = packet_id {
+        say_no(state, client, message.qos, id, violation.reason(), &violation.to_string());
+    }
+    Ok(())
+}
+
+/// For a message that the client has no right to publish. Closing an MQTT 3 connection would only
+/// bring the same message again, so there it is kept as a dead letter and acknowledged [MQTT-3.3.5-2].
+#[cold]
+pub(super) fn for_rights(
+    state: &mut State,
+    client: Client,
+    message: &Message<'_>,
+    packet_id: PacketId,
+) -> Result<(), Violation> {
+    if can_say_no(&state.connections, client) {
+        let ack = Ack { reason: ReasonCode::NOT_AUTHORIZED, ..Ack::new(packet_id) };
+        state.recipient(client).acknowledge(Gate::OPEN, &answer(message.qos, ack));
+        return Ok(());
+    }
+    let sender = state.sessions[client.session].sender();
+    match state.dispatching.forbidden.keep(&mut state.cx, sender, message) {
+        Ok(()) => accept(state, client, message.qos, packet_id),
+        Err(NotKept::TooLarge) => return Err(Violation::ForbiddenAndTooLarge),
+        Err(NotKept::NoRoom) => {
+            state.cx.stats.publishes_refused += 1;
+            return for_room(state, client, message, packet_id, NoRoom::Store);
+        }
+    }
+    Ok(())
+}
+
+/// For a message that cannot be stored. At MQTT 3 it goes unanswered, and the connection is closed
+/// once it has drained its own backlog, which may be the very thing that fills the store.
+#[cold]
+pub(super) fn for_room(
+    state: &mut State,
+    client: Client,
+    message: &Message<'_>,
+    packet_id: PacketId,
+    cause: NoRoom,
+) -> Result<(), Violation> {
+    let (qos, is_told, capacity) =
+        (message.qos, can_say_no(&state.connections, client), &mut state.cx.capacity);
+    let connection = &mut state.connections[client.connection];
+    let never_fits = !capacity.is_full() && message.len_bytes() as u64 > capacity.size_bytes();
+    let (reason, text) = match cause {
+        NoRoom::Memory if !is_told => return Err(Violation::NoMemory),
+        NoRoom::Memory => {
+            state.awaiting_memory.insert(client.connection);
+            connection.refuse_topic(message.topic);
+            (ReasonCode::QUOTA_EXCEEDED, Violation::NoMemory.to_string())
+        }
+        NoRoom::AfterRefusal => (ReasonCode::QUOTA_EXCEEDED, Violation::StorageFull.to_string()),
+        // It is no use trying again, so the messages after it need not wait for that.
+        _ if never_fits && is_told => {
+            let text = "the message is larger than the whole store";
+            (ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR, text.into())
+        }
+        NoRoom::Backlog(account) => {
+            capacity.backlogs.note_refused(account, client.connection);
+            connection.refuse_topic(message.topic);
+            (ReasonCode::QUOTA_EXCEEDED, OVERSIZED.into())
+        }
+        NoRoom::Store => {
+            if std::mem::replace(&mut connection.refused, Refused::All) != Refused::All {
+                capacity.note_refused(client.connection);
+            }
+            (ReasonCode::QUOTA_EXCEEDED, Violation::StorageFull.to_string())
+        }
+    };
+    if is_told {
+        say_no(state, client, qos, packet_id, reason, &text);
+    }
+    Ok(())
+}
+
+/// Acknowledges a message that was not routed, once what has just been recorded of it is durable.
+fn accept(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
+    if qos == QoS::ExactlyOnce {
+        state.sessions[client.session]
+            .change(&mut state.cx.journal, SessionChange::ReceiptHeld(packet_id));
+        state.connections[client.connection].unreleased += 1;
+    }
+    let gate = state.cx.journal.gate();
+    state.recipient(client).acknowledge(gate, &answer(qos, Ack::new(packet_id)));
+}
+
+fn can_say_no(connections: &Connections, client: Client) -> bool {
+    connections[client.connection].negotiated.version == Version::V5
+}
+
+fn say_no(
+    state: &mut State,
+    client: Client,
+    qos: QoS,
+    packet_id: PacketId,
+    reason: ReasonCode,
+    text: &str,
+) {
+    let properties = state.connections[client.connection].negotiated.explain_problem(text, 0);
+    let ack = Ack { packet_id, reason, properties: properties.as_properties() };
+    state.recipient(client).acknowledge(Gate::OPEN, &answer(qos, ack));
+}

@@ -1,0 +1,128 @@
+//! Whether a message may be stored: the store's room, oversized backlogs, and memory for new topics.
+
+use std::collections::BTreeSet;
+
+use mqtt_codec::Topic;
+use segment_store::Space;
+use smallvec::SmallVec;
+
+use super::{Cause, State, close};
+use crate::connection::Refused;
+use crate::context::Context;
+use crate::delivery::Dispatching;
+use crate::ids::ConnectionId;
+use crate::log::{Account, RECORD_OVERHEAD_BYTES};
+use crate::routing::{RouteId, Router};
+
+/// Why a message cannot be stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NoRoom {
+    /// The store has no room for it.
+    Store,
+    /// It would add to an oversized backlog.
+    Backlog(Account),
+    /// Its topic would be one more to keep in memory, past `max_total_state_bytes`.
+    Memory,
+    /// It would overtake a message that was refused, and that its client will send again.
+    AfterRefusal,
+}
+
+/// The backlogs that a message would add to, each with the route of its queue if it has one.
+pub(super) type Accounts = SmallVec<[(Account, Option<RouteId>); 4]>;
+
+/// The store has been measured.
+pub(crate) fn handle_space(state: &mut State, space: Space) {
+    state.cx.capacity.backlogs.post_bytes = state.dispatching.retained_post_bytes();
+    let refused = state.cx.capacity.update(space, &state.cx.journal);
+    close_refused(state, refused);
+}
+
+/// Closes the connections that were refused a new topic, once there is memory for one.
+pub(super) fn check_memory(state: &mut State) {
+    let topic_bytes = state.retained.memory_bytes().max(state.dispatching.memory_bytes());
+    if !state.awaiting_memory.is_empty() && topic_bytes / 4 < state.free_memory_bytes() {
+        let refused = std::mem::take(&mut state.awaiting_memory);
+        close_refused(state, refused);
+    }
+}
+
+/// So that their clients reconnect, and send again what was refused.
+fn close_refused(state: &mut State, refused: BTreeSet<ConnectionId>) {
+    for id in refused {
+        if state.connections.get_mut(id).is_some_and(|found| found.refused != Refused::Nothing) {
+            close(state, id, Cause::RoomReturned);
+        }
+    }
+}
+
+/// The first of `accounts` that is oversized.
+pub(super) fn find_oversized(
+    cx: &mut Context,
+    router: &Router,
+    dispatching: &Dispatching,
+    accounts: &Accounts,
+) -> Option<Account> {
+    let Context { capacity, journal, .. } = cx;
+    capacity.backlogs.post_bytes = dispatching.retained_post_bytes();
+    let &(account, route) = accounts.iter().find(|(account, _)| {
+        capacity.backlogs.is_oversized(*account)
+            || capacity.is_oversized(journal, capacity.backlogs.size_bytes(*account), 0)
+    })?;
+    if !capacity.backlogs.is_oversized(account) {
+        capacity.backlogs.mark_oversized(account);
+        let backlog = match (account, route) {
+            (Account::Dispatcher(id), _) => {
+                format!("dispatcher {:?}", dispatching.dispatcher_name(id))
+            }
+            (_, Some(route)) => format!("filter {:?}", router[route].filter().as_str()),
+            (_, None) => "posted messages within their retention".into(),
+        };
+        tracing::error!(%backlog, "storage is full for an oversized backlog: only messages that would add to it are refused");
+    }
+    Some(account)
+}
+
+/// Whether a message of `bytes` is so large that it would take the room that `accounts` must leave.
+pub(super) fn would_overshoot(cx: &Context, accounts: &Accounts, bytes: usize) -> bool {
+    let Context { capacity, journal, .. } = cx;
+    let mut sizes = accounts.iter().map(|(account, _)| capacity.backlogs.size_bytes(*account));
+    sizes.any(|size_bytes| capacity.would_overshoot(journal, size_bytes, bytes))
+}
+
+/// A message of `bytes` has been added to `accounts`.
+pub(super) fn charge(cx: &mut Context, accounts: &Accounts, bytes: usize) {
+    for (account, _) in accounts {
+        cx.capacity.backlogs.add(*account, bytes as u64 + RECORD_OVERHEAD_BYTES);
+    }
+}
+
+/// Whether `topic` has no retained message yet, and there is no memory for another topic's.
+///
+/// Retained topics stop at four fifths of what is free, so that sessions still fit afterwards.
+#[inline]
+pub(super) fn lacks_memory_to_retain(state: &State, topic: Topic<'_>) -> bool {
+    state.retained.memory_bytes() / 4 >= state.free_memory_bytes() && !state.retained.has(topic)
+}
+
+/// The same for a topic queue.
+#[inline]
+pub(super) fn lacks_memory_to_queue(state: &State, topic: Topic<'_>) -> bool {
+    let dispatching = &state.dispatching;
+    dispatching.memory_bytes() / 4 >= state.free_memory_bytes() && !dispatching.has_queue(topic)
+}
+
+/// Counts a refusal for lack of memory, and logs the first and then ever fewer.
+#[cold]
+pub(super) fn report_no_memory(cx: &mut Context, refused: &str) {
+    cx.stats.refused_for_memory += 1;
+    let times = cx.stats.refused_for_memory;
+    if times.is_power_of_two() {
+        let max_total_state_bytes = cx.settings.max_total_state_bytes;
+        tracing::error!(
+            times,
+            max_total_state_bytes,
+            "refusing {refused}, because sessions, subscriptions and topics take all the memory that \
+             they may; delete some, or raise max_total_state_bytes"
+        );
+    }
+}

@@ -1,0 +1,408 @@
+//! Storing a message if anything may need it later, and giving it to whoever can take it now.
+
+use mqtt_codec::{PacketId, Properties, QoS};
+use segment_store::{Offset, QueueId};
+
+use super::room::{self, Accounts, NoRoom};
+use super::{State, access};
+use crate::connection::{EncodeBuffers, Outgoing};
+use crate::delivery::{Client, Sessions};
+use crate::ids::{RETAINED_QUEUE, SessionId};
+use crate::log::{Account, Gate, Origin, Record, Source, StoredMessage};
+use crate::message::{DeliveryOptions, Message, Sender};
+use crate::routing::{Matches, Route, Router, Subscriber};
+
+#[derive(Debug, Default)]
+pub(super) struct RouteBuffers {
+    matches: Matches,
+    queues: Vec<QueueId>,
+    is_queued: bool,
+    pub(super) encode: EncodeBuffers,
+}
+
+impl RouteBuffers {
+    /// Whether any subscription or dispatcher matched the last message.
+    pub(super) fn was_wanted(&self) -> bool {
+        self.is_queued || !self.matches.routes.is_empty()
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Publisher<'a> {
+    /// With the packet id, if the message came at QoS 2.
+    Client(SessionId, Option<PacketId>),
+    /// The broker, for a client that is gone.
+    Will(Sender<'a>),
+    /// The broker, for a client whose message was kept as a dead letter.
+    Replay(Sender<'a>),
+    Post,
+    /// The broker itself, whose messages are never stored.
+    System,
+}
+
+impl Publisher<'_> {
+    /// Whether No Local keeps the message from a subscription [MQTT5-3.8.3-3].
+    #[inline]
+    fn is_echo(self, subscriber: &Subscriber) -> bool {
+        subscriber.wanted.options.no_local
+            && matches!(self, Self::Client(own, _) if own == subscriber.session)
+    }
+}
+
+/// Takes a message to everything that wants it, and returns the gate for its acknowledgement.
+/// After an error it has done nothing. QoS 0 cannot be refused, so it still goes to whoever is there.
+#[inline]
+pub(super) fn route(
+    state: &mut State,
+    buffers: &mut RouteBuffers,
+    message: Message<'_>,
+    publisher: Publisher<'_>,
+) -> Result<Gate, NoRoom> {
+    if !state.rules.are_applied {
+        access::apply_rules(state);
+    }
+    let RouteBuffers { matches, queues, is_queued, encode } = buffers;
+    state.router.find_matches(message.topic, matches);
+    if message.qos > QoS::AtMostOnce && state.rules.authorizer.is_some() {
+        state.group_reader().leave_out_unreadable(&mut matches.routes, message.topic);
+    }
+    *is_queued = matches!(publisher, Publisher::Post) || !matches.dispatchers.is_empty();
+    let mut entry = Entry {
+        message,
+        publisher,
+        matches,
+        is_queued: *is_queued,
+        may_retain: true,
+        may_wait: true,
+        is_large: state.connections.is_too_large_to_hold(message.payload.len(), &state.cx.settings),
+        queues,
+        offset: None,
+    };
+    if message.retain || entry.is_queued {
+        entry.admit_to_memory(state)?;
+    }
+    let mut may_store = true;
+    if state.cx.capacity.is_half_spent(&state.cx.journal)
+        || !state.cx.capacity.has_room(&state.cx.journal, message.len_bytes())
+    {
+        may_store = entry.admit_to_store(state)?;
+    }
+    let mut durable_gate = Gate::OPEN;
+    if may_store && entry.has_durable_taker(&state.router, &state.sessions) {
+        entry.store(state);
+        durable_gate = state.cx.journal.gate();
+    }
+    if message.qos > QoS::AtMostOnce {
+        durable_gate = state.cx.acknowledgement_gate(durable_gate);
+    }
+    // If a crash undid it, its publisher would send it again and it would arrive twice.
+    let gate = if message.qos == QoS::ExactlyOnce { durable_gate } else { Gate::OPEN };
+    entry.hand_out(state, encode, gate);
+    Ok(durable_gate)
+}
+
+/// Whether a will has to wait, as a publish of the same message would be refused.
+pub(super) fn would_add_to_oversized(state: &mut State, message: &Message<'_>) -> bool {
+    if message.qos == QoS::AtMostOnce || !state.cx.capacity.is_half_spent(&state.cx.journal) {
+        return false;
+    }
+    let mut matches = Matches::default();
+    state.router.find_matches(message.topic, &mut matches);
+    let queues = matches
+        .routes
+        .iter()
+        .map(|&route| (Account::Queue(state.router[route].queue), Some(route)));
+    let accounts = queues
+        .chain(matches.dispatchers.iter().map(|id| (Account::Dispatcher(*id), None)))
+        .collect();
+    room::find_oversized(&mut state.cx, &state.router, &state.dispatching, &accounts).is_some()
+}
+
+/// Gives a QoS 0 message of the broker's own to whoever is there.
+pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: Message<'_>) {
+    let RouteBuffers { matches, queues, encode, .. } = buffers;
+    state.router.find_matches(message.topic, matches);
+    let mut entry = Entry {
+        message,
+        publisher: Publisher::System,
+        matches,
+        is_queued: false,
+        may_retain: false,
+        may_wait: false,
+        is_large: false,
+        queues,
+        offset: None,
+    };
+    entry.hand_out(state, encode, Gate::OPEN);
+}
+
+/// Gives a bridge a message that cannot be kept for it, unless that would overtake those that were.
+#[cold]
+fn offer_unkept(
+    state: &mut State,
+    client: Client,
+    outgoing: &mut Outgoing<'_>,
+    options: DeliveryOptions,
+) {
+    if can_take_directly(state, client) {
+        let options = DeliveryOptions { qos: QoS::AtMostOnce, ..options };
+        state.recipient(client).send_in_turn(outgoing, &options, Gate::OPEN);
+    }
+}
+
+#[inline(always)]
+fn can_take_directly(state: &State, client: Client) -> bool {
+    let session = &state.sessions[client.session];
+    session.reader.is_live() && !session.subscriptions().has_cursor() && state.room(client) > 0
+}
+
+/// A message's place in the log, which it takes only once something needs it there.
+struct Entry<'a> {
+    message: Message<'a>,
+    publisher: Publisher<'a>,
+    matches: &'a Matches,
+    /// Whether it enters its topic queue.
+    is_queued: bool,
+    /// Whether its retain flag, if it has one, makes it its topic's retained message.
+    may_retain: bool,
+    /// Whether it may enter the queues of filters.
+    may_wait: bool,
+    /// Whether all who can wait for it read it from the log, so that no copy waits in memory.
+    is_large: bool,
+    queues: &'a mut Vec<QueueId>,
+    offset: Option<Offset>,
+}
+
+impl Entry<'_> {
+    #[inline]
+    fn has_durable_taker(&self, router: &Router, sessions: &Sessions) -> bool {
+        let Publisher::Client(session, _) = self.publisher else { return true };
+        let keeps = |route: &_| router[*route].keeps(self.message.qos);
+        (self.message.retain && self.may_retain)
+            || self.is_queued
+            || (self.may_wait && self.matches.routes.iter().any(keeps))
+            || (self.message.qos > QoS::AtMostOnce && sessions[session].is_persistent())
+    }
+
+    #[inline]
+    fn hand_out(&mut self, state: &mut State, encode: &mut EncodeBuffers, gate: Gate) {
+        let Self { message, publisher, matches, .. } = *self;
+        let mut outgoing = Outgoing::new(message, encode, state.cx.clock.now());
+        for subscribers in matches.by_session() {
+            match subscribers {
+                [only] if publisher.is_echo(only) => {}
+                // Spelled out, so that the usual case compiles to no loops.
+                [only] => self.offer(state, &mut outgoing, std::iter::once(only), gate),
+                _ => {
+                    let others = subscribers.iter().filter(|own| !publisher.is_echo(own));
+                    self.offer(state, &mut outgoing, others, gate);
+                }
+            }
+        }
+        // Groups come second: a delivery may record its session's progress as past this message.
+        for &route in &matches.routes {
+            if state.router[route].is_shared {
+                state.group_reader().offer_live(
+                    route,
+                    &mut outgoing,
+                    self.offset,
+                    self.is_large,
+                    gate,
+                );
+            }
+        }
+        if self.is_large && self.offset.is_some() {
+            // They may have room, and then nothing else would start their reads.
+            matches
+                .subscribers
+                .iter()
+                .for_each(|found| state.session_reader(found.into()).advance());
+        }
+    }
+
+    /// Gives the message to one session, for its matching `subscribers`, or leaves it in the log.
+    #[inline(always)]
+    fn offer<'s>(
+        &mut self,
+        state: &mut State,
+        outgoing: &mut Outgoing<'_>,
+        subscribers: impl Iterator<Item = &'s Subscriber> + Clone,
+        gate: Gate,
+    ) {
+        let Some(client) = subscribers.clone().next().map(Client::from) else { return };
+        if !state.recipient(client).check_read(self.message.topic) {
+            return;
+        }
+        let is_paced =
+            subscribers.clone().any(|own| own.is_paced && own.wanted.waits_at(self.message.qos));
+        let options = DeliveryOptions::new(&self.message, subscribers.map(|own| own.wanted));
+        if !is_paced {
+            state.recipient(client).send_in_turn(outgoing, &options, gate);
+        } else if !self.may_wait {
+            offer_unkept(state, client, outgoing, options);
+        } else if !self.is_large && can_take_directly(state, client) {
+            state.recipient(client).send(outgoing, options, self.source(), gate);
+        } else {
+            let offset = self.store(state);
+            let (reader, subscriptions) = state.sessions[client.session].reader_and_subscriptions();
+            reader.fall_behind(offset);
+            if let Some(cursors) = &mut reader.cursors {
+                cursors.note_waiting(subscriptions, self.queues, offset);
+            }
+            state.connections[client.connection].defer_behind(offset.next());
+        }
+    }
+
+    /// Refuses a message whose topic there is no memory to retain or to queue. At QoS 0 the message
+    /// goes on without that. A will is not held to the limit, since it gives up its own memory.
+    #[inline]
+    fn admit_to_memory(&mut self, state: &mut State) -> Result<(), NoRoom> {
+        let Message { topic, qos, retain, payload, .. } = self.message;
+        let cannot_retain =
+            retain && !payload.is_empty() && room::lacks_memory_to_retain(state, topic);
+        let cannot_queue = self.is_queued && room::lacks_memory_to_queue(state, topic);
+        if (cannot_retain || cannot_queue) && !matches!(self.publisher, Publisher::Will(_)) {
+            room::report_no_memory(&mut state.cx, "a message on a new topic");
+            state.cx.stats.publishes_refused += 1;
+            if qos > QoS::AtMostOnce {
+                return Err(NoRoom::Memory);
+            }
+            (self.may_retain, self.is_queued) = (!cannot_retain, self.is_queued && !cannot_queue);
+        }
+        Ok(())
+    }
+
+    /// Refuses a message that the store, or a backlog in it, has no room for. At QoS 0 the message
+    /// goes on without whatever has no room, and this returns whether it may be stored at all.
+    #[inline(never)]
+    fn admit_to_store(&mut self, state: &mut State) -> Result<bool, NoRoom> {
+        let Self { message, .. } = *self;
+        if !self.needs_room(state) {
+            return Ok(true);
+        }
+        let (mut accounts, mut is_refused) = (self.accounts(&state.router), false);
+        while let Some(account) =
+            room::find_oversized(&mut state.cx, &state.router, &state.dispatching, &accounts)
+        {
+            if message.qos > QoS::AtMostOnce {
+                state.cx.stats.publishes_refused += 1;
+                return Err(NoRoom::Backlog(account));
+            }
+            match account {
+                Account::Queue(_) => self.may_wait = false,
+                Account::Dispatcher(_) | Account::Posts => self.is_queued = false,
+            }
+            (accounts, is_refused) = (self.accounts(&state.router), true);
+        }
+        let has_room = state.cx.capacity.has_room(&state.cx.journal, message.len_bytes());
+        if has_room && !room::would_overshoot(&state.cx, &accounts, message.len_bytes()) {
+            state.cx.stats.publishes_refused += u64::from(is_refused);
+            room::charge(&mut state.cx, &accounts, message.len_bytes());
+            return Ok(true);
+        }
+        if !has_room {
+            state.cx.capacity.note_no_space(&state.cx.journal);
+        }
+        state.cx.stats.publishes_refused += 1;
+        if message.qos > QoS::AtMostOnce {
+            return Err(NoRoom::Store);
+        }
+        self.may_wait = false;
+        // The value that it replaces must not outlive it [MQTT-3.3.1-7].
+        if message.retain && state.retained.has(message.topic) {
+            let message = Message { payload: &[], properties: Properties::EMPTY, ..message };
+            Entry { message, is_queued: false, queues: &mut Vec::new(), ..*self }.store(state);
+        }
+        Ok(false)
+    }
+
+    /// Whether it will be stored, and may be refused. A will has been admitted already, and clearing
+    /// a retained message frees space.
+    fn needs_room(&self, state: &State) -> bool {
+        let Self { message, publisher, .. } = *self;
+        let is_clearing =
+            message.retain && message.payload.is_empty() && state.retained.has(message.topic);
+        let must_wait = |found: &Subscriber| self.must_wait(state, found);
+        !(is_clearing || matches!(publisher, Publisher::Will(_)))
+            && (self.has_durable_taker(&state.router, &state.sessions)
+                || self.matches.subscribers.iter().any(must_wait))
+    }
+
+    /// Whether it would be left in the log for a subscriber that is online.
+    fn must_wait(&self, state: &State, subscriber: &Subscriber) -> bool {
+        let rights = &state.connections[subscriber.connection].rights;
+        subscriber.is_paced
+            && self.message.qos > QoS::AtMostOnce
+            && (self.is_large || !can_take_directly(state, subscriber.into()))
+            && rights.may_read(self.message.topic)
+    }
+
+    /// The backlogs that it would add to.
+    fn accounts(&self, router: &Router) -> Accounts {
+        let routes = self.matches.routes.iter().filter(|route| self.enters(&router[**route]));
+        let queues = routes.map(|&route| (Account::Queue(router[route].queue), Some(route)));
+        let dispatchers = self.matches.dispatchers.iter().copied().filter(|_| self.is_queued);
+        let is_post = matches!(self.publisher, Publisher::Post);
+        let others = dispatchers.map(Account::Dispatcher).chain(is_post.then_some(Account::Posts));
+        queues.chain(others.map(|account| (account, None))).collect()
+    }
+
+    /// Whether, if it is stored, it enters the queue of a route that it matches.
+    #[inline]
+    fn enters(&self, route: &Route) -> bool {
+        // QoS 0 waits for nobody but a bridge.
+        self.may_wait && (self.message.qos > QoS::AtMostOnce || route.keeps(self.message.qos))
+    }
+
+    /// Where a QoS 1 or 2 delivery finds the message again.
+    #[inline]
+    fn source(&self) -> Source {
+        self.offset.map_or(Source::Unstored, |offset| Source::Subscription(self.queues[0], offset))
+    }
+
+    fn store(&mut self, state: &mut State) -> Offset {
+        if let Some(offset) = self.offset {
+            return offset;
+        }
+        let Self { publisher, matches, .. } = *self;
+        let message = Message { retain: self.message.retain && self.may_retain, ..self.message };
+        let topic_queue = self.is_queued.then(|| {
+            state.dispatching.open_queue(&mut state.cx.journal, message.topic, &matches.dispatchers)
+        });
+        let offset = *self.offset.insert(state.cx.journal.next_offset());
+        self.queues.clear();
+        for &route in &matches.routes {
+            let route = &mut state.router[route];
+            if self.enters(route) {
+                route.end = offset.next();
+                self.queues.push(route.queue);
+            }
+        }
+        if message.retain {
+            if let Some(old) = state.retained.apply(offset, &message) {
+                state.cx.note_released(old);
+            }
+            self.queues.push(RETAINED_QUEUE);
+        }
+        self.queues.extend(topic_queue);
+        let (origin, publisher) = match publisher {
+            Publisher::Post => (Origin::Posted(state.cx.clock.now()), None),
+            Publisher::System => (Origin::Plain, None),
+            Publisher::Will(sender) | Publisher::Replay(sender) => (Origin::Plain, Some(sender)),
+            Publisher::Client(session, receipt) => {
+                let session = &state.sessions[session];
+                let held = session.number.zip(receipt);
+                let may_echo = message.retain
+                    || matches.subscribers.iter().any(|found| publisher.is_echo(found));
+                let origin = held.map_or(Origin::Plain, |(number, id)| Origin::Receipt(number, id));
+                (origin, may_echo.then(|| session.sender()))
+            }
+        };
+        let stored = StoredMessage { origin, publisher, message };
+        if let Some(queue) = topic_queue {
+            state.dispatching.add_message(queue, offset, &stored, state.cx.settings.retention);
+        }
+        state.cx.stats.messages_stored += 1;
+        state.cx.journal.append_to(self.queues, &Record::Message(stored))
+    }
+}

@@ -1,0 +1,107 @@
+//! All the parts of a broker. A packet may touch any of them, so its handler is given them all. The
+//! layers below are lent only those that they use.
+
+use std::collections::BTreeSet;
+
+use super::system::System;
+use crate::access::Rules;
+use crate::connection::{Connections, Writer};
+use crate::context::Context;
+use crate::delivery::{
+    Client, Dispatching, GroupReader, Readers, Recipient, SessionReader, Sessions, SharedGroups,
+};
+use crate::ids::ConnectionId;
+use crate::routing::{Retained, Router, Wills};
+use crate::stats::BrokerStats;
+
+pub(crate) struct State {
+    pub(crate) cx: Context,
+    pub(crate) rules: Rules,
+    pub(crate) connections: Connections,
+    pub(crate) sessions: Sessions,
+    pub(crate) router: Router,
+    pub(crate) retained: Retained,
+    pub(crate) wills: Wills,
+    pub(crate) groups: SharedGroups,
+    pub(crate) dispatching: Dispatching,
+    pub(crate) system: System,
+    /// The connections whose publishes have been refused for `max_total_state_bytes`.
+    pub(crate) awaiting_memory: BTreeSet<ConnectionId>,
+    /// Whether the log is known to hold no message with text that is now refused.
+    pub(crate) is_text_checked: bool,
+}
+
+impl State {
+    #[inline]
+    pub(crate) fn writer(&mut self, connection: ConnectionId) -> Writer<'_> {
+        self.connections.writer(connection, &mut self.cx.stats)
+    }
+
+    #[inline(always)]
+    pub(crate) fn recipient(&mut self, client: Client) -> Recipient<'_> {
+        Recipient::new(&mut self.cx, &mut self.connections, &mut self.sessions, client)
+    }
+
+    #[inline(always)]
+    pub(crate) fn room(&self, client: Client) -> usize {
+        client.room(&self.connections, &self.sessions, &self.cx.settings)
+    }
+
+    #[inline]
+    pub(crate) fn session_reader(&mut self, client: Client) -> SessionReader<'_> {
+        let Self { cx, connections, sessions, router, retained, .. } = self;
+        SessionReader { cx, connections, sessions, router, retained, client }
+    }
+
+    #[inline]
+    pub(crate) fn group_reader(&mut self) -> GroupReader<'_> {
+        let Self { cx, connections, sessions, router, groups, .. } = self;
+        GroupReader { cx, connections, sessions, router, groups }
+    }
+
+    pub(crate) fn readers(&mut self) -> Readers<'_> {
+        self.cx_and_readers().1
+    }
+
+    pub(crate) fn cx_and_readers(&mut self) -> (&mut Context, Readers<'_>) {
+        let Self { cx, sessions, groups, dispatching, router, .. } = self;
+        (cx, Readers { sessions, groups, dispatching, router })
+    }
+
+    /// What is left of `max_total_state_bytes`.
+    #[inline]
+    pub(crate) fn free_memory_bytes(&self) -> usize {
+        let used_bytes = self.sessions.memory_bytes()
+            + self.router.memory_bytes()
+            + self.wills.memory_bytes()
+            + self.retained.memory_bytes()
+            + self.dispatching.memory_bytes();
+        self.cx.settings.max_total_state_bytes.saturating_sub(used_bytes)
+    }
+
+    pub(crate) fn stats(&self) -> BrokerStats {
+        let Self {
+            cx: Context { stats, .. },
+            connections,
+            sessions,
+            retained,
+            router,
+            groups,
+            dispatching,
+            ..
+        } = self;
+        debug_assert_eq!(stats.messages_inflight, sessions.inflight_count() as u64);
+        let clients_total = sessions.len() as u64;
+        BrokerStats {
+            pending_bytes: connections.pending_bytes() as u64,
+            unfinished_bytes: connections.unfinished_bytes() as u64,
+            clients_total,
+            clients_disconnected: clients_total - stats.clients_connected,
+            retained_messages: retained.len() as u64,
+            subscriptions: router.subscription_count() - groups.in_grace_count() as u64,
+            topic_queues: dispatching.topic_count() as u64,
+            uptime: self.cx.clock.uptime(),
+            ..stats.clone()
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! SUBSCRIBE and UNSUBSCRIBE.
+//!
+//! A session's progress is recorded before its subscriptions change. So replay never judges, by
+//! new subscriptions, a message that was delivered under the old ones.
+
+use std::collections::BTreeSet;
+use std::num::NonZeroU32;
+
+use mqtt_codec::{
+    Filter, Packet, Properties, PropertiesBuf, Property, QoS, ReasonCode, RetainHandling, SubAck,
+    Subscribe, SubscribeOptions, Unsubscribe, check_text,
+};
+use segment_store::{Offset, QueueId};
+
+use super::violation::Violation;
+use super::{Scratch, State, announce, pump, room};
+use crate::connection::Phase;
+use crate::context::Context;
+use crate::delivery::{Client, Session, Sessions};
+use crate::ids::SessionId;
+use crate::log::SessionChange;
+use crate::routing::{Retained, Router};
+use crate::subscription::{
+    Feed, RetainedCursor, Subscription, scope_memory_bytes, subscription_memory_bytes,
+};
+
+const TOO_DEEP: &str = "the filter has more levels than max_topic_levels allows";
+
+pub(super) fn handle_subscribe(
+    state: &mut State,
+    scratch: &mut Scratch,
+    client: Client,
+    request: &Subscribe<'_>,
+) -> Result<(), Violation> {
+    Violation::check_properties(request.properties)?;
+    let id = request.properties.iter().find_map(|property| match property {
+        Property::SubscriptionIdentifier(id) => Some(id),
+        _ => None,
+    });
+    state.sessions[client.session].record_progress(&mut state.cx.journal);
+    let (mut reasons, mut system, mut granted) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let (mut problem, mut new_feed_bytes) = (None, 0);
+    for &(filter, options) in &request.filters {
+        let queue = QueueId::named(filter.as_str());
+        let wants_figures = filter.as_str().starts_with("$SYS/")
+            && wants_retained(options, state.sessions[client.session].subscriptions().get(queue));
+        let reason = match check_filter(&state.cx, &state.sessions, client, filter) {
+            Ok(()) => subscribe(state, client, filter, options, id, &mut new_feed_bytes),
+            Err(cause) => {
+                let client_id = &state.sessions[client.session].client_id;
+                tracing::warn!(?client_id, cause, "refusing a subscription");
+                problem = Some(cause);
+                ReasonCode::TOPIC_FILTER_INVALID
+            }
+        };
+        granted.extend((!reason.is_error()).then_some(queue));
+        state.cx.stats.subscriptions_refused += u64::from(reason.is_error());
+        system.extend((wants_figures && !reason.is_error()).then_some(queue));
+        reasons.push(reason);
+    }
+    let (granted, rights) = (Vec::from_iter(granted), &state.connections[client.connection].rights);
+    state.sessions[client.session].narrow(
+        &granted,
+        rights,
+        &mut state.router,
+        &mut state.cx.journal,
+    );
+    let negotiated = state.connections[client.connection].negotiated;
+    let properties = problem
+        .map_or(PropertiesBuf::new(), |text| negotiated.explain_problem(&text, reasons.len()));
+    let suback =
+        SubAck { packet_id: request.packet_id, properties: properties.as_properties(), reasons };
+    reply(state, client, &Packet::SubAck(suback));
+    for queue in system {
+        if state.connections[client.connection].phase == Phase::Open(client.session)
+            && let Some(new) = state.sessions[client.session].subscriptions().get(queue).cloned()
+        {
+            announce::send_figures(state, scratch, client, &new);
+            if new.filter.as_str() == announce::SESSION_IDENTIFIER {
+                announce::announce_assigned_id(state, client, new.options.qos);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A filter that an earlier release has stored for the session may be subscribed to again.
+fn check_filter(
+    cx: &Context,
+    sessions: &Sessions,
+    client: Client,
+    filter: Filter<'_>,
+) -> Result<(), String> {
+    if cx.settings.is_too_deep(filter.as_str()) {
+        return Err(TOO_DEEP.into());
+    }
+    let subscriptions = sessions[client.session].subscriptions();
+    match check_text(filter.as_str()) {
+        Err(found) if subscriptions.get(QueueId::named(filter.as_str())).is_none() => {
+            Err(format!("cannot use the filter: {found}"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn handle_unsubscribe(state: &mut State, client: Client, request: &Unsubscribe<'_>) {
+    state.sessions[client.session].record_progress(&mut state.cx.journal);
+    let reasons =
+        request.filters.iter().map(|&filter| unsubscribe(state, client, filter)).collect();
+    let unsuback = SubAck { packet_id: request.packet_id, properties: Properties::EMPTY, reasons };
+    reply(state, client, &Packet::UnsubAck(unsuback));
+}
+
+/// Takes out of the router a subscription that has ended, and ends its group if it was the last.
+pub(super) fn forget(
+    state: &mut State,
+    session: SessionId,
+    subscription: &Subscription,
+    feeds: Option<&[Feed]>,
+    is_persistent: bool,
+) {
+    let was_last = state.router.remove_subscription(subscription, feeds, is_persistent);
+    if subscription.is_shared() {
+        state.router.members.leave(subscription.queue(), session);
+        if was_last {
+            state.group_reader().end(&subscription.filter);
+        }
+    }
+}
+
+/// The session's checkpoint, if messages may wait for its subscription to `queue`.
+pub(super) fn backlog_start(
+    cx: &Context,
+    router: &Router,
+    session: &Session,
+    queue: QueueId,
+) -> Option<Offset> {
+    let checkpoint = session.reader.checkpoint(&cx.journal);
+    let mut feeds = session.subscriptions().feeds_of(queue);
+    feeds.any(|feed| router.backlog(&feed, checkpoint).is_some()).then_some(checkpoint)
+}
+
+fn reply(state: &mut State, client: Client, packet: &Packet<'_>) {
+    let gate = state.sessions[client.session].gate();
+    state.recipient(client).acknowledge(gate, packet);
+    // At once, since the next packet of this read may be a message for the new subscription.
+    pump(state, client.connection);
+}
+
+/// `new_feed_bytes` adds up the feeds that this SUBSCRIBE will have made, once it has been narrowed.
+fn subscribe(
+    state: &mut State,
+    client: Client,
+    filter: Filter<'_>,
+    mut options: SubscribeOptions,
+    id: Option<NonZeroU32>,
+    new_feed_bytes: &mut usize,
+) -> ReasonCode {
+    if state.connections[client.connection].negotiated.bridge {
+        options.no_local = filter.shared().is_none();
+        options.retain_as_published = true;
+    }
+    let (session, now) = (&state.sessions[client.session], state.cx.journal.next_offset());
+    let old = session.subscriptions().get(QueueId::named(filter.as_str())).cloned();
+    let login = &state.connections[client.connection].login;
+    if old.is_none()
+        && session.subscriptions().len() >= state.cx.settings.max_subscriptions
+        && !login.is_trusted()
+    {
+        let (client_id, cause) = (&session.client_id, "the session is at max_subscriptions");
+        tracing::warn!(?client_id, cause, "refusing a subscription");
+        return ReasonCode::QUOTA_EXCEEDED;
+    }
+    let gets_feeds = options.qos > QoS::AtMostOnce
+        && filter.shared().is_none()
+        && old.as_ref().is_none_or(|old| !old.is_paced());
+    let scopes =
+        gets_feeds.then(|| state.connections[client.connection].rights.narrow(&filter.to_buf()));
+    let feed_bytes: usize = scopes.iter().flatten().flatten().map(scope_memory_bytes).sum();
+    if old.is_none() || feed_bytes > 0 {
+        // A session takes half of what is free at most, so that others can still subscribe.
+        let own_bytes =
+            session.subscriptions().memory_bytes() + subscription_memory_bytes(filter.as_str());
+        if own_bytes + 2 * (*new_feed_bytes + feed_bytes) > state.free_memory_bytes()
+            && !login.is_trusted()
+        {
+            room::report_no_memory(&mut state.cx, "a subscription");
+            return ReasonCode::QUOTA_EXCEEDED;
+        }
+        let is_recorded = session.is_persistent() || filter.shared().is_some();
+        if is_recorded
+            && !state.cx.capacity.admit(&state.cx.journal, filter.as_str().len() + feed_bytes)
+        {
+            return ReasonCode::QUOTA_EXCEEDED;
+        }
+        *new_feed_bytes += feed_bytes;
+    }
+
+    let new = Subscription {
+        filter: state.router.intern(filter),
+        options,
+        id,
+        raises_from: login.raises_from().filter(|_| {
+            session.is_persistent() && filter.shared().is_none() && options.qos > QoS::AtMostOnce
+        }),
+        span: Subscription::span(old.as_ref(), options.qos, session.reader.is_live(), now),
+        retained: retained_cursor(&state.cx, &state.retained, filter, options, old.as_ref()),
+    };
+
+    // The new one is counted first, so that replacing a subscription never ends its route.
+    let is_persistent = session.is_persistent();
+    let feeds = session.subscriptions().narrowing(new.queue()).map(Vec::from);
+    let group_rights =
+        new.is_shared().then(|| state.rules.rights(&session.owner, &session.client_id));
+    state.router.add_subscription(&new, feeds.as_deref(), is_persistent, Offset::ZERO);
+    if let Some(old) = &old {
+        state.router.detach(client.connection, old);
+        forget(state, client.session, old, feeds.as_deref(), is_persistent);
+    }
+    state.router.attach(client.connection, client.session, &new);
+    if let Some(rights) = group_rights {
+        state.router.members.join(new.queue(), client.session, rights);
+        state.groups.open(&mut state.cx.journal, &new.filter, now);
+    }
+    if let Some(cursor) = &new.retained {
+        state.connections[client.connection].defer_behind(cursor.as_of);
+    }
+    state.sessions[client.session].change(&mut state.cx.journal, SessionChange::Subscribed(new));
+    ReasonCode::granted(options.qos)
+}
+
+/// The retained messages that a new or replaced subscription is owed, if there may be any.
+fn retained_cursor(
+    cx: &Context,
+    retained: &Retained,
+    filter: Filter<'_>,
+    options: SubscribeOptions,
+    old: Option<&Subscription>,
+) -> Option<Box<RetainedCursor>> {
+    if filter.shared().is_some() {
+        return None;
+    }
+    if !wants_retained(options, old) {
+        return old?.retained.clone();
+    }
+    let cursor = RetainedCursor { as_of: cx.journal.next_offset(), after: None };
+    let first = retained.step(filter, &cursor, 1, cx.clock.now());
+    first.resume_after.is_some().then(|| Box::new(cursor))
+}
+
+/// [MQTT-3.8.4-3] [MQTT5-3.3.1-9] [MQTT5-3.3.1-10] [MQTT5-3.3.1-11]
+fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool {
+    match options.retain_handling {
+        RetainHandling::Always => true,
+        RetainHandling::IfNew => old.is_none(),
+        RetainHandling::Never => false,
+    }
+}
+
+/// Deliveries in flight stay as they are [MQTT-3.10.4-3]. What waited in the log is given up.
+fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonCode {
+    let (queue, session) = (QueueId::named(filter.as_str()), &state.sessions[client.session]);
+    let Some(old) = session.subscriptions().get(queue).cloned() else {
+        return ReasonCode::NO_SUBSCRIPTION_EXISTED;
+    };
+    let (feeds, is_persistent) =
+        (session.subscriptions().narrowing(queue).map(Vec::from), session.is_persistent());
+    if let Some(checkpoint) = backlog_start(&state.cx, &state.router, session, queue) {
+        state.cx.note_dropped(checkpoint);
+    }
+    state.sessions[client.session]
+        .change(&mut state.cx.journal, SessionChange::Unsubscribed(queue));
+    state.router.detach(client.connection, &old);
+    forget(state, client.session, &old, feeds.as_deref(), is_persistent);
+    if is_persistent {
+        state.cx.note_state_shrunk();
+    }
+    // A group may have been waiting for this very member.
+    state.group_reader().pump(queue);
+    ReasonCode::SUCCESS
+}

@@ -1,0 +1,129 @@
+//! Where the next message is in each queue of a session that has many subscriptions.
+//!
+//! Reading all its queues for every page would cost time in proportion to their number. So a page
+//! reads only those that come first, and afterwards seeks the next message of each that it has used.
+//!
+//! Every queue in which the session is owed a message is listed, at that message or before it. The
+//! list lasts as long as a connection, and hears of each message that is left in the log meanwhile.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use foldhash::HashSet;
+use segment_store::{Offset, QueueId};
+
+use super::Stretch;
+use crate::log::Page;
+use crate::routing::Router;
+use crate::subscription::Subscriptions;
+
+/// So few queues are read together, whether or not each has anything for the page.
+const FEW_QUEUES: usize = 16;
+/// The most queues in one read, which bounds the time spent on it under the broker's lock.
+const MAX_QUEUES: usize = 256;
+
+#[derive(Debug)]
+pub(crate) struct Cursors {
+    order: BTreeSet<Entry>,
+    listed: HashSet<QueueId>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    at: Offset,
+    /// Whether the queue's next record may be later than `at`.
+    is_guess: bool,
+    queue: QueueId,
+}
+
+/// What to read next.
+#[derive(Debug)]
+pub(crate) enum Plan {
+    Scan(Stretch),
+    /// The first record of each queue in its range, for [`Cursors::handle_sought`].
+    Seek(Vec<(QueueId, Range<Offset>)>),
+}
+
+impl Cursors {
+    /// None for a session that has too few subscriptions to need one.
+    pub(crate) fn new(
+        router: &Router,
+        subscriptions: &Subscriptions,
+        checkpoint: Offset,
+    ) -> Option<Box<Self>> {
+        (subscriptions.len() > FEW_QUEUES).then(|| {
+            let backlogs = router.backlogs(subscriptions, checkpoint);
+            let listed = backlogs.iter().map(|backlog| backlog.queue).collect();
+            let entries = (backlogs.iter()).map(|backlog| Entry {
+                at: backlog.start,
+                is_guess: true,
+                queue: backlog.queue,
+            });
+            Box::new(Self { order: entries.collect(), listed })
+        })
+    }
+
+    /// A message that names `queues` has been left in the log for the session.
+    pub(crate) fn note_waiting(
+        &mut self,
+        subscriptions: &Subscriptions,
+        queues: &[QueueId],
+        at: Offset,
+    ) {
+        for &queue in queues {
+            if subscriptions.feed(queue).is_some() && self.listed.insert(queue) {
+                self.order.insert(Entry { at, is_guess: false, queue });
+            }
+        }
+    }
+
+    /// The read for a page of `room` messages, unless the session has caught up.
+    pub(crate) fn plan(
+        &mut self,
+        router: &Router,
+        subscriptions: &Subscriptions,
+        checkpoint: Offset,
+        room: usize,
+    ) -> Option<Plan> {
+        let count = room.clamp(FEW_QUEUES, MAX_QUEUES);
+        let backlog = |queue, from| router.backlog(&subscriptions.feed(queue)?, from);
+        let mut front = Vec::new();
+        while front.len() <= count
+            && let Some(entry @ Entry { at, queue, .. }) = self.order.pop_first()
+        {
+            match backlog(queue, checkpoint.max(at)) {
+                Some(owed) if owed.start == at => front.push((entry, owed)),
+                Some(owed) => {
+                    self.order.insert(Entry { at: owed.start, is_guess: true, queue });
+                }
+                None => _ = self.listed.remove(&queue),
+            }
+        }
+        self.order.extend(front.iter().map(|(entry, _)| *entry));
+
+        let start = front.first()?.0.at;
+        if front.len() > count && front[..count].iter().any(|(entry, _)| entry.is_guess) {
+            let guesses = front.into_iter().filter(|(entry, _)| entry.is_guess);
+            return Some(Plan::Seek(guesses.map(|(entry, owed)| (entry.queue, owed)).collect()));
+        }
+        // A queue joins in only where its subscription starts, since it may be long before that.
+        let has_started = |queue: &QueueId| {
+            subscriptions.feed(*queue).is_some_and(|feed| feed.span.start <= start)
+        };
+        let queues = front.iter().take(count).map(|(entry, _)| entry.queue).take_while(has_started);
+        let queues: Vec<_> = queues.collect();
+        // If a queue that is left out stands at `start` too, the first one is known to have that record.
+        let end =
+            front.get(queues.len()).map_or(Offset::MAX, |(entry, _)| entry.at.max(start.next()));
+        Some(Plan::Scan(Stretch { queues, range: start..end }))
+    }
+
+    /// Takes the page that a seek has brought.
+    pub(crate) fn handle_sought(&mut self, sought: &[(QueueId, Range<Offset>)], page: &Page) {
+        for (&(queue, ref range), (at, _)) in sought.iter().zip(page.messages()) {
+            if self.order.remove(&Entry { at: range.start, is_guess: true, queue }) {
+                self.order.insert(Entry { at, is_guess: at == range.end, queue });
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Which of a session's queues may have messages waiting in the log.
+
+use std::ops::Range;
+
+use segment_store::{Offset, QueueId};
+
+use super::Router;
+use crate::subscription::{FeedView, Subscriptions};
+
+/// A queue in which messages may wait for a reader.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct QueueBacklog {
+    pub(crate) queue: QueueId,
+    pub(crate) start: Offset,
+    /// The reader needs nothing of the queue from here on. It is [`Offset::MAX`] for an open feed.
+    pub(crate) closed_at: Offset,
+}
+
+impl QueueBacklog {
+    /// The backlog of a reader that has this one queue, unless `range` is empty.
+    pub(crate) fn within(queue: QueueId, range: Range<Offset>) -> Option<Self> {
+        (!range.is_empty()).then_some(Self { queue, start: range.start, closed_at: range.end })
+    }
+}
+
+impl Router {
+    /// Where the log may hold messages that `feed` takes from `checkpoint` on.
+    pub(crate) fn backlog(&self, feed: &FeedView<'_>, checkpoint: Offset) -> Option<Range<Offset>> {
+        let owed = Some(feed.owed(checkpoint)).filter(|owed| !owed.is_empty())?;
+        let route = match feed.is_scoped {
+            true => self.scopes.get(&feed.queue)?.id,
+            false => self.find(&feed.subscription.filter)?,
+        };
+        Some(owed.start..owed.end.min(self[route].end)).filter(|range| !range.is_empty())
+    }
+
+    /// Each of a session's queues that has a backlog.
+    pub(crate) fn backlogs(
+        &self,
+        subscriptions: &Subscriptions,
+        checkpoint: Offset,
+    ) -> Vec<QueueBacklog> {
+        let describe = |feed: FeedView<'_>| {
+            let start = self.backlog(&feed, checkpoint)?.start;
+            Some(QueueBacklog { queue: feed.queue, start, closed_at: feed.span.end })
+        };
+        subscriptions.feeds().filter_map(describe).collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! Finds the dispatchers that want a topic, at a cost that does not grow with those that do not.
+//!
+//! Their MQTT filters are in a trie, like subscriptions'. A pattern may start with a wildcard, so it is
+//! indexed by a run of its literal text instead, and tried only on topics that contain that text.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use aho_corasick::AhoCorasick;
+use itertools::Itertools;
+use mqtt_codec::{Filter, FilterBuf, Topic};
+use smallvec::SmallVec;
+
+use super::trie::Trie;
+use crate::ids::DispatcherId;
+use crate::log::Definition;
+use crate::pattern::Pattern;
+
+#[derive(Debug, Default)]
+pub(crate) struct DispatcherIndex {
+    filters: Trie<DispatcherId>,
+    /// Each pattern, with the dispatchers that have it.
+    patterns: BTreeMap<Pattern, Vec<DispatcherId>>,
+    /// Built when it is first needed after a change.
+    search: Option<PatternSearch>,
+}
+
+#[derive(Debug)]
+struct PatternSearch {
+    literals: AhoCorasick,
+    /// For each of `literals`, the patterns that it stands for.
+    candidates: Vec<Vec<Pattern>>,
+    /// Such as `**`.
+    only_wildcards: Vec<Pattern>,
+}
+
+impl DispatcherIndex {
+    pub(crate) fn insert(&mut self, dispatcher: &Definition) {
+        dispatcher
+            .filters
+            .iter()
+            .for_each(|filter| self.filters.insert(unshared(filter), dispatcher.id));
+        for pattern in &dispatcher.patterns {
+            self.patterns.entry(pattern.clone()).or_default().push(dispatcher.id);
+        }
+        self.search = None;
+    }
+
+    pub(crate) fn remove(&mut self, dispatcher: &Definition) {
+        dispatcher
+            .filters
+            .iter()
+            .for_each(|filter| self.filters.remove(unshared(filter), dispatcher.id));
+        self.patterns.retain(|_, ids| {
+            ids.retain(|id| *id != dispatcher.id);
+            !ids.is_empty()
+        });
+        self.search = None;
+    }
+
+    /// Replaces `found` with the dispatchers that match `topic`, oldest first.
+    #[inline]
+    pub(crate) fn collect(&mut self, topic: Topic<'_>, found: &mut Vec<DispatcherId>) {
+        found.clear();
+        self.filters.collect(topic, found);
+        if !self.patterns.is_empty() {
+            self.collect_by_pattern(topic.as_str(), found);
+        }
+        if found.len() > 1 {
+            found.sort_unstable();
+            found.dedup();
+        }
+    }
+
+    #[inline(never)]
+    fn collect_by_pattern(&mut self, topic: &str, found: &mut Vec<DispatcherId>) {
+        let search = self.search.get_or_insert_with(|| PatternSearch::new(&self.patterns));
+        let matching = search.candidates(topic).filter(|pattern| pattern.matches(topic));
+        found.extend(matching.flat_map(|pattern| &self.patterns[pattern]));
+    }
+}
+
+impl PatternSearch {
+    /// Each pattern is indexed by the literal that the fewest others have.
+    fn new(patterns: &BTreeMap<Pattern, Vec<DispatcherId>>) -> Self {
+        let uses = patterns.keys().flat_map(Pattern::literals).counts();
+        let (mut by_literal, mut only_wildcards) =
+            (BTreeMap::<&str, Vec<Pattern>>::new(), Vec::new());
+        for pattern in patterns.keys() {
+            match pattern.literals().min_by_key(|literal| (uses[literal], Reverse(literal.len()))) {
+                Some(rarest) => by_literal.entry(rarest).or_default().push(pattern.clone()),
+                None => only_wildcards.push(pattern.clone()),
+            }
+        }
+        let literals =
+            AhoCorasick::new(by_literal.keys()).expect("the patterns come to less than 2 GiB");
+        Self { literals, candidates: by_literal.into_values().collect(), only_wildcards }
+    }
+
+    fn candidates(&self, topic: &str) -> impl Iterator<Item = &Pattern> {
+        let hits = self.literals.find_overlapping_iter(topic).map(|hit| hit.pattern().as_usize());
+        let mut hits = SmallVec::<[usize; 8]>::from_iter(hits);
+        hits.sort_unstable();
+        hits.dedup();
+        hits.into_iter().flat_map(|hit| &self.candidates[hit]).chain(&self.only_wildcards)
+    }
+}
+
+fn unshared(filter: &FilterBuf) -> Filter<'_> {
+    let filter = filter.as_filter();
+    filter.shared().map_or(filter, |(_, inner)| inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use segment_store::Offset;
+
+    use super::*;
+    use crate::routing::retained::tests::{random_filter, random_topic};
+
+    fn dispatcher(number: u64, pattern: &str, filters: Vec<FilterBuf>) -> Definition {
+        let (id, patterns) = (DispatcherId(Offset::new(number)), vec![Pattern::new(pattern)]);
+        Definition { id, name: String::new(), seed: 0, patterns, filters }
+    }
+
+    #[test]
+    fn finds_what_asking_each_dispatcher_finds() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let parts = ["a", "b", "é", "/", ".", "*", "?", ".**", "**."];
+        let mut all = Vec::from_iter((0..100).map(|number| {
+            let pattern =
+                String::from_iter((0..rng.usize(1..5)).map(|_| parts[rng.usize(..parts.len())]));
+            dispatcher(number, &pattern, vec![random_filter(&mut rng)])
+        }));
+        let (mut index, mut found) = (DispatcherIndex::default(), Vec::new());
+        all.iter().for_each(|dispatcher| index.insert(dispatcher));
+        while !all.is_empty() {
+            for separator in ["/", "."].repeat(20) {
+                let name = random_topic(&mut rng).as_str().replace('/', separator);
+                let topic = Topic::new(&name).unwrap();
+                index.collect(topic, &mut found);
+                let expected = all.iter().filter(|dispatcher| dispatcher.matches(topic));
+                assert_eq!(
+                    found,
+                    Vec::from_iter(expected.map(|dispatcher| dispatcher.id)),
+                    "{topic}"
+                );
+            }
+            index.remove(&all.remove(rng.usize(..all.len())));
+        }
+    }
+
+    #[test]
+    fn no_pattern_is_tried_on_a_topic_that_lacks_its_distinctive_text() {
+        let shapes = (0..500)
+            .flat_map(|n| [format!("order.site{n}.*"), format!("**.unit{n}"), format!("*-{n}x*")]);
+        let patterns = BTreeMap::from_iter(shapes.map(|text| (Pattern::new(&text), Vec::new())));
+        let search = PatternSearch::new(&patterns);
+        assert_eq!(search.candidates("order.elsewhere.17").count(), 0);
+        assert_eq!(search.candidates("order.site7.new").count(), 1);
+    }
+}

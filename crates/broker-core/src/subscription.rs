@@ -1,0 +1,94 @@
+//! A subscription, and what it is still owed from the log.
+
+mod feed;
+mod table;
+
+use std::num::NonZeroU32;
+use std::ops::Range;
+
+use mqtt_codec::{FilterBuf, QoS, SubscribeOptions, TopicBuf};
+use segment_store::{Offset, QueueId};
+
+pub(crate) use self::feed::{Feed, FeedView, scope_memory_bytes};
+pub(crate) use self::table::Subscriptions;
+use crate::message::SubscriptionOptions;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Subscription {
+    pub(crate) filter: FilterBuf,
+    pub(crate) options: SubscribeOptions,
+    pub(crate) id: Option<NonZeroU32>,
+    /// For a bridge: messages at this QoS or above are sent at the subscription's own.
+    pub(crate) raises_from: Option<QoS>,
+    /// The part of the filter's queue that this subscription takes: all from when it was made. At
+    /// QoS 0 it is empty, and messages come live or not at all, once any backlog has drained.
+    pub(crate) span: Range<Offset>,
+    /// The retained messages that it has yet to be sent.
+    pub(crate) retained: Option<Box<RetainedCursor>>,
+}
+
+impl Subscription {
+    pub(crate) fn queue(&self) -> QueueId {
+        QueueId::named(self.filter.as_str())
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.filter.as_filter().shared().is_some()
+    }
+
+    pub(crate) fn wanted(&self) -> SubscriptionOptions {
+        SubscriptionOptions { options: self.options, id: self.id, raises_from: self.raises_from }
+    }
+
+    pub(crate) fn keeps(&self, is_session_persistent: bool) -> Keeps {
+        match self.raises_from {
+            _ if !is_session_persistent || self.options.qos == QoS::AtMostOnce => Keeps::Nothing,
+            Some(QoS::AtMostOnce) => Keeps::Everything,
+            _ => Keeps::Acknowledged,
+        }
+    }
+
+    /// Whether QoS 1 and 2 messages wait in the log for it when its client has no room.
+    pub(crate) fn is_paced(&self) -> bool {
+        !self.span.is_empty()
+    }
+
+    /// The span of a subscription at `qos` that replaces `old`. What was waiting for the old one
+    /// still arrives [MQTT-3.8.4-3], and new messages queue behind it.
+    pub(crate) fn span(old: Option<&Self>, qos: QoS, is_live: bool, now: Offset) -> Range<Offset> {
+        match old.filter(|old| old.is_paced()) {
+            Some(old) if qos > QoS::AtMostOnce || !is_live => old.span.clone(),
+            _ => now..if qos > QoS::AtMostOnce { Offset::MAX } else { now },
+        }
+    }
+
+    /// The offsets from `checkpoint` on that this subscription takes, if it is not narrowed.
+    pub(crate) fn owed(&self, checkpoint: Offset) -> Range<Offset> {
+        FeedView::whole(self, self.queue()).owed(checkpoint)
+    }
+}
+
+/// About what a subscription to `filter` takes of the heap, with a route of its own.
+pub(crate) fn subscription_memory_bytes(filter: &str) -> usize {
+    // Each level of a wildcard filter is a node of the router's trie, with a copy of its text.
+    let levels = if filter.contains(['+', '#']) { filter.split('/').count() } else { 0 };
+    300 + 2 * filter.len() + 100 * levels
+}
+
+/// The messages that must be on disk for a subscription.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Keeps {
+    Nothing,
+    /// Those at QoS 1 and 2.
+    Acknowledged,
+    Everything,
+}
+
+/// How far a subscription has come through the retained messages.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct RetainedCursor {
+    /// When the subscription was made. It gets newer values as ordinary messages.
+    pub(crate) as_of: Offset,
+    /// The last topic dealt with.
+    pub(crate) after: Option<TopicBuf>,
+}
