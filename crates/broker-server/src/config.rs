@@ -2,36 +2,36 @@
 //!
 //! A [`Config`] starts as the defaults, and each source in turn changes what it mentions.
 
-mod auth_keys;
-mod bridge_keys;
-mod cluster_keys;
-mod dispatch_keys;
+mod checks;
+mod format;
 mod hrotti;
-mod http_keys;
-mod keys;
 pub(crate) mod mmmq;
+mod sections;
 mod source;
 #[cfg(test)]
 mod tests;
 mod toml_file;
-mod value;
+mod values;
+mod warnings;
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use broker_connectors::bridge::Bridge;
+use broker_connectors::dispatcher::Dispatcher;
 use broker_core::Settings;
-use broker_runtime::auth::{AuthSettings, Policy};
+use broker_runtime::ListenError;
+use broker_runtime::auth::AuthSettings;
+use broker_runtime::listener::{Address, ConnectionLimits, ListenUrl, ListenerSettings};
+use broker_runtime::tls::TlsFiles;
 
-pub(crate) use self::dispatch_keys::DeadLetterFile;
 pub(crate) use self::source::ConfigError;
 use self::source::Source;
-use crate::bridge::Bridge;
 use crate::cluster::ClusterSettings;
-use crate::listener::{Address, ConnectionLimits, ListenError, ListenUrl, ListenerSettings};
+use crate::http::HttpSettings;
 use crate::logging::LogSettings;
-use crate::tls::{Acceptor, TlsFiles};
-use crate::{Dispatcher, HttpSettings};
 
 #[derive(Clone)]
 pub(crate) struct Config {
@@ -47,7 +47,7 @@ pub(crate) struct Config {
     pub(crate) bridges: Vec<Bridge>,
     pub(crate) dead_letters: Vec<DeadLetterFile>,
     pub(crate) cluster: Option<ClusterSettings>,
-    /// What the files said that had no effect.
+    /// A warning for each thing in the files that had no effect.
     ignored: Vec<String>,
 }
 
@@ -65,6 +65,15 @@ pub(crate) struct Listener {
     pub(crate) name: Option<String>,
     pub(crate) url: ListenUrl,
     pub(crate) settings: ListenerSettings,
+}
+
+/// A dead-letter queue that writes a file. It has a `count` or an `interval`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct DeadLetterFile {
+    pub(crate) name: String,
+    pub(crate) dir: PathBuf,
+    pub(crate) count: Option<u32>,
+    pub(crate) interval: Option<Duration>,
 }
 
 impl Default for Config {
@@ -96,12 +105,12 @@ impl Config {
         toml_file::read(self, &Source::open(path)?)
     }
 
-    /// Also switches to Hrotti's defaults, which include having no listener.
+    /// Reads Hrotti's file over Hrotti's defaults, which include having no listener.
     pub(crate) fn read_hrotti(&mut self, path: &Path) -> Result<(), ConfigError> {
         hrotti::read(self, &Source::open(path)?)
     }
 
-    /// Adds the dispatchers of mmmq's file, but for those whose names are taken.
+    /// Adds the dispatchers of mmmq's file, except those whose names are taken.
     pub(crate) fn read_mmmq_dispatchers(&mut self, path: &Path) -> Result<(), ConfigError> {
         for dispatcher in mmmq::read_dispatchers(path)? {
             if self.dispatchers.iter().any(|known| known.name == dispatcher.name) {
@@ -120,55 +129,24 @@ impl Config {
         toml_file::write(self)
     }
 
-    /// Reads every file that the settings name, so that a bad one is found before a long recovery.
-    pub(crate) fn check_files(&self) -> anyhow::Result<()> {
-        self.check_cluster()?;
-        Policy::load(&self.auth)?;
-        for listener in &self.listeners {
-            listener.tls_files()?.map(Acceptor::load).transpose()?;
-        }
-        if self.http.is_some() {
-            self.http_settings.check_files()?;
-        }
-        self.dead_letters.iter().try_for_each(DeadLetterFile::check_dir)
-    }
-
-    /// The keys that `new` changes, and a reload cannot.
+    /// The keys that differ in `new` and that a reload cannot change.
     pub(crate) fn keys_that_need_a_restart(&self, new: &Self) -> Vec<String> {
-        // With all that a reload does change taken as it was, any difference is left over.
+        // Undo the changes that a reload can make. Whatever still differs needs a restart.
         let Self { limits, auth, http_settings: HttpSettings { cert, key, .. }, .. } = self.clone();
         let mut rest = Self { limits, auth, ..new.clone() };
         if cert.is_some() && rest.http_settings.cert.is_some() {
             (rest.http_settings.cert, rest.http_settings.key) = (cert, key);
         }
         let mut keys = toml_file::differences(self, &rest);
-        let lacks = |all: &[Listener], own: &Listener| {
-            all.iter().all(|other| other.fixed_part() != own.fixed_part())
+        let lacks = |all: &[Listener], listener: &Listener| {
+            all.iter().all(|other| other.fixed_part() != listener.fixed_part())
         };
-        let removed = self.listeners.iter().filter(|own| lacks(&new.listeners, own));
-        let added = new.listeners.iter().filter(|own| lacks(&self.listeners, own));
-        let urls =
-            BTreeSet::from_iter(removed.chain(added).map(|own| format!("listener {}", own.url)));
-        keys.extend(urls);
+        let removed = self.listeners.iter().filter(|listener| lacks(&new.listeners, listener));
+        let added = new.listeners.iter().filter(|listener| lacks(&self.listeners, listener));
+        let urls = removed.chain(added).map(|listener| format!("listener {}", listener.url));
+        keys.extend(BTreeSet::from_iter(urls));
         keys.extend((self.cluster != new.cluster).then(|| "cluster".into()));
         keys
-    }
-
-    /// What an operator should know before relying on these settings, a line each.
-    pub(crate) fn warnings(&self) -> Vec<String> {
-        let mut warnings = self.ignored.clone();
-        warnings.extend(self.access_warnings());
-        warnings.extend(self.http_warnings());
-        warnings.extend(self.cluster_warnings());
-        if self.storage.memory {
-            warnings.push("running in memory: nothing will survive a restart".into());
-        } else if let Some(interval) = self.storage.log.sync_interval {
-            let interval = value::show_duration(interval);
-            warnings.push(format!(
-                "syncing every {interval}: a power cut can lose that much of what was acknowledged"
-            ));
-        }
-        warnings
     }
 }
 
@@ -177,7 +155,7 @@ impl Listener {
         self.settings.tls_files(&self.url)
     }
 
-    /// What stays as it is for as long as the listener is open.
+    /// The settings that cannot change while the listener is open.
     pub(crate) fn fixed_part(&self) -> impl PartialEq {
         (&self.url, self.settings.cert_as_user, self.settings.proxy_protocol)
     }

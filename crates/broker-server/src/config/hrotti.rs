@@ -6,15 +6,14 @@ use std::fmt::{self, Display};
 use std::num::NonZeroUsize;
 
 use broker_runtime::auth::{self, ListedUser};
+use broker_runtime::listener::ListenUrl;
 use serde::Deserialize;
 use serde::de::{self, MapAccess};
 use serde_json::value::RawValue;
 use toml::de::DeTable;
 
-use super::keys::MAX_QUEUE_DEPTH;
 use super::source::{ConfigError, Source};
 use super::{Config, Listener};
-use crate::listener::ListenUrl;
 use crate::logging::{LogLevel, Target, Targets};
 
 const DEFAULT_QUEUE_DEPTH: Option<NonZeroUsize> = NonZeroUsize::new(100);
@@ -51,7 +50,7 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
 }
 
 fn read_queue_depth(config: &mut Config, member: &Member<'_>) -> Result<(), ConfigError> {
-    let depth: u32 = member.parse(&format!("a whole number from 1 to {MAX_QUEUE_DEPTH}"))?;
+    let depth: u32 = member.parse(&format!("a whole number from 1 to {}", u32::MAX))?;
     // Go cannot tell 0 from a key that was left out.
     if depth == 0 {
         member.ignore(config, "0 means the default");
@@ -66,9 +65,9 @@ fn read_listeners(config: &mut Config, listeners: &Member<'_>) -> Result<(), Con
         for member in listener.members()? {
             if member.key() == "url" {
                 let text: String = member.parse("a URL in quotes")?;
-                let own: ListenUrl = text.parse().map_err(|cause| member.error(cause))?;
-                Listener::from(own.clone()).tls_files().map_err(|cause| member.error(cause))?;
-                url = Some(own.into_dual_stack());
+                let parsed: ListenUrl = text.parse().map_err(|cause| member.error(cause))?;
+                Listener::from(parsed.clone()).tls_files().map_err(|cause| member.error(cause))?;
+                url = Some(parsed.into_dual_stack());
             } else {
                 member.ignore(config, "unknown key, ignored");
             }
@@ -111,7 +110,8 @@ fn read_logging(config: &mut Config, logging: &Member<'_>) -> Result<(), ConfigE
     Ok(())
 }
 
-/// A section that allows neither anonymous clients nor any user lets nobody in, as in the fork.
+/// A section that allows neither anonymous clients nor any user lets nobody in, as in
+/// MqttBrokerCore.
 fn read_auth(config: &mut Config, auth: &Member<'_>) -> Result<(), ConfigError> {
     let (mut is_open, mut users) = (false, config.auth.listed.take().unwrap_or_default());
     for member in auth.members()? {
@@ -162,7 +162,7 @@ fn read_filters(member: &Member<'_>) -> Result<Vec<String>, ConfigError> {
     let filters: Vec<String> = member.parse("a list of strings")?;
     filters
         .iter()
-        .try_for_each(|own| auth::check_rule(own))
+        .try_for_each(|filter| auth::check_rule(filter))
         .map_err(|cause| member.error(cause))?;
     Ok(filters)
 }
@@ -186,7 +186,7 @@ fn syntax_error(source: &Source, error: &serde_json::Error) -> ConfigError {
     source.error(line, "", format!("not valid JSON: {cause}"))
 }
 
-/// A value that is still text within the file, which is how its line is known.
+/// An unparsed JSON value. It borrows from the file's text, so its address gives its line.
 struct Member<'a> {
     source: &'a Source,
     name: String,
@@ -206,7 +206,7 @@ impl<'a> Member<'a> {
         self.name.to_lowercase()
     }
 
-    /// This object's members in the order of the file, less those that are `null`.
+    /// This object's members in the order of the file, except those that are `null`.
     fn members(&self) -> Result<Vec<Self>, ConfigError> {
         let Object(members) = self.parse("an object in braces")?;
         let dot = if self.path.is_empty() { "" } else { "." };
@@ -225,9 +225,7 @@ impl<'a> Member<'a> {
     }
 
     fn error(&self, cause: impl Display) -> ConfigError {
-        let start = self.source.text().as_ptr().addr();
-        let line = self.source.line_at(self.value.get().as_ptr().addr().saturating_sub(start));
-        self.source.error(line, &self.path, cause)
+        self.source.error(self.source.line_of(self.value.get()), &self.path, cause)
     }
 
     fn ignore(&self, config: &mut Config, why: &str) {

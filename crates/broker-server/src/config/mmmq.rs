@@ -6,16 +6,15 @@
 use std::net::Ipv6Addr;
 use std::path::Path;
 
+use broker_connectors::dispatcher::Dispatcher;
 use broker_core::dispatch::Start;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::dispatch_keys::check_dispatcher;
+use super::checks::check_dispatcher;
+use super::format::Checked;
 use super::source::{ConfigError, Source};
-use super::value::Checked;
-use crate::Dispatcher;
-use crate::http::POST_PATHS;
 
 const ENTRY: &str = r#"{"consumerId": "orders", "host": "http://host:8081", "pattern": "order.*"}"#;
 const HOST: &str = r#"write "host" as "http://HOST:PORT", with no path, query or user"#;
@@ -51,7 +50,7 @@ pub(crate) fn read_dispatchers(path: &Path) -> Result<Vec<Dispatcher>, ConfigErr
     })?;
     let mut dispatchers = Vec::new();
     for entry in entries {
-        let line = source.line_at(entry.get().as_ptr().addr() - source.text().as_ptr().addr());
+        let line = source.line_of(entry.get());
         let dispatcher = read_entry(entry.get(), &dispatchers);
         dispatchers.push(dispatcher.map_err(|cause| source.error(line, "", cause))?);
     }
@@ -66,7 +65,7 @@ fn read_entry(json: &str, earlier: &[Dispatcher]) -> Checked<Dispatcher> {
     let Entry { consumer_id, host, pattern } = serde_json::from_str(json)
         .map_err(|error| format!("{}; an entry looks like {ENTRY}", without_place(&error)))?;
     let origin = origin(host).map_err(|cause| format!("{consumer_id:?}: {cause}"))?;
-    let mut dispatcher = Dispatcher::new(consumer_id, origin + POST_PATHS[1]);
+    let mut dispatcher = Dispatcher::new(consumer_id, origin + "/mmmq/messages");
     (dispatcher.patterns, dispatcher.start) = (vec![pattern], Start::Latest);
     check_dispatcher(&dispatcher, earlier, &[])?;
     Ok(dispatcher)
@@ -92,7 +91,7 @@ fn origin(host: Value) -> Checked<String> {
     if is_bare { Ok(url) } else { Err(HOST.into()) }
 }
 
-/// The error's own line and column count from the start of the entry, not of the file.
+/// The error's text without its line and column, which may count from the entry, not the file.
 fn without_place(error: &serde_json::Error) -> String {
     let place = format!(" at line {} column {}", error.line(), error.column());
     error.to_string().trim_end_matches(&place).into()

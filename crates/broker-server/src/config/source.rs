@@ -55,6 +55,11 @@ impl Source {
         self.line_ends.partition_point(|end| *end < offset) + 1
     }
 
+    /// The number of the line on which `part`, a slice of the text, starts.
+    pub(super) fn line_of(&self, part: &str) -> usize {
+        self.line_at(part.as_ptr().addr().saturating_sub(self.text.as_ptr().addr()))
+    }
+
     /// The text of a line, by its number.
     pub(super) fn line(&self, number: usize) -> &str {
         self.text.lines().nth(number.saturating_sub(1)).unwrap_or("")
@@ -64,14 +69,14 @@ impl Source {
     /// comment. They come with text that is copied from a web page.
     pub(super) fn odd_space(&self, line: usize) -> Option<String> {
         let unquoted = self.line(line).split(['"', '\'']).step_by(2).flat_map(str::chars);
-        unquoted.take_while(|own| *own != '#').find_map(|own| {
-            let name = match own {
+        unquoted.take_while(|character| *character != '#').find_map(|character| {
+            let name = match character {
                 '\u{a0}' | '\u{2007}' | '\u{202f}' => "a no-break space",
                 '\u{200b}' | '\u{2060}' | '\u{feff}' => "a zero-width space",
-                _ if own.is_whitespace() && !own.is_ascii() => "an unusual space",
+                _ if character.is_whitespace() && !character.is_ascii() => "an unusual space",
                 _ => return None,
             };
-            Some(format!("this line has {name} (U+{:04X}); retype it", u32::from(own)))
+            Some(format!("this line has {name} (U+{:04X}); retype it", u32::from(character)))
         })
     }
 

@@ -229,6 +229,22 @@ fn a_wrong_shape_is_refused_with_a_hint() {
 }
 
 #[test]
+fn a_secret_of_the_wrong_type_or_in_the_wrong_place_is_not_quoted() {
+    for (text, expected) in [
+        ("[[bridge]]\npassword = 1234", ":2: bridge.password: expected a string"),
+        ("[[bridge]]\npassword = 123456789012345678901234", ":2: bridge.password: expected a"),
+        ("[[bridge]]\npasword = '1234'", ":2: bridge.pasword: unknown key; this section has"),
+        ("[[dispatcher]]\nheaders = 'Key: 1234'", ":2: dispatcher.headers: expected a table"),
+        ("[[dispatcher]]\nheaders.Key = 1234", ":2: dispatcher.headers: expected a string"),
+        ("bridge = ['tcp://ship:1234@shore']", ":1: bridge: write each bridge as [[bridge]]"),
+        ("auth = '1234'", ":1: auth: write this as [auth]"),
+    ] {
+        assert!(!toml(text).is_err_and(|error| error.contains("1234")), "{text}");
+        assert_refused(toml(text), expected);
+    }
+}
+
+#[test]
 fn a_syntax_error_names_its_real_cause() {
     let no_break = "this line has a no-break space (U+00A0)";
     for (text, line, cause) in [
@@ -293,7 +309,7 @@ fn a_broker_that_is_more_open_or_more_shut_than_it_looks_is_warned_about() {
     ] {
         let text = format!("auth = {{ {auth} }}\nlistener = [{{ {listener} }}]");
         let warnings = toml(&text).unwrap().warnings().concat();
-        assert!(warning.map_or(warnings.is_empty(), |own| warnings.starts_with(own)), "{text}");
+        assert!(warning.map_or(warnings.is_empty(), |start| warnings.starts_with(start)), "{text}");
     }
 }
 

@@ -1,68 +1,88 @@
 //! Reads and writes Holdfast's own file. The first fault in the file is the one reported, except
-//! that dispatchers and bridges come last, since they refer to dead-letter queues.
+//! that dispatchers and bridges are read last, since they refer to dead-letter queues.
 
 use std::fmt::Display;
 
+use broker_connectors::bridge::Bridge;
+use broker_connectors::dispatcher::Dispatcher;
+use serde::de::IntoDeserializer;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::auth_keys::{LISTENER, check_listener};
-use super::bridge_keys::{BRIDGE, check_bridge};
-use super::cluster_keys::{CLUSTER, NEEDED};
-use super::dispatch_keys::{DEAD_LETTER, DISPATCHER, check_dead_letter, check_dispatcher};
-use super::keys::{SECTIONS, Section};
+use super::checks::{check_bridge, check_dead_letter, check_dispatcher, check_listener};
+use super::format::Checked;
+use super::sections::{
+    Auth, BridgeTable, Cluster, DeadLetterTable, DispatcherTable, Http, Keys, ListenerTable, Log,
+    Mqtt, Section, Storage,
+};
 use super::source::{ConfigError, Source};
-use super::value::{Checked, Value};
 use super::{Config, DeadLetterFile, Listener};
-use crate::Dispatcher;
-use crate::bridge::Bridge;
 use crate::cluster::ClusterSettings;
 use crate::logging::Targets;
 
+const SECTIONS: &str = "the sections are [storage], [mqtt], [log], [auth], [http], [cluster], \
+                        [[listener]], [[dispatcher]], [[dead_letter]] and [[bridge]]";
+
 pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigError> {
     let file = DeTable::parse(source.text()).map_err(|error| syntax_error(source, &error))?;
-    let mut sections = entries(source, "", file.get_ref());
-    sections.sort_by_key(|(name, _)| [DISPATCHER.name, BRIDGE.name].contains(name));
-    for (name, entry) in sections {
-        if let Some(section) = SECTIONS.iter().find(|section| section.name == name) {
-            read_section(config, section, entry.table(name)?, source)?;
-        } else if name == LISTENER.name {
-            let blank = Listener::default();
-            config.listeners = read_tables(&entry, &LISTENER, &blank, &["url"], check_listener)?;
-        } else if name == DEAD_LETTER.name {
-            let (blank, needed) = (DeadLetterFile::default(), ["name", "dir"]);
-            config.dead_letters =
-                read_tables(&entry, &DEAD_LETTER, &blank, &needed, check_dead_letter)?;
-        } else if name == DISPATCHER.name {
-            let (blank, needed) = (Dispatcher::new("", ""), ["name", "url"]);
-            config.dispatchers =
-                read_tables(&entry, &DISPATCHER, &blank, &needed, |own, earlier| {
-                    check_dispatcher(own, earlier, &config.dead_letters)
-                })?;
-        } else if name == BRIDGE.name {
-            let (blank, needed) = (Bridge::new("", ""), ["name", "url"]);
-            config.bridges = read_tables(&entry, &BRIDGE, &blank, &needed, |own, earlier| {
-                check_bridge(own, earlier, &config.dead_letters)
-            })?;
-        } else if name == CLUSTER.name {
-            let mut cluster = ClusterSettings::default();
-            read_whole(&mut cluster, &CLUSTER, entry.table(name)?, &NEEDED, source, entry.line)?;
-            cluster.check().map_err(|cause| entry.error(cause))?;
-            config.cluster = Some(cluster);
-        } else {
-            let sections = SECTIONS.map(|section| format!("[{}]", section.name)).join(", ");
-            let hint = format!(
-                "the sections are {sections}, [{}], [[{}]], [[{}]], [[{}]] and [[{}]]",
-                CLUSTER.name, LISTENER.name, DISPATCHER.name, DEAD_LETTER.name, BRIDGE.name
-            );
-            return Err(entry.unknown(name, &hint));
+    let mut entries = Vec::from_iter(file.get_ref().iter().map(|(name, value)| Entry {
+        source,
+        name: name.get_ref(),
+        line: source.line_at(name.span().start),
+        value,
+    }));
+    entries.sort_by_key(|entry| (matches!(entry.name, "dispatcher" | "bridge"), entry.line));
+    for entry in entries {
+        let queues = &config.dead_letters;
+        match entry.name {
+            Storage::NAME => entry.read::<Storage>(config)?,
+            Mqtt::NAME => entry.read::<Mqtt>(config)?,
+            Auth::NAME => entry.read::<Auth>(config)?,
+            Http::NAME => entry.read::<Http>(config)?,
+            Log::NAME => {
+                entry.read::<Log>(config)?;
+                // Hrotti's targets would discard lines that this level asks for.
+                if entry.value.get_ref().get("level").is_some() {
+                    config.log.targets = Targets::default();
+                }
+            }
+            Cluster::NAME => {
+                let cluster = config.cluster.insert(ClusterSettings::default());
+                entry.read::<Cluster>(cluster)?;
+                cluster.check().map_err(|cause| entry.error(cause))?;
+            }
+            ListenerTable::NAME => {
+                config.listeners =
+                    entry.read_all::<ListenerTable>(Listener::default, check_listener)?;
+            }
+            DeadLetterTable::NAME => {
+                config.dead_letters = entry
+                    .read_all::<DeadLetterTable>(DeadLetterFile::default, check_dead_letter)?;
+            }
+            DispatcherTable::NAME => {
+                config.dispatchers = entry.read_all::<DispatcherTable>(
+                    || Dispatcher::new("", ""),
+                    |dispatcher, earlier| check_dispatcher(dispatcher, earlier, queues),
+                )?;
+            }
+            BridgeTable::NAME => {
+                config.bridges = entry.read_all::<BridgeTable>(
+                    || Bridge::new("", ""),
+                    |bridge, earlier| check_bridge(bridge, earlier, queues),
+                )?;
+            }
+            name => return Err(entry.error(unknown_key(name, SECTIONS))),
         }
     }
     Ok(())
 }
 
 pub(super) fn write(config: &Config) -> String {
-    let mut blocks = Vec::new();
+    let (mut config, mut blocks) = (config.clone(), Vec::new());
+    // The implied `true` is not printed, or it would stay in force after a password file is added.
+    if config.auth.has_passwords() {
+        config.auth.allow_anonymous.get_or_insert(false);
+    }
     if config.log.targets != Targets::default() {
         blocks.push("# Hrotti's logging targets apply, and have no key in this format.\n".into());
     }
@@ -71,132 +91,122 @@ pub(super) fn write(config: &Config) -> String {
             "# Hrotti's users and their topics apply, and have no key in this format.\n".into(),
         );
     }
-    for section in &SECTIONS {
-        blocks.push(format!("[{}]\n{}", section.name, show_section(config, section)));
+    let cluster = config.cluster.as_ref().map(|cluster| (Cluster::NAME, Cluster::show(cluster)));
+    for (name, keys) in plain_sections(&config).into_iter().chain(cluster) {
+        blocks.push(format!("[{name}]\n{}", lines(keys)));
     }
-    let cluster = config.cluster.as_ref().map(|own| show_section(own, &CLUSTER));
-    blocks.extend(cluster.map(|keys| format!("[{}]\n{keys}", CLUSTER.name)));
-    blocks.extend(show_tables(&config.listeners, &LISTENER));
-    blocks.extend(show_tables(&config.dispatchers, &DISPATCHER));
-    blocks.extend(show_tables(&config.dead_letters, &DEAD_LETTER));
-    blocks.extend(show_tables(&config.bridges, &BRIDGE));
+    blocks.extend(tables::<ListenerTable>(&config.listeners));
+    blocks.extend(tables::<DispatcherTable>(&config.dispatchers));
+    blocks.extend(tables::<DeadLetterTable>(&config.dead_letters));
+    blocks.extend(tables::<BridgeTable>(&config.bridges));
     blocks.join("\n")
 }
 
-/// The keys of plain sections whose values differ.
+/// The keys of the plain sections whose values differ.
 pub(super) fn differences(old: &Config, new: &Config) -> Vec<String> {
-    let keys =
-        SECTIONS.iter().flat_map(|section| section.keys.iter().map(|key| (section.name, key)));
-    keys.filter(|(_, key)| (key.show)(old) != (key.show)(new))
-        .map(|(section, key)| format!("{section}.{}", key.name))
-        .collect()
-}
-
-fn show_tables<T>(tables: &[T], section: &Section<T>) -> impl Iterator<Item = String> {
-    tables.iter().map(|table| format!("[[{}]]\n{}", section.name, show_section(table, section)))
-}
-
-fn show_section<T>(settings: &T, section: &Section<T>) -> String {
-    (section.keys.iter())
-        .filter_map(|key| Some(format!("{} = {}\n", key.name, (key.show)(settings)?)))
-        .collect()
-}
-
-fn read_section<T>(
-    settings: &mut T,
-    section: &Section<T>,
-    table: &DeTable<'_>,
-    source: &Source,
-) -> Result<(), ConfigError> {
-    for (name, entry) in entries(source, &format!("{}.", section.name), table) {
-        if let Some(key) = section.keys.iter().find(|key| key.name == name) {
-            let value = Value { raw: entry.value, folder: source.folder() };
-            (key.read)(settings, &value).map_err(|cause| entry.error(cause))?;
-        } else {
-            let names: Vec<_> = section.keys.iter().map(|key| key.name).collect();
-            return Err(entry.unknown(name, &format!("this section has {}", names.join(", "))));
-        }
+    let mut keys = Vec::new();
+    for ((section, old), (_, new)) in plain_sections(old).into_iter().zip(plain_sections(new)) {
+        let changed = old.iter().filter(|key| !new.contains(key));
+        keys.extend(changed.map(|(key, _)| format!("{section}.{key}")));
     }
-    Ok(())
+    keys
 }
 
-/// Reads the table that starts at `line`, which must have the keys `needed`.
-fn read_whole<T>(
-    settings: &mut T,
-    section: &Section<T>,
-    table: &DeTable<'_>,
-    needed: &[&str],
-    source: &Source,
-    line: usize,
-) -> Result<(), ConfigError> {
-    read_section(settings, section, table, source)?;
-    needed.iter().find(|key| !table.contains_key(**key)).map_or(Ok(()), |key| {
-        Err(source.error(line, &format!("{}.{key}", section.name), "this key is missing"))
-    })
+/// The sections that every configuration has exactly one of.
+fn plain_sections(config: &Config) -> [(&'static str, Keys); 5] {
+    [
+        (Storage::NAME, Storage::show(config)),
+        (Mqtt::NAME, Mqtt::show(config)),
+        (Log::NAME, Log::show(config)),
+        (Auth::NAME, Auth::show(config)),
+        (Http::NAME, Http::show(config)),
+    ]
 }
 
-/// Reads each `[[table]]` over a copy of `blank`, and checks it against those before it.
-fn read_tables<T: Clone>(
-    entry: &Entry<'_>,
-    section: &Section<T>,
-    blank: &T,
-    needed: &[&str],
-    check: impl Fn(&T, &[T]) -> Checked<()>,
-) -> Result<Vec<T>, ConfigError> {
-    let (source, name) = (entry.source, section.name);
-    let shape =
-        || entry.error(format!("write each {name} as [[{name}]], with two pairs of brackets"));
-    let mut all = Vec::new();
-    for item in entry.value.as_array().ok_or_else(shape)?.iter() {
-        let table = item.get_ref().as_table().ok_or_else(shape)?;
-        let (mut settings, line) = (blank.clone(), source.line_at(item.span().start));
-        read_whole(&mut settings, section, table, needed, source, line)?;
-        check(&settings, &all).map_err(|cause| source.error(line, name, cause))?;
-        all.push(settings);
-    }
-    Ok(all)
+fn tables<S: Section>(all: &[S::Settings]) -> impl Iterator<Item = String> {
+    all.iter().map(|settings| format!("[[{}]]\n{}", S::NAME, lines(S::show(settings))))
 }
 
-/// A key and its value, with their place in the file.
+fn lines(keys: Keys) -> String {
+    keys.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?))).collect()
+}
+
+/// A top-level name and its value, with their place in the file.
+#[derive(Clone, Copy)]
 struct Entry<'a> {
     source: &'a Source,
+    name: &'a str,
     line: usize,
-    /// The key with its section, as in `mqtt.max_inflight`.
-    path: String,
-    value: &'a DeValue<'a>,
-}
-
-/// A table's entries in the order of the file.
-fn entries<'a>(
-    source: &'a Source,
-    prefix: &str,
-    table: &'a DeTable<'a>,
-) -> Vec<(&'a str, Entry<'a>)> {
-    let mut entries = Vec::new();
-    for (key, value) in table {
-        let (name, line) = (key.get_ref().as_ref(), source.line_at(key.span().start));
-        let (path, value) = (format!("{prefix}{name}"), Spanned::get_ref(value));
-        entries.push((name, Entry { source, line, path, value }));
-    }
-    entries.sort_by_key(|(_, entry)| entry.line);
-    entries
+    value: &'a Spanned<DeValue<'a>>,
 }
 
 impl Entry<'_> {
-    fn error(&self, cause: impl Display) -> ConfigError {
-        self.source.error(self.line, &self.path, cause)
-    }
-
-    fn table(&self, name: &str) -> Result<&DeTable<'_>, ConfigError> {
-        self.value.as_table().ok_or_else(|| self.error(format!("write this as [{name}]")))
-    }
-
-    /// Says where the key belongs, if anywhere, and otherwise gives `hint`.
-    fn unknown(&self, name: &str, hint: &str) -> ConfigError {
-        match SECTIONS.iter().find(|section| section.keys.iter().any(|key| key.name == name)) {
-            Some(home) => self.error(format!("unknown key here; it belongs in [{}]", home.name)),
-            None => self.error(format!("unknown key; {hint}")),
+    /// Reads a table over `settings`.
+    fn read<S: Section>(self, settings: &mut S::Settings) -> Result<(), ConfigError> {
+        if !self.value.get_ref().is_table() {
+            return Err(self.error(format!("write this as [{}]", self.name)));
         }
+        let table = serde_path_to_error::deserialize(self.value.clone().into_deserializer());
+        let table: S = table.map_err(|error| self.explain(&error, S::show(settings)))?;
+        table.apply(settings, self.source.folder());
+        Ok(())
+    }
+
+    /// Reads each `[[table]]` over its defaults, and checks it against those before it.
+    fn read_all<S: Section>(
+        self,
+        defaults: fn() -> S::Settings,
+        check: impl Fn(&S::Settings, &[S::Settings]) -> Checked<()>,
+    ) -> Result<Vec<S::Settings>, ConfigError> {
+        let tables = self.value.get_ref().as_array();
+        let Some(tables) = tables.filter(|all| all.iter().all(|item| item.get_ref().is_table()))
+        else {
+            let hint = format!("write each {0} as [[{0}]], with two pairs of brackets", self.name);
+            return Err(self.error(hint));
+        };
+        let mut all = Vec::new();
+        for value in tables.iter() {
+            let table = Entry { line: self.source.line_at(value.span().start), value, ..self };
+            let mut settings = defaults();
+            table.read::<S>(&mut settings)?;
+            check(&settings, &all).map_err(|cause| table.error(cause))?;
+            all.push(settings);
+        }
+        Ok(all)
+    }
+
+    /// Gives serde's error about this table a line and a key, and the manual's words.
+    fn explain(
+        self,
+        error: &serde_path_to_error::Error<toml::de::Error>,
+        keys: Keys,
+    ) -> ConfigError {
+        let (keys, message) =
+            (Vec::from_iter(keys.iter().map(|key| key.0)), error.inner().message());
+        let (key, cause) = match error.path().iter().next().map(ToString::to_string) {
+            Some(key) if keys.contains(&key.as_str()) => (key, message.into()),
+            Some(key) => {
+                let cause = unknown_key(&key, &format!("this section has {}", keys.join(", ")));
+                (key, cause)
+            }
+            // The table as a whole has only one way to be wrong: "missing field `url`".
+            None => (message.split('`').skip(1).take(1).collect(), "this key is missing".into()),
+        };
+        let line = error.inner().span().map_or(self.line, |span| self.source.line_at(span.start));
+        self.source.error(line, &format!("{}.{key}", self.name), cause)
+    }
+
+    fn error(self, cause: impl Display) -> ConfigError {
+        self.source.error(self.line, self.name, cause)
+    }
+}
+
+/// Names the section that `key` belongs in, or else gives `hint`.
+fn unknown_key(key: &str, hint: &str) -> String {
+    let sections = plain_sections(&Config::default());
+    match sections.iter().find(|(_, keys)| keys.iter().any(|(name, _)| *name == key)) {
+        Some((section, _)) => format!("unknown key here; it belongs in [{section}]"),
+        None => format!("unknown key; {hint}"),
     }
 }
 
@@ -206,9 +216,9 @@ fn syntax_error(source: &Source, error: &toml::de::Error) -> ConfigError {
     }
     let line = source.line_at(error.span().map_or(0, |span| span.start));
     let assignment = source.line(line).split_once('=');
-    // On a line that lacks its own `=`, what comes before one may be part of a secret.
+    // If the line's `=` is missing, the text before a later `=` may be part of a secret.
     let is_key =
-        |text: &&str| text.bytes().all(|own| own.is_ascii_alphabetic() || b"._".contains(&own));
+        |text: &&str| text.bytes().all(|byte| byte.is_ascii_alphabetic() || b"._".contains(&byte));
     let key = assignment.map(|(key, _)| key.trim()).filter(is_key);
     let mut cause = source.odd_space(line).unwrap_or_else(|| error.message().into());
     if is_mosquittos(source, line) {
@@ -221,10 +231,11 @@ fn syntax_error(source: &Source, error: &toml::de::Error) -> ConfigError {
 fn is_mosquittos(source: &Source, line: usize) -> bool {
     let is_option = |line: &str| {
         line.trim().split_once([' ', '\t']).is_some_and(|(name, value)| {
-            name.bytes().all(|own| own.is_ascii_lowercase() || own == b'_')
+            name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
                 && !value.trim_start().starts_with('=')
         })
     };
     let is_blank = |line: &str| line.trim().is_empty() || line.trim().starts_with('#');
-    is_option(source.line(line)) && source.text().lines().all(|own| is_blank(own) || is_option(own))
+    is_option(source.line(line))
+        && source.text().lines().all(|line| is_blank(line) || is_option(line))
 }

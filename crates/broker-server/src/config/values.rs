@@ -1,0 +1,241 @@
+//! The formats that belong to particular settings: choices, names, addresses and secrets.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::num::NonZeroU32;
+
+use broker_cluster::NodeId;
+use broker_connectors::bridge::{self, BridgeProtocol};
+use broker_connectors::dispatcher::endpoint::{self, Endpoint, HIDDEN};
+use broker_connectors::dispatcher::{self, AckBy};
+use broker_core::WhenFull;
+use broker_core::dispatch::Start;
+use broker_runtime::listener::{Address, ListenUrl};
+use broker_runtime::websocket::check_origin;
+use mqtt_client::{BrokerUrl, UrlError};
+use mqtt_codec::QoS;
+use toml::Value;
+
+use super::format::{Checked, Count, Format, Size, expected, text};
+use crate::logging::{LogFormat, LogLevel};
+
+pub(super) const MAX_NODE: NodeId = u32::MAX as NodeId;
+
+/// Makes each enum a format: one of its words, in any letter case.
+macro_rules! choices {
+    ($($name:ident { $($word:literal => $variant:ident),* })*) => {$(
+        impl Format for $name {
+            type Setting = Self;
+
+            fn read(value: &Value) -> Checked<Self> {
+                $(if is_word(value, $word) { return Ok(Self::$variant); })*
+                Err(format!("{:?} is not one of {}", text(value)?, [$($word),*].join(", ")))
+            }
+
+            fn show(choice: &Self) -> Option<Value> {
+                $(if *choice == Self::$variant { return Some($word.into()); })*
+                None
+            }
+        }
+    )*};
+}
+
+choices! {
+    WhenFull { "refuse" => Refuse, "drop-oldest" => DropOldest }
+    LogLevel {
+        "error" => Error, "warn" => Warn, "info" => Info, "debug" => Debug, "protocol" => Protocol
+    }
+    LogFormat { "text" => Text, "json" => Json }
+    Start { "earliest" => Earliest, "latest" => Latest }
+    AckBy { "body" => Body, "status" => Status }
+    BridgeProtocol { "auto" => Auto, "5" => V5, "3.1.1" => V3_1_1, "3.1.1-plain" => V3_1_1Plain }
+}
+
+/// Declares formats that take either a word, which means `None`, or a value in the format `F`.
+/// The second string leads from an error to the word.
+macro_rules! word_or {
+    ($($name:ident: $word:literal, $hint:literal;)*) => {$(
+        pub(super) struct $name<F>(PhantomData<F>);
+
+        impl<F: Format> Format for $name<F> {
+            type Setting = Option<F::Setting>;
+
+            fn read(value: &Value) -> Checked<Self::Setting> {
+                let setting = (!is_word(value, $word)).then(|| F::read(value));
+                setting.transpose().map_err(|cause| format!("{cause}{} {:?}", $hint, $word))
+            }
+
+            fn show(setting: &Self::Setting) -> Option<Value> {
+                setting.as_ref().map_or(Some($word.into()), F::show)
+            }
+        }
+    )*};
+}
+
+word_or! {
+    AlwaysOr: "always", ", or";
+    ForeverOr: "forever", ", or";
+    OffOr: "off", "; to turn it off, write";
+}
+
+/// Declares formats for strings that must pass a check. `=> function` hides the secrets in one.
+macro_rules! strings {
+    ($($name:ident: $check:expr $(=> $hide:expr)?,)*) => {$(
+        pub(super) struct $name;
+
+        impl Format for $name {
+            type Setting = String;
+
+            fn read(value: &Value) -> Checked<String> {
+                let text = text(value)?;
+                $check(text).map(|_| text.into())
+            }
+
+            fn show(text: &String) -> Option<Value> {
+                $(let text = $hide(text)?;)?
+                Some(text.to_string().into())
+            }
+        }
+    )*};
+}
+
+strings! {
+    Text: Checked::Ok,
+    Name: dispatcher::check_name,
+    HostName: check_host_name,
+    Origin: |origin| check_origin(origin).map_err(|cause| format!("{origin:?}: {cause}")),
+    Pattern: dispatcher::pattern,
+    DispatcherFilter: dispatcher::filter,
+    DispatcherUrl: str::parse::<Endpoint> => |url: &str| url.parse::<Endpoint>().ok(),
+    BridgeFilter: bridge::filter,
+    BridgeUrl: parse_bridge_url => show_bridge_url,
+    Prefix: bridge::check_prefix,
+    Password: check_not_hidden => |_| Some(HIDDEN),
+}
+
+/// Makes each type a format by its `FromStr` and `Display`.
+macro_rules! parsed {
+    ($($name:ident),*) => {$(
+        impl Format for $name {
+            type Setting = Self;
+
+            fn read(value: &Value) -> Checked<Self> {
+                text(value)?.parse::<Self>().map_err(|cause| cause.to_string())
+            }
+
+            fn show(setting: &Self) -> Option<Value> {
+                Some(setting.to_string().into())
+            }
+        }
+    )*};
+}
+
+parsed!(Address, ListenUrl);
+
+/// A bridge's QoS, which cannot be 0.
+impl Format for QoS {
+    type Setting = Self;
+
+    fn read(value: &Value) -> Checked<Self> {
+        Ok(Self::from_level(Count::<u8, 1, 2>::read(value)?).expect("1 and 2 are levels"))
+    }
+
+    fn show(qos: &Self) -> Option<Value> {
+        Some(qos.level().into())
+    }
+}
+
+/// Bytes a second, read as a size and printed as a plain number.
+pub(super) struct Rate;
+
+impl Format for Rate {
+    type Setting = NonZeroU32;
+
+    fn read(value: &Value) -> Checked<NonZeroU32> {
+        Size::<_, 1, { 1 << 30 }>::read(value)
+    }
+
+    fn show(rate: &NonZeroU32) -> Option<Value> {
+        Some(rate.get().into())
+    }
+}
+
+/// HTTP headers. Their values are secrets.
+pub(super) struct Headers;
+
+impl Format for Headers {
+    type Setting = Vec<(String, String)>;
+
+    fn read(value: &Value) -> Checked<Self::Setting> {
+        let kind = "a table such as { Name = \"value\" }";
+        let mut headers = BTreeMap::new();
+        for (name, value) in value.as_table().ok_or_else(|| expected(kind, value))? {
+            endpoint::header(name, text(value)?)?;
+            headers.insert(name.clone(), text(value)?.to_owned());
+        }
+        Ok(Vec::from_iter(headers))
+    }
+
+    fn show(headers: &Self::Setting) -> Option<Value> {
+        Some(BTreeMap::from_iter(headers.iter().map(|(name, _)| (name.as_str(), HIDDEN))).into())
+    }
+}
+
+/// The address of each node of a cluster, by its number.
+pub(super) struct Peers;
+
+impl Format for Peers {
+    type Setting = BTreeMap<NodeId, String>;
+
+    fn read(value: &Value) -> Checked<Self::Setting> {
+        let hint = "write it as { 1 = \"10.0.0.1:7883\", 2 = \"10.0.0.2:7883\" }";
+        let mut peers = BTreeMap::new();
+        for (name, address) in value.as_table().ok_or(hint)? {
+            let id = name.parse().ok().filter(|id| (1..=MAX_NODE).contains(id));
+            let id = id.ok_or_else(|| format!("{name:?} is not a node's number, from 1 up"))?;
+            if peers.insert(id, text(address)?.trim().to_owned()).is_some() {
+                return Err(format!("node {id} is named twice"));
+            }
+        }
+        Ok(peers)
+    }
+
+    fn show(peers: &Self::Setting) -> Option<Value> {
+        let pairs = peers.iter().map(|(id, address)| (id.to_string(), address.as_str()));
+        Some(BTreeMap::from_iter(pairs).into())
+    }
+}
+
+fn is_word(value: &Value, word: &str) -> bool {
+    value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(word))
+}
+
+fn check_host_name(name: &str) -> Checked<()> {
+    let in_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+    if !name.is_empty() && name.bytes().all(in_name) {
+        return Ok(());
+    }
+    Err(format!("{name:?} is not a name such as \"broker.example\", with no scheme, port or *"))
+}
+
+fn check_not_hidden(text: &str) -> Checked<()> {
+    if text.contains(HIDDEN) {
+        return Err("`check` has hidden a part of this; write the real value".into());
+    }
+    Ok(())
+}
+
+pub(super) fn parse_bridge_url(text: &str) -> Checked<BrokerUrl> {
+    check_not_hidden(text)?;
+    text.parse().map_err(|cause: UrlError| cause.to_string())
+}
+
+fn show_bridge_url(text: &str) -> Option<String> {
+    let url = parse_bridge_url(text).ok()?;
+    let shown = bridge::without_query(&url);
+    let shown = if shown == url.to_string() { shown } else { format!("{shown}?{HIDDEN}") };
+    Some(match url.credentials() {
+        Some(_) => shown.replacen("://", &format!("://{HIDDEN}@"), 1),
+        None => shown,
+    })
+}

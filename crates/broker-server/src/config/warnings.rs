@@ -1,0 +1,106 @@
+//! What an operator should know before relying on the settings.
+
+use super::format::show_duration;
+use super::{Config, Listener};
+
+impl Config {
+    /// The warnings, a line each.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.ignored.clone();
+        warnings.extend(self.access_warnings());
+        warnings.extend(self.http_warnings());
+        warnings.extend(self.cluster_warnings());
+        if self.storage.memory {
+            warnings.push("running in memory: nothing will survive a restart".into());
+        } else if let Some(interval) = self.storage.log.sync_interval {
+            let interval = show_duration(interval);
+            warnings.push(format!(
+                "syncing every {interval}: a power cut can lose that much of what was acknowledged"
+            ));
+        }
+        warnings
+    }
+
+    fn http_warnings(&self) -> Vec<String> {
+        let Some(address) = self.http.as_ref().filter(|address| !address.is_loopback()) else {
+            return Vec::new();
+        };
+        let (settings, mut warnings) = (&self.http_settings, Vec::new());
+        let scheme = if settings.cert.is_some() { "https" } else { "http" };
+        if settings.allow_anonymous {
+            warnings.push(format!("anybody who can reach {scheme}://{address} can post messages"));
+        }
+        if settings.admin_token_file.is_some() && settings.cert.is_none() {
+            warnings.push(format!(
+                "the admin token reaches http://{address} unencrypted; set cert and key in [http]"
+            ));
+        }
+        warnings
+    }
+
+    fn cluster_warnings(&self) -> Vec<String> {
+        let Some(cluster) = &self.cluster else { return Vec::new() };
+        let exposed =
+            "what the nodes send each other is not encrypted; set cert, key and ca in [cluster]";
+        let fragile = "a cluster of fewer than three nodes stops when any one does";
+        let warnings = [(cluster.is_exposed(), exposed), (cluster.peers.len() < 3, fragile)];
+        warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect()
+    }
+
+    fn access_warnings(&self) -> Vec<String> {
+        let urls = |is_affected: fn(&Listener) -> bool| {
+            let listeners = self.listeners.iter().filter(|listener| is_affected(listener));
+            let urls: Vec<_> = (listeners
+                .filter(|listener| !listener.settings.requires_certificate()))
+            .map(|listener| listener.url.to_string())
+            .collect();
+            (!urls.is_empty()).then(|| urls.join(" and "))
+        };
+        let (auth, mut warnings) = (&self.auth, Vec::new());
+        if auth.is_open() {
+            warnings.extend(urls(Listener::is_exposed).map(|urls| {
+                format!(
+                    "anonymous clients can connect from other machines through {urls}; take \
+                     allow_anonymous away, or listen on 127.0.0.1, to keep them out"
+                )
+            }));
+            let for_any_site =
+                urls(|listener| listener.url.is_websocket() && listener.settings.origins.is_none());
+            warnings.extend(for_any_site.map(|urls| {
+                format!("any site's web page can connect through {urls}; list your own in origins")
+            }));
+        } else if auth.allows_anonymous() {
+            let local_only =
+                urls(|listener| listener.is_exposed() && listener.settings.client_ca.is_none());
+            warnings.extend(local_only.map(|urls| {
+                format!(
+                    "only this machine may connect through {urls}; set a password_file, or open the \
+                     broker to everybody with --allow-anonymous or allow_anonymous = true in [auth]"
+                )
+            }));
+        }
+        if !auth.has_passwords()
+            && !self.listeners.iter().any(|listener| listener.settings.cert_as_user)
+        {
+            if !auth.allows_anonymous() {
+                let cause = "allow_anonymous is false, and there is no password_file";
+                warnings.push(format!("no client can connect: {cause}"));
+            } else if auth.acl_file.is_some() {
+                warnings.push(
+                    "the ACL takes user names on trust, since there is no password_file".into(),
+                );
+            }
+            if auth.bind_client_ids {
+                warnings.push("bind_client_ids has no effect, since nothing verifies users".into());
+            }
+        }
+        warnings
+    }
+}
+
+impl Listener {
+    /// Whether other machines can reach it, even if only through a load balancer.
+    fn is_exposed(&self) -> bool {
+        !self.url.address().is_loopback() || self.settings.proxy_protocol
+    }
+}
