@@ -108,16 +108,21 @@ pub fn run_command_line() -> ExitCode {
     }
 }
 
-/// One line on standard error. A path in it may be a stranger's text, as mmmq's topic folders are.
+/// Prints one line on standard error. Control characters are escaped, because a client may have
+/// chosen part of the text: mmmq names its folders after topics.
 fn report(kind: &str, text: fmt::Arguments<'_>) {
     let mut line = format!("{kind}: ");
-    for own in text.to_string().chars() {
-        if own.is_control() { line.extend(own.escape_debug()) } else { line.push(own) }
+    for character in text.to_string().chars() {
+        if character.is_control() {
+            line.extend(character.escape_debug())
+        } else {
+            line.push(character)
+        }
     }
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// Go programs write long flags with one dash.
+/// Turns Hrotti's `-conf`, which has one dash as Go's flags do, into `--conf`.
 fn accept_hrotti_flag(argument: OsString) -> OsString {
     if argument == "-conf" || argument.as_encoded_bytes().starts_with(b"-conf=") {
         [OsString::from("-"), argument].into_iter().collect()
@@ -126,7 +131,7 @@ fn accept_hrotti_flag(argument: OsString) -> OsString {
     }
 }
 
-/// A file's name that stands alone was most likely meant for `--config`.
+/// Suggests `--config` if the unexpected argument is the name of a file.
 fn suggest_config_flag(mut error: clap::Error) -> clap::Error {
     let stray = error.get(ContextKind::InvalidSubcommand).or(error.get(ContextKind::InvalidArg));
     if matches!(stray, Some(ContextValue::String(word)) if Path::new(word).is_file()) {
@@ -201,7 +206,8 @@ impl Options {
             config.http = self.http.clone();
         }
         if let Some(address) = &config.http
-            && let Some(dispatcher) = config.dispatchers.iter().find(|own| own.posts_to(address))
+            && let Some(dispatcher) =
+                config.dispatchers.iter().find(|dispatcher| dispatcher.posts_to(address))
         {
             bail!(
                 "the dispatcher {:?} posts to this broker's own HTTP port, {address}, so each \

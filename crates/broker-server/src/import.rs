@@ -21,12 +21,12 @@ use crate::dispatcher::{self, Dispatcher, random_seed};
 use crate::engine::Engine;
 use crate::envelope::Incoming;
 
-/// Messages go to the log in runs of about this size, and the import waits for the disk as often.
-const RUN_BYTES: usize = 1 << 20;
+/// Messages are appended in batches of about this size, with a wait for the disk after each.
+const BATCH_BYTES: usize = 1 << 20;
 /// Roughly what a message costs in the log besides its topic and content.
 const RECORD_BYTES: usize = 64;
 
-/// Told of each thing in the source that cannot be used.
+/// Called with a warning for each thing in the source that cannot be used.
 pub(crate) type Warn<'a> = &'a mut dyn FnMut(fmt::Arguments<'_>);
 
 /// An mmmq data folder. It is only ever read.
@@ -38,7 +38,7 @@ pub(crate) struct Summary {
     pub(crate) imported: u64,
     pub(crate) imported_before: u64,
     pub(crate) damaged: u64,
-    /// Sound entries whose topic cannot be used.
+    /// Undamaged entries whose topic cannot be used.
     pub(crate) left_out: u64,
     pub(crate) dispatchers: BTreeSet<String>,
 }
@@ -55,7 +55,7 @@ impl Source {
     }
 
     /// `dispatchers` are those of the source's `dispatchers.json`. As in mmmq, each starts at the
-    /// tail of a topic in which it has no checkpoint, and is owed all that comes afterwards.
+    /// tail of a topic in which it has no checkpoint, and gets every later message.
     pub(crate) fn import(
         &self,
         engine: &Engine,
@@ -100,7 +100,8 @@ impl Source {
     }
 }
 
-/// From the messages, since a folder may lie at any depth and a file system may change its name.
+/// Takes the topic's name from its first readable message. The folder's name is not reliable: it
+/// may be at any depth, and a file system may have changed it.
 fn topic_name(folder: &TopicFolder) -> anyhow::Result<Option<String>> {
     for entry in Entries::new(folder) {
         if let Ok(Ok(message)) = entry?.json.as_deref().map(Incoming::parse) {
@@ -142,12 +143,12 @@ struct Importer<'a> {
 
 /// Consecutive messages of a topic.
 #[derive(Default)]
-struct Run {
-    /// The source's number for each.
+struct Batch {
+    /// Each message's offset in the source.
     offsets: Vec<u64>,
     contents: Vec<String>,
     bytes: usize,
-    /// None until it has an entry, sound or not.
+    /// The mark of the last new entry, even if that entry is damaged.
     mark: Option<ImportMark>,
 }
 
@@ -161,11 +162,11 @@ impl Importer<'_> {
         let start = mark.map_or(0, |mark| mark.position);
         let mut checkpoints = folder.checkpoints(self.warn)?;
         self.summary.dispatchers.extend(checkpoints.iter().map(|(name, _)| name.clone()));
-        // One that lies in what was imported before has its place already.
+        // A checkpoint before `start` was set by an earlier import.
         checkpoints.retain(|(_, offset)| *offset >= start);
         folder.warn_of_gaps(self.warn);
 
-        let mut run = Run::default();
+        let mut batch = Batch::default();
         for entry in Entries::new(folder) {
             let entry = entry?;
             let (path, offset) = (entry.segment.display(), entry.offset);
@@ -179,20 +180,20 @@ impl Importer<'_> {
                     self.summary.left_out += 1;
                 }
                 Ok(Ok(message)) if is_new => {
-                    run.bytes += message.topic.len() + message.content.len() + RECORD_BYTES;
-                    run.offsets.push(offset);
-                    run.contents.push(message.content.into());
+                    batch.bytes += message.topic.len() + message.content.len() + RECORD_BYTES;
+                    batch.offsets.push(offset);
+                    batch.contents.push(message.content.into());
                 }
                 Ok(Ok(_)) => self.summary.imported_before += 1,
                 Ok(Err(cause)) => self.skip(format_args!("{path}: entry {offset}"), &cause),
                 Err(cause) => self.skip(format_args!("{path}: entry {offset}"), cause),
             }
-            run.mark = is_new.then_some(entry.mark);
-            if run.bytes >= RUN_BYTES {
-                self.write(topic, std::mem::take(&mut run), &checkpoints)?;
+            batch.mark = is_new.then_some(entry.mark);
+            if batch.bytes >= BATCH_BYTES {
+                self.write(topic, std::mem::take(&mut batch), &checkpoints)?;
             }
         }
-        self.write(topic, run, &checkpoints)
+        self.write(topic, batch, &checkpoints)
     }
 
     fn skip(&mut self, entry: fmt::Arguments<'_>, cause: &dyn fmt::Display) {
@@ -203,13 +204,13 @@ impl Importer<'_> {
     fn write(
         &mut self,
         topic: &TopicBuf,
-        run: Run,
+        batch: Batch,
         checkpoints: &[(String, u64)],
     ) -> anyhow::Result<()> {
-        let Some(mark) = run.mark else { return Ok(()) };
-        let payloads = Vec::from_iter(run.contents.iter().map(String::as_bytes));
+        let Some(mark) = batch.mark else { return Ok(()) };
+        let payloads = Vec::from_iter(batch.contents.iter().map(String::as_bytes));
         let checkpoints = Vec::from_iter(checkpoints.iter().map(|(name, next)| {
-            (name.as_str(), run.offsets.partition_point(|offset| offset < next))
+            (name.as_str(), batch.offsets.partition_point(|offset| offset < next))
         }));
         let mut import = Import::new(topic.as_topic(), &payloads, mark);
         import.checkpoints = &checkpoints;
@@ -222,8 +223,8 @@ impl Importer<'_> {
         })?;
         self.summary.imported += payloads.len() as u64;
 
-        self.unsynced_bytes += run.bytes;
-        if self.unsynced_bytes >= RUN_BYTES {
+        self.unsynced_bytes += batch.bytes;
+        if self.unsynced_bytes >= BATCH_BYTES {
             self.unsynced_bytes = 0;
             if let Some(earlier) = self.syncing.replace(receipt) {
                 pollster::block_on(self.engine.durable(earlier)).context("cannot write the log")?;

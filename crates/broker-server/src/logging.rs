@@ -60,7 +60,7 @@ pub(crate) enum Target {
 
 /// The running log. Dropping it writes out the lines that still wait.
 pub(crate) struct Log {
-    // In this order, since standard output reports its dropped lines through standard error.
+    // Standard output is dropped first, since it reports lost lines through standard error.
     _stdout: Option<Drain>,
     _stderr: Drain,
 }
@@ -73,7 +73,7 @@ pub(crate) fn start(settings: LogSettings) -> anyhow::Result<Log> {
             .map_err(|cause| anyhow::anyhow!("RUST_LOG={directives:?}: {cause}"))?
             .boxed(),
         _ => filter_fn(move |line| {
-            // The Raft engine reports every call to a node that is down. The cluster says it once.
+            // openraft logs every call to a node that is down, which broker-cluster logs once.
             *line.level() <= level.most_verbose()
                 && targets.of(line) != Target::Discard
                 && !line.target().starts_with("openraft")

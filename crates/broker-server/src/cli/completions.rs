@@ -12,13 +12,13 @@ pub(super) fn run(shell: Shell) -> anyhow::Result<()> {
     io::stdout().write_all(script(shell).as_bytes()).context("cannot print the script")
 }
 
-/// Made in memory, since the generator panics if a write fails, as it does on a closed pipe.
+/// Builds the script in memory, since the generator panics if a write fails, as it does on a closed pipe.
 fn script(shell: Shell) -> String {
     // Given a name with a hyphen, the generator writes a Bash script that matches no subcommand.
-    let stand_in = if shell == Shell::Bash { "broker_server" } else { NAME };
+    let placeholder = if shell == Shell::Bash { "broker_server" } else { NAME };
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut super::Arguments::command(), stand_in, &mut script);
-    String::from_utf8_lossy(&script).replace(stand_in, NAME)
+    clap_complete::generate(shell, &mut super::Arguments::command(), placeholder, &mut script);
+    String::from_utf8_lossy(&script).replace(placeholder, NAME)
 }
 
 #[cfg(test)]

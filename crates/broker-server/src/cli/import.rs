@@ -29,7 +29,7 @@ pub(super) fn run(Options { source: root, data_dir }: Options) -> anyhow::Result
         data_dir.display()
     );
 
-    // The broker's real settings are not known here, so no limit of time may take effect.
+    // The broker's real settings are not known here, so nothing may expire and no will be sent.
     let mut config = Config::default();
     config.storage.data_dir = data_dir;
     config.mqtt.retention = None;
@@ -63,9 +63,9 @@ pub(super) fn run(Options { source: root, data_dir }: Options) -> anyhow::Result
     Ok(())
 }
 
-/// Judged by the nearest folder above `path` that exists.
+/// Whether `path` is inside `root`, judged by its nearest ancestor that exists.
 fn is_inside(path: &Path, root: &Path) -> io::Result<bool> {
     let root = root.canonicalize()?;
-    let existing = path::absolute(path)?.ancestors().find_map(|own| own.canonicalize().ok());
+    let existing = path::absolute(path)?.ancestors().find_map(|folder| folder.canonicalize().ok());
     Ok(existing.is_some_and(|path| path.starts_with(root)))
 }

@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 
 use super::report;
 
-/// What a CONNECT can carry.
+/// The longest password that a CONNECT can carry.
 const MAX_PASSWORD_BYTES: usize = 65_535;
 
 #[derive(Args)]
@@ -42,12 +42,12 @@ pub(super) fn run(options: Options) -> anyhow::Result<()> {
     let iterations = NonZeroU32::new(iterations).expect("the flag's range starts at 1");
     let hash = if delete { None } else { Some(Hash::new(&read_password()?, iterations)) };
 
-    // A link stays one, and what it points to is replaced.
+    // If the file is a symbolic link, its target is replaced and the link is kept.
     let path = fs::canonicalize(&file).or_else(|_| path::absolute(&file))?;
     let (folder, failure) =
         (path.parent().unwrap_or(&path), || format!("cannot change {}", file.display()));
-    // The file itself cannot carry the lock, since it is replaced.
-    let lock = File::open(folder).and_then(|own| own.lock().map(|()| own)).with_context(failure)?;
+    // The folder is locked, since the file itself is replaced.
+    let lock = File::open(folder).and_then(|dir| dir.lock().map(|()| dir)).with_context(failure)?;
     let (text, old) = match fs::read(&path).and_then(|text| Ok((text, fs::metadata(&path)?))) {
         Ok((text, old)) => (text, Some(old)),
         Err(cause) if cause.kind() == ErrorKind::NotFound && !delete => (Vec::new(), None),
@@ -57,7 +57,8 @@ pub(super) fn run(options: Options) -> anyhow::Result<()> {
     let (edited, was_there) = passwords::edit(&text, &user, hash.as_ref());
     ensure!(was_there || !delete, "{} has no user {user:?}", file.display());
     if let Err(fault) = Passwords::parse(&edited) {
-        // Bad lines can be mended one by one, but a file of another kind is left alone.
+        // An existing user may be changed despite other bad lines, so that they can be fixed one
+        // by one. No user is added, since this may not be a password file at all.
         let fault = fault.in_file(&file);
         if !was_there {
             return Err(fault.into());
@@ -99,8 +100,8 @@ fn read_password() -> anyhow::Result<Vec<u8>> {
     Ok(password)
 }
 
-/// A reader sees the old file or the new, never a part. A new file has mode 600. An old one keeps
-/// its owner and mode, or the broker could no longer read what root had changed.
+/// Replaces the file atomically. A new file has mode 600. An existing one keeps its owner and mode,
+/// so that the broker can still read it after root has changed it.
 fn replace(folder: &Path, path: &Path, text: &[u8], old: Option<&Metadata>) -> io::Result<()> {
     let mut new = NamedTempFile::new_in(folder)?;
     if let Some(old) = old {

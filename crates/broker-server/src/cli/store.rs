@@ -105,7 +105,7 @@ fn file_name(path: &Path) -> Value {
     path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// A reader that has seen enough, such as `head`, is no failure.
+/// Ignores a pipe that its reader has closed early, as `head` does.
 fn end_output(written: io::Result<()>) -> anyhow::Result<()> {
     match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -23,7 +23,7 @@ pub(super) struct Entry<'a> {
     pub(super) segment: &'a Path,
     pub(super) offset: u64,
     pub(super) json: Result<Vec<u8>, Damage>,
-    /// Stands for this entry and all before it.
+    /// The position after this entry, and a fingerprint of all entries up to it.
     pub(super) mark: ImportMark,
 }
 
@@ -69,7 +69,7 @@ impl<'a> Entries<'a> {
         let json = open.read().with_context(|| unreadable(segment)())?;
         open.offset += 1;
 
-        // FNV-1a's step, over words. It is stored, so it must never change.
+        // FNV-1a's step, over words. The fingerprint is stored, so this must never change.
         let sum = |json: &Vec<u8>| (json.len() as u64) << 32 | u64::from(crc32c::crc32c(json));
         for word in [offset, json.as_ref().map_or(u64::MAX, sum)] {
             self.fingerprint = (self.fingerprint ^ word).wrapping_mul(0x100_0000_01b3);

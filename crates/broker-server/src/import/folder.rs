@@ -16,8 +16,8 @@ use crate::dispatcher::check_name;
 
 const OFFSET_DIGITS: usize = 19;
 pub(super) const INDEX_ENTRY_BYTES: u64 = 8;
-/// How many folders are looked into to tell whether a folder is mmmq's. It may be anything.
-const MAX_GLANCES: usize = 1000;
+/// The most subfolders that [`holds_mmmq_data`] searches, since it may be given any folder.
+const MAX_FOLDERS_SEARCHED: usize = 1000;
 
 pub(super) struct TopicFolder {
     pub(super) path: PathBuf,
@@ -28,12 +28,12 @@ pub(super) struct TopicFolder {
 pub(super) struct Segment {
     pub(super) path: PathBuf,
     pub(super) first_offset: u64,
-    /// Entries in its index. Whatever else it holds was never committed.
+    /// The number of entries in its index. Data past the last of them was never committed.
     pub(super) count: u64,
 }
 
 pub(crate) fn holds_mmmq_data(root: &Path) -> bool {
-    walk(root).take(MAX_GLANCES).flatten().any(|(_, offsets)| !offsets.is_empty())
+    walk(root).take(MAX_FOLDERS_SEARCHED).flatten().any(|(_, offsets)| !offsets.is_empty())
 }
 
 pub(super) fn find_topics(root: &Path) -> anyhow::Result<Vec<TopicFolder>> {
@@ -74,7 +74,8 @@ fn list(folder: &Path) -> io::Result<BTreeSet<PathBuf>> {
 
 fn first_offset(path: &Path) -> Option<u64> {
     let (digits, extension) = path.file_name()?.to_str()?.split_once('.')?;
-    let is_offset = digits.len() == OFFSET_DIGITS && digits.bytes().all(|own| own.is_ascii_digit());
+    let is_offset =
+        digits.len() == OFFSET_DIGITS && digits.bytes().all(|byte| byte.is_ascii_digit());
     (is_offset && matches!(extension, "mmm" | "idx")).then(|| digits.parse().ok())?
 }
 
@@ -151,7 +152,8 @@ impl Segment {
             let found = unless_missing(fs::metadata(path)).with_context(unreadable(path))?;
             anyhow::Ok(found.map(|metadata| metadata.len()))
         };
-        // An incomplete copy, most likely. An empty file alone is from a crash between the two.
+        // A file without its partner suggests an incomplete copy. If it is empty, mmmq crashed
+        // between creating the two, and nothing is lost.
         let (data_bytes, index_bytes) = (size(&path)?, size(&index)?);
         for (missing, bytes, other_bytes) in
             [(&path, data_bytes, index_bytes), (&index, index_bytes, data_bytes)]

@@ -1,5 +1,5 @@
-//! How values are written, as text and as JSON. Any of them may be a stranger's, so each is cut to
-//! a length, and none can start a line or command a terminal.
+//! How values are written, as text and as JSON. A client may have chosen any of them, so each is
+//! truncated, and escaped so that it cannot forge a line or send commands to a terminal.
 
 use std::borrow::Cow;
 use std::fmt::{self, Write as _};
@@ -26,15 +26,15 @@ pub(super) fn write_text(
 }
 
 fn write_value(line: &mut impl fmt::Write, shown: &str) -> fmt::Result {
-    // A string is cut within its quotes, so that the fields after it can still be told from it.
+    // A string is cut within its quotes, so that it is still clear where the next field starts.
     let text = match (shown.len() > MAX_VALUE_BYTES).then(|| unquote(shown)).flatten() {
         Some(plain) => format!("{:?}", cut(&plain)).into(),
         None => cut(shown),
     };
-    write_escaped(line, &text, |line, own| write!(line, "{}", own.escape_default()))
+    write_escaped(line, &text, |line, character| write!(line, "{}", character.escape_default()))
 }
 
-/// An object on each line, in which text is a plain string however it was recorded.
+/// Writes a JSON object per line. Text recorded with `Debug` loses its extra quotes.
 pub(super) struct Json;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json {
@@ -57,12 +57,14 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
         if !spans.is_empty() {
             members.add("spans", spans);
         }
-        write_escaped(&mut line, &members.0, |line, own| write!(line, "\\u{:04x}", own as u32))?;
+        write_escaped(&mut line, &members.0, |line, character| {
+            write!(line, "\\u{:04x}", character as u32)
+        })?;
         line.write_str("}\n")
     }
 }
 
-/// Part of a JSON object.
+/// The members of a JSON object that have been written so far.
 struct Members(String);
 
 impl Members {
@@ -105,7 +107,7 @@ fn cut(text: &str) -> Cow<'_, str> {
     format!("{}…", &text[..text.floor_char_boundary(MAX_VALUE_BYTES)]).into()
 }
 
-/// The string that `Debug` shows as `shown`, if there is one.
+/// Undoes `Debug`'s quoting of a string. `None` if `shown` is not a quoted string.
 fn unquote(shown: &str) -> Option<String> {
     let (mut rest, mut plain) = (shown.strip_prefix('"')?.chars(), String::new());
     loop {
@@ -121,17 +123,17 @@ fn unquote(shown: &str) -> Option<String> {
                     rest = after.chars();
                     char::from_u32(u32::from_str_radix(digits, 16).ok()?)?
                 }
-                own @ ('"' | '\'' | '\\') => own,
+                character @ ('"' | '\'' | '\\') => character,
                 _ => return None,
             },
-            own => own,
+            character => character,
         });
     }
 }
 
-/// Control characters, and those at which some viewers break a line or turn the text around.
-fn steers(own: char) -> bool {
-    own.is_control() || matches!(own, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+/// Control characters, Unicode line separators and bidirectional overrides.
+fn needs_escape(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 fn write_escaped<W: fmt::Write>(
@@ -139,7 +141,9 @@ fn write_escaped<W: fmt::Write>(
     mut text: &str,
     escape: impl Fn(&mut W, char) -> fmt::Result,
 ) -> fmt::Result {
-    while let Some((at, control)) = text.char_indices().find(|(_, own)| steers(*own)) {
+    while let Some((at, control)) =
+        text.char_indices().find(|(_, character)| needs_escape(*character))
+    {
         line.write_str(&text[..at])?;
         escape(line, control)?;
         text = &text[at + control.len_utf8()..];

@@ -2,6 +2,9 @@
 //!
 //! Lines are logged under the broker's lock, so logging one never waits for the stream. When the
 //! stream falls too far behind, whole lines are dropped, counted and reported.
+//!
+//! `tracing-appender` does not fit: it bounds lines and not bytes, and when its queue is full at
+//! exit it prints to standard output, which blocks for ever if that is the stalled stream.
 
 use std::io::{self, Write};
 use std::sync::{Arc, mpsc};
@@ -10,11 +13,11 @@ use std::{mem, thread};
 
 use parking_lot::{Condvar, Mutex};
 
-/// The most bytes that wait, beside those being written. One line always fits.
+/// The most bytes that may be queued, besides those being written. One line always fits.
 const CAPACITY_BYTES: usize = 4 << 20;
 
-/// The thread rests after each write, so that a busy log wakes it once per batch, not per line.
-const REST: Duration = Duration::from_millis(2);
+/// The thread sleeps after each write, so that a busy log wakes it once per batch, not per line.
+const BATCH_DELAY: Duration = Duration::from_millis(2);
 
 /// How long a stream that nobody reads can hold up the exit.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -84,9 +87,9 @@ impl Drain {
                 if dropped > 0 {
                     report(dropped);
                 }
-                // There is nowhere left to say that the log is broken, and it must not stop the broker.
+                // A failed write cannot be logged, and must not stop the broker.
                 let _ = stream.write_all(&lines).and_then(|()| stream.flush());
-                thread::sleep(REST);
+                thread::sleep(BATCH_DELAY);
             }
             drop(finish);
         })?;
