@@ -9,6 +9,7 @@ pub mod listener;
 pub mod local;
 pub mod network;
 pub mod shutdown;
+pub mod text;
 pub mod throttle;
 pub mod tls;
 pub mod websocket;

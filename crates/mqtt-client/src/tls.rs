@@ -100,9 +100,9 @@ fn authorities(ca: Option<&Path>) -> Result<RootCertStore, TlsError> {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    let pem = std::fs::read_to_string(path).map_err(unusable(path))?;
-    // Notepad's byte order mark would hide the first certificate.
-    let found = CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes());
+    let bytes = std::fs::read(path).map_err(unusable(path))?;
+    let (pem, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let found = CertificateDer::pem_slice_iter(pem.as_bytes());
     match found.collect::<Result<Vec<_>, _>>().map_err(unusable(path))? {
         found if found.is_empty() => Err(unusable(path)("it holds no PEM certificate")),
         found => Ok(found),

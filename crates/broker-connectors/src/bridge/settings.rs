@@ -1,9 +1,9 @@
 //! What a bridge is told, and what that comes to once it has been checked.
 
+use std::fmt;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{fmt, fs};
 
 use mqtt_client::{BrokerUrl, Credentials, Options, Tls};
 use mqtt_codec::{QoS, Version};
@@ -161,12 +161,9 @@ impl Bridge {
         let (url_user, url_password) =
             url.credentials().cloned().map(|own| (own.username, own.password)).unzip();
         let from_file = self.password_file.as_ref().map(|path| {
-            let text = fs::read_to_string(path)
+            let text = broker_runtime::text::read(path)
                 .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
-            match Vec::from_iter(
-                text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).lines(),
-            )[..]
-            {
+            match Vec::from_iter(text.trim_end_matches(['\r', '\n']).lines())[..] {
                 [password] => Ok(password.into()),
                 _ => Err(format!("{} must hold the password alone, on one line", path.display())),
             }

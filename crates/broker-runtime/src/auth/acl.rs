@@ -35,14 +35,14 @@ impl Acl {
     }
 
     fn parse(text: &[u8]) -> Result<Self, BadLine> {
-        let (mut acl, mut user) = (Self::default(), None);
+        let (mut acl, mut user) = (Self::default(), None::<String>);
         lines::each(text, |line| {
             match split_word(line) {
                 ("user", "") => return Err("the user's name is missing".into()),
-                ("user", name) => user = Some(name),
+                ("user", name) => user = Some(name.to_owned()),
                 ("topic", rule) => {
                     let (rights, filter) = parse_rule(rule)?;
-                    acl.rules_of(user).add_topic(filter, rights);
+                    acl.rules_of(user.as_deref()).add_topic(filter, rights);
                 }
                 ("pattern", rule) => {
                     let (rights, filter) = parse_rule(rule)?;

@@ -5,9 +5,7 @@ use std::path::Path;
 
 use tracing::warn;
 
-use crate::Error;
-
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+use crate::{Error, text};
 
 /// Why a file's text cannot be used.
 #[derive(Debug, PartialEq)]
@@ -24,38 +22,39 @@ impl BadLine {
 }
 
 pub(super) fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T, BadLine>) -> Result<T, Error> {
-    let text = fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    if split(&text).all(|(_, said)| said == Ok(None)) {
+    let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
+    if text::decode_lossy(&bytes).0.split(['\r', '\n']).all(|line| entry(line).is_none()) {
         warn!(file = %path.display(), "this file has no entries, so it allows nothing");
     }
-    parse(&text).map_err(|fault| fault.in_file(path))
+    parse(&bytes).map_err(|fault| fault.in_file(path))
 }
 
-/// Each line with its ending, and then what it says: nothing, if it is blank or a comment.
-/// Only what a line says has to be UTF-8, since Mosquitto takes comments in any encoding.
-pub(super) fn split(text: &[u8]) -> impl Iterator<Item = (&[u8], Result<Option<&str>, String>)> {
-    let end = if text.contains(&b'\n') { b'\n' } else { b'\r' };
-    text.split_inclusive(move |byte| *byte == end).map(|whole| {
-        // Files that were joined have a mark in the middle.
-        let line = whole.strip_prefix(BYTE_ORDER_MARK).unwrap_or(whole).trim_ascii();
-        let said = match str::from_utf8(line).map(str::trim) {
-            _ if line.contains(&0) => Err("this is not UTF-8 text; save the file as UTF-8"),
-            _ if line.contains(&b'\r') => Err("a carriage return stands inside this line"),
-            _ if line.starts_with(b"#") => Ok(None),
-            Ok(line) => Ok(Some(line).filter(|line| !line.is_empty() && !line.starts_with('#'))),
-            Err(_) => Err("this is not UTF-8 text; save the file as UTF-8"),
-        };
-        (whole, said.map_err(Into::into))
-    })
+/// A carriage return ends a line only in a file that has no line feed.
+pub(super) fn line_end(bytes: &[u8]) -> u8 {
+    if bytes.contains(&b'\n') { b'\n' } else { b'\r' }
 }
 
-/// Gives `take` each line that says something, trimmed.
-pub(super) fn each<'a>(
-    text: &'a [u8],
-    mut take: impl FnMut(&'a str) -> Result<(), String>,
+/// The trimmed line, unless it is blank or a comment.
+pub(super) fn entry(line: &str) -> Option<&str> {
+    Some(text::trim(line)).filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+/// Calls `take` with each entry. Comments may be in any encoding, as they may in Mosquitto.
+pub(super) fn each(
+    bytes: &[u8],
+    mut take: impl FnMut(&str) -> Result<(), String>,
 ) -> Result<(), BadLine> {
-    split(text).zip(1..).try_for_each(|((_, said), number)| {
-        said.and_then(|said| said.map_or(Ok(()), &mut take))
-            .map_err(|reason| BadLine { number, reason })
+    let (text, is_malformed) = text::decode_lossy(bytes);
+    text.split(char::from(line_end(text.as_bytes()))).zip(1..).try_for_each(|(line, number)| {
+        let outcome = match entry(line) {
+            _ if line.contains('\0') => Err(text::NOT_TEXT.into()),
+            // An editor would show a rule after it, which Mosquitto takes as part of a comment.
+            _ if text::trim(line).contains('\r') => {
+                Err("this line has a carriage return in it".into())
+            }
+            Some(entry) if is_malformed && entry.contains('\u{fffd}') => Err(text::NOT_TEXT.into()),
+            entry => entry.map_or(Ok(()), &mut take),
+        };
+        outcome.map_err(|reason| BadLine { number, reason })
     })
 }

@@ -143,8 +143,13 @@ pub fn check_user(user: &str) -> Result<(), &'static str> {
 pub fn edit(text: &[u8], user: &str, hash: Option<&Hash>) -> (Vec<u8>, bool) {
     let mut line = hash.map(|hash| format!("{user}:{hash}\n"));
     let (mut edited, mut was_there) = (Vec::new(), false);
-    for (whole, said) in lines::split(text) {
-        if said.ok().flatten().and_then(split).is_some_and(|(name, _)| name == user) {
+    // A text file is written back as plain UTF-8. One with comments in another encoding keeps them.
+    let decoded = crate::text::decode(text);
+    let text = decoded.as_deref().map_or(text, str::as_bytes);
+    let end = lines::line_end(text);
+    for whole in text.split_inclusive(|byte| *byte == end) {
+        let entry = str::from_utf8(whole).ok().and_then(lines::entry);
+        if entry.and_then(split).is_some_and(|(name, _)| name == user) {
             was_there = true;
             edited.extend(line.take().unwrap_or_default().bytes());
         } else {

@@ -7,7 +7,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
 
-use crate::Error;
+use crate::{Error, text};
 
 /// The certificates in a file: at least one.
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
@@ -37,13 +37,12 @@ pub fn add_authorities(roots: &mut RootCertStore, path: &Path) -> Result<(), Err
     })
 }
 
-/// Without the byte order marks and indents that would hide a section. Text between sections may be
-/// in any encoding.
+/// The file without the indents that would hide a section. Text between sections may be in any
+/// encoding.
 fn read(path: &Path) -> Result<String, Error> {
     let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
-    let is_blank = |own: char| own.is_whitespace() || own == '\u{feff}';
-    let text = String::from_utf8_lossy(&bytes);
-    Ok(text.split(['\r', '\n']).flat_map(|line| [line.trim_matches(is_blank), "\n"]).collect())
+    let (pem, _) = text::decode_lossy(&bytes);
+    Ok(pem.split(['\r', '\n']).flat_map(|line| [text::trim(line), "\n"]).collect())
 }
 
 /// At least one.
@@ -51,7 +50,7 @@ fn sections<T: PemObject>(path: &Path, text: &str, kind: &str) -> Result<Vec<T>,
     let reason = match T::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(found) if !found.is_empty() => return Ok(found),
         Ok(_) if text.contains('\0') => {
-            format!("it holds no PEM {kind}: it is binary, as DER and PKCS #12 are, or UTF-16")
+            format!("it holds no PEM {kind}: it is binary, as DER and PKCS #12 are")
         }
         Ok(_) => format!("it holds no PEM {kind}"),
         Err(_) => "its PEM is damaged or cut short".into(),

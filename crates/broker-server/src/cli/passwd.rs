@@ -9,6 +9,7 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use broker_runtime::auth::hash::{Hash, MAX_ITERATIONS};
 use broker_runtime::auth::passwords::{self, Passwords};
+use broker_runtime::text;
 use clap::Args;
 use tempfile::NamedTempFile;
 
@@ -88,9 +89,9 @@ fn read_password() -> anyhow::Result<Vec<u8>> {
         let mut line = Vec::new();
         let mut input = io::stdin().lock().take(2 * MAX_PASSWORD_BYTES as u64);
         input.read_until(b'\n', &mut line).context(unreadable)?;
-        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
-        let line = line.strip_suffix(b"\n").unwrap_or(line);
-        line.strip_suffix(b"\r").unwrap_or(line).into()
+        let line = text::decode(&line).map_err(|_| anyhow!("the password is not UTF-8 text"))?;
+        let line = line.strip_suffix('\n').unwrap_or(&line);
+        line.strip_suffix('\r').unwrap_or(line).into()
     };
     ensure!(!password.is_empty(), "the password is empty");
     ensure!(

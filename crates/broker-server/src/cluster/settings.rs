@@ -44,8 +44,9 @@ impl ClusterSettings {
         let path = &self.secret_file;
         let unread = |cause| Error::file(path, format!("{cause}; it is the cluster's secret_file"));
         let bytes = fs::read(path).map_err(unread)?;
-        // Nodes must agree on it, whichever editor saved it on each.
-        let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+        // Nodes must agree on it, whichever editor saved it on each. It may also be random bytes.
+        let text = broker_runtime::text::decode(&bytes);
+        let secret = text.as_deref().map_or(&*bytes, str::as_bytes).trim_ascii();
         let advice = "`openssl rand -hex 32` makes one";
         let secret =
             Secret::new(secret).map_err(|cause| Error::file(path, format!("{cause}; {advice}")))?;

@@ -1,14 +1,12 @@
 //! A configuration file's text, and errors that point into it.
 
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ConfigError {
     #[error("cannot read {}", path.display())]
     Unreadable { path: PathBuf, source: io::Error },
-    #[error("{}: the file is not UTF-8 text; save it as UTF-8", path.display())]
-    NotUtf8 { path: PathBuf },
     #[error("{}:{line}: {}{cause}", path.display(), key_prefix(key))]
     Wrong { path: PathBuf, line: usize, key: String, cause: String },
 }
@@ -25,18 +23,12 @@ pub(super) struct Source {
 
 impl Source {
     pub(super) fn open(path: &Path) -> Result<Self, ConfigError> {
-        let path = path.to_owned();
-        match fs::read_to_string(&path) {
-            Ok(text) => Ok(Self::new(path, &text)),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                Err(ConfigError::NotUtf8 { path })
-            }
-            Err(source) => Err(ConfigError::Unreadable { path, source }),
-        }
+        let text = broker_runtime::text::read(path)
+            .map_err(|source| ConfigError::Unreadable { path: path.into(), source })?;
+        Ok(Self::new(path.into(), text))
     }
 
-    pub(super) fn new(path: PathBuf, text: &str) -> Self {
-        let text = text.trim_start_matches('\u{feff}').to_owned();
+    pub(super) fn new(path: PathBuf, text: String) -> Self {
         let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
         Self { path, text, line_ends }
     }

@@ -84,6 +84,7 @@ fn load(
     text: &str,
 ) -> Result<Config, String> {
     let mut config = Config::default();
+    let text = broker_runtime::text::decode(text.as_bytes()).unwrap().into();
     read(&mut config, &Source::new(path.into(), text)).map_err(|error| error.to_string())?;
     Ok(config)
 }

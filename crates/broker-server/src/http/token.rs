@@ -117,10 +117,10 @@ pub(crate) fn read_token(path: &Path) -> Result<String, Error> {
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
         .map_err(|cause| unusable(cause.to_string()))?;
-    let text = str::from_utf8(&bytes).map(|text| text.trim_start_matches('\u{feff}').trim());
-    Err(unusable(match text {
+    let text = broker_runtime::text::decode(&bytes);
+    Err(unusable(match text.as_deref().map(str::trim) {
         _ if bytes.len() > MAX_FILE_BYTES => format!("it is longer than {MAX_FILE_BYTES} bytes"),
-        Err(_) => "it is not UTF-8 text".into(),
+        Err(cause) => cause.to_string(),
         Ok("") => "it is empty".into(),
         Ok(token) if token.contains(char::is_control) => "it must hold one line of text".into(),
         Ok(token) => return Ok(token.into()),

@@ -156,10 +156,12 @@ fn the_manual_names_every_key_that_an_error_lists() {
 #[test]
 fn mistakes_are_named_on_standard_error() {
     let folder = Folder::with("typo.toml", "[mqtt]\n\nmax_inflihgt = 1\n");
-    folder.write("wide.toml", b"\xFF\xFE[\0l\0o\0g\0]\0");
+    folder.write("wide.toml", b"\xFF\xFE[\0x\0]\0");
+    folder.write("latin.toml", b"storage.data_dir = 'caf\xE9'");
     for (arguments, parts) in [
         ("--config typo.toml", &["typo.toml:3: mqtt.max_inflihgt: unknown key"][..]),
-        ("--config wide.toml", &["wide.toml", "save it as UTF-8"]),
+        ("--config wide.toml", &["wide.toml:1: x: unknown key"]),
+        ("--config latin.toml", &["latin.toml", "save the file as UTF-8"]),
         ("--config absent.toml", &["cannot read absent.toml", "No such file"]),
         ("--listen localhost:1883", &["--listen", "must start with tcp://"]),
         ("--listen tls://localhost", &["tls://localhost", "needs a cert and a key"]),

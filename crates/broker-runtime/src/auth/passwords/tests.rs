@@ -110,3 +110,12 @@ fn an_edit_changes_one_user_and_keeps_every_other_byte() {
     assert_eq!(edited(text, "b", None), (b"# caf\xE9\r\n#b:0\na:1\r\nbb:3\n".into(), true));
     assert_eq!(edited(b"a:1", "c", Some(&hash)), (format!("a:1\nc:{SHA512}\n").into(), false));
 }
+
+#[test]
+fn a_utf_16_file_is_read_and_an_edit_turns_it_into_utf_8() {
+    let text = format!("\u{feff}{}", file());
+    let wide = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    assert!(accepts(&Passwords::parse(&wide).unwrap(), "배", "password"));
+    let without_old = file().replace(&format!("old:{SHA512}\n"), "");
+    assert_eq!(edit(&wide, "old", None), (without_old.into(), true));
+}

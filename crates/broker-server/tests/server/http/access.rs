@@ -114,7 +114,8 @@ fn a_token_file_that_cannot_be_used_stops_the_start_and_fails_the_check() {
         (None, "No such file"),
         (Some(&b" \n"[..]), "is empty"),
         (Some(b"one\ntwo"), "one line"),
-        (Some(b"\xff\xfea\0"), "not UTF-8"),
+        (Some(b"caf\xe9"), "not UTF-8"),
+        (Some(b"a\0b\0"), "not UTF-8"),
         (Some(&long), "longer than 4096"),
     ] {
         let folder = Folder::with("broker.toml", WITH_TOKEN);

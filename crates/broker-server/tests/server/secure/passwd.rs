@@ -49,6 +49,7 @@ fn a_mistake_changes_nothing() {
     folder.write("broker.toml", TCP);
     for (arguments, input, cause) in [
         ("passwords bob", "\n", "the password is empty"),
+        ("passwords bob", "x\0y\0", "the password is not UTF-8"),
         ("passwords a:b", "x", "it has a colon"),
         ("passwords #bob", "x", "as a comment does"),
         ("passwords bob --delete", "", "passwords has no user \"bob\""),
