@@ -4,13 +4,13 @@
 //! [`Authorizer`] of your own.
 
 mod acl;
-mod admitted;
+mod connected;
 pub mod hash;
 mod lines;
+mod login_queue;
 pub mod passwords;
 mod policy;
 mod source;
-mod turns;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -45,7 +45,8 @@ pub struct AuthSettings {
     pub authenticator: Option<Arc<dyn Authenticator>>,
     /// Takes the place of the ACL file.
     pub authorizer: Option<Arc<dyn Authorizer>>,
-    /// Hrotti's users. Their passwords and topics each apply unless a field above has that job.
+    /// The users from Hrotti's file. Their passwords apply unless `password_file` or `authenticator` is
+    /// set, and their topics unless `acl_file` or `authorizer` is.
     pub listed: Option<Vec<ListedUser>>,
 }
 
@@ -75,7 +76,7 @@ impl<F: Fn(&Credentials) -> Verdict + Send + Sync + 'static> Authenticator for F
     }
 }
 
-/// What a client says of itself. `Debug` hides the password.
+/// The user and password that a client sent. `Debug` hides the password.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Credentials {
@@ -89,7 +90,7 @@ pub struct Credentials {
     pub peer: SocketAddr,
 }
 
-/// What an [`Authenticator`] makes of a login.
+/// An [`Authenticator`]'s answer to a login.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
@@ -97,7 +98,7 @@ pub enum Verdict {
     Accepted,
     /// The user or the password is wrong.
     Refused,
-    /// There is no telling now. The client is told that the broker is busy, and may try again.
+    /// The password cannot be checked now. The client is told that the broker is busy, and may try again.
     Unavailable,
 }
 

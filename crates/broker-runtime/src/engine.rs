@@ -1,7 +1,6 @@
 //! Runs the core: workers for the sockets, and a thread each to commit, fetch and reclaim.
 //!
-//! The core is behind one lock, which is never held across a system call. Each worker is a
-//! single-threaded runtime, and each connection a task that stays on its worker.
+//! The core is behind one lock, which is never held across a system call.
 
 mod link;
 mod lock;
@@ -9,33 +8,27 @@ mod queues;
 mod socket;
 mod storage;
 mod timings;
-mod worker;
 
 use std::net::SocketAddr;
-use std::panic;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant, SystemTime};
+use std::{io, panic};
 
 use broker_core::access::Login;
 use broker_core::{BrokerStats, ConnectionId, Persistence, PersistenceError, Replay, Settings};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::runtime::Handle;
 use tokio::task::JoinError;
 
 pub use self::link::{Link, Output};
 use self::lock::{CoreLock, Phase};
 use self::storage::Storage;
 pub use self::timings::{Histogram, Reading, Timings};
-use self::worker::Worker;
 use crate::Error;
-
-/// Workers take turns at the core, so past a few they only add contention.
-const MAX_WORKERS: usize = 8;
+use crate::workers::{WorkerThreads, Workers};
 
 /// How long a stop waits for clients to take their last packets.
-const FAREWELL: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A handle to a running broker.
 #[derive(Clone)]
@@ -46,17 +39,15 @@ struct Shared {
     /// Weak, so that stopping frees the store whatever handles are left.
     persistence: Weak<dyn Persistence>,
     settings: Settings,
-    workers: Vec<Handle>,
-    spawned: AtomicUsize,
 }
 
 /// The threads of a running broker.
 pub struct Threads {
     storage: Storage,
-    workers: Vec<Worker>,
+    workers: WorkerThreads,
 }
 
-/// What an engine on a replicated log needs to know besides.
+/// What an engine needs in order to run on the leader of a cluster.
 pub struct Leadership {
     /// The log's state, if this node has been reading it while it followed.
     pub replay: Option<Replay>,
@@ -77,46 +68,41 @@ impl Engine {
         let (now, wall) = (Instant::now(), SystemTime::now());
         let replay = replay.map_or_else(|| Replay::read(&persistence, &settings), Ok)?;
         let core = broker_core::Broker::resume(replay, &persistence, settings.clone(), now, wall)?;
-        let count = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
-        let core = Arc::new(CoreLock::new(core, count, is_deposed));
-
-        let workers: Result<Vec<_>, _> =
-            (0..count).map(|index| Worker::start(&core, index)).collect();
-        let workers = workers.map_err(Error::Threads)?;
+        let (workers, worker_threads) = Workers::start()?;
+        let core = Arc::new(CoreLock::new(core, workers.clone(), is_deposed));
+        for (index, worker) in workers.handles().iter().enumerate() {
+            let core = core.clone();
+            worker.spawn(async move { core.serve_mailbox(index).await });
+        }
         let owned: Arc<dyn Persistence> = Arc::new(persistence);
         let persistence = Arc::downgrade(&owned);
-        let handles: Vec<_> = workers.iter().map(Worker::handle).collect();
-        let storage = Storage::start(&core, owned, handles.clone()).inspect_err(|_| core.end(None));
+        let storage = Storage::start(&core, owned).inspect_err(|_| core.end(None));
         let storage = storage.map_err(Error::Threads)?;
-
-        let engine = Self(Arc::new(Shared {
-            core,
-            persistence,
-            settings,
-            workers: handles,
-            spawned: 0.into(),
-        }));
-        engine.spawn(tick(engine.0.core.clone()));
-        Ok((engine, Threads { storage, workers }))
+        workers.spawn(tick(core.clone()));
+        let engine = Self(Arc::new(Shared { core, persistence, settings }));
+        Ok((engine, Threads { storage, workers: worker_threads }))
     }
 
-    /// Runs `task` on the next worker in turn, until it ends or the broker does.
+    /// The engine's workers, which stop with it.
+    pub fn workers(&self) -> &Workers {
+        &self.0.core.workers
+    }
+
+    /// Runs `task` on the next worker in turn, until it ends or the engine does.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let Shared { workers, spawned, .. } = &*self.0;
-        workers[spawned.fetch_add(1, Ordering::Relaxed) % workers.len()].spawn(task);
+        self.workers().spawn(task);
     }
 
-    /// Speaks MQTT on `stream`, of which `first_bytes` have been read, until either end closes.
-    ///
-    /// The core has the login and those bytes by the time that this returns. The id is the
-    /// connection's until the future is dropped.
+    /// Gives a client to the core, with its login and the `first_bytes` that have been read from it.
+    /// The future then speaks MQTT on `stream` until either end closes. The id names this connection
+    /// until the future is dropped.
     pub(crate) fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
         peer: SocketAddr,
         login: Login,
         first_bytes: Vec<u8>,
-        is_link_lost: fn(&std::io::Error) -> bool,
+        is_link_lost: fn(&io::Error) -> bool,
     ) -> (ConnectionId, impl Future<Output = ()> + Unpin + use<S>) {
         let mut link = self.link(Some(peer), login);
         link.receive(&first_bytes, &Context::from_waker(Waker::noop()));
@@ -168,7 +154,7 @@ impl Engine {
 
     /// Resolves once the broker has been told to stop, or has failed.
     pub async fn stopping(&self) {
-        self.0.core.stopping().await;
+        self.workers().stopping().await;
     }
 }
 
@@ -185,7 +171,7 @@ impl Threads {
         let core = &engine.0.core;
         core.begin_stop();
         self.storage.finish_commits();
-        core.wait_for_sockets(FAREWELL);
+        core.wait_for_sockets(CLOSE_TIMEOUT);
         core.end(None);
         drop(self.workers);
         let persistence = self.storage.join();
@@ -202,19 +188,19 @@ async fn tick(core: Arc<CoreLock>) {
         let (now, wall) = (Instant::now(), SystemTime::now());
         core.with(|locked| {
             locked.core.handle_tick(now, wall);
-            locked.has_news = true;
+            locked.wakes_watchers = true;
         });
     }
 }
 
-/// Runs `job` where it delays no connection. It runs to its end even if the future is dropped.
+/// Runs a blocking `job` off the workers. It runs to its end even if the future is dropped.
 pub async fn blocking<T: Send + 'static, E: From<Error> + Send + 'static>(
     job: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T, E> {
     joined(tokio::task::spawn_blocking(job).await)?
 }
 
-/// The result of a task on a worker. Its panic is passed on, and only a stop cancels it.
+/// Unwraps a task's result. A panic is resumed, and a cancellation means that the engine has stopped.
 pub fn joined<T>(ended: Result<T, JoinError>) -> Result<T, Error> {
     ended.map_err(|error| match error.try_into_panic() {
         Ok(panic) => panic::resume_unwind(panic),

@@ -12,14 +12,14 @@ use crate::engine::Engine;
 
 /// How far an observer may fall behind.
 const CAPACITY: usize = 8192;
-/// Events taken in one turn at the core's lock.
+/// The most events that are taken from the core each time that it is locked.
 const EVENTS_AT_ONCE: usize = 1024;
 
 /// Something that has happened to a topic queue, and is on disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// A topic got a queue: with its first message, or its first since all others were let go.
+    /// A topic got a queue: with its first message, or its first since all the earlier ones were dropped.
     #[non_exhaustive]
     TopicQueueInitialized {
         /// The topic.
@@ -102,7 +102,7 @@ async fn announce(engine: Engine, sender: Sender<dispatch::Event>) {
         (!events.is_empty()).then_some(events)
     };
     while let Ok(events) = engine.until(next_events).await {
-        // It fails while nobody observes.
+        // Sending fails only while there is no observer.
         events.into_iter().for_each(|event| drop(sender.send(event)));
         tokio::task::yield_now().await;
     }

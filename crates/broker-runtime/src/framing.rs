@@ -1,7 +1,7 @@
-//! Writes MQTT to transports that have units of their own: TLS records and WebSocket frames.
+//! Aligns TLS records and WebSocket frames with the MQTT packets that are written into them.
 //!
-//! A client can use nothing of a unit until all of it has come, so units follow the packets. The
-//! packets' ends are found in the byte stream, because a write may start or stop anywhere: a large
+//! A client can use nothing of a record or a frame until all of it has come. The packets'
+//! ends are found in the byte stream, because a write may start or stop anywhere: a large
 //! message is sent in pieces, and a follower relays whatever its link brings.
 
 use std::io::{self, IoSlice};
@@ -22,7 +22,7 @@ const MAX_RUN_SLICES: usize = 32;
 /// Room for the slices that a transport puts in front of a run.
 const MAX_PREFIX_SLICES: usize = 2;
 
-/// Describes bytes that are written together. They either end where a packet ends, or all belong to
+/// A run is the bytes of one write to a transport. They either end where a packet ends, or all belong to
 /// one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
@@ -34,14 +34,14 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    /// For bytes that are not packets, as those of a compressed connection are not.
+    /// For bytes that are not MQTT packets, such as those of a compressed connection.
     pub(crate) const OPAQUE: Self = Self { is_large: true, missing_bytes: Some(0) };
 }
 
 /// A client's connection, below MQTT.
 pub(crate) trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
     /// Whether it has records or frames, and so needs to be written through [`Framed`].
-    const HAS_UNITS: bool;
+    const IS_FRAMED: bool;
 
     /// As `poll_write_vectored`, for `slices` that make up `run`.
     fn poll_write_run(
@@ -123,7 +123,7 @@ pub(crate) fn longest_run<'a>(slices: &'a [IoSlice<'_>]) -> Slices<'a> {
 enum Position {
     #[default]
     Between,
-    /// In the remaining length, of which `bits` have been seen.
+    /// In a packet's Remaining Length field, of which `bits` have been decoded.
     Length {
         value: u32,
         bits: u8,

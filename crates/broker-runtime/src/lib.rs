@@ -1,4 +1,8 @@
 #![doc = include_str!("../README.md")]
+#![cfg_attr(
+    not(all(feature = "tls", feature = "websocket")),
+    allow(dead_code, reason = "the helpers of a transport that is left out")
+)]
 
 pub mod auth;
 pub mod engine;
@@ -8,10 +12,13 @@ mod framing;
 pub mod listener;
 pub mod local;
 pub mod network;
+pub mod origin;
 pub mod shutdown;
 pub mod text;
 pub mod throttle;
 pub mod tls;
-pub mod websocket;
+#[cfg(feature = "websocket")]
+mod websocket;
+pub mod workers;
 
 pub use error::{Error, ListenError};

@@ -2,16 +2,17 @@
 
 mod admission;
 mod descriptors;
+mod frontend;
 mod gateway;
-mod greeting;
+mod handshake;
 mod proxy;
 mod settings;
 mod socket;
+mod unavailable;
 mod url;
 
 use std::io;
 use std::net::{self, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
@@ -19,61 +20,21 @@ use tokio::net::{TcpListener, TcpStream};
 use tracing::{error, info, warn};
 
 pub use self::admission::{Admission, ConnectionLimits};
+use self::descriptors::PortKind;
 pub use self::descriptors::Reserved;
-use self::descriptors::Share;
+pub use self::frontend::Frontend;
 pub use self::gateway::{ByteStream, Gateway, RelayedClient, Route};
-use self::greeting::Listener;
 pub use self::settings::ListenerSettings;
 pub use self::url::{Address, ListenUrl};
-use crate::auth::Auth;
-use crate::engine::Engine;
 pub use crate::error::ListenError;
 use crate::throttle::Throttle;
-use crate::tls::Acceptor;
-use crate::websocket::Origins;
+use crate::workers::Workers;
 
 /// A whole fleet reconnects at once after an outage. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
 
 /// How long to leave a listener alone once accepting has failed for want of a resource.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-/// All that a broker's MQTT listeners share.
-#[derive(Clone)]
-pub struct Front {
-    /// Its workers run the connections.
-    pub engine: Engine,
-    /// Decides the logins.
-    pub auth: Auth,
-    /// Counts the connections.
-    pub admission: Arc<Admission>,
-    /// In a cluster, it takes the clients in place of the engine.
-    pub gateway: Option<Arc<dyn Gateway>>,
-}
-
-impl Front {
-    /// Binds `url` at once, and serves MQTT on it until the engine stops.
-    pub fn listen(
-        &self,
-        url: &ListenUrl,
-        settings: &ListenerSettings,
-        tls: Option<Acceptor>,
-        origins: Origins,
-    ) -> Result<SocketAddr, ListenError> {
-        let port = Port::bind(url.address(), url)?;
-        let (bound, transport, settings) =
-            (port.address(), url.transport().clone(), settings.clone());
-        if tls.is_some() {
-            self.engine.spawn(self.auth.clone().watch_expiry());
-        }
-        let front = self.clone();
-        let listener = Arc::new(Listener { front, transport, tls, origins, settings });
-        port.accept(&self.engine, url.bound_to(bound).to_string(), move |_, socket, peer| {
-            greeting::greet(listener.clone(), socket, peer)
-        });
-        Ok(bound)
-    }
-}
 
 /// A socket that is bound and listening, and belongs to no runtime yet.
 pub struct Port {
@@ -108,18 +69,18 @@ impl Port {
         self.address
     }
 
-    /// Announces the port as `url`, and runs `serve` on a worker for each connection until the engine stops.
+    /// Logs the port as `url`, and runs `serve` on a worker for each connection until the workers stop.
     pub fn accept<F>(
         self,
-        engine: &Engine,
+        workers: &Workers,
         url: String,
-        serve: impl Fn(Engine, Accepted, SocketAddr) -> F + Send + 'static,
+        serve: impl Fn(Accepted, SocketAddr) -> F + Send + 'static,
     ) where
         F: Future<Output = ()> + Send + 'static,
     {
         info!(%url, "listening");
-        let workers = engine.clone();
-        engine.spawn(async move {
+        let (spawner, workers) = (workers, workers.clone());
+        spawner.spawn(async move {
             let listener = match TcpListener::from_std(self.socket) {
                 Ok(listener) => listener,
                 Err(cause) => return error!(%url, %cause, "cannot accept connections"),
@@ -131,8 +92,8 @@ impl Port {
                     () = &mut stopping => return,
                     connection = next_connection(&listener, &url) => connection,
                 };
-                if Share::AnyPort.holds(&socket.0) {
-                    workers.spawn(serve(workers.clone(), socket, peer));
+                if PortKind::Any.has_room_for(&socket.0) {
+                    workers.spawn(serve(socket, peer));
                 } else if let Some(refused) = reports.due() {
                     warn!(%url, refused, "refusing connections: the limit on open files has been reached");
                 }
@@ -144,7 +105,7 @@ impl Port {
 /// Binds `address`. `[::]` is every interface, so on a machine without IPv6 it is `0.0.0.0`.
 fn or_ipv4<T>(address: SocketAddr, bind: impl Fn(SocketAddr) -> io::Result<T>) -> io::Result<T> {
     bind(address).or_else(|cause| {
-        // Systems differ in how they say that they have no IPv6, but not in this.
+        // Systems report a lack of IPv6 with different errors, so any but "in use" is taken for that.
         if address.ip() != Ipv6Addr::UNSPECIFIED || cause.kind() == io::ErrorKind::AddrInUse {
             return Err(cause);
         }
@@ -154,7 +115,7 @@ fn or_ipv4<T>(address: SocketAddr, bind: impl Fn(SocketAddr) -> io::Result<T>) -
     })
 }
 
-/// Waits for a connection, outlasting any error.
+/// Waits for a connection, and tries again after any error.
 async fn next_connection(listener: &TcpListener, url: &str) -> (Accepted, SocketAddr) {
     let mut reported = false;
     loop {
@@ -173,7 +134,7 @@ async fn next_connection(listener: &TcpListener, url: &str) -> (Accepted, Socket
     }
 }
 
-/// An IPv4 client of an IPv6 socket gets its IPv4 address back.
+/// Turns the IPv4-mapped address that an IPv6 socket reports into the plain IPv4 address.
 fn canonical(peer: SocketAddr) -> SocketAddr {
     SocketAddr::new(peer.ip().to_canonical(), peer.port())
 }
@@ -197,7 +158,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn gos_wildcard_takes_clients_of_each_kind_that_the_machine_has() {
+    fn the_dual_stack_wildcard_takes_clients_of_each_kind_that_the_machine_has() {
         let url = "tcp://0.0.0.0:0".parse::<ListenUrl>().unwrap().into_dual_stack();
         let port = Port::bind(url.address(), &url).unwrap();
         let reaches =

@@ -34,7 +34,7 @@ pub struct Message {
     pub payload: Vec<u8>,
     /// The QoS to publish it at, or that it was delivered at.
     pub qos: QoS,
-    /// To the broker: keep this for later subscribers. From it: this was kept.
+    /// When publishing, asks the broker to retain the message. When receiving, says that it was retained.
     pub retain: bool,
 }
 
@@ -57,8 +57,7 @@ impl Message {
     }
 }
 
-/// The connections that publish, while they are not in use. There are as many as there have been
-/// calls at once.
+/// A pool of idle connections for publishing. It grows to the largest number of concurrent calls.
 #[derive(Default)]
 pub struct Publishers(Mutex<Vec<LocalConnection>>);
 
@@ -92,7 +91,7 @@ impl Publishers {
         Ok(())
     }
 
-    /// Takes the connections that are not in use out of the counts of clients.
+    /// Reads `stats`, and subtracts the idle connections of this pool from its counts of clients.
     pub fn leave_out_idle(&self, stats: impl FnOnce() -> BrokerStats) -> BrokerStats {
         let idle = self.0.lock();
         let mut stats = stats();
@@ -121,7 +120,7 @@ pub async fn post(engine: &Engine, topic: &str, content: &[u8]) -> Result<(), Er
 
 /// Ends the sessions of `client_id`, whichever users they belong to.
 pub async fn end_session(engine: &Engine, client_id: &str) -> Result<(), Error> {
-    // The program's own is taken over, so that its subscription ends with that cause.
+    // Connecting takes over any session of this program, so its subscription ends with `TakenOver`.
     drop(LocalConnection::open(engine, Session::Clean(client_id)).await?);
     let receipt = engine.core(|core| {
         let mut admin = core.admin(Instant::now());
@@ -136,7 +135,7 @@ pub async fn end_session(engine: &Engine, client_id: &str) -> Result<(), Error> 
 /// The messages that match a filter, as an iterator that waits for each and ends with the broker.
 ///
 /// A message is acknowledged when the next is asked for, or by [`acknowledge`](Self::acknowledge).
-/// So in a persistent session, one that the program died on comes again.
+/// So in a persistent session, a message that the program was handling when it died comes again.
 pub struct Subscription {
     connection: LocalConnection,
     unacknowledged: Option<PacketId>,

@@ -14,7 +14,7 @@ pub struct Shutdown(Arc<Shared>);
 /// One member of the group, until it is dropped.
 pub struct Work(Arc<Shared>);
 
-/// Work that can be told to finish by name, or all at once.
+/// Named pieces of work, which can be told to finish one by one or all at once.
 #[derive(Default)]
 pub struct Roster(Mutex<BTreeMap<String, Shutdown>>);
 
@@ -32,11 +32,11 @@ impl Shutdown {
         Work(self.0.clone())
     }
 
-    /// Returns whether all the work ended within `patience`.
-    pub fn finish(&self, patience: Duration) -> bool {
+    /// Tells all the work to finish, and returns whether it ended within `timeout`.
+    pub fn finish(&self, timeout: Duration) -> bool {
         self.begin();
         let mut members = self.0.members.lock();
-        self.0.changed.wait_while_for(&mut members, |members| *members > 0, patience);
+        self.0.changed.wait_while_for(&mut members, |members| *members > 0, timeout);
         *members == 0
     }
 
@@ -55,12 +55,12 @@ impl Shutdown {
 impl Roster {
     /// Registers work under `name`. Gives `None` while other work has that name.
     pub fn work(&self, name: &str) -> Option<Work> {
-        let (mut all, own) = (self.0.lock(), Shutdown::default());
+        let (mut all, group) = (self.0.lock(), Shutdown::default());
         if all.get(name).is_some_and(Shutdown::is_busy) {
             return None;
         }
-        let work = own.work();
-        all.insert(name.into(), own);
+        let work = group.work();
+        all.insert(name.into(), group);
         Some(work)
     }
 
@@ -69,10 +69,11 @@ impl Roster {
         self.0.lock().get(name).is_some_and(Shutdown::is_busy)
     }
 
-    /// Returns whether the work ended within `patience`, or None if there is none of that name.
-    pub fn finish(&self, name: &str, patience: Duration) -> Option<bool> {
-        let own = self.0.lock().remove(name).filter(Shutdown::is_busy)?;
-        Some(own.finish(patience))
+    /// Tells the work `name` to finish, and returns whether it ended within `timeout`, or `None` if
+    /// there is no such work.
+    pub fn finish(&self, name: &str, timeout: Duration) -> Option<bool> {
+        let group = self.0.lock().remove(name).filter(Shutdown::is_busy)?;
+        Some(group.finish(timeout))
     }
 
     /// Tells all the work to finish, without waiting.
@@ -80,14 +81,14 @@ impl Roster {
         self.0.lock().values().for_each(Shutdown::begin);
     }
 
-    /// Returns whether all the work ended within `patience`.
-    pub fn finish_all(&self, patience: Duration) -> bool {
+    /// Tells all the work to finish, and returns whether it ended within `timeout`.
+    pub fn finish_all(&self, timeout: Duration) -> bool {
         self.begin_all();
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         self.0
             .lock()
             .values()
-            .all(|own| own.finish(deadline.saturating_duration_since(Instant::now())))
+            .all(|group| group.finish(deadline.saturating_duration_since(Instant::now())))
     }
 }
 

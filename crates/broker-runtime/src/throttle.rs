@@ -1,4 +1,4 @@
-//! Thins out a line that strangers can cause at any rate.
+//! Limits the rate of log lines that unauthenticated clients can cause.
 
 use std::collections::HashMap;
 use std::mem;
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::network::network_of;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// Past this many, all are forgotten. That can only bring a line forward.
+/// Past this many addresses, all are forgotten. At worst, some lines are then logged early.
 const MAX_ADDRESSES: usize = 4096;
 
 /// When the line was last written, and how many events have come since.
@@ -29,7 +29,8 @@ impl Throttle {
     }
 }
 
-/// A throttle for each address, so that one's noise hides no other from a firewall.
+/// A throttle for each address, so that a noisy address does not hide the others from a tool that
+/// bans addresses by the log.
 #[derive(Default)]
 pub struct ThrottleByAddress(Mutex<HashMap<IpAddr, Throttle>>);
 

@@ -5,7 +5,6 @@
 //! no buffer.
 
 mod decoder;
-mod origin;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -23,8 +22,6 @@ use tokio_tungstenite::tungstenite::http::{HeaderMap, HeaderValue, StatusCode, h
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::{accept_hdr_async_with_config, tungstenite};
 
-pub(crate) use self::origin::{Listing, Page, is_direct};
-pub use self::origin::{Origins, check_origin};
 pub(crate) use self::stream::WebSocket;
 use crate::framing::Transport;
 

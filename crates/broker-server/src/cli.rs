@@ -4,6 +4,7 @@ mod admin;
 mod allocator;
 mod completions;
 mod import;
+#[cfg(feature = "cluster")]
 mod node;
 mod passwd;
 mod reload;
@@ -17,11 +18,11 @@ use std::process::ExitCode;
 use std::{env, fmt};
 
 use anyhow::{Context, bail, ensure};
+use broker_runtime::listener::{Address, ListenUrl};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::Config;
-use crate::listener::{Address, ListenUrl};
 
 /// Holdfast: an MQTT broker whose acknowledgement means "on disk"
 #[derive(Parser)]

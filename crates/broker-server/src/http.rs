@@ -8,6 +8,7 @@ mod dashboard;
 mod ingest;
 mod metrics;
 mod permits;
+#[cfg(feature = "cluster")]
 mod relay;
 mod reply;
 mod routes;
@@ -20,11 +21,15 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::extract::FromRef;
 use broker_connectors::Connectors;
 pub(crate) use broker_connectors::envelope::POST_PATHS;
+use broker_runtime::engine::Engine;
+use broker_runtime::listener::{Address, Admission, Frontend, Port};
+use broker_runtime::shutdown::Shutdown;
+use broker_runtime::tls::{self, Acceptor, TlsFiles};
 use tokio::time::timeout;
 use tracing::debug;
 
@@ -32,20 +37,19 @@ use self::access::Access;
 use self::api::Bookmarks;
 use self::body::Budget;
 use self::permits::Permits;
-pub(crate) use self::relay::Backend;
+#[cfg(feature = "cluster")]
+pub(crate) use self::relay::{Backend, Gateway};
 use self::routes::Routes;
 use self::site::Site;
 use self::token::Token;
 pub(crate) use self::token::read_token;
-use crate::cluster::Gateway;
-use crate::engine::Engine;
-use crate::listener::{Address, Admission, Port};
-use crate::shutdown::Shutdown;
-use crate::tls::{self, Acceptor, TlsFiles};
-use crate::{Broker, Error};
+use crate::Error;
 
 /// How long a client may stall: between requests, in its headers or body, or reading a reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long a stop waits for the requests under way.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What an HTTP port allows. Start from the default and change fields.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -110,75 +114,109 @@ impl HttpSettings {
 #[derive(Clone)]
 pub(crate) struct HttpPort {
     address: SocketAddr,
-    shared: Arc<Shared>,
+    state: Arc<PortState>,
+    tls: Option<Acceptor>,
+    requests: Shutdown,
 }
 
 impl HttpPort {
+    /// Opens the port of a single broker.
+    pub(crate) fn for_broker(
+        frontend: &Frontend,
+        engine: &Engine,
+        connectors: &Arc<Connectors>,
+        address: &Address,
+        settings: &HttpSettings,
+    ) -> Result<Self, Error> {
+        let port = PortState::new(frontend, address, settings)?;
+        let target = Target::Broker(Shared::new(port.clone(), engine, connectors));
+        Self::open(frontend, Endpoint { port, target }, address, settings)
+    }
+
+    /// Binds `address` at once, and serves HTTP on it until the frontend's workers stop.
+    fn open(
+        frontend: &Frontend,
+        endpoint: Endpoint,
+        address: &Address,
+        settings: &HttpSettings,
+    ) -> Result<Self, Error> {
+        frontend.workers().check_running()?;
+        let tls = settings.tls_files()?.map(Acceptor::load).transpose()?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let port = Port::bind(address, format!("{scheme}://{address}"))?;
+        let (address, state, requests) =
+            (port.address(), endpoint.port.clone(), Shutdown::default());
+        let (opened, routes) = (Self { address, state, tls, requests }, Routes::new(endpoint));
+        let Self { state, tls, requests, .. } = opened.clone();
+        port.accept(frontend.workers(), format!("{scheme}://{address}"), move |socket, peer| {
+            let (permit, tls) = (state.permits.take(peer), tls.clone());
+            let (routes, work) = (routes.clone(), requests.work());
+            async move {
+                let Some(permit) = permit else { return };
+                let Some(stream) = socket.register(peer) else { return };
+                let Some(tls) = tls else {
+                    return connection::serve(stream, peer, permit, routes, work).await;
+                };
+                let limit = permit.header_timeout();
+                let handshake = tokio::select! {
+                    handshake = Box::pin(timeout(limit, tls.accept(stream))) => handshake,
+                    () = work.ending() => return,
+                };
+                match handshake.unwrap_or_else(|late| Err(late.into())) {
+                    Ok(stream) => {
+                        Box::pin(connection::serve(stream, peer, permit, routes, work)).await
+                    }
+                    Err(cause) => {
+                        debug!(%peer, cause = tls::explain(&cause), "HTTPS handshake failed")
+                    }
+                }
+            }
+        });
+        Ok(opened)
+    }
+
     pub(crate) fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Reads the token's file again. After an error the old token stays in force.
+    /// Reads the token and the TLS files again. What a bad file would have replaced stays in force.
     pub(crate) fn reload(&self) -> Result<(), Error> {
-        self.shared.access.token.as_ref().map_or(Ok(()), Token::reload)
+        self.reload_token().and(self.reload_tls(None))
+    }
+
+    pub(crate) fn reload_token(&self) -> Result<(), Error> {
+        self.state.access.token.as_ref().map_or(Ok(()), Token::reload)
+    }
+
+    /// If the port has TLS, reads `files`, or with `None` its own files again.
+    pub(crate) fn reload_tls(&self, files: Option<TlsFiles>) -> Result<(), Error> {
+        self.tls.as_ref().map_or(Ok(()), |tls| tls.reload(files))
     }
 }
 
-/// Binds `address` at once, and serves HTTP on it until the engine stops.
-pub(crate) fn open(
-    broker: &Broker,
-    address: &Address,
-    settings: &HttpSettings,
-    shutdown: Shutdown,
-    tls: Option<Acceptor>,
-) -> Result<HttpPort, Error> {
-    let scheme = if tls.is_some() { "https" } else { "http" };
-    let shared = Arc::new(Shared::new(broker, address, settings)?);
-    let port = Port::bind(address, format!("{scheme}://{address}"))?;
-    let opened = HttpPort { address: port.address(), shared: shared.clone() };
-    let (url, routes) = (format!("{scheme}://{}", opened.address), Routes::new(shared.clone()));
-    port.accept(broker.engine(), url, move |_, socket, peer| {
-        let (permit, tls) = (shared.permits.take(peer), tls.clone());
-        let (routes, work) = (routes.clone(), shutdown.work());
-        async move {
-            let Some(permit) = permit else { return };
-            let Some(stream) = socket.register(peer) else { return };
-            let Some(tls) = tls else {
-                return connection::serve(stream, peer, permit, routes, work).await;
-            };
-            let limit = permit.header_timeout();
-            let handshake = tokio::select! {
-                handshake = Box::pin(timeout(limit, tls.accept(stream))) => handshake,
-                () = work.ending() => return,
-            };
-            match handshake.unwrap_or_else(|late| Err(late.into())) {
-                Ok(stream) => Box::pin(connection::serve(stream, peer, permit, routes, work)).await,
-                Err(cause) => debug!(%peer, cause = tls::explain(&cause), "HTTPS handshake failed"),
-            }
-        }
-    });
-    Ok(opened)
+/// Closes the idle connections of `ports`, and gives their requests under way time to finish.
+pub(crate) fn stop(ports: &[HttpPort]) {
+    let deadline = Instant::now() + STOP_TIMEOUT;
+    ports.iter().for_each(|port| port.requests.begin());
+    for port in ports {
+        port.requests.finish(deadline.saturating_duration_since(Instant::now()));
+    }
 }
 
-/// What all the requests to one port have in common.
-struct Shared {
-    engine: Engine,
-    connectors: Arc<Connectors>,
+/// The rules, limits and counters of one port.
+struct PortState {
     admission: Arc<Admission>,
-    /// In a cluster, the route to the leader's engine.
-    gateway: Option<Gateway>,
-    access: Arc<Access>,
+    access: Access,
     permits: Arc<Permits>,
     bodies: Arc<Budget>,
-    bookmarks: Bookmarks,
 }
 
-impl Shared {
-    fn is_ready(&self) -> bool {
-        self.gateway.as_ref().map_or_else(|| self.engine.is_ready(), Gateway::is_ready)
-    }
-
-    fn new(broker: &Broker, address: &Address, settings: &HttpSettings) -> Result<Self, Error> {
+impl PortState {
+    fn new(
+        frontend: &Frontend,
+        address: &Address,
+        settings: &HttpSettings,
+    ) -> Result<Arc<Self>, Error> {
         let listen = address.to_string();
         let listen_name = listen.rsplit_once(':').map(|(name, _port)| name.to_owned());
         let site = Site {
@@ -187,26 +225,81 @@ impl Shared {
             is_loopback: address.is_loopback(),
         };
         let token = settings.admin_token_file.as_deref().map(Token::load).transpose()?;
-        Ok(Self {
-            engine: broker.engine().clone(),
-            connectors: broker.connectors.clone(),
-            admission: broker.admission().clone(),
-            gateway: broker.gateway().cloned(),
-            access: Arc::new(Access {
+        Ok(Arc::new(Self {
+            admission: frontend.admission().clone(),
+            access: Access {
                 site,
                 token,
-                auth: broker.auth().clone(),
+                auth: frontend.auth().clone(),
                 allows_anonymous_posts: settings.allow_anonymous,
                 refusals: Default::default(),
-            }),
+            },
             permits: Permits::new(settings).into(),
             bodies: Budget::new(settings.max_total_body_bytes).into(),
-            bookmarks: Bookmarks::default(),
-        })
+        }))
     }
 }
 
-/// The routers' state, from which a handler takes the [`Shared`] or only its [`Engine`].
+/// The state of the routes that every process answers itself, even a node that has no leader.
+#[derive(Clone)]
+struct Endpoint {
+    port: Arc<PortState>,
+    target: Target,
+}
+
+/// Where a port sends the requests that need the broker's state.
+#[derive(Clone)]
+enum Target {
+    Broker(Arc<Shared>),
+    #[cfg(feature = "cluster")]
+    Cluster(Gateway),
+}
+
+impl Target {
+    /// Whether messages can be acknowledged.
+    fn is_ready(&self) -> bool {
+        match self {
+            Self::Broker(shared) => shared.engine.is_ready(),
+            #[cfg(feature = "cluster")]
+            Self::Cluster(gateway) => gateway.is_ready(),
+        }
+    }
+
+    /// Whether clients can connect.
+    fn is_serving(&self) -> bool {
+        match self {
+            Self::Broker(shared) => shared.engine.is_running(),
+            #[cfg(feature = "cluster")]
+            Self::Cluster(gateway) => gateway.route().is_some(),
+        }
+    }
+
+    /// The broker, if it runs in this process.
+    fn local(&self) -> Option<Arc<Shared>> {
+        match self {
+            Self::Broker(shared) => Some(shared.clone()),
+            #[cfg(feature = "cluster")]
+            Self::Cluster(gateway) => gateway.local().map(|leader| leader.http.shared),
+        }
+    }
+}
+
+/// A running broker, as the requests to one port see it.
+struct Shared {
+    port: Arc<PortState>,
+    engine: Engine,
+    connectors: Arc<Connectors>,
+    bookmarks: Bookmarks,
+}
+
+impl Shared {
+    fn new(port: Arc<PortState>, engine: &Engine, connectors: &Arc<Connectors>) -> Arc<Self> {
+        let (engine, connectors) = (engine.clone(), connectors.clone());
+        Arc::new(Self { port, engine, connectors, bookmarks: Bookmarks::default() })
+    }
+}
+
+/// The state of the routes that need the broker. A handler takes the [`Shared`] or a part of it.
 #[derive(Clone)]
 struct App(Arc<Shared>);
 
@@ -219,5 +312,17 @@ impl FromRef<App> for Arc<Shared> {
 impl FromRef<App> for Engine {
     fn from_ref(app: &App) -> Self {
         app.0.engine.clone()
+    }
+}
+
+impl FromRef<App> for Arc<PortState> {
+    fn from_ref(app: &App) -> Self {
+        app.0.port.clone()
+    }
+}
+
+impl FromRef<Endpoint> for Arc<PortState> {
+    fn from_ref(endpoint: &Endpoint) -> Self {
+        endpoint.port.clone()
     }
 }

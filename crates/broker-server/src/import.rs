@@ -11,15 +11,15 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
+use broker_connectors::dispatcher::{self, Dispatcher, random_seed};
+use broker_connectors::envelope::Incoming;
 use broker_core::dispatch::{Import, ImportMark, Receipt};
+use broker_runtime::engine::Engine;
 use mqtt_codec::{Topic, TopicBuf};
 
 use self::entries::Entries;
 use self::folder::TopicFolder;
 pub(crate) use self::folder::holds_mmmq_data;
-use crate::dispatcher::{self, Dispatcher, random_seed};
-use crate::engine::Engine;
-use crate::envelope::Incoming;
 
 /// Messages are appended in batches of about this size, with a wait for the disk after each.
 const BATCH_BYTES: usize = 1 << 20;

@@ -2,20 +2,26 @@
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
 pub mod auth;
+#[cfg(feature = "connectors")]
 pub mod bridge;
 mod broker;
+#[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
 mod cluster;
+#[cfg(feature = "cli")]
 mod config;
+#[cfg(feature = "connectors")]
 pub mod dead_letter;
+#[cfg(feature = "http")]
 mod http;
+#[cfg(feature = "cli")]
 mod import;
+#[cfg(feature = "cli")]
 mod logging;
 
-use broker_connectors::{dispatcher, envelope};
-use broker_runtime::{engine, listener, shutdown, tls, websocket};
-
 pub use broker::Broker;
+#[cfg(feature = "connectors")]
 pub use broker_connectors::dispatcher::{AckBy, Dispatcher};
 #[doc(inline)]
 pub use broker_core::dispatch::Start;
@@ -27,7 +33,9 @@ pub use broker_runtime::events::{Event, Events};
 pub use broker_runtime::listener::{ConnectionLimits, ListenerSettings};
 pub use broker_runtime::local::{Message, Subscription};
 pub use broker_runtime::{Error, ListenError};
+#[cfg(feature = "cli")]
 pub use cli::run_command_line;
+#[cfg(feature = "http")]
 pub use http::HttpSettings;
 pub use mqtt_codec::{QoS, TopicError};
 

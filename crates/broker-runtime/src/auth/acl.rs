@@ -48,7 +48,7 @@ impl Acl {
                     let (rights, filter) = parse_rule(rule)?;
                     unshared(&mut acl.patterns).add_pattern(filter, rights);
                 }
-                // It is not quoted, since the file may be a password file that was named by mistake.
+                // The line is not quoted, since the file may be a password file that was named by mistake.
                 _ => return Err("a line starts with user, topic, pattern or #".into()),
             }
             Ok(())
@@ -116,12 +116,12 @@ pub fn check_rule(filter: &str) -> Result<(), String> {
 impl Authorizer for Acl {
     fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions> {
         let Identity { user, client_id, .. } = *client;
-        let own = user.map_or(Some(&self.anonymous), |user| self.users.get(user));
+        let topics = user.map_or(Some(&self.anonymous), |user| self.users.get(user));
         let is_plain = |name: &str| !name.contains(['+', '#']);
         let has_patterns =
             !self.patterns.is_empty() && user.is_none_or(is_plain) && is_plain(client_id);
         Box::new(Client {
-            own: own.filter(|rules| !rules.is_empty()).cloned(),
+            topics: topics.filter(|rules| !rules.is_empty()).cloned(),
             patterns: has_patterns.then(|| {
                 let user = user.unwrap_or_default().into();
                 (self.patterns.clone(), Names { user, client_id: client_id.into() })
@@ -132,19 +132,20 @@ impl Authorizer for Acl {
 
 /// The rules that apply to one client. They are shared, so it costs little more than its names.
 struct Client {
-    own: Option<Arc<Rules>>,
+    topics: Option<Arc<Rules>>,
     patterns: Option<(Arc<Rules>, Names)>,
 }
 
 impl Client {
     #[inline]
     fn may(&self, wanted: Rights, topic: Topic<'_>) -> bool {
-        let by_own = self.own.as_ref().and_then(|own| own.rights(topic, None).decide(wanted));
+        let by_topics =
+            self.topics.as_ref().and_then(|rules| rules.rights(topic, None).decide(wanted));
         let by_patterns = || {
             let (patterns, names) = self.patterns.as_ref()?;
             patterns.rights(topic, Some(names)).decide(wanted)
         };
-        by_own.or_else(by_patterns).unwrap_or(false)
+        by_topics.or_else(by_patterns).unwrap_or(false)
     }
 }
 
@@ -158,12 +159,12 @@ impl Permissions for Client {
     }
 
     fn readable(&self, filter: Filter<'_>) -> Vec<Scope> {
-        let own = self.own.iter().map(|rules| rules.overlapping(filter, None));
+        let topics = self.topics.iter().map(|rules| rules.overlapping(filter, None));
         let patterns =
             self.patterns.iter().map(|(rules, names)| rules.overlapping(filter, Some(names)));
         let (mut scopes, mut denied) = (Vec::new(), Vec::new());
         // A grant gives way to the denials of its own list, and of the list that decides before it.
-        for list in own.chain(patterns) {
+        for list in topics.chain(patterns) {
             denied.extend(
                 list.iter()
                     .filter(|(_, rights)| rights.has(Rights::DENY))

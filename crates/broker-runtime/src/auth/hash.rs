@@ -15,7 +15,7 @@ pub const MAX_ITERATIONS: u32 = 1_000_000;
 const MAX_ARGON2_KIB: u32 = 256 << 10;
 const MAX_ARGON2_PASSES: u32 = 16;
 
-/// The one length that every Mosquitto release takes.
+/// The only salt length that every Mosquitto release accepts.
 const SALT_BYTES: usize = 12;
 
 type Digest = [u8; digest::SHA512_OUTPUT_LEN];
@@ -44,7 +44,7 @@ impl Hash {
         Self::Sha512 { salt: Vec::new(), digest: sha512(password, &[]) }
     }
 
-    /// The time that it takes does not depend on how near the password is.
+    /// Checks `password`, in a time that does not depend on how much of it is right.
     pub(super) fn verify(&self, password: &[u8]) -> bool {
         match self {
             Self::Sha512 { salt, digest } => sha512(password, salt).ct_eq(digest).into(),

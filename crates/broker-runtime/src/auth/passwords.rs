@@ -13,7 +13,7 @@ use super::hash::{self, Hash};
 use super::lines::{self, BadLine};
 use crate::Error;
 
-/// Secrets of this process alone, which outlast a reload.
+/// Random keys that last as long as the process, so that they outlast a reload.
 static PROOF_KEY: LazyLock<hmac::Key> =
     LazyLock::new(|| hmac::Key::new(hmac::HMAC_SHA256, &hash::random::<32>()));
 static DECOY_KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -32,10 +32,10 @@ struct Entry {
     proof: OnceLock<hmac::Tag>,
 }
 
-/// One login's way to an answer.
+/// One login, and the entry that its password is checked against.
 pub(super) struct Attempt {
     entry: Arc<Entry>,
-    /// If not, the entry is another user's, and serves only to take as long.
+    /// Whether the user exists. If not, `entry` is another user's, and is hashed only to take as long.
     is_known: bool,
     proof: hmac::Tag,
 }
@@ -75,9 +75,9 @@ impl Passwords {
     /// Takes over what `old` has verified, for the users whose passwords are as they were.
     pub(super) fn inherit(&mut self, old: &Self) {
         for (user, place) in &self.places {
-            let own = &mut self.entries[*place];
-            if let Some(same) = old.entry(user).filter(|entry| entry.hash == own.hash) {
-                *own = same.clone();
+            let new = &mut self.entries[*place];
+            if let Some(same) = old.entry(user).filter(|entry| entry.hash == new.hash) {
+                *new = same.clone();
             }
         }
     }
@@ -90,8 +90,8 @@ impl Passwords {
         self.places.get(user).map(|place| &self.entries[*place])
     }
 
-    /// None if there are no users. An unknown name always borrows the same user's hash, so that
-    /// neither one time nor many tell it from a known one, even if the hashes differ in cost.
+    /// None if there are no users. An unknown name is always checked against the same user's hash, so
+    /// that timing does not tell it from a known name, even over many tries and hashes of unequal cost.
     pub(super) fn attempt(&self, user: &str, password: &[u8]) -> Option<Attempt> {
         let decoy = (DECOY_KEY.hash_one(user) as usize).checked_rem(self.entries.len())?;
         let place = self.places.get(user);
@@ -105,14 +105,14 @@ impl Passwords {
 
 impl Attempt {
     /// Whether this very password has been verified before.
-    pub(super) fn is_proven(&self) -> bool {
+    pub(super) fn is_cached(&self) -> bool {
         let is_same = |known: &hmac::Tag| known.as_ref().ct_eq(self.proof.as_ref()).into();
         self.entry.proof.get().is_some_and(is_same) && self.is_known
     }
 
-    /// Slow, unless another attempt has proven the password meanwhile.
+    /// Hashes the password, unless another login has verified the same one meanwhile.
     pub(super) fn verify(self, password: &[u8]) -> bool {
-        let is_right = self.is_proven() || (self.entry.hash.verify(password) & self.is_known);
+        let is_right = self.is_cached() || (self.entry.hash.verify(password) & self.is_known);
         if is_right {
             self.entry.proof.get_or_init(|| self.proof);
         }

@@ -1,26 +1,25 @@
-//! The rules in force, deciding a login by them, and replacing them.
+//! The access rules in force: deciding a login by them, and replacing them.
 //!
-//! A login is decided without a lock, and then confirmed and given to the core under the lock that
-//! a replacement holds while it disconnects. So no connection outlives the password, the
-//! certificate or the setting that let it in.
+//! A login is decided with no lock held. It is then confirmed and given to the core under a read lock
+//! on the rules, and a change of the rules disconnects clients under the write lock. So no connection
+//! outlives the password, the certificate or the setting that let it in.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
+use std::{io, thread};
 
 use broker_core::access::{Authorizer, Identity, Login, Refusal};
 use mqtt_codec::Topic;
 use parking_lot::{Mutex, RwLock};
-use rustls::pki_types::UnixTime;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Notify;
 use tracing::warn;
 
 use super::acl::Acl;
-use super::admitted::{Admitted, Client, Exit, Watched};
+use super::connected::{Client, ConnectedClients, Connection, TrackedConnection};
+use super::login_queue::{Check, LoginQueues};
 use super::passwords::{Attempt, Passwords};
-use super::turns::{Check, Turns};
 use super::{AuthSettings, Authenticator, Credentials, Source, Verdict};
 use crate::Error;
 use crate::engine::Engine;
@@ -38,15 +37,15 @@ pub struct Auth(Arc<Shared>);
 
 struct Shared {
     policy: RwLock<Arc<Policy>>,
-    /// Held through a change, so that changes build on each other. On the leader of a cluster it has
-    /// the engine that the clients are passed on to.
-    changing: Mutex<Option<Engine>>,
-    admitted: Arc<Admitted>,
-    hashing: Arc<Turns>,
-    asking: Arc<Turns>,
+    /// The engine that the rules are in force on, if there is one now. This lock is held through
+    /// each change of the rules, so that changes build on each other.
+    engine: Mutex<Option<Engine>>,
+    connected: Arc<ConnectedClients>,
+    hash_queues: Arc<LoginQueues>,
+    authenticator_queues: Arc<LoginQueues>,
 }
 
-/// Settings, with their files read.
+/// [`AuthSettings`] with their files read.
 #[derive(Clone, Default)]
 pub struct Policy {
     settings: AuthSettings,
@@ -66,9 +65,9 @@ enum Users {
 pub(crate) enum Claim {
     Nobody,
     Named(Credentials),
-    /// TLS has verified it.
+    /// The common name of a certificate that TLS has verified.
     Certified(Arc<str>),
-    /// It was to be named by its certificate, which has no name.
+    /// The listener takes users from certificates, and this one has no common name.
     Nameless,
 }
 
@@ -85,8 +84,8 @@ struct PasswordCheck {
 }
 
 impl Check for PasswordCheck {
-    fn is_proven(&self) -> bool {
-        self.attempt.is_proven()
+    fn is_cached(&self) -> bool {
+        self.attempt.is_cached()
     }
 
     fn run(self) -> Verdict {
@@ -134,9 +133,10 @@ impl Policy {
     }
 
     /// The login of a client whose name, if it gave one, nothing can verify.
-    fn unverified(&self, source: &Source) -> Login {
+    fn unverified_login(&self, source: &Source) -> Login {
         let is_open = self.settings.is_open();
-        // Where a certificate is all that a client needs, such a page would get in on the browser's.
+        // Where a certificate is all that a client needs, another site's page would get in with the
+        // browser's certificate.
         if source.is_other_site() && (!is_open || source.needs_certificate()) {
             Login::Refused(Refusal::OtherSite)
         } else if !self.settings.allows_anonymous() {
@@ -155,14 +155,14 @@ impl Policy {
     }
 
     /// Why a connected client would be refused now for where it comes from.
-    fn objection(&self, Client { source, login, .. }: &Client) -> Option<String> {
-        source.objection().or_else(|| match (login, self.unverified(source)) {
+    fn reason_to_refuse(&self, Client { source, login, .. }: &Client) -> Option<String> {
+        source.reason_to_refuse().or_else(|| match (login, self.unverified_login(source)) {
             (Login::Unchecked | Login::Anonymous, Login::Refused(why)) => Some(why.to_string()),
             _ => None,
         })
     }
 
-    /// Whether a login that `old` allowed has lost its grounds.
+    /// Whether a login that `old` allowed is no longer valid under these rules.
     fn revokes(&self, old: &Self, login: &Login) -> bool {
         match login {
             Login::Unchecked => !self.settings.allows_anonymous() || !self.takes_names_on_trust(),
@@ -186,10 +186,10 @@ impl Default for Auth {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         Self(Arc::new(Shared {
             policy: RwLock::default(),
-            changing: Mutex::default(),
-            admitted: Arc::default(),
-            hashing: Turns::new((cores / 2).clamp(1, MAX_HASHING_THREADS)),
-            asking: Turns::new(AUTHENTICATOR_THREADS),
+            engine: Mutex::default(),
+            connected: Arc::default(),
+            hash_queues: LoginQueues::new((cores / 2).clamp(1, MAX_HASHING_THREADS)),
+            authenticator_queues: LoginQueues::new(AUTHENTICATOR_THREADS),
         }))
     }
 }
@@ -205,8 +205,8 @@ impl Auth {
         self.0.policy.read().settings.allows_anonymous()
     }
 
-    /// A key that locks the broker now, and that `new` lacks.
-    pub fn lock_missing_from(&self, new: &AuthSettings) -> Option<&'static str> {
+    /// Names a setting that protects the broker now, and that `new` lacks.
+    pub fn protection_dropped_by(&self, new: &AuthSettings) -> Option<&'static str> {
         let old = &self.0.policy.read().settings;
         let opens_by_default = new.allow_anonymous.is_none() && new.allows_anonymous();
         [
@@ -219,13 +219,14 @@ impl Auth {
         .find_map(|(key, is_missing)| is_missing.then_some(key))
     }
 
-    /// For a post, which has no client id.
+    /// Whether `user` may post to `topic` over HTTP, where there is no client id.
     pub fn may_publish(&self, user: Option<&str>, topic: Topic<'_>) -> bool {
         let authorizer = self.0.policy.read().authorizer.clone();
-        authorizer.is_none_or(|own| own.permissions(&Identity::new(user, "")).may_publish(topic))
+        authorizer
+            .is_none_or(|rules| rules.permissions(&Identity::new(user, "")).may_publish(topic))
     }
 
-    /// For a post. With no passwords set, nobody is accepted.
+    /// Checks the password of an HTTP post. With no passwords set, nobody is accepted.
     pub async fn verify(&self, user: &str, password: &[u8], peer: SocketAddr) -> Verdict {
         if !self.has_passwords() {
             return Verdict::Refused;
@@ -245,14 +246,14 @@ impl Auth {
 
     pub(crate) async fn decide(&self, claim: &Claim, source: &Source) -> Decision {
         let policy = self.0.policy.read().clone();
-        if let Some(cause) = source.objection() {
+        if let Some(cause) = source.reason_to_refuse() {
             warn!(peer = %source.peer, %cause, "the listener does not take this client");
             return Decision { login: Login::Refused(Refusal::NotAuthorized), policy };
         }
         let login = match (claim, &policy.users) {
             (Claim::Certified(user), _) => Login::User(user.clone()),
             (Claim::Nameless, _) => Login::Refused(Refusal::BadCredentials),
-            (Claim::Nobody, _) | (Claim::Named(_), None) => policy.unverified(source),
+            (Claim::Nobody, _) | (Claim::Named(_), None) => policy.unverified_login(source),
             (Claim::Named(credentials), Some(users)) => {
                 match Box::pin(self.ask(users, credentials)).await {
                     Verdict::Accepted => Login::User(credentials.user.as_str().into()),
@@ -271,7 +272,7 @@ impl Auth {
         Arc::ptr_eq(&current, &decision.policy).then_some((decision.login, current))
     }
 
-    /// Gives a client to `engine`, on the calling worker. Its login must still be confirmed.
+    /// Gives a client to `engine`, on the calling worker. The caller holds the guard from `confirm`.
     pub(crate) fn serve(
         &self,
         engine: &Engine,
@@ -279,20 +280,24 @@ impl Auth {
         source: Source,
         login: Login,
         first_bytes: Vec<u8>,
-        is_link_lost: fn(&std::io::Error) -> bool,
+        is_link_lost: fn(&io::Error) -> bool,
     ) {
         let has_handshake = source.tls.is_some() || source.page.is_some();
-        let rests_on_source = match login {
+        let depends_on_source = match login {
             Login::Unchecked | Login::Anonymous => has_handshake || !source.is_this_machine,
             Login::User(_) => has_handshake,
             _ => false,
         };
         let (id, connection) =
             engine.serve(stream, source.peer, login.clone(), first_bytes, is_link_lost);
-        let _entry = rests_on_source.then(|| {
-            self.0.admitted.enter(Client { source, login, exit: Exit::Core(engine.clone(), id) })
+        let _entry = depends_on_source.then(|| {
+            self.0.connected.enter(Client {
+                source,
+                login,
+                connection: Connection::Core(engine.clone(), id),
+            })
         });
-        tokio::spawn(Watched { _entry, connection });
+        tokio::spawn(TrackedConnection { _entry, connection });
     }
 
     /// Gives `engine` a client that a follower relays, on the calling worker.
@@ -306,14 +311,14 @@ impl Auth {
         peer: SocketAddr,
         login: Login,
         is_screened: bool,
-        is_link_lost: fn(&std::io::Error) -> bool,
+        is_link_lost: fn(&io::Error) -> bool,
     ) {
         if is_screened {
             tokio::spawn(engine.serve(stream, peer, login, Vec::new(), is_link_lost).1);
             return;
         }
         let (policy, source) = (self.0.policy.read(), Source::of(peer));
-        let login = match (login, policy.unverified(&source)) {
+        let login = match (login, policy.unverified_login(&source)) {
             (Login::Unchecked, stricter) | (Login::Anonymous, stricter @ Login::Refused(_)) => {
                 stricter
             }
@@ -326,17 +331,17 @@ impl Auth {
     pub(crate) async fn watch_expiry(self) {
         loop {
             tokio::time::sleep(EXPIRY_INTERVAL).await;
-            self.0.admitted.disconnect_expired(UnixTime::now().as_secs());
+            self.0.connected.disconnect_expired(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
         }
     }
 
     /// Disconnects the clients that their listeners would now turn away. Call it once a listener's
     /// TLS files or origins have changed. A login that is under way is decided again.
     pub fn review_sources(&self) {
-        let _changing = self.0.changing.lock();
-        let policy = Arc::new(Policy::clone(&self.0.policy.read()));
+        let _change_guard = self.0.engine.lock();
+        let policy = Arc::new(self.policy());
         *self.0.policy.write() = policy.clone();
-        self.0.admitted.disconnect(|client| policy.objection(client));
+        self.0.connected.disconnect(|client| policy.reason_to_refuse(client));
     }
 
     async fn ask(&self, users: &Users, credentials: &Credentials) -> Verdict {
@@ -344,7 +349,10 @@ impl Auth {
         match users {
             Users::Custom(custom) => {
                 let (custom, credentials) = (custom.clone(), credentials.clone());
-                self.0.asking.take(address, move || custom.verify(&credentials)).await
+                self.0
+                    .authenticator_queues
+                    .check(address, move || custom.verify(&credentials))
+                    .await
             }
             Users::Passwords(passwords) => {
                 let Credentials { user, password, .. } = credentials;
@@ -352,64 +360,76 @@ impl Auth {
                     return Verdict::Refused;
                 };
                 let check = PasswordCheck { attempt, password: password.clone() };
-                self.0.hashing.take(address, check).await
+                self.0.hash_queues.check(address, check).await
             }
         }
     }
 
-    /// Puts `policy` in force, for connected clients too.
-    pub fn replace(&self, engine: &Engine, policy: Policy) -> Result<(), Error> {
-        self.change(engine, |_| Ok(policy), None)
+    /// Reads the files that `settings` names, and puts them in force, for connected clients too.
+    /// After an error, nothing has changed.
+    pub fn set(&self, settings: &AuthSettings) -> Result<(), Error> {
+        let policy = Policy::load(settings)?;
+        self.change(&self.0.engine.lock(), policy, None);
+        Ok(())
     }
 
     /// Reads the files again. If one is bad, nothing changes.
-    pub fn reload(&self, engine: &Engine) -> Result<(), Error> {
-        self.change(engine, |old| Policy::load(&old.settings), None)
+    pub fn reload(&self) -> Result<(), Error> {
+        let engine = self.0.engine.lock();
+        self.change(&engine, Policy::load(&self.policy().settings)?, None);
+        Ok(())
     }
 
-    /// From now on, a name that nothing has verified counts for nobody.
-    pub fn expect_certified_users(&self, engine: &Engine) -> Result<(), Error> {
-        self.change(engine, |old| Ok(Policy { has_certified_users: true, ..old.clone() }), None)
+    /// Notes that some listener takes users from certificates. From now on, a client whose user name
+    /// nothing has verified is anonymous.
+    pub fn expect_certified_users(&self) {
+        let engine = self.0.engine.lock();
+        self.change(&engine, Policy { has_certified_users: true, ..self.policy() }, None);
     }
 
-    /// A login of `user` that is under way is decided again.
-    pub fn disconnect(&self, engine: &Engine, user: &str) -> Result<(), Error> {
-        self.change(engine, |old| Ok(old.clone()), Some(user))
+    /// Disconnects every client of `user`. A login that is under way is decided again.
+    pub fn disconnect(&self, user: &str) {
+        let engine = self.0.engine.lock();
+        self.change(&engine, self.policy(), Some(user));
     }
 
-    /// Puts the rules, and later changes to them, in force on one more engine.
-    pub fn extend_to(&self, engine: Option<Engine>) -> Result<(), Error> {
-        let mut leading = self.0.changing.lock();
-        *leading = engine;
+    /// Puts the rules, and later changes to them, in force on `engine` instead of the last one.
+    pub fn enforce_on(&self, engine: Option<Engine>) -> Result<(), Error> {
+        let mut current = self.0.engine.lock();
+        *current = engine;
         let authorizer = self.0.policy.read().authorizer.clone();
-        leading.as_ref().map_or(Ok(()), |own| own.core(|core| core.set_authorizer(authorizer)))
+        current
+            .as_ref()
+            .map_or(Ok(()), |engine| engine.core(|core| core.set_authorizer(authorizer)))
     }
 
-    /// For a client that is relayed to the leader, and whose login has just been confirmed. It resolves
-    /// once the client must be disconnected.
+    /// Tracks a client that is relayed to the leader, and whose login has just been confirmed. The
+    /// future resolves once the client must be disconnected.
     pub(crate) fn revocation(
         &self,
         source: Source,
         login: Login,
     ) -> impl Future<Output = ()> + use<> {
         let revoked = Arc::new(Notify::new());
-        let entry =
-            self.0.admitted.enter(Client { source, login, exit: Exit::Relay(revoked.clone()) });
+        let entry = self.0.connected.enter(Client {
+            source,
+            login,
+            connection: Connection::Relay(revoked.clone()),
+        });
         async move {
             revoked.notified().await;
             drop(entry);
         }
     }
 
-    fn change(
-        &self,
-        engine: &Engine,
-        make: impl FnOnce(&Policy) -> Result<Policy, Error>,
-        unwanted: Option<&str>,
-    ) -> Result<(), Error> {
-        let leading = self.0.changing.lock();
+    fn policy(&self) -> Policy {
+        Policy::clone(&self.0.policy.read())
+    }
+
+    /// Replaces the rules, and disconnects the clients that lose their logins. The caller holds the
+    /// lock on `engine`.
+    fn change(&self, engine: &Option<Engine>, mut new: Policy, banned_user: Option<&str>) {
         let old = self.0.policy.read().clone();
-        let mut new = make(&old)?;
         new.has_certified_users |= old.has_certified_users;
         if let (Some(Users::Passwords(old)), Some(Users::Passwords(new))) =
             (&old.users, &mut new.users)
@@ -420,26 +440,28 @@ impl Auth {
         let new = Arc::new(new);
         let is_revoked = |login: &Login| {
             new.revokes(&old, login)
-                || matches!(login, Login::User(user) if Some(&**user) == unwanted)
+                || matches!(login, Login::User(user) if Some(&**user) == banned_user)
         };
         let mut current = self.0.policy.write();
         let enforce = |core: &mut broker_core::Broker| {
-            // First, so that the wills of those who must leave are judged by the new rules.
+            // The rules change first, so that the wills of the clients who must leave are judged by the new rules.
             core.set_authorizer(new.authorizer.clone());
             core.disconnect_logins(is_revoked);
         };
-        engine.core(enforce)?;
-        // It fails only if its term is over, and its clients with it.
-        let _ = leading.as_ref().map(|engine| engine.core(enforce));
+        // It fails only if the engine has stopped, which has closed its clients.
+        let _ = engine.as_ref().map(|engine| engine.core(enforce));
         *current = new.clone();
         drop(current);
-        self.0.admitted.disconnect(|client| match (&client.exit, is_revoked(&client.login)) {
-            (Exit::Relay(_), true) => Some("the client's login is no longer valid".into()),
-            // The core has closed it.
-            (Exit::Core(..), true) => None,
-            (_, false) => new.objection(client),
+        self.0.connected.disconnect(|client| {
+            match (&client.connection, is_revoked(&client.login)) {
+                (Connection::Relay(_), true) => {
+                    Some("the client's login is no longer valid".into())
+                }
+                // The core has closed it.
+                (Connection::Core(..), true) => None,
+                (_, false) => new.reason_to_refuse(client),
+            }
         });
-        Ok(())
     }
 }
 
@@ -457,7 +479,8 @@ mod tests {
         let (engine, threads) =
             Engine::start(MemoryPersistence::new(), Settings::default(), None).unwrap();
         let auth = Auth::default();
-        let set_auth = |settings| auth.replace(&engine, Policy::load(&settings).unwrap()).unwrap();
+        auth.enforce_on(Some(engine.clone())).unwrap();
+        let set_auth = |settings| auth.set(&settings).unwrap();
         let relay = async |peer: &str, login| {
             let (mut client, stream) = duplex(64);
             auth.serve_relayed(&engine, stream, peer.parse().unwrap(), login, false, |_| false);

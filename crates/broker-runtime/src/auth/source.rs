@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::tls::{self, TlsClient};
-use crate::websocket::{Listing, Page};
+use crate::origin::{Listing, Page};
+use crate::tls::TlsClient;
 
 #[derive(Clone)]
 pub(crate) struct Source {
     /// The client's address, which is the one in the PROXY header if there was one.
     pub(crate) peer: SocketAddr,
-    /// It came over loopback, and no proxy on the way speaks for another machine.
+    /// Whether it came over loopback, and not through a proxy for another machine.
     pub(crate) is_this_machine: bool,
     pub(crate) tls: Option<Arc<TlsClient>>,
     pub(crate) page: Option<Arc<Page>>,
@@ -24,7 +24,7 @@ impl Source {
     }
 
     /// Whether it is the page of another site that the listener does not list. Such a page uses the
-    /// user's machine and certificate without the user's say, so neither counts for it.
+    /// user's machine and certificate without the user's consent, so neither admits it.
     pub(crate) fn is_other_site(&self) -> bool {
         self.page.as_ref().is_some_and(|page| page.listing() != Listing::Listed)
     }
@@ -43,10 +43,10 @@ impl Source {
     }
 
     /// Why the listener would turn this connection away now, whoever its user is.
-    pub(super) fn objection(&self) -> Option<String> {
+    pub(super) fn reason_to_refuse(&self) -> Option<String> {
         match &self.page {
             Some(page) if page.listing() == Listing::Excluded => Some(page.exclusion()),
-            _ => self.tls.as_ref()?.check().err().map(|fault| tls::describe(&fault)),
+            _ => self.tls.as_ref()?.check().err(),
         }
     }
 }

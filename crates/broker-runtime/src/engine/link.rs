@@ -1,4 +1,4 @@
-//! One connection's end of the core, whether a socket or this process is at the other.
+//! One connection to the core, for a socket or for a client inside this process.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use bytes::Buf;
 
 use super::lock::{CoreLock, Locked, Phase};
 
-/// Each method takes the lock once, and leaves `output` up to date and the task watching for more.
-/// Dropping the link releases the connection.
+/// A connection to the core. Each method takes the lock once, updates `output`, and registers the
+/// task to be woken when there is more. Dropping the link releases the connection.
 pub struct Link {
     core: Arc<CoreLock>,
     inbound: Inbound,
@@ -21,13 +21,13 @@ pub struct Link {
     pub output: Output,
 }
 
-/// What the core last wanted of a connection.
+/// A connection's status and output, as the core last gave them.
 pub struct Output {
     id: ConnectionId,
     /// Whether the core takes input now.
     pub status: Status,
     pub(crate) is_disk_behind: bool,
-    /// Once all of it has been taken, the next call hands it back and gets another.
+    /// The bytes to send. Once they are consumed, the next call on the link fetches more.
     pub transmit: Option<Transmit>,
 }
 

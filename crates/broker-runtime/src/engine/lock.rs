@@ -1,8 +1,9 @@
-//! The lock around the core, which on release wakes whoever the core now has work for.
+//! The lock around the core. Releasing it wakes the tasks and threads that the core has work for.
 //!
-//! Waking a task from another thread costs a system call. So such wakers go to their worker's
-//! mailbox, and only its relay task is woken. A worker also sends the wakers of the storage threads
-//! through its own mailbox, which delays them to the end of its turn and so makes batches larger.
+//! Waking a task from another thread costs a system call. So such wakers go to a mailbox of the
+//! task's worker, and only the one task that empties the mailbox is woken. A worker also puts the
+//! wakers of the storage threads in its own mailbox. That delays them until its other tasks have
+//! run, which makes each group commit larger.
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
@@ -12,13 +13,13 @@ use std::{future, mem};
 
 use broker_core::{ConnectionId, PersistenceError};
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use tokio::sync::SetOnce;
 
 use super::Timings;
 use crate::Error;
+use crate::workers::Workers;
 
 thread_local! {
-    /// The lock that this thread is a worker of, and its index there.
+    /// On a worker thread: its engine's lock, and the worker's index.
     static WORKER: Cell<Option<(*const CoreLock, usize)>> = const { Cell::new(None) };
 }
 
@@ -34,7 +35,7 @@ pub(super) enum Phase {
 pub(super) struct CoreLock {
     locked: Mutex<Locked>,
     no_sockets: Condvar,
-    stopping: SetOnce<()>,
+    pub(super) workers: Workers,
     pub(super) timings: Timings,
     pub(super) is_deposed: fn(&PersistenceError) -> bool,
 }
@@ -42,22 +43,23 @@ pub(super) struct CoreLock {
 pub(super) struct Locked {
     pub(super) core: broker_core::Broker,
     pub(super) phase: Phase,
-    /// The storage threads, while they have nothing to do.
+    /// The wakers of the commit and fetch threads, while those are idle.
     pub(super) idle_committer: Option<Waker>,
     pub(super) idle_fetcher: Option<Waker>,
     /// When the open batch got its first record.
     pub(super) batch_opened_at: Option<Instant>,
-    /// Connections that come through a socket.
+    /// How many connections have a socket, unlike those of in-process clients.
     pub(super) sockets: usize,
-    /// By connection: its task, unless that has been woken and has not come back yet.
+    /// The task of each connection, by index. It is `None` from its wake-up until it runs again.
     tasks: Vec<Option<Task>>,
-    /// Tasks that wait for something of the topic queues, and whether to wake them.
+    /// Tasks that wait in `Engine::until`.
     watchers: Vec<Task>,
-    pub(super) has_news: bool,
+    /// Set by a commit or a tick, which the watchers are woken for.
+    pub(super) wakes_watchers: bool,
     mailboxes: Vec<Mailbox>,
     current_worker: Option<usize>,
     failure: Option<Error>,
-    /// How long the lock has been held, if the log asks for that.
+    /// The total time that the lock has been held. It is measured only if `RUST_LOG` enables `lock`.
     held: Option<Duration>,
 }
 
@@ -69,13 +71,13 @@ struct Task {
 #[derive(Default)]
 struct Mailbox {
     wakers: Vec<Waker>,
-    idle_relay: Option<Waker>,
+    idle_task: Option<Waker>,
 }
 
 impl CoreLock {
     pub(super) fn new(
         core: broker_core::Broker,
-        workers: usize,
+        workers: Workers,
         is_deposed: fn(&PersistenceError) -> bool,
     ) -> Self {
         let locked = Locked {
@@ -87,8 +89,8 @@ impl CoreLock {
             sockets: 0,
             tasks: Vec::new(),
             watchers: Vec::new(),
-            has_news: false,
-            mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
+            wakes_watchers: false,
+            mailboxes: workers.handles().iter().map(|_| Mailbox::default()).collect(),
             current_worker: None,
             failure: None,
             held: tracing::enabled!(target: "lock", tracing::Level::DEBUG)
@@ -97,7 +99,7 @@ impl CoreLock {
         Self {
             locked: Mutex::new(locked),
             no_sockets: Condvar::new(),
-            stopping: SetOnce::new(),
+            workers,
             timings: Timings::default(),
             is_deposed,
         }
@@ -125,14 +127,14 @@ impl CoreLock {
     }
 
     /// Makes the calling thread the worker `index`, and passes on the wake-ups in its mailbox.
-    pub(super) async fn relay(&self, index: usize) {
+    pub(super) async fn serve_mailbox(&self, index: usize) {
         WORKER.set(Some((self, index)));
         let mut wakers = Vec::new();
         future::poll_fn(|cx| {
             self.with(|locked| {
                 let mailbox = &mut locked.mailboxes[index];
                 mem::swap(&mut mailbox.wakers, &mut wakers);
-                mailbox.idle_relay = Some(cx.waker().clone());
+                mailbox.idle_task = Some(cx.waker().clone());
             });
             wakers.drain(..).for_each(Waker::wake);
             Poll::Pending
@@ -140,12 +142,8 @@ impl CoreLock {
         .await
     }
 
-    pub(super) async fn stopping(&self) {
-        self.stopping.wait().await;
-    }
-
     pub(super) fn begin_stop(&self) {
-        let _ = self.stopping.set(());
+        self.workers.begin_stop();
         let now = Instant::now();
         self.with(|locked| {
             if locked.phase == Phase::Running {
@@ -170,7 +168,7 @@ impl CoreLock {
         );
     }
 
-    /// Ends all service. The first failure is kept.
+    /// Closes every connection and stops all commits. The first failure is kept.
     pub(super) fn end(&self, failure: Option<Error>) {
         self.end_locked(&mut self.locked.lock(), failure);
     }
@@ -188,16 +186,16 @@ impl CoreLock {
             locked.tasks.iter_mut().map(Option::take).chain(watchers).map(|task| Some(task?.waker));
         let wakers: Vec<_> = tasks.chain(storage).flatten().collect();
         let mailed: Vec<_> =
-            locked.mailboxes.iter_mut().flat_map(|own| own.wakers.drain(..)).collect();
+            locked.mailboxes.iter_mut().flat_map(|mailbox| mailbox.wakers.drain(..)).collect();
         MutexGuard::unlocked(locked, || {
-            let _ = self.stopping.set(());
+            self.workers.begin_stop();
             wakers.into_iter().chain(mailed).for_each(Waker::wake);
         });
     }
 }
 
 impl Locked {
-    /// Has the current task woken when the core has something for `connection`.
+    /// Registers the current task, to be woken when the core has something for `connection`.
     #[inline]
     pub(super) fn watch(&mut self, connection: ConnectionId, cx: &Context<'_>) {
         if self.tasks.len() <= connection.index() {
@@ -209,7 +207,7 @@ impl Locked {
         }
     }
 
-    /// Has the current task woken after the next commit or tick.
+    /// Registers the current task, to be woken after the next commit or tick.
     pub(super) fn watch_queues(&mut self, cx: &Context<'_>) {
         self.watchers.push(Task { waker: cx.waker().clone(), worker: self.current_worker });
     }
@@ -223,7 +221,7 @@ impl Locked {
         if self.batch_opened_at.is_none() && self.core.has_batch() {
             self.batch_opened_at = Some(Instant::now());
         }
-        // First, so that the disk is at work while this turn's deliveries are written.
+        // The storage threads come first, so that the disk works while deliveries are written.
         let committer = self.idle_committer.take_if(|_| self.batch_opened_at.is_some());
         let fetcher = self.idle_fetcher.take_if(|_| self.core.has_fetch());
         for waker in [committer, fetcher].into_iter().flatten() {
@@ -234,7 +232,7 @@ impl Locked {
                 self.wake(task, &mut wakers);
             }
         }
-        if mem::take(&mut self.has_news) {
+        if mem::take(&mut self.wakes_watchers) {
             mem::take(&mut self.watchers).into_iter().for_each(|task| self.wake(task, &mut wakers));
         }
         wakers
@@ -249,7 +247,7 @@ impl Locked {
         match through.map(|worker| &mut self.mailboxes[worker]) {
             Some(mailbox) => {
                 mailbox.wakers.push(waker);
-                direct.extend(mailbox.idle_relay.take());
+                direct.extend(mailbox.idle_task.take());
             }
             None => direct.push(waker),
         }

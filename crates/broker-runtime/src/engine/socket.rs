@@ -1,7 +1,7 @@
 //! Moves bytes between a socket and the core.
 //!
-//! A turn is one read, and one write of all that has gathered since the last. The task is polled by
-//! hand so that reading goes on while writing is blocked, and so that it owns no buffer.
+//! Each turn is one read, and one write of all the output since the last turn. The future is written
+//! by hand so that reading goes on while writing is blocked, and so that it owns no buffer.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
@@ -20,8 +20,8 @@ use super::Link;
 
 /// The most that one connection reads before the others get their turn.
 const READ_BYTES: usize = 256 << 10;
-/// The same while the disk is behind. Each connection then gets one more read before it is paused,
-/// and all of those wait in memory.
+/// The limit while the disk is behind. Each connection then gets one more read before backpressure
+/// pauses it, and what all those reads bring waits in memory.
 const BACKPRESSURE_READ_BYTES: usize = 16 << 10;
 const MAX_WRITE_SLICES: usize = 32;
 
@@ -31,7 +31,7 @@ const CLOSE_WAIT: Duration = Duration::from_millis(500);
 
 thread_local! {
     static READ_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);
-    /// As of this worker's last read.
+    /// Whether commits were lagging at this worker's last read.
     static IS_DISK_BEHIND: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -103,7 +103,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         self.link.output.status == Status::Reading && !self.has_input_ended
     }
 
-    /// Returns whether there was anything to tell the core.
+    /// Passes input to the core, and returns whether there was any, or its end.
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
         READ_BUFFER.with_borrow_mut(|buffer| {
             let max_bytes = if IS_DISK_BEHIND.get() { BACKPRESSURE_READ_BYTES } else { READ_BYTES };
@@ -122,7 +122,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         })
     }
 
-    /// Reads what there is, and returns whether that was the end. After a short read tokio knows
+    /// Reads what is available, and returns whether the input has ended. After a short read tokio knows
     /// that the socket is empty, so asking again makes no system call.
     fn fill(&mut self, buffer: &mut ReadBuf<'_>, cx: &mut Context<'_>) -> bool {
         while buffer.remaining() > 0 {
@@ -159,7 +159,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
 
     fn poll_transmit(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while let Some(transmit) =
-            self.link.output.transmit.as_mut().filter(|own| own.has_remaining())
+            self.link.output.transmit.as_mut().filter(|transmit| transmit.has_remaining())
         {
             let stream = Pin::new(&mut self.stream);
             let written = if transmit.chunk().len() == transmit.remaining() {

@@ -1,7 +1,7 @@
 //! The threads that wait for the disk, so that nothing else does.
 //!
-//! There is no commit timer: a batch is whatever arrived during the last sync. Any failure ends the
-//! broker, since its memory runs ahead of the disk and only a recovery can square them.
+//! Group commit has no timer: a batch is whatever arrived during the last sync. Any failure ends the
+//! broker, since its state in memory is ahead of the disk and only a recovery makes them agree again.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -18,12 +18,13 @@ use tokio::runtime::Handle;
 use super::lock::{CoreLock, Locked, Phase};
 use crate::Error;
 
-/// The most that is read for one turn at the lock.
+/// The most fetches that are taken from the core each time that it is locked.
 const FETCHES_AT_ONCE: usize = 16;
+/// After reading this much, the fetch thread hands it over and waits for the workers.
 const BYTES_AT_ONCE: usize = 256 << 10;
 
-/// So that a broker that live traffic keeps busy still drains backlogs, at 50 MiB a second.
-const MAX_CATCH_UP: Duration = Duration::from_millis(5);
+/// Bounds that wait, so that backlogs still drain at 50 MiB a second while the workers are busy.
+const MAX_WORKER_WAIT: Duration = Duration::from_millis(5);
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -37,11 +38,10 @@ impl Storage {
     pub(super) fn start(
         core: &Arc<CoreLock>,
         persistence: Arc<dyn Persistence>,
-        workers: Vec<Handle>,
     ) -> io::Result<Self> {
         let (snapshots, to_reclaim) = mpsc::channel();
         let others = [
-            spawn("fetch", core, &persistence, move |core, store| fetch(core, store, &workers))?,
+            spawn("fetch", core, &persistence, fetch)?,
             spawn("reclaim", core, &persistence, move |core, store| {
                 reclaim(core, store, &to_reclaim)
             })?,
@@ -93,7 +93,7 @@ pub(super) fn end_on_failure<T>(
     None
 }
 
-/// Waits until `poll` is ready. Gives none once the broker has ended.
+/// Waits until `poll` is ready. Returns `None` once the broker has ended.
 fn wait<T>(
     core: &CoreLock,
     mut poll: impl FnMut(&mut Locked, &Context<'_>) -> Poll<Option<T>>,
@@ -130,7 +130,7 @@ fn commit(
         core.timings.acknowledgement.observe(now - opened_at.unwrap_or(started_at));
         let snapshot = core.with(|locked| {
             locked.core.handle_durable(batch);
-            locked.has_news = true;
+            locked.wakes_watchers = true;
             locked.core.poll_snapshot()
         });
         // If nobody receives, reclaiming has failed and the broker has ended.
@@ -139,11 +139,7 @@ fn commit(
     Ok(())
 }
 
-fn fetch(
-    core: &CoreLock,
-    persistence: &dyn Persistence,
-    workers: &[Handle],
-) -> Result<(), PersistenceError> {
+fn fetch(core: &CoreLock, persistence: &dyn Persistence) -> Result<(), PersistenceError> {
     let next_fetches = |locked: &mut Locked, cx: &Context<'_>| {
         if !locked.core.has_fetch() {
             locked.idle_fetcher = Some(cx.waker().clone());
@@ -162,11 +158,11 @@ fn fetch(
             if done == count || unpaced_bytes >= BYTES_AT_ONCE {
                 let now = Instant::now();
                 core.with(|locked| {
-                    results.drain(..).for_each(|own| locked.core.handle_fetched(own, now))
+                    results.drain(..).for_each(|fetched| locked.core.handle_fetched(fetched, now))
                 });
             }
             if unpaced_bytes >= BYTES_AT_ONCE {
-                let_catch_up(workers);
+                wait_for_workers(core.workers.handles());
                 unpaced_bytes = 0;
             }
         }
@@ -174,9 +170,9 @@ fn fetch(
     Ok(())
 }
 
-/// Waits until the workers have done what they had in hand. Otherwise a full window for every
-/// draining session would stand in line ahead of each live message.
-fn let_catch_up(workers: &[Handle]) {
+/// Waits until the workers have run the tasks that are ready now. Otherwise each live message would
+/// queue behind a full window of backlog for every session that is catching up.
+fn wait_for_workers(workers: &[Handle]) {
     let (busy, all_done) = mpsc::channel::<()>();
     for (worker, busy) in workers.iter().zip(iter::repeat(busy)) {
         worker.spawn(async move {
@@ -185,11 +181,11 @@ fn let_catch_up(workers: &[Handle]) {
             drop(busy);
         });
     }
-    let _ = all_done.recv_timeout(MAX_CATCH_UP);
+    let _ = all_done.recv_timeout(MAX_WORKER_WAIT);
 }
 
-/// Waits out a store that has spent even its reserve. Meanwhile nothing is acknowledged, and the
-/// clients that append are paused.
+/// Commits `batch`, and retries for as long as the store has no space, even in its reserve. Meanwhile
+/// nothing is acknowledged, and the clients that append are paused.
 fn commit_when_possible(
     core: &CoreLock,
     persistence: &dyn Persistence,

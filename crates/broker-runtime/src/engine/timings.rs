@@ -3,13 +3,13 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-/// From a fast drive's sync to an SD card's worst.
+/// The buckets' upper bounds, which range from a fast drive's sync to an SD card's slowest.
 const BOUNDS_MICROS: [u64; 17] = [
     50, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
     1_000_000, 2_500_000, 5_000_000, 10_000_000,
 ];
 
-/// Both are observed once for each batch, so they cost nothing for each message.
+/// The latencies of commits. Each is recorded once per batch, not per message.
 #[derive(Debug, Default)]
 pub struct Timings {
     /// Writing and syncing a batch.
@@ -22,7 +22,7 @@ pub struct Timings {
 /// Durations, counted in buckets.
 #[derive(Debug, Default)]
 pub struct Histogram {
-    /// The last is for what is past every bound.
+    /// The last one counts the durations above every bound.
     counts: [AtomicU64; BOUNDS_MICROS.len() + 1],
     sum_micros: AtomicU64,
 }
@@ -30,7 +30,7 @@ pub struct Histogram {
 /// A [`Histogram`] at one moment.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Reading {
-    /// Includes what is past the last bucket.
+    /// How many durations there were, including those above the last bucket.
     pub count: u64,
     /// All the durations together.
     pub sum: Duration,

@@ -13,9 +13,9 @@ use tracing::warn;
 use crate::network::network_of;
 use crate::throttle::Throttle;
 
-/// Room for an ordinary greeting, certificates included. It is outside the shared budget, so that
-/// clients who use that up shut out nobody but their like.
-const FREE_GREETING_BYTES: usize = 16 << 10;
+/// Room for an ordinary handshake, certificates included. It does not count against
+/// `max_greeting_bytes`, so clients that use up that budget shut out only other large handshakes.
+const FREE_HANDSHAKE_BYTES: usize = 16 << 10;
 
 /// Bounds on MQTT connections, over all listeners. Start from the default and change fields.
 ///
@@ -25,7 +25,7 @@ const FREE_GREETING_BYTES: usize = 16 << 10;
 pub struct ConnectionLimits {
     /// Open connections, logged in or not. The limit on open files may allow fewer.
     pub max_connections: usize,
-    /// Those from one IPv4 address, or one IPv6 /64.
+    /// Connections from one IPv4 address, or one IPv6 /64.
     pub max_connections_per_address: usize,
     /// What all the connections that have yet to log in may have sent, beyond 16 KiB each.
     pub max_greeting_bytes: usize,
@@ -58,20 +58,20 @@ struct Counts {
     limits: ConnectionLimits,
     connections: usize,
     by_network: HashMap<IpAddr, usize>,
-    greeting_bytes: usize,
+    handshake_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Limit {
     Connections,
     PerAddress,
-    GreetingBytes,
+    HandshakeBytes,
     OpenFiles,
 }
 
 impl Admission {
     /// Sets the limits for new connections. Those that are open stay so.
-    pub fn set_limits(&self, limits: ConnectionLimits) {
+    pub(super) fn set_limits(&self, limits: ConnectionLimits) {
         self.counts.lock().limits = limits;
     }
 
@@ -80,28 +80,28 @@ impl Admission {
         self.refused.load(Ordering::Relaxed)
     }
 
-    /// Logins whose clients left before the verdict.
+    /// How many clients have left while their passwords waited to be checked.
     pub fn abandoned(&self) -> u64 {
         self.abandoned.load(Ordering::Relaxed)
     }
 
-    /// Like a refusal, it always gets a line, since it may have been a guess.
+    /// Always logs, as a refusal does, since the login may have been a guess at a password.
     pub(super) fn report_abandoned(&self, peer: SocketAddr, client_id: &str) {
         self.abandoned.fetch_add(1, Ordering::Relaxed);
         warn!(%peer, ?client_id, "a login was abandoned");
     }
 
-    pub(super) fn seat(self: &Arc<Self>) -> Result<Seat, Limit> {
+    pub(super) fn permit(self: &Arc<Self>) -> Result<Permit, Limit> {
         let mut counts = self.counts.lock();
         if counts.connections >= counts.limits.max_connections {
             return Err(Limit::Connections);
         }
         counts.connections += 1;
-        Ok(Seat { admission: self.clone(), network: None })
+        Ok(Permit { admission: self.clone(), network: None })
     }
 
-    pub(super) fn allowance(self: &Arc<Self>) -> Arc<Allowance> {
-        Arc::new(Allowance { admission: self.clone(), read_bytes: 0.into() })
+    pub(super) fn read_budget(self: &Arc<Self>) -> Arc<ReadBudget> {
+        Arc::new(ReadBudget { admission: self.clone(), read_bytes: 0.into() })
     }
 
     pub(super) fn report(&self, limit: Limit, peer: SocketAddr) {
@@ -110,7 +110,7 @@ impl Admission {
             let limit = match limit {
                 Limit::Connections => "max_connections",
                 Limit::PerAddress => "max_connections_per_address",
-                Limit::GreetingBytes => "max_greeting_bytes",
+                Limit::HandshakeBytes => "max_greeting_bytes",
                 Limit::OpenFiles => "the limit on open files",
             };
             warn!(%peer, refused, "refusing connections: {limit} has been reached");
@@ -118,14 +118,14 @@ impl Admission {
     }
 }
 
-/// One connection's place in the counts, until it is dropped.
-pub(super) struct Seat {
+/// Counts one connection against the limits, until it is dropped.
+pub(super) struct Permit {
     admission: Arc<Admission>,
     network: Option<IpAddr>,
 }
 
-impl Seat {
-    /// Called once, when the client's own address is known.
+impl Permit {
+    /// Counts the connection for `address`. Call it once, after any PROXY header has been read.
     pub(super) fn assign(&mut self, address: IpAddr) -> Result<(), Limit> {
         let network = network_of(address);
         let Counts { limits, by_network, .. } = &mut *self.admission.counts.lock();
@@ -138,12 +138,12 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut counts = self.admission.counts.lock();
         counts.connections -= 1;
         if let Some(Entry::Occupied(mut count)) =
-            self.network.map(|own| counts.by_network.entry(own))
+            self.network.map(|network| counts.by_network.entry(network))
         {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
@@ -153,21 +153,21 @@ impl Drop for Seat {
     }
 }
 
-/// One greeting's share of the budget, until it is dropped. Every layer keeps no more than it has
-/// read, so counting at the socket bounds them all.
-pub(super) struct Allowance {
+/// Counts what one handshake has read against `max_greeting_bytes`, until it is dropped. TLS and
+/// WebSocket buffer no more than they have read, so counting at the socket bounds their memory too.
+pub(super) struct ReadBudget {
     admission: Arc<Admission>,
     read_bytes: AtomicUsize,
 }
 
-impl Allowance {
+impl ReadBudget {
     pub(super) fn charge(&self, bytes: usize) -> io::Result<()> {
         let before = self.read_bytes.fetch_add(bytes, Ordering::Relaxed);
         let charged = excess(before + bytes) - excess(before);
         if charged > 0 {
             let mut counts = self.admission.counts.lock();
-            counts.greeting_bytes += charged;
-            if counts.greeting_bytes > counts.limits.max_greeting_bytes {
+            counts.handshake_bytes += charged;
+            if counts.handshake_bytes > counts.limits.max_greeting_bytes {
                 return Err(io::ErrorKind::QuotaExceeded.into());
             }
         }
@@ -175,17 +175,17 @@ impl Allowance {
     }
 }
 
-impl Drop for Allowance {
+impl Drop for ReadBudget {
     fn drop(&mut self) {
         let charged = excess(*self.read_bytes.get_mut());
         if charged > 0 {
-            self.admission.counts.lock().greeting_bytes -= charged;
+            self.admission.counts.lock().handshake_bytes -= charged;
         }
     }
 }
 
 fn excess(read_bytes: usize) -> usize {
-    read_bytes.saturating_sub(FREE_GREETING_BYTES)
+    read_bytes.saturating_sub(FREE_HANDSHAKE_BYTES)
 }
 
 #[cfg(test)]
@@ -202,24 +202,24 @@ mod tests {
     fn an_ipv6_network_counts_as_one_address_and_leaves_nothing_behind() {
         let admission = admission(|limits| limits.max_connections_per_address = 1);
         let enter = |address: &str| {
-            let mut seat = admission.seat().ok()?;
-            seat.assign(address.parse().unwrap()).ok().map(|()| seat)
+            let mut permit = admission.permit().ok()?;
+            permit.assign(address.parse().unwrap()).ok().map(|()| permit)
         };
-        let seats = ["2001:db8::1", "2001:db8::2:1", "2001:db8:0:1::1", "192.0.2.1"].map(enter);
-        assert_eq!(seats.each_ref().map(Option::is_some), [true, false, true, true]);
-        drop(seats);
+        let permits = ["2001:db8::1", "2001:db8::2:1", "2001:db8:0:1::1", "192.0.2.1"].map(enter);
+        assert_eq!(permits.each_ref().map(Option::is_some), [true, false, true, true]);
+        drop(permits);
         let counts = admission.counts.lock();
         assert_eq!((counts.connections, counts.by_network.len()), (0, 0));
     }
 
     #[test]
-    fn a_spent_budget_still_lets_ordinary_greetings_in_and_is_given_back() {
+    fn a_spent_budget_still_lets_ordinary_handshakes_in_and_is_given_back() {
         let admission = admission(|limits| limits.max_greeting_bytes = 100);
-        let (large, ordinary) = (admission.allowance(), admission.allowance());
-        large.charge(FREE_GREETING_BYTES + 100).unwrap();
-        ordinary.charge(FREE_GREETING_BYTES).unwrap();
+        let (large, ordinary) = (admission.read_budget(), admission.read_budget());
+        large.charge(FREE_HANDSHAKE_BYTES + 100).unwrap();
+        ordinary.charge(FREE_HANDSHAKE_BYTES).unwrap();
         ordinary.charge(1).unwrap_err();
         drop((large, ordinary));
-        assert_eq!(admission.counts.lock().greeting_bytes, 0);
+        assert_eq!(admission.counts.lock().handshake_bytes, 0);
     }
 }

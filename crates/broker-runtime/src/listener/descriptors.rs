@@ -8,12 +8,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rlimit::Resource;
 
-/// For the store, reloads, backups and bridges.
+/// Descriptors kept for the store, reloads, backups and bridges.
 const FOR_FILES: u64 = 64;
-/// So that an operator can still look at a broker that is full of clients.
+/// Descriptors kept for HTTP, so that an operator can still look at a broker that is full of clients.
 const FOR_OPERATORS: u64 = 32;
 
-/// The limit is the process's, and so is this.
+/// How many descriptors are kept. It is global because the limit on open files is per process.
 static RESERVED: AtomicU64 = AtomicU64::new(FOR_FILES);
 
 /// Descriptors that are kept for outgoing connections, until this is dropped.
@@ -34,19 +34,19 @@ impl Drop for Reserved {
     }
 }
 
-/// Which accepted sockets may stay open.
+/// The kind of port that accepted a socket. MQTT ports leave more descriptors free than others.
 #[derive(Clone, Copy)]
-pub(super) enum Share {
-    AnyPort,
+pub(super) enum PortKind {
+    Any,
     Mqtt,
 }
 
-impl Share {
-    pub(super) fn holds(self, socket: &impl AsRawFd) -> bool {
+impl PortKind {
+    pub(super) fn has_room_for(self, socket: &impl AsRawFd) -> bool {
         let limit = Resource::NOFILE.get_soft().unwrap_or(u64::MAX);
         let reserved = RESERVED.load(Ordering::Relaxed).min(limit / 4);
         let for_others = match self {
-            Self::AnyPort => 0,
+            Self::Any => 0,
             Self::Mqtt => FOR_OPERATORS.min(limit / 8),
         };
         (socket.as_raw_fd() as u64) < limit - reserved - for_others

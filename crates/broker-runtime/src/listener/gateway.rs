@@ -1,4 +1,4 @@
-//! How a node of a cluster directs the clients of its listeners to the leader.
+//! Where the listeners' clients go: to a single broker's engine, or to the leader of a cluster.
 
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -12,6 +12,13 @@ use crate::engine::Engine;
 pub trait Gateway: Send + Sync + 'static {
     /// Where the next client goes. It is called on a worker, and must not block.
     fn route(&self) -> Route;
+}
+
+/// A single broker's clients all go to its engine.
+impl Gateway for Engine {
+    fn route(&self) -> Route {
+        Route::Local(self.clone())
+    }
 }
 
 /// Where a client goes.

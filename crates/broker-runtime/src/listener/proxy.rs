@@ -11,7 +11,7 @@ const V1_MAX_BYTES: usize = 107;
 /// The signature, two bytes of kind, and two that give the length of the rest.
 const V2_FIXED_BYTES: usize = 16;
 
-/// Reads a header of either version, and not a byte past it. It has no address if the connection is
+/// Reads a header of either version, and not a byte past it. Returns `None` if the connection is
 /// the balancer's own, as a health check is.
 pub(super) async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<SocketAddr>> {
     let mut header = vec![0; V1_PREFIX.len()];
@@ -33,7 +33,7 @@ pub(super) async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Op
 }
 
 fn source_v1(header: &[u8]) -> io::Result<Option<SocketAddr>> {
-    // Whatever follows this word is to be ignored.
+    // The protocol says to ignore the rest of the line after UNKNOWN.
     if header.starts_with(b"PROXY UNKNOWN") && header.ends_with(b"\r\n") {
         return Ok(None);
     }
@@ -83,7 +83,7 @@ mod tests {
     async fn a_header_gives_its_source_and_leaves_what_follows() {
         for (header, source) in headers() {
             let mut stream = &[&header[..], b"\x10\r\n"].concat()[..];
-            assert_eq!(read(&mut stream).await.unwrap(), source.map(|own| own.parse().unwrap()));
+            assert_eq!(read(&mut stream).await.unwrap(), source.map(|text| text.parse().unwrap()));
             assert_eq!(stream, b"\x10\r\n");
         }
     }

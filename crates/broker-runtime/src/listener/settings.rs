@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::{ListenError, ListenUrl};
+use crate::origin::check_origin;
 use crate::tls::{ClientFiles, RECORD_BYTES, TlsFiles};
-use crate::websocket::check_origin;
 
 /// TLS, origins and the PROXY protocol for one listener. Start from the default and change fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -34,9 +34,15 @@ pub struct ListenerSettings {
 
 impl ListenerSettings {
     /// Checks the settings against `url`, and gives the TLS files if it has TLS. A setting that would
-    /// have no effect is refused, since its writer relies on it.
+    /// have no effect is refused, since whoever wrote it relies on it.
     pub fn tls_files(&self, url: &ListenUrl) -> Result<Option<TlsFiles>, ListenError> {
         let invalid = |reason| Err(ListenError::Invalid { url: url.to_string(), reason });
+        if url.is_tls() && !cfg!(feature = "tls") {
+            return invalid("this program was built without the tls feature");
+        }
+        if url.is_websocket() && !cfg!(feature = "websocket") {
+            return invalid("this program was built without the websocket feature");
+        }
         if let Some(origins) = &self.origins {
             if !url.is_websocket() {
                 return invalid("origins needs a ws:// or wss:// URL");

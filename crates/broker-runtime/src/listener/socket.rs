@@ -1,4 +1,4 @@
-//! A client's socket, which keeps its place in the limits wherever it is handed.
+//! A client's socket, together with the permit that counts it against the connection limits.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -8,19 +8,19 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::admission::{Allowance, Seat};
+use super::admission::{Permit, ReadBudget};
 use crate::framing::Transport;
 
 pub(super) struct ClientSocket {
-    /// First, so that a client which sees the close finds its seat free.
-    pub(super) seat: Seat,
+    /// Dropped before the stream, so that a client which sees the close can reconnect at once.
+    pub(super) permit: Permit,
     pub(super) stream: TcpStream,
-    /// Reads are charged to it for as long as the greeting holds it.
-    pub(super) allowance: Weak<Allowance>,
+    /// Reads are charged to this until the handshake ends and drops it.
+    pub(super) read_budget: Weak<ReadBudget>,
 }
 
 impl Transport for ClientSocket {
-    const HAS_UNITS: bool = false;
+    const IS_FRAMED: bool = false;
 }
 
 impl AsyncRead for ClientSocket {
@@ -30,14 +30,14 @@ impl AsyncRead for ClientSocket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Some(allowance) = self.allowance.upgrade() else {
-            self.allowance = Weak::new();
+        let Some(read_budget) = self.read_budget.upgrade() else {
+            self.read_budget = Weak::new();
             return Pin::new(&mut self.stream).poll_read(cx, buffer);
         };
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
         // A read that fails must not have filled anything.
-        let charged = allowance.charge(buffer.filled().len() - before);
+        let charged = read_budget.charge(buffer.filled().len() - before);
         Poll::Ready(charged.inspect_err(|_| buffer.set_filled(before)))
     }
 }

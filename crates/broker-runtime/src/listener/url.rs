@@ -18,7 +18,7 @@ pub struct ListenUrl {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Transport {
+enum Transport {
     Tcp,
     WebSocket { path: Option<String> },
 }
@@ -39,7 +39,7 @@ impl ListenUrl {
         matches!(self.transport, Transport::WebSocket { .. })
     }
 
-    /// The URL as a Go program means it, for which `0.0.0.0` is every interface of both kinds.
+    /// Reads `0.0.0.0` as every IPv4 and IPv6 interface, as Go programs such as Hrotti do.
     pub fn into_dual_stack(mut self) -> Self {
         if self.address.host == Host::Ip(Ipv4Addr::UNSPECIFIED.into()) {
             self.address.host = Host::Ip(Ipv6Addr::UNSPECIFIED.into());
@@ -47,8 +47,12 @@ impl ListenUrl {
         self
     }
 
-    pub(super) fn transport(&self) -> &Transport {
-        &self.transport
+    /// The one path that a WebSocket listener accepts, if it does not accept all.
+    pub(super) fn path(&self) -> Option<&str> {
+        match &self.transport {
+            Transport::Tcp => None,
+            Transport::WebSocket { path } => path.as_deref(),
+        }
     }
 
     /// The same URL with the address that it was given when bound.

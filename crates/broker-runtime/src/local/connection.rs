@@ -15,17 +15,17 @@ use super::Message;
 use crate::Error;
 use crate::engine::{Engine, Link};
 
-/// By client id. The broker assigns one in place of an empty one.
+/// The kind of session to open, with its client id. The broker assigns an id in place of an empty one.
 pub(super) enum Session<'a> {
     Clean(&'a str),
     Persistent(&'a str),
 }
 
-/// Makes one request at a time. It takes more from the core only when it runs out, so what a slow
-/// program leaves unread waits where any slow client's does.
+/// An in-process MQTT client, which makes one request at a time. It takes messages from the core only
+/// when it has none left, so a slow program gets the same backpressure as a slow client.
 pub(super) struct LocalConnection {
     link: Link,
-    /// What has come of a packet that is spread over several transmits.
+    /// The start of a packet that is spread over several transmits.
     unfinished: Vec<u8>,
     messages: VecDeque<(Message, Option<PacketId>)>,
     has_reply: bool,
@@ -67,7 +67,7 @@ impl LocalConnection {
         Ok(connection)
     }
 
-    /// Sends a packet, and waits for any reply, and until the broker would read the next.
+    /// Sends a packet, and waits for its reply if it has one, and for any backpressure to end.
     pub(super) async fn request(
         &mut self,
         packet: &Packet<'_>,
@@ -77,11 +77,11 @@ impl LocalConnection {
         packet.encode(Version::V5, &mut bytes).map_err(Error::refused)?;
         self.has_reply = false;
         self.link.receive(&bytes, &Context::from_waker(Waker::noop()));
-        self.wait(|own| {
-            let status = own.link.output.status;
+        self.wait(|connection| {
+            let status = connection.link.output.status;
             // A reply stands even if the broker stopped right after it.
             let is_done = if has_reply {
-                own.has_reply && status != Status::Paused
+                connection.has_reply && status != Status::Paused
             } else {
                 status == Status::Reading
             };
@@ -100,7 +100,7 @@ impl LocalConnection {
     pub(super) async fn next_message(&mut self) -> Result<(Message, Option<PacketId>), Error> {
         match self.messages.pop_front() {
             Some(message) => Ok(message),
-            None => self.wait(|own| own.messages.pop_front()).await,
+            None => self.wait(|connection| connection.messages.pop_front()).await,
         }
     }
 

@@ -1,4 +1,4 @@
-//! What a client showed in its TLS handshake, kept so that it can be checked again.
+//! The certificates that a client presented in its TLS handshake, kept to be checked again.
 //!
 //! A handshake's verdict does not last: files are reloaded and certificates expire. A resumed
 //! handshake even repeats an old verdict without looking at the certificate.
@@ -10,7 +10,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::Acceptor;
+use super::acceptor::{Acceptor, describe};
 use super::verifier::{Trust, Verifier};
 
 pub(crate) struct TlsClient {
@@ -22,7 +22,7 @@ pub(crate) struct TlsClient {
 
 /// The last time that the chain's signatures and dates were found good.
 struct Verified {
-    under: Option<Arc<Trust>>,
+    trust: Option<Arc<Trust>>,
     /// The last second in which that holds, since the Unix epoch.
     until_secs: u64,
 }
@@ -34,8 +34,8 @@ impl TlsClient {
         chain: Vec<CertificateDer<'static>>,
         verifier: Option<&Verifier>,
     ) -> Self {
-        let under = verifier.map(|verifier| verifier.trust.clone());
-        let verified = Verified { under, until_secs: first_expiry_secs(&chain, 0) };
+        let trust = verifier.map(|verifier| verifier.trust.clone());
+        let verified = Verified { trust, until_secs: first_expiry_secs(&chain, 0) };
         Self { acceptor, chain, verified: Mutex::new(verified) }
     }
 
@@ -59,22 +59,26 @@ impl TlsClient {
         self.verified.lock().until_secs
     }
 
-    /// Whether a new handshake would pass now, with the files that are in force.
-    pub(crate) fn check(&self) -> Result<(), rustls::Error> {
+    /// Fails, with the reason, if a new handshake would fail now under the files that are in force.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        self.verify().map_err(|fault| describe(&fault))
+    }
+
+    fn verify(&self) -> Result<(), rustls::Error> {
         let Some(verifier) = self.acceptor.verifier() else { return Ok(()) };
-        let Some((own, intermediates)) = self.chain.split_first() else {
+        let Some((leaf, intermediates)) = self.chain.split_first() else {
             let is_required = verifier.client_auth_mandatory();
             return if is_required { Err(rustls::Error::NoCertificatesPresented) } else { Ok(()) };
         };
         let (mut verified, now) = (self.verified.lock(), UnixTime::now());
-        if verified.under.as_ref() == Some(&verifier.trust) && now.as_secs() <= verified.until_secs
+        if verified.trust.as_ref() == Some(&verifier.trust) && now.as_secs() <= verified.until_secs
         {
             return verifier.check_revocation(&self.chain);
         }
-        verifier.verify_client_cert(own, intermediates, now)?;
+        verifier.verify_client_cert(leaf, intermediates, now)?;
         // The client may also have sent an expired certificate that its chain does not need.
         let until_secs = first_expiry_secs(&self.chain, now.as_secs());
-        *verified = Verified { under: Some(verifier.trust.clone()), until_secs };
+        *verified = Verified { trust: Some(verifier.trust.clone()), until_secs };
         Ok(())
     }
 }

@@ -19,7 +19,7 @@ pub(super) const CIPHER_BYTES: usize = 8 + 16;
 const SHARED_RECORD_PAYLOAD_BYTES: usize = 4096 - HEADER_BYTES - CIPHER_BYTES;
 
 impl<S: Transport> Transport for Box<TlsStream<S>> {
-    const HAS_UNITS: bool = true;
+    const IS_FRAMED: bool = true;
 
     fn poll_write_run(
         &mut self,

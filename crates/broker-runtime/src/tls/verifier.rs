@@ -1,8 +1,8 @@
 //! Decides whether a client's certificate is trusted.
 //!
-//! Rustls verifies the chain, and asks the first list of the client's own authority about the
-//! client. This adds what that leaves out: a certificate is revoked if *any* list names it, and
-//! with it go all the certificates below it, whether the client shows it or `client_ca` holds it.
+//! Rustls verifies the chain, but looks only the client's own certificate up, and only in the first
+//! revocation list of its issuer. Here a certificate is revoked if *any* list names it, and so are all
+//! the certificates below it, whether it is in the client's chain or in `client_ca`.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
@@ -31,7 +31,7 @@ pub(super) struct Verifier {
 /// the same, a connected client's signatures need not be verified again.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Trust {
-    /// Those of `client_ca` that are not revoked.
+    /// The certificates in `client_ca` that are not revoked.
     authorities: Vec<CertificateDer<'static>>,
     list_issuers: BTreeSet<Vec<u8>>,
 }
@@ -49,7 +49,7 @@ impl Verifier {
             lists.iter().try_for_each(|list| revoked.add(list, path))?;
         }
         let authorities = revoked
-            .spared(&listed)
+            .unrevoked(&listed)
             .ok_or_else(|| Error::file(&files.ca, "a certificate is damaged"))?;
 
         // Rustls needs a root. If every one is revoked, `check_revocation` refuses all clients.
@@ -111,23 +111,23 @@ impl Revoked {
     }
 
     /// The `authorities` that are neither revoked nor below one that is. None if one is damaged.
-    fn spared(
+    fn unrevoked(
         &self,
         authorities: &[CertificateDer<'static>],
     ) -> Option<Vec<CertificateDer<'static>>> {
         let parse =
             |der| Some((der, X509Certificate::from_der(CertificateDer::as_ref(der)).ok()?.1));
         let all: Vec<_> = authorities.iter().map(parse).collect::<Option<_>>()?;
-        let (mut lost, mut spared): (Vec<_>, Vec<_>) =
+        let (mut revoked, mut kept): (Vec<_>, Vec<_>) =
             all.iter().partition(|(_, authority)| self.has(authority));
-        while let Some((_, parent)) = lost.pop() {
+        while let Some((_, parent)) = revoked.pop() {
             let name = parent.subject().as_raw();
-            // An authority that was issued again under the same name keeps what is below it.
-            if spared.iter().all(|(_, other)| other.subject().as_raw() != name) {
-                lost.extend(spared.extract_if(.., |(_, child)| child.issuer().as_raw() == name));
+            // If the authority was reissued under the same name, the certificates below it stay valid.
+            if kept.iter().all(|(_, other)| other.subject().as_raw() != name) {
+                revoked.extend(kept.extract_if(.., |(_, child)| child.issuer().as_raw() == name));
             }
         }
-        Some(spared.into_iter().map(|&(der, _)| CertificateDer::clone(der)).collect())
+        Some(kept.into_iter().map(|&(der, _)| CertificateDer::clone(der)).collect())
     }
 }
 

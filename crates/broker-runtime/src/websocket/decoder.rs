@@ -1,4 +1,4 @@
-//! Turns a client's frames into the bytes that they carry, in place and cut at any point.
+//! Decodes a client's WebSocket frames in place. The input may be split at any byte.
 //!
 //! Section numbers are those of RFC 6455.
 
@@ -97,7 +97,7 @@ impl Decoder {
                             read += cursor.position() as usize - had;
                             self.begin_frame(&header, length)
                         }
-                        // The only fault that the parser looks for.
+                        // A reserved opcode is the only error that tungstenite's header parser returns.
                         Err(_) => Err(FrameError::ReservedOpcode),
                     };
                     self.state = next.unwrap_or_else(|error| State::Ended(End::Failed(error)));
@@ -174,7 +174,7 @@ impl Decoder {
     }
 }
 
-/// Unmasks part of a payload, and turns `mask` so that it lines up with the part that follows.
+/// Unmasks part of a payload, and rotates `mask` so that it lines up with the part that follows.
 fn unmask(bytes: &mut [u8], mask: &mut [u8; 4]) {
     let (words, tail) = bytes.as_chunks_mut::<4>();
     let key = u32::from_ne_bytes(*mask);

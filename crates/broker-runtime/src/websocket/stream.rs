@@ -51,8 +51,8 @@ impl<S: Transport> WebSocket<S> {
         }
     }
 
-    /// Sends what is owed: the rest of the last write, and then a pong if no frame is open.
-    fn poll_owed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// Sends the pending output: the rest of the last write, and then a pong if no frame is open.
+    fn poll_pending(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             while !self.unsent.is_empty() {
                 let run = Run { is_large: self.is_unsent_large, ..Run::OPAQUE };
@@ -74,7 +74,7 @@ impl<S: Transport> WebSocket<S> {
 }
 
 impl<S: Transport> Transport for WebSocket<S> {
-    const HAS_UNITS: bool = true;
+    const IS_FRAMED: bool = true;
 
     fn poll_write_run(
         &mut self,
@@ -85,7 +85,7 @@ impl<S: Transport> Transport for WebSocket<S> {
         if self.closing {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        ready!(self.poll_owed(cx))?;
+        ready!(self.poll_pending(cx))?;
         if self.missing_bytes > 0 {
             let part = Slices::within(slices, 0..self.missing_bytes);
             let sent = ready!(self.socket.poll_write_run(cx, &part, run))?;
@@ -123,8 +123,8 @@ impl<S: Transport> AsyncRead for WebSocket<S> {
         let this = self.get_mut();
         let start = buf.filled().len();
         loop {
-            // Reading goes on when writing is blocked or broken; the next write meets that again.
-            let _ = this.poll_owed(cx);
+            // Reading goes on when writing is blocked or broken; the next write reports the error.
+            let _ = this.poll_pending(cx);
             // Data that came before the end is delivered before it.
             if buf.filled().len() > start {
                 return Poll::Ready(Ok(()));
@@ -169,18 +169,18 @@ impl<S: Transport> AsyncWrite for WebSocket<S> {
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        ready!(this.poll_owed(cx))?;
+        ready!(this.poll_pending(cx))?;
         Pin::new(&mut this.socket).poll_flush(cx)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        ready!(this.poll_owed(cx))?;
+        ready!(this.poll_pending(cx))?;
         // A Close frame cannot interrupt a packet that was cut short.
         if !std::mem::replace(&mut this.closing, true) && this.missing_bytes == 0 {
             let code = u16::from(this.decoder.end().unwrap_or(End::Closed).close_code());
             this.unsent = control_frame(Control::Close, &code.to_be_bytes());
-            ready!(this.poll_owed(cx))?;
+            ready!(this.poll_pending(cx))?;
         }
         Pin::new(&mut this.socket).poll_shutdown(cx)
     }

@@ -19,7 +19,7 @@ const CONTINUE: OpCode = OpCode::Data(Data::Continue);
 const PING: OpCode = OpCode::Control(Control::Ping);
 
 impl Transport for DuplexStream {
-    const HAS_UNITS: bool = false;
+    const IS_FRAMED: bool = false;
 }
 
 /// A client and a server, joined by a link that holds `capacity` bytes each way.

@@ -42,7 +42,7 @@ pub(super) fn run(Options { source: root, data_dir }: Options) -> anyhow::Result
         warn(format_args!("{:#}; its dispatchers are left out", anyhow::Error::from(error)));
         Vec::new()
     });
-    let summary = source.import(broker.engine(), &listed, &mut warn);
+    let summary = source.import(&broker.engine, &listed, &mut warn);
     broker.stop()?;
 
     let Summary { topics, imported, imported_before, damaged, left_out, dispatchers } = summary?;

@@ -1,44 +1,51 @@
-//! Runs the process as a node of a cluster: its ports all the time, and a broker whenever it leads.
+//! Runs the process as a node of a cluster: its ports all the time, and an engine while it leads.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use broker_cluster::{LeaderEpoch, LeaderLog};
+use broker_connectors::Connectors;
+use broker_core::{PersistenceError, Settings};
+use broker_runtime::Error;
+use broker_runtime::engine::{Engine, Leadership, Threads};
+use broker_runtime::listener::{Frontend, Reserved};
+use broker_runtime::workers::Workers;
 use tokio::runtime::Runtime;
-use tracing::subscriber::{self, NoSubscriber};
 use tracing::{error, warn};
 
 use super::Options;
-use super::reload::{Forwarding, check_dead_letter_folders};
+use super::reload::{RunningConnectors, check_dead_letter_folders};
 use super::serve::{self, Signals};
-use crate::cluster::{ClusterSettings, Gateway};
+use crate::cluster::{ClusterSettings, Leader};
 use crate::config::Config;
-use crate::engine::Leadership;
-use crate::http::Backend;
-use crate::listener::Reserved;
-use crate::{Broker, Error, PersistenceError, Settings};
+use crate::http::{self, Backend, Gateway, HttpPort};
 
-/// For links to other nodes, the Raft log and snapshots.
+/// File descriptors kept for the links to other nodes, the Raft log and snapshots.
 const DESCRIPTORS: usize = 64;
 
-/// For a dispatcher or bridge that could not be started.
+/// How often a dispatcher or bridge that could not be started is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
-struct Server {
-    front: Broker,
+struct Server<'a> {
+    frontend: &'a Frontend,
+    http: Option<HttpPort>,
     gateway: Gateway,
-    /// As at the start, since a change to them takes a restart.
+    /// The engine's settings, which only a restart changes.
     settings: Settings,
-    /// As last loaded, for the dispatchers and bridges of the next term.
+    /// The settings as last loaded, from which each leader epoch starts its connectors.
     config: Config,
     leading: Option<Leading>,
 }
 
+/// What runs for one leader epoch.
 struct Leading {
-    broker: Broker,
     epoch: LeaderEpoch,
-    forwarding: Forwarding,
-    /// Why some of that could not be started.
+    engine: Engine,
+    threads: Threads,
+    connectors: Arc<Connectors>,
+    running: RunningConnectors,
+    /// Why some connector could not be started.
     failure: Option<String>,
 }
 
@@ -46,7 +53,7 @@ enum Event {
     Reload,
     Stop,
     Elected(LeaderLog),
-    TermEnded,
+    EpochEnded,
     Retry,
 }
 
@@ -59,108 +66,123 @@ pub(super) fn run(
 ) -> anyhow::Result<()> {
     check_dead_letter_folders(&config)?;
     let _descriptors = Reserved::new(DESCRIPTORS);
-    let node = cluster.start(&config.storage, &config.mqtt)?;
+    let node = cluster.start(&config.storage.data_dir, &config.storage.log, &config.mqtt)?;
     let gateway = Gateway::new(node.cluster().clone());
-    // It would log that it has recovered no sessions, which reads as if they were lost.
-    let start_front = || Broker::fronting(gateway.clone(), config.mqtt.clone());
-    let front = subscriber::with_default(NoSubscriber::new(), start_front)?;
+    let (workers, _worker_threads) = Workers::start()?;
+    let frontend = &Frontend::new(workers, &config.mqtt, gateway.clone());
     let mut settings = config.mqtt.clone();
     settings.acknowledges_only_by_commit = true;
-    let mut server = Server { front, gateway, settings, config: config.clone(), leading: None };
 
-    let served = serve::open(&server.front, config, |_: &Config| Ok(())).and_then(|running| {
+    let open_http =
+        |address: &_, settings: &_| HttpPort::for_node(frontend, &gateway, address, settings);
+    let ports = serve::open(frontend, config.clone(), |_| Ok(()), open_http);
+    let http = ports.as_ref().ok().and_then(|ports| ports.http.clone());
+    let mut server = Server { frontend, http, gateway, settings, config, leading: None };
+    let served = ports.and_then(|ports| {
         loop {
             match runtime.block_on(server.next_event(&mut signals)) {
                 Event::Stop => return Ok(()),
-                Event::Elected(term) => server.lead(term)?,
-                Event::TermEnded => server.step_down()?,
-                Event::Retry => server.start_forwarding(),
-                Event::Reload => {
-                    let Server { front, config, leading, .. } = &mut server;
-                    running.reload(front, options.config(), |new: &Config| {
-                        check_dead_letter_folders(new)?;
-                        if let Some(Leading { broker, forwarding, .. }) = leading {
-                            forwarding.apply(broker, new)?;
-                        }
-                        *config = new.clone();
-                        Ok(())
-                    });
-                }
+                Event::Elected(log) => server.lead(log)?,
+                Event::EpochEnded => server.step_down()?,
+                Event::Retry => server.start_connectors(),
+                Event::Reload => ports.reload(options.config(), |new| server.reconfigure(new)),
             }
         }
     });
     let stepped_down = server.step_down();
-    // Before the front, so that the leader sees a node go and not each of its clients.
+    // The node stops before its ports, so that the leader sees a node go and not each of its clients.
     node.stop().context("this node has left the cluster")?;
-    server.front.stop()?;
+    http::stop(server.http.as_slice());
     served.and(stepped_down)
 }
 
-impl Server {
+impl Server<'_> {
     async fn next_event(&self, signals: &mut Signals) -> Event {
         let change = async {
-            let Some(Leading { broker, epoch, failure, .. }) = &self.leading else {
+            let Some(Leading { engine, epoch, failure, .. }) = &self.leading else {
                 return self.gateway.cluster().lead().await.map_or(Event::Stop, Event::Elected);
             };
             tokio::select! {
-                _ = epoch.ended() => Event::TermEnded,
-                () = broker.failed() => Event::TermEnded,
+                _ = epoch.ended() => Event::EpochEnded,
+                () = engine.stopping() => Event::EpochEnded,
                 () = tokio::time::sleep(RETRY_INTERVAL), if failure.is_some() => Event::Retry,
             }
         };
         tokio::select! {
             biased;
-            reloads = signals.wants_reload(&self.front) => if reloads { Event::Reload } else { Event::Stop },
+            reloads = signals.wants_reload(self.frontend.workers()) => if reloads { Event::Reload } else { Event::Stop },
             event = change => event,
         }
     }
 
-    /// Clients come last, so that none gets past a rule, and no message past a dispatcher.
-    fn lead(&mut self, term: LeaderLog) -> anyhow::Result<()> {
-        let epoch = term.epoch();
-        let leadership = term.take_replay().map(|replay| Leadership { replay, is_deposed });
-        let resume = |leadership| Broker::resume(term, self.settings.clone(), Some(leadership));
-        let broker = match leadership.map_err(Error::from).and_then(resume) {
+    /// Starts an engine on `log`. Clients are let in last, after the access rules and the connectors.
+    fn lead(&mut self, log: LeaderLog) -> anyhow::Result<()> {
+        let epoch = log.epoch();
+        let leadership = log.take_replay().map(|replay| Leadership { replay, is_deposed });
+        let start = |leadership| Engine::start(log, self.settings.clone(), Some(leadership));
+        let (engine, threads) = match leadership.map_err(Error::from).and_then(start) {
             Err(Error::Persistence(cause)) if is_deposed(&cause) => return Ok(()),
             started => started.context("cannot recover the cluster's log")?,
         };
-        let (engine, http) = (broker.engine().clone(), Backend::new(&self.front, &broker)?);
-        let (forwarding, failure) = Default::default();
-        self.leading = Some(Leading { broker, epoch: epoch.clone(), forwarding, failure });
-        match self.front.auth().extend_to(Some(engine.clone())) {
+        let connectors = Arc::new(Connectors::new(engine.clone()));
+        let http = Backend::new(self.frontend, self.http.as_ref(), &engine, &connectors);
+        let (running, failure) = Default::default();
+        self.leading = Some(Leading {
+            epoch: epoch.clone(),
+            engine: engine.clone(),
+            threads,
+            connectors,
+            running,
+            failure,
+        });
+        let leader = Leader { engine, auth: self.frontend.auth().clone(), http: http? };
+        match leader.auth.enforce_on(Some(leader.engine.clone())) {
             Err(_) if epoch.has_ended() => return Ok(()),
-            extended => extended?,
+            enforced => enforced?,
         }
-        self.start_forwarding();
+        self.start_connectors();
         if !epoch.has_ended() {
-            self.gateway.open(&epoch, engine, self.front.auth().clone(), http);
+            self.gateway.open(&epoch, leader);
         }
         Ok(())
     }
 
-    /// A file that has gone since the start must not cost the cluster a second node.
-    fn start_forwarding(&mut self) {
-        let Some(Leading { broker, epoch, forwarding, failure }) = &mut self.leading else {
+    /// A failure is logged and retried. Otherwise a missing file would take down the new leader too.
+    fn start_connectors(&mut self) {
+        let Some(Leading { epoch, connectors, running, failure, .. }) = &mut self.leading else {
             return;
         };
         let cause =
-            forwarding.start_missing(broker, &self.config).err().map(|own| format!("{own:#}"));
+            running.start_missing(connectors, &self.config).err().map(|cause| format!("{cause:#}"));
         if let Some(cause) = cause.as_ref().filter(|_| cause != *failure && !epoch.has_ended()) {
             error!(%cause, "cannot start a dispatcher or bridge, and will keep trying");
         }
         *failure = cause;
     }
 
-    /// Fails if the broker did, for any other reason than the end of its term.
+    /// Applies `new` to the connectors if this node leads, and keeps it for later epochs.
+    fn reconfigure(&mut self, new: &Config) -> anyhow::Result<()> {
+        check_dead_letter_folders(new)?;
+        if let Some(Leading { connectors, running, .. }) = &mut self.leading {
+            running.apply(connectors, new)?;
+        }
+        self.config = new.clone();
+        Ok(())
+    }
+
+    /// Stops the engine. It fails if the engine did, for any other reason than the end of its epoch.
     fn step_down(&mut self) -> anyhow::Result<()> {
-        let Some(Leading { broker, epoch, .. }) = self.leading.take() else { return Ok(()) };
+        let Some(Leading { epoch, engine, threads, connectors, .. }) = self.leading.take() else {
+            return Ok(());
+        };
         self.gateway.close();
         if epoch.has_ended() {
-            broker.engine().abandon();
+            engine.abandon();
             warn!("{}", pollster::block_on(epoch.ended()));
         }
-        self.front.auth().extend_to(None)?;
-        match broker.stop() {
+        self.frontend.auth().enforce_on(None)?;
+        connectors.stop();
+        match threads.stop(&engine) {
             Err(Error::Persistence(cause)) if is_deposed(&cause) => Ok(()),
             stopped => Ok(stopped?),
         }

@@ -1,19 +1,20 @@
 //! Runs the broker as a process: recover, open the ports, and wait for a signal or a failure.
 
 use std::io;
-use std::net::SocketAddr;
 
 use anyhow::Context;
 use broker_core::{MemoryPersistence, SegmentPersistence};
+use broker_runtime::listener::{Address, Frontend};
+use broker_runtime::workers::Workers;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{debug, info, warn};
 
-use super::reload::{Forward, Forwarding, Running};
-use super::{Options, node};
+use super::Options;
+use super::reload::{OpenPorts, RunningConnectors};
 use crate::config::Config;
-use crate::listener::Address;
-use crate::{Broker, import, logging};
+use crate::http::{HttpPort, HttpSettings};
+use crate::{Broker, Error, cluster, import, logging};
 
 pub(super) fn run(options: &Options) -> anyhow::Result<()> {
     let config = options.config()?;
@@ -31,12 +32,15 @@ pub(super) fn run(options: &Options) -> anyhow::Result<()> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot start the main runtime")?;
-    // Caught from here on, so a signal that comes during recovery takes effect after it.
+    // Signals are caught from here on, so one that comes during recovery takes effect after it.
     let signals = runtime.block_on(Signals::catch()).context("cannot catch signals")?;
 
     match config.cluster.clone() {
-        Some(cluster) => node::run(options, config, &cluster, &runtime, signals)?,
         None => run_alone(options, config, &runtime, signals)?,
+        #[cfg(feature = "cluster")]
+        Some(cluster) => super::node::run(options, config, &cluster, &runtime, signals)?,
+        #[cfg(not(feature = "cluster"))]
+        Some(_) => unreachable!("check_files refuses a [cluster] section"),
     }
     info!("stopped");
     Ok(())
@@ -48,11 +52,12 @@ fn run_alone(
     runtime: &Runtime,
     mut signals: Signals,
 ) -> anyhow::Result<()> {
-    let (broker, mut forwarding) = (start(&config)?, Forwarding::default());
-    let mut forward = |config: &Config| forwarding.apply(&broker, config);
-    let opened = open(&broker, config, &mut forward).map(|running| {
-        while runtime.block_on(signals.wants_reload(&broker)) {
-            running.reload(&broker, options.config(), &mut forward);
+    let (broker, mut connectors) = (start(&config)?, RunningConnectors::default());
+    let mut apply = |config: &Config| connectors.apply(&broker.connectors, config);
+    let open_http = |address: &_, settings: &_| broker.open_http(address, settings);
+    let opened = open(&broker.frontend, config, &mut apply, open_http).map(|ports| {
+        while runtime.block_on(signals.wants_reload(broker.frontend.workers())) {
+            ports.reload(options.config(), &mut apply);
         }
     });
     broker.stop()?;
@@ -66,12 +71,12 @@ pub(super) fn start(config: &Config) -> anyhow::Result<Broker> {
     }
     let dir = &storage.data_dir;
     let failure = || format!("cannot use the data folder {}", dir.display());
-    // What was written here would be on no other node, under offsets that the cluster uses too.
+    // A single broker would write records that no other node has, at offsets that the cluster also uses.
     anyhow::ensure!(
-        !dir.join(broker_cluster::FOLDER).join("log").exists(),
+        !dir.join(cluster::FOLDER).join("log").exists(),
         "{} belongs to a node of a cluster; to use it alone and for good, delete {:?} from it",
         dir.display(),
-        broker_cluster::FOLDER
+        cluster::FOLDER
     );
     info!(data_dir = %dir.display(), "opening the store");
     let store = SegmentPersistence::open_with(dir, storage.log.clone()).with_context(|| {
@@ -88,38 +93,32 @@ pub(super) fn start(config: &Config) -> anyhow::Result<Broker> {
     Broker::start(store, settings).with_context(failure)
 }
 
-/// The ports come last, so that no client gets past a rule, and no message past a dispatcher.
-pub(super) fn open(
-    broker: &Broker,
+/// Applies `config`. The ports open last, so that no client connects before the access rules are in
+/// force, and no message arrives before the dispatchers and bridges that want it.
+pub(super) fn open<'a>(
+    frontend: &'a Frontend,
     config: Config,
-    forward: impl Forward,
-) -> anyhow::Result<Running> {
-    broker.set_connection_limits(config.limits);
-    broker.set_auth(&config.auth)?;
+    start_connectors: impl FnOnce(&Config) -> anyhow::Result<()>,
+    open_http: impl FnOnce(&Address, &HttpSettings) -> Result<HttpPort, Error>,
+) -> anyhow::Result<OpenPorts<'a>> {
+    frontend.set_connection_limits(config.limits);
+    frontend.auth().set(&config.auth)?;
     if config.listeners.iter().any(|listener| listener.settings.cert_as_user) {
-        broker.auth().expect_certified_users(broker.engine())?;
+        frontend.auth().expect_certified_users();
     }
-    forward(&config)?;
-    let (listeners, http) = open_ports(broker, &config)?;
-    Ok(Running { started_with: config, listeners, http })
-}
-
-fn open_ports(
-    broker: &Broker,
-    config: &Config,
-) -> anyhow::Result<(Vec<SocketAddr>, Option<SocketAddr>)> {
+    start_connectors(&config)?;
     let mut listeners = Vec::new();
     for listener in &config.listeners {
-        let opened = broker.listen_with(&listener.url.to_string(), &listener.settings);
+        let opened = frontend.listen(&listener.url, &listener.settings);
         listeners.push(match &listener.name {
             Some(name) => opened.with_context(|| format!("listener {name:?}"))?,
             None => opened?,
         });
     }
-    let listen_http =
-        |address: &Address| broker.listen_http(&address.to_string(), &config.http_settings);
-    let http = config.http.as_ref().map(listen_http).transpose();
-    Ok((listeners, http.context("the HTTP port, which --http moves and --no-http turns off")?))
+    let http = config.http.as_ref().map(|address| open_http(address, &config.http_settings));
+    let http =
+        http.transpose().context("the HTTP port, which --http moves and --no-http turns off")?;
+    Ok(OpenPorts { frontend, started_with: config, listeners, http })
 }
 
 pub(super) struct Signals {
@@ -137,13 +136,14 @@ impl Signals {
         })
     }
 
-    /// Waits for a signal. False if the process is to stop, as it also is when its storage has failed.
-    pub(super) async fn wants_reload(&mut self, broker: &Broker) -> bool {
+    /// Waits, and returns true for SIGHUP. It returns false if the process is to stop: on SIGINT or
+    /// SIGTERM, or when a failure of storage has stopped `workers`.
+    pub(super) async fn wants_reload(&mut self, workers: &Workers) -> bool {
         let signal = tokio::select! {
             _ = self.interrupt.recv() => "SIGINT",
             _ = self.terminate.recv() => "SIGTERM",
             _ = self.hangup.recv() => return true,
-            () = broker.failed() => return false,
+            () = workers.stopping() => return false,
         };
         info!(%signal, "stopping");
         false

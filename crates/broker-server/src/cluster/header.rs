@@ -1,6 +1,6 @@
-//! What a follower tells the leader about a stream that it relays. The leader takes its word.
+//! What a follower tells the leader about a stream that it relays. The leader trusts it.
 //!
-//! The two may be of different releases, so a name here never changes.
+//! The two may run different releases, so the serialised names never change.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,15 +15,15 @@ pub(crate) enum Header {
     Mqtt {
         peer: SocketAddr,
         login: Who,
-        /// None from a release that lets in anonymous clients from anywhere by default. That release
-        /// ignores the field.
+        /// Absent if the follower runs an older release, which admits anonymous clients from anywhere
+        /// by default. As a leader, that release ignores the field.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         screening: Option<Screening>,
     },
     Http(Admitted),
 }
 
-/// One HTTP request, as it was let in.
+/// An HTTP request whose credentials the follower has checked: a post, or a call of the API.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Admitted {
@@ -43,11 +43,11 @@ pub(crate) enum Who {
     Busy,
 }
 
-/// What the follower made of where its client comes from.
+/// The result of the follower's check of where its client connects from.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Screening {
-    /// The login says all.
+    /// The client has passed, or its login gives the reason for refusing it.
     Done,
     OtherMachine,
     OtherSite,

@@ -1,8 +1,10 @@
-//! TLS between nodes. A caller shows no certificate, since it proves that it knows the secret.
+//! TLS between nodes. The dialling node presents no certificate, since it proves that it knows the
+//! cluster's secret.
 
 use std::path::Path;
 
 use broker_cluster::Tls;
+use broker_runtime::tls::{self, TlsFiles, pem};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::{ServerName, UnixTime};
@@ -10,7 +12,6 @@ use rustls::{CertificateError, ClientConfig, RootCertStore};
 use tracing::warn;
 
 use crate::Error;
-use crate::tls::{self, TlsFiles, pem};
 
 /// Only `ca` is trusted. `address` is this node's own, as the others dial it.
 pub(super) fn load(cert: &Path, key: &Path, ca: &Path, address: &str) -> Result<Tls, Error> {
@@ -20,7 +21,7 @@ pub(super) fn load(cert: &Path, key: &Path, ca: &Path, address: &str) -> Result<
     pem::add_authorities(&mut roots, ca)?;
     let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), tls::provider());
     let verifier = verifier.build().map_err(|cause| Error::file(ca, cause))?;
-    check_own(&verifier, cert, address)?;
+    check_certificate(&verifier, cert, address)?;
     let client = ClientConfig::builder_with_provider(tls::provider())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .expect("ring has TLS 1.3")
@@ -29,8 +30,12 @@ pub(super) fn load(cert: &Path, key: &Path, ca: &Path, address: &str) -> Result<
     Ok(Tls::new(server, client.into()))
 }
 
-/// Finds here what would otherwise show only in the other nodes' logs.
-fn check_own(verifier: &WebPkiServerVerifier, cert: &Path, address: &str) -> Result<(), Error> {
+/// Verifies this node's certificate as the others will, since a fault would show only in their logs.
+fn check_certificate(
+    verifier: &WebPkiServerVerifier,
+    cert: &Path,
+    address: &str,
+) -> Result<(), Error> {
     let chain = pem::certificates(cert)?;
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host.trim_matches(['[', ']']));
     let name = ServerName::try_from(host).map_err(|cause| Error::file(cert, cause))?;

@@ -3,7 +3,6 @@
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use broker_cluster::NodeId;
 use broker_connectors::bridge::{Bridge, BridgeProtocol};
 use broker_connectors::dispatcher::{AckBy, Dispatcher};
 use broker_core::WhenFull;
@@ -21,7 +20,7 @@ use super::values::{
     HostName, MAX_NODE, Name, OffOr, Origin, Password, Pattern, Peers, Prefix, Rate, Text,
 };
 use super::{Config, DeadLetterFile, Listener};
-use crate::cluster::ClusterSettings;
+use crate::cluster::{ClusterSettings, NodeId};
 use crate::logging::{LogFormat, LogLevel};
 
 /// Each key of a section, with its value unless it is unset.

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::num::NonZeroU32;
 
-use broker_cluster::NodeId;
 use broker_connectors::bridge::{self, BridgeProtocol};
 use broker_connectors::dispatcher::endpoint::{self, Endpoint, HIDDEN};
 use broker_connectors::dispatcher::{self, AckBy};
 use broker_core::WhenFull;
 use broker_core::dispatch::Start;
 use broker_runtime::listener::{Address, ListenUrl};
-use broker_runtime::websocket::check_origin;
+use broker_runtime::origin::check_origin;
 use mqtt_client::{BrokerUrl, UrlError};
 use mqtt_codec::QoS;
 use toml::Value;
 
 use super::format::{Checked, Count, Format, Size, expected, text};
+use crate::cluster::NodeId;
 use crate::logging::{LogFormat, LogLevel};
 
 pub(super) const MAX_NODE: NodeId = u32::MAX as NodeId;

@@ -6,6 +6,7 @@
 mod backlogs;
 mod backup;
 mod bridges;
+#[cfg(feature = "cluster")]
 mod cluster;
 mod dead_letters;
 mod description;
@@ -22,6 +23,7 @@ use std::time::{Duration, Instant, SystemTime};
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query};
 use broker_core::admin::Admin;
+use broker_runtime::engine::Engine;
 use mqtt_codec::Version;
 use utoipa_axum::routes;
 
@@ -34,15 +36,24 @@ pub(super) use self::schemas::Message;
 pub(super) use self::stats::{Disk, Histogram, Stats};
 use super::access::Audience;
 use super::routes::Route;
+use super::{App, Endpoint};
 use crate::Error;
-use crate::engine::Engine;
 
 type Parameters<T> = Result<Query<T>, QueryRejection>;
 type Segment<T> = Result<Path<T>, PathRejection>;
 
-pub(super) fn routes() -> impl Iterator<Item = Route> {
-    let open = [routes!(sign_in::show, sign_in::sign_in), routes!(sign_in::sign_out)];
-    let guarded = [
+/// The routes that each process answers itself.
+pub(super) fn local_routes() -> impl Iterator<Item = Route<Endpoint>> {
+    let sign_in = [routes!(sign_in::show, sign_in::sign_in), routes!(sign_in::sign_out)];
+    let routes = sign_in.into_iter().map(|route| (Audience::Browsers, route));
+    #[cfg(feature = "cluster")]
+    let routes = routes.chain(cluster::routes());
+    routes
+}
+
+/// The routes that need the broker's state, and that in a cluster the leader answers.
+pub(super) fn broker_routes() -> impl Iterator<Item = Route<App>> {
+    let routes = [
         routes!(stats::show),
         routes!(backlogs::list),
         routes!(sessions::list_clients),
@@ -63,13 +74,9 @@ pub(super) fn routes() -> impl Iterator<Item = Route> {
         routes!(dead_letters::replay_one),
         routes!(dead_letters::list_queues),
         routes!(bridges::list),
-        routes!(cluster::show),
-        routes!(cluster::add),
-        routes!(cluster::remove),
         routes!(backup::take),
     ];
-    let open = open.map(|route| (Audience::Browsers, route));
-    open.into_iter().chain(guarded.map(|route| (Audience::Administrators, route)))
+    routes.into_iter().map(|route| (Audience::Administrators, route))
 }
 
 /// Runs `action` under the core's lock.

@@ -1,10 +1,11 @@
 //! Reading JSON bodies, within a bound on the memory that all of them take together.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::body::HttpBody;
-use axum::extract::{FromRequest, Request};
+use axum::extract::{FromRef, FromRequest, Request};
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
@@ -13,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::reply::Refusal;
-use super::{App, CLIENT_TIMEOUT};
+use super::{CLIENT_TIMEOUT, PortState};
 
 /// The lowest average rate for a body that takes longer than the timeout. 2,400 bit/s is enough.
 const SLOWEST_BYTES_PER_SECOND: u64 = 256;
@@ -115,12 +116,17 @@ impl Drop for Share<'_> {
 /// Extracts an API request's JSON body.
 pub(super) struct Arguments<T, const MAX_BYTES: usize = MAX_ARGUMENTS_BYTES>(pub(super) T);
 
-impl<T: DeserializeOwned, const MAX_BYTES: usize> FromRequest<App> for Arguments<T, MAX_BYTES> {
+impl<S: Send + Sync, T: DeserializeOwned, const MAX_BYTES: usize> FromRequest<S>
+    for Arguments<T, MAX_BYTES>
+where
+    Arc<PortState>: FromRef<S>,
+{
     type Rejection = Refusal;
 
-    async fn from_request(request: Request, App(shared): &App) -> Result<Self, Refusal> {
+    async fn from_request(request: Request, state: &S) -> Result<Self, Refusal> {
         check_is_json(request.headers())?;
-        let mut share = shared.bodies.share();
+        let port = Arc::<PortState>::from_ref(state);
+        let mut share = port.bodies.share();
         let body = share.read(request.into_body(), ("the API takes", MAX_BYTES)).await?;
         serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body))
             .map(Self)

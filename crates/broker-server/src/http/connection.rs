@@ -6,6 +6,7 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use broker_runtime::shutdown::Work;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -16,7 +17,6 @@ use tracing::debug;
 use super::CLIENT_TIMEOUT;
 use super::permits::Permit;
 use super::routes::Routes;
-use crate::shutdown::Work;
 
 /// Closing a socket with unread input resets it, which can destroy a refusal before it is read. So
 /// what a client still sends is discarded for this long.

@@ -3,9 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::{Bytes, HttpBody};
 use axum::response::IntoResponse;
+use broker_connectors::envelope::Incoming;
 use broker_core::dispatch::{QueueError, Receipt};
+use broker_runtime::engine::blocking;
 use http::Request;
 use mqtt_codec::Topic;
 use serde::Serialize;
@@ -14,10 +16,7 @@ use utoipa::ToSchema;
 use super::access::Poster;
 use super::api::Message;
 use super::reply::{Json, Refusal, Reply};
-use super::{Shared, body, relay};
-use crate::cluster::Admitted;
-use crate::engine::blocking;
-use crate::envelope::Incoming;
+use super::{Endpoint, Shared, Target, body};
 
 /// Checking a larger body would delay the worker's other connections by over a millisecond.
 const MAX_INLINE_BYTES: usize = 512 << 10;
@@ -39,18 +38,16 @@ type Stored = Result<Receipt, String>;
     security(("user" = []), ()), request_body = Message, responses(Json<Acknowledgement>)
 )]
 pub(super) async fn post(
-    shared: &Arc<Shared>,
+    endpoint: &Endpoint,
     peer: SocketAddr,
     request: Request<hyper::body::Incoming>,
 ) -> Reply {
-    let poster = shared.access.admit_poster(peer, request.headers()).await?;
-    match &shared.gateway {
+    let poster = endpoint.port.access.admit_poster(peer, request.headers()).await?;
+    match &endpoint.target {
+        Target::Broker(shared) => take(shared, poster, request).await,
         // Boxed, to keep this future small on a broker that is not in a cluster.
-        Some(gateway) => {
-            let admitted = Admitted::Post { user: poster.0 };
-            Box::pin(relay::forward(gateway, request.map(Body::new), admitted)).await
-        }
-        None => take(shared, poster, request).await,
+        #[cfg(feature = "cluster")]
+        Target::Cluster(gateway) => Box::pin(super::relay::post(gateway, poster, request)).await,
     }
 }
 
@@ -65,7 +62,7 @@ pub(super) async fn take(
     // The headers share the connection's read buffer, which is reused only once they are gone.
     drop(head);
     // The body counts against the budget until the sync, since the batch holds a copy until then.
-    let mut share = shared.bodies.share();
+    let mut share = shared.port.bodies.share();
     let limit = ("max_packet_bytes", shared.engine.settings().max_packet_bytes);
     let body = share.read(body, limit).await?;
     let stored = if body.len() <= MAX_INLINE_BYTES {
@@ -90,12 +87,12 @@ fn store(shared: &Shared, poster: &Poster, body: Vec<u8>) -> Result<Stored, Refu
         .map_err(|cause| Refusal::bad_request(format!("cannot use the body: {cause}")))?;
     let topic = Topic::new(&topic)
         .map_err(|cause| Refusal::bad_request(format!("cannot use the topic: {cause}")))?;
-    shared.access.admit_topic(poster, topic)?;
+    shared.port.access.admit_topic(poster, topic)?;
     match shared.engine.queues(|queues| queues.post(topic, content.as_bytes())) {
         Ok(Err(cause @ (QueueError::TooManyLevels | QueueError::Text(_)))) => {
             Err(Refusal::bad_request(cause))
         }
-        Ok(Err(cause @ QueueError::ReservedTopic)) => Err(shared.access.forbid_post(cause)),
+        Ok(Err(cause @ QueueError::ReservedTopic)) => Err(shared.port.access.forbid_post(cause)),
         Ok(posted) => Ok(posted.map_err(|cause| cause.to_string())),
         Err(stopped) => Ok(Err(stopped.to_string())),
     }

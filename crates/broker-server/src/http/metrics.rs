@@ -5,13 +5,14 @@
 //! In a cluster every node reports the state of the nodes, but only the leader reports the broker's
 //! figures. So a sum over all nodes counts nothing twice, and a leaderless node still answers.
 
+#[cfg(feature = "cluster")]
+mod cluster;
+
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::{fmt, mem};
 
 use axum::extract::State;
 use axum::response::IntoResponse;
-use broker_cluster::{NodeStatus, Progress, Role, Status};
 use http::header::CONTENT_TYPE;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
@@ -19,9 +20,9 @@ use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
 use ring::digest::{SHA256, digest};
 
-use super::Shared;
+use super::Endpoint;
 use super::api::{Backlog, Bridge, Disk, Dispatcher, Histogram, Reader, Stats, await_count};
-use super::reply::{Refusal, Reply};
+use super::reply::Reply;
 
 const NAMED_READERS: usize = 10;
 const MAX_LABEL_BYTES: usize = 128;
@@ -104,42 +105,20 @@ const BRIDGE: &[Metric<Bridge>] = &[
     ("dead_letters", Gauge, "Its dead letters", |bridge| bridge.dead_letters),
 ];
 
-#[rustfmt::skip]
-const CLUSTER: &[Metric<Status>] = &[
-    ("leading", Gauge, "Whether this node leads", |status| (status.leader == Some(status.node)).into()),
-    ("has_leader", Gauge, "Whether it finds a leader with a majority", |status| status.leader.is_some().into()),
-];
-
-#[rustfmt::skip]
-const NODE: &[Metric<NodeStatus>] = &[
-    ("healthy", Gauge, "Whether it votes, and has nothing wrong", |node| {
-        (matches!(node.role, Role::Leader | Role::Follower) && node.error.is_none()).into()
-    }),
-];
-
-#[rustfmt::skip]
-const PROGRESS: &[Metric<Progress>] = &[
-    ("term", Gauge, "The latest Raft term that it knows of", |node| node.term),
-    ("lag_records", Gauge, "How far its store is behind the furthest", |node| node.lag_records),
-    ("log_bytes", Gauge, "What its Raft log holds", |node| node.log_bytes),
-    ("room_bytes", Gauge, "What its store can still take", |node| node.room_bytes),
-];
-
 /// Metrics for Prometheus
 #[utoipa::path(
     get, path = "/metrics", operation_id = "metrics",
     responses((status = 200, body = String, description = "The metrics."))
 )]
-pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
+pub(super) async fn scrape(State(endpoint): State<Endpoint>) -> Reply {
     let (mut registry, mut text) = (Registry::with_prefix("holdfast"), String::new());
-    let mut process = Process { is_ready: shared.is_ready(), cluster: None };
-    let mut serving = Some(shared.clone());
-    if let Some(gateway) = &shared.gateway {
-        process.cluster = Some(gateway.cluster().status().await.map_err(Refusal::busy)?);
-        serving = gateway.local().map(|service| service.http.shared);
+    registry.register_collector(Box::new(Process { is_ready: endpoint.target.is_ready() }));
+    #[cfg(feature = "cluster")]
+    if let super::Target::Cluster(gateway) = &endpoint.target {
+        let status = gateway.cluster().status().await.map_err(super::reply::Refusal::busy)?;
+        registry.register_collector(Box::new(cluster::Nodes(status)));
     }
-    registry.register_collector(Box::new(process));
-    if let Some(shared) = serving {
+    if let Some(shared) = endpoint.target.local() {
         await_count(&shared.engine).await?;
         registry.register_collector(Box::new(Scrape {
             stats: Stats::read(&shared)?,
@@ -156,7 +135,6 @@ pub(super) async fn scrape(State(shared): State<Arc<Shared>>) -> Reply {
 #[derive(Debug)]
 struct Process {
     is_ready: bool,
-    cluster: Option<Status>,
 }
 
 #[derive(Debug)]
@@ -177,21 +155,7 @@ impl Collector for Process {
             "",
             &[("ready", Gauge, help, |ready| *ready)],
             &[(Vec::new(), &u64::from(self.is_ready))],
-        )?;
-
-        let Some(status) = &self.cluster else { return Ok(()) };
-        out.table("cluster_", CLUSTER, &[(Vec::new(), status)])?;
-        let nodes = || status.nodes.iter().map(|node| (vec![("node", node.id.to_string())], node));
-        let roles =
-            nodes().map(|(id, node)| ([id, vec![("role", node.role.to_string())]].concat(), &()));
-        let progress = nodes().filter_map(|(id, node)| Some((id, node.progress.as_ref()?)));
-        out.table(
-            "cluster_node_",
-            &[("role", Gauge, "What it does", |()| 1)],
-            &Vec::from_iter(roles),
-        )?;
-        out.table("cluster_node_", NODE, &Vec::from_iter(nodes()))?;
-        out.table("cluster_node_", PROGRESS, &Vec::from_iter(progress))
+        )
     }
 }
 

@@ -2,23 +2,47 @@
 //! the broker's state, it is then relayed to the leader's [`Backend`].
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, MethodRouter};
+use axum::{Extension, Router};
 use broker_cluster::{Relay, Stream};
+use broker_connectors::Connectors;
+use broker_runtime::Error;
+use broker_runtime::engine::Engine;
+use broker_runtime::listener::{Address, Frontend};
+use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tracing::debug;
+use utoipa::openapi::Paths;
 
-use super::access::{Audience, Poster};
+use super::access::Poster;
 use super::reply::{Refusal, Reply};
-use super::{App, HttpSettings, Shared, ingest, routes};
-use crate::cluster::{Admitted, Gateway, Header, Route};
-use crate::{Broker, Error};
+use super::routes::path_of;
+use super::{App, Endpoint, HttpPort, HttpSettings, PortState, Shared, Target, api, ingest};
+use crate::cluster::{self, Admitted, Header, HttpBackend, Route};
+
+pub(crate) type Gateway = cluster::Gateway<Backend>;
+
+impl HttpPort {
+    /// Opens the port of a cluster's node.
+    pub(crate) fn for_node(
+        frontend: &Frontend,
+        gateway: &Gateway,
+        address: &Address,
+        settings: &HttpSettings,
+    ) -> Result<Self, Error> {
+        let port = PortState::new(frontend, address, settings)?;
+        let endpoint = Endpoint { port, target: Target::Cluster(gateway.clone()) };
+        Self::open(frontend, endpoint, address, settings)
+    }
+}
 
 /// Answers requests that some node has authorised. It lasts for one leader epoch.
 #[derive(Clone)]
@@ -29,37 +53,22 @@ pub(crate) struct Backend {
 
 impl Backend {
     /// Shares the rules, limits and counters of this node's HTTP port, if it has one.
-    pub(crate) fn new(front: &Broker, leading: &Broker) -> Result<Self, Error> {
-        let port = match front.http_port() {
-            Some(port) => port.shared,
-            None => Shared::new(front, &"localhost:0".parse()?, &HttpSettings::default())?.into(),
+    pub(crate) fn new(
+        frontend: &Frontend,
+        port: Option<&HttpPort>,
+        engine: &Engine,
+        connectors: &Arc<Connectors>,
+    ) -> Result<Self, Error> {
+        let port = match port {
+            Some(port) => port.state.clone(),
+            None => PortState::new(frontend, &"localhost:0".parse()?, &HttpSettings::default())?,
         };
-        let shared = Arc::new(Shared {
-            engine: leading.engine().clone(),
-            connectors: leading.connectors.clone(),
-            gateway: None,
-            admission: port.admission.clone(),
-            access: port.access.clone(),
-            permits: port.permits.clone(),
-            bodies: port.bodies.clone(),
-            bookmarks: Default::default(),
-        });
-        let relayed = routes::table().filter(|(path, audience, _)| is_for_leader(path, *audience));
-        let router = relayed
-            .fold(Router::new(), |router, (path, _, handlers)| router.route(&path, handlers));
+        let shared = Shared::new(port, engine, connectors);
+        let router = api::broker_routes()
+            .fold(Router::new(), |router, (_, (_, paths, handlers))| {
+                router.route(path_of(&paths), handlers)
+            });
         Ok(Self { api: TowerToHyperService::new(router.with_state(App(shared.clone()))), shared })
-    }
-
-    /// The follower enforces the timeouts, and closes the stream when its client goes.
-    pub(crate) async fn serve(self, stream: Stream, admitted: Admitted) {
-        let service = service_fn(|request: http::Request<hyper::body::Incoming>| {
-            let (backend, admitted) = (self.clone(), admitted.clone());
-            async move { Ok::<_, Infallible>(backend.answer(request.map(Body::new), admitted).await) }
-        });
-        let served = hyper::server::conn::http1::Builder::new()
-            .half_close(true)
-            .serve_connection(TokioIo::new(stream), service);
-        served.await.unwrap_or_else(|cause| debug!(%cause, "a relayed HTTP request broke off"));
     }
 
     async fn answer(&self, mut request: Request, admitted: Admitted) -> Response {
@@ -75,15 +84,43 @@ impl Backend {
     }
 }
 
-/// Whether a route needs the broker's state. Those about the cluster must answer without a leader.
-pub(super) fn is_for_leader(path: &str, audience: Audience) -> bool {
-    let is_local = path == "/metrics" || path.starts_with("/api/v1/cluster");
-    matches!(audience, Audience::Administrators) && !is_local
+impl HttpBackend for Backend {
+    /// The follower enforces the timeouts, and closes the stream when its client goes.
+    async fn serve(self, stream: Stream, admitted: Admitted) {
+        let service = service_fn(|request: Request<Incoming>| {
+            let (backend, admitted) = (self.clone(), admitted.clone());
+            async move { Ok::<_, Infallible>(backend.answer(request.map(Body::new), admitted).await) }
+        });
+        let served = hyper::server::conn::http1::Builder::new()
+            .half_close(true)
+            .serve_connection(TokioIo::new(stream), service);
+        served.await.unwrap_or_else(|cause| debug!(%cause, "a relayed HTTP request broke off"));
+    }
 }
 
-pub(super) async fn forward(gateway: &Gateway, request: Request, admitted: Admitted) -> Reply {
+/// Handlers that forward to the leader each method that `route` has.
+pub(super) fn forwarder(gateway: &Gateway, route: &Paths) -> MethodRouter<Endpoint> {
+    let (gateway, path) = (gateway.clone(), &route.paths[path_of(route)]);
+    let handler = move |Extension(peer): Extension<SocketAddr>, request: Request| async move {
+        forward(&gateway, request, Admitted::Admin { peer }).await
+    };
+    [
+        (&path.get, MethodFilter::GET),
+        (&path.post, MethodFilter::POST),
+        (&path.delete, MethodFilter::DELETE),
+    ]
+    .into_iter()
+    .filter(|(operation, _)| operation.is_some())
+    .fold(MethodRouter::new(), |router, (_, method)| router.on(method, handler.clone()))
+}
+
+pub(super) async fn post(gateway: &Gateway, poster: Poster, request: Request<Incoming>) -> Reply {
+    forward(gateway, request.map(Body::new), Admitted::Post { user: poster.0 }).await
+}
+
+async fn forward(gateway: &Gateway, request: Request, admitted: Admitted) -> Reply {
     match gateway.route() {
-        Some(Route::Local(service)) => Ok(service.http.answer(request, admitted).await),
+        Some(Route::Local(leader)) => Ok(leader.http.answer(request, admitted).await),
         Some(Route::Relay(relay)) => {
             send_to_leader(&relay, request, Header::Http(admitted)).await.map_err(|cause| {
                 debug!(%cause, "cannot relay an HTTP request");

@@ -6,6 +6,7 @@ use std::error::Error as StdError;
 use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::response::{IntoResponse, Response};
+use broker_connectors::envelope;
 use broker_core::dispatch::QueueError;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, StatusCode};
@@ -13,7 +14,7 @@ use serde::Serialize;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder, Schema};
 use utoipa::{IntoResponses, ToResponse, ToSchema};
 
-use crate::{Error, envelope};
+use crate::Error;
 
 pub(super) type Reply<T = Response> = Result<T, Refusal>;
 

@@ -14,38 +14,38 @@ use http::{HeaderValue, Method, StatusCode};
 use hyper::body::Incoming;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
+use utoipa::openapi::Paths;
 use utoipa_axum::router::UtoipaMethodRouter;
 use utoipa_axum::routes;
 
 use super::access::Audience;
 use super::permits::Permit;
 use super::reply::{Refusal, Reply};
-use super::{App, POST_PATHS, Shared, api, dashboard, ingest, metrics, relay};
-use crate::cluster::Admitted;
+use super::{App, Endpoint, POST_PATHS, PortState, Target, api, dashboard, ingest, metrics};
 
 /// Who may call one path, and its handlers with their OpenAPI description.
-pub(super) type Route = (Audience, UtoipaMethodRouter<App>);
+pub(super) type Route<S> = (Audience, UtoipaMethodRouter<S>);
 
 #[derive(Clone)]
 pub(super) struct Routes {
-    shared: Arc<Shared>,
+    endpoint: Endpoint,
     others: TowerToHyperService<Router>,
 }
 
 impl Routes {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let guard = |audience| from_fn_with_state((shared.clone(), audience), guard);
+    pub(super) fn new(endpoint: Endpoint) -> Self {
+        let guard = |audience| from_fn_with_state((endpoint.port.clone(), audience), guard);
         let mut router = dashboard::routes().route_layer(guard(Audience::Browsers));
-        for (path, audience, methods) in table() {
-            router = router.route(&path, methods.route_layer(guard(audience)));
+        for (audience, (_, paths, methods)) in routes(Some(&endpoint.target)) {
+            router = router.route(path_of(&paths), methods.route_layer(guard(audience)));
         }
         let router = router
             .fallback(async || {
                 Refusal::not_found("there is no such route; messages go to /messages")
             })
             .method_not_allowed_fallback(async |method| wrong_method(&method))
-            .with_state(App(shared.clone()));
-        Self { shared, others: TowerToHyperService::new(router) }
+            .with_state(endpoint.clone());
+        Self { endpoint, others: TowerToHyperService::new(router) }
     }
 
     /// Posts bypass the router, which would be a large part of their cost.
@@ -65,13 +65,14 @@ impl Routes {
             Refusal::busy(format!("the port has as many connections as {limit} allows"))
                 .into_response()
         } else {
-            ingest::post(&self.shared, peer, request).await.into_response()
+            ingest::post(&self.endpoint, peer, request).await.into_response()
         })
     }
 }
 
-/// Every route but posting and the dashboard's files.
-fn routes() -> impl Iterator<Item = Route> {
+/// Every route but posting and the dashboard's files. With no `target`, those that need the broker
+/// have only their descriptions.
+pub(super) fn routes(target: Option<&Target>) -> impl Iterator<Item = Route<Endpoint>> {
     let general = [
         (Audience::Anybody, routes!(health)),
         (Audience::Anybody, routes!(readiness)),
@@ -79,31 +80,30 @@ fn routes() -> impl Iterator<Item = Route> {
         (Audience::Administrators, routes!(metrics::scrape)),
         (Audience::Programs, routes!(description)),
     ];
-    general.into_iter().chain(api::routes())
+    let of_broker = api::broker_routes().map(move |(audience, (schemas, paths, handlers))| {
+        let handlers = match target {
+            Some(Target::Broker(shared)) => handlers.with_state(App(shared.clone())),
+            #[cfg(feature = "cluster")]
+            Some(Target::Cluster(gateway)) => super::relay::forwarder(gateway, &paths),
+            None => MethodRouter::new(),
+        };
+        (audience, (schemas, paths, handlers))
+    });
+    general.into_iter().chain(api::local_routes()).chain(of_broker)
 }
 
-/// The path, audience and handlers of each of [`routes()`].
-pub(super) fn table() -> impl Iterator<Item = (String, Audience, MethodRouter<App>)> {
-    routes().map(|(audience, (_, paths, handlers))| {
-        let [path] =
-            Vec::from_iter(paths.paths.into_keys()).try_into().expect("a route has one path");
-        (path, audience, handlers)
-    })
+pub(super) fn path_of(route: &Paths) -> &str {
+    route.paths.keys().next().expect("a route has one path")
 }
 
 async fn guard(
-    State((shared, audience)): State<(Arc<Shared>, Audience)>,
+    State((port, audience)): State<(Arc<PortState>, Audience)>,
     Extension(peer): Extension<SocketAddr>,
     request: Request,
     next: Next,
 ) -> Reply {
-    shared.access.admit(audience, peer, request.headers())?;
-    let mut response = match &shared.gateway {
-        Some(gateway) if relay::is_for_leader(request.uri().path(), audience) => {
-            relay::forward(gateway, request, Admitted::Admin { peer }).await?
-        }
-        _ => next.run(request).await,
-    };
+    port.access.admit(audience, peer, request.headers())?;
+    let mut response = next.run(request).await;
     response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     Ok(response)
 }
@@ -118,8 +118,9 @@ fn wrong_method(method: &Method) -> Refusal {
     responses((status = 200, body = Object, description = "OpenAPI 3.1."))
 )]
 async fn description() -> impl IntoResponse {
-    static JSON: LazyLock<String> =
-        LazyLock::new(|| api::describe(routes()).to_pretty_json().expect("every key is a string"));
+    static JSON: LazyLock<String> = LazyLock::new(|| {
+        api::describe(routes(None)).to_pretty_json().expect("every key is a string")
+    });
     ([(CONTENT_TYPE, "application/json")], JSON.as_str())
 }
 
@@ -141,8 +142,8 @@ async fn health() -> &'static str {
             description = "Its storage is full, it has no leader, or it is stopping."),
     )
 )]
-async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
-    if shared.is_ready() {
+async fn readiness(State(endpoint): State<Endpoint>) -> (StatusCode, &'static str) {
+    if endpoint.target.is_ready() {
         (StatusCode::OK, "ready\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not able to acknowledge messages\n")
@@ -159,10 +160,8 @@ async fn readiness(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static s
         (status = 503, body = String, description = "It has no leader, or it is stopping."),
     )
 )]
-async fn service(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {
-    if shared.engine.is_running()
-        && shared.gateway.as_ref().is_none_or(|gateway| gateway.route().is_some())
-    {
+async fn service(State(endpoint): State<Endpoint>) -> (StatusCode, &'static str) {
+    if endpoint.target.is_serving() {
         (StatusCode::OK, "serving\n")
     } else {
         (StatusCode::SERVICE_UNAVAILABLE, "not taking clients\n")

@@ -12,16 +12,27 @@ use super::*;
 const POST: &str = "POST /messages HTTP/1.1\r\nContent-Type: application/json\r\n";
 const HEALTH: &str = "GET /healthz HTTP/1.1\r\n\r\n";
 
+struct Broker {
+    engine: Engine,
+    _threads: broker_runtime::engine::Threads,
+}
+
 fn start() -> Broker {
-    Broker::start(MemoryPersistence::new(), Settings::default()).unwrap()
+    let started = Engine::start(MemoryPersistence::new(), Settings::default(), None);
+    started.map(|(engine, _threads)| Broker { engine, _threads }).unwrap()
 }
 
 /// Connects in memory to a port that behaves as if it listened on every interface.
 fn connect(broker: &Broker, peer: &str, settings: &HttpSettings) -> (DuplexStream, JoinHandle<()>) {
     let (client, server) = duplex(4096);
-    let shared = Shared::new(broker, &"0.0.0.0:8080".parse().unwrap(), settings).unwrap();
+    let (engine, address) = (&broker.engine, "0.0.0.0:8080".parse().unwrap());
+    let port = PortState::new(&Frontend::for_engine(engine), &address, settings).unwrap();
+    let shared = Shared::new(port.clone(), engine, &Connectors::new(engine.clone()).into());
     let (peer, work) = (SocketAddr::new(peer.parse().unwrap(), 1), Shutdown::default().work());
-    let (permit, routes) = (shared.permits.take(peer).unwrap(), Routes::new(shared.into()));
+    let (permit, routes) = (
+        port.permits.take(peer).unwrap(),
+        Routes::new(Endpoint { port, target: Target::Broker(shared) }),
+    );
     (client, tokio::spawn(connection::serve(server, peer, permit, routes, work)))
 }
 
@@ -107,7 +118,7 @@ async fn posting_and_administration_are_opened_to_other_machines_each_by_itself(
             );
         }
     }
-    assert_eq!(broker.stats().posts_stored, 2);
+    assert_eq!(broker.engine.stats().posts_stored, 2);
 }
 
 /// The methods and replies are checked against the description through a real port.
@@ -120,6 +131,8 @@ async fn the_description_has_exactly_the_paths_that_are_served() {
     let reply = answer(client).await;
     let description: serde_json::Value = reply.split_once("\r\n\r\n").unwrap().1.parse().unwrap();
     let described = description["paths"].as_object().unwrap().keys().cloned();
-    let served = routes::table().map(|(path, ..)| path).chain(POST_PATHS.map(String::from));
+    let served = routes::routes(None)
+        .map(|(_, (_, paths, _))| routes::path_of(&paths).to_owned())
+        .chain(POST_PATHS.map(String::from));
     assert_eq!(BTreeSet::from_iter(described), BTreeSet::from_iter(served));
 }

@@ -10,9 +10,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use broker_connectors::dispatcher::check_name;
 
 use super::Warn;
-use crate::dispatcher::check_name;
 
 const OFFSET_DIGITS: usize = 19;
 pub(super) const INDEX_ENTRY_BYTES: u64 = 8;

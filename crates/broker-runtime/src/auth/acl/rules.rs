@@ -10,7 +10,7 @@ use std::ops::BitOr;
 use foldhash::HashMap;
 use mqtt_codec::Topic;
 
-/// Up to this many, comparing a node's levels in turn is quicker than finding the end of the
+/// Up to this many children, comparing a node's levels in turn is quicker than finding the end of the
 /// topic's level and hashing it.
 const MAX_COMPARED: usize = 4;
 
@@ -27,7 +27,7 @@ impl Rights {
         self.0 & right.0 != 0
     }
 
-    /// None if they neither grant nor deny it.
+    /// Whether `wanted` is allowed, or `None` if these rights neither grant nor deny it.
     #[inline]
     pub(super) fn decide(self, wanted: Self) -> Option<bool> {
         (self.0 & (wanted.0 | Self::DENY.0) != 0).then_some(self.0 & Self::DENY.0 == 0)
@@ -48,12 +48,12 @@ pub(super) struct Names {
     pub(super) client_id: Box<str>,
 }
 
-/// The rules that go on from one level.
+/// A node of the trie: the rules whose filters start with the levels that lead here.
 #[derive(Default)]
 pub(super) struct Rules {
-    /// Of the rules that end here.
+    /// The rights of the rules that end at this node.
     exact: Rights,
-    /// Of the rules that end in a `#` after here.
+    /// The rights of the rules that end in a `#` right after this node.
     rest: Rights,
     compared: Vec<(Level, Rules)>,
     /// The literal levels that came once `compared` was full. Boxed, since nearly every node has none.
@@ -64,7 +64,7 @@ pub(super) struct Rules {
 enum Level {
     Literal(Box<str>),
     Any,
-    /// It has `%u` or `%c` in it.
+    /// A level with `%u` or `%c` in it.
     Template(Box<[Piece]>),
 }
 
@@ -97,7 +97,7 @@ impl Rules {
     }
 
     fn child(&mut self, level: Level) -> &mut Self {
-        let place = match (self.compared.iter().position(|(own, _)| *own == level), level) {
+        let place = match (self.compared.iter().position(|(known, _)| *known == level), level) {
             (Some(place), _) => place,
             (None, Level::Literal(text)) if self.compared.len() >= MAX_COMPARED => {
                 return self.hashed.get_or_insert_default().entry(text).or_default();
@@ -142,7 +142,7 @@ impl Rules {
         }
     }
 
-    /// Of the rules that go through a child of this node, for the levels that are left.
+    /// The rights that the children of this node give to the topic levels that are `left`.
     fn descend<const AT_DOLLAR: bool>(&self, left: &str, names: Option<&Names>) -> Rights {
         let mut rights = Rights::default();
         for (level, child) in &self.compared {
@@ -159,7 +159,8 @@ impl Rules {
         rights
     }
 
-    /// `after` is what follows the text that led here, which has to end where a level does.
+    /// The rights at this node and below. `after` is the rest of the topic, which matches only if it is
+    /// empty or starts a new level.
     #[inline]
     fn arrive(&self, after: &str, names: Option<&Names>) -> Rights {
         match after.strip_prefix('/') {
@@ -172,7 +173,7 @@ impl Rules {
 }
 
 impl Level {
-    /// Its text in a filter, unless it needs a name that the client lacks.
+    /// The level as text in a filter, unless it needs a name that the client lacks.
     fn text(&self, names: Option<&Names>) -> Option<String> {
         match self {
             Self::Literal(text) => Some(text.to_string()),
@@ -198,11 +199,11 @@ impl Level {
 
     fn join(&self, next: &Self) -> Option<Self> {
         match (self, next) {
-            (Self::Literal(own), Self::Literal(next)) => {
-                Some(Self::Literal(format!("{own}/{next}").into()))
+            (Self::Literal(first), Self::Literal(next)) => {
+                Some(Self::Literal(format!("{first}/{next}").into()))
             }
-            (Self::Literal(own), Self::Template(next)) => Some(Self::Template(
-                [&[Piece::Text(format!("{own}/").into())], &next[..]].concat().into(),
+            (Self::Literal(first), Self::Template(next)) => Some(Self::Template(
+                [&[Piece::Text(format!("{first}/").into())], &next[..]].concat().into(),
             )),
             _ => None,
         }
@@ -216,7 +217,7 @@ impl Level {
         }
     }
 
-    /// What is left of `topic` after this, if it starts with it.
+    /// The rest of `topic` after this level, if `topic` starts with it.
     #[inline]
     fn strip<'t>(&self, topic: &'t str, names: Option<&Names>) -> Option<&'t str> {
         match self {
@@ -242,7 +243,7 @@ impl Piece {
     }
 }
 
-/// Most rules that do not match are told by their first byte, without a call to compare the rest.
+/// `strip_prefix` that compares the first byte inline, since most mismatches show there.
 #[inline]
 fn strip_text<'t>(topic: &'t str, text: &str) -> Option<&'t str> {
     let may_match = text.is_empty() || topic.as_bytes().first() == text.as_bytes().first();

@@ -105,8 +105,8 @@ fn the_trie_agrees_with_trying_each_rule_in_turn() {
             };
             let held = ["read", "write"]
                 .into_iter()
-                .filter(|own| decide(0, own).or(decide(1, own)) == Some(true));
-            let expected = String::from_iter(held.map(|own| &own[..1]));
+                .filter(|right| decide(0, right).or(decide(1, right)) == Some(true));
+            let expected = String::from_iter(held.map(|right| &right[..1]));
             assert_eq!(
                 rights(&acl, Some("a"), "b", topic.as_str()),
                 expected,

@@ -64,17 +64,17 @@ fn an_unknown_user_costs_a_real_hash_and_never_passes() {
 
 #[test]
 fn a_verified_password_needs_no_hash_again_until_it_changes() {
-    let is_proven = |passwords: &Passwords, user, password: &str| {
-        passwords.attempt(user, password.as_bytes()).unwrap().is_proven()
+    let is_cached = |passwords: &Passwords, user, password: &str| {
+        passwords.attempt(user, password.as_bytes()).unwrap().is_cached()
     };
     let old = parse(&file());
-    assert!(!is_proven(&old, "old", PASSWORD));
+    assert!(!is_cached(&old, "old", PASSWORD));
     assert!(accepts(&old, "old", PASSWORD) && accepts(&old, "ship 7", PASSWORD));
-    assert!(is_proven(&old, "old", PASSWORD) && !is_proven(&old, "old", "wrong"));
+    assert!(is_cached(&old, "old", PASSWORD) && !is_cached(&old, "old", "wrong"));
 
     let mut new = parse(&file().replace(PBKDF2, ARGON2));
     new.inherit(&old);
-    assert!(is_proven(&new, "old", PASSWORD) && !accepts(&new, "ship 7", PASSWORD));
+    assert!(is_cached(&new, "old", PASSWORD) && !accepts(&new, "ship 7", PASSWORD));
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use broker_connectors::dispatcher::tls;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderValue, Method, Request, StatusCode, Uri};
 use serde::Deserialize;
@@ -19,7 +20,6 @@ use ureq::{Agent, BodyReader};
 use super::https::TlsConnector;
 use super::pinned;
 use crate::config::Config;
-use crate::dispatcher::tls;
 use crate::http::read_token;
 
 /// No reply of the API comes near this, though a dead letter holds a whole message.

@@ -3,7 +3,6 @@
 use std::io::Write;
 
 use anyhow::Context;
-use broker_cluster::NodeId;
 use clap::Subcommand;
 use http::Method;
 use serde::Deserialize;
@@ -13,6 +12,7 @@ use serde_json::{Value, json};
 use super::Admin;
 use super::table::Kind::{Flag, Number, Prose, Size, Skew, Text};
 use super::table::{Table, View};
+use crate::cluster::NodeId;
 
 const NODES: View = View {
     route: "cluster",

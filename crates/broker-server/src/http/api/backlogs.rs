@@ -5,13 +5,13 @@ use std::time::Duration;
 use axum::extract::{Query, State};
 use broker_core::admin::{self, Admin, SessionName};
 use broker_core::dispatch::BRIDGE_PREFIX;
+use broker_runtime::engine::Engine;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::page::{Limit, Page};
 use super::{Parameters, seconds};
 use crate::Error;
-use crate::engine::Engine;
 use crate::http::reply::Reply;
 
 /// How often [`await_count`] polls before it settles for old figures, so that an overloaded broker

@@ -10,6 +10,7 @@ use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::State;
 use axum::response::IntoResponse;
+use broker_runtime::engine::{Engine, blocking};
 use bytes::Bytes;
 use http::StatusCode;
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
@@ -18,7 +19,6 @@ use segment_store::Backup;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use crate::engine::{Engine, blocking};
 use crate::http::reply::{Refusal, Reply};
 
 const CHUNK_BYTES: usize = 256 << 10;

@@ -1,18 +1,18 @@
 //! The cluster's nodes. Each node answers these routes itself, so they work without a leader.
 
-use std::sync::Arc;
-
 use axum::extract::State;
 use broker_cluster::{ChangeError, Cluster, NodeId, Status};
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use utoipa::ToSchema;
+use utoipa_axum::routes;
 
-use super::schemas;
-use crate::cluster::Gateway;
-use crate::http::Shared;
+use super::schemas::{self, Changed};
+use crate::http::access::Audience;
 use crate::http::body::Arguments;
 use crate::http::reply::{Json, Refusal, Reply};
+use crate::http::routes::Route;
+use crate::http::{Endpoint, Target};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -31,10 +31,8 @@ pub(super) struct NodeToRemove {
     node: NodeId,
 }
 
-/// The change is committed.
-#[derive(Serialize, ToSchema)]
-pub(super) struct Changed {
-    changed: bool,
+pub(super) fn routes() -> [Route<Endpoint>; 3] {
+    [routes!(show), routes!(add), routes!(remove)].map(|route| (Audience::Administrators, route))
 }
 
 /// Each node's role and lag, as this node finds them
@@ -44,8 +42,8 @@ pub(super) struct Changed {
     get, path = "/api/v1/cluster", operation_id = "showCluster",
     responses(Json<schemas::Cluster>)
 )]
-pub(super) async fn show(State(shared): State<Arc<Shared>>) -> Reply<Json<Status>> {
-    Ok(Json(cluster(&shared)?.status().await.map_err(Refusal::busy)?))
+pub(super) async fn show(State(endpoint): State<Endpoint>) -> Reply<Json<Status>> {
+    Ok(Json(cluster(&endpoint)?.status().await.map_err(Refusal::busy)?))
 }
 
 /// Add a node, perhaps in the place of another, and wait for it to catch up
@@ -54,12 +52,12 @@ pub(super) async fn show(State(shared): State<Arc<Shared>>) -> Reply<Json<Status
     request_body = NodeToAdd, responses(Json<Changed>)
 )]
 pub(super) async fn add(
-    State(shared): State<Arc<Shared>>,
+    State(endpoint): State<Endpoint>,
     Arguments(NodeToAdd { node, address, replaces }): Arguments<NodeToAdd>,
 ) -> Reply<Json<Changed>> {
     answer(match replaces {
-        Some(old) => cluster(&shared)?.replace(old, node, &address).await,
-        None => cluster(&shared)?.add(node, &address).await,
+        Some(old) => cluster(&endpoint)?.replace(old, node, &address).await,
+        None => cluster(&endpoint)?.add(node, &address).await,
     })
 }
 
@@ -69,10 +67,10 @@ pub(super) async fn add(
     request_body = NodeToRemove, responses(Json<Changed>)
 )]
 pub(super) async fn remove(
-    State(shared): State<Arc<Shared>>,
+    State(endpoint): State<Endpoint>,
     Arguments(NodeToRemove { node }): Arguments<NodeToRemove>,
 ) -> Reply<Json<Changed>> {
-    answer(cluster(&shared)?.remove(node).await)
+    answer(cluster(&endpoint)?.remove(node).await)
 }
 
 fn answer(changed: Result<(), ChangeError>) -> Reply<Json<Changed>> {
@@ -83,7 +81,9 @@ fn answer(changed: Result<(), ChangeError>) -> Reply<Json<Changed>> {
     Ok(Json(Changed { changed: true }))
 }
 
-fn cluster(shared: &Shared) -> Result<&Cluster, Refusal> {
-    let alone = || Refusal::not_found("this broker has no [cluster] section");
-    shared.gateway.as_ref().map(Gateway::cluster).ok_or_else(alone)
+fn cluster(endpoint: &Endpoint) -> Result<&Cluster, Refusal> {
+    match &endpoint.target {
+        Target::Cluster(gateway) => Ok(gateway.cluster()),
+        Target::Broker(_) => Err(Refusal::not_found("this broker has no [cluster] section")),
+    }
 }

@@ -7,6 +7,7 @@ use axum::extract::{Path, Query, State};
 use axum::response::IntoResponse;
 use broker_connectors::dead_letter::list::{self, Entry};
 use broker_core::dispatch::{DeadLetter, FORBIDDEN, Letters, LettersPage, bridge_client_id};
+use broker_runtime::engine::{Engine, blocking};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use tracing::info;
@@ -14,7 +15,6 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::page::{Limit, NamePaging, Page};
 use super::{Parameters, Segment, schemas};
-use crate::engine::{Engine, blocking};
 use crate::http::reply::{Json, Refusal, Reply};
 
 #[derive(Deserialize, IntoParams)]

@@ -7,12 +7,12 @@ use utoipa::openapi::security::{ApiKey, ApiKeyValue, HttpAuthScheme, HttpBuilder
 use utoipa::openapi::{Paths, Ref};
 
 use super::{
-    Route, backlogs, bridges, cluster, dead_letters, dispatchers, retained, schemas, sessions,
-    sign_in, stats,
+    Route, backlogs, bridges, dead_letters, dispatchers, retained, schemas, sessions, sign_in,
+    stats,
 };
 use crate::http::access::Audience;
 use crate::http::reply::Refusal;
-use crate::http::{POST_PATHS, ingest};
+use crate::http::{Endpoint, POST_PATHS, ingest};
 
 /// All that does not come from the table of routes. `schemas` lists the replies and the items of
 /// pages, and utoipa adds the types that they contain.
@@ -32,7 +32,7 @@ use crate::http::{POST_PATHS, ingest};
     components(
         responses(Refusal),
         schemas(
-            backlogs::Reader, bridges::Bridge, cluster::Changed, dead_letters::LetterCount,
+            backlogs::Reader, bridges::Bridge, schemas::Changed, dead_letters::LetterCount,
             dead_letters::Purged, dead_letters::Queue, dead_letters::Replayed,
             dispatchers::Dispatcher, dispatchers::DroppedCheckpoints, ingest::Acknowledgement,
             retained::Deleted, retained::Retained, schemas::Cluster, schemas::DeadLetter,
@@ -44,7 +44,9 @@ use crate::http::{POST_PATHS, ingest};
 struct Base;
 
 /// Describes posting and `routes`.
-pub(in crate::http) fn describe(routes: impl Iterator<Item = Route>) -> utoipa::openapi::OpenApi {
+pub(in crate::http) fn describe(
+    routes: impl Iterator<Item = Route<Endpoint>>,
+) -> utoipa::openapi::OpenApi {
     let mut api = Base::openapi();
     let components = api.components.get_or_insert_default();
     components.add_security_schemes_from_iter(security_schemes());

@@ -2,6 +2,7 @@
 
 use axum::extract::{Path, Query, State};
 use broker_core::dispatch::DispatcherStatus;
+use broker_runtime::engine::Engine;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -10,7 +11,6 @@ use super::backlogs::{self, Backlog};
 use super::page::{Limit, Page};
 use super::{Parameters, Segment};
 use crate::Error;
-use crate::engine::Engine;
 use crate::http::reply::{Json, Refusal, Reply};
 
 #[derive(Deserialize, IntoParams)]

@@ -2,12 +2,12 @@
 
 use axum::response::{IntoResponse, Response};
 use broker_core::admin::{Admin, Listing};
+use broker_runtime::engine::Engine;
 use serde::{Deserialize, Serialize};
 use utoipa::openapi::{Ref, RefOr, Schema};
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use crate::Error;
-use crate::engine::Engine;
 use crate::http::reply::{self, Json, Responses};
 
 /// How many items are read each time the core's lock is taken.

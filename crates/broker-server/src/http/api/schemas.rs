@@ -105,3 +105,9 @@ struct Progress {
     #[schema(required)]
     clock_skew_ms: Option<i64>,
 }
+
+/// The change is committed.
+#[derive(serde::Serialize, ToSchema)]
+pub(super) struct Changed {
+    pub(super) changed: bool,
+}

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use axum::extract::{Query, State};
 use broker_core::admin::{self, Admin, SessionName};
+use broker_runtime::engine::Engine;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -12,7 +13,6 @@ use super::backlogs::{Backlog, await_count};
 use super::page::{Limit, Page, TextSize, map_listing};
 use super::schemas::Protocol;
 use super::{Parameters, protocol_name, seconds_since, seconds_until};
-use crate::engine::Engine;
 use crate::http::body::Arguments;
 use crate::http::reply::{Json, Refusal, Reply};
 

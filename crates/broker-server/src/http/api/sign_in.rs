@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tracing::info;
 use utoipa::ToSchema;
 
-use crate::http::Shared;
+use crate::http::PortState;
 use crate::http::access::{Access, Audience, cookie_name, cookies};
 use crate::http::body::{Arguments, UNCOUNTED_BYTES};
 use crate::http::reply::{Json, Reply};
@@ -42,11 +42,11 @@ pub(super) struct SignInStatus {
     responses(Json<SignInStatus>)
 )]
 pub(super) async fn show(
-    State(shared): State<Arc<Shared>>,
+    State(port): State<Arc<PortState>>,
     Extension(peer): Extension<SocketAddr>,
     headers: HeaderMap,
 ) -> Response {
-    let access = &shared.access;
+    let access = &port.access;
     sign_in_status(access, access.admit(Audience::Administrators, peer, &headers).is_ok())
 }
 
@@ -58,13 +58,13 @@ pub(super) async fn show(
     request_body = Credentials, responses(Json<SignInStatus>)
 )]
 pub(super) async fn sign_in(
-    State(shared): State<Arc<Shared>>,
+    State(port): State<Arc<PortState>>,
     Extension(peer): Extension<SocketAddr>,
     headers: HeaderMap,
     // Anybody can call this, so its body is kept too small to use up the budget for posts.
     Arguments(credentials): Arguments<Credentials, UNCOUNTED_BYTES>,
 ) -> Reply {
-    let access = &shared.access;
+    let access = &port.access;
     let Some(token) = &access.token else { return Ok(sign_in_status(access, true)) };
     let value = token
         .sign_in(credentials.token.trim().as_bytes())
@@ -81,8 +81,8 @@ pub(super) async fn sign_in(
     post, path = "/api/v1/sign-out", operation_id = "signOut",
     responses(Json<SignInStatus>)
 )]
-pub(super) async fn sign_out(State(shared): State<Arc<Shared>>, headers: HeaderMap) -> Response {
-    let access = &shared.access;
+pub(super) async fn sign_out(State(port): State<Arc<PortState>>, headers: HeaderMap) -> Response {
+    let access = &port.access;
     let Some(token) = &access.token else { return sign_in_status(access, true) };
     cookies(&headers).for_each(|cookie| token.sign_out(cookie));
     let cookie = cookie(access, &headers, "", Duration::ZERO);

@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::extract::State;
 use broker_core::dispatch::Letters;
+use broker_runtime::engine::Reading;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::backlogs::{Backlog, await_count};
 use super::{admin, seconds};
 use crate::Error;
-use crate::engine::Reading;
 use crate::http::Shared;
 use crate::http::reply::{Json, Reply};
 
@@ -119,7 +119,7 @@ impl Stats {
             let owners = queues.letter_owners();
             owners.iter().map(|owner| queues.count_letters(Letters::Dispatcher(owner))).sum()
         })?;
-        let refusals = &shared.access.refusals;
+        let refusals = &shared.port.access.refusals;
         let count = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
         let refused = [
             ("storage_full", stats.publishes_refused),
@@ -128,9 +128,9 @@ impl Stats {
             ("publish_forbidden", stats.publishes_forbidden + count(&refusals.forbidden_posts)),
             ("delivery_forbidden", stats.deliveries_forbidden),
             ("subscription_limit", stats.subscriptions_refused),
-            ("connection_limit", shared.admission.refused()),
-            ("login_abandoned", shared.admission.abandoned()),
-            ("http_connection_limit", shared.permits.past_limit()),
+            ("connection_limit", shared.port.admission.refused()),
+            ("login_abandoned", shared.port.admission.abandoned()),
+            ("http_connection_limit", shared.port.permits.past_limit()),
             ("http_credentials", count(&refusals.wrong_credentials)),
         ];
         Ok(Self {
@@ -160,8 +160,8 @@ impl Stats {
             refused: refused.into(),
             corrupt_records: stats.corrupt_records,
             dead_letters,
-            http_connections: shared.permits.taken() as u64,
-            http_body_bytes: shared.bodies.held_bytes() as u64,
+            http_connections: shared.port.permits.taken() as u64,
+            http_body_bytes: shared.port.bodies.held_bytes() as u64,
             readers_behind: backlogs.readers,
             backlog: backlogs.total.into(),
             disk: storage.map(|storage| Disk {

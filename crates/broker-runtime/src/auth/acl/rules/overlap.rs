@@ -85,7 +85,8 @@ impl Search<'_> {
         let rule = Vec::from_iter(path.iter().map(String::as_str).chain(last)).join("/");
         let overlap = match Filter::new(&rule) {
             Ok(rule) if rule.shared().is_none() => rule.intersection(self.filter),
-            // It is too long for any topic, or under `$share/`, which only this filter touches.
+            // The rule is too long for any topic, or starts with `$share/`. The only filter that can
+            // overlap such a rule is `$share` itself.
             _ => (rule == "$share/#" && self.filter.as_str() == "$share")
                 .then(|| self.filter.to_buf()),
         };

@@ -20,7 +20,7 @@ use crate::engine::Engine;
 
 const REVOKED: Login = Login::Refused(Refusal::NotAuthorized);
 
-pub(super) struct Admitted {
+pub(super) struct ConnectedClients {
     clients: Mutex<Slab<Arc<Client>>>,
     /// No client's certificate expires before the end of this second since the Unix epoch.
     valid_until_secs: AtomicU64,
@@ -29,68 +29,69 @@ pub(super) struct Admitted {
 pub(super) struct Client {
     pub(super) source: Source,
     pub(super) login: Login,
-    pub(super) exit: Exit,
+    pub(super) connection: Connection,
 }
 
-/// How a client is disconnected.
-pub(super) enum Exit {
+/// Where a client is served, and so how it is disconnected.
+pub(super) enum Connection {
     Core(Engine, ConnectionId),
-    /// The task that relays the client waits for this.
+    /// On the leader. The task that relays the client ends when this is notified.
     Relay(Arc<Notify>),
 }
 
-/// A client's place among the admitted, until it is dropped.
+/// Keeps a client in [`ConnectedClients`], until it is dropped.
 pub(super) struct Entry {
-    admitted: Arc<Admitted>,
+    all: Arc<ConnectedClients>,
     key: usize,
 }
 
 /// A connection's task, with its entry if it needs one.
-pub(super) struct Watched<F> {
-    /// First, so that it is dropped before the core can give the connection's id to another.
+pub(super) struct TrackedConnection<F> {
+    /// Declared first, so that it is dropped before the core can give the connection's id to another.
     pub(super) _entry: Option<Entry>,
     pub(super) connection: F,
 }
 
-impl Default for Admitted {
+impl Default for ConnectedClients {
     fn default() -> Self {
         Self { clients: Mutex::default(), valid_until_secs: u64::MAX.into() }
     }
 }
 
-impl Admitted {
+impl ConnectedClients {
     pub(super) fn enter(self: &Arc<Self>, client: Client) -> Entry {
         let valid_until_secs = client.source.valid_until_secs();
         let key = self.clients.lock().insert(Arc::new(client));
         self.valid_until_secs.fetch_min(valid_until_secs, Ordering::SeqCst);
-        Entry { admitted: self.clone(), key }
+        Entry { all: self.clone(), key }
     }
 
     /// Disconnects the clients whose certificates have expired by `now_secs`.
     pub(super) fn disconnect_expired(&self, now_secs: u64) {
         if now_secs > self.valid_until_secs.load(Ordering::SeqCst) {
             self.disconnect(|Client { source, .. }| {
-                (now_secs > source.valid_until_secs()).then(|| source.objection()).flatten()
+                (now_secs > source.valid_until_secs()).then(|| source.reason_to_refuse()).flatten()
             });
         }
     }
 
-    /// Disconnects each client to which there is an `objection`. That may take time to find, so no
-    /// lock is held meanwhile.
-    pub(super) fn disconnect(&self, objection: impl Fn(&Client) -> Option<String>) {
+    /// Disconnects each client for which `reason_to_refuse` gives a reason. That may verify
+    /// signatures, so it runs with no lock held.
+    pub(super) fn disconnect(&self, reason_to_refuse: impl Fn(&Client) -> Option<String>) {
         self.valid_until_secs.store(u64::MAX, Ordering::SeqCst);
-        let all = Vec::from_iter(self.clients.lock().iter().map(|(key, one)| (key, one.clone())));
+        let all =
+            Vec::from_iter(self.clients.lock().iter().map(|(key, client)| (key, client.clone())));
         let mut unwanted = Vec::new();
         for (key, client) in all {
-            if let Some(cause) = objection(&client) {
+            if let Some(cause) = reason_to_refuse(&client) {
                 unwanted.push((key, client, cause));
             } else {
                 self.valid_until_secs.fetch_min(client.source.valid_until_secs(), Ordering::SeqCst);
             }
         }
 
-        // The core closes connections by their logins, so these lose theirs first. An engine fails
-        // only once it has stopped, and closed every connection.
+        // The core closes connections by login, so each of these first gets the login `REVOKED`. A call
+        // fails only if the engine has stopped, which has closed every connection.
         let mut engines = Vec::<&Engine>::new();
         for (key, client, cause) in &unwanted {
             // While the lock is held the client cannot leave, so its connection id stays its own.
@@ -99,14 +100,14 @@ impl Admitted {
                 continue;
             }
             warn!(peer = %client.source.peer, %cause, "disconnecting a client");
-            match &client.exit {
-                Exit::Core(engine, id) => {
+            match &client.connection {
+                Connection::Core(engine, id) => {
                     let _ = engine.core(|core| core.handle_login(*id, REVOKED));
                     if !engines.contains(&engine) {
                         engines.push(engine);
                     }
                 }
-                Exit::Relay(revoked) => revoked.notify_one(),
+                Connection::Relay(revoked) => revoked.notify_one(),
             }
         }
         for engine in engines {
@@ -117,11 +118,11 @@ impl Admitted {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        self.admitted.clients.lock().remove(self.key);
+        self.all.clients.lock().remove(self.key);
     }
 }
 
-impl<F: Future + Unpin> Future for Watched<F> {
+impl<F: Future + Unpin> Future for TrackedConnection<F> {
     type Output = F::Output;
 
     #[inline]

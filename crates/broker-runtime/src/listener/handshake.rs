@@ -1,7 +1,7 @@
-//! A connection's way from being accepted to the core: the PROXY header, TLS, WebSocket, CONNECT and
-//! the login. None of it takes the core's lock, and no session is touched before it is over.
+//! The handshake: every step from accept to the core, namely the PROXY header, TLS, WebSocket, CONNECT
+//! and the login. None of it takes the core's lock, and no session is touched before it is over.
 //!
-//! A greeting is a task of its own, so that an idle connection pays for none of its state.
+//! A handshake is a task of its own, so that an idle connection pays for none of its state.
 
 use std::future::{self, Future};
 use std::io::{self, ErrorKind};
@@ -14,39 +14,49 @@ use std::time::Duration;
 
 use broker_core::Inbound;
 use broker_core::access::{Login, Refusal};
-use http::HeaderMap;
-use mqtt_client::Compressed;
 use mqtt_codec::{Connect, Packet, Version};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::ReadBuf;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{debug, warn};
 
-use super::admission::{Limit, Seat};
-use super::descriptors::Share;
+use super::admission::{Limit, Permit};
+use super::descriptors::PortKind;
 use super::socket::ClientSocket;
-use super::{Accepted, Front, ListenerSettings, RelayedClient, Route, canonical, proxy, url};
-use crate::auth::{Claim, Credentials, Source};
+use super::{
+    Accepted, Admission, ByteStream, Gateway, ListenUrl, ListenerSettings, RelayedClient, Route,
+    canonical, proxy, unavailable,
+};
+use crate::auth::{Auth, Claim, Credentials, Source};
 use crate::framing::{Framed, Transport};
+use crate::origin::Origins;
 use crate::tls::{self, Acceptor};
-use crate::websocket::{self, Listing, Origins};
 
 const READ_BYTES: usize = 4096;
 
 /// A login that has waited this long is given up if its client has left.
 const LONG_WAIT: Duration = Duration::from_secs(1);
-/// How much that follows its CONNECT is read to find that out.
+/// The most that is read past a CONNECT to find out whether its client has left.
 const READ_AHEAD_BYTES: usize = 8 << 10;
 
-/// What the greetings of one listener share.
+/// What all the listeners of a [`Frontend`](super::Frontend) share.
+pub(super) struct Shared {
+    pub(super) auth: Auth,
+    pub(super) admission: Arc<Admission>,
+    pub(super) gateway: Box<dyn Gateway>,
+    pub(super) connect_timeout: Duration,
+    pub(super) max_packet_bytes: usize,
+}
+
+/// One MQTT port.
 pub(super) struct Listener {
-    pub(super) front: Front,
-    pub(super) transport: url::Transport,
+    pub(super) shared: Arc<Shared>,
+    pub(super) url: ListenUrl,
     pub(super) tls: Option<Acceptor>,
     pub(super) origins: Origins,
     pub(super) settings: ListenerSettings,
 }
 
-struct Greeting {
+struct Handshake {
     listener: Arc<Listener>,
     source: Source,
     deadline: Instant,
@@ -57,47 +67,55 @@ enum Failure {
     Step(&'static str, io::Error),
 }
 
-/// A socket past a limit is closed before this returns, and so before the next is accepted.
-pub(super) fn greet(
+/// Returns the task for one connection's handshake. A socket past a limit is closed before this
+/// returns, and so before the next is accepted.
+pub(super) fn start(
     listener: Arc<Listener>,
     socket: Accepted,
     peer: SocketAddr,
 ) -> impl Future<Output = ()> {
-    let Front { engine, admission, .. } = &listener.front;
-    let seat = if Share::Mqtt.holds(&socket.0) { admission.seat() } else { Err(Limit::OpenFiles) };
-    let admitted = seat.map(|seat| (seat, socket)).map_err(|limit| admission.report(limit, peer));
-    let deadline = Instant::now() + engine.settings().connect_timeout;
-    let mut greeting = Greeting { listener, source: Source::of(peer), deadline };
+    let Shared { admission, connect_timeout, .. } = &*listener.shared;
+    let permit = if PortKind::Mqtt.has_room_for(&socket.0) {
+        admission.permit()
+    } else {
+        Err(Limit::OpenFiles)
+    };
+    let admitted =
+        permit.map(|permit| (permit, socket)).map_err(|limit| admission.report(limit, peer));
+    let deadline = Instant::now() + *connect_timeout;
+    let mut handshake = Handshake { listener, source: Source::of(peer), deadline };
     async move {
-        if let Ok((seat, socket)) = admitted
-            && let Err(failure) = greeting.run(seat, socket).await
+        if let Ok((permit, socket)) = admitted
+            && let Err(failure) = handshake.run(permit, socket).await
         {
-            greeting.report(failure);
+            handshake.report(failure);
         }
     }
 }
 
-impl Greeting {
-    async fn run(&mut self, seat: Seat, socket: Accepted) -> Result<(), Failure> {
-        let allowance = self.listener.front.admission.allowance();
+impl Handshake {
+    async fn run(&mut self, permit: Permit, socket: Accepted) -> Result<(), Failure> {
+        let read_budget = self.listener.shared.admission.read_budget();
         let Some(stream) = socket.register(self.source.peer) else { return Ok(()) };
-        let mut socket = ClientSocket { seat, stream, allowance: Arc::downgrade(&allowance) };
+        let mut socket = ClientSocket { permit, stream, read_budget: Arc::downgrade(&read_budget) };
 
         if self.listener.settings.proxy_protocol {
             let client = self.step("PROXY header", Box::pin(proxy::read(&mut socket))).await?;
-            // Any machine can write a header, and one with no address could stand for anybody.
+            // The client is local only if both the proxy and the address in its header are.
             let client = client.map(canonical);
             self.source.is_this_machine &= client.is_some_and(|client| client.ip().is_loopback());
             self.source.peer = client.unwrap_or(self.source.peer);
         }
-        socket.seat.assign(self.source.peer.ip()).map_err(Failure::Limit)?;
-        match self.listener.tls.clone() {
+        socket.permit.assign(self.source.peer.ip()).map_err(Failure::Limit)?;
+        #[cfg(feature = "tls")]
+        if let Some(acceptor) = self.listener.tls.clone() {
             // Boxed, so that a fleet of plain connections does not pay for TLS's state.
-            Some(acceptor) => Box::pin(self.secure(acceptor, socket)).await,
-            None => self.upgrade(socket).await,
+            return Box::pin(self.secure(acceptor, socket)).await;
         }
+        self.upgrade(socket).await
     }
 
+    #[cfg(feature = "tls")]
     async fn secure(&mut self, acceptor: Acceptor, socket: ClientSocket) -> Result<(), Failure> {
         let handshake = Box::pin(acceptor.accept_client(socket));
         let (stream, client) = self.step("TLS handshake", handshake).await?;
@@ -106,23 +124,20 @@ impl Greeting {
     }
 
     async fn upgrade(&mut self, stream: impl Transport) -> Result<(), Failure> {
-        match self.listener.transport {
-            url::Transport::Tcp => self.log_in(stream).await,
-            url::Transport::WebSocket { ref path } => {
-                let path = path.clone();
-                Box::pin(self.log_in_over_websocket(stream, path)).await
-            }
+        #[cfg(feature = "websocket")]
+        if self.listener.url.is_websocket() {
+            return Box::pin(self.log_in_over_websocket(stream)).await;
         }
+        self.log_in(stream).await
     }
 
-    async fn log_in_over_websocket(
-        &mut self,
-        stream: impl Transport,
-        path: Option<String>,
-    ) -> Result<(), Failure> {
-        let mut source = self.source.clone();
-        let admit = |headers: &HeaderMap| {
-            source.is_this_machine &= websocket::is_direct(headers);
+    #[cfg(feature = "websocket")]
+    async fn log_in_over_websocket(&mut self, stream: impl Transport) -> Result<(), Failure> {
+        use crate::origin::{self, Listing};
+
+        let (mut source, path) = (self.source.clone(), self.listener.url.path().map(String::from));
+        let admit = |headers: &http::HeaderMap| {
+            source.is_this_machine &= origin::is_direct(headers);
             let (is_local, is_tls) = (source.is_this_machine, source.tls.is_some());
             source.page = self.listener.origins.page(headers, is_local, is_tls).map(Arc::new);
             match &source.page {
@@ -130,7 +145,7 @@ impl Greeting {
                 _ => Ok(()),
             }
         };
-        let handshake = Box::pin(websocket::accept(stream, path, admit));
+        let handshake = Box::pin(crate::websocket::accept(stream, path, admit));
         let stream = self.step("WebSocket handshake", handshake).await?;
         self.source = source;
         self.log_in(stream).await
@@ -140,17 +155,17 @@ impl Greeting {
         let mut bytes = Vec::new();
         let connect = self.step("wait for CONNECT", self.read_connect(&mut stream, &mut bytes));
         let Some((claim, length)) = connect.await? else {
-            // The core says what is wrong with it, to the log and if it can to the client.
+            // It sent no valid CONNECT. The core logs what is wrong, and tells the client if it can.
             self.hand_over(stream, Login::Refused(Refusal::NotAuthorized), bytes);
             return Ok(());
         };
-        let (claim, auth) = (self.certified().unwrap_or(claim), &self.listener.front.auth);
+        let (claim, auth) = (self.certified().unwrap_or(claim), &self.listener.shared.auth);
         loop {
             let mut decision = tokio::select! {
                 biased;
                 decision = auth.decide(&claim, &self.source) => decision,
                 () = abandoned(&mut stream, &mut bytes, length) => {
-                    let admission = &self.listener.front.admission;
+                    let admission = &self.listener.shared.admission;
                     admission.report_abandoned(self.source.peer, client_id(&bytes));
                     return Ok(());
                 }
@@ -160,21 +175,20 @@ impl Greeting {
                 warn!(%peer, "bind_client_ids keeps this client id for another user");
                 decision.refuse();
             }
-            if let Some((login, _unchanging)) = auth.confirm(decision) {
+            if let Some((login, _rules_guard)) = auth.confirm(decision) {
                 self.hand_over(stream, login, bytes);
                 return Ok(());
             }
         }
     }
 
-    /// What the CONNECT claims, and its length. None if the client sent anything else.
+    /// Reads the CONNECT, and returns who it claims to be and its length. `None` if the client sent anything else.
     async fn read_connect(
         &self,
         stream: &mut impl Transport,
         bytes: &mut Vec<u8>,
     ) -> io::Result<Option<(Claim, usize)>> {
-        let limit =
-            self.listener.front.engine.settings().max_packet_bytes.min(Inbound::MAX_CONNECT_BYTES);
+        let limit = self.listener.shared.max_packet_bytes.min(Inbound::MAX_CONNECT_BYTES);
         loop {
             read_more(stream, bytes).await?;
             match Packet::decode(bytes, Version::V3_1_1, limit) {
@@ -187,41 +201,37 @@ impl Greeting {
         }
     }
 
-    /// The connection stays on this worker, whose runtime its socket is tied to. A bridge's offer of
-    /// compression is taken up only once it has logged in.
+    /// Passes a client on once its login is decided. It stays on this worker, whose runtime its
+    /// socket is tied to. A bridge's offer of compression is accepted only if it has logged in.
     fn hand_over<T: Transport>(&self, stream: T, login: Login, first_bytes: Vec<u8>) {
-        let compressed = match login {
-            Login::Refused(_) => Err(stream),
-            _ => Compressed::accept(stream, &first_bytes),
+        #[cfg(feature = "compression")]
+        let stream = match login {
+            Login::Refused(_) => stream,
+            _ => match mqtt_client::Compressed::accept(stream, &first_bytes) {
+                Ok(compressed) => return self.serve(Box::new(compressed), login, first_bytes),
+                Err(stream) => stream,
+            },
         };
-        match compressed {
-            Ok(stream) => self.serve(Box::new(stream), login, first_bytes),
-            Err(stream) if T::HAS_UNITS => self.serve(Framed::new(stream), login, first_bytes),
-            Err(stream) => self.serve(stream, login, first_bytes),
+        if T::IS_FRAMED {
+            self.serve(Framed::new(stream), login, first_bytes);
+        } else {
+            self.serve(stream, login, first_bytes);
         }
     }
 
-    fn serve(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        login: Login,
-        first_bytes: Vec<u8>,
-    ) {
-        let (front, source) = (&self.listener.front, self.source.clone());
-        let (engine, login) = match front.gateway.as_ref().map(|gateway| gateway.route()) {
-            None => (front.engine.clone(), login),
-            Some(Route::Local(engine)) => (engine, login),
-            // The front's own core says "server unavailable", in the client's version of MQTT.
-            Some(Route::Unavailable) => {
-                (front.engine.clone(), Login::Refused(Refusal::Unavailable))
+    fn serve(&self, stream: impl ByteStream, login: Login, first_bytes: Vec<u8>) {
+        let (Shared { auth, gateway, .. }, source) = (&*self.listener.shared, self.source.clone());
+        match gateway.route() {
+            Route::Local(engine) => {
+                auth.serve(&engine, stream, source, login, first_bytes, |_| false)
             }
-            Some(Route::Relay(relay)) => {
+            Route::Relay(relay) => {
                 let (socket, peer) = (Box::new(stream), source.peer);
-                let revoked = Box::pin(front.auth.revocation(source, login.clone()));
-                return relay(RelayedClient { socket, peer, login, first_bytes, revoked });
+                let revoked = Box::pin(auth.revocation(source, login.clone()));
+                relay(RelayedClient { socket, peer, login, first_bytes, revoked });
             }
-        };
-        front.auth.serve(&engine, stream, source, login, first_bytes, |_| false);
+            Route::Unavailable => drop(tokio::spawn(unavailable::refuse(stream, first_bytes))),
+        }
     }
 
     /// Who the client's certificate says that it is, where that takes the place of what CONNECT says.
@@ -240,12 +250,12 @@ impl Greeting {
     }
 
     fn report(&self, failure: Failure) {
-        let (admission, peer) = (&self.listener.front.admission, self.source.peer);
+        let (admission, peer) = (&self.listener.shared.admission, self.source.peer);
         match failure {
             Failure::Limit(limit) => admission.report(limit, peer),
             Failure::Step(step, cause) => match cause.kind() {
-                ErrorKind::QuotaExceeded => admission.report(Limit::GreetingBytes, peer),
-                // As health checks and port scans do.
+                ErrorKind::QuotaExceeded => admission.report(Limit::HandshakeBytes, peer),
+                // Health checks and port scans leave like this, so it is no warning.
                 ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
                     debug!(%peer, "the client left during the {step}");
                 }
@@ -254,7 +264,7 @@ impl Greeting {
         }
     }
 
-    /// All the steps together get one `connect_timeout`.
+    /// Runs one step of the handshake. All the steps together get one `connect_timeout`.
     async fn step<T>(
         &self,
         name: &'static str,
@@ -280,7 +290,7 @@ fn claim_of(connect: &Connect<'_>, peer: SocketAddr) -> Claim {
     })
 }
 
-/// Of the CONNECT that `bytes` start with.
+/// The client id in the CONNECT that `bytes` start with.
 fn client_id(bytes: &[u8]) -> &str {
     match Packet::decode(bytes, Version::V3_1_1, Inbound::MAX_CONNECT_BYTES) {
         Ok(Some((Packet::Connect(connect), _))) => connect.client_id,
@@ -288,8 +298,8 @@ fn client_id(bytes: &[u8]) -> &str {
     }
 }
 
-/// Resolves if a waiting client leaves. Hashing for those who have gone would make a crowded broker
-/// late for all who stay.
+/// Resolves if a client leaves while its login is queued. Hashing the passwords of clients that have
+/// gone would delay all the others.
 async fn abandoned(stream: &mut impl Transport, bytes: &mut Vec<u8>, length: usize) {
     sleep(LONG_WAIT).await;
     while bytes.len() - length < READ_AHEAD_BYTES {
@@ -300,7 +310,7 @@ async fn abandoned(stream: &mut impl Transport, bytes: &mut Vec<u8>, length: usi
     future::pending().await
 }
 
-/// Memory is taken only for bytes that have come.
+/// Appends what can be read to `bytes`, which grows only by what has arrived.
 async fn read_more(stream: &mut impl Transport, bytes: &mut Vec<u8>) -> io::Result<()> {
     future::poll_fn(|cx| {
         let mut room = [MaybeUninit::uninit(); READ_BYTES];
@@ -320,12 +330,12 @@ async fn read_more(stream: &mut impl Transport, bytes: &mut Vec<u8>) -> io::Resu
 mod tests {
     use super::*;
 
-    /// A fleet that comes at once leaves the heap as large as all its greetings together.
+    /// When a fleet connects at once, the heap grows to the size of all its handshakes and stays so.
     #[test]
-    fn a_plain_greeting_is_small() {
+    fn a_plain_handshake_is_small() {
         fn size<F>(_: fn(Arc<Listener>, Accepted, SocketAddr) -> F) -> usize {
             size_of::<F>()
         }
-        assert!(size(greet) <= 1024, "{} bytes", size(greet));
+        assert!(size(start) <= 1024, "{} bytes", size(start));
     }
 }

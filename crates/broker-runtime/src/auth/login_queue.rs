@@ -1,10 +1,10 @@
-//! Sharing the threads that check passwords between the addresses that ask.
+//! Login queues, which share the threads that check passwords fairly between client addresses.
 //!
-//! Each address has a line, and only the head of it, one login for each thread, may wait for a
-//! thread. So a crowd at one address delays another by a single check.
+//! Each address has a queue. Only its head, which is one login for each thread, may wait for a
+//! thread. So a flood from one address delays another address by a single check.
 //!
-//! What has been verified before is looked up at the head of the line and no sooner, and a login
-//! that is not found is checked even if its client leaves. So no guess is answered for free.
+//! The cache of verified passwords is consulted only at the head of the queue, and a login that
+//! misses it is hashed even if its client leaves. So the cache does not make guessing any cheaper.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -22,32 +22,32 @@ use crate::network::network_of;
 /// How long a login waits for its verdict. It is long, since a whole fleet may be ahead of it.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
-pub(super) struct Turns {
+pub(super) struct LoginQueues {
     thread_count: usize,
     threads: Arc<Semaphore>,
-    lines: Mutex<HashMap<IpAddr, Line>>,
+    queues: Mutex<HashMap<IpAddr, Queue>>,
 }
 
-/// It exists while it has members.
-struct Line {
+/// The logins of one address. It is removed with its last member.
+struct Queue {
     members: usize,
     head: Arc<Semaphore>,
 }
 
-/// One login's place in a line, until it is dropped.
-struct Place {
-    turns: Arc<Turns>,
+/// Counts one login in its queue, until it is dropped.
+struct Member {
+    logins: Arc<LoginQueues>,
     network: IpAddr,
 }
 
-/// The way to one login's verdict.
+/// The check of one login.
 pub(super) trait Check: Send + 'static {
-    /// Whether it is known to pass, with no need for a thread.
-    fn is_proven(&self) -> bool {
+    /// Whether the password has been verified before, so that no thread is needed.
+    fn is_cached(&self) -> bool {
         false
     }
 
-    /// It may block.
+    /// Checks the login, on a thread where it may block.
     fn run(self) -> Verdict;
 }
 
@@ -57,38 +57,39 @@ impl<F: FnOnce() -> Verdict + Send + 'static> Check for F {
     }
 }
 
-impl Turns {
+impl LoginQueues {
     pub(super) fn new(thread_count: usize) -> Arc<Self> {
         let threads = Semaphore::new(thread_count).into();
-        Arc::new(Self { thread_count, threads, lines: Mutex::default() })
+        Arc::new(Self { thread_count, threads, queues: Mutex::default() })
     }
 
-    /// Dropping the future gives up its place, unless that is at the head of its line.
-    pub(super) async fn take(self: &Arc<Self>, address: IpAddr, check: impl Check) -> Verdict {
+    /// Queues `check` under `address`, and waits for its verdict. Dropping the future cancels the check,
+    /// unless it has reached the head of the queue.
+    pub(super) async fn check(self: &Arc<Self>, address: IpAddr, check: impl Check) -> Verdict {
         let network = network_of(address);
-        let (place, head) = {
-            let mut lines = self.lines.lock();
-            let line = match lines.entry(network) {
-                Entry::Vacant(_) if check.is_proven() => return Verdict::Accepted,
-                line => line.or_insert_with(|| Line {
+        let (member, head) = {
+            let mut queues = self.queues.lock();
+            let queue = match queues.entry(network) {
+                Entry::Vacant(_) if check.is_cached() => return Verdict::Accepted,
+                queue => queue.or_insert_with(|| Queue {
                     members: 0,
                     head: Semaphore::new(self.thread_count).into(),
                 }),
             };
-            line.members += 1;
-            (Place { turns: self.clone(), network }, line.head.clone())
+            queue.members += 1;
+            (Member { logins: self.clone(), network }, queue.head.clone())
         };
         let deadline = Instant::now() + MAX_WAIT;
         let verdict = async move {
             let head = head.acquire_owned().await.ok()?;
-            if check.is_proven() {
+            if check.is_cached() {
                 return Some(Verdict::Accepted);
             }
-            let threads = place.turns.threads.clone();
+            let threads = member.logins.threads.clone();
             let checking = async move {
                 let thread = timeout_at(deadline, threads.acquire_owned()).await.ok()?.ok()?;
                 let run = move || {
-                    let _held = (thread, head, place);
+                    let _held = (thread, head, member);
                     check.run()
                 };
                 tokio::task::spawn_blocking(run).await.ok()
@@ -99,12 +100,12 @@ impl Turns {
     }
 }
 
-impl Drop for Place {
+impl Drop for Member {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut line) = self.turns.lines.lock().entry(self.network) {
-            line.get_mut().members -= 1;
-            if line.get().members == 0 {
-                line.remove();
+        if let Entry::Occupied(mut queue) = self.logins.queues.lock().entry(self.network) {
+            queue.get_mut().members -= 1;
+            if queue.get().members == 0 {
+                queue.remove();
             }
         }
     }
@@ -118,10 +119,10 @@ mod tests {
 
     use super::*;
 
-    struct Proven;
+    struct Cached;
 
-    impl Check for Proven {
-        fn is_proven(&self) -> bool {
+    impl Check for Cached {
+        fn is_cached(&self) -> bool {
             true
         }
 
@@ -130,9 +131,9 @@ mod tests {
         }
     }
 
-    /// One thread, which 192.0.2.1 holds until `finish`.
+    /// Login queues with one thread, which 192.0.2.1 holds until `finish`.
     struct Rig {
-        turns: Arc<Turns>,
+        logins: Arc<LoginQueues>,
         release: mpsc::Sender<()>,
         checked: Arc<Mutex<Vec<&'static str>>>,
     }
@@ -140,7 +141,7 @@ mod tests {
     impl Rig {
         async fn busy() -> Self {
             let (release, held) = mpsc::channel();
-            let rig = Self { turns: Turns::new(1), release, checked: Arc::default() };
+            let rig = Self { logins: LoginQueues::new(1), release, checked: Arc::default() };
             rig.ask(1, move || held.recv().map_or(Verdict::Unavailable, |()| Verdict::Refused))
                 .await;
             rig
@@ -148,9 +149,9 @@ mod tests {
 
         /// Returns once the login has gone as far as it can.
         async fn ask(&self, host: u8, check: impl Check) -> JoinHandle<Verdict> {
-            let turns = self.turns.clone();
+            let logins = self.logins.clone();
             let login =
-                tokio::spawn(async move { turns.take([192, 0, 2, host].into(), check).await });
+                tokio::spawn(async move { logins.check([192, 0, 2, host].into(), check).await });
             for _ in 0..4 {
                 yield_now().await;
             }
@@ -170,7 +171,7 @@ mod tests {
         async fn finish(self, last: JoinHandle<Verdict>, verdict: Verdict) -> Vec<&'static str> {
             self.release.send(()).unwrap();
             assert_eq!(last.await.unwrap(), verdict);
-            assert!(self.turns.lines.lock().is_empty());
+            assert!(self.logins.queues.lock().is_empty());
             self.checked.lock().clone()
         }
     }
@@ -185,12 +186,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_proven_password_waits_behind_the_misses_of_its_own_address_alone() {
+    async fn a_cached_password_waits_behind_the_misses_of_its_own_address_alone() {
         let rig = Rig::busy().await;
-        let (own, other) = (rig.ask(1, Proven).await, rig.ask(2, Proven).await);
+        let (same, other) = (rig.ask(1, Cached).await, rig.ask(2, Cached).await);
         assert_eq!(other.await.unwrap(), Verdict::Accepted);
-        assert!(!own.is_finished());
-        rig.finish(own, Verdict::Accepted).await;
+        assert!(!same.is_finished());
+        rig.finish(same, Verdict::Accepted).await;
     }
 
     #[tokio::test]
@@ -198,20 +199,20 @@ mod tests {
         let rig = Rig::busy().await;
         let guesses = [rig.guess(2, "head").await, rig.guess(2, "behind").await];
         guesses.iter().for_each(JoinHandle::abort);
-        let right = rig.ask(2, Proven).await;
+        let right = rig.ask(2, Cached).await;
         assert!(!right.is_finished());
         assert_eq!(rig.finish(right, Verdict::Accepted).await, ["head"]);
     }
 
     #[tokio::test]
     async fn a_fleet_behind_one_address_all_gets_in() {
-        let turns = Turns::new(2);
+        let logins = LoginQueues::new(2);
         let fleet = Vec::from_iter((0..15_000).map(|number| {
-            let (turns, address) = (turns.clone(), [192, 0, 2, 1].into());
+            let (logins, address) = (logins.clone(), [192, 0, 2, 1].into());
             tokio::spawn(async move {
                 match number % 2 {
-                    0 => turns.take(address, || Verdict::Accepted).await,
-                    _ => turns.take(address, Proven).await,
+                    0 => logins.check(address, || Verdict::Accepted).await,
+                    _ => logins.check(address, Cached).await,
                 }
             })
         }));

@@ -13,7 +13,7 @@ use crate::network::{is_loopback_name, is_proxy_header, split_port};
 
 /// A listener's `origins`, if it has them. Clones share one list, which a reload replaces.
 #[derive(Clone, Default)]
-pub struct Origins(Arc<RwLock<Option<Vec<String>>>>);
+pub(crate) struct Origins(Arc<RwLock<Option<Vec<String>>>>);
 
 /// Another site's web page.
 pub(crate) struct Page {
@@ -37,30 +37,28 @@ pub(crate) enum Listing {
 struct Origin<'a> {
     scheme: &'a str,
     name: &'a str,
-    /// None for the scheme's own.
+    /// `None` for the scheme's default port.
     port: Option<u16>,
 }
 
 impl Origins {
-    /// Replaces the list.
-    pub fn set(&self, origins: Option<Vec<String>>) {
+    pub(crate) fn set(&self, origins: Option<Vec<String>>) {
         *self.0.write() = origins;
     }
 
-    /// Whether there is a list.
-    pub fn is_set(&self) -> bool {
+    pub(crate) fn is_set(&self) -> bool {
         self.0.read().is_some()
     }
 
-    /// The page behind a handshake. None for a program, and for a page that is the broker's own:
-    /// one that this machine both serves and shows, or one from the host that TLS has vouched for.
+    /// The web page that sent a handshake. `None` for a program, and for a page that counts as the
+    /// broker's own: one from localhost in a browser on this machine, or one from the TLS host itself.
     pub(crate) fn page(&self, headers: &HeaderMap, is_local: bool, is_tls: bool) -> Option<Page> {
         let text = header(headers, ORIGIN)?;
         let is_own = Origin::parse(text).is_some_and(|origin| {
             let (host, port) = split_port(header(headers, HOST).unwrap_or_default());
             let is_same_host = !host.is_empty() && origin.name.eq_ignore_ascii_case(host);
             // Many client libraries repeat the broker's address as their origin. So does a page
-            // whose site has pointed its name at the broker, but that cannot hide its browser.
+            // that uses DNS rebinding, but a page cannot hide its browser's User-Agent.
             let is_usual = |port: Option<u16>| port.is_none_or(|port| matches!(port, 80 | 443));
             let is_same_port = origin.port == port || (is_usual(origin.port) && is_usual(port));
             let is_browser = header(headers, USER_AGENT).is_some_and(|ua| ua.contains("Mozilla/"));
@@ -73,7 +71,7 @@ impl Origins {
 }
 
 impl Page {
-    /// Why an excluded page is refused.
+    /// The reason to give an excluded page.
     pub(crate) fn exclusion(&self) -> String {
         format!("the web page's site, {:?}, is not among the listener's origins", self.origin)
     }

@@ -1,0 +1,62 @@
+//! The calls of the `connectors` feature: dispatchers, bridges and dead-letter queues.
+
+use broker_connectors::bridge::{Bridge, BridgeStatus};
+use broker_connectors::dead_letter::{DeadLetterHandler, DeadLetterQueue};
+use broker_connectors::dispatcher::Dispatcher;
+use broker_runtime::Error;
+
+use super::Broker;
+
+impl Broker {
+    /// Starts a dispatcher, from its checkpoints if it has run before, and waits for that to be on
+    /// disk. Its dead-letter queues must have been added.
+    ///
+    /// From then on its messages are kept for it, even in runs that do not add it, until it is
+    /// dropped through the API.
+    pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
+        self.connectors.add_dispatcher(dispatcher)
+    }
+
+    /// Stops a dispatcher, and returns whether it was running. Its requests under way get 2 s to
+    /// finish. Its messages are still kept for it, and it may be added again with other settings.
+    pub fn remove_dispatcher(&self, name: &str) -> bool {
+        self.connectors.remove_dispatcher(name)
+    }
+
+    /// Starts a bridge, from its backlog if it has run before, and waits for its subscriptions to be
+    /// on disk. Its dead-letter queues must have been added.
+    ///
+    /// From then on its messages are kept for it, even in runs that do not add it, until its session
+    /// is dropped.
+    pub fn add_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
+        bridge.check().map_err(|reason| Error::invalid_bridge(&bridge.name, reason))?;
+        self.connectors.add_bridge(bridge)
+    }
+
+    /// Stops a bridge, if it is running. Its messages are still kept for it, and it may be added
+    /// again with other settings.
+    pub fn remove_bridge(&self, name: &str) {
+        self.connectors.remove_bridge(name);
+    }
+
+    /// Every bridge, by name, with those of earlier runs that still collect messages.
+    pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
+        self.connectors.bridges()
+    }
+
+    /// Starts a dead-letter queue, with any letters that earlier runs left under its name.
+    pub fn add_dead_letter_queue(
+        &self,
+        name: &str,
+        queue: impl DeadLetterQueue,
+        handler: impl DeadLetterHandler,
+    ) -> Result<(), Error> {
+        self.connectors.add_dead_letter_queue(name, queue, handler)
+    }
+
+    /// Stops a dead-letter queue as [`stop`](Self::stop) would, and returns whether it was running.
+    /// Its letters wait for a queue of that name to be added.
+    pub fn remove_dead_letter_queue(&self, name: &str) -> bool {
+        self.connectors.remove_dead_letter_queue(name)
+    }
+}
