@@ -8,6 +8,7 @@ mod cluster;
 mod experiments;
 mod fuzz;
 mod interop;
+mod layers;
 mod node;
 mod program;
 mod python;
@@ -42,6 +43,8 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Check the types of the Python and JavaScript scripts
     CheckScripts,
+    /// Check that the modules of each broker crate form no circle
+    CheckLayers,
 }
 
 fn main() -> Result<()> {
@@ -57,6 +60,7 @@ fn main() -> Result<()> {
         }
         Task::Sim(options) => sim::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
+        Task::CheckLayers => layers::run(),
         Task::CheckScripts => {
             python::Python::prepare()?.check_types()?;
             node::Node::prepare()?.check_types()
