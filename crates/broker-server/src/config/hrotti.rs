@@ -168,22 +168,10 @@ fn read_filters(member: &Member<'_>) -> Result<Vec<String>, ConfigError> {
 }
 
 fn syntax_error(source: &Source, error: &serde_json::Error) -> ConfigError {
-    let (text, line) = (source.text(), error.line());
-    if DeTable::parse(text).is_ok() {
+    if DeTable::parse(source.text()).is_ok() {
         return source.error(1, "", "this is TOML, not Hrotti's JSON; it is read with --config");
     }
-    let line_start: usize = text.split_inclusive('\n').take(line - 1).map(str::len).sum();
-    let (before, rest) =
-        text.split_at_checked(line_start + error.column().saturating_sub(1)).unwrap_or_default();
-    let before = before.trim_end();
-    let (line, cause) = if before.ends_with(',') && rest.starts_with(['}', ']']) {
-        (source.line_at(before.len() - 1), "it allows no trailing comma".into())
-    } else if ["//", "/*", "#"].iter().any(|mark| rest.starts_with(mark)) && !error.is_eof() {
-        (line, "it allows no comments".into())
-    } else {
-        (line, source.odd_space(line).unwrap_or_else(|| error.to_string()))
-    };
-    source.error(line, "", format!("not valid JSON: {cause}"))
+    source.json_syntax_error(error)
 }
 
 /// An unparsed JSON value. It borrows from the file's text, so its address gives its line.

@@ -40,13 +40,14 @@ struct HostParts {
 pub(crate) fn read_dispatchers(path: &Path) -> Result<Vec<Dispatcher>, ConfigError> {
     let source = Source::open(path)?;
     let entries: Vec<&RawValue> = serde_json::from_str(source.text()).map_err(|error| {
-        let cause = if error.is_data() {
-            format!("expected a list of entries, as in [{ENTRY}]")
-        } else {
-            let cause = source.odd_space(error.line()).unwrap_or_else(|| without_place(&error));
-            format!("not valid JSON: {cause}")
-        };
-        source.error(error.line().max(1), "", cause)
+        if !error.is_data() {
+            return source.json_syntax_error(&error);
+        }
+        source.error(
+            error.line().max(1),
+            "",
+            format!("expected a list of entries, as in [{ENTRY}]"),
+        )
     })?;
     let mut dispatchers = Vec::new();
     for entry in entries {
@@ -91,7 +92,7 @@ fn origin(host: Value) -> Checked<String> {
     if is_bare { Ok(url) } else { Err(HOST.into()) }
 }
 
-/// The error's text without its line and column, which may count from the entry, not the file.
+/// The error's text without its line and column, which count from the entry, not the file.
 fn without_place(error: &serde_json::Error) -> String {
     let place = format!(" at line {} column {}", error.line(), error.column());
     error.to_string().trim_end_matches(&place).into()

@@ -57,9 +57,12 @@ impl Source {
         self.text.lines().nth(number.saturating_sub(1)).unwrap_or("")
     }
 
-    /// Names a character that looks like a space, or like nothing, outside the line's strings and
-    /// comment. They come with text that is copied from a web page.
-    pub(super) fn odd_space(&self, line: usize) -> Option<String> {
+    /// Names what text pasted from a web page has brought into a line: a Markdown fence, or a
+    /// character that looks like a space or like nothing, outside strings and comments.
+    pub(super) fn paste_fault(&self, line: usize) -> Option<String> {
+        if self.line(line).trim_start().starts_with("```") {
+            return Some("this line is a Markdown code fence; delete it".into());
+        }
         let unquoted = self.line(line).split(['"', '\'']).step_by(2).flat_map(str::chars);
         unquoted.take_while(|character| *character != '#').find_map(|character| {
             let name = match character {
@@ -70,6 +73,26 @@ impl Source {
             };
             Some(format!("this line has {name} (U+{:04X}); retype it", u32::from(character)))
         })
+    }
+
+    /// Names the usual causes of a syntax error in JSON, which `serde_json` reports only by place.
+    pub(super) fn json_syntax_error(&self, error: &serde_json::Error) -> ConfigError {
+        let (text, line) = (self.text(), error.line().max(1));
+        let line_start: usize = text.split_inclusive('\n').take(line - 1).map(str::len).sum();
+        let (before, rest) = text
+            .split_at_checked(line_start + error.column().saturating_sub(1))
+            .unwrap_or_default();
+        let before = before.trim_end();
+        let (line, cause) = if before.ends_with(',') && rest.starts_with(['}', ']']) {
+            (self.line_at(before.len() - 1), "it allows no trailing comma".into())
+        } else if ["//", "/*", "#"].iter().any(|mark| rest.starts_with(mark)) && !error.is_eof() {
+            (line, "it allows no comments".into())
+        } else if text.trim().is_empty() {
+            (line, "the file is empty".into())
+        } else {
+            (line, self.paste_fault(line).unwrap_or_else(|| error.to_string()))
+        };
+        self.error(line, "", format!("not valid JSON: {cause}"))
     }
 
     /// `key` is empty when no key is to blame.

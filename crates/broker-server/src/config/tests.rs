@@ -254,6 +254,7 @@ fn a_syntax_error_names_its_real_cause() {
         ("[storage]\r\n\u{a0}\r\n", 2, no_break),
         ("[log]\u{200b}", 1, "this line has a zero-width space (U+200B)"),
         ("storage.data_dir = 'a\u{a0}b # \u{a0}", 1, "invalid literal string"),
+        ("```toml\n[log]\n```", 1, "this line is a Markdown code fence"),
         ("# Mosquitto\nlistener 1883", 2, "key with no value"),
     ] {
         assert_refused(toml(text), &format!("broker.toml:{line}: "));
@@ -263,6 +264,7 @@ fn a_syntax_error_names_its_real_cause() {
         ("{\n\"maxQueueDepth\":\u{a0}1}", 2, no_break),
         ("{\r\n\"é\": 1,\r\n\r\n}", 2, "it allows no trailing comma"),
         ("{\"a\": [1, ]}", 1, "it allows no trailing comma"),
+        ("```json\n{}\n```", 1, "this line is a Markdown code fence"),
         ("// mine\n{}", 1, "it allows no comments"),
         ("{\n\"a\": 1 /* mine */}", 2, "it allows no comments"),
         ("{}\n# mine", 2, "it allows no comments"),
@@ -274,6 +276,16 @@ fn a_syntax_error_names_its_real_cause() {
         json(EVERY_KEY),
         ":1: this is TOML, not Hrotti's JSON; it is read with --config",
     );
+}
+
+#[test]
+fn a_syntax_error_in_mmmqs_file_names_its_real_cause() {
+    for (text, cause) in [("// mine\n[]", "it allows no comments"), ("", "the file is empty")] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let error = mmmq::read_dispatchers(file.path()).unwrap_err().to_string();
+        assert!(error.ends_with(&format!(":1: not valid JSON: {cause}")), "{error}");
+    }
 }
 
 #[test]

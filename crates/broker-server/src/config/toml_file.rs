@@ -220,7 +220,7 @@ fn syntax_error(source: &Source, error: &toml::de::Error) -> ConfigError {
     let is_key =
         |text: &&str| text.bytes().all(|byte| byte.is_ascii_alphabetic() || b"._".contains(&byte));
     let key = assignment.map(|(key, _)| key.trim()).filter(is_key);
-    let mut cause = source.odd_space(line).unwrap_or_else(|| error.message().into());
+    let mut cause = source.paste_fault(line).unwrap_or_else(|| error.message().into());
     if is_mosquittos(source, line) {
         cause += "; if this is Mosquitto's file, docs/mosquitto.md has its settings against ours";
     }
