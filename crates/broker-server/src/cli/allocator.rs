@@ -1,18 +1,21 @@
-//! Keeps the C allocator from handing memory back between one batch of large messages and the next.
+//! Tunes glibc's allocator for the broker's process.
 
-/// glibc returns freed memory at once from 128 KiB on, and then takes a page fault for every 4 KiB
-/// of the next large payload. That halves the rate of 64 KiB messages.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[allow(unsafe_code)]
-pub(super) fn keep_freed_memory() {
-    // Larger blocks are still mapped, so that a table that grows leaves no hole behind.
-    for (parameter, bytes) in
-        [(libc::M_TRIM_THRESHOLD, 8 << 20), (libc::M_MMAP_THRESHOLD, 512 << 10)]
+pub(super) fn tune() {
+    // glibc returns freed memory at once from 128 KiB on, and then takes a page fault for every 4 KiB
+    // of the next large payload, which halves the rate of 64 KiB messages. Larger blocks are still
+    // mapped, so that a table that grows leaves no hole behind.
+    let thresholds = [(libc::M_TRIM_THRESHOLD, 8 << 20), (libc::M_MMAP_THRESHOLD, 512 << 10)];
+    // Each thread's arena reserves 64 MiB of address space, which would use up `ulimit -v`.
+    let is_limited = rlimit::Resource::AS.get_soft().is_ok_and(|limit| limit != rlimit::INFINITY);
+    for (parameter, value) in
+        thresholds.into_iter().chain(is_limited.then_some((libc::M_ARENA_MAX, 1)))
     {
         // SAFETY: It takes two integers, and is called before any other thread exists.
-        unsafe { libc::mallopt(parameter, bytes) };
+        unsafe { libc::mallopt(parameter, value) };
     }
 }
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-pub(super) fn keep_freed_memory() {}
+pub(super) fn tune() {}

@@ -19,7 +19,7 @@ use crate::{Broker, Error, cluster, import, logging};
 pub(super) fn run(options: &Options) -> anyhow::Result<()> {
     let config = options.config()?;
     config.check_files()?;
-    super::allocator::keep_freed_memory();
+    super::allocator::tune();
     let _log = logging::start(config.log)?;
     for warning in config.warnings() {
         warn!("{warning}");

@@ -174,6 +174,7 @@ impl Collector for Scrape {
         let readers = self.readers.iter().map(|reader| {
             let mut labels = vec![("kind", reader.kind.into()), ("name", label(&reader.name))];
             labels.extend(reader.topic.as_deref().map(|topic| ("topic", label(topic))));
+            labels.extend(reader.user.as_deref().map(|user| ("user", label(user))));
             (labels, &reader.backlog)
         });
         out.table("reader_", BACKLOG, &Vec::from_iter(readers))?;

@@ -146,7 +146,7 @@ async fn readiness(State(endpoint): State<Endpoint>) -> (StatusCode, &'static st
     if endpoint.target.is_ready() {
         (StatusCode::OK, "ready\n")
     } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "not able to acknowledge messages\n")
+        (StatusCode::SERVICE_UNAVAILABLE, "refusing some or all messages\n")
     }
 }
 

@@ -50,6 +50,15 @@ fn return_to_backlogs(
 }
 
 #[test]
+fn a_limit_on_address_space_leaves_room_for_a_large_message() {
+    let folder = Folder::new();
+    let mut server = Process::spawn(&mut folder.command_after("ulimit -v 262144", LOOPBACK));
+    let mut devices = return_to_backlogs(server.stderr.listening("tcp"), 1, 1, 8 * MIB);
+    assert!(devices[0].receive().payload == file(0, 8 * MIB, AtLeastOnce).payload);
+    server.stop();
+}
+
+#[test]
 fn stalled_subscribers_at_qos_0_do_not_exhaust_it() {
     let folder = Folder::new();
     let (server, address) = start_small(&folder);

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::{Context, bail};
-use broker_core::dispatch::FORBIDDEN;
+use broker_core::dispatch::{FORBIDDEN, QueueError};
 use http::Method;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -25,6 +25,8 @@ struct Loss {
 struct Suspended {
     topics_suspended: u64,
     messages_suspended: u64,
+    running: bool,
+    dead_letters: u64,
 }
 
 impl Loss {
@@ -68,7 +70,11 @@ impl<W: Write> Admin<W> {
         let query = vec![("dispatcher", name)];
         let status = self.page(&views::DISPATCHERS, &query)?.items.pop();
         let status = status.context("the reply names no dispatcher")?;
-        let Suspended { topics_suspended, messages_suspended } = parse(&status)?;
+        let Suspended { topics_suspended, messages_suspended, running, dead_letters } =
+            parse(&status)?;
+        if !running && dead_letters > 0 {
+            bail!(QueueError::HasDeadLetters(dead_letters));
+        }
         let (checkpoints, messages) =
             (counted(topics_suspended, "checkpoint"), counted(messages_suspended, "message"));
         let what = format!("{checkpoints} of {name:?}, with {messages}");

@@ -82,8 +82,21 @@ pub(super) async fn list(
 
 /// Waits for current figures. The core counts backlogs only for a while after it was last asked.
 pub(in crate::http) async fn await_count(engine: &Engine) -> Result<(), Error> {
+    poll_until(engine, |admin| admin.are_backlogs_current()).await
+}
+
+/// Waits for figures that include every message stored so far, for somebody about to drop them.
+pub(super) async fn await_full_count(engine: &Engine) -> Result<(), Error> {
+    let receipt = engine.queues(|queues| queues.receipt())?;
+    poll_until(engine, |admin| admin.are_backlogs_counted_to(receipt)).await
+}
+
+async fn poll_until(
+    engine: &Engine,
+    is_done: impl Fn(&mut broker_core::admin::Admin<'_>) -> bool,
+) -> Result<(), Error> {
     for _ in 0..COUNT_POLLS {
-        if super::admin(engine, |admin| admin.are_backlogs_current())? {
+        if super::admin(engine, &is_done)? {
             break;
         }
         tokio::time::sleep(COUNT_POLL_INTERVAL).await;

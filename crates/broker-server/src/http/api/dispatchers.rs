@@ -112,7 +112,10 @@ pub(super) async fn list(
     query: Parameters<DispatcherQuery>,
 ) -> Reply<Page<Dispatcher>> {
     let Query(DispatcherQuery { dispatcher, from, limit }) = query?;
-    backlogs::await_count(&engine).await?;
+    match dispatcher {
+        Some(_) => backlogs::await_full_count(&engine).await?,
+        None => backlogs::await_count(&engine).await?,
+    }
     let all = Dispatcher::describe(&engine, find(&engine, dispatcher.as_deref())?)?;
     Ok(Page::by_name(all, |dispatcher| &dispatcher.name, from.as_deref(), limit))
 }

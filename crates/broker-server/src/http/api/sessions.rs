@@ -9,7 +9,7 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::backlogs::{Backlog, await_count};
+use super::backlogs::{Backlog, await_count, await_full_count};
 use super::page::{Limit, Page, TextSize, map_listing};
 use super::schemas::Protocol;
 use super::{Parameters, protocol_name, seconds_since, seconds_until};
@@ -224,7 +224,7 @@ pub(super) async fn list_subscriptions(
     let Query(SubscriptionQuery { client_id, user, from, limit }) = query?;
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
     super::admin(&engine, |admin| check_unambiguous(admin, name).map(|()| admin.session(name)))??
-        .ok_or_else(|| no_session(&client_id))?;
+        .ok_or_else(|| no_session(&client_id, user.as_deref()))?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
         subscriptions(admin, name, cursor, count)
     });
@@ -263,13 +263,13 @@ pub(super) async fn show_loss(
     State(engine): State<Engine>,
     Arguments(ClientId { client_id, user }): Arguments<ClientId>,
 ) -> Reply<Json<Loss>> {
-    await_count(&engine).await?;
+    await_full_count(&engine).await?;
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
     let loss = super::admin(&engine, |admin| {
         check_unambiguous(admin, name).map(|()| admin.session_loss(name))
     })??;
     let admin::Loss { messages, groups, follows_disconnect, .. } =
-        loss.ok_or_else(|| no_session(&client_id))?;
+        loss.ok_or_else(|| no_session(&client_id, user.as_deref()))?;
     Ok(Json(Loss { messages, groups, follows_disconnect }))
 }
 
@@ -313,7 +313,7 @@ pub(super) async fn drop_session(
             .and(check_max_groups(admin.session_loss(name), max_groups))
             .map(|()| admin.drop_session(name))
     })??;
-    engine.durable(receipt.ok_or_else(|| no_session(&client_id))?).await?;
+    engine.durable(receipt.ok_or_else(|| no_session(&client_id, user.as_deref()))?).await?;
     Ok(Json(Dropped { dropped: 1 }))
 }
 
@@ -338,8 +338,8 @@ fn check_unambiguous(admin: &Admin<'_>, name: SessionName<'_>) -> Result<(), Ref
     let count = if name.user.is_none() { admin.users_of(name.client_id).len() } else { 1 };
     if count > 1 {
         let cause = format!(
-            "{count} users have a session {:?}; name the user too, or an empty one for an \
-             anonymous client",
+            "{count} users have a session {:?}; name one with `user` or --user, which is empty \
+             for an anonymous client",
             name.client_id
         );
         return Err(Refusal::new(StatusCode::CONFLICT, cause));
@@ -370,8 +370,9 @@ fn check_max_groups(loss: Option<admin::Loss>, max_groups: Option<u64>) -> Resul
     }
 }
 
-fn no_session(client_id: &str) -> Refusal {
-    Refusal::not_found(format!("there is no session {client_id:?}"))
+fn no_session(client_id: &str, user: Option<&str>) -> Refusal {
+    let whose = user.map(|user| format!(" of the user {user:?}")).unwrap_or_default();
+    Refusal::not_found(format!("there is no session {client_id:?}{whose}"))
 }
 
 fn subscriptions(

@@ -26,6 +26,8 @@ fn a_groups_messages_count_as_lost_with_its_last_member_alone() {
     server.http.change("sessions/drop", &as_confirmed).refused(409, "more shared groups");
     let what = "the session \"last\", with 1 shared group and 40 messages\n";
     assert_eq!(admin(&server, "sessions drop last --dry-run"), format!("would drop {what}"));
+    server.publish([message("jobs", "since the last count")]);
+    let what = what.replace("40", "41");
     assert_eq!(admin(&server, "sessions drop last"), format!("dropped {what}"));
     assert!(server.http.list("groups?").is_empty());
 }

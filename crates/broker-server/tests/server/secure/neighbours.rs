@@ -33,6 +33,21 @@ fn two_users_share_a_client_id_and_an_operator_must_say_whose_session_to_drop() 
 }
 
 #[test]
+fn the_backlogs_of_two_users_with_one_client_id_are_separate_series() {
+    let (site, api) = site_with_api("pattern readwrite #\n");
+    for user in ["alice", "bob"] {
+        let login = signed(Login::persistent(Version::V5, "pump"), user);
+        login.open(site.address).subscribed("a", QoS::AtLeastOnce).disconnect();
+    }
+    site.connect("alice").publish(&message("a"));
+    let metrics = crate::packets::get(api, "/metrics");
+    for user in ["alice", "bob"] {
+        let series = format!(r#"backlog_messages{{kind="session",name="pump",user="{user}"}} 1"#);
+        assert!(metrics.contains(&series), "{metrics}");
+    }
+}
+
+#[test]
 fn what_a_mistyped_acl_forbade_an_mqtt_3_client_is_replayed_once_the_acl_is_mended() {
     let (mut site, api) =
         site_with_api("user alice\ntopic plant/#\nuser bob\ntopic write plnat/#\n");
