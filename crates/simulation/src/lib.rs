@@ -20,6 +20,7 @@ mod network;
 mod plan;
 mod process;
 mod report;
+mod rules;
 mod socket;
 mod world;
 

@@ -106,6 +106,8 @@ pub(crate) enum Action {
     WallClockAdvances,
     /// To 1970, years ahead, or right.
     WallClockIsSet,
+    /// The broker is given other access rules, which last until it restarts.
+    RulesChange,
     Crash,
     DiskFault,
     CleanStop,
@@ -349,6 +351,7 @@ fn weights(rng: &mut Rng, has_consumers: bool) -> Vec<(Action, u32)> {
         weigh(Action::WallClockRewinds, &[0, 0, 1]),
         weigh(Action::WallClockAdvances, &[0, 0, 1]),
         weigh(Action::WallClockIsSet, &[0, 0, 1]),
+        weigh(Action::RulesChange, &[0, 0, 1, 6]),
         weigh(Action::Crash, &[0, 1, 2, 6]),
         weigh(Action::DiskFault, &[0, 1, 2, 6]),
         weigh(Action::CleanStop, &[0, 1]),

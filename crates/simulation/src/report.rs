@@ -34,6 +34,7 @@ counts! {
     UncommittedCrashes "crashes with a batch taken and not reported",
     UnsyncedPowerCuts "power cuts within a sync interval",
     UnsyncedKills "kills within a sync interval, after its answers were read",
+    RuleChanges "changes of the access rules",
     ClockSteps "steps of the wall clock",
     WrongStarts "starts with a clock that is years off",
     Commits "commits",

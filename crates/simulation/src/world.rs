@@ -6,6 +6,7 @@ mod quiescence;
 mod wear;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use broker_core::PersistenceError;
@@ -19,9 +20,10 @@ use crate::disk::Cue;
 use crate::machine::Machine;
 use crate::model::Model;
 use crate::network::SharedLink;
-use crate::plan::{Action, Behaviour, Plan};
+use crate::plan::{Action, Behaviour, FILTERS, Plan};
 use crate::process::{Failure, Process};
 use crate::report::{Count, Report, note};
+use crate::rules::SplitAt;
 use crate::socket::Socket;
 
 pub(crate) struct World {
@@ -142,6 +144,12 @@ impl World {
             }
             Action::WallClockAdvances => self.advance_wall_clock()?,
             Action::WallClockIsSet => self.set_wall_clock(),
+            Action::RulesChange => {
+                let rules = SplitAt(rng.pick(&FILTERS));
+                note!(report, "the rules now split subscriptions at {}", rules.0);
+                report.count(Count::RuleChanges);
+                process.broker.set_authorizer(Some(Arc::new(rules)));
+            }
             Action::Crash => self.crash()?,
             Action::DiskFault => {
                 plan_fault(machine, rng, &[Cue::Now, Cue::Now, Cue::NewSegment, Cue::FolderSync])
