@@ -1,8 +1,8 @@
-//! Who a client is, whose session it may have, and what it may publish and read.
+//! Who a client is, which session it may take, and what it may publish and read.
 //!
 //! Checking a password takes time, so the driver does that and reports a [`Login`]. Rights to
-//! topics are checked here, for each message as it is delivered and not when it is subscribed to.
-//! So a change of rules also covers what is already queued or retained. They also decide what is
+//! topics are checked here, as each message is delivered and not when it is subscribed to, so a
+//! change of rules also covers what is already queued or retained. Rights also decide what is
 //! stored: a subscription keeps in the log only the [`Scope`]s that its client may read.
 
 use std::fmt;
@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use mqtt_codec::{Filter, FilterBuf, QoS, Topic};
 
-/// What the client id of each bridge's session starts with. No client may publish under it.
+/// The prefix of every bridge's client id. No client may publish to a topic with this prefix.
 pub const BRIDGE_PREFIX: &str = "$bridge/";
 
-/// Who is at the other end of a connection, for [`Broker::handle_login`](crate::Broker::handle_login).
+/// Who a connection's client is, for [`Broker::handle_login`](crate::Broker::handle_login).
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Login {
@@ -21,17 +21,17 @@ pub enum Login {
     /// another's session.
     #[default]
     Unchecked,
-    /// No user, whatever CONNECT says.
+    /// An anonymous client, whatever user name its CONNECT has.
     Anonymous,
-    /// This user, whatever CONNECT says. Each user's client ids are apart from every other's.
+    /// This user, whatever CONNECT says. Each user has a separate namespace of client ids.
     User(Arc<str>),
     /// The CONNECT is answered with this refusal, and changes nothing.
     Refused(Refusal),
-    /// The program that runs the broker. No rule or limit for clients binds it.
+    /// The program that embeds the broker. No rule or limit for clients applies to it.
     Embedded,
-    /// The near end of one of this broker's own bridges, which is as free as the program. No client
-    /// can take its session, which never expires, and its subscriptions get each message at their
-    /// own QoS, whatever it was published at.
+    /// The local side of one of this broker's bridges, with the same rights as `Embedded`. No
+    /// client can take over its session, which never expires. Its subscriptions get each message at
+    /// the subscription's QoS, even if the message was published at a lower one.
     Bridge(BridgeTerms),
 }
 
@@ -42,7 +42,7 @@ pub enum Refusal {
     /// The user is unknown, or the password is not theirs.
     #[error("the user name or password is wrong")]
     BadCredentials,
-    /// Such as a client with no user name, where one is needed.
+    /// The client may not connect, for example because it gave no user name and one is required.
     #[error("the client is not allowed to connect")]
     NotAuthorized,
     /// The client is on another machine, and nothing verifies users.
@@ -57,26 +57,26 @@ pub enum Refusal {
          listener's origins, or set allow_anonymous = true in [auth]"
     )]
     OtherSite,
-    /// The client may try again later.
+    /// The broker is overloaded. The client may try again later.
     #[error("the broker is too busy for another client")]
     Busy,
-    /// The client may try again later, or elsewhere.
+    /// The broker is not serving. The client may try again later, or at another node.
     #[error("the broker is not serving")]
     Unavailable,
 }
 
-/// What sets a bridge's connection apart.
+/// The options of a bridge's local connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BridgeTerms {
-    /// Whether the subscriptions made on it keep QoS 0 messages too. If not, those stay at QoS 0.
+    /// Whether QoS 0 messages are stored for its subscriptions too. If not, they stay at QoS 0.
     pub keeps_qos0: bool,
-    /// In place of `max_inflight`. A lower Receive Maximum still applies.
+    /// The bridge's `max_inflight`. A lower Receive Maximum still applies.
     pub window: u16,
 }
 
 impl BridgeTerms {
-    /// Negotiated that keep QoS 0.
+    /// Options with this `window`, under which QoS 0 messages are stored too.
     pub fn new(window: u16) -> Self {
         Self { keeps_qos0: true, window }
     }
@@ -84,10 +84,10 @@ impl BridgeTerms {
 
 /// The rules for who may use which topics.
 ///
-/// It and its permissions are called while the broker waits, so they must not block.
+/// An authorizer and its [`Permissions`] are called under the broker's lock, and must not block.
 pub trait Authorizer: Send + Sync + 'static {
-    /// The rights of one client. They are asked for when it connects, and kept while it stays. When
-    /// rules are put in force, they are asked for every session, whether or not it is connected.
+    /// The rights of one client. The broker asks when the client connects, and keeps the answer
+    /// until it leaves. When new rules are set, it asks for every session, connected or not.
     fn permissions(&self, client: &Identity<'_>) -> Box<dyn Permissions>;
 }
 
@@ -95,29 +95,29 @@ pub trait Authorizer: Send + Sync + 'static {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Identity<'a> {
-    /// None if it is anonymous.
+    /// The user name, or `None` for an anonymous client.
     pub user: Option<&'a str>,
-    /// Empty for a post over HTTP.
+    /// The client id, which is empty for a post over HTTP.
     pub client_id: &'a str,
 }
 
 impl<'a> Identity<'a> {
-    /// A client of which no more is known.
+    /// The identity with this user and client id.
     pub fn new(user: Option<&'a str>, client_id: &'a str) -> Self {
         Self { user, client_id }
     }
 }
 
-/// The rights of one client, which are asked about for every message.
+/// The rights of one client, which the broker checks for every message.
 pub trait Permissions: Send + Sync {
-    /// Whether it may publish to `topic`, or leave a will there.
+    /// Whether the client may publish to `topic`, or leave a will there.
     fn may_publish(&self, topic: Topic<'_>) -> bool;
 
-    /// Whether it may be sent a message of `topic`.
+    /// Whether the client may be sent a message on `topic`.
     fn may_read(&self, topic: Topic<'_>) -> bool;
 
-    /// The parts of `filter` that it may read. Only their messages wait on disk for a subscription
-    /// to `filter`, so together they must match every topic that both `filter` and
+    /// The parts of `filter` that the client may read. Only their messages are stored for a
+    /// subscription to `filter`, so together they must match every topic that both `filter` and
     /// [`may_read`](Self::may_read) admit. The default is the whole filter.
     fn readable(&self, filter: Filter<'_>) -> Vec<Scope> {
         vec![Scope::new(filter.to_buf(), Vec::new())]
@@ -128,9 +128,9 @@ pub trait Permissions: Send + Sync {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Scope {
-    /// It must not be a shared filter.
+    /// The topics to include. This must not be a shared filter.
     pub filter: FilterBuf,
-    /// Such as those of an ACL's `deny` rules.
+    /// The topics to leave out, such as those of an ACL's `deny` rules.
     pub except: Vec<FilterBuf>,
 }
 
@@ -157,7 +157,7 @@ impl Login {
         }
     }
 
-    /// Whether it takes over a session of `owner`'s, when it has none of its own under that client id.
+    /// Whether this login may take over `owner`'s session, if it has none under that client id.
     pub(crate) fn inherits_from(&self, owner: &Owner) -> bool {
         match self {
             Self::Unchecked => *owner != Owner::Bridge,
@@ -166,18 +166,18 @@ impl Login {
         }
     }
 
-    /// The lowest QoS of the messages that its subscriptions raise to their own.
+    /// For a bridge, the lowest published QoS that is raised to the subscription's QoS.
     pub(crate) fn raises_from(&self) -> Option<QoS> {
-        let Self::Bridge(terms) = self else { return None };
-        Some(if terms.keeps_qos0 { QoS::AtMostOnce } else { QoS::AtLeastOnce })
+        let Self::Bridge(bridge) = self else { return None };
+        Some(if bridge.keeps_qos0 { QoS::AtMostOnce } else { QoS::AtLeastOnce })
     }
 }
 
-/// Whose a session or a will is.
+/// Who a session or a will belongs to.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Owner {
-    /// An anonymous client's. A user may adopt it, so that a device keeps its session when it is
-    /// given a password.
+    /// An anonymous client. A user may adopt such a session, so that a device keeps its session
+    /// when it is given a password.
     #[default]
     Anybody,
     User(Arc<str>),
@@ -208,13 +208,13 @@ impl ClientKey {
     }
 }
 
-/// The rules in force.
+/// The access rules in force.
 #[derive(Default)]
 pub(crate) struct Rules {
-    /// With none, all topics are open.
+    /// Without an authorizer, all topics are open.
     pub(crate) authorizer: Option<Arc<dyn Authorizer>>,
-    /// False from a start until subscriptions have been narrowed to these rules. Until then they
-    /// have the scopes that the last run gave them.
+    /// False after a start, until subscriptions have been narrowed to these rules. Meanwhile they
+    /// keep the scopes that the last run gave them.
     pub(crate) are_applied: bool,
 }
 
@@ -234,7 +234,7 @@ impl Rules {
 #[derive(Default)]
 pub(crate) enum Rights {
     Unbounded,
-    /// All but speaking for the broker.
+    /// Any topic, except publishing to those reserved for the broker.
     #[default]
     Open,
     Ruled(Box<dyn Permissions>),
@@ -244,7 +244,7 @@ impl Rights {
     #[inline]
     pub(crate) fn may_publish(&self, topic: Topic<'_>) -> bool {
         match self {
-            // A bridge would take it for one of its own dead letters, replayed.
+            // A bridge would mistake such a message for one of its replayed dead letters.
             Self::Unbounded => !topic.as_str().starts_with(BRIDGE_PREFIX),
             _ if is_reserved(topic) && !is_mosquitto_bridge_state(topic) => false,
             Self::Open => true,
@@ -260,7 +260,7 @@ impl Rights {
         }
     }
 
-    /// The parts of `filter` that it may read, in order, or none if it may read all of it.
+    /// The parts of `filter` that the client may read, sorted, or `None` if it may read all of it.
     pub(crate) fn narrow(&self, filter: &FilterBuf) -> Option<Vec<Scope>> {
         let Self::Ruled(permissions) = self else { return None };
         let mut scopes = permissions.readable(filter.as_filter());
@@ -277,14 +277,14 @@ impl fmt::Debug for Rights {
     }
 }
 
-/// Whether `topic` is the broker's own: `$SYS`, or under that or [`BRIDGE_PREFIX`].
+/// Whether `topic` is reserved for the broker: `$SYS`, or under `$SYS/` or [`BRIDGE_PREFIX`].
 #[inline]
 pub(crate) fn is_reserved(topic: Topic<'_>) -> bool {
     let name = topic.as_str();
     name == "$SYS" || name.starts_with("$SYS/") || name.starts_with(BRIDGE_PREFIX)
 }
 
-/// Where a Mosquitto bridge reports its state, as a client of the broker at its far end.
+/// Whether `topic` is where a Mosquitto bridge reports its state to the remote broker.
 fn is_mosquitto_bridge_state(topic: Topic<'_>) -> bool {
     topic.as_str().starts_with("$SYS/broker/connection/") && topic.as_str().ends_with("/state")
 }

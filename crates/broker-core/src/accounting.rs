@@ -1,9 +1,9 @@
-//! Sizing up backlogs: for whoever is looking, to clear what has expired, and to enforce the caps.
+//! Backlog accounting: measuring backlogs to report them, clear expired messages and enforce caps.
 //!
-//! Sizes cost nothing on the hot path, because they are not kept there. While they matter, a pass
-//! visits each reader in turn and counts what has joined its backlog since the last, by reading the
-//! log. So only what has been counted is ever cut, and a cap may be overrun by what arrives between
-//! two passes. A pass that is only for somebody's eyes drops nothing and writes nothing.
+//! Sizes are not tracked on the hot path. While they are needed, a *pass* visits each reader in
+//! turn and reads the log to count what has joined its backlog since the last pass. Only counted
+//! messages are ever cut, so a cap may be overrun by what arrives between two passes. A pass that
+//! only feeds the dashboard or the API drops nothing and writes nothing.
 
 mod pass;
 mod report;
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use segment_store::Offset;
 
-use self::pass::{Pass, PassSettings};
+use self::pass::{Pass, PassPlan};
 pub(crate) use self::report::Report;
 use crate::context::Context;
 use crate::delivery::Readers;
@@ -21,61 +21,63 @@ use crate::ids::ReaderId;
 use crate::log::Gate;
 use crate::reader::BacklogScan;
 use crate::settings::WhenFull;
-use crate::snapshot::{Freeing, Snapshots};
+use crate::snapshot::{FreeingTicket, Snapshots};
 use crate::time::Timestamp;
 
-/// Early enough for the space to be free before anything has to be refused.
+/// The usage at which `DropOldest` starts: early enough to free space before any refusal.
 const DROP_PERCENT: u64 = 90;
-/// Backlogs that together take less of the store than this are not what fills it, and are spared.
+/// Backlogs are not cut if together they take less than this share of the store.
 const WORTH_DROPPING_PERCENT: u64 = 5;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
-/// How long passes go on after somebody has looked. It spans the interval of a metrics scraper.
-const ATTENTION: Duration = Duration::from_secs(120);
+/// How long passes continue after sizes were asked for. It spans a metrics scraper's interval.
+const WATCH_DURATION: Duration = Duration::from_secs(120);
 /// A backlog is growing if it has grown in this period, or in the last and not shrunk since.
 const TREND_PERIOD: Duration = Duration::from_secs(30);
-/// The rest between passes, that between those which only count, and what the readers add to it.
-const REST: Duration = Duration::from_millis(250);
-const COUNTING_REST: Duration = Duration::from_secs(1);
-const REST_PER_WEIGHT: Duration = Duration::from_micros(5);
+/// The pause between passes that enforce a cap or watch a nearly full store.
+const ENFORCING_PAUSE: Duration = Duration::from_millis(250);
+/// The pause between passes that only count.
+const COUNTING_PAUSE: Duration = Duration::from_secs(1);
+/// What each unit of reader weight in a pass adds to the pause after it.
+const PAUSE_PER_WEIGHT: Duration = Duration::from_micros(5);
 
 const POSTS: &str = "posted messages within their retention";
 
 #[derive(Debug, Default)]
 pub(crate) struct Accounting {
-    /// With the time that it began.
+    /// The pass under way, and when it began.
     pass: Option<(Timestamp, Pass)>,
     last: Option<FinishedPass>,
-    /// Readers whose oldest messages have been dropped, and which must now be made to read on.
+    /// Readers whose oldest messages have been dropped, and whose reads must be restarted.
     pub(crate) moved: Vec<ReaderId>,
-    /// From when somebody has been looking, and until when that is assumed.
+    /// The period in which sizes are wanted: from the first request until a while after the last.
     watched: Range<Timestamp>,
     period_end: Timestamp,
     /// No reader's first message expires before this.
     next_expiry: Option<Timestamp>,
     /// The size that the next pass may cut backlogs down to.
     level_bytes: Option<u64>,
-    /// After a cut to free the store, nothing more is cut until a measure shows what that freed.
-    freeing: Option<Freeing>,
+    /// Set after a cut to free space. No more is cut until a measurement shows what that freed.
+    freeing: Option<FreeingTicket>,
     /// When the last warning was, and whether messages were being refused then.
     warned: Option<(Timestamp, bool)>,
 }
 
-/// A pass that is over.
+/// The results of a completed pass.
 #[derive(Debug)]
 struct FinishedPass {
     began_at: Timestamp,
-    /// When it had made up for the readers that it visited.
-    rested_at: Timestamp,
+    /// The end of the extra pause that the pass earned by the weight of its readers.
+    paused_until: Timestamp,
     end: Offset,
     report: Report,
 }
 
 impl Accounting {
-    /// Somebody is looking. Returns whether the figures were counted since they began to.
+    /// Notes that sizes are wanted. Returns whether the last pass began during this watch.
     pub(crate) fn watch(&mut self, now: Timestamp) -> bool {
         let since = if self.watched.contains(&now) { self.watched.start } else { now };
-        self.watched = since..now.after(ATTENTION);
+        self.watched = since..now.after(WATCH_DURATION);
         self.last.as_ref().is_some_and(|last| last.began_at >= since)
     }
 
@@ -84,12 +86,12 @@ impl Accounting {
         self.last.as_ref().is_some_and(|last| gate.is_open(last.end))
     }
 
-    /// Those of the last pass.
+    /// The report of the last completed pass.
     pub(crate) fn report(&self) -> Option<&Report> {
         self.last.as_ref().map(|last| &last.report)
     }
 
-    /// The store has been measured.
+    /// After a measurement of the store, allows the next cut if the last one has been reclaimed.
     pub(crate) fn handle_measure(&mut self, snapshots: &Snapshots) {
         self.freeing.take_if(|ticket| snapshots.has_freed(*ticket));
     }
@@ -102,16 +104,16 @@ impl Accounting {
     ) {
         let (now, end) = (cx.clock.now(), cx.journal.durable());
         let (last, is_nearly_full) = (self.last.as_ref(), cx.capacity.is_nearly_full());
-        // It would be out of date by the next time that the store fills.
+        // A cut level would be out of date by the next time that the store fills.
         self.level_bytes.take_if(|_| !is_nearly_full);
         let has_cap_to_check =
             cx.settings.max_backlog_bytes.or(cx.settings.max_group_backlog_bytes).is_some()
                 && last.is_none_or(|last| end > last.end);
         let is_enforcing = is_nearly_full || has_cap_to_check;
-        let rest = if is_enforcing { REST } else { COUNTING_REST };
+        let pause = if is_enforcing { ENFORCING_PAUSE } else { COUNTING_PAUSE };
         if self.pass.is_some()
             || !(is_enforcing || self.watched.contains(&now))
-            || last.is_some_and(|last| now < last.rested_at.after(rest))
+            || last.is_some_and(|last| now < last.paused_until.after(pause))
         {
             return;
         }
@@ -120,23 +122,23 @@ impl Accounting {
             && cx.capacity.used_percent() >= DROP_PERCENT
             && self.freeing.is_none();
         let expired_by = if is_enforcing { now } else { Timestamp::default() };
-        let settings = PassSettings {
+        let plan = PassPlan {
             end,
-            news_from: last.map_or(Offset::MAX, |last| last.end),
+            growth_from: last.map_or(Offset::MAX, |last| last.end),
             ends_period: now >= self.period_end,
             expired_by,
             has_expiries: self.next_expiry.take_if(|at| *at <= expired_by).is_some(),
             level_bytes: self.level_bytes.take().filter(|_| must_drop).unwrap_or(u64::MAX),
         };
-        if settings.ends_period {
+        if plan.ends_period {
             self.period_end = now.after(TREND_PERIOD);
         }
         cx.capacity.backlogs.begin_count();
-        self.pass = Some((now, Pass::new(settings)));
+        self.pass = Some((now, Pass::new(plan)));
         self.handle_scan(cx, readers, snapshots, BacklogScan::default());
     }
 
-    /// A scan has had a run.
+    /// Continues the pass with a scan that has come back from the driver.
     pub(crate) fn handle_scan(
         &mut self,
         cx: &mut Context,
@@ -164,13 +166,13 @@ impl Accounting {
         began_at: Timestamp,
         mut pass: Pass,
     ) {
-        let PassSettings { end, level_bytes, .. } = pass.settings;
+        let PassPlan { end, level_bytes, .. } = pass.plan;
         if let Some((posts, oldest)) = readers.dispatching.cut_retention(level_bytes) {
             cx.stats.count_drops(|drops| &mut drops.backlog_cut, posts);
             pass.note_dropped(cx, posts, oldest, || POSTS.into());
         }
         if let Some((messages, first)) = &pass.dropped {
-            tracing::warn!(messages, %first, "dropped the oldest of backlogs, which had expired or were past a cap");
+            tracing::warn!(messages, %first, "dropped the oldest messages of backlogs, which had expired or were past a cap");
             if level_bytes < u64::MAX {
                 self.freeing = Some(snapshots.start_freeing(&mut cx.released));
             }
@@ -180,26 +182,24 @@ impl Accounting {
             self.review_largest_backlog(cx, readers, &pass.report);
         }
         self.next_expiry = self.next_expiry.into_iter().chain(pass.next_expiry).min();
-        let rested_at =
-            cx.clock.now().after(REST_PER_WEIGHT * pass.weight.try_into().unwrap_or(u32::MAX));
-        self.last = Some(FinishedPass { began_at, rested_at, end, report: pass.report });
+        let paused_until =
+            cx.clock.now().after(PAUSE_PER_WEIGHT * pass.weight.try_into().unwrap_or(u32::MAX));
+        self.last = Some(FinishedPass { began_at, paused_until, end, report: pass.report });
     }
 
-    /// Names what holds the most of a store that is filling up, and decides how far to cut it.
+    /// Warns of the largest backlog in a nearly full store, and sets the level for the next cut.
     fn review_largest_backlog(&mut self, cx: &Context, readers: &mut Readers<'_>, report: &Report) {
         let (capacity, now) = (&cx.capacity, cx.clock.now());
         let post_bytes = readers.dispatching.retained_post_bytes();
         let (backlog_bytes, largest) = match report.largest.first() {
-            Some((reader, figures)) if figures.bytes >= post_bytes => {
-                (figures.bytes, reader.to_string())
-            }
+            Some((reader, stats)) if stats.bytes >= post_bytes => (stats.bytes, reader.to_string()),
             _ if post_bytes > 0 => (post_bytes, POSTS.into()),
-            _ => (0, "none, so it is sessions, retained messages or dead letters".into()),
+            _ => (0, "none: sessions, retained messages or dead letters take the space".into()),
         };
-        let is_news = |(at, was_refusing): (Timestamp, bool)| {
+        let is_warning_due = |(at, was_refusing): (Timestamp, bool)| {
             now.since(at) >= WARNING_INTERVAL || (capacity.is_refusing() && !was_refusing)
         };
-        if self.warned.is_none_or(is_news) {
+        if self.warned.is_none_or(is_warning_due) {
             let used_percent = capacity.used_percent();
             tracing::warn!(used_percent, %largest, backlog_bytes, "storage is filling up");
             self.warned = Some((now, capacity.is_refusing()));

@@ -1,8 +1,10 @@
-//! What an operator can see of a broker, and do to it.
+//! Administration: listing clients, sessions, backlogs and retained messages, and removing them.
 //!
-//! Every call is brief, however large the broker. So lists come a page at a time, and the sizes of
-//! backlogs are counted in the background: about once a second, for two minutes after any call
-//! that gives a [`Backlog`].
+//! Start from [`Broker::admin`](crate::Broker::admin), which returns an [`Admin`].
+//!
+//! Most calls hold the broker only briefly, however large it is. Lists come as a [`Listing`], a
+//! page at a time, and backlogs are counted in the background: about once a second, for two minutes
+//! after any call that returns a [`Backlog`].
 
 mod backlog;
 mod client;
@@ -31,7 +33,7 @@ const MAX_LOOKED_AT: usize = 2048;
 /// A broker's clients, sessions, backlogs and retained messages, from
 /// [`Broker::admin`](crate::Broker::admin).
 ///
-/// A change is made at once, and may be reported as done when its [`Receipt`] is durable.
+/// A change takes effect at once. Report it as done only once its [`Receipt`] is durable.
 pub struct Admin<'a> {
     pub(crate) state: &'a mut State,
     pub(crate) scratch: &'a mut Scratch,
@@ -42,7 +44,7 @@ pub struct Admin<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Listing<T, C> {
-    /// What is on the page.
+    /// The items on this page.
     pub items: Vec<T>,
     /// The cursor for the next page, unless this is the last. A numeric cursor starts at zero.
     pub next: Option<C>,
@@ -52,15 +54,15 @@ pub struct Listing<T, C> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Storage {
-    /// What it takes.
+    /// The bytes that the store takes.
     pub used_bytes: u64,
-    /// What it may still take for messages.
+    /// The bytes that are still free for messages.
     pub room_bytes: u64,
-    /// The share that is used, which is 100 while it refuses every message. The log warns from 80.
+    /// The share in use, or 100 while the store is full. The broker warns from 80.
     pub used_percent: u8,
     /// Whether any messages are being refused for lack of space.
     pub is_full: bool,
-    /// The backlogs that have taken so much of it that messages which would add to them are refused.
+    /// How many backlogs are so large that messages which would add to them are refused.
     pub oversized_backlogs: u64,
 }
 
@@ -102,8 +104,8 @@ impl Admin<'_> {
         name.into().find(&self.state.sessions).map(|id| self.session_at(id))
     }
 
-    /// The subscriptions of a session. An unsubscription between two pages may move
-    /// another to a page that has been read.
+    /// A page of a session's subscriptions, or `None` if there is no such session. An UNSUBSCRIBE
+    /// between two pages may move another subscription to a page that was already read.
     pub fn subscriptions<'n>(
         &self,
         name: impl Into<SessionName<'n>>,
@@ -114,8 +116,8 @@ impl Admin<'_> {
         Some(list(cursor, all.len(), limit, |index| all.at(index).map(Subscription::new)))
     }
 
-    /// The shared groups. The end of one between two pages may move another to a page that has been
-    /// read.
+    /// A page of the shared groups. A group that ends between two pages may move another to a page
+    /// that was already read.
     pub fn groups(&mut self, cursor: u64, limit: usize) -> Listing<Group, u64> {
         self.are_backlogs_current();
         list(cursor, self.state.groups.len(), limit, |index| Group::at(self.state, index))
@@ -124,23 +126,25 @@ impl Admin<'_> {
     /// What waits for a dispatcher, in all its topics.
     pub fn dispatcher_backlog(&mut self, name: &str) -> Backlog {
         self.are_backlogs_current();
-        let found = self.accounting.report().zip(self.state.dispatching.find_dispatcher(name));
-        let figures = found.and_then(|(report, id)| report.dispatchers.get(&id));
-        figures.map(|figures| Backlog::new(&self.state.cx, figures)).unwrap_or_default()
+        let known = self.accounting.report().zip(self.state.dispatching.find_dispatcher(name));
+        let stats = known.and_then(|(report, id)| report.dispatchers.get(&id));
+        stats.map(|stats| Backlog::new(&self.state.cx, stats)).unwrap_or_default()
     }
 
-    /// How many messages wait for a dispatcher in the topics where it only keeps its place, and so
-    /// go with [`Queues::drop_checkpoints`]. This takes time in proportion to the number of topics.
+    /// How many messages [`Queues::drop_checkpoints`] would drop: those in the dispatcher's
+    /// suspended topics. This takes time in proportion to the number of topics.
     pub fn suspended_messages(&mut self, name: &str) -> u64 {
         self.are_backlogs_current();
         let Some(id) = self.state.dispatching.find_dispatcher(name) else { return 0 };
         let queues = self.state.dispatching.suspended_queues(id).into_iter();
         queues
-            .map(|queue| self.state.readers().figures(ReaderId::Dispatcher(id, queue)).messages)
+            .map(|queue| {
+                self.state.readers().backlog_stats(ReaderId::Dispatcher(id, queue)).messages
+            })
             .sum()
     }
 
-    /// What would go if a session ended now.
+    /// What would be lost if a session ended now, or `None` if there is no such session.
     pub fn session_loss<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Loss> {
         self.are_backlogs_current();
         name.into().find(&self.state.sessions).map(|id| Loss::of(self.state, id))
@@ -151,17 +155,17 @@ impl Admin<'_> {
         self.are_backlogs_current();
         self.accounting
             .report()
-            .map(|found| Backlogs::new(&self.state.cx, found))
+            .map(|report| Backlogs::new(&self.state.cx, report))
             .unwrap_or_default()
     }
 
-    /// Has backlogs counted for the next two minutes. Gives false until that has been done once, and
-    /// so while their figures are missing or date from when somebody last looked.
+    /// Keeps backlog accounting running for two more minutes. Returns false until its first pass
+    /// has finished, while sizes are missing or left over from an earlier request.
     pub fn are_backlogs_current(&mut self) -> bool {
         self.accounting.watch(self.state.cx.clock.now())
     }
 
-    /// As [`are_backlogs_current`](Self::are_backlogs_current), and also false until the figures
+    /// As [`are_backlogs_current`](Self::are_backlogs_current), and also false until the sizes
     /// include every message that `receipt` covers.
     pub fn are_backlogs_counted_to(&mut self, receipt: Receipt) -> bool {
         self.are_backlogs_current() && self.accounting.has_counted(receipt.0)
@@ -183,7 +187,7 @@ impl Admin<'_> {
         RetainedRead::new(&self.state.cx, &self.state.retained, topic, receipt)
     }
 
-    /// None for a store without bounds.
+    /// The store's space as last measured, or `None` for a store without bounds.
     pub fn storage(&self) -> Option<Storage> {
         let capacity = &self.state.cx.capacity;
         capacity.space().map(|space| Storage {
@@ -195,30 +199,30 @@ impl Admin<'_> {
         })
     }
 
-    /// Closes a client's connection, which sets off its will. Gives none if it is not connected.
+    /// Closes a client's connection, triggering its will. Returns `None` if it is offline.
     pub fn disconnect<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
         let connection = self.state.sessions[name.into().find(&self.state.sessions)?].connection?;
         mqtt::close(self.state, connection, Cause::Administrator);
         Some(self.receipt())
     }
 
-    /// Ends a session with all that waits for it, and disconnects its client. Gives none if there
-    /// is no such session.
+    /// Ends a session, drops its backlog and disconnects its client. Returns `None` if there is no
+    /// such session.
     pub fn drop_session<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
         let session = &self.state.sessions[name.into().find(&self.state.sessions)?];
         let (client, connection) = (session.key(), session.connection);
         let (client_id, user) = (&client.client_id, client.owner.user().map(tracing::field::debug));
         tracing::warn!(?client_id, user, "an administrator is dropping a session, and its backlog");
         connection.into_iter().for_each(|id| mqtt::close(self.state, id, Cause::Administrator));
-        // Unless it has ended with its connection.
+        // A clean session has already ended with its connection.
         if let Some(id) = self.state.sessions.find(&client) {
             mqtt::end_session(self.state, id);
         }
         Some(self.receipt())
     }
 
-    /// Deletes a topic's retained message, also in a full store. Subscribers are sent nothing. Gives
-    /// none if the topic has no such message.
+    /// Deletes a topic's retained message, even in a full store. Subscribers are sent nothing.
+    /// Returns `None` if the topic has no retained message.
     pub fn delete_retained(&mut self, topic: Topic<'_>) -> Option<Receipt> {
         let State { cx, retained, .. } = &mut *self.state;
         let Context { journal, clock, .. } = cx;
@@ -230,11 +234,11 @@ impl Admin<'_> {
     }
 
     fn session_at(&mut self, id: SessionId) -> Session {
-        let figures = self.state.readers().figures(ReaderId::Session(id));
+        let stats = self.state.readers().backlog_stats(ReaderId::Session(id));
         Session::new(
             &self.state.cx.clock,
             &self.state.sessions[id],
-            Backlog::new(&self.state.cx, &figures),
+            Backlog::new(&self.state.cx, &stats),
         )
     }
 
@@ -249,7 +253,7 @@ impl fmt::Debug for Admin<'_> {
     }
 }
 
-/// A page of a table whose entries are numbered below `count`, and of which `item` picks some.
+/// A page of a table with indices below `count`. `item` gives the entry at an index, if wanted.
 fn list<T>(
     cursor: u64,
     count: usize,

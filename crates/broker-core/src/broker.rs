@@ -1,4 +1,4 @@
-//! The state machine's face: `handle_*` takes events and the time, and `poll_*` hands back work.
+//! The broker's interface: `handle_*` takes events and the time, and `poll_*` hands back work.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -24,7 +24,7 @@ use crate::stats::BrokerStats;
 use crate::stored_text;
 use crate::time::Timestamp;
 
-/// How long QoS 1 progress stays unrecorded. What a crash then repeats is about this much traffic.
+/// How often QoS 1 progress is recorded. A crash repeats about this much traffic.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// While the disk is behind, a client that has sent this much of one packet is paused.
@@ -32,7 +32,7 @@ const LARGE_PACKET_BYTES: usize = 256 << 10;
 
 /// An MQTT broker that does no I/O and reads no clock.
 ///
-/// After any event its driver has four things to poll:
+/// The code that does the I/O is the *driver*. After any event it has four things to poll:
 ///
 /// | Poll | Do | Report |
 /// |---|---|---|
@@ -101,7 +101,7 @@ impl Broker {
         self.state.connections[id].login = login;
     }
 
-    /// Puts rules in force, at once and for every client. With none, all topics are open.
+    /// Sets the access rules, at once and for every client. With `None`, all topics are open.
     pub fn set_authorizer(&mut self, authorizer: Option<Arc<dyn Authorizer>>) {
         mqtt::set_authorizer(&mut self.state, authorizer);
     }
@@ -111,7 +111,7 @@ impl Broker {
         mqtt::disconnect_logins(&mut self.state, is_revoked)
     }
 
-    /// Applies everything that one read brought.
+    /// Applies the packets that one read from the socket produced.
     pub fn handle_packets(&mut self, id: ConnectionId, packets: &Packets<'_>, now: Instant) {
         let state = &mut self.state;
         state.cx.clock.advance(now);
@@ -121,7 +121,7 @@ impl Broker {
         let first_record = state.cx.journal.next_offset();
         mqtt::handle_packets(state, &mut self.scratch, id, packets);
 
-        // A large packet that is arriving will be appended too.
+        // Backpressure applies to a client that appended records, or is sending a large packet.
         let is_adding = state.cx.journal.next_offset() > first_record
             || packets.unfinished_bytes > LARGE_PACKET_BYTES;
         if is_adding && state.cx.is_disk_behind() {
@@ -178,14 +178,14 @@ impl Broker {
         transmit
     }
 
-    /// What to do with the socket. It may change with any event of the connection's own, and
-    /// whenever the connection is ready.
+    /// What to do with the socket. Check it after each event on this connection, and whenever
+    /// [`poll_ready`](Self::poll_ready) returns the connection.
     pub fn status(&self, id: ConnectionId) -> Status {
         self.state.connections.status(id, self.state.cx.journal.durable())
     }
 
-    /// Whether so much waits for the disk that connections are paused as soon as they add to it. Each
-    /// read until then is held in memory, so a driver should read less at a time meanwhile.
+    /// Whether the disk is so far behind that publishers get backpressure. Everything read before a
+    /// connection is paused stays in memory, so a driver should use smaller reads meanwhile.
     pub fn is_disk_behind(&self) -> bool {
         self.state.cx.is_disk_behind()
     }
@@ -196,7 +196,7 @@ impl Broker {
             || (!self.is_stopped && self.snapshots.has_work(&self.state.cx))
     }
 
-    /// The records appended since the last batch. Commit batches in the order that they come.
+    /// The next group commit: all records appended since the last batch. Commit batches in order.
     pub fn poll_batch(&mut self) -> Option<Batch> {
         let state = &mut self.state;
         if !self.is_stopped {
@@ -219,11 +219,11 @@ impl Broker {
         Some(state.cx.journal.take_batch())
     }
 
-    /// A batch has been committed, which lets out all that waited for it.
+    /// Reports that a batch has been committed, which releases all output that waited for it.
     ///
     /// # Panics
     ///
-    /// If it is not the oldest batch that is still out.
+    /// If `batch` is not the oldest batch that has yet to be reported.
     pub fn handle_durable(&mut self, batch: Batch) {
         let state = &mut self.state;
         state.cx.journal.mark_durable(batch);
@@ -243,7 +243,7 @@ impl Broker {
         self.state.cx.fetches.pop_ready()
     }
 
-    /// A read has been done.
+    /// Reports the result of a [`Fetch`].
     pub fn handle_fetched(&mut self, fetched: Fetched, now: Instant) {
         self.state.cx.clock.advance(now);
         match fetched.into_outcome() {
@@ -263,13 +263,13 @@ impl Broker {
         }
     }
 
-    /// A snapshot that has become durable. A later one makes it unnecessary.
+    /// A snapshot that has become durable, for [`Persistence::reclaim`]. A later one supersedes it.
     pub fn poll_snapshot(&mut self) -> Option<Snapshot> {
         self.snapshots.take_durable(self.state.cx.journal.durable())
     }
 
-    /// The store has been measured, by [`Persistence::maintain`]. That is due after each
-    /// reclaim, and a few times a second.
+    /// Reports a measurement from [`Persistence::maintain`]. Call this after each reclaim, and a
+    /// few times a second.
     pub fn handle_space(&mut self, space: Space) {
         let state = &mut self.state;
         mqtt::handle_space(state, space);
@@ -285,8 +285,8 @@ impl Broker {
         self.state.cx.capacity.is_refusing()
     }
 
-    /// Time has passed. Deadlines follow `now`. `wall` only serves the next start, to tell how long
-    /// the broker was down.
+    /// Handles the deadlines that are due at `now`. `wall` is only recorded, so that the next start
+    /// can tell how long the broker was down.
     pub fn handle_tick(&mut self, now: Instant, wall: SystemTime) {
         let state = &mut self.state;
         state.cx.clock.advance(now);
@@ -344,7 +344,7 @@ impl Broker {
         }
     }
 
-    /// The counters.
+    /// The broker's counters and gauges.
     pub fn stats(&self) -> BrokerStats {
         self.state.stats()
     }

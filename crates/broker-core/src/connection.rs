@@ -1,9 +1,9 @@
-//! One network connection: its terms, its output, and how far it has come.
+//! One network connection: its negotiated limits, its output, and its phase.
 //!
 //! What must outlive a connection belongs to its session.
 //!
-//! What runs once for each recipient of a fan-out is always inlined, and what is rare never is. Left
-//! to the compiler, the calls cost about a fifth of the rate.
+//! Code that runs once for each recipient of a fan-out is always inlined, and rare code never is.
+//! Leaving that to the compiler costs about a fifth of the message rate.
 
 mod aliases;
 mod deferred;
@@ -40,7 +40,7 @@ use crate::message::DeliveryOptions;
 use crate::stats::BrokerStats;
 use crate::time::Timestamp;
 
-/// With this many bytes of replies unread, a client is not read either.
+/// Backpressure: the broker stops reading a client that leaves this many bytes of replies unread.
 const MAX_REPLY_BYTES: usize = 1 << 20;
 /// A connection that has been refused on more topics than this is refused on all.
 const MAX_REFUSED_TOPICS: usize = 4096;
@@ -49,21 +49,21 @@ const MAX_REFUSED_TOPICS: usize = 4096;
 pub(crate) enum Phase {
     AwaitingConnect,
     Open(SessionId),
-    /// Finished as far as MQTT goes. Its last output is still leaving.
+    /// The connection has ended for MQTT, but its last output is still being written.
     Closing,
-    /// Its last output took too long.
+    /// The connection is to be closed at once, and its remaining output is discarded.
     Abandoned,
 }
 
-/// What lack of storage has cost a connection. It is closed when there is room again, so that its
-/// client sends again, in order, what was refused.
+/// Which of a connection's publishes are being refused for lack of space. The connection is closed
+/// when there is room again, so that its client resends them in order.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Refused {
     Nothing,
-    /// Its publishes on the topics with these hashes, which would have added to an oversized backlog
-    /// or needed memory for a new topic.
+    /// Publishes on the topics with these hashes, where one would have added to an oversized
+    /// backlog or needed memory for a new topic.
     Topics(BTreeSet<QueueId>),
-    /// One publish, and so every later one, which would overtake it.
+    /// Every publish, since any later one would overtake the one that was refused.
     All,
 }
 
@@ -83,23 +83,23 @@ impl Refused {
 pub(crate) struct Connection {
     pub(crate) phase: Phase,
     pub(crate) negotiated: Negotiated,
-    /// None for a client in this process.
+    /// The remote address, or `None` for a client in this process.
     pub(crate) peer: Option<SocketAddr>,
     pub(crate) login: Login,
     pub(crate) rights: Rights,
-    /// A publish that it had no right to has been logged.
+    /// Whether a forbidden publish of this connection has been logged as a warning.
     pub(crate) has_logged_forbidden: bool,
     pub(crate) opened_at: Timestamp,
     pub(crate) last_heard: Timestamp,
     pub(crate) rate: Rate,
-    /// Input is not read until this gate opens, because the disk is behind.
+    /// Backpressure from the disk: input is not read until this gate opens.
     pub(crate) paused_until: Gate,
     /// QoS 2 publishes on this connection that await their PUBREL.
     pub(crate) unreleased: u32,
     /// The socket would not take all of the current transmit.
     pub(crate) is_blocked: bool,
     pub(crate) refused: Refused,
-    /// The broker chose its client id, and has not told it so in a PUBLISH.
+    /// The broker assigned the client id, and has not yet sent it on `$SYS/session_identifier`.
     pub(crate) has_unannounced_id: bool,
     /// QoS 0 messages that this client was too slow for.
     pub(crate) dropped: u64,
@@ -107,7 +107,7 @@ pub(crate) struct Connection {
     pub(crate) outbox: Outbox,
     broker_aliases: Option<Box<BrokerAliases>>,
     deadline: Option<Timestamp>,
-    /// What its driver holds of a packet that has begun to arrive.
+    /// The bytes of a partly received packet that the driver holds for this connection.
     pub(crate) unfinished_bytes: u32,
     is_listed_ready: bool,
     is_listed_gated: bool,
@@ -117,7 +117,7 @@ impl Connection {
     fn new(peer: Option<SocketAddr>, now: Timestamp) -> Self {
         Self {
             phase: Phase::AwaitingConnect,
-            negotiated: Negotiated::UNSTATED,
+            negotiated: Negotiated::BEFORE_CONNECT,
             peer,
             login: Login::Unchecked,
             rights: Rights::default(),
@@ -181,8 +181,8 @@ impl Connection {
         fits
     }
 
-    /// Refuses its later publishes on `topic`, which would overtake one that has been refused. MQTT 3
-    /// is refused on every topic. So is a bridge, which sends again all that follows a refusal.
+    /// Refuses later publishes on `topic`, which would overtake one that was refused. An MQTT 3
+    /// client is refused on every topic. So is a bridge, which resends all that follows a refusal.
     pub(crate) fn refuse_topic(&mut self, topic: Topic<'_>) {
         let hash = QueueId::named(topic.as_str());
         let goes_on =
@@ -194,8 +194,8 @@ impl Connection {
         }
     }
 
-    /// From now on, QoS 0 messages wait for the session's stored messages below `mark`. A bridge's
-    /// never wait in memory, since its link may be down for weeks.
+    /// Makes later QoS 0 messages wait for the session's stored messages below `mark`. It does
+    /// nothing for a bridge, whose link may be down for weeks.
     #[inline]
     pub(crate) fn defer_behind(&mut self, mark: Offset) {
         if !matches!(self.login, Login::Bridge(_)) {
@@ -253,7 +253,7 @@ impl Writer<'_> {
         self.stats.messages_sent += 1;
     }
 
-    /// Queues a prepared live QoS 0 message, or with `is_deferred` keeps it back for its turn.
+    /// Queues a prepared live QoS 0 message, or if `is_deferred`, holds it behind older messages.
     #[inline(always)]
     pub(crate) fn publish_droppable(
         &mut self,
@@ -274,7 +274,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Queues a prepared message that was given room.
+    /// Queues a prepared message that could have waited in the log. The client must have room.
     #[inline(always)]
     pub(crate) fn publish_paced(
         &mut self,
@@ -336,7 +336,7 @@ impl Writer<'_> {
     }
 }
 
-/// The far end of a connection, as logs name it.
+/// A client's address, formatted for log lines.
 pub(crate) struct Peer(pub(crate) Option<SocketAddr>);
 
 impl std::fmt::Display for Peer {

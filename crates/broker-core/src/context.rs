@@ -1,4 +1,4 @@
-//! What every delivery and every packet rule works in: the settings, the time, the counters and the log.
+//! The state that every layer shares: settings, clock, counters and the write-ahead log.
 
 use segment_store::Offset;
 
@@ -24,7 +24,8 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// The gate for an acknowledgement that itself depends only on `gate`.
+    /// The gate for an acknowledgement that depends on `gate`. With `acknowledges_only_by_commit`
+    /// it also waits for the next batch, and appends a record if that batch would be empty.
     #[inline]
     pub(crate) fn acknowledgement_gate(&mut self, gate: Gate) -> Gate {
         if !self.settings.acknowledges_only_by_commit {
@@ -36,46 +37,46 @@ impl Context {
         self.journal.gate()
     }
 
-    /// Whether so much waits for the disk that the connections which add to it should be paused.
+    /// Whether so much waits for the disk that publishers should get backpressure.
     #[inline]
     pub(crate) fn is_disk_behind(&self) -> bool {
         self.journal.unsynced_bytes() > self.settings.max_unsynced_bytes()
     }
 
-    /// A delivery no longer needs its message.
+    /// Notes that a finished delivery no longer needs its message.
     #[inline]
     pub(crate) fn note_delivered(&mut self, source: Source) {
         // A retained message is still needed, or was released when it was replaced.
         if let Source::Subscription(_, offset) | Source::Group(_, offset) = source {
-            // Its bytes were counted when it was read from the log, or as traffic if it never was.
+            // The bytes were counted when the message was read from the log, or else as traffic.
             self.note_released_bytes(offset, 0);
         }
     }
 
-    /// A reader has moved past the records of `page`.
+    /// Notes that a reader has moved past the records of `page`, and no longer needs them.
     pub(crate) fn note_passed(&mut self, page: &Page) {
         if let Some(first) = page.records().next() {
             self.note_released_bytes(first.offset(), page.len_bytes() as u64);
         }
     }
 
-    /// The next snapshot will be smaller, which is a reason to take it only if the store is filling up.
+    /// Notes that a session or subscription has ended, so the next snapshot will be smaller.
     pub(crate) fn note_state_shrunk(&mut self) {
         self.note_released_bytes(self.journal.next_offset(), STATE_ITEM_BYTES);
     }
 
-    /// A backlog of any size has been given up, from `offset` on.
+    /// Notes that a backlog of unknown size has been dropped, from `offset` on.
     pub(crate) fn note_dropped(&mut self, offset: Offset) {
         self.released.add_backlog(offset);
     }
 
-    /// Records from `offset` on, which take `bytes`, are no longer needed by one of their readers.
+    /// Notes that one of their readers no longer needs `bytes` of records from `offset` on.
     #[inline]
     pub(crate) fn note_released_bytes(&mut self, offset: Offset, bytes: u64) {
         self.released.add_counted(offset, bytes, self.clock.now());
     }
 
-    /// A record of any size is no longer needed.
+    /// Notes that one record, of unknown size, is no longer needed.
     #[inline]
     pub(crate) fn note_released(&mut self, offset: Offset) {
         self.released.add_record(offset);

@@ -1,5 +1,5 @@
-//! What is done with the messages that a reader takes: the policies of sessions, shared groups and
-//! dispatchers.
+//! Delivery: what sessions, shared groups and dispatchers each do with the messages that they read
+//! from the log or are handed live.
 
 mod dispatching;
 mod group;

@@ -1,12 +1,14 @@
-//! Topic queues, the dispatchers that read them, dead letters, and what bridges keep.
+//! Topic queues, the dispatchers that read them, dead letters, and the stored state of bridges.
 //!
-//! A topic queue holds every message that was posted to its topic, and every MQTT message on it
-//! that a dispatcher matches. A dispatcher has a checkpoint in each queue that it matches, and one
-//! message of each under way at most. The broker decides what is sent, and when it is sent again.
-//! Sending is the driver's job:
+//! Start from [`Broker::queues`](crate::Broker::queues), which returns a [`Queues`].
+//!
+//! A *topic queue* holds every message that was posted to its topic, and every MQTT message on it
+//! that a dispatcher matches. A *dispatcher* pushes messages to a consumer. It has a checkpoint in
+//! each queue that it matches, and at most one message of each under way. The broker decides what
+//! is sent and when it is retried. Sending is the driver's job:
 //!
 //! 1. [`Queues::poll_lease`] gives a topic's turn to the driver.
-//! 2. [`Lease::read`] brings its next message, from a page that was read for an earlier turn or else
+//! 2. [`Lease::read`] gets the topic's next message, from an earlier turn's page or else
 //!    from the log.
 //! 3. [`Queues::finish`] takes the consumer's answer.
 

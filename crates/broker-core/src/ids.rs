@@ -14,13 +14,13 @@ pub(crate) const PACKET_IDS: u64 = u16::MAX as u64;
 pub struct ConnectionId(pub(crate) u32);
 
 impl ConnectionId {
-    /// A small number that no other live connection has, to index the caller's own tables.
+    /// A small number that no other live connection has, to index the caller's tables.
     pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
-/// Names a session in memory, for as long as it lasts.
+/// Names a session in memory, until the session ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SessionId(pub(crate) u32);
 
@@ -33,7 +33,7 @@ pub(crate) struct SessionNumber(pub(crate) Offset);
 pub(crate) struct Sequence(pub(crate) u64);
 
 impl Sequence {
-    /// Never zero [MQTT-2.3.1-1].
+    /// The sequence number wrapped into a packet id, which is never zero [MQTT-2.3.1-1].
     pub(crate) fn packet_id(self) -> PacketId {
         PacketId::new((self.0 % PACKET_IDS) as u16 + 1).unwrap_or(PacketId::FIRST)
     }
@@ -52,7 +52,7 @@ pub(crate) enum ReaderId {
     Dispatcher(DispatcherId, QueueId),
 }
 
-/// A queue that no filter or topic can name, since neither may contain a null.
+/// The id of an internal queue. It is named with nulls, which no filter or topic may contain.
 pub(crate) fn private_queue(kind: &str, name: &str) -> QueueId {
     QueueId::named(&format!("\0{kind}\0{name}"))
 }

@@ -3,13 +3,13 @@
 
 // In layers, from the top down. A module uses only those of its own group and the groups below it.
 
-// What a driver calls.
+// What a driver calls. The driver is the code that does the broker's I/O.
 pub mod admin;
 mod broker;
 pub mod dispatch;
 pub mod inspect;
 
-// Upkeep of the whole state.
+// Work on the whole state: backlog accounting, recovery and snapshots.
 mod accounting;
 mod recovery;
 mod snapshot;
@@ -18,12 +18,12 @@ mod stored_text;
 // What each packet does.
 mod mqtt;
 
-// What each kind of reader does with its messages, and the connections that they go to.
+// Delivering messages to each kind of reader, and the connections that carry them.
 mod connection;
 mod context;
 mod delivery;
 
-// Reading the log, finding who wants a topic, and the log itself.
+// The write-ahead log, reading from it, and matching topics to subscribers.
 mod log;
 mod reader;
 mod routing;

@@ -1,4 +1,4 @@
-//! The write-ahead log: its records, the batch that is being filled, reads, and the room that is left.
+//! The write-ahead log: its records, the batch being filled, reads, and the space that is left.
 
 mod capacity;
 mod journal;
@@ -11,7 +11,7 @@ mod released;
 pub(crate) use self::capacity::Capacity;
 pub(crate) use self::capacity::backlogs::Account;
 pub(crate) use self::journal::{Gate, Journal, RECORD_OVERHEAD_BYTES};
-pub(crate) use self::page::{Found, MAX_PAGE_MESSAGES, Page, Query, readable};
+pub(crate) use self::page::{LoggedMessage, MAX_PAGE_MESSAGES, Page, Query, readable};
 pub(crate) use self::payload::{
     MAX_PIECE_BYTES, MIN_PIECE_BYTES, PayloadPlace, Piece, PieceRead, StoredPayload,
 };

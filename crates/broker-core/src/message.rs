@@ -1,4 +1,4 @@
-//! An application message, and the terms on which it goes to one subscriber.
+//! An application message, and the options with which it is delivered to one subscriber.
 
 use std::num::NonZeroU32;
 
@@ -22,13 +22,13 @@ pub(crate) struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// A message at QoS 1 with nothing but its topic and payload, such as a post.
+    /// A QoS 1 message with only a topic and a payload, such as one posted over HTTP.
     pub(crate) fn plain(topic: Topic<'a>, payload: &'a [u8]) -> Self {
         let (qos, properties) = (QoS::AtLeastOnce, Properties::EMPTY);
         Self { topic, qos, retain: false, expires_at: None, properties, payload }
     }
 
-    /// Fills `buffer` with those of a publish's or will's properties that pass to subscribers.
+    /// Fills `buffer` with the properties of a publish or will that are forwarded to subscribers.
     pub(crate) fn keep_forwarded(properties: Properties<'_>, buffer: &mut PropertiesBuf) {
         use PropertyId::{MessageExpiryInterval, TopicAlias, WillDelayInterval};
         buffer.clear();
@@ -44,7 +44,7 @@ impl<'a> Message<'a> {
         self.topic.as_str().len() + self.properties.as_bytes().len() + self.payload.len()
     }
 
-    /// Finds a character in its topic or properties that clients disconnect for.
+    /// Fails if the topic or a property has a character that makes clients disconnect.
     pub(crate) fn check_text(&self) -> Result<(), DisallowedCharacter> {
         mqtt_codec::check_text(self.topic.as_str()).and(self.properties.check_text())
     }
@@ -58,7 +58,7 @@ impl<'a> Message<'a> {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Sender<'a> {
     pub(crate) client_id: &'a str,
-    /// Empty if it had no user. None if format version 1 stored it, which did not record that.
+    /// Empty for an anonymous client. None in format version 1, which did not record the user.
     pub(crate) user: Option<&'a str>,
 }
 
@@ -67,13 +67,13 @@ impl<'a> Sender<'a> {
         Self { client_id, user: Some(owner.user().unwrap_or_default()) }
     }
 
-    /// Its user, if it is known to have had one.
+    /// The sender's user name, if it is known to have had one.
     pub(crate) fn named_user(self) -> Option<&'a str> {
         self.user.filter(|user| !user.is_empty())
     }
 }
 
-/// Nearly always none or one, and then small enough to stay in registers through a fan-out.
+/// The subscription identifiers of one delivery. The usual none or one need no allocation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct SubscriptionIds {
     first: Option<NonZeroU32>,
@@ -100,7 +100,7 @@ impl FromIterator<NonZeroU32> for SubscriptionIds {
     }
 }
 
-/// How one subscription wants its messages.
+/// The options of one subscription, without its filter, cheap to copy in a fan-out.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct SubscriptionOptions {
     pub(crate) options: SubscribeOptions,
@@ -122,7 +122,7 @@ impl SubscriptionOptions {
     }
 }
 
-/// What the matching subscriptions of one session make of a message.
+/// How a message is delivered to one session, given all its matching subscriptions.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct DeliveryOptions {
     pub(crate) qos: QoS,

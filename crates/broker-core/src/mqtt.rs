@@ -1,7 +1,7 @@
 //! MQTT's rules: what each packet, and the passing of time, does to the broker's state.
 //!
-//! Every event is applied at once and in full. What must be durable before it is seen leaves
-//! behind a gate.
+//! Every event is applied at once and in full. Output that promises durability waits behind a
+//! [`Gate`] until the group commit that covers it has finished.
 
 mod access;
 mod acknowledge;

@@ -1,4 +1,4 @@
-//! Ant-style topic patterns, as mmmq has them.
+//! Ant-style topic patterns, compatible with those of the mmmq message queue.
 
 use std::fmt;
 
@@ -20,7 +20,7 @@ use std::fmt;
 pub struct Pattern(Box<str>);
 
 impl Pattern {
-    /// Any text is a pattern.
+    /// Makes a pattern from any text.
     pub fn new(text: &str) -> Self {
         Self(text.into())
     }
@@ -37,11 +37,11 @@ impl Pattern {
 
     /// Whether the pattern covers all of `topic`.
     pub fn matches(&self, topic: &str) -> bool {
-        let (wanted, found) = (self.0.split('.'), topic.split('.'));
+        let (wanted, actual) = (self.0.split('.'), topic.split('.'));
         let is_named = |segment: &&str| !segment.is_empty();
-        glob(wanted.clone(), found.clone(), "**", matches_segment)
-            || (found.clone().any(str::is_empty)
-                && glob(wanted.filter(is_named), found.filter(is_named), "**", matches_segment))
+        glob(wanted.clone(), actual.clone(), "**", matches_segment)
+            || (actual.clone().any(str::is_empty)
+                && glob(wanted.filter(is_named), actual.filter(is_named), "**", matches_segment))
     }
 }
 
@@ -52,7 +52,7 @@ impl fmt::Display for Pattern {
 }
 
 fn matches_segment(wanted: &str, segment: &str) -> bool {
-    glob(wanted.chars(), segment.chars(), '*', |wanted, found| wanted == '?' || wanted == found)
+    glob(wanted.chars(), segment.chars(), '*', |wanted, actual| wanted == '?' || wanted == actual)
 }
 
 /// Matches `text` against a `pattern` in which `star` stands for any run of items. Only the latest
@@ -72,8 +72,8 @@ fn glob<T: PartialEq>(
         }
         let is_match = match (wanted, text.next()) {
             (None, None) => return true,
-            (wanted, found) => {
-                wanted.zip(found).is_some_and(|(wanted, found)| matches(wanted, found))
+            (wanted, actual) => {
+                wanted.zip(actual).is_some_and(|(wanted, actual)| matches(wanted, actual))
             }
         };
         if !is_match {
@@ -115,8 +115,8 @@ mod tests {
         };
         let chars = |text: &str| text.chars().collect::<Vec<_>>();
         let in_segment = |wanted: &str, segment: &str| {
-            naive(&chars(wanted), &chars(segment), '*', &|wanted, found| {
-                wanted == '?' || wanted == found
+            naive(&chars(wanted), &chars(segment), '*', &|wanted, actual| {
+                wanted == '?' || wanted == actual
             })
         };
         let mut matched = 0;
@@ -126,7 +126,7 @@ mod tests {
             let segments = [&pattern, &topic].map(|text| text.split('.').collect::<Vec<_>>());
             let named = segments
                 .clone()
-                .map(|all| Vec::from_iter(all.into_iter().filter(|own| !own.is_empty())));
+                .map(|all| Vec::from_iter(all.into_iter().filter(|segment| !segment.is_empty())));
             let expected = naive(&segments[0], &segments[1], "**", &in_segment)
                 || (segments[1].contains(&"") && naive(&named[0], &named[1], "**", &in_segment));
             assert_eq!(

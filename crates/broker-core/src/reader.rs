@@ -1,8 +1,8 @@
-//! The one way in which the log is read.
+//! Reading messages back from the write-ahead log.
 //!
-//! A *reader* has a checkpoint in a set of queues, and takes their messages a page at a time. Sessions,
-//! bridges, shared groups and dispatchers are each a [`Reader`] with a policy on top, which says what
-//! its queues are and what becomes of each message.
+//! A *reader* has a checkpoint in a set of queues, and takes their messages a page at a time. Each
+//! session, bridge, shared group and dispatcher has a [`Reader`], and decides for itself which
+//! queues it reads and what becomes of each message. A *backlog* is what waits for one reader.
 
 mod cursors;
 mod fetch;
@@ -26,15 +26,15 @@ use crate::routing::QueueBacklog;
 /// The checkpoint of a *live* reader: one that is past every record of its queues, durable or not.
 const LIVE: Offset = Offset::MAX;
 
-/// A place in the log, and the read that is under way from it.
+/// A reader's position in the log, and the read that it has under way.
 #[derive(Debug)]
 pub(crate) struct Reader {
-    /// It has dealt with every record below this offset, and pulls the rest from the log.
+    /// The reader has dealt with every record below this offset, and pulls the rest from the log.
     checkpoint: Offset,
     pub(crate) size: BacklogSize,
-    /// It has one read under way at most.
+    /// The ticket of the read under way. There is at most one.
     read: Option<Ticket>,
-    /// Only while it reads many queues.
+    /// The position in each queue, kept only for a session with many subscriptions.
     pub(crate) cursors: Option<Box<Cursors>>,
 }
 
@@ -47,13 +47,13 @@ impl Reader {
         Self::behind(LIVE)
     }
 
-    /// Whether new messages may be handed to it directly.
+    /// Whether the reader has caught up, so that new messages may be handed to it directly.
     #[inline(always)]
     pub(crate) fn is_live(&self) -> bool {
         self.checkpoint == LIVE
     }
 
-    /// Its checkpoint, unless it is live.
+    /// The checkpoint, or `None` if the reader is live.
     #[inline]
     pub(crate) fn behind_at(&self) -> Option<Offset> {
         (!self.is_live()).then_some(self.checkpoint)
@@ -67,7 +67,7 @@ impl Reader {
         self.checkpoint = LIVE;
     }
 
-    /// The reader cannot take the message at `offset` now.
+    /// Makes a live reader pull from the log, starting with the message at `offset`.
     #[inline]
     pub(crate) fn fall_behind(&mut self, offset: Offset) {
         if self.is_live() {
@@ -75,29 +75,29 @@ impl Reader {
         }
     }
 
-    /// It needs nothing below `end`.
+    /// Moves the checkpoint forward to `end`, but never back.
     #[inline]
     pub(crate) fn advance_to(&mut self, end: Offset) {
         self.checkpoint = self.checkpoint.max(end);
     }
 
-    /// Gives up its messages below `end`, and the read that may be bringing them.
+    /// Drops the messages below `end`, and cancels any read under way, which may contain them.
     pub(crate) fn skip_to(&mut self, end: Offset) {
         self.advance_to(end);
         self.read = None;
     }
 
-    /// Its consumer has gone, so new messages wait in the log.
+    /// Stops the reader when its client has gone, so that new messages wait in the log.
     pub(crate) fn suspend(&mut self, journal: &Journal) {
         (self.checkpoint, self.read, self.cursors) = (self.checkpoint(journal), None, None);
     }
 
-    /// Its set of queues has changed, so what was known of its backlog no longer holds.
+    /// Forgets the backlog's size and cursors, after the set of queues has changed.
     pub(crate) fn forget_backlog(&mut self) {
         (self.size, self.cursors) = Default::default();
     }
 
-    /// The read of its next `limit` messages below `end`, from a `stretch` of its backlog.
+    /// The query for the next `limit` messages of a stretch below `end`, if there are any.
     pub(crate) fn next_page(
         &mut self,
         Stretch { queues, range }: Stretch,
@@ -118,13 +118,13 @@ impl Reader {
         self.read = Some(ticket);
     }
 
-    /// Returns whether the read with this ticket is the one that it still waits for.
+    /// Ends the read with this ticket. Returns false if the reader no longer waits for it.
     pub(crate) fn finish_read(&mut self, ticket: Ticket) -> bool {
         self.read.take_if(|awaited| *awaited == ticket).is_some()
     }
 }
 
-/// A part of the log in which the same queues hold a reader's messages.
+/// A range of the log over which a reader's set of queues does not change.
 #[derive(Debug)]
 pub(crate) struct Stretch {
     pub(crate) queues: Vec<QueueId>,
@@ -132,8 +132,8 @@ pub(crate) struct Stretch {
 }
 
 impl Stretch {
-    /// The first stretch of some `backlogs`. It ends where another queue joins in, which may be long
-    /// after the first, or where one of its own queues closes.
+    /// The first stretch of `backlogs`. It ends where another queue's backlog starts, which may be
+    /// much later, or where one of the stretch's queues closes.
     pub(crate) fn first_of(backlogs: &[QueueBacklog]) -> Option<Self> {
         let start = backlogs.iter().map(|backlog| backlog.start).min()?;
         let boundary = |backlog: &QueueBacklog| {

@@ -1,4 +1,4 @@
-//! Rebuilding a broker from its log.
+//! Recovery: rebuilding a broker from its write-ahead log.
 //!
 //! Replay applies each record through the function that applied it live. Then the connections that
 //! were open count as closed, from the moment that service resumes.
@@ -81,7 +81,7 @@ pub(crate) fn recover(
 
 /// A broker's state, as far as its log has been read, for [`Broker::resume`](crate::Broker::resume).
 ///
-/// A cluster's followers each keep one up to date, so that a new leader need not read its log again.
+/// A cluster's followers each keep one up to date, so a new leader need not reread its log.
 #[derive(Default)]
 pub struct Replay {
     retention: Option<Duration>,
@@ -102,7 +102,7 @@ pub struct Replay {
 }
 
 impl Replay {
-    /// Before any record, for a broker that would have `settings`.
+    /// An empty replay, for a broker that will have `settings`.
     pub fn new(settings: &Settings) -> Self {
         Self { retention: settings.retention, ..Self::default() }
     }
@@ -113,7 +113,7 @@ impl Replay {
         settings: &Settings,
     ) -> Result<Self, PersistenceError> {
         let mut replay = Self::new(settings);
-        let end = persistence.replay(&mut |found| replay.visit(found))?;
+        let end = persistence.replay(&mut |result| replay.visit(result))?;
         Ok(replay.ending_at(end))
     }
 
@@ -128,9 +128,9 @@ impl Replay {
         self.end
     }
 
-    /// Takes the next of what [`Persistence::replay`] visits.
-    pub fn visit(&mut self, found: Result<segment_store::Record<'_>, Corruption>) {
-        let raw = match found {
+    /// Applies the next record or damage that [`Persistence::replay`] visits.
+    pub fn visit(&mut self, result: Result<segment_store::Record<'_>, Corruption>) {
+        let raw = match result {
             Ok(raw) => raw,
             Err(damage) => return report_damage(&mut self.stats, &damage, REPLAY_COST),
         };
@@ -196,7 +196,7 @@ impl Replay {
         }
     }
 
-    /// A session that is restated keeps what it had, in case damage has taken part of the snapshot.
+    /// A known session keeps its state, in case damage has destroyed part of the snapshot.
     fn open_session(&mut self, number: SessionNumber, client_id: &str, owner: Owner) {
         let client = ClientKey { client_id: client_id.into(), owner };
         // Only damage can have hidden the end of an earlier session of the same client.
@@ -261,7 +261,7 @@ fn resume_service(state: &mut State) {
             );
             if subscription.is_shared() {
                 router.members.join(queue, id, Rights::Open);
-                // It exists, unless damage took its records.
+                // The group already exists, unless damage destroyed its records.
                 groups.open(journal, &subscription.filter, subscription.span.start);
             }
         }

@@ -1,4 +1,4 @@
-//! Who wants a topic: the router, with each topic's retained message and each client's will.
+//! Matching topics to subscribers, and the tables of retained messages and wills.
 
 mod retained;
 mod router;

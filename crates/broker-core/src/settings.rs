@@ -17,24 +17,24 @@ pub struct Settings {
     pub max_packet_bytes: usize,
     /// Unacknowledged deliveries to each client, or its Receive Maximum if that is lower.
     pub max_inflight: NonZeroU16,
-    /// Unacknowledged publishes from each MQTT 5 client. It is enforced at QoS 2, which holds state.
+    /// Unacknowledged publishes from each MQTT 5 client. Only QoS 2 holds state and is counted.
     pub receive_maximum: NonZeroU16,
-    /// Bytes of messages that wait in memory for one slow client. Past it QoS 0 is dropped, and
-    /// QoS 1 and 2 wait in the log. One message always fits.
+    /// Bytes of messages that wait in memory for one slow client. Past this limit QoS 0 is dropped,
+    /// and QoS 1 and 2 wait in the log. One message always fits.
     pub max_pending_bytes: usize,
     /// QoS 0 messages that wait for a client whose socket is full.
     pub max_queue_depth: Option<NonZeroUsize>,
-    /// Bytes that wait in memory for all clients together. Past half of it each client may add only
-    /// to its share of the rest, and past all of it the clients that hold the most are closed.
+    /// Bytes that wait in memory for all clients together. Past half of this limit each client gets
+    /// an equal share of the rest. Past all of it, the clients that hold the most are closed.
     pub max_total_pending_bytes: usize,
-    /// Bytes of packets that have begun to arrive, from all clients together. Past it the clients
+    /// Bytes of partly received packets, from all clients together. Past this limit the clients
     /// that hold the most are closed. Keep it well above `max_packet_bytes`.
     pub max_total_unfinished_bytes: usize,
-    /// The memory of sessions, subscriptions, wills, retained topics and topic queues together, as
-    /// estimated. Past it new ones are refused, and those that exist go on.
+    /// The estimated memory of sessions, subscriptions, wills, retained topics and topic queues
+    /// together. Past this limit new ones are refused, and existing ones keep working.
     pub max_total_state_bytes: usize,
-    /// What is kept as dead letters of the MQTT 3 publishes that an ACL forbids, where each counts as
-    /// 1 KiB at least. Past it the user who has the most loses the oldest.
+    /// Bytes of dead letters kept for MQTT 3 publishes that an ACL forbids, each counted as at
+    /// least 1 KiB. Past this limit the user with the most bytes loses their oldest letter.
     pub max_forbidden_bytes: u64,
     /// Subscriptions in one session.
     pub max_subscriptions: usize,
@@ -49,28 +49,28 @@ pub struct Settings {
     pub connect_timeout: Duration,
     /// After a restart, how long a client has to return before its will is published.
     pub will_grace: Duration,
-    /// How long a session outlives its connection, at most. With none, an MQTT 3 session never
+    /// The longest that a session outlives its connection. If `None`, an MQTT 3 session never
     /// expires and an MQTT 5 session gets what it asks for.
     pub session_expiry: Option<Duration>,
-    /// How long a posted message that no dispatcher still needs is kept. With none, for ever.
+    /// How long a posted message is kept when no dispatcher needs it. `None` means for ever.
     pub retention: Option<Duration>,
-    /// What gives way when the store fills up.
+    /// Whether a full store refuses new messages or drops old ones.
     pub when_full: WhenFull,
-    /// The most that waits in the log for one session. Past it, the oldest messages are dropped.
+    /// The largest backlog of one session in the log. Past it, the oldest messages are dropped.
     pub max_backlog_bytes: Option<u64>,
-    /// The same for one shared group.
+    /// The largest backlog of one shared group. Past it, the oldest messages are dropped.
     pub max_group_backlog_bytes: Option<u64>,
-    /// How often the figures under `$SYS` are brought up to date. With none, there are none.
+    /// How often the statistics under `$SYS` are updated. `None` turns them off.
     pub sys_interval: Option<Duration>,
-    /// Sends an MQTT 3 client that gave no id the one that it was given, on `$SYS/session_identifier`,
-    /// as Hrotti does. Otherwise it is sent that only if it subscribes to the topic.
+    /// Sends an MQTT 3 client its assigned id on `$SYS/session_identifier` unasked, as the Hrotti
+    /// broker does. If false, the client gets the id only by subscribing to that topic.
     pub announces_assigned_ids: bool,
     /// Makes every acknowledgement wait for a commit, even if it needs nothing stored. For a
     /// replicated log, where only a commit shows that this broker still leads.
     pub acknowledges_only_by_commit: bool,
 }
 
-/// What gives way when the store fills up.
+/// Whether a full store refuses new messages or drops old ones.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WhenFull {
@@ -107,7 +107,7 @@ impl Settings {
             max_queue_depth: None,
             max_total_pending_bytes: share(8, 1024),
             max_total_unfinished_bytes: share(8, 512),
-            // Half of all, less what a small machine needs for the buffers above.
+            // Half of the memory, less what a small machine needs for the buffers above.
             max_total_state_bytes: share(8, 64).max((bytes / 2 / MIB).saturating_sub(96) * MIB),
             max_forbidden_bytes: 16 << 20,
             max_subscriptions: 100_000,
@@ -127,12 +127,12 @@ impl Settings {
         }
     }
 
-    /// With more than this appended and not yet durable, the connections that append are paused.
+    /// The backpressure limit: with more bytes waiting for a sync, publishers are paused.
     pub(crate) fn max_unsynced_bytes(&self) -> usize {
         (self.max_total_unfinished_bytes / 4).clamp(MIB, 16 * MIB)
     }
 
-    /// The cap on session expiry, if MQTT's four bytes can say it.
+    /// The cap on session expiry, if it fits MQTT's four-byte interval.
     pub(crate) fn session_expiry_secs(&self) -> Option<u32> {
         self.session_expiry?.as_secs().try_into().ok()
     }

@@ -1,7 +1,8 @@
-//! Snapshots: the whole state written to the log again, so that older records can go.
+//! Snapshots: the whole state written to the write-ahead log, so older records can be deleted.
 //!
-//! A snapshot is written a step at a time among live records. Replay from its start ignores changes
-//! to things that it has not met yet, and meets each of them, whole, further on.
+//! A snapshot is written a step at a time, among live records. Replay from its start ignores
+//! changes to any item that it has not met yet, because the snapshot has that whole item further
+//! on. The snapshot *pins* the older records that are still needed, so that the store keeps them.
 //!
 //! A message that is needed can pass from the retained table or a group to a session, and never the
 //! other way. Sessions are walked last, so a message that changes hands meanwhile is still pinned.
@@ -17,15 +18,15 @@ use crate::context::Context;
 use crate::log::{Record, Released};
 use crate::mqtt::State;
 
-/// Things restated in one batch, which bounds a step's time under the broker's lock.
+/// The items written in one batch, which bounds a step's time under the broker's lock.
 const ITEMS_PER_STEP: usize = 1024;
 
-/// The number of snapshots that the store must have been given before some space is free.
+/// A ticket for space being freed: the number of snapshots that the store must have by then.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Freeing(u64);
+pub(crate) struct FreeingTicket(u64);
 
-/// Where a walk goes on. Topic queues and groups are walked from the last down, because removing one
-/// moves the last into its place: it may be restated twice, but not missed.
+/// Where a snapshot continues. Topic queues and groups are walked backwards, because removing one
+/// moves the last into its place: an entry may be written twice, but not missed.
 #[derive(Debug)]
 enum Next {
     TopicQueues { below: usize },
@@ -39,17 +40,17 @@ enum Next {
 struct Walk {
     next: Next,
     pins: Pins,
-    /// No reader so far needs a message below this, or its age.
+    /// The lowest offset that any reader so far needs. Time marks below it can be forgotten.
     oldest: Offset,
 }
 
 #[derive(Debug)]
 pub(crate) struct Snapshots {
     schedule: Schedule,
-    /// Where the latest began, and the footprint that it has written.
+    /// The offset at which the latest snapshot began. `size_bytes` is its footprint so far.
     start: Offset,
     size_bytes: u64,
-    /// The store has been handed a snapshot, and not been measured since.
+    /// Whether the store has been handed a snapshot and has not been measured since.
     is_reclaiming: bool,
     walk: Option<Walk>,
     begun: u64,
@@ -57,7 +58,7 @@ pub(crate) struct Snapshots {
 }
 
 impl Snapshots {
-    /// The first is due sooner the more the next start would have to replay.
+    /// The more bytes recovery has replayed, the sooner the first snapshot is due.
     pub(crate) fn new(cx: &Context, interval_bytes: u64, replayed_bytes: u64) -> Self {
         Self {
             schedule: Schedule::new(cx, interval_bytes, replayed_bytes),
@@ -75,15 +76,15 @@ impl Snapshots {
         self.walk.is_some() || self.due(cx).is_some()
     }
 
-    /// Asks for the snapshots that free all that has been let go of. They come while the store is
-    /// filling up.
-    pub(crate) fn start_freeing(&self, released: &mut Released) -> Freeing {
+    /// Requests a round of snapshots to free all released records. They are taken only while the
+    /// store is nearly full.
+    pub(crate) fn start_freeing(&self, released: &mut Released) -> FreeingTicket {
         released.demand_freeing();
-        Freeing(self.begun + u64::from(ROUND_SNAPSHOTS))
+        FreeingTicket(self.begun + u64::from(ROUND_SNAPSHOTS))
     }
 
     /// Whether the store has been handed the snapshots that `ticket` waits for.
-    pub(crate) fn has_freed(&self, ticket: Freeing) -> bool {
+    pub(crate) fn has_freed(&self, ticket: FreeingTicket) -> bool {
         let held = u64::from(self.walk.is_some()) + u64::from(self.finished.is_some());
         self.begun - held >= ticket.0
     }
@@ -113,12 +114,12 @@ impl Snapshots {
     }
 
     pub(crate) fn take_durable(&mut self, durable: Offset) -> Option<Snapshot> {
-        let snapshot = self.finished.take_if(|own| own.records().end <= durable)?;
+        let snapshot = self.finished.take_if(|snapshot| snapshot.records().end <= durable)?;
         self.is_reclaiming = true;
         Some(snapshot)
     }
 
-    /// The store has been measured. `backlog_bytes` is the sum of all backlogs, as last counted.
+    /// Notes a measurement of the store. `backlog_bytes` is the last counted sum of all backlogs.
     pub(crate) fn note_measure(&mut self, cx: &Context, backlog_bytes: u64) {
         self.is_reclaiming = false;
         self.schedule.observe(cx);
@@ -194,7 +195,7 @@ impl Walk {
             let sending =
                 session.connection.iter().flat_map(|id| connections[*id].outbox.pinned_records());
             sending.for_each(|(queue, offset)| pins.keep(queue, offset));
-            let sent = session.inflight.iter().filter_map(|own| own.source.location());
+            let sent = session.inflight.iter().filter_map(|delivery| delivery.source.location());
             self.oldest = sent.map(|(_, offset)| offset).fold(self.oldest, Offset::min);
             let Some(checkpoint) = session.reader.behind_at() else { continue };
             for feed in session.subscriptions().feeds() {

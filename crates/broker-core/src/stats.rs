@@ -57,17 +57,17 @@ pub struct BrokerStats {
     pub publish_bytes_received: u64,
     /// Payload bytes of the PUBLISH packets queued for clients.
     pub publish_bytes_sent: u64,
-    /// Deliveries given up, for any cause.
+    /// Deliveries dropped, for any cause.
     pub publishes_dropped: u64,
-    /// The same, by cause.
+    /// Deliveries dropped, by cause.
     pub drops: Drops,
     /// Publishes and posts that were refused because there was no room to store them.
     pub publishes_refused: u64,
-    /// Publishes that were refused for text that their subscribers would disconnect for.
+    /// Publishes refused for a character that makes subscribers disconnect.
     pub publishes_invalid: u64,
     /// Sessions, subscriptions, wills and topics that were refused for `max_total_state_bytes`.
     pub refused_for_memory: u64,
-    /// Publishes and wills that their client had no right to.
+    /// Publishes and wills that their client had no right to publish.
     pub publishes_forbidden: u64,
     /// Messages that matched a subscription of a client with no right to read them.
     pub deliveries_forbidden: u64,
@@ -83,25 +83,25 @@ pub struct BrokerStats {
     pub posts_expired: u64,
     /// Topic queues.
     pub topic_queues: u64,
-    /// Times that a damaged record was met, at start or by a reader.
+    /// Damaged records met, during recovery or by a reader.
     pub corrupt_records: u64,
     /// Time since the start.
     pub uptime: Duration,
 }
 
-/// Deliveries given up, by cause.
+/// Deliveries dropped, by cause.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Drops {
     /// QoS 0 for a client that reads too slowly.
     pub slow_client: u64,
-    /// Larger than its client accepts.
+    /// The message was larger than its client accepts.
     pub too_large: u64,
-    /// Expired while it waited.
+    /// The message expired while it waited.
     pub expired: u64,
     /// Cut from a backlog, by its cap or to make room in a full store.
     pub backlog_cut: u64,
-    /// Its record was damaged.
+    /// The message's record was damaged.
     pub damaged: u64,
     /// A forbidden MQTT 3 publish that did not fit, or no longer fits, in `max_forbidden_bytes`.
     pub forbidden: u64,
@@ -131,7 +131,7 @@ impl Drops {
     }
 }
 
-/// `cost` says what has gone with it, as far as that is known.
+/// Counts and logs a damaged record. `cost` says what was lost with it, as far as is known.
 pub(crate) fn report_damage(stats: &mut BrokerStats, damage: &Corruption, cost: impl Display) {
     stats.corrupt_records += 1;
     tracing::error!(%cost, %damage, "skipping damaged data");

@@ -1,8 +1,8 @@
-//! Naming the messages of an earlier release that have text which subscribers disconnect for.
+//! Warning about stored messages whose topic or properties make subscribers disconnect.
 //!
-//! Such text is refused on its way in, but format version 1 stored it. Those messages were
-//! acknowledged, so they are kept and delivered. Each start reads what waits in the log, in the
-//! background, and names them in the log. Once a start finds none, a record says that none need look again.
+//! Such text is now refused, but format version 1 stored it. Those messages were acknowledged, so
+//! they are kept and delivered. Each start scans the waiting messages in the background, and warns
+//! of any that it finds. Once a scan finds none, a `TextChecked` record ends the scans.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::log::Record;
 use crate::mqtt::State;
 use crate::reader::{MAX_NAMED, TextFinding, TextScan};
 
-/// Names the wills at once, and starts the scan of the log.
+/// Checks the wills at once, and starts the scan of the log.
 pub(crate) fn start(state: &mut State) {
     let mut scan = TextScan::default();
     for (client, will) in state.wills.iter() {
@@ -36,7 +36,10 @@ pub(crate) fn start(state: &mut State) {
             .iter()
             .for_each(|backlog| add(backlog.queue, backlog.start));
         scan.unread.extend(
-            readers.under_way(id).into_iter().map(|(queue, offset)| (queue, offset..offset.next())),
+            readers
+                .unacknowledged(id)
+                .into_iter()
+                .map(|(queue, offset)| (queue, offset..offset.next())),
         );
     }
     scan.retained.extend(state.retained.iter().map(|(_, message)| message.offset));
@@ -47,16 +50,16 @@ pub(crate) fn start(state: &mut State) {
     handle_run(state, scan);
 }
 
-/// Has the scan go on, or reports what it has found.
+/// Continues the scan after one run of it, or reports its findings if it is finished.
 pub(crate) fn handle_run(state: &mut State, scan: TextScan) {
     if !scan.unread.is_empty() {
         return state.cx.fetches.start_text_scan(scan);
     }
     for TextFinding { topic, cause, is_retained } in scan.named.values() {
         if *is_retained {
-            tracing::warn!(?topic, %cause, "a retained message has text that is now refused; delete it, or subscribers may be thrown off");
+            tracing::warn!(?topic, %cause, "a retained message has text that is now refused; delete it, or subscribers may disconnect");
         } else {
-            tracing::warn!(?topic, %cause, "a queued message has text that is now refused; if its subscriber is thrown off, drop that session");
+            tracing::warn!(?topic, %cause, "a queued message has text that is now refused; if its subscriber disconnects, drop that session");
         }
     }
     if scan.named.len() == MAX_NAMED && scan.unnamed > 0 {

@@ -18,12 +18,12 @@ pub(crate) struct Subscription {
     pub(crate) filter: FilterBuf,
     pub(crate) options: SubscribeOptions,
     pub(crate) id: Option<NonZeroU32>,
-    /// For a bridge: messages at this QoS or above are sent at the subscription's own.
+    /// For a bridge: messages at this QoS or above are raised to the subscription's QoS.
     pub(crate) raises_from: Option<QoS>,
-    /// The part of the filter's queue that this subscription takes: all from when it was made. At
-    /// QoS 0 it is empty, and messages come live or not at all, once any backlog has drained.
+    /// The offsets of the filter's queue that this subscription takes, from its creation on. At QoS
+    /// 0 the span is empty once any backlog has drained, and messages come live or not at all.
     pub(crate) span: Range<Offset>,
-    /// The retained messages that it has yet to be sent.
+    /// Present while retained messages remain to be sent to this subscription.
     pub(crate) retained: Option<Box<RetainedCursor>>,
 }
 
@@ -48,7 +48,7 @@ impl Subscription {
         }
     }
 
-    /// Whether QoS 1 and 2 messages wait in the log for it when its client has no room.
+    /// Whether the subscription is *paced*: its QoS 1 and 2 messages wait in the log if they must.
     pub(crate) fn is_paced(&self) -> bool {
         !self.span.is_empty()
     }
@@ -68,18 +68,18 @@ impl Subscription {
     }
 }
 
-/// About what a subscription to `filter` takes of the heap, with a route of its own.
+/// The estimated heap size of a subscription to `filter`, if it shares its route with no other.
 pub(crate) fn subscription_memory_bytes(filter: &str) -> usize {
     // Each level of a wildcard filter is a node of the router's trie, with a copy of its text.
     let levels = if filter.contains(['+', '#']) { filter.split('/').count() } else { 0 };
     300 + 2 * filter.len() + 100 * levels
 }
 
-/// The messages that must be on disk for a subscription.
+/// Which messages must be stored durably for a subscription.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Keeps {
     Nothing,
-    /// Those at QoS 1 and 2.
+    /// The messages at QoS 1 and 2.
     Acknowledged,
     Everything,
 }
@@ -87,7 +87,7 @@ pub(crate) enum Keeps {
 /// How far a subscription has come through the retained messages.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct RetainedCursor {
-    /// When the subscription was made. It gets newer values as ordinary messages.
+    /// The log's end when the subscription was made. Later values arrive as ordinary messages.
     pub(crate) as_of: Offset,
     /// The last topic dealt with.
     pub(crate) after: Option<TopicBuf>,

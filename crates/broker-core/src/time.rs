@@ -1,7 +1,7 @@
 //! The broker's own timeline, and deadlines on it.
 //!
 //! While the broker runs, its time follows the monotonic clock, so a step of the wall clock expires
-//! nothing. The wall clock serves only to measure how long the broker was down, and only a plausible
+//! nothing. The wall clock only measures how long the broker was down, and only a plausible
 //! answer counts. Any other outage counts as no time at all, so things expire late, not early.
 //!
 //! Time that did not count at the start is never made up, even if the clock is then put right:
@@ -14,30 +14,30 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) use self::marks::{Mark, Marks};
 
-/// A wall clock that is this far from where it was last seen has been stepped.
+/// A wall clock that moves by more than this against the timeline has been stepped.
 const STEP_MS: i64 = 1_000;
-/// The longest outage that the wall clock is believed about. Clocks with no battery are off by
-/// years, and even a start that is wrongly believed cannot use up a lifetime of a month.
+/// The longest outage that counts. Clocks with no battery are off by years, and a smaller error
+/// that does count still cannot use up a lifetime of a month.
 const MAX_OUTAGE_MS: i64 = 28 * 86_400_000;
 /// A wall clock that has been set back is believed once it has stayed there this long.
 const SETTLING: Duration = Duration::from_secs(600);
 /// A new leader's clock that is this far from the old leader's gets a warning.
 const SKEW_WARNING_MS: i64 = 60_000;
-/// How stale the note in the log may get while other records are being written.
+/// How old the log's last [`ClockNote`] may get while other records are being written.
 const NOTE_INTERVAL: Duration = Duration::from_secs(60);
-/// How stale it may get in an idle broker. After a crash, the time since the note passes for outage.
+/// How old that note may get in an idle broker. After a crash, its age counts as outage.
 const IDLE_NOTE_INTERVAL: Duration = Duration::from_secs(86_400);
 
-/// How a broker that starts is to tell the time that has passed since its log's last record.
+/// How a starting broker measures the time since the last record in its log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outage {
-    /// By the wall clock, if what that says is plausible.
+    /// By the wall clock, if the result is plausible.
     ByWallClock {
         /// How far the wall clock may be ahead of the one that the log was written by.
         skew: Duration,
     },
-    /// A monotonic clock has shown that at least this much has passed. The wall clock has no say.
+    /// A monotonic clock shows that at least this much has passed. The wall clock is ignored.
     Measured(Duration),
 }
 
@@ -63,7 +63,7 @@ impl Timestamp {
     }
 }
 
-/// Ties the timeline to the wall clock, for the next start.
+/// A record that ties the timeline to the wall clock, so the next start can measure its outage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ClockNote {
     pub(crate) now: Timestamp,
@@ -72,8 +72,8 @@ pub(crate) struct ClockNote {
 }
 
 impl ClockNote {
-    /// Where a log leaves the timeline: at its last note, or at its last mark if that is later. If
-    /// damage has taken every note, the marks still keep the timeline from starting afresh.
+    /// The time at which a log ends: that of its last note or last mark, whichever is later. If
+    /// damage has destroyed every note, the marks still keep the timeline from restarting.
     pub(crate) fn latest(note: Option<Self>, marks: &Marks) -> Option<Self> {
         let now = note.map(|note| note.now).max(marks.latest())?;
         Some(Self { now, wall_ahead_ms: note.map_or(0, |note| note.wall_ahead_ms) })
@@ -91,8 +91,8 @@ pub(crate) struct Clock {
     noted: Option<Timestamp>,
 }
 
-/// A wall clock that has gone back, and may yet be put forward again while the broker is down. The
-/// next start would take that for an outage, so until the clock has settled the notes ignore it.
+/// A wall clock that was set back, and may be put forward again while the broker is down. The next
+/// start would count that as an outage, so clock notes ignore the step for [`SETTLING`].
 #[derive(Debug, Clone, Copy)]
 struct SetBack {
     since: Timestamp,
@@ -114,7 +114,7 @@ impl Clock {
         let (wall_ahead_ms, set_back, noted) = (last.wall_ahead_ms, None, None);
         let mut clock = Self { origin, started: now, now, wall_ahead_ms, set_back, noted };
         clock.follow_wall(now.wall_ahead_ms(wall));
-        // The notes so far were by another node's clock, which says nothing about this one.
+        // The earlier notes used another node's wall clock, so this one was not set back.
         clock.set_back.take_if(|_| matches!(outage, Outage::Measured(_)));
         clock
     }
@@ -128,7 +128,7 @@ impl Clock {
         self.now.0.saturating_add_signed(self.wall_ahead_ms)
     }
 
-    /// What the wall clock would have shown at a time, had it always been set as it is now.
+    /// Converts a timestamp to wall-clock time, by the wall clock's present setting.
     pub(crate) fn wall_at(&self, at: Timestamp) -> SystemTime {
         SystemTime::UNIX_EPOCH
             + Duration::from_millis(at.0.saturating_add_signed(self.wall_ahead_ms))
@@ -138,12 +138,12 @@ impl Clock {
         self.now.since(self.started)
     }
 
-    /// Threads read the clock before they take their turn, so an instant may be in the past.
+    /// Never moves back: threads read the clock before they take the lock, so instants come late.
     pub(crate) fn advance(&mut self, instant: Instant) {
         self.now = self.now.max(self.started.after(instant.duration_since(self.origin)));
     }
 
-    /// Returns whether a note must be written now, lest the next start misjudge its outage.
+    /// Checks the wall clock for a step. Returns whether a [`ClockNote`] must be written now.
     pub(crate) fn observe_wall(&mut self, wall: SystemTime) -> bool {
         let ahead_ms = self.now.wall_ahead_ms(wall);
         let step_ms = ahead_ms.saturating_sub(self.wall_ahead_ms);
@@ -160,7 +160,7 @@ impl Clock {
 
     fn follow_wall(&mut self, ahead_ms: i64) {
         let from_ahead_ms = self.noted_ahead_ms();
-        // Putting right a greater error gives an outage too long to be believed, so it needs no care.
+        // Correcting a step above `MAX_OUTAGE_MS` looks like an outage too long to count.
         let needs_care = (1..=MAX_OUTAGE_MS).contains(&from_ahead_ms.saturating_sub(ahead_ms));
         self.set_back = needs_care.then_some(SetBack { since: self.now, from_ahead_ms });
         self.wall_ahead_ms = ahead_ms;
@@ -223,7 +223,7 @@ impl Outage {
     }
 }
 
-/// Keys in the order that they fall due. The owner of a key remembers its time, to cancel it.
+/// Keys in the order that they fall due. To cancel a key, its owner must remember its time.
 #[derive(Debug)]
 pub(crate) struct Deadlines<K>(BTreeSet<(Timestamp, K)>);
 

@@ -1,7 +1,7 @@
-//! One visit to every reader, a step at a time.
+//! One accounting pass: a visit to every reader, in steps that each hold the lock briefly.
 //!
-//! What must be read for a reader becomes an request, and many of those make one scan. The reader
-//! goes on meanwhile, so each answer is checked against the reader as it is by then.
+//! What must be read for a reader becomes a request, and many requests make one scan. The reader
+//! keeps moving meanwhile, so each answer is checked against the reader's state when it arrives.
 
 use segment_store::Offset;
 
@@ -15,20 +15,20 @@ use crate::time::Timestamp;
 
 /// The weight of the readers looked at in one step, which bounds its time under the broker's lock.
 const WEIGHT_PER_STEP: usize = 1024;
-/// The readers that share one pass over the log, which bounds the memory that a pass takes.
+/// The most requests in one scan, which bounds the memory that a pass takes.
 const REQUESTS_PER_SCAN: usize = 1 << 16;
 
 /// What a pass is to do besides counting.
 #[derive(Debug)]
-pub(super) struct PassSettings {
-    /// Counting stops here, or a busy reader would never be done with.
+pub(super) struct PassPlan {
+    /// Counting stops at this offset, or the count of a busy reader would never finish.
     pub(super) end: Offset,
-    /// Messages from here on have come since the last pass.
-    pub(super) news_from: Offset,
+    /// Messages from this offset on arrived after the last pass, and so count as growth.
+    pub(super) growth_from: Offset,
     pub(super) ends_period: bool,
-    /// Messages at a reader's head that had expired by then are dropped.
+    /// Messages at the head of a backlog are dropped if they had expired by this time.
     pub(super) expired_by: Timestamp,
-    /// Whether a head that an earlier pass found may be among those.
+    /// Whether a head that an earlier pass found may have expired by now.
     pub(super) has_expiries: bool,
     /// Every backlog is cut down to this size, to free the store.
     pub(super) level_bytes: u64,
@@ -36,13 +36,13 @@ pub(super) struct PassSettings {
 
 #[derive(Debug)]
 pub(super) struct Pass {
-    pub(super) settings: PassSettings,
+    pub(super) plan: PassPlan,
     pub(super) report: Report,
-    /// That of the readers visited.
+    /// The total [weight](Readers::weight) of the readers visited so far.
     pub(super) weight: usize,
-    /// When the first of the heads that it has found expires.
+    /// The earliest expiry among the heads that this pass has found.
     pub(super) next_expiry: Option<Timestamp>,
-    /// The messages that it has dropped, and the first reader that lost any.
+    /// How many messages this pass has dropped, and the first reader that lost any.
     pub(super) dropped: Option<(u64, String)>,
     pub(super) moved: Vec<ReaderId>,
     next: ListPosition,
@@ -51,14 +51,14 @@ pub(super) struct Pass {
 }
 
 impl Pass {
-    pub(super) fn new(settings: PassSettings) -> Self {
+    pub(super) fn new(plan: PassPlan) -> Self {
         let (report, weight, next_expiry, dropped, moved, listed, answered) = Default::default();
         let next = ListPosition::FIRST;
-        Self { settings, report, weight, next_expiry, dropped, moved, next, listed, answered }
+        Self { plan, report, weight, next_expiry, dropped, moved, next, listed, answered }
     }
 
-    /// Takes back its scan, and gives it out again unless the pass is over. Even with nothing to
-    /// read, the way round lets others have the lock.
+    /// Applies a scan's answers and visits more readers. Returns the next scan, unless the pass is
+    /// over. Even a scan with nothing to read goes to the driver, which frees the lock.
     pub(super) fn step(
         &mut self,
         cx: &mut Context,
@@ -79,26 +79,26 @@ impl Pass {
                 let seeks_head = self.apply(cx, readers, &answer);
                 self.visit(cx, readers, &mut scan, answer.id, seeks_head);
             } else if let Some(id) = self.listed.pop() {
-                let own_weight = readers.weight(id);
-                (weight, self.weight) = (weight + own_weight, self.weight + own_weight);
+                let reader_weight = readers.weight(id);
+                (weight, self.weight) = (weight + reader_weight, self.weight + reader_weight);
                 let seeks_head = readers.count(id).is_none_or(|(_, count)| match count.head {
                     Head::Unknown | Head::Sought => true,
-                    Head::Expiring => self.settings.has_expiries,
-                    Head::Lasting => false,
+                    Head::Expiring => self.plan.has_expiries,
+                    Head::NeverExpires => false,
                 });
                 self.visit(cx, readers, &mut scan, id, seeks_head);
             } else if scan.len() < REQUESTS_PER_SCAN && !matches!(self.next, ListPosition::End) {
                 self.next = self.next.list(readers, &mut self.listed);
                 weight += usize::from(self.listed.is_empty());
             } else {
-                scan.close(self.settings.expired_by);
+                scan.close(self.plan.expired_by);
                 return (scan.len() > 0).then_some(scan);
             }
         }
         Some(scan)
     }
 
-    /// Asks what is still to be read for a reader, or else adds it to the report.
+    /// Adds a reader's next request to `scan`, or if it has none, adds the reader to the report.
     fn visit(
         &mut self,
         cx: &mut Context,
@@ -112,16 +112,16 @@ impl Pass {
         }
         let Some(reader) = readers.get(id) else { return };
         let (is_live, size) = (reader.is_live(), &mut reader.size);
-        let growth = size.0.as_ref().map_or(0, |count| count.growth.into());
-        size.0.take_if(|count| is_live || count.messages <= 0);
-        if let Some(count) = &mut size.0 {
-            count.settle(self.settings.end, self.settings.ends_period);
+        let growth = size.count.as_ref().map_or(0, |count| count.growth.into());
+        size.count.take_if(|count| is_live || count.messages <= 0);
+        if let Some(count) = &mut size.count {
+            count.settle(self.plan.end, self.plan.ends_period);
         }
-        let mut figures = readers.figures(id);
-        if figures.messages > 0 {
-            figures.growth = growth;
+        let mut stats = readers.backlog_stats(id);
+        if stats.messages > 0 {
+            stats.growth = growth;
         }
-        self.report.add(cx, readers, id, figures);
+        self.report.add(cx, readers, id, stats);
     }
 
     fn next_request(
@@ -133,17 +133,17 @@ impl Pass {
     ) -> Option<ScanRequest> {
         let reader = readers.get(id)?;
         let (checkpoint, size) = (reader.behind_at()?, &mut reader.size);
-        let counted_to = size.0.as_mut().map_or(checkpoint, |count| {
+        let counted_to = size.count.as_mut().map_or(checkpoint, |count| {
             count.keep_up(checkpoint);
             count.end
         });
         if seeks_head {
-            let span = readers.span(id, checkpoint..self.settings.end)?;
-            readers.get(id)?.size.count().head = Head::Sought;
+            let span = readers.span(id, checkpoint..self.plan.end)?;
+            readers.get(id)?.size.count_or_zero().head = Head::Sought;
             return Some(ScanRequest::new(id, Job::Head, span));
         }
-        if let Some(span) = readers.span(id, counted_to..self.settings.end) {
-            readers.get(id)?.size.count().end = span.range.end;
+        if let Some(span) = readers.span(id, counted_to..self.plan.end) {
+            readers.get(id)?.size.count_or_zero().end = span.range.end;
             return Some(ScanRequest::new(id, Job::Count, span));
         }
         let cap_bytes = match id {
@@ -151,7 +151,7 @@ impl Pass {
             ReaderId::Group(_) => cx.settings.max_group_backlog_bytes,
             ReaderId::Dispatcher(..) => None,
         };
-        let allowed_bytes = cap_bytes.unwrap_or(u64::MAX).min(self.settings.level_bytes);
+        let allowed_bytes = cap_bytes.unwrap_or(u64::MAX).min(self.plan.level_bytes);
         let (_, &mut Count { messages, bytes, .. }) = readers.count(id)?;
         let excess_bytes = bytes.max(0).cast_unsigned().saturating_sub(allowed_bytes);
         if excess_bytes == 0 {
@@ -161,7 +161,7 @@ impl Pass {
         Some(ScanRequest::new(id, Job::Cut { excess_bytes, messages, bytes }, span))
     }
 
-    /// Returns whether the reader's head is still to be sought.
+    /// Applies an answer to its reader. Returns whether the reader's head must still be found.
     fn apply(&mut self, cx: &mut Context, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
         let (messages, bytes) = (answer.messages.cast_signed(), answer.bytes.cast_signed());
         match (answer.job, readers.count(answer.id)) {
@@ -169,7 +169,7 @@ impl Pass {
             (Job::Count, Some((_, count))) => {
                 let growth = count.growth;
                 count.add(messages, bytes);
-                if answer.span.range.start < self.settings.news_from {
+                if answer.span.range.start < self.plan.growth_from {
                     count.growth = growth;
                 }
             }
@@ -184,7 +184,7 @@ impl Pass {
                 self.drop_below(cx, readers, answer, messages.cast_unsigned());
                 return true;
             }
-            // It has caught up, unsubscribed or gone.
+            // The reader has caught up, unsubscribed or ended meanwhile.
             _ => {}
         }
         false
@@ -197,8 +197,8 @@ impl Pass {
         answer: &ScanRequest,
     ) -> bool {
         let ScanRequest { id, span, end, .. } = answer;
-        // One that is busy draining passes its expired messages itself.
-        let Some((_, count)) = readers.count(*id).filter(|(_, own)| own.head == Head::Sought)
+        // A reader that has moved meanwhile is draining, and skips expired messages itself.
+        let Some((_, count)) = readers.count(*id).filter(|(_, count)| count.head == Head::Sought)
         else {
             return false;
         };
@@ -209,7 +209,7 @@ impl Pass {
         count.head = match answer.expires_at {
             _ if !is_found => Head::Unknown,
             Some(_) => Head::Expiring,
-            None => Head::Lasting,
+            None => Head::NeverExpires,
         };
         self.next_expiry = self.next_expiry.into_iter().chain(answer.expires_at).min();
         match answer.messages {

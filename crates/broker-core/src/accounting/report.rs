@@ -16,13 +16,13 @@ const LARGEST: usize = 20;
 #[derive(Debug, Default)]
 pub(crate) struct Report {
     pub(crate) total: BacklogStats,
-    /// Those that have messages waiting.
+    /// How many readers have messages waiting.
     pub(crate) readers: u64,
-    /// By bytes, the largest first.
+    /// The largest backlogs by bytes, in descending order.
     pub(crate) largest: Vec<(ReaderName, BacklogStats)>,
-    /// Each over all its topics.
+    /// Each dispatcher's backlog, summed over its topics.
     pub(crate) dispatchers: BTreeMap<DispatcherId, BacklogStats>,
-    /// For each queue that a large backlog is in, the footprint of the largest.
+    /// For each queue that feeds a large backlog, the footprint of the largest such backlog.
     large_queues: HashMap<Account, u64>,
 }
 
@@ -30,8 +30,8 @@ impl Report {
     /// Takes out the footprint of every backlog that is large enough to become oversized.
     pub(super) fn take_accounts(&mut self) -> HashMap<Account, u64> {
         let mut accounts = std::mem::take(&mut self.large_queues);
-        for (id, figures) in &self.dispatchers {
-            accounts.insert(Account::Dispatcher(*id), figures.footprint_bytes());
+        for (id, stats) in &self.dispatchers {
+            accounts.insert(Account::Dispatcher(*id), stats.footprint_bytes());
         }
         accounts
     }
@@ -41,27 +41,27 @@ impl Report {
         cx: &Context,
         readers: &mut Readers<'_>,
         id: ReaderId,
-        figures: BacklogStats,
+        stats: BacklogStats,
     ) {
-        self.total += figures;
-        if figures.messages == 0 {
+        self.total += stats;
+        if stats.messages == 0 {
             return;
         }
         self.readers += 1;
         if let ReaderId::Dispatcher(id, _) = id {
-            *self.dispatchers.entry(id).or_default() += figures;
+            *self.dispatchers.entry(id).or_default() += stats;
         }
-        if cx.capacity.may_become_oversized(figures.footprint_bytes()) {
+        if cx.capacity.may_become_oversized(stats.footprint_bytes()) {
             for account in readers.open_queues(id).into_iter().map(Account::Queue) {
                 let largest_bytes = self.large_queues.entry(account).or_default();
-                *largest_bytes = figures.footprint_bytes().max(*largest_bytes);
+                *largest_bytes = stats.footprint_bytes().max(*largest_bytes);
             }
         }
-        let rank = self.largest.partition_point(|(_, own)| own.bytes >= figures.bytes);
+        let rank = self.largest.partition_point(|(_, other)| other.bytes >= stats.bytes);
         if rank < LARGEST {
             let reader = readers.name(id);
             if self.largest.iter().all(|(known, _)| *known != reader) {
-                self.largest.insert(rank, (reader, figures));
+                self.largest.insert(rank, (reader, stats));
                 self.largest.truncate(LARGEST);
             }
         }

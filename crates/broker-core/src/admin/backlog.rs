@@ -1,4 +1,4 @@
-//! What waits for sessions, shared groups and dispatchers.
+//! The backlogs of sessions, shared groups and dispatchers.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::ids::{ReaderId, SessionId};
 use crate::mqtt::State;
 use crate::reader::BacklogStats;
 
-/// What waits for one reader, or for several. A message counts once for each that it waits for.
+/// The messages that wait for one reader, or for several. Each counts once per reader.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Backlog {
@@ -22,10 +22,10 @@ pub struct Backlog {
     pub bytes: u64,
     /// Further messages that have been sent to a client, and not acknowledged.
     pub in_flight: u64,
-    /// The age of the oldest of either kind, with the time that the broker was down. It may be too
-    /// high by a fiftieth or by a second, and by ten seconds for a message from before a restart.
+    /// The age of the oldest waiting or in-flight message, including downtime. It may be too high
+    /// by a fiftieth or by a second, and by ten seconds for a message from before a restart.
     pub oldest_age: Option<Duration>,
-    /// Whether more messages have come than gone lately, which is in up to a minute.
+    /// Whether more messages have arrived than left recently, over at most a minute.
     pub is_growing: bool,
 }
 
@@ -33,11 +33,11 @@ pub struct Backlog {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Backlogs {
-    /// Their sum.
+    /// The sum of all backlogs.
     pub total: Backlog,
     /// How many readers have messages waiting in the log.
     pub readers: u64,
-    /// The twenty with the most bytes, from the largest down.
+    /// The twenty largest backlogs by bytes, in descending order.
     pub largest: Vec<(ReaderName, Backlog)>,
 }
 
@@ -47,13 +47,13 @@ pub struct Backlogs {
 pub struct Group {
     /// The whole of `$share/group/filter`.
     pub filter: FilterBuf,
-    /// Its members that are connected.
+    /// How many members are connected.
     pub members_connected: u64,
-    /// What waits for any of them.
+    /// The messages that wait for the group.
     pub backlog: Backlog,
 }
 
-/// All that goes when a session ends.
+/// What is lost when a session ends.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Loss {
@@ -72,24 +72,24 @@ impl Loss {
         let is_last = |queue: &_| state.router.members.count(*queue) == 1;
         let groups = Vec::from_iter(session.subscriptions().groups().filter(is_last));
         let readers = groups.iter().copied().map(ReaderId::Group).chain([ReaderId::Session(id)]);
-        let sizes = readers.map(|reader| state.readers().figures(reader));
+        let sizes = readers.map(|reader| state.readers().backlog_stats(reader));
         let messages = sizes.map(|size| size.messages + size.in_flight).sum();
         Self { messages, groups: groups.len() as u64, follows_disconnect }
     }
 }
 
 impl Backlog {
-    pub(super) fn new(cx: &Context, figures: &BacklogStats) -> Self {
+    pub(super) fn new(cx: &Context, stats: &BacklogStats) -> Self {
         let now = cx.clock.now();
-        // What is not durable may have no mark yet.
+        // A record that is not durable may have no time mark yet.
         let written_at =
             |offset| cx.marks.time_of(offset).filter(|_| offset < cx.journal.durable());
         Self {
-            messages: figures.messages,
-            bytes: figures.bytes,
-            in_flight: figures.in_flight,
-            oldest_age: figures.oldest.map(|offset| now.since(written_at(offset).unwrap_or(now))),
-            is_growing: figures.is_growing(),
+            messages: stats.messages,
+            bytes: stats.bytes,
+            in_flight: stats.in_flight,
+            oldest_age: stats.oldest.map(|offset| now.since(written_at(offset).unwrap_or(now))),
+            is_growing: stats.is_growing(),
         }
     }
 }
@@ -100,7 +100,9 @@ impl Backlogs {
         Self {
             total: Backlog::new(cx, &report.total),
             readers: report.readers,
-            largest: largest.map(|(reader, own)| (reader.clone(), Backlog::new(cx, own))).collect(),
+            largest: largest
+                .map(|(reader, stats)| (reader.clone(), Backlog::new(cx, stats)))
+                .collect(),
         }
     }
 }
@@ -108,14 +110,14 @@ impl Backlogs {
 impl Group {
     pub(super) fn at(state: &mut State, index: usize) -> Option<Self> {
         let queue = state.groups.queue_at(index)?;
-        let figures = state.readers().figures(ReaderId::Group(queue));
+        let stats = state.readers().backlog_stats(ReaderId::Group(queue));
         let filter = state.groups.get(queue)?.filter.clone();
         let members =
             state.router.find(&filter).map_or(0, |route| state.router[route].online().len());
         Some(Self {
             filter,
             members_connected: members as u64,
-            backlog: Backlog::new(&state.cx, &figures),
+            backlog: Backlog::new(&state.cx, &stats),
         })
     }
 }

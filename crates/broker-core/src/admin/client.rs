@@ -15,13 +15,13 @@ use crate::ids::SessionId;
 use crate::mqtt::State;
 use crate::time::Clock;
 
-/// Names a session. Users do not share client ids, so several may have a session under one.
+/// Names a session. Each user has separate client ids, so several sessions may share one id.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[expect(clippy::exhaustive_structs, reason = "callers write it as a literal")]
 pub struct SessionName<'a> {
-    /// The id of its client.
+    /// The client id.
     pub client_id: &'a str,
-    /// Its user, which is empty if it has none. With `None`, any session of that client id will do.
+    /// The user, or `Some("")` for a session without one. `None` matches any user.
     pub user: Option<&'a str>,
 }
 
@@ -32,7 +32,7 @@ impl<'a> From<&'a str> for SessionName<'a> {
 }
 
 impl<'a> SessionName<'a> {
-    /// The name of just the session that a listing shows with this client id and user.
+    /// Names exactly the session that a listing shows with this client id and user.
     pub fn exact(client_id: &'a str, user: Option<&'a str>) -> Self {
         Self { client_id, user: Some(user.unwrap_or_default()) }
     }
@@ -53,27 +53,27 @@ impl<'a> SessionName<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Client {
-    /// The id that it gave, or was given.
+    /// The client id, chosen by the client or assigned.
     pub client_id: Arc<str>,
-    /// None if it is anonymous.
+    /// The user, or `None` for an anonymous client.
     pub user: Option<Arc<str>>,
-    /// None for a client in this process.
+    /// The remote address, or `None` for a client in this process.
     pub address: Option<SocketAddr>,
-    /// The protocol that it speaks.
+    /// The MQTT version.
     pub version: Version,
-    /// When its connection was opened.
+    /// When the connection was opened.
     pub connected_at: SystemTime,
-    /// None if it may stay silent for ever.
+    /// The keep-alive, or `None` if the client may stay silent for ever.
     pub keep_alive: Option<Duration>,
-    /// Whether its session is in the log.
+    /// Whether the client's session is stored in the log.
     pub is_persistent: bool,
-    /// How many subscriptions it has.
+    /// How many subscriptions the client has.
     pub subscriptions: u64,
-    /// QoS 1 and 2 deliveries that it has not finished acknowledging.
+    /// QoS 1 and 2 deliveries that the client has not finished acknowledging.
     pub in_flight: u64,
-    /// Output that waits for it in memory.
+    /// Bytes of output that wait in memory for the client.
     pub pending_bytes: u64,
-    /// QoS 0 messages that it was too slow for, on this connection.
+    /// QoS 0 messages dropped on this connection because the client was too slow.
     pub dropped: u64,
 }
 
@@ -81,23 +81,23 @@ pub struct Client {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Session {
-    /// The id of its client.
+    /// The client id.
     pub client_id: Arc<str>,
-    /// The user that it belongs to, if any.
+    /// The user that the session belongs to, if any.
     pub user: Option<Arc<str>>,
-    /// Whether its client is connected.
+    /// Whether the client is connected.
     pub is_connected: bool,
-    /// Whether it is in the log.
+    /// Whether the session is stored in the log.
     pub is_persistent: bool,
-    /// Whether it is that of one of this broker's bridges.
+    /// Whether the session belongs to one of this broker's bridges.
     pub is_bridge: bool,
-    /// When its client left. For one that a stop cut off, when the broker started again.
+    /// When the client disconnected. If the broker's stop cut it off, the time of the restart.
     pub disconnected_at: Option<SystemTime>,
-    /// When it will end, unless its client returns.
+    /// When the session will end, unless its client returns.
     pub expires_at: Option<SystemTime>,
-    /// How many subscriptions it has.
+    /// How many subscriptions the session has.
     pub subscriptions: u64,
-    /// What waits for it, apart from what waits for its shared groups.
+    /// The session's backlog, without those of its shared groups.
     pub backlog: Backlog,
 }
 
@@ -105,16 +105,16 @@ pub struct Session {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Subscription {
-    /// What it matches.
+    /// The topic filter.
     pub filter: FilterBuf,
-    /// Its QoS, and MQTT 5's options.
+    /// The QoS, and the MQTT 5 subscription options.
     pub options: SubscribeOptions,
-    /// Its subscription identifier.
+    /// The subscription identifier, if any.
     pub id: Option<NonZeroU32>,
 }
 
 impl Client {
-    /// None unless the connection is open, for a client id that starts with `prefix`.
+    /// Returns `None` unless the connection is open and its client id starts with `prefix`.
     pub(super) fn new(state: &State, connection: &Connection, prefix: &str) -> Option<Self> {
         let Phase::Open(id) = connection.phase else { return None };
         let session = &state.sessions[id];
@@ -152,7 +152,11 @@ impl Session {
 }
 
 impl Subscription {
-    pub(super) fn new(own: &crate::subscription::Subscription) -> Self {
-        Self { filter: own.filter.clone(), options: own.options, id: own.id }
+    pub(super) fn new(subscription: &crate::subscription::Subscription) -> Self {
+        Self {
+            filter: subscription.filter.clone(),
+            options: subscription.options,
+            id: subscription.id,
+        }
     }
 }

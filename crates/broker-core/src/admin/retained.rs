@@ -17,9 +17,9 @@ use crate::subscription::RetainedCursor;
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum Topics<'a> {
-    /// Those that a subscription to this filter would match.
+    /// The topics that a subscription to this filter would match.
     Matching(Filter<'a>),
-    /// Those that start with this text. The empty text gives all, with those that start with `$`.
+    /// The topics that start with this text. Empty text matches all, including `$` topics.
     StartingWith(&'a str),
 }
 
@@ -35,13 +35,13 @@ pub struct RetainedRead {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct RetainedMessage {
-    /// The QoS that it was published at.
+    /// The QoS that the message was published at.
     pub qos: QoS,
-    /// Its bytes.
+    /// The payload.
     pub payload: Vec<u8>,
-    /// The MQTT 5 properties that go to subscribers with it.
+    /// The MQTT 5 properties that are forwarded to subscribers.
     pub properties: PropertiesBuf,
-    /// When it expires, if ever.
+    /// When the message expires, if ever.
     pub expires_at: Option<SystemTime>,
 }
 
@@ -62,7 +62,7 @@ impl Topics<'_> {
             }
             Self::StartingWith(prefix) => retained.step_within(prefix, after.as_ref(), limit, now),
         };
-        let items = step.found.into_iter().map(|(topic, _)| topic).collect();
+        let items = step.messages.into_iter().map(|(topic, _)| topic).collect();
         Listing { items, next: step.resume_after }
     }
 }
@@ -84,20 +84,20 @@ impl RetainedRead {
         self.offset.get()
     }
 
-    /// The message is in the log once this is durable, and may not be found before.
+    /// Wait until this receipt is durable before [`run`](Self::run), or the message may be missed.
     pub fn receipt(&self) -> Receipt {
         self.receipt
     }
 
-    /// Does the read, which may wait for the disk. Gives none if the message is damaged, or has been
-    /// replaced and freed meanwhile.
+    /// Does the read, which may wait for the disk. Returns `None` if the message is damaged, or has
+    /// been replaced and reclaimed meanwhile.
     pub fn run(
         self,
         persistence: &dyn Persistence,
     ) -> Result<Option<RetainedMessage>, PersistenceError> {
         let page = Query::Each(vec![(RETAINED_QUEUE, self.offset)]).run(persistence)?;
-        Ok(page.messages().find_map(|(_, found)| found).map(|found| {
-            let (message, mut properties) = (found.stored.message, PropertiesBuf::new());
+        Ok(page.messages().find_map(|(_, logged)| logged).map(|logged| {
+            let (message, mut properties) = (logged.stored.message, PropertiesBuf::new());
             properties.extend_from(message.properties);
             let (qos, payload) = (message.qos, message.payload.into());
             RetainedMessage { qos, payload, properties, expires_at: self.expires_at }

@@ -5,8 +5,8 @@ use std::num::NonZeroU16;
 use foldhash::HashMap;
 use mqtt_codec::{Topic, TopicBuf};
 
-/// With every alias taken, one in this many unaliased deliveries takes over the oldest. So the
-/// table follows the traffic, yet more topics than aliases do not make it churn.
+/// When every alias is taken, one in this many unaliased deliveries reuses the oldest. So the table
+/// follows the traffic, but does not churn when there are more topics than aliases.
 const MISSES_PER_EVICTION: u8 = 16;
 
 /// The aliases that a client has set for its publishes.
@@ -50,7 +50,7 @@ impl BrokerAliases {
         Self { by_topic, topics, maximum, next: NonZeroU16::MIN, misses: 0 }
     }
 
-    /// A new alias takes effect only through [`Self::assign`], once its packet is sure to go.
+    /// Chooses how to name `topic`. A new alias takes effect only once [`Self::assign`] is called.
     pub(crate) fn propose(&mut self, topic: Topic<'_>) -> Naming {
         if let Some(&alias) = self.by_topic.get(topic.as_str()) {
             return Naming::Alias(alias);

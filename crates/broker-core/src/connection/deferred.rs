@@ -1,7 +1,7 @@
 //! Live QoS 0 messages that wait in memory for their turn, behind messages that wait in the log.
 //!
-//! Each has a *mark*: it was published after the session's stored messages below that offset, and
-//! before the rest.
+//! Each message has a *mark*, an offset: it was published after the session's stored messages below
+//! the mark, and before the rest.
 
 use std::collections::VecDeque;
 
@@ -9,7 +9,7 @@ use segment_store::Offset;
 
 use super::transmit::{RUN_BYTES, Run};
 
-/// About what a run takes of the heap besides its bytes. With traffic that alternates between QoS 0
+/// The estimated heap size of a run besides its bytes. With traffic that alternates between QoS 0
 /// and 1, each small message has a run to itself.
 const RUN_OVERHEAD_BYTES: usize = 128;
 

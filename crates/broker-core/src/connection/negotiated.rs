@@ -1,4 +1,4 @@
-//! What a client asks of its connection in CONNECT.
+//! The limits and options of one connection, as negotiated in CONNECT.
 
 use std::num::NonZeroU16;
 use std::time::Duration;
@@ -8,14 +8,14 @@ use mqtt_codec::{Connect, PropertiesBuf, Property, Version};
 use crate::access::Login;
 use crate::settings::Settings;
 
-/// More than a packet with a reason string needs besides the text.
+/// An upper bound on the size of a packet with a reason string, not counting the text.
 const EXPLAINED_PACKET_BYTES: usize = 16;
 
-/// The terms of one connection.
+/// The negotiated limits and options of one connection.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Negotiated {
     pub(crate) version: Version,
-    /// A Mosquitto bridge: it wants no echo, and the retain flag as published.
+    /// Whether the client is a Mosquitto bridge, which implies No Local and Retain As Published.
     pub(crate) bridge: bool,
     /// Unacknowledged deliveries allowed at once.
     pub(crate) window: u16,
@@ -27,8 +27,8 @@ pub(crate) struct Negotiated {
 }
 
 impl Negotiated {
-    /// The terms of a connection that has not sent its CONNECT.
-    pub(crate) const UNSTATED: Self = Self {
+    /// The values for a connection that has not sent its CONNECT.
+    pub(crate) const BEFORE_CONNECT: Self = Self {
         version: Version::V3_1_1,
         bridge: false,
         wants_problems: true,
@@ -40,7 +40,7 @@ impl Negotiated {
 
     pub(crate) fn new(connect: &Connect<'_>, login: &Login, settings: &Settings) -> Self {
         let window = match login {
-            Login::Bridge(terms) => terms.window,
+            Login::Bridge(bridge) => bridge.window,
             _ => settings.max_inflight.get(),
         };
         let mut negotiated = Self {
@@ -48,7 +48,7 @@ impl Negotiated {
             bridge: connect.bridge,
             window,
             keep_alive_secs: connect.keep_alive_secs,
-            ..Self::UNSTATED
+            ..Self::BEFORE_CONNECT
         };
         for property in connect.properties.iter() {
             match property {
@@ -86,7 +86,7 @@ impl Negotiated {
         if self.wants_problems { self.explain(text, more_bytes) } else { PropertiesBuf::new() }
     }
 
-    /// One and a half times the keep-alive [MQTT-3.1.2-24], of which zero means none.
+    /// One and a half times the keep-alive [MQTT-3.1.2-24], or `None` if the keep-alive is zero.
     pub(crate) fn max_silence(&self) -> Option<Duration> {
         (self.keep_alive_secs > 0)
             .then(|| Duration::from_millis(u64::from(self.keep_alive_secs) * 1500))

@@ -1,7 +1,7 @@
 //! The bytes that wait to be written to one connection.
 //!
-//! Output is first in, first out: a gate holds everything queued after it, so gates never reorder.
-//! So does a payload that is still in the log, until its last piece has been read.
+//! Output is first in, first out. A closed gate holds back everything queued after it, and so does
+//! a payload that is still being read from the log. So nothing is ever reordered.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::{Outgoing, SharedPayload, Transmit};
 use crate::log::{Gate, StoredPayload};
 use crate::reader::Ticket;
 
-/// A transmit is closed at this size, so that a slow client's room returns a piece at a time.
+/// A transmit ends at this size, so that a slow client regains room in small steps.
 const TRANSMIT_BYTES: usize = 256 << 10;
 const MAX_TRANSMIT_RUNS: usize = 16;
 
@@ -26,11 +26,11 @@ enum Queued {
     InLog(Box<PayloadInLog>),
 }
 
-/// The rest of the payload of the packet that was queued before it.
+/// The unread part of a payload whose packet head has already been queued.
 #[derive(Debug)]
 struct PayloadInLog {
     rest: StoredPayload,
-    /// The read of its next piece, whose memory is counted from when it is asked for.
+    /// The read of the next piece, if one is under way. Its memory is counted from the request on.
     reading: Option<Ticket>,
 }
 
@@ -40,9 +40,9 @@ pub(crate) struct Outbox {
     open: Run,
     /// Present while new QoS 0 messages would overtake older messages that wait in the log.
     deferred: Option<Box<Deferred>>,
-    /// Everything above, and the transmit that is being written.
+    /// All output in this outbox, including the transmit that is being written.
     load: Load,
-    /// The part of that which is in memory, and not in shared payloads.
+    /// The part of `load` that is in buffers, and so neither in the log nor in shared payloads.
     buffered_bytes: usize,
 }
 
@@ -55,14 +55,14 @@ impl Outbox {
         self.load.bytes() == 0
     }
 
-    /// What its QoS 0 messages take of memory.
+    /// The memory that the queued and deferred QoS 0 messages take.
     #[inline(always)]
     pub(super) fn droppable_bytes(&self) -> usize {
         self.load.droppable_bytes
             + self.deferred.as_ref().map_or(0, |deferred| deferred.overhead_bytes())
     }
 
-    /// Its output, less the payloads that are still in the log.
+    /// All output, less the payloads that are still in the log.
     pub(crate) fn bytes_in_memory(&self) -> usize {
         self.load.bytes() - self.payloads_in_log().map(StoredPayload::unread_bytes).sum::<usize>()
     }
@@ -154,7 +154,7 @@ impl Outbox {
         transmit.total_bytes
     }
 
-    /// Gives up all output. A transmit that is out may still come back.
+    /// Discards all output. A transmit that is being written may still be passed to [`Self::sent`].
     pub(super) fn abandon(&mut self, pool: &mut BufferPool) {
         self.drop_deferred(pool);
         self.close_run();
@@ -235,8 +235,8 @@ impl Outbox {
         self.count_in(added_bytes, pool);
     }
 
-    /// Queues the messages whose mark `is_due`, and stops deferring if a new one's would be too.
-    /// Returns whether it queued any.
+    /// Queues the deferred messages whose mark `is_due`, and stops deferring if the current mark is
+    /// due too. Returns whether it queued any.
     pub(super) fn release_deferred(
         &mut self,
         is_due: impl Fn(Offset) -> bool,
@@ -265,7 +265,7 @@ impl Outbox {
 
 /// Payloads that are sent from the log.
 impl Outbox {
-    /// The records that those payloads are in.
+    /// The records whose payloads are still being sent, and which a snapshot must therefore pin.
     pub(crate) fn pinned_records(&self) -> impl Iterator<Item = (QueueId, Offset)> {
         self.payloads_in_log().map(|payload| payload.location)
     }
@@ -277,7 +277,7 @@ impl Outbox {
         matches!(self.closed.front(), Some(Queued::InLog(payload)) if payload.reading.is_none())
     }
 
-    /// Has `start` begin a read of the next piece, of `max_bytes` at most.
+    /// Calls `start` to begin the read of the next piece, of at most `max_bytes`.
     pub(super) fn start_piece(
         &mut self,
         max_bytes: usize,
@@ -294,7 +294,7 @@ impl Outbox {
         matches!(self.closed.front(), Some(Queued::InLog(payload)) if payload.reading == Some(ticket))
     }
 
-    /// Queues the piece that it [awaits](Self::awaits_piece), ahead of the `rest` of its payload.
+    /// Queues the [awaited](Self::awaits_piece) piece, ahead of the `rest` of its payload.
     pub(crate) fn add_piece(&mut self, bytes: Vec<u8>, rest: StoredPayload) {
         self.closed.pop_front();
         if rest.unread_bytes() > 0 {

@@ -11,7 +11,7 @@ use segment_store::{Offset, QueueId};
 use super::SharedPayload;
 use super::aliases::Naming;
 use super::pool::BufferPool;
-use crate::log::{Found, PayloadPlace, StoredPayload};
+use crate::log::{LoggedMessage, PayloadPlace, StoredPayload};
 use crate::message::{DeliveryOptions, Message};
 use crate::time::Timestamp;
 
@@ -23,7 +23,7 @@ const SHARED_PAYLOAD_BYTES: usize = 16 << 10;
 pub(crate) struct EncodeBuffers {
     head: Vec<u8>,
     properties: PropertiesBuf,
-    /// Large payloads from the log that are still on their way to somebody, for the next to share.
+    /// Large payloads from the log that are still queued for a client, so others can share them.
     payloads: HashMap<Offset, Weak<SharedPayload>>,
     trim_at: usize,
 }
@@ -35,13 +35,13 @@ impl EncodeBuffers {
     }
 }
 
-/// All that tells one recipient's packet from another's, but for ids and aliases. It is one number
-/// so that a fan-out compares it in a register.
+/// The version, QoS and retain flag of an encoded packet. Recipients with equal shapes reuse one
+/// encoding. It is one number so that a fan-out compares it in a register.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct Shape(u32);
 
 impl Shape {
-    /// Of a packet that no other recipient can use.
+    /// The shape of a packet with an alias or subscription identifiers, which is never reused.
     const UNIQUE: Self = Self(u32::MAX);
 
     #[inline]
@@ -53,7 +53,7 @@ impl Shape {
     }
 }
 
-/// A message, and its packet as the last recipient needed it.
+/// A message, with its packet as it was encoded for the last recipient.
 pub(crate) struct Outgoing<'a> {
     pub(crate) message: Message<'a>,
     buffers: &'a mut EncodeBuffers,
@@ -92,16 +92,16 @@ impl<'a> Outgoing<'a> {
     /// A message that was read through `queue`. A payload above `piece_bytes` is not kept in memory,
     /// but read again in pieces as its recipient takes them.
     pub(crate) fn from_log(
-        found: Found<'a>,
+        logged: LoggedMessage<'a>,
         queue: QueueId,
         piece_bytes: usize,
         buffers: &'a mut EncodeBuffers,
         now: Timestamp,
     ) -> Self {
-        let (offset, message) = (found.record.offset(), found.stored.message);
-        let place = found.left_in_log.or_else(|| {
+        let (offset, message) = (logged.record.offset(), logged.stored.message);
+        let place = logged.left_in_log.or_else(|| {
             (message.payload.len() > piece_bytes)
-                .then(|| PayloadPlace::new(found.record, message.payload))
+                .then(|| PayloadPlace::new(logged.record, message.payload))
         });
         Self {
             offset: Some(offset),
@@ -147,8 +147,8 @@ impl<'a> Outgoing<'a> {
         self.buffers.head.len() + self.payload_bytes
     }
 
-    /// Appends the packet to `out`, and returns true, or else all but a payload that is to be shared
-    /// or read from the log.
+    /// Appends the packet to `out` and returns true. If the payload is to be shared or read from
+    /// the log, appends only the head and returns false.
     #[inline(always)]
     pub(super) fn write(&mut self, id: Option<PacketId>, out: &mut Vec<u8>) -> bool {
         let start = out.len();
@@ -196,7 +196,9 @@ impl<'a> Outgoing<'a> {
             dup: self.dup,
             retain: options.retain,
             properties: match version {
-                Version::V5 => gather(&self.message, self.now, options, naming, properties)?,
+                Version::V5 => {
+                    delivery_properties(&self.message, self.now, options, naming, properties)?
+                }
                 _ => Properties::EMPTY,
             },
             payload: self.message.payload,
@@ -207,8 +209,8 @@ impl<'a> Outgoing<'a> {
     }
 }
 
-/// The message's own properties, after those that belong to this delivery.
-fn gather<'a>(
+/// The properties of this delivery, followed by those that the message was published with.
+fn delivery_properties<'a>(
     message: &Message<'a>,
     now: Timestamp,
     options: &DeliveryOptions,

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::transmit::RUN_BYTES;
 
-/// Keeps output buffers between uses, so that a busy broker allocates none and an idle one keeps none.
+/// Reuses output buffers, so that a busy broker allocates none. An idle broker frees them.
 #[derive(Debug, Default)]
 pub(crate) struct BufferPool {
     buffers: Vec<Vec<u8>>,
     /// How many buffers nobody has taken since the last trim.
     unused: usize,
-    /// Output in the buffers that are out.
+    /// The bytes of output in the buffers that outboxes hold.
     pub(super) buffered_bytes: usize,
     shared_bytes: Arc<AtomicUsize>,
 }

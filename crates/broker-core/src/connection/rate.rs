@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use crate::time::Timestamp;
 
-/// What a client may be ahead and still be read.
+/// A client that is further ahead of its rate than this is not read.
 const BURST: Duration = Duration::from_secs(1);
-/// One read may bring much more. Past this the client would wait so long to be read again that its
-/// pings and acknowledgements would seem lost.
+/// A client that one large read takes this far ahead is closed. It would otherwise go unread so
+/// long that its pings and acknowledgements would seem lost.
 const MAX_LEAD: Duration = Duration::from_secs(10);
 
 const NANOS_PER_MILLI: u64 = 1_000_000;
 
 #[derive(Debug, Default)]
 pub(crate) struct Rate {
-    /// When all its publishes so far would have been allowed, in nanoseconds on the timeline.
+    /// The time by which the rate allows all publishes so far, in nanoseconds on the timeline.
     paid_at: u64,
     pub(super) is_throttled: bool,
 }

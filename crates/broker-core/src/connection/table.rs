@@ -21,12 +21,12 @@ use crate::time::{Deadlines, Timestamp};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Status {
-    /// Read from it.
+    /// Read from the socket.
     Reading,
-    /// Do not read from it for now: the disk is behind, or the client publishes too fast or leaves
-    /// its replies unread.
+    /// Apply backpressure by not reading for now: the disk is behind, or the client publishes too
+    /// fast or leaves its replies unread.
     Paused,
-    /// Close it, and release the connection.
+    /// Close the socket, and release the connection.
     Closed,
 }
 
@@ -52,18 +52,18 @@ impl Connections {
 
     pub(crate) fn remove(&mut self, id: ConnectionId) {
         self.set_deadline(id, None);
-        self.let_go(id);
+        self.free_buffers(id);
         self.slots.remove(id.index());
     }
 
-    /// Has a connection that is closing closed at once, without its last output.
+    /// Tells the driver to close a connection at once, and discards its remaining output.
     pub(crate) fn abandon(&mut self, id: ConnectionId) {
         self[id].phase = Phase::Abandoned;
-        self.let_go(id);
+        self.free_buffers(id);
         self.mark_ready(id);
     }
 
-    fn let_go(&mut self, id: ConnectionId) {
+    fn free_buffers(&mut self, id: ConnectionId) {
         self.set_unfinished(id, 0);
         self.slots[id.index()].outbox.abandon(&mut self.pool);
     }
@@ -99,7 +99,7 @@ impl Connections {
         self.pool.share(bytes)
     }
 
-    /// Slots are numbered from zero to here, and a connection keeps its slot.
+    /// One more than the highest slot index. A connection never changes its slot.
     pub(crate) fn slot_count(&self) -> usize {
         self.slots.capacity()
     }
@@ -145,13 +145,13 @@ impl Connections {
         self[id].outbox.load().paced_bytes < self.allowance(settings).max(1)
     }
 
-    /// The most of a stored payload to hold for a client at a time. It has two such pieces at most.
+    /// The size of the pieces in which a stored payload is sent. A client holds at most two.
     #[inline]
     pub(crate) fn piece_bytes(&self, settings: &Settings) -> usize {
         (self.allowance(settings) / 2).clamp(MIN_PIECE_BYTES, MAX_PIECE_BYTES)
     }
 
-    /// Whether a new payload of `bytes` should be sent from the log, even to those who could take it now.
+    /// Whether a new payload of `bytes` is sent from the log, even to clients that have room now.
     #[inline]
     pub(crate) fn is_too_large_to_hold(&self, bytes: usize, settings: &Settings) -> bool {
         bytes > MIN_PIECE_BYTES
@@ -159,8 +159,8 @@ impl Connections {
                 || self.pending_bytes() + bytes > settings.max_total_pending_bytes / 2)
     }
 
-    /// What one client may have pending. Slow clients can take half of the memory for that, and
-    /// then each, fast or slow, still has its share of the other half.
+    /// The bytes that one client may have pending. Once half of the total limit is in use, each
+    /// client gets an equal share of the other half, so slow clients cannot starve fast ones.
     #[inline]
     fn allowance(&self, settings: &Settings) -> usize {
         let half_bytes = settings.max_total_pending_bytes / 2;
@@ -181,10 +181,12 @@ impl Connections {
     pub(crate) fn end_throttles(&mut self, now: Timestamp) {
         let mut throttled = std::mem::take(&mut self.throttled);
         throttled.retain(|&id| {
-            let Some(connection) = self.get_mut(id).filter(|own| own.rate.is_throttled) else {
+            let Some(connection) =
+                self.get_mut(id).filter(|connection| connection.rate.is_throttled)
+            else {
                 return false;
             };
-            // A client that is not read is not silent.
+            // Time spent throttled does not count against the keep-alive.
             connection.last_heard = now;
             let is_throttled = connection.rate.is_ahead(now);
             connection.rate.is_throttled = is_throttled;
@@ -221,11 +223,14 @@ impl Connections {
         }
     }
 
-    /// Skips connections that have been polled or released since they were listed.
+    /// The next ready connection, skipping any that was polled or released since it was listed.
     pub(crate) fn pop_ready(&mut self) -> Option<ConnectionId> {
         loop {
             let id = self.ready.pop_front()?;
-            if self.get_mut(id).is_some_and(|found| std::mem::take(&mut found.is_listed_ready)) {
+            if self
+                .get_mut(id)
+                .is_some_and(|connection| std::mem::take(&mut connection.is_listed_ready))
+            {
                 return Some(id);
             }
         }
@@ -263,7 +268,8 @@ impl Connections {
     pub(crate) fn open_gates(&mut self, durable: Offset) {
         let mut gated = std::mem::take(&mut self.gated);
         gated.retain(|&id| {
-            let Some(connection) = self.get_mut(id).filter(|found| found.is_listed_gated) else {
+            let Some(connection) = self.get_mut(id).filter(|connection| connection.is_listed_gated)
+            else {
                 return false;
             };
             let is_paused = !connection.paused_until.is_open(durable);

@@ -1,4 +1,4 @@
-//! Output on its way out: the runs that it is queued in, and the transmit that hands them over.
+//! Queued output: the runs of bytes that hold it, and the transmit that hands them to the driver.
 
 use std::io::IoSlice;
 use std::ops::{AddAssign, SubAssign};
@@ -18,9 +18,9 @@ pub(crate) struct Load {
     /// Live QoS 0 messages, which are dropped past their limit.
     pub(crate) droppable_bytes: usize,
     pub(crate) droppable_messages: u32,
-    /// Messages that wait in the log when there is no room for them.
+    /// *Paced* messages, which wait in the log instead when there is no room for them.
     pub(crate) paced_bytes: usize,
-    /// Everything but PUBLISH. Never dropped: past its limit the client is not read.
+    /// Every packet but PUBLISH. These are never dropped: past their limit the client is not read.
     pub(crate) reply_bytes: usize,
 }
 
@@ -61,8 +61,8 @@ pub(super) struct Run {
 
 /// Bytes to write to a connection, read through [`Buf`].
 ///
-/// They are whole packets, except that a large message from the log is spread over several
-/// transmits. Once written it goes back to [`Broker::handle_sent`](crate::Broker::handle_sent).
+/// The bytes are whole packets, except that a large message from the log is spread over several
+/// transmits. Pass a written transmit to [`Broker::handle_sent`](crate::Broker::handle_sent).
 #[derive(Debug)]
 pub struct Transmit {
     pub(super) runs: Vec<Run>,
@@ -73,10 +73,9 @@ pub struct Transmit {
 impl Transmit {
     fn unwritten(&self) -> impl Iterator<Item = &[u8]> {
         let mut skip = self.written_bytes;
-        let parts = self
-            .runs
-            .iter()
-            .flat_map(|run| [Some(&*run.bytes), run.shared.as_ref().map(|own| &*own.bytes)]);
+        let parts = self.runs.iter().flat_map(|run| {
+            [Some(&*run.bytes), run.shared.as_ref().map(|payload| &*payload.bytes)]
+        });
         parts.flatten().filter_map(move |part| {
             let skipped = skip.min(part.len());
             skip -= skipped;

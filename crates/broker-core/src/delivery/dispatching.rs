@@ -1,4 +1,4 @@
-//! The state of topic queues, dispatchers, dead letters and bridges. [`crate::dispatch`] is its interface.
+//! The state of topic queues, dispatchers, dead letters and bridges, behind [`crate::dispatch`].
 
 pub(super) mod bridge;
 pub(super) mod dead_letter;
@@ -48,7 +48,7 @@ pub(crate) struct Dispatching {
     pub(crate) forbidden: Forbidden,
     pub(crate) retention: Retention,
     pub(crate) imports: Imports,
-    /// With the offset that each waits for. None until somebody asks for them.
+    /// Events, each with the offset that must be durable first. `None` until events are enabled.
     pub(crate) events: Option<VecDeque<(Offset, Event)>>,
 }
 
@@ -61,7 +61,7 @@ impl Dispatching {
         self.topics.get(topic_queue::queue_of(topic)).is_some()
     }
 
-    /// About what the topic queues take of the heap.
+    /// The estimated heap size of the topic queues.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.topics.memory_bytes()
     }
@@ -89,7 +89,7 @@ impl Dispatching {
         queue
     }
 
-    /// A message has been appended to `queue`.
+    /// Accounts for a message appended to `queue`, and schedules the dispatchers that read it.
     pub(crate) fn add_message(
         &mut self,
         queue: QueueId,
@@ -118,7 +118,7 @@ impl Dispatching {
         stored: &StoredMessage<'_>,
         retention: Option<Duration>,
     ) {
-        // A topic queue comes last, and a snapshot that has yet to restate it will cover this.
+        // A topic queue is the record's last queue. An unknown one comes later in the snapshot.
         let is_known = |queue: &QueueId| self.topics.get(*queue).is_some();
         let is_posted = matches!(stored.origin, Origin::Posted(_));
         if let Some(queue) = raw.queues().last().filter(|queue| is_posted || is_known(queue)) {
@@ -158,7 +158,7 @@ impl Dispatching {
         }
     }
 
-    /// Lets go of the posts that have passed `retention`. Returns how many, and where they began.
+    /// Expires the posts older than `retention`. Returns their count and starting offset.
     pub(crate) fn expire(
         &mut self,
         now: Timestamp,
@@ -190,7 +190,7 @@ impl Dispatching {
         Some(&mut self.topics.get_mut(queue)?.reader(id)?.reader)
     }
 
-    /// The dispatcher has been moved past the message that its consumer may have been refusing.
+    /// Resets the NACK count of a dispatcher whose oldest messages in `queue` were dropped.
     pub(crate) fn note_skipped(&mut self, id: DispatcherId, queue: QueueId) {
         if let Some(reader) = self.topics.get_mut(queue).and_then(|topic| topic.reader(id)) {
             reader.nacks = 0;
@@ -202,7 +202,7 @@ impl Dispatching {
         self.dispatchers.find(name).map(|dispatcher| dispatcher.id())
     }
 
-    /// The topic queues in which a dispatcher only keeps its place.
+    /// The topic queues in which a dispatcher has a checkpoint but is not dispatching.
     pub(crate) fn suspended_queues(&mut self, id: DispatcherId) -> Vec<QueueId> {
         let suspended = self.topics.iter_mut().filter_map(|(queue, topic)| {
             (topic.reader(id)?.activity == Activity::Suspended).then_some(queue)
@@ -223,8 +223,8 @@ impl Dispatching {
         self.topics.record_progress(journal);
     }
 
-    /// Begins this state's part in a snapshot with all that is small. Returns how many more items
-    /// there are for [`Self::write_snapshot`].
+    /// Writes the small tables to a snapshot. Returns how many indices remain for
+    /// [`Self::write_snapshot`].
     pub(crate) fn begin_snapshot(&self, journal: &mut Journal, pins: &mut Pins) -> usize {
         self.dispatchers.write_snapshot(journal);
         self.bridges.write_snapshot(journal);
@@ -236,7 +236,7 @@ impl Dispatching {
         self.topics.len().max(self.imports.len())
     }
 
-    /// Restates the topic queue and the import mark at `index`. Indices must come in falling order.
+    /// Writes the topic queue and import mark at `index` to a snapshot. Indices must descend.
     pub(crate) fn write_snapshot(&mut self, index: usize, journal: &mut Journal, pins: &mut Pins) {
         self.topics.write_snapshot(index, self.retention.horizon, journal, pins);
         self.imports.write_snapshot(index, journal);

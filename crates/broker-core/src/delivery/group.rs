@@ -1,9 +1,9 @@
-//! Shared subscriptions. A group is one reader, whatever its members.
+//! Shared subscriptions. A group is one reader of the log, however many members it has.
 //!
-//! A QoS 1 message is lent to a member, and comes back if the member leaves without acknowledging
-//! it. A QoS 2 message is handed over for good, and stays with the member's session
+//! A QoS 1 message is *lent* to a member, and returns if the member leaves without acknowledging
+//! it. A QoS 2 message is *handed over* for good, and stays with the member's session
 //! [MQTT5-4.8.2-4]. A group lasts while any session subscribes to it, online or not. After a
-//! restart it also lasts through a grace, for the members whose sessions were not persistent.
+//! restart it also lasts for `will_grace`, so that members without persistent sessions can rejoin.
 
 pub(super) mod reader;
 
@@ -29,7 +29,7 @@ pub(crate) struct DeferredMessage {
 }
 
 impl DeferredMessage {
-    /// With about what its two allocations and its place in the list take.
+    /// The message's size, plus an estimate for its two allocations and its list entry.
     fn memory_bytes(&self) -> usize {
         self.record.bytes.len() + 96
     }
@@ -44,7 +44,7 @@ pub(crate) struct SharedGroup {
     pub(crate) too_small_bytes: u32,
     lent: BTreeSet<Offset>,
     returned: BTreeSet<Offset>,
-    /// Past the checkpoint, which after a crash is as it was last recorded.
+    /// Messages past the checkpoint that were handed over. A crash can move the checkpoint back.
     handed_over: BTreeSet<Offset>,
     deferred: VecDeque<DeferredMessage>,
     deferred_bytes: usize,
@@ -65,7 +65,7 @@ impl SharedGroup {
         self.deferred.push_back(message);
     }
 
-    /// Takes out the oldest deferred message, if a group that has `reached` an offset is due it.
+    /// Removes the oldest deferred message, if the group has `reached` its mark.
     pub(crate) fn pop_deferred(&mut self, reached: Offset) -> Option<DeferredMessage> {
         let message = self.deferred.pop_front_if(|message| message.mark <= reached)?;
         self.deferred_bytes -= message.memory_bytes();
@@ -110,7 +110,7 @@ impl SharedGroup {
 pub(crate) struct SharedGroups {
     by_queue: IndexMap<QueueId, SharedGroup, RandomState>,
     with_unrecorded_progress: BTreeSet<QueueId>,
-    /// The groups that the router counts one more member for, and until when.
+    /// Groups kept alive until `grace_end` after a restart, by an extra count in the router.
     in_grace: Vec<FilterBuf>,
     grace_end: Timestamp,
 }
@@ -165,7 +165,7 @@ impl SharedGroups {
         self.by_queue.swap_remove(&queue)
     }
 
-    /// Puts every group in grace until `end`, and returns their filters.
+    /// Starts a grace period for every group, until `end`, and returns their filters.
     pub(crate) fn start_grace(&mut self, end: Timestamp) -> &[FilterBuf] {
         self.in_grace = self.by_queue.values().map(|group| group.filter.clone()).collect();
         self.grace_end = end;
@@ -181,7 +181,7 @@ impl SharedGroups {
         if now >= self.grace_end { std::mem::take(&mut self.in_grace) } else { Vec::new() }
     }
 
-    /// The message at `offset` no longer waits for a member.
+    /// Notes that the message at `offset` no longer waits for a member.
     pub(crate) fn pass(&mut self, queue: QueueId, offset: Offset) {
         if self.get_mut(queue).is_some_and(|group| group.returned.remove(&offset)) {
             self.note_progress(queue);
@@ -190,7 +190,7 @@ impl SharedGroups {
         }
     }
 
-    /// No message below `end` waits for a member, but for those that came back.
+    /// Moves the checkpoint to `end`. Messages that members have returned still wait.
     pub(crate) fn pass_below(&mut self, queue: QueueId, end: Offset) {
         let Some(group) = self.get_mut(queue) else { return };
         group.reader.advance_to(end);
@@ -221,14 +221,14 @@ impl SharedGroups {
         }
     }
 
-    /// A member has acknowledged a loan.
+    /// Forgets a lent message that its member has acknowledged.
     pub(crate) fn settle(&mut self, queue: QueueId, offset: Offset) {
         if self.get_mut(queue).is_some_and(|group| group.lent.remove(&offset)) {
             self.note_progress(queue);
         }
     }
 
-    /// A member has left without acknowledging a loan.
+    /// Requeues a lent message whose member left without acknowledging it.
     pub(crate) fn take_back(&mut self, queue: QueueId, offset: Offset) {
         if let Some(group) = self.get_mut(queue) {
             group.returned.extend(group.lent.take(&offset));
@@ -247,7 +247,7 @@ impl SharedGroups {
             .for_each(|group| group.record(journal));
     }
 
-    /// Records and pins the group at `index` again, for a snapshot. Returns its lowest pin.
+    /// Writes and pins the group at `index` for a snapshot. Returns its lowest pinned offset.
     pub(crate) fn write_snapshot(
         &self,
         index: usize,

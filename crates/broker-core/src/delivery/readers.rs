@@ -1,4 +1,4 @@
-//! Sessions, shared groups and dispatchers seen alike, as readers: to be listed, measured and skipped.
+//! One view of sessions, shared groups and dispatchers as readers, to list, measure and cut them.
 
 use std::fmt;
 use std::ops::Range;
@@ -13,12 +13,12 @@ use crate::log::{Journal, Source, Stage};
 use crate::reader::{BacklogStats, Count, Reader, Span, Stretch};
 use crate::routing::{QueueBacklog, Router};
 
-/// Each stretch of a session's backlog costs a look at all its subscriptions. With more of them
-/// starting inside it than this, the backlog is taken whole, in a read that it shares with nobody.
+/// Each stretch of a session's backlog costs a look at all its subscriptions. A backlog with more
+/// stretches than this is measured as one span instead, in a read of its own.
 const MAX_STRETCHES: usize = 16;
 
-/// Where a pass goes on. Groups and topic queues are walked from the last down, because removing
-/// one moves the last into its place: it may be visited twice, but not missed.
+/// A position in the list of all readers. Groups and topic queues are walked backwards, because
+/// removing one moves the last into its place: an entry may be visited twice, but not missed.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum ListPosition {
     Sessions { from: usize },
@@ -30,30 +30,30 @@ pub(crate) enum ListPosition {
 impl ListPosition {
     pub(crate) const FIRST: Self = Self::Sessions { from: 0 };
 
-    /// Lists the readers of one entry, if it has any, and returns the place after it.
-    pub(crate) fn list(self, readers: &Readers<'_>, found: &mut Vec<ReaderId>) -> Self {
+    /// Adds the readers at this position to `ids`, and returns the next position.
+    pub(crate) fn list(self, readers: &Readers<'_>, ids: &mut Vec<ReaderId>) -> Self {
         match self {
             Self::Sessions { from } if from < readers.sessions.slot_count() => {
-                found.extend(readers.sessions.id_at(from).map(ReaderId::Session));
+                ids.extend(readers.sessions.id_at(from).map(ReaderId::Session));
                 Self::Sessions { from: from + 1 }
             }
             Self::Sessions { .. } => Self::Groups { below: readers.groups.len() },
             Self::Groups { below: 0 } => Self::Topics { below: readers.dispatching.topic_count() },
             Self::Groups { below } => {
-                found.extend(readers.groups.queue_at(below - 1).map(ReaderId::Group));
+                ids.extend(readers.groups.queue_at(below - 1).map(ReaderId::Group));
                 Self::Groups { below: below - 1 }
             }
             Self::Topics { below: 0 } | Self::End => Self::End,
             Self::Topics { below } => {
                 let dispatchers = readers.dispatching.readers_at(below - 1);
-                found.extend(dispatchers.map(|(id, queue)| ReaderId::Dispatcher(id, queue)));
+                ids.extend(dispatchers.map(|(id, queue)| ReaderId::Dispatcher(id, queue)));
                 Self::Topics { below: below - 1 }
             }
         }
     }
 }
 
-/// Something that messages wait for. It displays as the log names it, with users' text quoted.
+/// Names a session, group or dispatcher that messages wait for. `Display` quotes users' text.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ReaderName {
@@ -65,7 +65,7 @@ pub enum ReaderName {
     Dispatcher {
         /// The dispatcher's name.
         name: String,
-        /// None for its dead letters that have been replayed.
+        /// The topic, or `None` for the queue of the dispatcher's replayed dead letters.
         topic: Option<TopicBuf>,
     },
 }
@@ -98,14 +98,14 @@ pub(crate) struct Readers<'a> {
 
 impl Readers<'_> {
     pub(crate) fn ids(&self) -> Vec<ReaderId> {
-        let (mut place, mut ids) = (ListPosition::FIRST, Vec::new());
-        while !matches!(place, ListPosition::End) {
-            place = place.list(self, &mut ids);
+        let (mut position, mut ids) = (ListPosition::FIRST, Vec::new());
+        while !matches!(position, ListPosition::End) {
+            position = position.list(self, &mut ids);
         }
         ids
     }
 
-    /// None if the reader is gone.
+    /// The reader, or `None` if it no longer exists.
     pub(crate) fn get(&mut self, id: ReaderId) -> Option<&mut Reader> {
         match id {
             ReaderId::Session(id) => Some(&mut self.sessions.get_mut(id)?.reader),
@@ -114,7 +114,7 @@ impl Readers<'_> {
         }
     }
 
-    /// The reader must not be gone.
+    /// The name of a reader, which must exist.
     pub(crate) fn name(&self, id: ReaderId) -> ReaderName {
         match id {
             ReaderId::Session(id) => {
@@ -122,7 +122,7 @@ impl Readers<'_> {
                 ReaderName::Session(session.client_id.clone(), session.user().map(Into::into))
             }
             ReaderId::Group(queue) => {
-                ReaderName::Group(self.groups.get(queue).expect("it is not gone").filter.clone())
+                ReaderName::Group(self.groups.get(queue).expect("the group exists").filter.clone())
             }
             ReaderId::Dispatcher(id, queue) => {
                 let (name, topic) = self.dispatching.name_reader(id, queue);
@@ -147,9 +147,9 @@ impl Readers<'_> {
         Vec::from_iter(QueueBacklog::within(queue, start..end.unwrap_or(start)))
     }
 
-    /// The stored messages that a reader has sent and still answers for. A dispatcher has none, since
-    /// it passes a message only once its consumer has taken it.
-    pub(crate) fn under_way(&self, id: ReaderId) -> Vec<(QueueId, Offset)> {
+    /// The stored messages that a reader has sent and may have to resend. A dispatcher has none,
+    /// since its checkpoint passes a message only once the consumer has accepted it.
+    pub(crate) fn unacknowledged(&self, id: ReaderId) -> Vec<(QueueId, Offset)> {
         match id {
             ReaderId::Session(id) => self.sessions[id].inflight.unreceived().collect(),
             ReaderId::Group(queue) => {
@@ -164,17 +164,17 @@ impl Readers<'_> {
     /// A reader's checkpoint and the count of its backlog, if it is behind and has been counted.
     pub(crate) fn count(&mut self, id: ReaderId) -> Option<(Offset, &mut Count)> {
         let reader = self.get(id)?;
-        Some((reader.behind_at()?, reader.size.0.as_mut()?))
+        Some((reader.behind_at()?, reader.size.count.as_mut()?))
     }
 
     /// A reader's backlog as last counted, less what it has taken since.
-    pub(crate) fn figures(&mut self, id: ReaderId) -> BacklogStats {
-        let mut figures = self.in_flight(id);
+    pub(crate) fn backlog_stats(&mut self, id: ReaderId) -> BacklogStats {
+        let mut stats = self.in_flight(id);
         if let Some((checkpoint, count)) = self.count(id)
             && checkpoint < count.end
             && count.messages > 0
         {
-            figures += BacklogStats {
+            stats += BacklogStats {
                 messages: count.messages.cast_unsigned(),
                 bytes: count.bytes.max(0).cast_unsigned(),
                 oldest: Some(checkpoint),
@@ -182,10 +182,10 @@ impl Readers<'_> {
                 ..BacklogStats::default()
             };
         }
-        figures
+        stats
     }
 
-    /// The cost of visiting a reader, where that of a session with one subscription is 2.
+    /// The relative cost of visiting a reader. A session with one subscription weighs 2.
     pub(crate) fn weight(&mut self, id: ReaderId) -> usize {
         let ReaderId::Session(id) = id else { return 2 };
         let session = self.sessions.get_mut(id);
@@ -229,7 +229,7 @@ impl Readers<'_> {
         (!range.is_empty()).then_some(Span { queues, range, late, takes_qos0 })
     }
 
-    /// Drops a reader's messages below `end`. Afterwards it must be given the chance to read on.
+    /// Drops a reader's messages below `end`. The caller must then restart the reader's reads.
     pub(crate) fn skip_to(&mut self, id: ReaderId, end: Offset, journal: &mut Journal) {
         self.get(id).into_iter().for_each(|reader| reader.skip_to(end));
         match id {
@@ -240,7 +240,7 @@ impl Readers<'_> {
     }
 
     fn in_flight(&mut self, id: ReaderId) -> BacklogStats {
-        let mut figures = BacklogStats::default();
+        let mut stats = BacklogStats::default();
         match id {
             ReaderId::Session(id) => {
                 let deliveries = self
@@ -255,17 +255,17 @@ impl Readers<'_> {
                         Source::Subscription(_, offset) | Source::Group(_, offset) => Some(offset),
                         Source::Unstored | Source::Retained(_) => None,
                     };
-                    figures += BacklogStats { in_flight: 1, oldest, ..BacklogStats::default() };
+                    stats += BacklogStats { in_flight: 1, oldest, ..BacklogStats::default() };
                 }
             }
             ReaderId::Group(queue) => {
                 if let Some(group) = self.groups.get(queue) {
-                    figures.in_flight = group.unsettled_count() as u64;
-                    figures.oldest = group.unsettled().next();
+                    stats.in_flight = group.unsettled_count() as u64;
+                    stats.oldest = group.unsettled().next();
                 }
             }
             ReaderId::Dispatcher(..) => {}
         }
-        figures
+        stats
     }
 }

@@ -26,7 +26,7 @@ impl From<&Subscriber> for Client {
 }
 
 impl Client {
-    /// How many more messages that could wait in the log may be sent to it now.
+    /// How many more *paced* messages, which could wait in the log, the client can take now.
     #[inline(always)]
     pub(crate) fn room(
         self,
@@ -41,7 +41,7 @@ impl Client {
     }
 }
 
-/// A client that is about to be sent something. Its methods take it by value, so that in a fan-out it
+/// A client that is about to be sent a packet. Methods take `self` by value, so that in a fan-out it
 /// stays in registers.
 pub(crate) struct Recipient<'a> {
     cx: &'a mut Context,
@@ -74,7 +74,7 @@ impl<'a> Recipient<'a> {
         is_allowed
     }
 
-    /// Queues an acknowledgement of any kind, which itself depends only on `gate`.
+    /// Queues an acknowledgement of any kind, to be sent no sooner than `gate` opens.
     pub(crate) fn acknowledge(self, gate: Gate, packet: &Packet<'_>) {
         let gate = self.cx.acknowledgement_gate(gate);
         self.writer().reply(gate, packet);
@@ -114,7 +114,7 @@ impl<'a> Recipient<'a> {
         self.writer().publish_paced(gate.max(id_gate), outgoing, Some(packet_id));
     }
 
-    /// Sends a live message at QoS 0, after any older messages that wait in the log for the session, or
+    /// Sends a live QoS 0 message after any older ones that wait in the log for the session, or
     /// drops it if the client is too far behind.
     #[inline(always)]
     pub(crate) fn send_in_turn(
@@ -127,7 +127,7 @@ impl<'a> Recipient<'a> {
         self.send_droppable(outgoing, options, gate, is_deferred);
     }
 
-    /// Queues a message at QoS 0, now or with `is_deferred` in its turn, or drops it if the client is too slow.
+    /// Queues a QoS 0 message, or defers it if `is_deferred`. Drops it if the client is too slow.
     #[inline(always)]
     pub(crate) fn send_droppable(
         self,
@@ -152,7 +152,7 @@ impl<'a> Recipient<'a> {
         }
     }
 
-    /// Logs a connection's first such drop. The total is logged when it closes.
+    /// Counts a QoS 0 drop, and logs a connection's first. The total is logged when it closes.
     #[cold]
     pub(crate) fn drop_for_slowness(self) {
         self.cx.stats.count_drops(|drops| &mut drops.slow_client, 1);
@@ -167,7 +167,7 @@ impl<'a> Recipient<'a> {
         }
     }
 
-    /// [MQTT5-3.1.2-25]
+    /// Counts and logs a message that exceeds the client's Maximum Packet Size [MQTT5-3.1.2-25].
     #[cold]
     pub(crate) fn drop_too_large(self, outgoing: &Outgoing<'_>) {
         self.cx.stats.count_drops(|drops| &mut drops.too_large, 1);

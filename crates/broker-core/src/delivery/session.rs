@@ -1,8 +1,8 @@
 //! What the broker remembers of one client.
 //!
-//! A persistent session writes each change to the log, and replay applies the same changes through
-//! the same function. The exception is QoS 1 progress, which is restated now and then: a crash may
-//! repeat a QoS 1 delivery, and never loses one.
+//! A persistent session writes each change to the write-ahead log, and replay applies the same
+//! changes through the same function. The exception is QoS 1 progress, which is written only
+//! periodically: a crash may repeat a QoS 1 delivery, but never loses one.
 
 mod inflight;
 mod narrow;
@@ -30,16 +30,16 @@ use crate::time::Timestamp;
 /// The session expiry interval that means "never" in MQTT 5.
 pub(crate) const NEVER_EXPIRES: u32 = u32::MAX;
 
-/// Progress is recorded at least once in this many deliveries, and no delivery leaves that is twice
+/// Progress is recorded at least once in this many deliveries, and a delivery waits if it is twice
 /// this many past durable progress. So recovery can skip every packet id that may be in use, and a
-/// late PUBACK from before a crash retires nothing.
+/// late PUBACK from before a crash acknowledges nothing by mistake.
 const SEQUENCES_PER_RESERVATION: u64 = 8192;
 
 #[derive(Debug)]
 pub(crate) struct Session {
     pub(crate) client_id: Arc<str>,
     pub(crate) owner: Owner,
-    /// None for a session that is not in the log, because it ends with its connection.
+    /// The session's name in the log, or `None` if it ends with its connection.
     pub(crate) number: Option<SessionNumber>,
     pub(crate) connection: Option<ConnectionId>,
     pub(crate) reader: Reader,
@@ -51,7 +51,7 @@ pub(crate) struct Session {
     /// Every QoS 2 message below this offset has been delivered or is in flight. The checkpoint
     /// alone cannot say so after a crash, because it is recorded late.
     qos2_end: Offset,
-    /// Covers every change that a reply may report.
+    /// Opens once every change to the session so far is durable. Replies wait for it.
     gate: Gate,
     reservation: (Sequence, Gate),
     expires_at: Option<Timestamp>,
@@ -242,19 +242,24 @@ impl Session {
             checkpoint: self.reader.checkpoint(journal),
             qos2_end: self.qos2_end,
             next_sequence: self.inflight.next_sequence(),
-            deliveries: self.inflight.iter().filter(|own| own.loan().is_none()).cloned().collect(),
+            deliveries: self
+                .inflight
+                .iter()
+                .filter(|delivery| delivery.loan().is_none())
+                .cloned()
+                .collect(),
         };
         journal.append(&Record::Session(number, SessionChange::Progress(progress)));
     }
 
-    /// Twice, since replay can make nothing of the session's other records if damage takes this.
+    /// Writes `SessionOpened` twice: without it, replay would ignore all the session's records.
     fn record_opening(&self, journal: &mut Journal) {
         for number in [self.number; 2].into_iter().flatten() {
             journal.append(&Record::SessionOpened(number, &self.client_id, self.owner.clone()));
         }
     }
 
-    /// Records the whole session again, for a snapshot.
+    /// Writes the whole session to the log, for a snapshot.
     pub(crate) fn write_snapshot(&mut self, journal: &mut Journal) {
         let Some(number) = self.number else { return };
         self.record_opening(journal);

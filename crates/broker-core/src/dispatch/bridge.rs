@@ -1,4 +1,4 @@
-//! What a bridge does to its session that no packet can.
+//! The operations on a bridge's local session that no MQTT packet can express.
 
 use mqtt_codec::{FilterBuf, PacketId, Properties, PropertiesBuf, Property, QoS, Topic};
 use segment_store::{Offset, QueueId};
@@ -16,15 +16,15 @@ use crate::message::Message;
 use crate::mqtt::{self, State};
 use crate::subscription::Subscription;
 
-/// What the cause of a dead letter starts with if its message was coming in.
+/// The prefix of a dead letter's cause, if the message came from the remote broker.
 const INCOMING_CAUSE: &str = "incoming: ";
-/// The key of the user property that gives a replayed letter's topic, by the way that it was going.
+/// The key of the user property that carries an outgoing replayed letter's topic.
 const OUTGOING_LABEL: &str = "";
 const INCOMING_LABEL: &str = "in";
 /// How far a skip may take the next delivery number past the oldest one in use.
 const MAX_SKIPPED_SPAN: u64 = 48 << 10;
 
-/// One bridge's part of the broker, from [`Queues::bridge`](crate::dispatch::Queues::bridge).
+/// One bridge's local session and stored state, from [`Queues::bridge`](super::Queues::bridge).
 pub struct BridgeSession<'a> {
     state: &'a mut State,
     name: &'a str,
@@ -32,19 +32,19 @@ pub struct BridgeSession<'a> {
     id: Option<SessionId>,
 }
 
-/// A message that the broker it was meant for will never take.
+/// A message that its destination broker will never accept.
 #[derive(Debug, Clone, Copy)]
 #[expect(clippy::exhaustive_structs, reason = "callers write it as a literal")]
 pub struct Rejection<'a> {
-    /// Its topic on the broker that it came from.
+    /// The message's topic on the broker that it came from.
     pub topic: Topic<'a>,
-    /// What a replay is to carry along.
+    /// The properties to send again if the message is replayed.
     pub properties: Properties<'a>,
-    /// Its bytes.
+    /// The payload.
     pub payload: &'a [u8],
     /// What the other broker did, or which of its limits stands in the way.
     pub cause: &'a str,
-    /// How many times it was turned down.
+    /// How many times the message was refused.
     pub attempts: u32,
 }
 
@@ -55,24 +55,24 @@ impl<'a> BridgeSession<'a> {
         Self { id: state.sessions.find(&key), state, name, client_id }
     }
 
-    /// Whether it has a session, and so collects messages.
+    /// Whether the bridge has a local session, and so collects messages.
     pub fn exists(&self) -> bool {
         self.id.is_some()
     }
 
-    /// What was last recorded of its session at the far end.
+    /// What was last recorded about the bridge's session on the remote broker.
     pub fn far_session(&self) -> FarSession {
-        self.stored().map(|bridge| bridge.far.clone()).unwrap_or_default()
+        self.stored().map(|bridge| bridge.remote.clone()).unwrap_or_default()
     }
 
-    /// Records `far`, unless that would change nothing.
-    pub fn set_far_session(&mut self, far: &FarSession) {
-        if self.stored().is_none_or(|bridge| bridge.far != *far) {
-            self.record(BridgeChange::FarSession(self.name, far.clone()));
+    /// Records the state of the remote session, unless that would change nothing.
+    pub fn set_far_session(&mut self, remote: &FarSession) {
+        if self.stored().is_none_or(|bridge| bridge.remote != *remote) {
+            self.record(BridgeChange::FarSession(self.name, remote.clone()));
         }
     }
 
-    /// What was last recorded of the markers in its remote session.
+    /// What was last recorded about the markers in the remote session.
     pub fn markers(&self) -> Markers {
         self.stored().map(|bridge| bridge.markers.clone()).unwrap_or_default()
     }
@@ -105,7 +105,7 @@ impl<'a> BridgeSession<'a> {
         self.state.dispatching.bridges.apply(change);
     }
 
-    /// Sets how many deliveries its connection may have unacknowledged.
+    /// Sets how many deliveries the bridge's connection may have unacknowledged.
     pub fn set_window(&mut self, window: u16) {
         if let Some(connection) = self.id.and_then(|id| self.state.sessions[id].connection) {
             self.state.connections[connection].negotiated.window = window;
@@ -127,7 +127,7 @@ impl<'a> BridgeSession<'a> {
         }))
     }
 
-    /// The number of its next delivery. Deliveries are numbered in order, without end.
+    /// The sequence number of the next delivery. Sequence numbers only grow.
     pub fn next_sequence(&self) -> u64 {
         self.id.map_or(0, |id| self.state.sessions[id].inflight.next_sequence().0)
     }
@@ -137,8 +137,8 @@ impl<'a> BridgeSession<'a> {
         Sequence(sequence).packet_id()
     }
 
-    /// Passes over some delivery numbers, and so their packet ids. It stops well short of the oldest
-    /// id in use, or a message that is never acknowledged would keep all others from being sent.
+    /// Skips a `random` count of sequence numbers, and so their packet ids. It stops well short of
+    /// the oldest id in use, or one message that is never acknowledged would block all others.
     pub fn skip_sequences(&mut self, random: u64) {
         let State { cx, sessions, .. } = &mut *self.state;
         let journal = &mut cx.journal;
@@ -151,7 +151,7 @@ impl<'a> BridgeSession<'a> {
         }
     }
 
-    /// The packet ids that deliveries will come to last, for SUBSCRIBE and UNSUBSCRIBE.
+    /// Packet ids for SUBSCRIBE and UNSUBSCRIBE: the four that deliveries will reach last.
     pub fn spare_ids(&self) -> [PacketId; 4] {
         let oldest = self.id.map_or(Sequence(0), |id| {
             let inflight = &self.state.sessions[id].inflight;
@@ -172,22 +172,27 @@ impl<'a> BridgeSession<'a> {
         location.is_some_and(|(_, offset)| offset < end)
     }
 
-    /// Lets only the subscriptions to `wanted` take new messages. The others keep what already waits
-    /// for them, which unsubscribing would drop. Returns those that have nothing left.
+    /// Lets only the subscriptions to `wanted` take new messages. The others keep their backlogs,
+    /// which unsubscribing would drop. Returns the filters of the others that have none left.
     ///
-    /// It is due on each connection, before the window opens.
+    /// Call this on each connection, before [`set_window`](Self::set_window) opens the window.
     pub fn take_only(&mut self, wanted: &[FilterBuf]) -> Vec<FilterBuf> {
         let State { cx, sessions, router, .. } = &mut *self.state;
         let journal = &mut cx.journal;
         let Some(session) = self.id.map(|id| &mut sessions[id]) else { return Vec::new() };
         let (now, checkpoint) = (journal.next_offset(), session.reader.checkpoint(journal));
         let mut drained = Vec::new();
-        for old in Vec::from_iter(session.subscriptions().iter().map(|(_, own)| own.clone())) {
+        for old in Vec::from_iter(
+            session.subscriptions().iter().map(|(_, subscription)| subscription.clone()),
+        ) {
             let is_wanted = wanted.contains(&old.filter);
             let end = if is_wanted { Offset::MAX } else { old.span.end.min(now) };
             let new = Subscription { span: old.span.start..end, ..old.clone() };
             if !is_wanted {
-                session.connection.into_iter().for_each(|own| router.detach(own, &old));
+                session
+                    .connection
+                    .into_iter()
+                    .for_each(|connection| router.detach(connection, &old));
                 if new.owed(checkpoint).is_empty() && new.retained.is_none() {
                     drained.push(new.filter.clone());
                 }
@@ -199,7 +204,7 @@ impl<'a> BridgeSession<'a> {
         drained
     }
 
-    /// Keeps a dead letter, in the bridge's list and in each of `queues`. Then [`let_go`](Self::let_go).
+    /// Stores a dead letter in the bridge's list and each of `queues`. Call [`Self::let_go`] next.
     pub fn set_aside(
         &mut self,
         rejection: Rejection<'_>,
@@ -235,13 +240,13 @@ impl<'a> BridgeSession<'a> {
         self.set_aside(Rejection { cause: &cause, ..rejection }, queues)
     }
 
-    /// What the store takes and could take, together.
+    /// The store's total size: its used bytes and its free space.
     pub fn store_bytes(&self) -> u64 {
         self.state.cx.capacity.size_bytes()
     }
 
-    /// Records a delivery as dealt with, in the same batch as its dead letter, so that a crash neither
-    /// loses the message nor leaves it in both places. It is still to be acknowledged as usual.
+    /// Records a delivery as finished in the same batch as its dead letter, so that a crash neither
+    /// loses the message nor leaves it in both places. The bridge must still ack it.
     pub fn let_go(&mut self, packet_id: PacketId) {
         let State { cx, sessions, .. } = &mut *self.state;
         let Context { journal, stats, .. } = cx;
@@ -257,15 +262,15 @@ impl<'a> BridgeSession<'a> {
         self.state.cx.note_delivered(delivery.source);
     }
 
-    /// Whether [`Self::replay`] has somewhere to put a letter.
+    /// Whether the bridge subscribes to its replay topic, which [`Self::replay`] needs.
     pub(crate) fn takes_replays(&self) -> bool {
         let queue = QueueId::named(&self.client_id);
         self.id.is_some_and(|id| self.state.sessions[id].subscriptions().get(queue).is_some())
     }
 
-    /// Queues a letter for this bridge alone, as [`open_replay`] reads it. It is not retained, since
-    /// it may be older than what the far end holds by now.
-    pub(crate) fn replay(&mut self, letter: &StoredLetter<'_>, own: Properties<'_>) {
+    /// Queues a letter for this bridge alone, in the form that [`open_replay`] reads. The retain
+    /// flag is cleared, since the remote broker may have a newer value by now.
+    pub(crate) fn replay(&mut self, letter: &StoredLetter<'_>, original: Properties<'_>) {
         let State { cx, sessions, router, .. } = &mut *self.state;
         let journal = &mut cx.journal;
         let route = self.client_id.parse().ok().and_then(|filter| router.find(&filter));
@@ -278,7 +283,7 @@ impl<'a> BridgeSession<'a> {
         let key = if is_incoming { INCOMING_LABEL } else { OUTGOING_LABEL };
         let label = Property::UserProperty(key, letter.topic.as_str());
         properties.push(label).expect("a topic fits a property");
-        properties.extend_from(own);
+        properties.extend_from(original);
         let (qos, properties) = (QoS::ExactlyOnce, properties.as_properties());
         let message = Message { qos, properties, ..Message::plain(topic, letter.payload) };
         let stored = StoredMessage { origin: Origin::Plain, publisher: None, message };
@@ -291,8 +296,8 @@ impl<'a> BridgeSession<'a> {
     }
 }
 
-/// A replayed dead letter reaches its bridge on the topic that is the bridge's client id. This gives
-/// its own topic and properties, from the properties that it came with.
+/// The original topic and properties of a replayed dead letter, given the properties that it
+/// arrived with. A bridge receives such letters on the topic that equals its client id.
 pub fn open_replay(
     properties: Properties<'_>,
 ) -> Option<(Topic<'_>, impl Iterator<Item = Property<'_>>)> {
@@ -321,8 +326,8 @@ mod tests {
     #[test]
     fn a_replayed_letter_keeps_its_topic_in_a_first_property_with_no_name() {
         let stored = Properties::from_bytes(b"\x26\0\0\0\x03a/b\x01\x01").unwrap();
-        let (topic, own) = open_replay(stored).unwrap();
+        let (topic, original) = open_replay(stored).unwrap();
         assert_eq!(topic.as_str(), "a/b");
-        assert!(own.eq([Property::PayloadFormatIndicator(true)]));
+        assert!(original.eq([Property::PayloadFormatIndicator(true)]));
     }
 }

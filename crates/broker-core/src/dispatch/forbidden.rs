@@ -8,8 +8,8 @@ use crate::log::{ForbiddenChange, ForbiddenLetter, Record, StoredLetter};
 use crate::message::Message;
 use crate::mqtt::{self, Scratch, State};
 
-/// Publishes the letters of `page` whose senders now have the right to, and takes them out of the
-/// list. The others stay. Returns how many were published.
+/// Publishes the letters of `page` that the ACL now allows, and removes them from the list. The
+/// others stay. Returns how many were published.
 pub(super) fn replay(
     state: &mut State,
     scratch: &mut Scratch,
@@ -18,19 +18,20 @@ pub(super) fn replay(
     let mut count = 0;
     for raw in page.page.records() {
         let offset = raw.offset();
-        let Some(Record::Forbidden(ForbiddenChange::Letter(found))) = Record::decode(raw.body())
+        let Some(Record::Forbidden(ForbiddenChange::Letter(forbidden))) =
+            Record::decode(raw.body())
         else {
             continue;
         };
         let ForbiddenLetter { letter: StoredLetter { topic, payload, .. }, sender, qos, retain } =
-            found;
+            forbidden;
         let owner = sender.named_user().map_or(Owner::Anybody, |user| Owner::User(user.into()));
         if !state.dispatching.forbidden.has(offset)
             || !state.rules.rights(&owner, sender.client_id).may_publish(topic)
         {
             continue;
         }
-        // It must not undo a value, or a clearing, that was published after it.
+        // A replay must not undo a later change to the topic's retained message.
         let changed_at = state.retained.last_change(topic);
         let published_at =
             match state.dispatching.forbidden.replayed_as_retained.get(topic.as_str()) {

@@ -1,4 +1,4 @@
-//! The driver's way in to topic queues, dispatchers and dead letters.
+//! The driver's interface to topic queues, dispatchers and dead letters.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -21,20 +21,20 @@ use crate::message::Message;
 use crate::mqtt::{self, Scratch, State};
 use crate::stats::report_damage;
 
-/// A broker's topic queues, dispatchers and dead letters, from [`Broker::queues`](crate::Broker::queues).
+/// A broker's topic queues, dispatchers and dead letters, from [`crate::Broker::queues`].
 ///
-/// There may be a new lease, dead letter or event after a batch has become durable, after a tick,
-/// and after a call to a method here.
+/// Poll for new leases, dead letters and events after a batch has become durable, after a tick, and
+/// after calling any method here.
 pub struct Queues<'a> {
     pub(crate) state: &'a mut State,
     pub(crate) scratch: &'a mut Scratch,
 }
 
-/// Stands for every change made before it was taken, for [`Queues::is_durable`].
+/// A token for all changes made before it was taken. Check it with [`Queues::is_durable`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Receipt(pub(crate) Gate);
 
-/// Why a request was refused. It has changed nothing.
+/// Why a request was refused. A refused request has changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum QueueError {
@@ -83,7 +83,7 @@ impl Queues<'_> {
         Ok(self.receipt())
     }
 
-    /// Covers every change so far. Under
+    /// A receipt for every change so far. Under
     /// [`acknowledges_only_by_commit`](crate::Settings::acknowledges_only_by_commit) it also waits
     /// for a commit that has not begun yet.
     pub fn receipt(&mut self) -> Receipt {
@@ -97,7 +97,7 @@ impl Queues<'_> {
 
     /// Starts a dispatcher, from its checkpoints if the log knows its name. `seed` must be random.
     ///
-    /// It keeps its place in any topic that it no longer matches, until
+    /// The dispatcher keeps its checkpoint in any topic that it no longer matches, until
     /// [`drop_checkpoints`](Self::drop_checkpoints).
     pub fn register(
         &mut self,
@@ -135,7 +135,7 @@ impl Queues<'_> {
                 topic.add_reader(id, checkpoint, Activity::CaughtUp);
                 topic.record(queue, journal);
             }
-            // Not before its seed is durable, on which its idempotency keys depend.
+            // Dispatching waits until the seed is durable, since idempotency keys depend on it.
             for woken in topic.wake_readers() {
                 dispatchers.schedule(woken, queue, journal.next_offset());
             }
@@ -144,20 +144,20 @@ impl Queues<'_> {
         Ok(id)
     }
 
-    /// Stops a dispatcher, which then only collects messages until it is registered again. Its turns
-    /// under way are void, and must not be finished.
+    /// Stops a dispatcher, which then only collects messages until it is registered again. Its
+    /// outstanding turns are cancelled, and must not be passed to [`finish`](Self::finish).
     pub fn unregister(&mut self, dispatcher: DispatcherId) {
         let Dispatching { dispatchers, topics, .. } = &mut self.state.dispatching;
-        if let Some(own) = dispatchers.get_mut(dispatcher) {
-            (own.settings, own.schedule) = Default::default();
+        if let Some(stopped) = dispatchers.get_mut(dispatcher) {
+            (stopped.settings, stopped.schedule) = Default::default();
         }
         for reader in topics.iter_mut().filter_map(|(_, topic)| topic.reader(dispatcher)) {
             (reader.activity, reader.nacks, reader.failures) = (Activity::Suspended, 0, 0);
         }
     }
 
-    /// Drops the checkpoints that a dispatcher only keeps its place with, and so the messages that
-    /// wait behind them. One that is not running is forgotten altogether.
+    /// Drops a dispatcher's checkpoints in the topics that it no longer matches, with the messages
+    /// that wait there. A dispatcher that is not running is removed altogether.
     pub fn drop_checkpoints(&mut self, name: &str) -> Result<Receipt, QueueError> {
         let State { cx, dispatching, router, .. } = &mut *self.state;
         let journal = &mut cx.journal;
@@ -213,12 +213,12 @@ impl Queues<'_> {
         all.into_values().collect()
     }
 
-    /// The next topic whose turn it is, if the dispatcher has room for one more.
+    /// Leases the next topic that has a message to send, if the dispatcher's concurrency allows.
     pub fn poll_lease(&mut self, dispatcher: DispatcherId) -> Option<Lease> {
         self.state.dispatching.poll_lease(&self.state.cx, dispatcher)
     }
 
-    /// Ends a topic's turn.
+    /// Ends a topic's turn with the consumer's answer, which advances, retries or dead-letters.
     pub fn finish(&mut self, turn: Turn, answer: Answer) {
         self.state.dispatching.finish(&mut self.state.cx, turn, answer);
     }
@@ -233,11 +233,11 @@ impl Queues<'_> {
         BridgeSession::new(self.state, name)
     }
 
-    /// The names that dead letters are kept under: each dispatcher's, each bridge's session's, and
+    /// The names for [`Letters::Dispatcher`]: each dispatcher's, each bridge's client id, and
     /// [`FORBIDDEN`].
     pub fn letter_owners(&self) -> Vec<String> {
         let Dispatching { dispatchers, bridges, .. } = &self.state.dispatching;
-        let dispatchers = dispatchers.iter().map(|own| own.definition.name.clone());
+        let dispatchers = dispatchers.iter().map(|dispatcher| dispatcher.definition.name.clone());
         dispatchers.chain(bridges.names().map(bridge_client_id)).chain([FORBIDDEN.into()]).collect()
     }
 
@@ -256,7 +256,7 @@ impl Queues<'_> {
         self.state.dispatching.dead_letters.queues(&self.letter_owners())
     }
 
-    /// An id that no letter now in a list exceeds, and every later one will. None for an empty list.
+    /// An id that no letter now in a list exceeds, and every later one will. `None` if empty.
     pub fn last_letter_id(&self, letters: Letters<'_>) -> Option<u64> {
         match letters {
             Letters::Dispatcher(FORBIDDEN) => self.state.dispatching.forbidden.last_id(),
@@ -284,7 +284,7 @@ impl Queues<'_> {
         }
     }
 
-    /// Takes a page's letters out of the list that it was read from. Returns how many were left to.
+    /// Removes a page's letters from the list it was read from. Returns how many were still in it.
     pub fn remove_letters(&mut self, page: &LettersPage) -> usize {
         if page.is_of_forbidden() {
             self.state.cx.note_passed(&page.page);
@@ -294,10 +294,10 @@ impl Queues<'_> {
         self.take_letters(page).len()
     }
 
-    /// As [`remove_letters`](Self::remove_letters), and has each sent again by its dispatcher or
-    /// bridge alone. Those of a dead-letter queue leave their owners' lists too.
+    /// As [`remove_letters`](Self::remove_letters), and queues each letter again for its dispatcher
+    /// or bridge alone. Letters from a dead-letter queue leave their owners' lists too.
     ///
-    /// A forbidden publish is published if its sender now has the right to, and otherwise stays.
+    /// A forbidden publish is published if the ACL now allows it, and otherwise stays in its list.
     pub fn replay_letters(&mut self, page: &LettersPage) -> Result<usize, QueueError> {
         if page.is_of_forbidden() {
             return forbidden::replay(self.state, self.scratch, page);
@@ -332,7 +332,7 @@ impl Queues<'_> {
             let dispatcher =
                 dispatching.dispatchers.find(letter.dispatcher).expect("it was found above");
             let queue = dispatcher.definition.replay_queue();
-            if dispatching.topics.get(queue).is_none_or(|own| own.readers().next().is_none()) {
+            if dispatching.topics.get(queue).is_none_or(|topic| topic.readers().next().is_none()) {
                 let reader = (dispatcher.id(), dispatcher.is_running());
                 dispatching.topics.open(journal, queue, None, [reader].into_iter());
             }
@@ -357,7 +357,7 @@ impl Queues<'_> {
         dispatching.import(cx, import, &matching, seed);
     }
 
-    /// Has events kept from now on. They must then be polled after each batch.
+    /// Starts collecting events. Drain them with [`poll_event`](Self::poll_event) after each batch.
     pub fn enable_events(&mut self) {
         self.state.dispatching.events.get_or_insert_default();
     }

@@ -50,10 +50,10 @@ pub(super) fn record(record: &Record<'_>) -> Value {
                 marks.iter().map(|mark| json!({"offset": mark.offset.get(), "at": mark.at.0}));
             json!({"kind": "marks", "marks": Value::from_iter(marks)})
         }
-        Record::Bridge(BridgeChange::FarSession(name, far)) => json!({
-            "kind": "far_session", "bridge": name, "url": far.url, "client_id": far.client_id,
-            "has_own_ids": far.has_own_ids,
-            "filters": Value::from_iter(far.filters.iter().map(|own| own.as_str())),
+        Record::Bridge(BridgeChange::FarSession(name, remote)) => json!({
+            "kind": "far_session", "bridge": name, "url": remote.url, "client_id": remote.client_id,
+            "has_own_ids": remote.has_own_ids,
+            "filters": Value::from_iter(remote.filters.iter().map(|filter| filter.as_str())),
         }),
         Record::Bridge(BridgeChange::Markers(name, markers)) => json!({
             "kind": "bridge_markers", "bridge": name, "generation": markers.generation,
@@ -130,12 +130,12 @@ fn feed(Feed { queue: id, scope, span }: &Feed) -> Value {
 
 fn forbidden(change: &ForbiddenChange<'_>) -> Value {
     match change {
-        ForbiddenChange::Letter(found) => {
+        ForbiddenChange::Letter(forbidden) => {
             let publish = json!({
-                "publisher": found.sender.client_id, "user": found.sender.named_user(),
-                "qos": found.qos as u8, "retain": found.retain,
+                "publisher": forbidden.sender.client_id, "user": forbidden.sender.named_user(),
+                "qos": forbidden.qos as u8, "retain": forbidden.retain,
             });
-            with(dispatch(&DispatchChange::DeadLetter(found.letter)), "publish", publish)
+            with(dispatch(&DispatchChange::DeadLetter(forbidden.letter)), "publish", publish)
         }
         ForbiddenChange::Removed(letters) => {
             json!({"kind": "forbidden_removed", "letters": offsets(letters)})
@@ -206,11 +206,11 @@ fn dispatch(change: &DispatchChange<'_>) -> Value {
     match change {
         DispatchChange::Topic(progress) => topic_queue(progress),
         DispatchChange::TopicEnded(id) => json!({"kind": "topic_queue_ended", "queue": queue(*id)}),
-        DispatchChange::Dispatcher(own) => json!({
-            "kind": "dispatcher", "dispatcher": own.id.0.get(), "name": own.name,
-            "seed": format!("{:016x}", own.seed),
-            "patterns": Value::from_iter(own.patterns.iter().map(|pattern| pattern.as_str())),
-            "filters": Value::from_iter(own.filters.iter().map(|filter| filter.as_str())),
+        DispatchChange::Dispatcher(definition) => json!({
+            "kind": "dispatcher", "dispatcher": definition.id.0.get(), "name": definition.name,
+            "seed": format!("{:016x}", definition.seed),
+            "patterns": Value::from_iter(definition.patterns.iter().map(|pattern| pattern.as_str())),
+            "filters": Value::from_iter(definition.filters.iter().map(|filter| filter.as_str())),
         }),
         DispatchChange::DispatcherEnded(id) => {
             json!({"kind": "dispatcher_ended", "dispatcher": id.0.get()})
@@ -247,7 +247,7 @@ fn dispatch(change: &DispatchChange<'_>) -> Value {
 fn topic_queue(progress: &TopicProgress) -> Value {
     let checkpoints = progress.checkpoints.iter();
     let checkpoints = checkpoints
-        .map(|own| json!({"dispatcher": own.dispatcher.0.get(), "checkpoint": own.offset.get()}));
+        .map(|at| json!({"dispatcher": at.dispatcher.0.get(), "checkpoint": at.offset.get()}));
     json!({
         "kind": "topic_queue", "queue": queue(progress.queue),
         "topic": progress.name.as_ref().map(|name| name.as_str()),
@@ -256,7 +256,7 @@ fn topic_queue(progress: &TopicProgress) -> Value {
     })
 }
 
-/// A list, since user properties may repeat and their order matters.
+/// Properties as a JSON array, since user properties may repeat and their order matters.
 fn properties(list: Properties<'_>) -> Value {
     Value::from_iter(list.iter().map(|property| match property {
         Property::PayloadFormatIndicator(is_text) => json!({"payload_is_text": is_text}),
@@ -280,7 +280,7 @@ fn with_bytes(object: Value, key: &str, bytes: &[u8]) -> Value {
     }
 }
 
-/// As text, because many readers of JSON round a number this large.
+/// A queue id as a string, because many JSON parsers round a number this large.
 fn queue(id: QueueId) -> String {
     id.to_string()
 }
@@ -293,7 +293,7 @@ fn offsets<'a>(offsets: impl IntoIterator<Item = &'a Offset>) -> Value {
     Value::from_iter(offsets.into_iter().map(|offset| offset.get()))
 }
 
-/// An end of null is no end.
+/// A range as `[start, end]`, where `end` is null if the range is open.
 fn range(range: &Range<Offset>) -> Value {
     json!([range.start.get(), (range.end < Offset::MAX).then_some(range.end.get())])
 }

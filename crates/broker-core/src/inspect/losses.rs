@@ -1,7 +1,7 @@
-//! Saying what may have gone with lost records.
+//! Explaining what may have been lost with damaged records.
 //!
-//! A lost record cannot be read, but its index may still know its queues, and the records that are
-//! left say whose queues those are. A record with no queue was a change of state.
+//! A lost record cannot be read, but the index may still know its queues, and the surviving records
+//! say who those queues belong to. A record with no queue was a change of state.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -13,19 +13,19 @@ use segment_store::{Error, Finding, Inspection, Loss, Offset, QueueId};
 use crate::ids::{RETAINED_QUEUE, SessionNumber};
 use crate::log::{BridgeChange, DispatchChange, Record, SessionChange};
 
-/// A list names this many, and counts the rest.
+/// A line shows this many names, and counts the rest.
 const NAMES_SHOWN: usize = 5;
 
 const STATE: &str = "changes to sessions, subscriptions, QoS 2 exchanges, wills, groups or \
                      dispatchers: each may be undone, and messages may be delivered again";
-const RESTATED: &str = "changes of state that a later snapshot restates: at worst a session, \
+const SUPERSEDED: &str = "changes of state that a later snapshot supersedes: at worst a session, \
                         subscription, will or retained message that they ended is back";
 
-/// Whose the queues are that have lost records.
+/// Who the queues that have lost records belong to.
 #[derive(Default)]
 struct Owners {
     queues: HashMap<QueueId, Owner>,
-    /// By offset, for those that were lost.
+    /// The topic of each lost retained message, by offset, if it is known.
     retained: HashMap<Offset, Option<String>>,
     client_ids: HashMap<SessionNumber, String>,
 }
@@ -37,7 +37,7 @@ enum Owner {
     DeadLetters,
 }
 
-/// For each of `losses`, which must be all that `log` has, a line for each thing that it may have cost.
+/// For each of `losses`, lines of text on what it may have cost. Pass all the losses of `log`.
 pub fn explain_losses(log: &Inspection, losses: &[Loss]) -> Result<Vec<Vec<String>>, Error> {
     if losses.is_empty() {
         return Ok(Vec::new());
@@ -56,8 +56,11 @@ pub fn explain_losses(log: &Inspection, losses: &[Loss]) -> Result<Vec<Vec<Strin
         let mut lost = losses.iter().map(|loss| loss.corruption.offsets());
         lost.all(|lost| lost.end <= snapshot.start || snapshot.end <= lost.start)
     });
-    let restated_below = whole_snapshot.map_or(Offset::ZERO, |snapshot| snapshot.start);
-    Ok(losses.iter().map(|loss| owners.explain(loss, log.replay_start(), restated_below)).collect())
+    let superseded_below = whole_snapshot.map_or(Offset::ZERO, |snapshot| snapshot.start);
+    Ok(losses
+        .iter()
+        .map(|loss| owners.explain(loss, log.replay_start(), superseded_below))
+        .collect())
 }
 
 impl Owners {
@@ -132,7 +135,7 @@ impl Owners {
         self.queues.entry(queue).and_modify(|owner| *owner = Owner::DeadLetters);
     }
 
-    fn explain(&self, loss: &Loss, replay_start: Offset, restated_below: Offset) -> Vec<String> {
+    fn explain(&self, loss: &Loss, replay_start: Offset, superseded_below: Offset) -> Vec<String> {
         let lost = loss.corruption.offsets();
         let replayed = lost.start.max(replay_start)..lost.end;
         let postings = loss.queues.as_deref().unwrap_or_default();
@@ -154,7 +157,7 @@ impl Owners {
         let messages = postings.iter().map(|(offset, _)| offset).dedup();
         let messages = messages.filter(|offset| replayed.contains(offset)).count() as u64;
         if messages < replayed.end.get().saturating_sub(replayed.start.get()) {
-            lines.push(if lost.end <= restated_below { RESTATED } else { STATE }.into());
+            lines.push(if lost.end <= superseded_below { SUPERSEDED } else { STATE }.into());
         }
         lines
     }
@@ -174,7 +177,7 @@ impl Owners {
             }
             Owner::Topic(topic) => Some(format!("{messages} in the queue of the topic {topic:?}")),
             Owner::DeadLetters => Some(format!("{messages} among the dead letters")),
-            // Whoever needed an older record would have been restated since.
+            // A reader that needed a record from before the snapshot would be in the snapshot.
             Owner::Unknown => is_replayed.then(|| format!("{messages} in the queue {queue}")),
         }
     }
@@ -182,7 +185,8 @@ impl Owners {
     fn explain_retained(&self, offsets: &[Offset], replay_start: Offset) -> Vec<String> {
         let topic = |offset| self.retained.get(offset).and_then(Option::as_ref);
         let named = list(offsets.iter().filter_map(topic));
-        let has_unnamed = offsets.iter().any(|own| *own >= replay_start && topic(own).is_none());
+        let has_unnamed =
+            offsets.iter().any(|offset| *offset >= replay_start && topic(offset).is_none());
         let unnamed =
             "recent changes to retained messages: a topic may have an older value, or none";
         let named = named.map(|topics| format!("the retained message of {topics}"));
@@ -190,7 +194,7 @@ impl Owners {
     }
 }
 
-/// Quoted, since the names are the users' own. None if there are none.
+/// Joins names, quoted because they are users' text. Returns `None` if there are none.
 fn list<'a>(mut names: impl Iterator<Item = &'a String>) -> Option<String> {
     let shown = names.by_ref().take(NAMES_SHOWN).map(|name| format!("{name:?}")).join(", ");
     match names.count() {

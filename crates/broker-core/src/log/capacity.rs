@@ -1,8 +1,9 @@
 //! Whether the store has room for new messages.
 //!
-//! Memory runs ahead of the disk, so a message must be refused before it is applied. The store's
-//! room is measured now and then, and in between the journal's growth is set against it. The
-//! store keeps a reserve beyond that room, for the records that draining it takes.
+//! State changes in memory before it reaches the disk, so a message must be refused before it is
+//! applied. The store's free space (*room*) is measured now and then, and in between the log's
+//! growth is subtracted from it. The store keeps a reserve beyond that room, for the records that
+//! readers write as they drain it.
 
 pub(super) mod backlogs;
 
@@ -14,38 +15,37 @@ use self::backlogs::{Backlogs, OVERSIZE_RATIO};
 use super::{Journal, RECORD_OVERHEAD_BYTES};
 use crate::ids::ConnectionId;
 
-/// From here on the log warns, and space is freed sooner.
+/// From this usage on, the broker warns and frees space sooner.
 const HIGH_WATERMARK_PERCENT: u64 = 80;
 
-/// A full store takes messages again once it has this share of its size free, or that many bytes.
-/// With less, publishers would be let in and shut out at every turn.
+/// A full store takes messages again once this share of it is free, or [`RESUME_BYTES`] if that is
+/// less. Without the margin it would flap between full and not full.
 const RESUME_PERCENT: u64 = 5;
 const RESUME_BYTES: u64 = 64 << 20;
 
 /// No backlog is oversized while the store has this much room, however large the store is.
 const AMPLE_ROOM_BYTES: u64 = 1 << 30;
 
-/// Some things must go on in a full store, and yet take space for good or for a while: wills, new
-/// sessions and subscriptions, and the copies that dead letters are. Together they may borrow this
-/// share of the store's size from its reserve, or that many bytes.
+/// Wills, new sessions, subscriptions and dead letters must be stored even in a full store.
+/// Together they may borrow this share of its size from the reserve, up to [`OVERDRAFT_BYTES`].
 const OVERDRAFT_PERCENT: u64 = 2;
 const OVERDRAFT_BYTES: u64 = 8 << 20;
 
 #[derive(Debug, Default)]
 pub(crate) struct Capacity {
-    /// None for a store without bounds.
+    /// The last measurement, or `None` for a store without bounds.
     space: Option<Space>,
-    /// The journal's footprint at which the room is spent.
+    /// The value of [`Journal::footprint_bytes`] at which the store is full.
     limit_bytes: Option<u64>,
-    /// The journal's footprint at which half of the store is spent.
+    /// The value of [`Journal::footprint_bytes`] at which the store is half full.
     half_bytes: Option<u64>,
     pub(crate) backlogs: Backlogs,
     used_percent: u64,
     is_full: bool,
-    /// What has been borrowed, and what the store took before that.
+    /// The bytes borrowed from the reserve, and the store's used bytes when borrowing began.
     overdraft: Option<(u64, u64)>,
-    /// Connections that have had a refusal. Ids come round again, so this is bounded however long
-    /// the store stays full and its clients keep coming back.
+    /// Connections that have been refused a message. Connection ids are reused, so the set stays
+    /// bounded however often clients reconnect to a full store.
     refused: BTreeSet<ConnectionId>,
 }
 
@@ -63,7 +63,7 @@ impl Capacity {
         self.is_full || self.backlogs.oversized_count() > 0
     }
 
-    /// Whether what each backlog adds must be followed, since the store may fill before it is measured.
+    /// Whether the store is half full. From then on the growth of each backlog is tracked.
     #[inline]
     pub(crate) fn is_half_spent(&self, journal: &Journal) -> bool {
         self.half_bytes.is_some_and(|half_bytes| journal.footprint_bytes() >= half_bytes)
@@ -82,8 +82,8 @@ impl Capacity {
         room_bytes < self.ample_room_bytes() && backlog_bytes > OVERSIZE_RATIO * room_bytes
     }
 
-    /// Whether a message would take much of the room at once, and leave its backlog oversized. A
-    /// smaller one is let in, and it is the next that is refused.
+    /// Whether a message would take over a quarter of the room and leave its backlog oversized. A
+    /// smaller message is let in, and the next one is refused.
     pub(crate) fn would_overshoot(
         &self,
         journal: &Journal,
@@ -101,7 +101,7 @@ impl Capacity {
         self.is_nearly_full() && self.space.is_some_and(|space| backlog_bytes >= least_bytes(space))
     }
 
-    /// What the store takes and could take, together.
+    /// The store's total size: its used bytes and its room.
     pub(crate) fn size_bytes(&self) -> u64 {
         self.space.map_or(u64::MAX, |space| space.used_bytes.saturating_add(space.room_bytes))
     }
@@ -142,7 +142,7 @@ impl Capacity {
         self.limit_bytes = self.limit_bytes.map(|limit| limit.saturating_add(bytes));
     }
 
-    /// A message did not fit. Unless it was only too large, none will until room has been made.
+    /// Marks the store full after a message did not fit, unless that message was just very large.
     pub(crate) fn note_no_space(&mut self, journal: &Journal) {
         if !self.has_room(journal, self.resume_bytes() as usize) {
             self.set_full(true);
@@ -153,7 +153,7 @@ impl Capacity {
         self.refused.insert(connection);
     }
 
-    /// Takes in a new measure, and returns the refused connections whose messages would now be taken.
+    /// Applies a new measurement. Returns the refused connections that may now publish again.
     pub(crate) fn update(&mut self, space: Space, journal: &Journal) -> BTreeSet<ConnectionId> {
         self.space = Some(space);
         self.overdraft
@@ -169,7 +169,7 @@ impl Capacity {
         if !self.is_nearly_full() {
             self.backlogs.forget_sizes();
         }
-        // With a margin, or a backlog's publishers would be let in and shut out at every turn.
+        // The margin keeps a backlog from flapping between oversized and not.
         let room_bytes = space.room_bytes / 3 * 2;
         let is_ample = room_bytes >= self.ample_room_bytes();
         let mut refused =
@@ -182,7 +182,7 @@ impl Capacity {
         (self.size_bytes() / OVERSIZE_RATIO).min(AMPLE_ROOM_BYTES)
     }
 
-    /// Far less while a backlog is oversized, since what filled the store is then still refused.
+    /// The room needed to stop being full. It is far less while a backlog is oversized.
     fn resume_bytes(&self) -> u64 {
         let bytes = (self.size_bytes() / 100 * RESUME_PERCENT).min(RESUME_BYTES);
         (if self.backlogs.oversized_count() > 0 { bytes / 8 } else { bytes }).max(1)

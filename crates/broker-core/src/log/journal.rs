@@ -1,7 +1,8 @@
-//! The open batch, and the gates that hold output until a batch is durable.
+//! Group commit: the open batch of the write-ahead log, and the gates that wait for its sync.
 //!
-//! A batch is all or nothing, and is taken only between events. So the records that one event
-//! appends survive a crash together or not at all.
+//! A batch is atomic, and is taken only between events. So the records that one event appends
+//! survive a crash together or not at all. A record's *footprint* is its size in the store, with
+//! its frame and index rows.
 
 use std::collections::VecDeque;
 
@@ -11,7 +12,7 @@ use super::Record;
 
 /// About what a store adds to a record: its frame, and a row in an index.
 pub(crate) const RECORD_OVERHEAD_BYTES: u64 = 48;
-/// What each further queue that a record names adds to that.
+/// The size of the index row that each further queue of a record adds.
 const ROW_BYTES: u64 = 24;
 
 /// The offset that the durable log must reach before some output may leave.
@@ -26,7 +27,7 @@ impl Gate {
     }
 }
 
-/// The records that are applied in memory and on their way to the log.
+/// The tail of the write-ahead log: records that are applied in memory and not yet durable.
 pub(crate) struct Journal {
     open: Batch,
     spare: Option<Batch>,
@@ -34,9 +35,9 @@ pub(crate) struct Journal {
     trimmed_at: Offset,
     committing_bytes: usize,
     taken_bytes: u64,
-    /// What records with several queues have added to the indexes.
+    /// The index bytes of all queues but the first, summed over every record appended.
     row_bytes: u64,
-    /// The footprint as of each batch that is out, and as of the last that came back.
+    /// The footprint at the end of each batch that is being committed, oldest first.
     committing_footprints: VecDeque<u64>,
     durable_footprint_bytes: u64,
 }
@@ -66,14 +67,14 @@ impl Journal {
         self.open.push(queues, |body| record.encode(body))
     }
 
-    /// Opens once everything appended so far is durable. All records of one batch share a gate, so
-    /// output is split no more finely than commits are.
+    /// A gate that opens once everything appended so far is durable. All records of one batch share
+    /// a gate, so output is split no more finely than commits are.
     pub(crate) fn gate(&self) -> Gate {
         let first = self.open.first_offset();
         Gate(if self.open.is_empty() { first } else { first.next() })
     }
 
-    /// As [`Self::gate`] will be, once the current event has appended something.
+    /// What [`Self::gate`] will return once the current event has appended a record.
     pub(crate) fn gate_ahead(&self) -> Gate {
         Gate(self.open.first_offset().next())
     }
@@ -97,7 +98,7 @@ impl Journal {
         !self.open.is_empty()
     }
 
-    /// What has been appended and is not yet durable.
+    /// The bytes that have been appended and are not yet durable.
     pub(crate) fn unsynced_bytes(&self) -> usize {
         self.open.len_bytes() + self.committing_bytes
     }
@@ -107,7 +108,7 @@ impl Journal {
         self.taken_bytes + self.open.len_bytes() as u64
     }
 
-    /// Grows by what each record will take in the store.
+    /// A running total of the footprints of all records. Only its differences have meaning.
     #[inline]
     pub(crate) fn footprint_bytes(&self) -> u64 {
         self.appended_bytes() + self.row_bytes + self.next_offset().get() * RECORD_OVERHEAD_BYTES

@@ -1,4 +1,4 @@
-//! What a read asks of the log, and the page that it brings back. Running one needs no broker.
+//! Queries on the log, and the pages of records that they return. They run outside the lock.
 
 use std::ops::{ControlFlow, Range};
 
@@ -10,21 +10,21 @@ use super::{
 
 /// A read ends at the first record that takes it past this size.
 const MAX_PAGE_BYTES: usize = 256 << 10;
-/// The most messages that one read brings, which bounds the time spent on its result.
+/// The most messages in one page, which bounds the time that the broker spends handling it.
 pub(crate) const MAX_PAGE_MESSAGES: usize = 1024;
 
 #[derive(Debug)]
 pub(crate) enum Query {
     /// The first `limit` records of some queues.
     Scan { queues: Vec<QueueId>, range: Range<Offset>, limit: usize },
-    /// These very records, in this order.
+    /// Exactly these records, in this order.
     Each(Vec<(QueueId, Offset)>),
-    /// No records, but the offset of each queue's first in its range, or else the range's end.
+    /// Only the offset of each queue's first record in its range, or else the range's end.
     Seek(Vec<(QueueId, Range<Offset>)>),
 }
 
 impl Query {
-    /// Scans what is [`readable`] of `range`.
+    /// A scan of the [`readable`] part of `range`.
     pub(crate) fn scan(
         queues: Vec<QueueId>,
         range: Range<Offset>,
@@ -34,12 +34,12 @@ impl Query {
         Self::Scan { queues, range: readable(range, journal), limit: limit.min(MAX_PAGE_MESSAGES) }
     }
 
-    /// Brings whole records, however large.
+    /// Reads whole records, however large.
     pub(crate) fn run(self, persistence: &dyn Persistence) -> Result<Page, PersistenceError> {
         self.fill(Page::default(), persistence)
     }
 
-    /// As [`Self::run`], but leaves large payloads in the log. See [`Found::left_in_log`].
+    /// As [`Self::run`], but leaves large payloads in the log. See [`LoggedMessage::left_in_log`].
     pub(crate) fn run_without_large_payloads(
         self,
         persistence: &dyn Persistence,
@@ -61,14 +61,14 @@ impl Query {
         match self {
             Self::Scan { queues, range, limit } => {
                 page.scanned_to = Some(range.end);
-                persistence.read(&queues, range, &mut |found| {
-                    if let Ok(record) = &found
+                persistence.read(&queues, range, &mut |result| {
+                    if let Ok(record) = &result
                         && !page.has_room_for(record)
                     {
                         page.scanned_to = Some(record.offset());
                         return ControlFlow::Break(());
                     }
-                    let Some(offset) = page.push(found) else { return ControlFlow::Continue(()) };
+                    let Some(offset) = page.push(result) else { return ControlFlow::Continue(()) };
                     if page.entries.len() < limit && page.len_bytes() < MAX_PAGE_BYTES {
                         return ControlFlow::Continue(());
                     }
@@ -79,12 +79,12 @@ impl Query {
             Self::Seek(list) => {
                 for (queue, range) in list {
                     let mut first = range.end;
-                    persistence.read(&[queue], range, &mut |found| match found {
+                    persistence.read(&[queue], range, &mut |result| match result {
                         Ok(record) => {
                             first = record.offset();
                             ControlFlow::Break(())
                         }
-                        // Damage that cannot be told by queue is met in each of them.
+                        // Damage whose queue is unknown is reported once for each queue read.
                         Err(damage) => {
                             page.damage.extend((!page.damage.contains(&damage)).then_some(damage));
                             ControlFlow::Continue(())
@@ -96,8 +96,8 @@ impl Query {
             Self::Each(list) => {
                 for (queue, offset) in list {
                     let mut is_found = false;
-                    persistence.read(&[queue], offset..offset.next(), &mut |found| {
-                        is_found = page.push(found).is_some();
+                    persistence.read(&[queue], offset..offset.next(), &mut |result| {
+                        is_found = page.push(result).is_some();
                         ControlFlow::Break(())
                     })?;
                     page.entries.extend((!is_found).then_some((offset, 0..0)));
@@ -119,7 +119,7 @@ impl Query {
     }
 }
 
-/// What is durable of `range`, or if nothing is, what has been appended so far.
+/// The durable part of `range`, or if there is none, the part that has been appended so far.
 pub(crate) fn readable(range: Range<Offset>, journal: &Journal) -> Range<Offset> {
     let durable = journal.durable();
     let end = if range.start < durable { durable } else { journal.next_offset() };
@@ -135,23 +135,23 @@ pub(crate) struct Page {
     leaves_large_payloads: bool,
     /// The payload that was left in the log. It ends the page, so there is one at most.
     left_in_log: Option<(Offset, PayloadPlace)>,
-    /// After a scan: its queues have no other record below this offset.
+    /// Set by a scan: the page has every record of the scanned range below this offset.
     pub(crate) scanned_to: Option<Offset>,
     pub(crate) damage: Vec<Corruption>,
 }
 
-/// A message as the log has it.
+/// A message that was read from the log: its raw record, and the decoded form.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Found<'a> {
+pub(crate) struct LoggedMessage<'a> {
     pub(crate) record: segment_store::Record<'a>,
     pub(crate) stored: StoredMessage<'a>,
-    /// Where the payload is, if it was too large for the page. `record` and `stored` then have an
-    /// empty one.
+    /// Where the payload is, if it was too large for the page. The payload in `record` and `stored`
+    /// is then empty.
     pub(crate) left_in_log: Option<PayloadPlace>,
 }
 
-impl<'a> Found<'a> {
-    /// None for a record of any other kind.
+impl<'a> LoggedMessage<'a> {
+    /// Decodes `record`, or returns `None` if it is not a message.
     pub(crate) fn new(record: segment_store::Record<'a>) -> Option<Self> {
         match Record::decode(record.body())? {
             Record::Message(stored) => Some(Self { record, stored, left_in_log: None }),
@@ -159,30 +159,37 @@ impl<'a> Found<'a> {
         }
     }
 
-    /// The size of its record in the log.
+    /// The size of the record in the log, with any payload that was left there.
     pub(crate) fn record_bytes(&self) -> usize {
         self.left_in_log.map_or(self.record.as_bytes().len(), PayloadPlace::record_bytes)
     }
 }
 
 impl Page {
-    /// Each offset that was read, with its message unless that is gone.
-    pub(crate) fn messages(&self) -> impl ExactSizeIterator<Item = (Offset, Option<Found<'_>>)> {
+    /// Each offset that was read, with its message unless the record is missing or damaged.
+    pub(crate) fn messages(
+        &self,
+    ) -> impl ExactSizeIterator<Item = (Offset, Option<LoggedMessage<'_>>)> {
         self.slots().map(|(offset, record)| {
             let left_in_log =
                 self.left_in_log.filter(|(at, _)| *at == offset).map(|(_, place)| place);
-            (offset, record.and_then(Found::new).map(|found| Found { left_in_log, ..found }))
+            (
+                offset,
+                record
+                    .and_then(LoggedMessage::new)
+                    .map(|logged| LoggedMessage { left_in_log, ..logged }),
+            )
         })
     }
 
-    /// The first record at or past `offset`, in a page that a scan has brought.
+    /// The first record at or past `offset`. The page must come from a scan.
     pub(crate) fn record_from(&self, offset: Offset) -> Option<segment_store::Record<'_>> {
         let (offset, at) =
             self.entries.get(self.entries.partition_point(|(at, _)| *at < offset))?;
         segment_store::Record::from_bytes(*offset, &self.bytes[at.clone()])
     }
 
-    /// The size of its records in the log.
+    /// The size of the page's records in the log.
     pub(crate) fn len_bytes(&self) -> usize {
         self.bytes.len() + self.left_in_log.map_or(0, |(_, place)| place.len_bytes)
     }
@@ -203,13 +210,13 @@ impl Page {
         })
     }
 
-    fn push(&mut self, found: Result<segment_store::Record<'_>, Corruption>) -> Option<Offset> {
-        let record = found.map_err(|damage| self.damage.push(damage)).ok()?;
+    fn push(&mut self, result: Result<segment_store::Record<'_>, Corruption>) -> Option<Offset> {
+        let record = result.map_err(|damage| self.damage.push(damage)).ok()?;
         let start = self.bytes.len();
         let is_large = self.leaves_large_payloads && record.body().len() > MAX_PIECE_BYTES;
-        let large = is_large.then(|| Found::new(record)).flatten();
-        match large.filter(|found| found.stored.message.payload.len() > MAX_PIECE_BYTES) {
-            Some(Found { mut stored, .. }) => {
+        let large = is_large.then(|| LoggedMessage::new(record)).flatten();
+        match large.filter(|logged| logged.stored.message.payload.len() > MAX_PIECE_BYTES) {
+            Some(LoggedMessage { mut stored, .. }) => {
                 let payload = std::mem::take(&mut stored.message.payload);
                 self.left_in_log = Some((record.offset(), PayloadPlace::new(record, payload)));
                 let queues_bytes = record.as_bytes().len() - record.body().len();

@@ -1,8 +1,8 @@
 //! A large payload that stays in the log, and is read a piece at a time as its client takes it.
 //!
-//! The store checks a record only when it reads all of it, which happens once, for the message's
-//! page. The pieces are checked against a checksum that is taken then. The last piece is withheld if
-//! they do not match it, so a client never gets the whole of an altered packet.
+//! The store verifies a record only when it reads all of it, which happens once, for the message's
+//! page. A checksum of the payload is taken then, and the pieces are checked against it. On a
+//! mismatch the last piece is withheld, so a client never gets the whole of an altered packet.
 
 use std::ops::{ControlFlow, Range};
 
@@ -15,7 +15,7 @@ pub(crate) const MAX_PIECE_BYTES: usize = 256 << 10;
 /// A payload up to this size is always sent in one piece, however short memory is.
 pub(crate) const MIN_PIECE_BYTES: usize = 4 << 10;
 
-/// Where a payload lies in its record, and what its bytes should be.
+/// Where a payload lies in its record, and its checksum.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PayloadPlace {
     record_bytes: usize,
@@ -24,7 +24,7 @@ pub(crate) struct PayloadPlace {
 }
 
 impl PayloadPlace {
-    /// `payload` is the end of `record`, as a message's is.
+    /// `payload` must be the last bytes of `record`, as it is in a message record.
     pub(crate) fn new(record: Record<'_>, payload: &[u8]) -> Self {
         let record_bytes = record.as_bytes().len();
         Self { record_bytes, len_bytes: payload.len(), checksum: crc32c::crc32c(payload) }
@@ -61,14 +61,14 @@ impl StoredPayload {
 pub(crate) struct PieceRead {
     pub(crate) payload: StoredPayload,
     pub(crate) len_bytes: usize,
-    /// Whether to have the store check the whole record, because unchecked pieces of it were wrong.
+    /// Whether the store must verify the whole record, because earlier pieces of it were corrupt.
     pub(crate) checks_record: bool,
 }
 
-/// What a [`PieceRead`] has brought.
+/// The result of a [`PieceRead`].
 #[derive(Debug)]
 pub(crate) struct Piece {
-    /// None if the record is gone or damaged.
+    /// The piece, or `None` if the record is gone or damaged.
     pub(crate) bytes: Option<Vec<u8>>,
     pub(crate) rest: StoredPayload,
 }
@@ -100,8 +100,8 @@ pub(crate) fn read_checked_part(
     part: Range<usize>,
 ) -> Result<Option<Vec<u8>>, PersistenceError> {
     let mut bytes = None;
-    persistence.read(&[queue], offset..offset.next(), &mut |found| {
-        bytes = found.ok().and_then(|record| record.as_bytes().get(part.clone()).map(Vec::from));
+    persistence.read(&[queue], offset..offset.next(), &mut |result| {
+        bytes = result.ok().and_then(|record| record.as_bytes().get(part.clone()).map(Vec::from));
         ControlFlow::Break(())
     })?;
     Ok(bytes)

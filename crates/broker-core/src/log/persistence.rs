@@ -1,4 +1,4 @@
-//! The seam between the broker and whatever keeps its log.
+//! The interface between the broker and whatever stores its write-ahead log.
 
 pub(super) mod contract;
 pub(super) mod memory;
@@ -13,21 +13,22 @@ use segment_store::{Backup, Batch, Corruption, Offset, QueueId, Record, Snapshot
 use super::payload::read_checked_part;
 use crate::time::Outage;
 
-/// A log of opaque records, each of which names the queues that it belongs to.
+/// A write-ahead log of opaque records, each of which names the queues that it belongs to.
 ///
 /// One thread commits, while others read and reclaim. Any error but [`PersistenceError::Full`]
-/// stops the broker, whose memory runs ahead of the log. [`check_contract`] tests an implementation.
+/// stops the broker, whose state is ahead of the log. [`check_contract`](crate::check_contract)
+/// tests an implementation.
 pub trait Persistence: Send + Sync + 'static {
     /// Visits records in order, and returns the offset that the next one will have.
     ///
-    /// It must start where some snapshot given to [`reclaim`](Self::reclaim) starts, or at the
-    /// first record ever committed, and leave out nothing from there on. It is called once, first.
+    /// Replay must start where some snapshot given to [`reclaim`](Self::reclaim) starts, or at the
+    /// first record ever committed, and skip nothing. It is called once, before any other method.
     fn replay(
         &self,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
     ) -> Result<Offset, PersistenceError>;
 
-    /// Appends a batch, all or nothing, and returns once it is durable and readable.
+    /// Appends a batch atomically, as one group commit. Returns once it is durable and readable.
     fn commit(&self, batch: &Batch) -> Result<(), PersistenceError>;
 
     /// Visits the committed records in `range` that name any of `queues`, in order and once each,
@@ -42,8 +43,8 @@ pub trait Persistence: Send + Sync + 'static {
     /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset`, which names `queue`,
     /// unless that record is gone or damaged. A large message is sent this way, a piece at a time.
     ///
-    /// The default reads the whole record for each piece, and is never passed on to
-    /// [`inner`](Self::inner). A store that can do better need not check the record: the broker does.
+    /// The default reads the whole record for each piece, and does not delegate to
+    /// [`inner`](Self::inner). An override need not verify the record, because the broker does.
     fn read_part(
         &self,
         queue: QueueId,
@@ -53,12 +54,12 @@ pub trait Persistence: Send + Sync + 'static {
         read_checked_part(self, queue, offset, part)
     }
 
-    /// Allows the records before a committed snapshot to go, except that each pinned one must stay
-    /// readable through the queue that pins it.
+    /// Allows the records before a committed snapshot to be deleted, except that each pinned record
+    /// must stay readable through the queue that pins it.
     fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError>;
 
-    /// Does any upkeep, and measures the store, unless it has no bounds. It is called a few times a
-    /// second, from the thread that reclaims.
+    /// Does any upkeep, and returns the store's space, or `None` if it has no bounds. The broker
+    /// calls this a few times a second, from the thread that reclaims.
     ///
     /// The broker refuses messages past the room that is reported. Commits go on, to record that
     /// subscribers are draining it, so the store must keep a reserve beyond that room.
@@ -66,41 +67,41 @@ pub trait Persistence: Send + Sync + 'static {
         self.inner().map_or(Ok(None), Persistence::maintain)
     }
 
-    /// Starts a copy of the store, if it can make one, with every batch committed so far.
+    /// Starts a backup with every batch committed so far, or returns `None` if that is unsupported.
     ///
-    /// It is called from any thread, and all else goes on while the copy is read. A failure costs
+    /// Any thread may call this, and other calls continue while the backup is read. An error fails
     /// only the backup.
     fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
         self.inner().map_or(Ok(None), Persistence::backup)
     }
 
-    /// The broker has stopped cleanly, and makes no further call.
+    /// Called when the broker has stopped cleanly. No further call follows.
     fn close(&self) -> Result<(), PersistenceError> {
         self.inner().map_or(Ok(()), Persistence::close)
     }
 
-    /// How much the broker should append between snapshots, at least.
+    /// The fewest bytes that the broker should append between snapshots.
     fn snapshot_interval_bytes(&self) -> u64 {
         self.inner().map_or(16 << 20, Persistence::snapshot_interval_bytes)
     }
 
-    /// How the broker is to tell the time since the last record, which counts towards expiry.
+    /// How the broker should measure the time since the last record, which counts towards expiry.
     ///
-    /// The default is its own wall clock. A log that another machine wrote should know better.
+    /// The default uses the wall clock. Override it if another machine may write the log.
     fn outage(&self) -> Outage {
         self.inner().map_or(Outage::ByWallClock { skew: Duration::ZERO }, Persistence::outage)
     }
 
     /// The store that this one wraps, if any.
     ///
-    /// Each method that has a default, but for `read_part`, passes the call on to it. So a wrapper writes only what it
-    /// must or changes, and hides nothing that a later release adds.
+    /// Every default method except `read_part` delegates to this store. So a wrapper implements
+    /// only what it must or changes, and also passes on any method that a later release adds.
     fn inner(&self) -> Option<&dyn Persistence> {
         None
     }
 }
 
-/// So that a store can be chosen at run time.
+/// Lets a store be chosen at run time.
 impl Persistence for Box<dyn Persistence> {
     fn replay(
         &self,
@@ -147,7 +148,7 @@ pub enum PersistenceError {
     /// The store failed.
     #[error(transparent)]
     Store(Box<dyn Error + Send + Sync>),
-    /// Even the reserve is spent. Nothing was written, and the call can be made again.
+    /// The store is full, including its reserve. Nothing was written, and the call can be retried.
     #[error("storage is full, and its reserve is spent")]
     Full,
     /// A record is undamaged, and yet this release cannot read it.
@@ -160,7 +161,7 @@ pub enum PersistenceError {
 }
 
 impl PersistenceError {
-    /// Wraps an error of the store's own.
+    /// Wraps an error from the underlying store.
     pub fn store(error: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::Store(error.into())
     }

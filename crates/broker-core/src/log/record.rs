@@ -32,51 +32,51 @@ use crate::time::{ClockNote, Mark, Timestamp};
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Record<'a> {
     Message(StoredMessage<'a>),
-    /// Also says again whose a session is, when that changes.
+    /// A session began. It is written again in each snapshot, and when the session's owner changes.
     SessionOpened(SessionNumber, &'a str, Owner),
     SessionEnded(SessionNumber),
     Session(SessionNumber, SessionChange),
     /// Only in a snapshot. Otherwise the message's own record says that it is retained.
     Retained(Topic<'a>, RetainedMessage),
-    /// Only format version 1 wrote this, when a client id had one will at most.
+    /// A change to a will in format version 1, where a client id had at most one will.
     WillByClientId(&'a str, WillChange),
     Group(GroupProgress),
-    /// A group gave one of its messages to a member for good.
+    /// A shared group gave a QoS 2 message to one member's session, and will not offer it again.
     GroupHandover(QueueId, Offset),
     GroupEnded(QueueId),
     Clock(ClockNote),
     Dispatch(DispatchChange<'a>),
-    /// When parts of the log were written: one as it is made, and all of them in a snapshot.
+    /// When parts of the log were written: one new mark, or in a snapshot all marks.
     Marks(Vec<Mark>),
     Bridge(BridgeChange<'a>),
     /// A change to the will of this client id and owner.
     Will(&'a str, Owner, WillChange),
     Forbidden(ForbiddenChange<'a>),
-    /// No message in the log has text that is refused on its way in.
+    /// No message in the log has characters that are now refused, so no start need scan for them.
     TextChecked,
     /// The name of a dead-letter queue that holds letters. It is forgotten when they have all left.
     DeadLetterQueue(&'a str),
 }
 
-/// A message. It names the queue of every filter that it matched, then the retained messages' if it
-/// is one, and last its topic queue if it enters one.
+/// A message record. Its queues are, in order: that of every filter it matched, the retained queue
+/// if it is retained, and its topic queue if it enters one.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct StoredMessage<'a> {
     pub(crate) origin: Origin<'a>,
-    /// Present where a No Local subscription may have to know it.
+    /// The publisher, if a No Local subscription may need to know it.
     pub(crate) publisher: Option<Sender<'a>>,
     pub(crate) message: Message<'a>,
 }
 
-/// The change of state that stands or falls with a message.
+/// A change of state that is stored in a message's record, and so is atomic with the message.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Origin<'a> {
     Plain,
-    /// A persistent session published it at QoS 2, and now holds this packet id.
+    /// A persistent session published the message at QoS 2, and now holds this packet id.
     Receipt(SessionNumber, PacketId),
-    /// Only in format version 1: it was the will of this client id, which now has none.
+    /// Format version 1 only: the message was the will of this client id, which now has none.
     Will(&'a str),
-    /// It was posted at this time, from which its retention counts.
+    /// The message was posted at this time, from which its retention counts.
     Posted(Timestamp),
 }
 
@@ -99,7 +99,7 @@ impl<'a> Record<'a> {
         self.put(out);
     }
 
-    /// None for a body that this release did not write.
+    /// Returns `None` for a body that this release cannot read.
     pub(crate) fn decode(mut body: &'a [u8]) -> Option<Self> {
         Self::take(&mut body).filter(|_| body.is_empty())
     }
@@ -148,7 +148,7 @@ tagged! {
     Stage { 0 => ToResend, 1 => Published, 2 => Released, }
     WillChange { 0 => Cleared, 1 => Set(will), 2 => DueAt(due), }
     BridgeChange<'a> {
-        1 => FarSession(name, far),
+        1 => FarSession(name, remote),
         2 => DeadLetter(letter, properties),
         3 => Markers(name, markers),
         4 => Prefixes(name, prefixes),

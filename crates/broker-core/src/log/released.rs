@@ -1,20 +1,20 @@
-//! What readers no longer need, which tells when a snapshot would free some space.
+//! Tracks the records that readers no longer need, to tell when a snapshot would free space.
 
 use segment_store::Offset;
 
 use crate::time::Timestamp;
 
-/// What readers have let go of, and no snapshot has been taken for yet.
+/// The records that have been *released*, or stopped being needed, since the last snapshot.
 #[derive(Debug)]
 pub(crate) struct Released {
-    /// [`Offset::MAX`] if nothing has been released.
+    /// The lowest released offset, or [`Offset::MAX`] if nothing has been released.
     pub(crate) oldest: Offset,
     /// The highest offset that a release began at.
     pub(crate) newest: Offset,
     pub(crate) latest_at: Timestamp,
-    /// As far as it has been counted.
+    /// The total size of the releases whose size is known.
     pub(crate) bytes: u64,
-    /// The largest kind of thing in it that has not been counted.
+    /// The largest kind of release whose size is not known.
     pub(crate) uncounted: Uncounted,
 }
 
@@ -23,7 +23,7 @@ pub(crate) enum Uncounted {
     Nothing,
     Record,
     Backlog,
-    /// The store is to be freed now, whatever that costs.
+    /// Space must be freed now, whatever the snapshots cost.
     Demanded,
 }
 
@@ -35,24 +35,24 @@ impl Released {
         bytes: 0,
         uncounted: Uncounted::Nothing,
     };
-    /// What an earlier run may have released.
+    /// The state after a restart, since the earlier run may have released anything.
     pub(crate) const EVERYTHING: Self =
         Self { oldest: Offset::ZERO, bytes: u64::MAX, ..Self::NOTHING };
 
-    /// Records from `oldest` on, which add `bytes` to what has been counted.
+    /// Adds a release of `bytes`, from `oldest` on.
     #[inline]
     pub(crate) fn add_counted(&mut self, oldest: Offset, bytes: u64, now: Timestamp) {
         self.add(oldest, Uncounted::Nothing);
         (self.bytes, self.latest_at) = (self.bytes.saturating_add(bytes), now);
     }
 
-    /// A record of unknown size.
+    /// Adds the release of one record of unknown size.
     #[inline]
     pub(crate) fn add_record(&mut self, offset: Offset) {
         self.add(offset, Uncounted::Record);
     }
 
-    /// A backlog of unknown size, from `oldest` on.
+    /// Adds the release of a backlog of unknown size, from `oldest` on.
     pub(crate) fn add_backlog(&mut self, oldest: Offset) {
         self.add(oldest, Uncounted::Backlog);
     }

@@ -1,4 +1,4 @@
-//! Holding clients to their rights, and changing those while they are connected.
+//! Enforcing clients' rights, and changing the rules while clients are connected.
 
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ pub(crate) fn disconnect_logins(
     count
 }
 
-/// Counts the message if `client` may not publish it, and warns of a connection's first.
+/// Whether `client` may publish to `topic`. If not, counts and logs the publish as forbidden.
 #[inline]
 pub(super) fn check_publish(state: &mut State, client: Client, topic: Topic<'_>) -> bool {
     let is_allowed = state.connections[client.connection].rights.may_publish(topic);

@@ -1,4 +1,4 @@
-//! A client's PUBACK, PUBREC, PUBREL and PUBCOMP, and the way out for the broker's acknowledgements.
+//! Handling a client's PUBACK, PUBREC, PUBREL and PUBCOMP.
 //!
 //! An id that is not in flight is no error: it may answer a delivery from before a crash.
 

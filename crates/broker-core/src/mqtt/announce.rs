@@ -1,8 +1,8 @@
-//! What the broker itself publishes under `$SYS`: its figures, and the id that it gave a client.
+//! What the broker itself publishes under `$SYS`: statistics, and assigned client ids.
 
 use mqtt_codec::{QoS, Topic};
 
-use super::system::Figure;
+use super::system::SysValue;
 use super::{Scratch, State, route};
 use crate::connection::{EncodeBuffers, Outgoing};
 use crate::delivery::Client;
@@ -10,17 +10,17 @@ use crate::log::{Gate, Source};
 use crate::message::{DeliveryOptions, Message};
 use crate::subscription::Subscription;
 
-/// Where a client that gave no id is told the one that it was given, as in Hrotti.
+/// The topic on which a client is told its assigned id, as in the Hrotti broker.
 pub(super) const SESSION_IDENTIFIER: &str = "$SYS/session_identifier";
 
-/// Tells a client the id that it was given, unless it has been told or chose its own. The id is its
-/// own, so no right to the topic is needed.
+/// Tells a client its assigned id, unless it has been told or chose its own. The client needs no
+/// right to the topic.
 pub(super) fn announce_assigned_id(state: &mut State, client: Client, qos: QoS) {
     if !std::mem::take(&mut state.connections[client.connection].has_unannounced_id) {
         return;
     }
     let session = &state.sessions[client.session];
-    // Only a session that ends with its connection can await the acknowledgement of what is not stored.
+    // This message is not stored, so a persistent session could not resend it at QoS 1.
     let can_await = !session.is_persistent() && state.room(client) > 0;
     let qos = if can_await { qos.min(QoS::AtLeastOnce) } else { QoS::AtMostOnce };
     let (client_id, mut buffers) = (session.client_id.clone(), EncodeBuffers::default());
@@ -38,14 +38,14 @@ pub(super) fn announce_assigned_id(state: &mut State, client: Client, qos: QoS) 
 pub(crate) fn announce_changes(state: &mut State, scratch: &mut Scratch) {
     let now = state.cx.clock.now();
     if state.cx.settings.sys_interval.is_some_and(|interval| state.system.is_due(now, interval)) {
-        for figure in state.system.update(state.stats(), now) {
-            route::announce(state, &mut scratch.route, message(&figure));
+        for value in state.system.update(state.stats(), now) {
+            route::announce(state, &mut scratch.route, message(&value));
         }
     }
 }
 
-/// Sends the figures that a new subscription matches, as retained messages.
-pub(super) fn send_figures(
+/// Sends the `$SYS` values that a new subscription matches, as retained messages.
+pub(super) fn send_sys_values(
     state: &mut State,
     scratch: &mut Scratch,
     client: Client,
@@ -54,8 +54,8 @@ pub(super) fn send_figures(
     if state.cx.settings.sys_interval.is_none() {
         return;
     }
-    for figure in state.system.figures_for_newcomer(&state.stats()).iter() {
-        let message = message(figure);
+    for value in state.system.values_for_new_subscriber(&state.stats()).iter() {
+        let message = message(value);
         if new.filter.as_filter().matches(message.topic)
             && state.recipient(client).check_read(message.topic)
         {
@@ -68,7 +68,7 @@ pub(super) fn send_figures(
     }
 }
 
-fn message((topic, payload): &Figure) -> Message<'_> {
+fn message((topic, payload): &SysValue) -> Message<'_> {
     let topic = Topic::new(topic).expect("the names have no wildcards");
     Message { qos: QoS::AtMostOnce, retain: true, ..Message::plain(topic, payload.as_bytes()) }
 }

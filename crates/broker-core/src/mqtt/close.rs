@@ -45,7 +45,7 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
-    /// What to tell the client, if anything.
+    /// The reason code to send the client, if any.
     fn reason(&self) -> Option<ReasonCode> {
         match self {
             Self::Disconnected { .. }
@@ -84,7 +84,7 @@ pub(super) fn handle_disconnect(
     Ok(())
 }
 
-/// Finishes a connection as far as MQTT goes. Its driver still writes what is queued.
+/// Ends a connection's part in MQTT. The driver still writes the output that is queued.
 pub(crate) fn close(state: &mut State, id: ConnectionId, cause: Cause) {
     let connection = &mut state.connections[id];
     let session = match connection.phase {
@@ -101,7 +101,7 @@ pub(crate) fn close(state: &mut State, id: ConnectionId, cause: Cause) {
 
     let Some(session) = session else { return };
     let affected = detach(state, Client { connection: id, session });
-    // To the log, a connection that the broker ends by stopping stays open until service resumes.
+    // When the broker stops, the log keeps the connection as open, and recovery closes it.
     if !matches!(cause, Cause::Stopping) {
         leave(state, session, &cause);
     }
@@ -120,12 +120,12 @@ fn log(
     let user = session.and_then(|session| sessions[session].user()).map(tracing::field::debug);
     let dropped = Some(connections[id].dropped).filter(|count| *count > 0);
     match cause {
-        // Logged already, with the name that was tried.
+        // The refusal has been logged already, with the user name that was tried.
         Cause::Violation(Violation::Login(_) | Violation::ReservedClientId) => {}
         Cause::Violation(_) | Cause::PayloadUnreadable => {
             tracing::warn!(%peer, client_id, user, dropped, %cause, "closed")
         }
-        // Such as a load balancer's check of the port.
+        // A connection lost before CONNECT is often just a load balancer's health check.
         Cause::Lost if session.is_none() => tracing::debug!(%peer, %cause, "closed"),
         _ => tracing::info!(%peer, client_id, user, dropped, %cause, "closed"),
     }
@@ -198,7 +198,7 @@ fn leave(state: &mut State, id: SessionId, cause: &Cause) {
                 &client,
             );
         }
-        // The client has done nothing wrong and will be back, so it gets the grace of a restart.
+        // The client is not at fault and will be back, so its will waits for `will_grace`.
         Cause::RelayLost
         | Cause::RoomReturned
         | Cause::PayloadUnreadable

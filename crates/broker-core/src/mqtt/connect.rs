@@ -19,11 +19,11 @@ use crate::log::{Gate, Presence, SessionChange, Stage, Will, WillChange};
 use crate::routing::Wills;
 use crate::settings::Settings;
 
-/// A CONNACK without its properties, which are too few to need a longer length.
+/// The size of a CONNACK without its properties, whose length always fits in one byte.
 const CONNACK_BYTES: usize = 5;
 /// About what a persistent session takes in the store, besides its name and subscriptions.
 const SESSION_BYTES: usize = 128;
-/// A will up to this size is stored even in a full store, so that its client can come to drain it.
+/// A will up to this size is stored even in a full store, so its client can connect and drain.
 const SMALL_WILL_BYTES: usize = 1024;
 
 pub(super) fn handle(
@@ -78,7 +78,7 @@ pub(super) fn handle(
         &mut state.router,
         &mut state.cx.journal,
     );
-    // A client that returns in time is not announced as gone [MQTT5-3.1.3-9].
+    // A client that returns in time cancels its delayed will [MQTT5-3.1.3-9].
     if let Some(previous) = previous.filter(|previous| will.is_none() || *previous != key) {
         publish::withdraw_will(&mut state.cx, &mut state.sessions, &mut state.wills, &previous);
     }
@@ -104,7 +104,7 @@ pub(super) fn handle(
     Ok(())
 }
 
-/// Returns whose the session will be. It comes first, so that a stranger learns and changes nothing.
+/// Checks the login and returns the owner. It runs first, so a refused client learns nothing.
 fn admit(
     cx: &mut Context,
     connections: &Connections,
@@ -113,7 +113,7 @@ fn admit(
 ) -> Result<Owner, Violation> {
     let (login, client_id) = (&connections[connection].login, connect.client_id);
     let violation = match login {
-        // It says nothing about the client, and a whole fleet gets it at once: it earns no line.
+        // This refusal is not logged, since a whole fleet gets it at once.
         Login::Refused(Refusal::Unavailable) => return Err(Violation::Login(Refusal::Unavailable)),
         Login::Refused(refusal) => Violation::Login(*refusal),
         _ if client_id.starts_with(BRIDGE_PREFIX) && !login.is_trusted() => {
@@ -128,8 +128,8 @@ fn admit(
     Err(violation)
 }
 
-/// The session that a client comes back to: its own, or else one that its login inherits. After a
-/// restart a will may be all that is left of that.
+/// The key of the session that a client returns to: its own, or else one that its login inherits.
+/// After a restart, only the session's will may be left.
 fn find_previous(
     connections: &Connections,
     sessions: &Sessions,
@@ -151,23 +151,23 @@ fn find_previous(
     }
 }
 
-/// Refuses the characters that clients disconnect for. A session that an earlier release stored under
-/// such names can still be resumed.
+/// Refuses characters that make clients disconnect. A session that an earlier release stored with
+/// such a client id or user name can still be resumed.
 fn check_strings(connect: &Connect<'_>, previous: Option<&ClientKey>) -> Result<(), Violation> {
     if previous.is_none() {
         check_text(connect.client_id)
-            .map_err(|found| Violation::Text(TextField::ClientId, found))?;
+            .map_err(|character| Violation::Text(TextField::ClientId, character))?;
     }
     if let Some(user) = connect.username
         && previous.and_then(|previous| previous.owner.user()) != Some(user)
     {
-        check_text(user).map_err(|found| Violation::Text(TextField::UserName, found))?;
+        check_text(user).map_err(|character| Violation::Text(TextField::UserName, character))?;
     }
     Violation::check_properties(connect.properties)?;
     connect.will.map_or(Ok(()), |will| Violation::check_message(will.topic, will.properties))
 }
 
-/// A new persistent session needs room in memory and in the store.
+/// Refuses a new persistent session if memory or the store has no room for it.
 fn admit_session(state: &mut State, key: &ClientKey) -> Result<(), Violation> {
     let client_id = &key.client_id;
     if key.owner != Owner::Bridge && state.free_memory_bytes() <= client_id.len() {
@@ -202,7 +202,7 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
     } else if connect
         .properties
         .iter()
-        .any(|found| matches!(found, Property::AuthenticationMethod(_)))
+        .any(|property| matches!(property, Property::AuthenticationMethod(_)))
     {
         // [MQTT5-4.12.0-1]
         Err(Violation::AuthenticationMethod)
@@ -213,8 +213,9 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
     }
 }
 
-/// A large will needs room. It may borrow only if its client resumes a subscription, whose backlog
-/// may be what fills the store. A refused publisher comes back again and again, and would spend it all.
+/// Refuses a large will that does not fit. It may use the store's overdraft only if its client
+/// resumes a subscription, whose backlog may be what fills the store. Otherwise a refused publisher
+/// would spend the overdraft by reconnecting again and again.
 fn admit_will(
     state: &mut State,
     client_id: &str,
@@ -238,7 +239,7 @@ fn admit_will(
     if fits { Ok(()) } else { Err(Violation::NoRoomForWill) }
 }
 
-/// An id that no session or will has [MQTT5-3.2.2-16]. The time keeps apart those of different runs.
+/// A client id that no session or will has [MQTT5-3.2.2-16]. The time makes it unique across runs.
 fn assign_client_id(cx: &Context, sessions: &mut Sessions, wills: &Wills) -> String {
     loop {
         let id = format!("auto{:x}n{:x}", cx.clock.now().0, sessions.next_serial());
@@ -327,7 +328,7 @@ fn attach(state: &mut State, client: Client, expiry_secs: u32) {
     stats.clients_maximum = stats.clients_maximum.max(stats.clients_connected);
 }
 
-/// [MQTT-4.4.0-1]. The PUBLISH packets follow once they have been read from the log.
+/// Resends PUBRELs [MQTT-4.4.0-1]. The PUBLISH packets follow once they are read from the log.
 fn resend_pubrels(
     cx: &mut Context,
     connections: &mut Connections,
@@ -337,7 +338,7 @@ fn resend_pubrels(
     let mut writer = connections.writer(client.connection, &mut cx.stats);
     for delivery in sessions[client.session].inflight.iter() {
         if delivery.stage == Stage::Released {
-            // The CONNACK before it already waits for all that an acknowledgement must.
+            // No gate is needed, since the CONNACK ahead of it holds back all later output.
             writer.reply(Gate::OPEN, &Packet::PubRel(Ack::new(delivery.sequence.packet_id())));
         }
     }

@@ -5,12 +5,12 @@ use mqtt_codec::{Packet, Version};
 use super::violation::Violation;
 use crate::settings::Settings;
 
-/// Of one SUBSCRIBE or UNSUBSCRIBE, which is applied while every other client waits.
+/// The most filters in one SUBSCRIBE or UNSUBSCRIBE, which is applied while all others wait.
 const MAX_FILTERS: usize = 65_535;
 
 /// Frames and validates what one connection sends.
 ///
-/// It keeps the bytes of an unfinished packet and nothing else: an idle connection owns no buffer,
+/// Only the bytes of an unfinished packet are kept: an idle connection owns no buffer,
 /// and a declared length reserves nothing.
 #[derive(Debug)]
 pub struct Inbound {
@@ -27,7 +27,7 @@ pub struct Packets<'a> {
     /// What was wrong with the bytes after the last packet.
     pub(crate) error: Option<Violation>,
     pub(crate) read_bytes: usize,
-    /// What is kept of the packet after the last.
+    /// The bytes of a partly received packet that follows those in `list`.
     pub(crate) unfinished_bytes: usize,
 }
 
@@ -35,7 +35,7 @@ impl Inbound {
     /// The largest remaining length accepted from a client until it has sent its CONNECT.
     pub const MAX_CONNECT_BYTES: usize = 1 << 20;
 
-    /// A reader for a new connection.
+    /// A decoder for a new connection.
     pub fn new(settings: &Settings) -> Self {
         Self {
             unfinished: Vec::new(),
@@ -45,13 +45,13 @@ impl Inbound {
         }
     }
 
-    /// Lends `handle` the packets that `bytes` complete. Bytes after a bad packet are ignored.
+    /// Calls `handle` with the packets that `bytes` complete. Bytes after a bad packet are ignored.
     pub fn read<T>(&mut self, bytes: &[u8], handle: impl FnOnce(&Packets<'_>) -> T) -> T {
         let mut joined = std::mem::take(&mut self.unfinished);
         let input = if joined.is_empty() {
             bytes
         } else {
-            // It grows by a quarter at a time, since only its length counts against the limit on memory.
+            // Grow by a quarter, not double: the memory limit counts length, not capacity.
             if joined.capacity() - joined.len() < bytes.len() {
                 joined.reserve_exact(bytes.len().max(joined.len() / 4));
             }
@@ -88,7 +88,7 @@ impl Inbound {
                         self.version.get_or_insert(connect.version);
                     }
                     if packets.list.is_empty() {
-                        // Packets that arrive together tend to be of a size.
+                        // Packets that arrive together tend to be of similar size.
                         packets.list.reserve(input.len() / length);
                     }
                     packets.list.push(packet);

@@ -1,7 +1,7 @@
 //! The bounds on the memory that all connections hold together.
 //!
-//! It is the largest holders that are closed, not whoever comes next, so a few clients cannot shut
-//! out the rest. Nothing acknowledged is lost by it: that is in the log.
+//! The connections that hold the most are closed, not whoever comes next, so a few clients cannot
+//! shut out the rest. No acknowledged message is lost by that, since those are in the log.
 
 use std::cmp::Reverse;
 
@@ -22,9 +22,10 @@ pub(crate) fn enforce_memory_limits(state: &mut State) {
 
 #[cold]
 fn shed_unfinished(state: &mut State) {
-    let holders = largest_first(&state.connections, |own| own.unfinished_bytes as usize);
-    let target_bytes = relief(state.cx.settings.max_total_unfinished_bytes);
-    for id in holders {
+    let candidates =
+        largest_first(&state.connections, |connection| connection.unfinished_bytes as usize);
+    let target_bytes = shed_target_bytes(state.cx.settings.max_total_unfinished_bytes);
+    for id in candidates {
         if state.connections.unfinished_bytes() <= target_bytes {
             break;
         }
@@ -38,13 +39,14 @@ fn shed_unfinished(state: &mut State) {
 
 #[cold]
 fn shed_pending(state: &mut State) {
-    // Output that only waits for its gate or its turn is on its way out.
-    let holders = largest_first(&state.connections, |own| {
-        usize::from(own.is_blocked || own.outbox.is_deferring()) * own.outbox.bytes_in_memory()
+    // Output that only waits for its gate or for the driver will soon leave, and is not counted.
+    let candidates = largest_first(&state.connections, |connection| {
+        usize::from(connection.is_blocked || connection.outbox.is_deferring())
+            * connection.outbox.bytes_in_memory()
     });
-    let mut excess_bytes =
-        state.connections.pending_bytes() - relief(state.cx.settings.max_total_pending_bytes);
-    for id in holders {
+    let mut excess_bytes = state.connections.pending_bytes()
+        - shed_target_bytes(state.cx.settings.max_total_pending_bytes);
+    for id in candidates {
         let held_bytes = state.connections[id].outbox.bytes_in_memory();
         shed(state, id, Violation::PendingMemory);
         state.connections.abandon(id);
@@ -55,22 +57,24 @@ fn shed_pending(state: &mut State) {
     }
 }
 
-/// Well below the limit, since finding the largest holders takes a look at every connection.
-fn relief(limit_bytes: usize) -> usize {
+/// The level to shed down to. It is well below the limit, since shedding sorts all connections.
+fn shed_target_bytes(limit_bytes: usize) -> usize {
     limit_bytes / 4 * 3
 }
 
-/// The holders that may be closed. The smallest is spared, so that a lone packet always fits.
+/// The connections that may be closed. The smallest is spared, so that a lone packet always fits.
 fn largest_first(
     connections: &Connections,
     held_bytes: impl Fn(&Connection) -> usize,
 ) -> Vec<ConnectionId> {
-    let clients = (connections.iter())
-        .filter(|(_, own)| !own.login.is_trusted() && own.phase != Phase::Abandoned);
-    let mut holders: Vec<_> = clients.filter(|(_, own)| held_bytes(own) > 0).collect();
-    holders.sort_by_key(|(_, own)| Reverse(held_bytes(own)));
-    holders.pop();
-    holders.into_iter().map(|(id, _)| id).collect()
+    let clients = (connections.iter()).filter(|(_, connection)| {
+        !connection.login.is_trusted() && connection.phase != Phase::Abandoned
+    });
+    let mut candidates: Vec<_> =
+        clients.filter(|(_, connection)| held_bytes(connection) > 0).collect();
+    candidates.sort_by_key(|(_, connection)| Reverse(held_bytes(connection)));
+    candidates.pop();
+    candidates.into_iter().map(|(id, _)| id).collect()
 }
 
 fn shed(state: &mut State, id: ConnectionId, violation: Violation) {

@@ -21,7 +21,7 @@ use crate::log::{Gate, WillChange};
 use crate::message::{Message, Sender};
 use crate::routing::Wills;
 
-/// How long a will that there is no room for waits before it is tried again.
+/// How long a will waits before it is tried again, when the store has no room for it.
 const WILL_RETRY: Duration = Duration::from_secs(1);
 
 #[inline]
@@ -75,7 +75,7 @@ pub(super) fn handle(
         return Ok(());
     }
     check_quota(&state.cx, &state.connections, client)?;
-    // Were a later message taken, it would overtake the one that is tried again.
+    // Accepting this message would let it overtake a refused one that will be resent.
     if state.connections[client.connection].refused.covers(topic) {
         state.cx.stats.publishes_refused += 1;
         return refuse::for_room(state, client, &message, packet_id, NoRoom::AfterRefusal);
@@ -97,7 +97,7 @@ pub(super) fn handle(
     let is_unheard = !buffers.was_wanted();
     let reason = if is_unheard { ReasonCode::NO_MATCHING_SUBSCRIBERS } else { ReasonCode::SUCCESS };
     let ack = Ack { reason, ..Ack::new(packet_id) };
-    // Routing has given an acknowledgement's gate already, since QoS 2 deliveries wait for it too.
+    // `route` has already passed this gate through `acknowledgement_gate`.
     state.writer(client.connection).reply(gate, &answer(message.qos, ack));
     Ok(())
 }
@@ -138,7 +138,7 @@ pub(super) fn publish_will(state: &mut State, client: &ClientKey) {
     tracing::info!(?client_id, ?topic, "publishing a will");
     withdraw_will(&mut state.cx, &mut state.sessions, &mut state.wills, client);
     let sender = Sender::new(client_id, &client.owner);
-    // It has been admitted above, so it is not refused.
+    // The will has been admitted above, so routing cannot refuse it.
     let _ = route(state, &mut RouteBuffers::default(), message, Publisher::Will(sender));
 }
 
@@ -154,7 +154,7 @@ pub(super) fn withdraw_will(
     }
 }
 
-/// A publish's properties, by who they are for.
+/// A publish's properties, split into those for the broker and those for subscribers.
 #[derive(Default)]
 struct Sorted<'a> {
     alias: Option<NonZeroU16>,
@@ -168,11 +168,11 @@ fn sort_properties<'a>(
     buffer: &'a mut PropertiesBuf,
 ) -> Result<Sorted<'a>, Violation> {
     let mut sorted = Sorted { forwarded: properties, ..Sorted::default() };
-    let own = properties.split().filter(|(id, _)| {
+    let for_broker = properties.split().filter(|(id, _)| {
         use PropertyId::{MessageExpiryInterval, SubscriptionIdentifier, TopicAlias};
         matches!(id, TopicAlias | MessageExpiryInterval | SubscriptionIdentifier)
     });
-    for property in own.flat_map(|(_, one)| one.iter()) {
+    for property in for_broker.flat_map(|(_, one)| one.iter()) {
         match property {
             Property::TopicAlias(alias) => sorted.alias = Some(alias),
             Property::MessageExpiryInterval(secs) => sorted.expiry_secs = Some(secs),
@@ -221,14 +221,14 @@ fn check_rate(
     Ok(())
 }
 
-/// [MQTT5-3.3.4-7]. A PUBACK that only waits for the disk is not held against the client: with
-/// brokers that answer at once, many clients get away with ignoring the limit at QoS 1.
+/// Enforces Receive Maximum [MQTT5-3.3.4-7], counting only QoS 2. Many clients ignore the limit at
+/// QoS 1, which works with brokers that send PUBACK without waiting for the disk.
 #[inline]
 fn check_quota(cx: &Context, connections: &Connections, client: Client) -> Result<(), Violation> {
     let connection = &connections[client.connection];
     if connection.negotiated.version == Version::V5
         && connection.unreleased >= cx.settings.receive_maximum.get().into()
-        // A bridge passes on whatever its far end sends, which packet ids bound.
+        // A bridge passes on all that the remote broker sends, which packet ids already bound.
         && !matches!(connection.login, Login::Bridge(_))
     {
         return Err(Violation::ReceiveMaximumExceeded);

@@ -13,8 +13,8 @@ use crate::log::Piece;
 use crate::reader::{Need, Read, Ticket};
 use crate::stats::report_damage;
 
-/// Has a connection's session and its groups read on, now that the client may have room.
-/// This may close the connection, and so end its session.
+/// Starts any reads that a connection's session and shared groups now have room for. This may close
+/// the connection, and so end its session.
 pub(crate) fn pump(state: &mut State, id: ConnectionId) {
     let Phase::Open(session) = state.connections[id].phase else { return };
     state.session_reader(Client { connection: id, session }).advance();
@@ -40,7 +40,7 @@ fn is_drained(sessions: &Sessions, groups: &SharedGroups, id: SessionId) -> bool
             .all(|group| group.is_caught_up())
 }
 
-/// Has a reader go on from where it has been moved to.
+/// Restarts a reader's reads after its checkpoint has moved.
 pub(crate) fn resume_reader(state: &mut State, reader: ReaderId) {
     match reader {
         ReaderId::Session(id) => {
@@ -51,7 +51,7 @@ pub(crate) fn resume_reader(state: &mut State, reader: ReaderId) {
             }
         }
         ReaderId::Group(queue) => state.group_reader().pump(queue),
-        // It reads from its checkpoint at each turn.
+        // A dispatcher reads from its checkpoint at each turn anyway.
         ReaderId::Dispatcher(..) => {}
     }
 }
@@ -87,7 +87,8 @@ pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read) 
 /// Goes on with a large message whose next piece has been read.
 pub(crate) fn handle_piece(state: &mut State, id: ConnectionId, ticket: Ticket, piece: Piece) {
     let connection = state.connections.get_mut(id);
-    let Some(connection) = connection.filter(|found| found.outbox.awaits_piece(ticket)) else {
+    let Some(connection) = connection.filter(|connection| connection.outbox.awaits_piece(ticket))
+    else {
         return;
     };
     if let Some(bytes) = piece.bytes {

@@ -1,6 +1,6 @@
-//! Answering a PUBLISH that is not taken.
+//! Refusing a PUBLISH.
 //!
-//! MQTT 5 is told why. MQTT 3 has no way to say no, so there a message is either left unacknowledged
+//! An MQTT 5 client is told why. MQTT 3 has no refusal, so a message is either left unacknowledged
 //! on a connection that closes, or kept and acknowledged.
 
 use mqtt_codec::{Ack, Packet, PacketId, QoS, ReasonCode, Version};
@@ -21,7 +21,7 @@ pub(super) fn answer(qos: QoS, ack: Ack<'_>) -> Packet<'_> {
     if qos == QoS::ExactlyOnce { Packet::PubRec(ack) } else { Packet::PubAck(ack) }
 }
 
-/// For a message with text that its subscribers would disconnect for. `packet_id` is none at QoS 0.
+/// Refuses a message with characters that make subscribers disconnect. QoS 0 has no `packet_id`.
 #[cold]
 pub(super) fn for_text(
     state: &mut State,
@@ -31,7 +31,7 @@ pub(super) fn for_text(
     violation: Violation,
 ) -> Result<(), Violation> {
     let (topic, connection) = (message.topic, &state.connections[client.connection]);
-    // This is how a client removes what an earlier release has retained. Nobody is sent it.
+    // A client may still clear such a topic if an earlier release retained it. Nobody is told.
     let is_clearing =
         message.retain && message.payload.is_empty() && connection.rights.may_publish(topic);
     if is_clearing && let Some(old) = state.retained.get(topic, state.cx.clock.now()) {
@@ -57,8 +57,8 @@ pub(super) fn for_text(
     Ok(())
 }
 
-/// For a message that the client has no right to publish. Closing an MQTT 3 connection would only
-/// bring the same message again, so there it is kept as a dead letter and acknowledged [MQTT-3.3.5-2].
+/// Refuses a message that the client has no right to publish. An MQTT 3 client would only resend it
+/// after a close, so its message is kept as a dead letter and acknowledged [MQTT-3.3.5-2].
 #[cold]
 pub(super) fn for_rights(
     state: &mut State,
@@ -83,8 +83,8 @@ pub(super) fn for_rights(
     Ok(())
 }
 
-/// For a message that cannot be stored. At MQTT 3 it goes unanswered, and the connection is closed
-/// once it has drained its own backlog, which may be the very thing that fills the store.
+/// Refuses a message that cannot be stored. An MQTT 3 client gets no answer, and is closed once it
+/// has drained its own backlog, which may be the very thing that fills the store.
 #[cold]
 pub(super) fn for_room(
     state: &mut State,
@@ -105,7 +105,7 @@ pub(super) fn for_room(
             (ReasonCode::QUOTA_EXCEEDED, Violation::NoMemory.to_string())
         }
         NoRoom::AfterRefusal => (ReasonCode::QUOTA_EXCEEDED, Violation::StorageFull.to_string()),
-        // It is no use trying again, so the messages after it need not wait for that.
+        // A retry could never succeed, so later messages are not refused on its account.
         _ if never_fits && is_told => {
             let text = "the message is larger than the whole store";
             (ReasonCode::IMPLEMENTATION_SPECIFIC_ERROR, text.into())

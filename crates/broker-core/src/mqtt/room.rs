@@ -1,4 +1,4 @@
-//! Whether a message may be stored: the store's room, oversized backlogs, and memory for new topics.
+//! Whether a message may be stored: free space, oversized backlogs, and memory for new topics.
 
 use std::collections::BTreeSet;
 
@@ -17,20 +17,20 @@ use crate::routing::{RouteId, Router};
 /// Why a message cannot be stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum NoRoom {
-    /// The store has no room for it.
+    /// The store has no room for the message.
     Store,
-    /// It would add to an oversized backlog.
+    /// The message would add to an oversized backlog.
     Backlog(Account),
-    /// Its topic would be one more to keep in memory, past `max_total_state_bytes`.
+    /// The message's topic is new, and would exceed `max_total_state_bytes`.
     Memory,
-    /// It would overtake a message that was refused, and that its client will send again.
+    /// The message would overtake one that was refused, and that its client will send again.
     AfterRefusal,
 }
 
 /// The backlogs that a message would add to, each with the route of its queue if it has one.
 pub(super) type Accounts = SmallVec<[(Account, Option<RouteId>); 4]>;
 
-/// The store has been measured.
+/// Applies a measurement of the store, and closes the refused connections that may now retry.
 pub(crate) fn handle_space(state: &mut State, space: Space) {
     state.cx.capacity.backlogs.post_bytes = state.dispatching.retained_post_bytes();
     let refused = state.cx.capacity.update(space, &state.cx.journal);
@@ -46,10 +46,14 @@ pub(super) fn check_memory(state: &mut State) {
     }
 }
 
-/// So that their clients reconnect, and send again what was refused.
+/// Closes connections so that their clients reconnect and resend what was refused.
 fn close_refused(state: &mut State, refused: BTreeSet<ConnectionId>) {
     for id in refused {
-        if state.connections.get_mut(id).is_some_and(|found| found.refused != Refused::Nothing) {
+        if state
+            .connections
+            .get_mut(id)
+            .is_some_and(|connection| connection.refused != Refused::Nothing)
+        {
             close(state, id, Cause::RoomReturned);
         }
     }
@@ -82,14 +86,14 @@ pub(super) fn find_oversized(
     Some(account)
 }
 
-/// Whether a message of `bytes` is so large that it would take the room that `accounts` must leave.
+/// Whether a message of `bytes` is large enough to make one of `accounts` oversized at once.
 pub(super) fn would_overshoot(cx: &Context, accounts: &Accounts, bytes: usize) -> bool {
     let Context { capacity, journal, .. } = cx;
     let mut sizes = accounts.iter().map(|(account, _)| capacity.backlogs.size_bytes(*account));
     sizes.any(|size_bytes| capacity.would_overshoot(journal, size_bytes, bytes))
 }
 
-/// A message of `bytes` has been added to `accounts`.
+/// Adds a stored message of `bytes` to each of `accounts`.
 pub(super) fn charge(cx: &mut Context, accounts: &Accounts, bytes: usize) {
     for (account, _) in accounts {
         cx.capacity.backlogs.add(*account, bytes as u64 + RECORD_OVERHEAD_BYTES);
@@ -104,14 +108,14 @@ pub(super) fn lacks_memory_to_retain(state: &State, topic: Topic<'_>) -> bool {
     state.retained.memory_bytes() / 4 >= state.free_memory_bytes() && !state.retained.has(topic)
 }
 
-/// The same for a topic queue.
+/// Whether `topic` has no topic queue yet, and there is no memory for another.
 #[inline]
 pub(super) fn lacks_memory_to_queue(state: &State, topic: Topic<'_>) -> bool {
     let dispatching = &state.dispatching;
     dispatching.memory_bytes() / 4 >= state.free_memory_bytes() && !dispatching.has_queue(topic)
 }
 
-/// Counts a refusal for lack of memory, and logs the first and then ever fewer.
+/// Counts a refusal for lack of memory, and logs it when the count is a power of two.
 #[cold]
 pub(super) fn report_no_memory(cx: &mut Context, refused: &str) {
     cx.stats.refused_for_memory += 1;

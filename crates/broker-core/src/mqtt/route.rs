@@ -29,14 +29,14 @@ impl RouteBuffers {
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Publisher<'a> {
-    /// With the packet id, if the message came at QoS 2.
+    /// A client, with the packet id if the message came at QoS 2.
     Client(SessionId, Option<PacketId>),
-    /// The broker, for a client that is gone.
+    /// The broker, publishing the will of this client.
     Will(Sender<'a>),
-    /// The broker, for a client whose message was kept as a dead letter.
+    /// The broker, replaying a forbidden publish of this client.
     Replay(Sender<'a>),
     Post,
-    /// The broker itself, whose messages are never stored.
+    /// The broker's `$SYS` messages, which are never stored.
     System,
 }
 
@@ -45,12 +45,12 @@ impl Publisher<'_> {
     #[inline]
     fn is_echo(self, subscriber: &Subscriber) -> bool {
         subscriber.wanted.options.no_local
-            && matches!(self, Self::Client(own, _) if own == subscriber.session)
+            && matches!(self, Self::Client(session, _) if session == subscriber.session)
     }
 }
 
-/// Takes a message to everything that wants it, and returns the gate for its acknowledgement.
-/// After an error it has done nothing. QoS 0 cannot be refused, so it still goes to whoever is there.
+/// Stores and delivers a message, and returns the gate for its acknowledgement. On an error nothing
+/// has been done. QoS 0 is never refused: without room it still goes to online clients.
 #[inline]
 pub(super) fn route(
     state: &mut State,
@@ -67,7 +67,7 @@ pub(super) fn route(
         state.group_reader().leave_out_unreadable(&mut matches.routes, message.topic);
     }
     *is_queued = matches!(publisher, Publisher::Post) || !matches.dispatchers.is_empty();
-    let mut entry = Entry {
+    let mut routed = RoutedMessage {
         message,
         publisher,
         matches,
@@ -78,30 +78,30 @@ pub(super) fn route(
         queues,
         offset: None,
     };
-    if message.retain || entry.is_queued {
-        entry.admit_to_memory(state)?;
+    if message.retain || routed.is_queued {
+        routed.admit_to_memory(state)?;
     }
     let mut may_store = true;
     if state.cx.capacity.is_half_spent(&state.cx.journal)
         || !state.cx.capacity.has_room(&state.cx.journal, message.len_bytes())
     {
-        may_store = entry.admit_to_store(state)?;
+        may_store = routed.admit_to_store(state)?;
     }
     let mut durable_gate = Gate::OPEN;
-    if may_store && entry.has_durable_taker(&state.router, &state.sessions) {
-        entry.store(state);
+    if may_store && routed.must_be_durable(&state.router, &state.sessions) {
+        routed.store(state);
         durable_gate = state.cx.journal.gate();
     }
     if message.qos > QoS::AtMostOnce {
         durable_gate = state.cx.acknowledgement_gate(durable_gate);
     }
-    // If a crash undid it, its publisher would send it again and it would arrive twice.
+    // QoS 2 is delivered only once durable, or after a crash the resend would arrive twice.
     let gate = if message.qos == QoS::ExactlyOnce { durable_gate } else { Gate::OPEN };
-    entry.hand_out(state, encode, gate);
+    routed.hand_out(state, encode, gate);
     Ok(durable_gate)
 }
 
-/// Whether a will has to wait, as a publish of the same message would be refused.
+/// Whether a will must wait, because it would add to an oversized backlog.
 pub(super) fn would_add_to_oversized(state: &mut State, message: &Message<'_>) -> bool {
     if message.qos == QoS::AtMostOnce || !state.cx.capacity.is_half_spent(&state.cx.journal) {
         return false;
@@ -118,11 +118,11 @@ pub(super) fn would_add_to_oversized(state: &mut State, message: &Message<'_>) -
     room::find_oversized(&mut state.cx, &state.router, &state.dispatching, &accounts).is_some()
 }
 
-/// Gives a QoS 0 message of the broker's own to whoever is there.
+/// Gives one of the broker's `$SYS` messages to the online subscribers, at QoS 0.
 pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: Message<'_>) {
     let RouteBuffers { matches, queues, encode, .. } = buffers;
     state.router.find_matches(message.topic, matches);
-    let mut entry = Entry {
+    let mut routed = RoutedMessage {
         message,
         publisher: Publisher::System,
         matches,
@@ -133,12 +133,12 @@ pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: M
         queues,
         offset: None,
     };
-    entry.hand_out(state, encode, Gate::OPEN);
+    routed.hand_out(state, encode, Gate::OPEN);
 }
 
-/// Gives a bridge a message that cannot be kept for it, unless that would overtake those that were.
+/// Sends a bridge, at QoS 0, a message that cannot be stored, unless it would overtake others.
 #[cold]
-fn offer_unkept(
+fn offer_unstored(
     state: &mut State,
     client: Client,
     outgoing: &mut Outgoing<'_>,
@@ -156,26 +156,26 @@ fn can_take_directly(state: &State, client: Client) -> bool {
     session.reader.is_live() && !session.subscriptions().has_cursor() && state.room(client) > 0
 }
 
-/// A message's place in the log, which it takes only once something needs it there.
-struct Entry<'a> {
+/// A message that is being routed. It is appended to the log only once something needs it there.
+struct RoutedMessage<'a> {
     message: Message<'a>,
     publisher: Publisher<'a>,
     matches: &'a Matches,
-    /// Whether it enters its topic queue.
+    /// Whether the message enters its topic queue.
     is_queued: bool,
-    /// Whether its retain flag, if it has one, makes it its topic's retained message.
+    /// Whether the message may become its topic's retained message, if it has the retain flag.
     may_retain: bool,
-    /// Whether it may enter the queues of filters.
+    /// Whether the message may enter the queues of filters, to wait for subscribers.
     may_wait: bool,
-    /// Whether all who can wait for it read it from the log, so that no copy waits in memory.
+    /// Whether paced subscribers read the message from the log, so that no copy waits in memory.
     is_large: bool,
     queues: &'a mut Vec<QueueId>,
     offset: Option<Offset>,
 }
 
-impl Entry<'_> {
+impl RoutedMessage<'_> {
     #[inline]
-    fn has_durable_taker(&self, router: &Router, sessions: &Sessions) -> bool {
+    fn must_be_durable(&self, router: &Router, sessions: &Sessions) -> bool {
         let Publisher::Client(session, _) = self.publisher else { return true };
         let keeps = |route: &_| router[*route].keeps(self.message.qos);
         (self.message.retain && self.may_retain)
@@ -194,7 +194,8 @@ impl Entry<'_> {
                 // Spelled out, so that the usual case compiles to no loops.
                 [only] => self.offer(state, &mut outgoing, std::iter::once(only), gate),
                 _ => {
-                    let others = subscribers.iter().filter(|own| !publisher.is_echo(own));
+                    let others =
+                        subscribers.iter().filter(|subscriber| !publisher.is_echo(subscriber));
                     self.offer(state, &mut outgoing, others, gate);
                 }
             }
@@ -212,11 +213,11 @@ impl Entry<'_> {
             }
         }
         if self.is_large && self.offset.is_some() {
-            // They may have room, and then nothing else would start their reads.
+            // A subscriber that has room gets no later event to start its read, so start it now.
             matches
                 .subscribers
                 .iter()
-                .for_each(|found| state.session_reader(found.into()).advance());
+                .for_each(|subscriber| state.session_reader(subscriber.into()).advance());
         }
     }
 
@@ -233,13 +234,15 @@ impl Entry<'_> {
         if !state.recipient(client).check_read(self.message.topic) {
             return;
         }
-        let is_paced =
-            subscribers.clone().any(|own| own.is_paced && own.wanted.waits_at(self.message.qos));
-        let options = DeliveryOptions::new(&self.message, subscribers.map(|own| own.wanted));
+        let is_paced = subscribers
+            .clone()
+            .any(|subscriber| subscriber.is_paced && subscriber.wanted.waits_at(self.message.qos));
+        let options =
+            DeliveryOptions::new(&self.message, subscribers.map(|subscriber| subscriber.wanted));
         if !is_paced {
             state.recipient(client).send_in_turn(outgoing, &options, gate);
         } else if !self.may_wait {
-            offer_unkept(state, client, outgoing, options);
+            offer_unstored(state, client, outgoing, options);
         } else if !self.is_large && can_take_directly(state, client) {
             state.recipient(client).send(outgoing, options, self.source(), gate);
         } else {
@@ -253,8 +256,8 @@ impl Entry<'_> {
         }
     }
 
-    /// Refuses a message whose topic there is no memory to retain or to queue. At QoS 0 the message
-    /// goes on without that. A will is not held to the limit, since it gives up its own memory.
+    /// Refuses a message whose topic there is no memory to retain or to queue. A QoS 0 message is
+    /// only delivered live instead. A will is exempt, since publishing it frees memory.
     #[inline]
     fn admit_to_memory(&mut self, state: &mut State) -> Result<(), NoRoom> {
         let Message { topic, qos, retain, payload, .. } = self.message;
@@ -272,8 +275,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Refuses a message that the store, or a backlog in it, has no room for. At QoS 0 the message
-    /// goes on without whatever has no room, and this returns whether it may be stored at all.
+    /// Refuses a message that the store, or a backlog in it, has no room for. A QoS 0 message only
+    /// skips the backlogs that are full. Returns whether the message may be stored at all.
     #[inline(never)]
     fn admit_to_store(&mut self, state: &mut State) -> Result<bool, NoRoom> {
         let Self { message, .. } = *self;
@@ -308,27 +311,28 @@ impl Entry<'_> {
             return Err(NoRoom::Store);
         }
         self.may_wait = false;
-        // The value that it replaces must not outlive it [MQTT-3.3.1-7].
+        // The new value cannot be stored, but the old one must still be cleared [MQTT-3.3.1-7].
         if message.retain && state.retained.has(message.topic) {
             let message = Message { payload: &[], properties: Properties::EMPTY, ..message };
-            Entry { message, is_queued: false, queues: &mut Vec::new(), ..*self }.store(state);
+            RoutedMessage { message, is_queued: false, queues: &mut Vec::new(), ..*self }
+                .store(state);
         }
         Ok(false)
     }
 
-    /// Whether it will be stored, and may be refused. A will has been admitted already, and clearing
-    /// a retained message frees space.
+    /// Whether the message will be stored, and may be refused. A will has been admitted already,
+    /// and clearing a retained message frees space.
     fn needs_room(&self, state: &State) -> bool {
         let Self { message, publisher, .. } = *self;
         let is_clearing =
             message.retain && message.payload.is_empty() && state.retained.has(message.topic);
-        let must_wait = |found: &Subscriber| self.must_wait(state, found);
+        let must_wait = |subscriber: &Subscriber| self.must_wait(state, subscriber);
         !(is_clearing || matches!(publisher, Publisher::Will(_)))
-            && (self.has_durable_taker(&state.router, &state.sessions)
+            && (self.must_be_durable(&state.router, &state.sessions)
                 || self.matches.subscribers.iter().any(must_wait))
     }
 
-    /// Whether it would be left in the log for a subscriber that is online.
+    /// Whether the message would be left in the log for a subscriber that is online.
     fn must_wait(&self, state: &State, subscriber: &Subscriber) -> bool {
         let rights = &state.connections[subscriber.connection].rights;
         subscriber.is_paced
@@ -337,7 +341,7 @@ impl Entry<'_> {
             && rights.may_read(self.message.topic)
     }
 
-    /// The backlogs that it would add to.
+    /// The backlogs that the message would add to.
     fn accounts(&self, router: &Router) -> Accounts {
         let routes = self.matches.routes.iter().filter(|route| self.enters(&router[**route]));
         let queues = routes.map(|&route| (Account::Queue(router[route].queue), Some(route)));
@@ -347,10 +351,10 @@ impl Entry<'_> {
         queues.chain(others.map(|account| (account, None))).collect()
     }
 
-    /// Whether, if it is stored, it enters the queue of a route that it matches.
+    /// Whether the message, if it is stored, enters the queue of this matching route.
     #[inline]
     fn enters(&self, route: &Route) -> bool {
-        // QoS 0 waits for nobody but a bridge.
+        // A QoS 0 message is queued only for a bridge.
         self.may_wait && (self.message.qos > QoS::AtMostOnce || route.keeps(self.message.qos))
     }
 
@@ -393,7 +397,7 @@ impl Entry<'_> {
                 let session = &state.sessions[session];
                 let held = session.number.zip(receipt);
                 let may_echo = message.retain
-                    || matches.subscribers.iter().any(|found| publisher.is_echo(found));
+                    || matches.subscribers.iter().any(|subscriber| publisher.is_echo(subscriber));
                 let origin = held.map_or(Origin::Plain, |(number, id)| Origin::Receipt(number, id));
                 (origin, may_echo.then(|| session.sender()))
             }

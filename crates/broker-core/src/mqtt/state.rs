@@ -27,7 +27,7 @@ pub(crate) struct State {
     pub(crate) system: System,
     /// The connections whose publishes have been refused for `max_total_state_bytes`.
     pub(crate) awaiting_memory: BTreeSet<ConnectionId>,
-    /// Whether the log is known to hold no message with text that is now refused.
+    /// Whether the log is known to hold no message with characters that are now refused.
     pub(crate) is_text_checked: bool,
 }
 

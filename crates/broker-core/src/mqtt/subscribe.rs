@@ -1,7 +1,7 @@
 //! SUBSCRIBE and UNSUBSCRIBE.
 //!
-//! A session's progress is recorded before its subscriptions change. So replay never judges, by
-//! new subscriptions, a message that was delivered under the old ones.
+//! A session's progress is recorded before its subscriptions change. So recovery never applies new
+//! subscriptions to a message that was delivered under the old ones.
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
@@ -42,7 +42,7 @@ pub(super) fn handle_subscribe(
     let (mut problem, mut new_feed_bytes) = (None, 0);
     for &(filter, options) in &request.filters {
         let queue = QueueId::named(filter.as_str());
-        let wants_figures = filter.as_str().starts_with("$SYS/")
+        let wants_sys_values = filter.as_str().starts_with("$SYS/")
             && wants_retained(options, state.sessions[client.session].subscriptions().get(queue));
         let reason = match check_filter(&state.cx, &state.sessions, client, filter) {
             Ok(()) => subscribe(state, client, filter, options, id, &mut new_feed_bytes),
@@ -55,7 +55,7 @@ pub(super) fn handle_subscribe(
         };
         granted.extend((!reason.is_error()).then_some(queue));
         state.cx.stats.subscriptions_refused += u64::from(reason.is_error());
-        system.extend((wants_figures && !reason.is_error()).then_some(queue));
+        system.extend((wants_sys_values && !reason.is_error()).then_some(queue));
         reasons.push(reason);
     }
     let (granted, rights) = (Vec::from_iter(granted), &state.connections[client.connection].rights);
@@ -75,7 +75,7 @@ pub(super) fn handle_subscribe(
         if state.connections[client.connection].phase == Phase::Open(client.session)
             && let Some(new) = state.sessions[client.session].subscriptions().get(queue).cloned()
         {
-            announce::send_figures(state, scratch, client, &new);
+            announce::send_sys_values(state, scratch, client, &new);
             if new.filter.as_str() == announce::SESSION_IDENTIFIER {
                 announce::announce_assigned_id(state, client, new.options.qos);
             }
@@ -84,7 +84,7 @@ pub(super) fn handle_subscribe(
     Ok(())
 }
 
-/// A filter that an earlier release has stored for the session may be subscribed to again.
+/// Checks a filter's depth, and its characters unless an earlier release stored it for the session.
 fn check_filter(
     cx: &Context,
     sessions: &Sessions,
@@ -96,8 +96,8 @@ fn check_filter(
     }
     let subscriptions = sessions[client.session].subscriptions();
     match check_text(filter.as_str()) {
-        Err(found) if subscriptions.get(QueueId::named(filter.as_str())).is_none() => {
-            Err(format!("cannot use the filter: {found}"))
+        Err(character) if subscriptions.get(QueueId::named(filter.as_str())).is_none() => {
+            Err(format!("cannot use the filter: {character}"))
         }
         _ => Ok(()),
     }
@@ -143,11 +143,11 @@ pub(super) fn backlog_start(
 fn reply(state: &mut State, client: Client, packet: &Packet<'_>) {
     let gate = state.sessions[client.session].gate();
     state.recipient(client).acknowledge(gate, packet);
-    // At once, since the next packet of this read may be a message for the new subscription.
+    // Start reads now, since the next packet may be a message for the new subscription.
     pump(state, client.connection);
 }
 
-/// `new_feed_bytes` adds up the feeds that this SUBSCRIBE will have made, once it has been narrowed.
+/// Adds one subscription. `new_feed_bytes` sums the memory of the feeds that this SUBSCRIBE adds.
 fn subscribe(
     state: &mut State,
     client: Client,
@@ -248,7 +248,8 @@ fn retained_cursor(
     first.resume_after.is_some().then(|| Box::new(cursor))
 }
 
-/// [MQTT-3.8.4-3] [MQTT5-3.3.1-9] [MQTT5-3.3.1-10] [MQTT5-3.3.1-11]
+/// Whether a subscription is sent the retained messages [MQTT-3.8.4-3] [MQTT5-3.3.1-9]
+/// [MQTT5-3.3.1-10] [MQTT5-3.3.1-11].
 fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool {
     match options.retain_handling {
         RetainHandling::Always => true,
@@ -257,7 +258,7 @@ fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool
     }
 }
 
-/// Deliveries in flight stay as they are [MQTT-3.10.4-3]. What waited in the log is given up.
+/// Removes a subscription and drops its backlog. Deliveries in flight continue [MQTT-3.10.4-3].
 fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonCode {
     let (queue, session) = (QueueId::named(filter.as_str()), &state.sessions[client.session]);
     let Some(old) = session.subscriptions().get(queue).cloned() else {

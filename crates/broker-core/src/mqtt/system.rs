@@ -1,6 +1,6 @@
-//! The figures under `$SYS`, by the names and in the forms that Mosquitto gives them.
+//! The statistics under `$SYS`, with Mosquitto's names and formats.
 //!
-//! They behave as retained messages at QoS 0, and yet are never stored: an idle broker writes nothing.
+//! The values act as retained QoS 0 messages but are never stored, so an idle broker writes nothing.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,7 +32,7 @@ const COUNTERS: [(&str, Counter); 19] = [
     ("subscriptions/count", |stats| stats.subscriptions),
 ];
 
-/// Each is given as a moving average of its growth in a minute.
+/// The counters that are also published as moving averages of their growth per minute.
 const LOADS: [(&str, Counter); 9] = [
     ("bytes/received", |stats| stats.bytes_received),
     ("bytes/sent", |stats| stats.bytes_sent),
@@ -47,16 +47,16 @@ const LOADS: [(&str, Counter); 9] = [
 const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
 
 /// A topic and its payload.
-pub(crate) type Figure = (String, String);
+pub(crate) type SysValue = (String, String);
 
 #[derive(Debug, Default)]
 pub(crate) struct System {
     /// The counters as of the last update, and when that was.
     last: Option<(Timestamp, BrokerStats)>,
     loads: [[f64; LOAD_MINUTES.len()]; LOADS.len()],
-    announced: Vec<Figure>,
-    /// With the count of bytes received, which tells one read from the next.
-    for_newcomers: Option<(u64, Arc<[Figure]>)>,
+    announced: Vec<SysValue>,
+    /// The values for new subscribers, cached until `bytes_received` shows another socket read.
+    for_new_subscribers: Option<(u64, Arc<[SysValue]>)>,
 }
 
 impl System {
@@ -64,8 +64,8 @@ impl System {
         self.last.as_ref().is_none_or(|(at, _)| now.since(*at) >= interval)
     }
 
-    /// Returns the figures that have changed since the last update.
-    pub(crate) fn update(&mut self, stats: BrokerStats, now: Timestamp) -> Vec<Figure> {
+    /// Updates the load averages, and returns the values that have changed since the last update.
+    pub(crate) fn update(&mut self, stats: BrokerStats, now: Timestamp) -> Vec<SysValue> {
         if let Some((at, before)) = self.last.take().filter(|(at, _)| *at < now) {
             let minutes = now.since(at).as_secs_f64() / 60.0;
             for (averages, (_, counter)) in self.loads.iter_mut().zip(LOADS) {
@@ -75,27 +75,28 @@ impl System {
                 }
             }
         }
-        let figures = self.figures(&stats);
-        let changed = (figures.iter().enumerate())
-            .filter(|(index, figure)| self.announced.get(*index) != Some(figure))
-            .map(|(_, figure)| figure.clone())
+        let values = self.values(&stats);
+        let changed = (values.iter().enumerate())
+            .filter(|(index, value)| self.announced.get(*index) != Some(value))
+            .map(|(_, value)| value.clone())
             .collect();
-        (self.last, self.announced) = (Some((now, stats)), figures);
+        (self.last, self.announced) = (Some((now, stats)), values);
         changed
     }
 
-    /// The figures as of the current read, which may bring any number of subscriptions.
+    /// The values for a new subscriber, computed once for all subscriptions in one socket read.
     ///
-    /// The others have not been told these, and one may go back to what it was. So the next update
-    /// repeats them all.
-    pub(crate) fn figures_for_newcomer(&mut self, stats: &BrokerStats) -> Arc<[Figure]> {
+    /// Other subscribers have not been sent these values, and one may change back before the next
+    /// update. So the next update repeats them all.
+    pub(crate) fn values_for_new_subscriber(&mut self, stats: &BrokerStats) -> Arc<[SysValue]> {
         self.announced.clear();
-        let known = self.for_newcomers.take().filter(|(read, _)| *read == stats.bytes_received);
-        let known = known.unwrap_or_else(|| (stats.bytes_received, self.figures(stats).into()));
-        self.for_newcomers.insert(known).1.clone()
+        let known =
+            self.for_new_subscribers.take().filter(|(read, _)| *read == stats.bytes_received);
+        let known = known.unwrap_or_else(|| (stats.bytes_received, self.values(stats).into()));
+        self.for_new_subscribers.insert(known).1.clone()
     }
 
-    fn figures(&self, stats: &BrokerStats) -> Vec<Figure> {
+    fn values(&self, stats: &BrokerStats) -> Vec<SysValue> {
         let texts = [
             ("version".into(), format!("holdfast version {}", env!("CARGO_PKG_VERSION"))),
             ("uptime".into(), format!("{} seconds", stats.uptime.as_secs())),

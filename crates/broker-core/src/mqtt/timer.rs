@@ -8,8 +8,8 @@ use crate::ids::ConnectionId;
 use crate::log::Gate;
 use crate::subscription::Keeps;
 
-/// Of each kind, at most this many are dealt with at a time, so that the expiry of a whole fleet
-/// does not hold up live traffic.
+/// At most this many deadlines of each kind are handled in one tick, so that the expiry of a whole
+/// fleet does not hold up live traffic.
 const MAX_AT_ONCE: usize = 4096;
 
 pub(crate) fn handle_deadlines(state: &mut State) {
@@ -48,13 +48,13 @@ pub(crate) fn handle_deadlines(state: &mut State) {
     }
 }
 
-/// A packet does not move its connection's deadline. It is moved here, when it turns out early.
+/// Handles a connection's deadline. Packets do not move it, so an early one is rescheduled here.
 fn check_connection(state: &mut State, id: ConnectionId) {
     let (now, connection) = (state.cx.clock.now(), &mut state.connections[id]);
     match connection.phase {
         Phase::AwaitingConnect => close(state, id, Cause::ConnectTimeout),
         Phase::Open(_) => {
-            // A client that the broker did not read, because of its own disk, was not silent.
+            // Time spent under backpressure from the disk does not count against the keep-alive.
             if connection.paused_until != Gate::OPEN {
                 connection.last_heard = now;
                 if connection.paused_until.is_open(state.cx.journal.durable()) {

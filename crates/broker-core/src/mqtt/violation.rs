@@ -6,7 +6,7 @@ use mqtt_codec::{
 
 use crate::access::Refusal;
 
-/// No message quotes the client's text, so each is safe to log and to send back.
+/// A reason to close a connection. None quotes the client's text, so each is safe to log and send.
 #[derive(Debug, Clone, thiserror::Error)]
 pub(crate) enum Violation {
     #[error(transparent)]
@@ -84,7 +84,7 @@ impl Violation {
     /// Checks a message's topic and properties for characters that its subscribers would reject.
     #[inline]
     pub(super) fn check_message(topic: Topic<'_>, properties: Properties<'_>) -> Result<(), Self> {
-        check_text(topic.as_str()).map_err(|found| Self::Text(TextField::Topic, found))?;
+        check_text(topic.as_str()).map_err(|character| Self::Text(TextField::Topic, character))?;
         Self::check_properties(properties)
     }
 
@@ -93,7 +93,7 @@ impl Violation {
         if properties.is_empty() {
             return Ok(());
         }
-        properties.check_text().map_err(|found| Self::Text(TextField::Property, found))
+        properties.check_text().map_err(|character| Self::Text(TextField::Property, character))
     }
 
     pub(super) fn reason(&self) -> ReasonCode {
@@ -132,7 +132,7 @@ impl Violation {
         }
     }
 
-    /// Whether MQTT 3 has a return code for it. If not, no CONNACK is sent [MQTT-3.2.2-6].
+    /// Whether MQTT 3 has a return code for this. If not, no CONNACK is sent [MQTT-3.2.2-6].
     pub(super) fn has_return_code(&self) -> bool {
         matches!(
             self,

@@ -1,10 +1,10 @@
 //! Where the next message is in each queue of a session that has many subscriptions.
 //!
 //! Reading all its queues for every page would cost time in proportion to their number. So a page
-//! reads only those that come first, and afterwards seeks the next message of each that it has used.
+//! reads only those that come first, and then seeks the next message of each queue that it used.
 //!
-//! Every queue in which the session is owed a message is listed, at that message or before it. The
-//! list lasts as long as a connection, and hears of each message that is left in the log meanwhile.
+//! Every queue in which the session is owed a message is listed, at or before that message. The
+//! list lasts as long as the connection, and is told of each message left in the log meanwhile.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use crate::log::Page;
 use crate::routing::Router;
 use crate::subscription::Subscriptions;
 
-/// So few queues are read together, whether or not each has anything for the page.
+/// Up to this many queues are read together, whether or not each has anything for the page.
 const FEW_QUEUES: usize = 16;
 /// The most queues in one read, which bounds the time spent on it under the broker's lock.
 const MAX_QUEUES: usize = 256;
@@ -40,12 +40,12 @@ struct Entry {
 #[derive(Debug)]
 pub(crate) enum Plan {
     Scan(Stretch),
-    /// The first record of each queue in its range, for [`Cursors::handle_sought`].
+    /// Find each queue's first record in its range, for [`Cursors::handle_seek`].
     Seek(Vec<(QueueId, Range<Offset>)>),
 }
 
 impl Cursors {
-    /// None for a session that has too few subscriptions to need one.
+    /// Returns `None` for a session with too few subscriptions to need cursors.
     pub(crate) fn new(
         router: &Router,
         subscriptions: &Subscriptions,
@@ -63,7 +63,7 @@ impl Cursors {
         })
     }
 
-    /// A message that names `queues` has been left in the log for the session.
+    /// Notes that the message at `at`, which names `queues`, was left in the log for the session.
     pub(crate) fn note_waiting(
         &mut self,
         subscriptions: &Subscriptions,
@@ -77,7 +77,7 @@ impl Cursors {
         }
     }
 
-    /// The read for a page of `room` messages, unless the session has caught up.
+    /// Plans the read of up to `room` messages. Returns `None` if the session has caught up.
     pub(crate) fn plan(
         &mut self,
         router: &Router,
@@ -106,20 +106,20 @@ impl Cursors {
             let guesses = front.into_iter().filter(|(entry, _)| entry.is_guess);
             return Some(Plan::Seek(guesses.map(|(entry, owed)| (entry.queue, owed)).collect()));
         }
-        // A queue joins in only where its subscription starts, since it may be long before that.
+        // A queue is left out until its subscription starts, since it may have older records.
         let has_started = |queue: &QueueId| {
             subscriptions.feed(*queue).is_some_and(|feed| feed.span.start <= start)
         };
         let queues = front.iter().take(count).map(|(entry, _)| entry.queue).take_while(has_started);
         let queues: Vec<_> = queues.collect();
-        // If a queue that is left out stands at `start` too, the first one is known to have that record.
+        // An omitted queue may also be at `start`. The scan still covers that one record.
         let end =
             front.get(queues.len()).map_or(Offset::MAX, |(entry, _)| entry.at.max(start.next()));
         Some(Plan::Scan(Stretch { queues, range: start..end }))
     }
 
-    /// Takes the page that a seek has brought.
-    pub(crate) fn handle_sought(&mut self, sought: &[(QueueId, Range<Offset>)], page: &Page) {
+    /// Moves the cursors to the offsets that a seek has found.
+    pub(crate) fn handle_seek(&mut self, sought: &[(QueueId, Range<Offset>)], page: &Page) {
         for (&(queue, ref range), (at, _)) in sought.iter().zip(page.messages()) {
             if self.order.remove(&Entry { at: range.start, is_guess: true, queue }) {
                 self.order.insert(Entry { at, is_guess: at == range.end, queue });

@@ -24,9 +24,9 @@ pub(crate) struct Ticket(NonZeroU64);
 #[derive(Debug)]
 pub(crate) enum Need {
     Backlog,
-    /// A session's deliveries that were under way on an earlier connection.
+    /// The messages of a session's unacknowledged deliveries from an earlier connection.
     Resend(Vec<Sequence>),
-    /// A step of the retained cursor that the subscription to this queue had.
+    /// The next retained messages for the subscription to this queue, from this cursor.
     Retained(QueueId, RetainedCursor, Step),
     /// The next message of each of these queues, for the reader's cursors.
     Seek(Vec<(QueueId, Range<Offset>)>),
@@ -38,14 +38,14 @@ pub struct Fetch(Request);
 
 #[derive(Debug)]
 enum Request {
-    Read(Wanted),
+    Read(PendingRead),
     Piece(ConnectionId, Ticket, PieceRead),
     BacklogScan(Box<BacklogScan>),
     TextScan(Box<TextScan>),
 }
 
 #[derive(Debug)]
-struct Wanted {
+struct PendingRead {
     ticket: Ticket,
     reader: ReaderId,
     need: Need,
@@ -56,7 +56,7 @@ struct Wanted {
 #[derive(Debug)]
 pub struct Fetched(Outcome);
 
-/// What a fetch has brought.
+/// The result of each kind of fetch.
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Read(Read),
@@ -78,7 +78,7 @@ impl Fetch {
     /// Does the read, which may wait for the disk.
     pub fn run(self, persistence: &dyn Persistence) -> Result<Fetched, PersistenceError> {
         Ok(Fetched(match self.0 {
-            Request::Read(Wanted { ticket, reader, need, query }) => {
+            Request::Read(PendingRead { ticket, reader, need, query }) => {
                 let page = query.run_without_large_payloads(persistence)?;
                 Outcome::Read(Read { ticket, reader, need, page })
             }
@@ -98,7 +98,7 @@ impl Fetch {
 }
 
 impl Fetched {
-    /// The size of the records that it holds.
+    /// The size of the records that were read.
     pub fn len_bytes(&self) -> usize {
         match &self.0 {
             Outcome::Read(read) => read.page.len_bytes(),
@@ -116,11 +116,11 @@ impl Fetched {
 #[derive(Debug, Default)]
 pub(crate) struct Fetches {
     ready: VecDeque<Fetch>,
-    /// Those that cover records which are not durable yet.
-    gated: Vec<Wanted>,
+    /// Reads that must wait, because they cover records that are not durable yet.
+    gated: Vec<PendingRead>,
     started: u64,
-    /// The records whose unchecked pieces were wrong. A store that can mend them, as a cluster's
-    /// can, does so only when they are read whole.
+    /// Records with a piece that failed its checksum. They are read whole from then on, because
+    /// only that makes a replicated store repair them.
     suspect_records: BTreeSet<Offset>,
 }
 
@@ -133,16 +133,16 @@ impl Fetches {
         durable: Offset,
     ) -> Ticket {
         let ticket = self.next_ticket();
-        let wanted = Wanted { ticket, reader, need, query };
-        if wanted.query.end() <= durable {
-            self.ready.push_back(Fetch(Request::Read(wanted)));
+        let read = PendingRead { ticket, reader, need, query };
+        if read.query.end() <= durable {
+            self.ready.push_back(Fetch(Request::Read(read)));
         } else {
-            self.gated.push(wanted);
+            self.gated.push(read);
         }
         ticket
     }
 
-    /// Its record came in a page, so it is durable.
+    /// Queues the read of a payload's next piece. The record came in a page, so it is durable.
     pub(crate) fn start_piece(
         &mut self,
         connection: ConnectionId,
@@ -160,18 +160,18 @@ impl Fetches {
         self.suspect_records.insert(record);
     }
 
-    /// A scan covers only what was in the log at the start.
+    /// Queues a text scan. It needs no gate, since it covers only records from before the start.
     pub(crate) fn start_text_scan(&mut self, scan: TextScan) {
         self.ready.push_back(Fetch(Request::TextScan(scan.into())));
     }
 
-    /// A scan covers only what is durable.
+    /// Queues a backlog scan. It needs no gate, since it covers only durable records.
     pub(crate) fn start_scan(&mut self, scan: BacklogScan) {
         self.ready.push_back(Fetch(Request::BacklogScan(scan.into())));
     }
 
     pub(crate) fn open_gates(&mut self, durable: Offset) {
-        let opened = self.gated.extract_if(.., |wanted| wanted.query.end() <= durable);
+        let opened = self.gated.extract_if(.., |read| read.query.end() <= durable);
         self.ready.extend(opened.map(Request::Read).map(Fetch));
     }
 

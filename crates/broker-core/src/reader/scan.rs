@@ -1,8 +1,8 @@
-//! Measuring many stretches of the log at once, outside the broker's lock.
+//! Measuring many backlogs at once from the log, outside the broker's lock.
 //!
-//! Spans are grouped by the most popular of their queues, and each group is read once, in order, a
-//! block at a time. So a queue is read once however many readers stand in it, and wherever they
-//! stand. What no span needs is passed over.
+//! Requests are grouped by the queue that they most share with others, and each group is read once,
+//! in order, a block at a time. So a queue is read once however many readers it has, and wherever
+//! their checkpoints are. Parts that no request needs are skipped.
 
 mod block;
 
@@ -16,19 +16,20 @@ use crate::ids::ReaderId;
 use crate::log::{Persistence, PersistenceError};
 use crate::time::Timestamp;
 
-/// One run reads about this many records or bytes, so that other reads get their turn.
+/// One run of a scan reads about this many records, so that other reads get their turn.
 const RECORDS_PER_RUN: usize = 16 << 10;
 const BYTES_PER_RUN: usize = 4 << 20;
-/// The records that starting a read counts as, since it may cost a page from the disk.
+/// Starting a read counts as this many records, since it may cost a page from the disk.
 const RECORDS_PER_READ: usize = 64;
 
-/// Why a piece of a backlog is being read. Each reader goes through these in order.
+/// Why a part of a backlog is being read. Each reader goes through these jobs in order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Job {
-    /// To find its first message, past any that have expired.
+    /// Find the *head*: the first message that has not expired.
     Head,
     Count,
-    /// With its count as it stood, which later tells what it has taken meanwhile.
+    /// Find where to cut to drop `excess_bytes`. The other fields are the count at the time of
+    /// asking, which later shows how much the reader has taken meanwhile.
     Cut {
         excess_bytes: u64,
         messages: i64,
@@ -41,32 +42,32 @@ pub(crate) enum Job {
 pub(crate) struct Span {
     pub(crate) queues: Vec<QueueId>,
     pub(crate) range: Range<Offset>,
-    /// The queues that count only from a later offset.
+    /// The queues that count only from a later offset, each with that offset.
     pub(crate) late: Vec<(Offset, QueueId)>,
     pub(crate) takes_qos0: bool,
 }
 
-/// A span to measure for a reader, as far as its job needs, and what has been found so far.
+/// A request to measure a span for a reader, with the result so far.
 #[derive(Debug)]
 pub(crate) struct ScanRequest {
     pub(crate) id: ReaderId,
     pub(crate) job: Job,
     pub(crate) span: Span,
-    /// The messages from the span's start to `end`, and their bytes.
+    /// The result: from the span's start to `end` there are `messages`, which take `bytes`.
     pub(crate) end: Offset,
     pub(crate) messages: u64,
     pub(crate) bytes: u64,
-    /// When the message at `end` expires, if that is the head that was sought.
+    /// For [`Job::Head`], when the head at `end` expires.
     pub(crate) expires_at: Option<Timestamp>,
     group: Group,
 }
 
-/// The requests that are read together.
+/// Identifies the requests that are read together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Group {
-    /// Those whose most popular queue this is.
+    /// The requests whose most shared queue is this one.
     Queue(QueueId),
-    /// One that has late queues.
+    /// The request at this index, which has late queues and so is read alone.
     Alone(usize),
 }
 
@@ -76,13 +77,13 @@ impl ScanRequest {
         Self { id, job, span, end, messages: 0, bytes: 0, expires_at: None, group }
     }
 
-    /// Takes in a block that has all of its records below `reached`. Returns whether it is answered.
+    /// Adds a block that covers the log up to `reached`. Returns whether the request is answered.
     fn measure(&mut self, block: &Block, reached: Offset) -> bool {
         let (share, start) = (block.share(&self.span), self.end);
         let end = reached.min(self.span.range.end);
         let stop = match self.job {
             Job::Head => {
-                share.first_lasting(start).filter(|(at, _)| *at < end).map(|(at, expiry)| {
+                share.first_unexpired(start).filter(|(at, _)| *at < end).map(|(at, expiry)| {
                     self.expires_at = expiry;
                     at
                 })
@@ -100,20 +101,20 @@ impl ScanRequest {
     }
 }
 
-/// Inquiries on their way to being answered. It goes to and fro while they are gathered, so that its
-/// list grows outside the lock, and then until they all are answered.
+/// A set of requests that are answered together. The scan travels between the broker and the
+/// driver, first to collect requests, so that its list grows outside the lock, and then to read.
 #[derive(Debug, Default)]
 pub(crate) struct BacklogScan {
     requests: Vec<ScanRequest>,
     added: Vec<ScanRequest>,
-    /// Once it has all its requests: messages that have expired by this time are not heads.
+    /// Set once the scan is closed. Messages that expired by this time are skipped to find a head.
     expired_by: Option<Timestamp>,
-    /// The requests below this index have been begun, and those of them that are not yet answered.
+    /// The requests below this index have been started. `active` lists the unanswered among them.
     begun: usize,
     active: Vec<usize>,
-    /// The records that the next block may have, if all that is sought may be near.
+    /// The most records in the next block, unless counting. It doubles, as most searches end early.
     stride: usize,
-    /// What was met where a reader may be moved past it, and so would never report it.
+    /// Damage met while looking for a head, which the reader may skip and so never report.
     pub(crate) damage: Vec<Corruption>,
 }
 
@@ -126,7 +127,7 @@ impl BacklogScan {
         self.added.push(request);
     }
 
-    /// No more requests will be added, so reading can start.
+    /// Stops taking requests, so that reading can start.
     pub(crate) fn close(&mut self, expired_by: Timestamp) {
         self.expired_by = Some(expired_by);
     }
@@ -135,12 +136,12 @@ impl BacklogScan {
         self.expired_by.is_some()
     }
 
-    /// Takes out the requests of a closed scan if they all are answered, and opens it again.
+    /// If every request of a closed scan is answered, returns them and resets the scan.
     pub(crate) fn take_answers(&mut self) -> Option<Vec<ScanRequest>> {
         self.is_finished().then(|| std::mem::take(self).requests)
     }
 
-    /// Goes on for a bounded while, which may wait for the disk.
+    /// Does a bounded amount of reading, which may wait for the disk.
     pub(crate) fn run(&mut self, persistence: &dyn Persistence) -> Result<(), PersistenceError> {
         self.requests.append(&mut self.added);
         let Some(expired_by) = self.expired_by else { return Ok(()) };
@@ -160,7 +161,7 @@ impl BacklogScan {
 
     fn form_groups(&mut self) {
         let mut readers = HashMap::<QueueId, usize>::default();
-        for queue in self.requests.iter().flat_map(|own| &own.span.queues) {
+        for queue in self.requests.iter().flat_map(|request| &request.span.queues) {
             *readers.entry(*queue).or_default() += 1;
         }
         for (index, ScanRequest { span, group, .. }) in self.requests.iter_mut().enumerate() {
@@ -168,10 +169,10 @@ impl BacklogScan {
             let shared = most.filter(|_| span.late.is_empty());
             *group = shared.map_or(Group::Alone(index), |queue| Group::Queue(*queue));
         }
-        self.requests.sort_unstable_by_key(|own| (own.group, own.span.range.start));
+        self.requests.sort_unstable_by_key(|request| (request.group, request.span.range.start));
     }
 
-    /// Returns the work that it took, in records.
+    /// Reads and measures the next block. Returns the work done, counted in records.
     fn read_block(
         &mut self,
         persistence: &dyn Persistence,
@@ -183,14 +184,16 @@ impl BacklogScan {
         self.stride = if self.active.is_empty() { 1 } else { RECORDS_PER_RUN.min(2 * self.stride) };
         self.begin_below(group, start.next());
 
-        // The read stops where it would need the queues of one more request. So that starting reads
-        // does not outweigh them, it takes in a share of those that may join on its way.
+        // The read stops where a request would join whose queues it does not cover. To keep reads
+        // few, it also covers some coming requests: half as many as are active.
         let active = || self.active.iter().map(|index| &self.requests[*index]);
-        let coming = || self.requests[self.begun..].iter().take_while(|own| own.group == group);
+        let coming =
+            || self.requests[self.begun..].iter().take_while(|request| request.group == group);
         let ahead = self.active.len() / 2;
-        let end = active().map(|own| own.span.range.end).max().unwrap_or(start);
-        let mut reached = coming().nth(ahead).map_or(end, |own| own.span.range.start.min(end));
-        let spans = active().chain(coming().take(ahead)).map(|own| &own.span);
+        let end = active().map(|request| request.span.range.end).max().unwrap_or(start);
+        let mut reached =
+            coming().nth(ahead).map_or(end, |request| request.span.range.start.min(end));
+        let spans = active().chain(coming().take(ahead)).map(|request| &request.span);
         let (mut starts, mut work) = (HashMap::default(), RECORDS_PER_READ);
         for span in spans {
             starts.extend(span.queues.iter().map(|queue| (*queue, start)));
@@ -198,13 +201,13 @@ impl BacklogScan {
             work += span.queues.len();
         }
         let queues: Vec<_> = starts.keys().copied().collect();
-        let is_counting = active().any(|own| own.job == Job::Count);
-        let seeks_head = active().any(|own| own.job == Job::Head);
+        let is_counting = active().any(|request| request.job == Job::Count);
+        let seeks_head = active().any(|request| request.job == Job::Head);
         let limit = if is_counting { RECORDS_PER_RUN } else { self.stride };
 
         let mut block = Block::default();
-        persistence.read(&queues, start..reached, &mut |found| {
-            let record = match found {
+        persistence.read(&queues, start..reached, &mut |result| {
+            let record = match result {
                 Ok(record) => record,
                 Err(damage) => {
                     self.damage.extend(seeks_head.then_some(damage));
@@ -227,7 +230,8 @@ impl BacklogScan {
     }
 
     fn begin_below(&mut self, group: Group, end: Offset) {
-        let is_due = |own: &ScanRequest| own.group == group && own.span.range.start < end;
+        let is_due =
+            |request: &ScanRequest| request.group == group && request.span.range.start < end;
         while self.requests.get(self.begun).is_some_and(is_due) {
             self.active.push(self.begun);
             self.begun += 1;

@@ -1,7 +1,7 @@
 //! The size of one reader's backlog, as far as it has been counted.
 //!
-//! A pass adds what has joined the backlog, and the reader takes off what it passes. So no record
-//! is counted twice, and neither has to wait for the other.
+//! An accounting pass adds what has joined the backlog, and the reader subtracts what it takes. So
+//! no record is counted twice, and neither has to wait for the other.
 
 use std::cmp::Ordering;
 use std::ops::AddAssign;
@@ -10,49 +10,51 @@ use segment_store::Offset;
 
 use crate::log::RECORD_OVERHEAD_BYTES;
 
-/// A reader's count. Most have none, and then it takes one word.
+/// The count of a reader's backlog. Most readers have none, so it is boxed.
 #[derive(Debug, Default)]
-pub(crate) struct BacklogSize(pub(crate) Option<Box<Count>>);
+pub(crate) struct BacklogSize {
+    pub(crate) count: Option<Box<Count>>,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Count {
-    /// The reader takes off each record that it passes below here. This moves when counting begins,
-    /// so the figures may be below zero until that ends.
+    /// The count covers the records below this offset. It moves when a scan is requested, so
+    /// `messages` and `bytes` may be negative until that scan is answered.
     pub(crate) end: Offset,
     pub(crate) messages: i64,
     pub(crate) bytes: i64,
-    /// The messages that have come in the current period, less those that have gone.
+    /// The messages that arrived in the current trend period, less those that left.
     pub(crate) growth: i32,
     pub(crate) is_growing: bool,
     pub(crate) head: Head,
 }
 
-/// What is known of the first message.
+/// What is known of the *head*, the first message of a backlog.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Head {
     #[default]
     Unknown,
-    /// A scan is looking for it, and the reader has passed nothing since that was asked for.
+    /// A scan is looking for the head, and the reader has not moved since the scan was requested.
     Sought,
-    /// It is at the checkpoint, and will expire.
+    /// The head is at the checkpoint, and has an expiry time.
     Expiring,
-    /// It is at the checkpoint, and stays.
-    Lasting,
+    /// The head is at the checkpoint, and never expires.
+    NeverExpires,
 }
 
 impl BacklogSize {
-    /// The reader has moved past the record at `offset`, which takes `bytes`.
+    /// Subtracts the record at `offset`, of size `bytes`, which the reader has moved past.
     pub(crate) fn pass(&mut self, offset: Offset, bytes: usize) {
-        let Some(count) = &mut self.0 else { return };
+        let Some(count) = &mut self.count else { return };
         count.head = Head::Unknown;
         if offset < count.end {
             count.add(-1, -(bytes as i64));
         }
     }
 
-    /// Begins one if there is none.
-    pub(crate) fn count(&mut self) -> &mut Count {
-        self.0.get_or_insert_default()
+    /// The count, which starts at zero if there was none.
+    pub(crate) fn count_or_zero(&mut self) -> &mut Count {
+        self.count.get_or_insert_default()
     }
 }
 
@@ -64,7 +66,7 @@ impl Count {
         self.growth = growth.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
     }
 
-    /// Starts anew if the reader has passed all that was counted.
+    /// Resets the count if the reader has passed everything that was counted.
     pub(crate) fn keep_up(&mut self, checkpoint: Offset) {
         if self.end <= checkpoint {
             self.add(-self.messages, -self.bytes);
@@ -72,8 +74,8 @@ impl Count {
         }
     }
 
-    /// All that is below `end` has been counted. A backlog that has not changed in this period keeps
-    /// its verdict until the period ends.
+    /// Notes that everything below `end` is counted, and updates `is_growing`. A backlog with no
+    /// net change keeps its old value until the trend period ends.
     pub(crate) fn settle(&mut self, end: Offset, ends_period: bool) {
         self.end = self.end.max(end);
         self.is_growing = match self.growth.cmp(&0) {
@@ -86,10 +88,10 @@ impl Count {
     }
 }
 
-// A million sessions may each have one.
+// A million sessions may each have a count.
 const _: () = assert!(size_of::<Count>() <= 32);
 
-/// One backlog, or the sum of several.
+/// The size, age and trend of one backlog, or of several summed.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct BacklogStats {
     pub(crate) messages: u64,

@@ -1,4 +1,4 @@
-//! A search of stored messages for text that is now refused on its way in. It needs no broker.
+//! A search of stored messages for characters that are now refused. It runs outside the lock.
 
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
@@ -7,22 +7,22 @@ use mqtt_codec::DisallowedCharacter;
 use segment_store::{Offset, QueueId};
 
 use crate::ids::RETAINED_QUEUE;
-use crate::log::{Found, Persistence, PersistenceError};
+use crate::log::{LoggedMessage, Persistence, PersistenceError};
 
-/// One run reads about this much, so that other reads get their turn.
+/// One run of the scan reads about this much, so that other reads get their turn.
 const BYTES_PER_RUN: usize = 4 << 20;
 
-/// What starting a read counts as.
+/// Starting a read counts as this many bytes.
 const BYTES_PER_READ: usize = 4 << 10;
 
-/// The messages that are named. The rest are counted.
+/// The most messages that get a warning each. The rest are only counted.
 pub(crate) const MAX_NAMED: usize = 100;
 
 /// A search of the messages that waited in the log at the start.
 #[derive(Debug, Default)]
 pub(crate) struct TextScan {
     pub(crate) unread: Vec<(QueueId, Range<Offset>)>,
-    /// The retained messages, in order. Their queue also has those that have been replaced.
+    /// The offsets of the current retained messages, sorted. Their queue also has replaced ones.
     pub(crate) retained: Vec<Offset>,
     pub(crate) named: BTreeMap<Offset, TextFinding>,
     pub(crate) unnamed: u64,
@@ -36,17 +36,19 @@ pub(crate) struct TextFinding {
 }
 
 impl TextScan {
-    /// Goes on for a bounded while, which may wait for the disk.
+    /// Does a bounded amount of reading, which may wait for the disk.
     pub(crate) fn run(&mut self, persistence: &dyn Persistence) -> Result<(), PersistenceError> {
         let mut bytes = 0;
         while bytes < BYTES_PER_RUN
             && let Some((queue, range)) = self.unread.pop()
         {
             bytes += BYTES_PER_READ;
-            persistence.read(&[queue], range.clone(), &mut |found| {
-                // Damage is reported by the reader that it costs.
-                let Ok(record) = found else { return ControlFlow::Continue(()) };
-                Found::new(record).into_iter().for_each(|found| self.look_at(queue, found));
+            persistence.read(&[queue], range.clone(), &mut |result| {
+                // The reader that needs a damaged record reports it.
+                let Ok(record) = result else { return ControlFlow::Continue(()) };
+                LoggedMessage::new(record)
+                    .into_iter()
+                    .for_each(|logged| self.look_at(queue, logged));
                 bytes += record.as_bytes().len();
                 if bytes < BYTES_PER_RUN {
                     return ControlFlow::Continue(());
@@ -58,8 +60,8 @@ impl TextScan {
         Ok(())
     }
 
-    fn look_at(&mut self, queue: QueueId, found: Found<'_>) {
-        let (offset, message) = (found.record.offset(), found.stored.message);
+    fn look_at(&mut self, queue: QueueId, logged: LoggedMessage<'_>) {
+        let (offset, message) = (logged.record.offset(), logged.stored.message);
         let Err(cause) = message.check_text() else { return };
         let is_retained = self.retained.binary_search(&offset).is_ok();
         if (queue == RETAINED_QUEUE && !is_retained) || self.named.contains_key(&offset) {

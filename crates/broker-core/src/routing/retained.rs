@@ -19,16 +19,16 @@ use crate::time::Timestamp;
 /// Topics that one step of a cursor looks at, which bounds its time under the broker's lock.
 const TOPICS_PER_STEP: usize = 1024;
 
-/// About what a retained topic takes of the heap, besides its name.
+/// The estimated heap size of a retained topic, besides its name.
 const TOPIC_MEMORY_BYTES: usize = 120;
 
 /// How many cleared topics are remembered.
 const MAX_CLEARS: usize = 4096;
 
-/// One step of a cursor.
+/// The retained messages that one step of a cursor has found.
 #[derive(Debug)]
 pub(crate) struct Step {
-    pub(crate) found: Vec<(TopicBuf, Offset)>,
+    pub(crate) messages: Vec<(TopicBuf, Offset)>,
     /// The topic to go on after, unless this step was the last.
     pub(crate) resume_after: Option<TopicBuf>,
 }
@@ -37,11 +37,11 @@ pub(crate) struct Step {
 pub(crate) struct Retained {
     by_topic: BTreeMap<TopicBuf, RetainedMessage>,
     name_bytes: usize,
-    /// When each topic lately lost its message, by a hash of its name.
+    /// The offset at which each recently cleared topic was cleared, by a hash of its name.
     cleared_at: HashMap<QueueId, Offset>,
     /// `cleared_at` has every topic that was cleared from this offset on.
     pub(crate) clears_known_from: Offset,
-    /// Nothing expires before this, among what has been set or restated since it last passed.
+    /// No retained message expires before this. Once it has passed, the next snapshot rebuilds it.
     next_expiry: Option<Timestamp>,
 }
 
@@ -50,7 +50,7 @@ impl Retained {
         self.by_topic.len()
     }
 
-    /// About what the table takes of the heap.
+    /// The estimated heap size of the table.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.len() * TOPIC_MEMORY_BYTES + self.name_bytes
     }
@@ -106,7 +106,7 @@ impl Retained {
         self.insert(topic, message);
     }
 
-    /// Whether a message has expired since this last said so. A snapshot must then clear it away.
+    /// Whether a message has expired since this last returned true. A snapshot then removes it.
     pub(crate) fn take_expiry(&mut self, now: Timestamp) -> bool {
         self.next_expiry.take_if(|at| *at <= now).is_some()
     }
@@ -119,7 +119,7 @@ impl Retained {
         limit: usize,
         now: Timestamp,
     ) -> Step {
-        let mut step = Step { found: Vec::new(), resume_after: None };
+        let mut step = Step { messages: Vec::new(), resume_after: None };
         let mut topics = self.after(cursor.after.as_ref());
         for looked_at in 1.. {
             let Some((topic, message)) = topics.next() else { break };
@@ -130,9 +130,9 @@ impl Retained {
                     Skip::All => break,
                 }
             } else if message.offset < cursor.as_of && !message.has_expired(now) {
-                step.found.push((topic.clone(), message.offset));
+                step.messages.push((topic.clone(), message.offset));
             }
-            if step.found.len() == limit || looked_at == TOPICS_PER_STEP {
+            if step.messages.len() == limit || looked_at == TOPICS_PER_STEP {
                 step.resume_after = Some(topic.clone());
                 break;
             }
@@ -155,15 +155,15 @@ impl Retained {
         let mut topics = topics.take_while(|(topic, _)| topic.as_str().starts_with(prefix));
         let page: Vec<_> = topics.by_ref().take(limit).collect();
         let resume_after = topics.next().and(page.last()).map(|(topic, _)| (*topic).clone());
-        let lasting = page.into_iter().filter(|(_, message)| !message.has_expired(now));
+        let unexpired = page.into_iter().filter(|(_, message)| !message.has_expired(now));
         Step {
-            found: lasting.map(|(topic, own)| (topic.clone(), own.offset)).collect(),
+            messages: unexpired.map(|(topic, message)| (topic.clone(), message.offset)).collect(),
             resume_after,
         }
     }
 
-    /// Records and pins up to `limit` topics again for a snapshot, and forgets the expired among
-    /// them. Returns the topic to go on after, unless none is left.
+    /// Writes and pins up to `limit` topics for a snapshot, and forgets the expired among them.
+    /// Returns the topic to continue after, unless none is left.
     pub(crate) fn write_snapshot(
         &mut self,
         after: Option<&TopicBuf>,
@@ -239,7 +239,7 @@ fn skip(filter: &str, topic: &str) -> Skip {
         match wanted_levels.next() {
             Some(wanted) if wanted == "+" || wanted == level => start += level.len() + 1,
             Some(wanted) if rest < wanted => return Skip::To(format!("{parent}{wanted}")),
-            // Such as `a!`, which sorts between `a` and `a/b`.
+            // A level such as `a!` sorts between `a` and `a/b`.
             Some(wanted) if rest < format!("{wanted}/").as_str() => {
                 return Skip::To(format!("{parent}{wanted}/"));
             }
@@ -286,14 +286,14 @@ pub(crate) mod tests {
     /// Every match, and the number of steps that it took.
     fn walk(retained: &Retained, filter: Filter<'_>, limit: usize) -> (Vec<TopicBuf>, usize) {
         let mut cursor = RetainedCursor { as_of: Offset::MAX, after: None };
-        let (mut found, mut steps) = (Vec::new(), 0);
+        let (mut messages, mut steps) = (Vec::new(), 0);
         loop {
             let step = retained.step(filter, &cursor, limit, Timestamp(0));
-            found.extend(step.found.into_iter().map(|(topic, _)| topic));
+            messages.extend(step.messages.into_iter().map(|(topic, _)| topic));
             steps += 1;
             cursor.after = step.resume_after;
             if cursor.after.is_none() {
-                return (found, steps);
+                return (messages, steps);
             }
         }
     }
@@ -308,8 +308,8 @@ pub(crate) mod tests {
                 .by_topic
                 .keys()
                 .filter(|topic| filter.as_filter().matches(topic.as_topic()));
-            let (found, _) = walk(&retained, filter.as_filter(), rng.usize(1..50));
-            assert_eq!(found, matching.cloned().collect::<Vec<_>>(), "{filter}");
+            let (messages, _) = walk(&retained, filter.as_filter(), rng.usize(1..50));
+            assert_eq!(messages, matching.cloned().collect::<Vec<_>>(), "{filter}");
         }
     }
 
@@ -317,7 +317,7 @@ pub(crate) mod tests {
     fn a_cursor_passes_over_subtrees_that_cannot_match() {
         let names = (0..10).flat_map(|site| (0..2000).map(move |unit| format!("{site}/{unit}/x")));
         let retained = table(names.map(|name| name.parse().unwrap()));
-        let (found, steps) = walk(&retained, Filter::new("+/1500/x").unwrap(), 100);
-        assert_eq!((found.len(), steps), (10, 1));
+        let (messages, steps) = walk(&retained, Filter::new("+/1500/x").unwrap(), 100);
+        assert_eq!((messages.len(), steps), (10, 1));
     }
 }

@@ -1,4 +1,4 @@
-//! Finds who wants a topic.
+//! Finds the subscribers, shared groups and dispatchers that match a topic.
 //!
 //! There is a route for each filter that any session has. It lists the subscribers that are online
 //! and only counts the rest, so a message costs nothing for the sessions that are away. Each scope
@@ -36,6 +36,7 @@ pub(crate) struct RouteId(u32);
 pub(crate) struct Subscriber {
     pub(crate) connection: ConnectionId,
     pub(crate) session: SessionId,
+    /// The options that the subscription asked for.
     pub(crate) wanted: SubscriptionOptions,
     pub(crate) is_paced: bool,
 }
@@ -47,14 +48,14 @@ pub(crate) struct Route {
     /// No record at or past this offset names the queue, durable or not.
     pub(crate) end: Offset,
     pub(crate) is_shared: bool,
-    /// Whether it is that of a scope which leaves some of its filter's topics out.
+    /// Whether this is the route of a scope that excludes some of its filter's topics.
     has_exceptions: bool,
     online: Online,
     /// The index of the member that a shared group tries next.
     turn: u32,
     subscriptions: u32,
     durable_subscriptions: u32,
-    /// Those of them that keep QoS 0 too.
+    /// How many of the durable subscriptions need QoS 0 messages stored too.
     qos0_subscriptions: u16,
 }
 
@@ -84,7 +85,7 @@ impl Route {
         self.qos0_subscriptions += u16::from(keeps == Keeps::Everything);
     }
 
-    /// Returns whether no subscription is left.
+    /// Uncounts one subscription, and returns whether it was the last.
     fn count_out(&mut self, keeps: Keeps) -> bool {
         self.subscriptions -= 1;
         self.durable_subscriptions -= u32::from(keeps != Keeps::Nothing);
@@ -111,7 +112,7 @@ impl Route {
         self.online.as_slice()
     }
 
-    /// The online subscribers, round and round. There must be one.
+    /// The next online subscriber, round robin. There must be at least one.
     pub(crate) fn next_member(&mut self) -> Subscriber {
         let index = self.turn as usize % self.online().len();
         self.turn = index as u32 + 1;
@@ -119,13 +120,13 @@ impl Route {
     }
 }
 
-/// Who wants one topic.
+/// Everything that matches one topic.
 #[derive(Debug, Default)]
 pub(crate) struct Matches {
     pub(crate) routes: Vec<RouteId>,
     /// The online subscribers of the routes that are not shared, with those of a session together.
     pub(crate) subscribers: Vec<Subscriber>,
-    /// Running or not, oldest first.
+    /// The matching dispatchers, running or not, oldest first.
     pub(crate) dispatchers: Vec<DispatcherId>,
 }
 
@@ -139,7 +140,7 @@ impl Matches {
 #[derive(Debug, Default)]
 pub(crate) struct Router {
     routes: Routes,
-    /// The filters that are not simply the topic they match.
+    /// The filters that need more than an exact look-up: wildcard, shared and scope filters.
     patterns: Trie<RouteId>,
     /// The routes of scopes, by their queues.
     scopes: HashMap<QueueId, ScopeRoute>,
@@ -154,7 +155,7 @@ impl Router {
         self.subscriptions
     }
 
-    /// About what all subscriptions take of the heap, with their routes.
+    /// The estimated heap size of all subscriptions, with their routes.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.memory_bytes
     }
@@ -169,7 +170,7 @@ impl Router {
         known.map_or_else(|| filter.to_buf(), |id| self[id].filter.clone())
     }
 
-    /// Gets ready for [`Self::find_matches`] on the messages among `packets`.
+    /// Warms the CPU cache for [`Self::find_matches`] on the messages among `packets`.
     #[inline]
     pub(crate) fn prefetch(&mut self, packets: &[Packet<'_>]) {
         self.routes.prefetch(packets.iter().filter_map(|packet| match packet {
@@ -183,7 +184,7 @@ impl Router {
         let Matches { routes, subscribers, dispatchers } = matches;
         self.dispatchers.collect(topic, dispatchers);
         routes.clear();
-        // A topic may spell a shared filter, which it does not thereby match.
+        // A topic spelled like a shared filter does not match that filter.
         routes.extend(self.routes.find(topic.as_str()).filter(|id| !self[*id].is_shared));
         self.patterns.collect(topic, routes);
         if !self.scopes.is_empty() {
@@ -198,7 +199,8 @@ impl Router {
         }
     }
 
-    /// Only the smaller routes are sorted, so that a logger on `#` does not slow a wide fan-out.
+    /// Fills `merged` with the subscribers of `routes`, keeping those of each connection together.
+    /// The largest route is not sorted, so that a logger on `#` does not slow a wide fan-out.
     fn merge_subscribers(&self, routes: &[RouteId], merged: &mut Vec<Subscriber>) {
         let direct = || routes.iter().copied().filter(|id| !self[*id].is_shared);
         let Some(widest) = direct().max_by_key(|id| self[*id].online().len()) else { return };
@@ -207,7 +209,7 @@ impl Router {
         let narrow = merged.len();
         let overlaps = |merged: &[Subscriber], subscriber: &Subscriber| {
             merged[..narrow]
-                .binary_search_by_key(&subscriber.connection, |own| own.connection)
+                .binary_search_by_key(&subscriber.connection, |other| other.connection)
                 .is_ok()
         };
         let mut sorted = narrow;
@@ -223,7 +225,7 @@ impl Router {
     }
 
     /// Counts a subscription in its filter's route and, if it is narrowed, in those of its `feeds`.
-    /// A route that this makes may have records up to `end`.
+    /// A newly created route is assumed to have records up to `end`.
     pub(crate) fn add_subscription(
         &mut self,
         subscription: &Subscription,
@@ -248,7 +250,7 @@ impl Router {
         self.remove(&subscription.filter, scopes::keeps_in_own_queue(feeds, keeps))
     }
 
-    /// Counts one more user of a filter's route. If this makes the route, it ends at `end`.
+    /// Counts one more user of a filter's route. A newly created route has records up to `end`.
     pub(crate) fn add(&mut self, filter: &FilterBuf, keeps: Keeps, end: Offset) {
         let id = self.find(filter).unwrap_or_else(|| {
             let route = Route { end, ..Route::new(filter, QueueId::named(filter.as_str())) };

@@ -12,15 +12,15 @@ use crate::access::ClientKey;
 use crate::log::{Journal, Record, Will, WillChange};
 use crate::time::{Deadlines, Timestamp};
 
-/// About what a will takes of the heap, besides its message and its client id.
+/// The estimated heap size of a will, besides its message and its client id.
 const WILL_MEMORY_BYTES: usize = 300;
 
 #[derive(Debug)]
 struct Entry {
     will: Arc<Will>,
     due: Option<Timestamp>,
-    /// Its connection was lost to a restart of the broker, through no fault of the client's. The
-    /// log still has the connection as open, so that the next restart grants the same grace.
+    /// Whether a broker restart cut the connection, and the client has `will_grace` to return. The
+    /// deadline is not written to the log, so another restart gives the full grace again.
     is_in_grace: bool,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Wills {
 }
 
 impl Wills {
-    /// About what they take of the heap.
+    /// The estimated heap size of all wills.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.memory_bytes
     }
@@ -81,12 +81,12 @@ impl Wills {
     /// Applies a record of format version 1, which names no owner: a client id had one will at most.
     pub(crate) fn apply_by_client_id(&mut self, client_id: &str, change: &WillChange) {
         let client_id = Arc::from(client_id);
-        let holder = self.with_client_id(&client_id).next().cloned();
+        let client = self.with_client_id(&client_id).next().cloned();
         if let WillChange::Set(will) = change {
-            holder.iter().for_each(|holder| self.remove(holder));
+            client.iter().for_each(|client| self.remove(client));
             self.apply(&ClientKey { client_id, owner: will.owner.clone() }, change);
-        } else if let Some(holder) = holder {
-            self.apply(&holder, change);
+        } else if let Some(client) = client {
+            self.apply(&client, change);
         }
     }
 
@@ -110,8 +110,8 @@ impl Wills {
         self.deadlines.pop_due(now)
     }
 
-    /// Records up to `limit` wills again, for a snapshot. Returns the client to go on after, unless
-    /// none is left.
+    /// Writes up to `limit` wills for a snapshot. Returns the client to continue after, unless none
+    /// is left.
     pub(crate) fn write_snapshot(
         &self,
         after: Option<&ClientKey>,

@@ -1,11 +1,11 @@
 //! When to take a snapshot, so that space is freed in time and writes stay proportional to traffic.
 //!
-//! A snapshot writes the whole state, however little it frees. So one is taken when it has been paid
-//! for: when about as many bytes as it costs have been appended, or released by readers. A release
-//! that is small, or of unknown size, gets a speculative snapshot. Each of those makes the next wait
-//! four times as long, until traffic has paid for it.
+//! A snapshot writes the whole state, however little it frees. So one is taken when it is *paid
+//! for*: when about as many bytes as it costs have been appended, or released by readers. A release
+//! that is small, or of unknown size, gets a *speculative* snapshot. Each of those makes the next
+//! wait four times as long, until traffic has paid for it.
 //!
-//! Sizes are footprints, since the store adds up to three times its size to a small record.
+//! Sizes include the store's overhead, which can be three times the size of a small record.
 
 use std::time::Duration;
 
@@ -15,34 +15,35 @@ use crate::context::Context;
 use crate::log::{Released, Uncounted};
 use crate::time::Timestamp;
 
-/// A store keeps two snapshots, so it takes a round of this many to free all that has been released.
+/// A store keeps two snapshots, so freeing all released records takes a *round* of this many.
 pub(super) const ROUND_SNAPSHOTS: u8 = 3;
 
-/// For snapshots that free a store which is filling up.
+/// The pace of snapshots that free a nearly full store.
 const URGENT_PACE: Pace = Pace { least: Duration::from_millis(250), bytes_per_sec: 8 << 20 };
-/// For those that free a backlog in a store with room.
+/// The pace of snapshots that free a backlog in a store with room.
 const BACKLOG_PACE: Pace = Pace { least: Duration::from_secs(10), bytes_per_sec: 256 << 10 };
-/// For those that free single records in a store with room.
+/// The pace of snapshots that free single records in a store with room.
 const RECORD_PACE: Pace = Pace { least: Duration::from_secs(10), bytes_per_sec: 1 << 10 };
 /// However many speculative rounds have failed to make room, a full store tries again this soon.
 const RETRY_PACE: Pace = Pace { least: Duration::from_secs(300), bytes_per_sec: 1 << 10 };
 
-/// A store that is filling up also starts a segment for each snapshot. That is reckoned to cost
-/// this share of the store, up to [`MAX_ROTATION_BYTES`].
+/// A nearly full store also starts a new segment for each snapshot. That is estimated to cost the
+/// store's size divided by this, up to [`MAX_ROTATION_BYTES`].
 const ROTATION_DIVISOR: u64 = 128;
 const MAX_ROTATION_BYTES: u64 = 256 << 10;
 
-/// In a store that is filling up, a snapshot is due when it may free this share of the room.
+/// In a nearly full store, a snapshot is due when it may free the room divided by this.
 const ROOM_DIVISOR: u64 = 4;
-/// In one that is about to be full, a snapshot may cost this many times what it frees.
+/// When almost no room is left, a snapshot may cost this many times what it frees.
 const MAX_OVERPAYMENT: u64 = 4;
-/// In a full store, a round is worth any cost once it frees this share: half of what lets it resume.
+/// In a full store, a round is worth any cost if it frees the store's size divided by this, which
+/// is half of what the store needs to take messages again.
 const FULL_DIVISOR: u64 = 40;
 
-/// Enough for a wait of months.
+/// The cap on the back-off's exponent, at which the wait is months.
 const MAX_UNPAID: u8 = 10;
 
-/// The least time from one snapshot to the next.
+/// The least time between snapshots: `least`, plus a snapshot's size at `bytes_per_sec`.
 #[derive(Clone, Copy)]
 struct Pace {
     least: Duration,
@@ -53,27 +54,27 @@ struct Pace {
 pub(super) enum Reason {
     /// The log has grown by the interval, which bounds the replay.
     Interval,
-    /// It should free about as much as it costs.
+    /// The snapshot should free about as much as it costs.
     Paid,
-    /// It may free little or much.
+    /// How much the snapshot will free is small or unknown.
     Speculative,
-    /// It is the second or third of a round.
+    /// The snapshot is the second or third of a round.
     FollowUp,
 }
 
 #[derive(Debug)]
 pub(super) struct Schedule {
     interval_bytes: u64,
-    /// Where and when the last snapshot began, and what it wrote.
+    /// The offset at which the last snapshot began. The next two fields are its time and size.
     start: Offset,
     started_at: Timestamp,
     size_bytes: u64,
-    /// The journal's footprint after the last snapshot, and at which the interval is over.
+    /// The log's footprint after the last snapshot. The next is due by interval at `due_bytes`.
     end_bytes: u64,
     due_bytes: u64,
     /// The journal's footprint when something was first released after the last snapshot.
     first_release_bytes: u64,
-    /// Where the last round began, and the snapshots that are left of it.
+    /// The offset at which the last round began. `follow_ups` snapshots of it remain.
     round_start: Offset,
     follow_ups: u8,
     /// Speculative snapshots that traffic has not paid for.
@@ -81,8 +82,8 @@ pub(super) struct Schedule {
     was_full: bool,
     /// Whether records may have gone out of date since the last round, though none was released.
     may_hold_waste: bool,
-    /// The sum of all backlogs, and the most that it has been since the last snapshot. They are
-    /// counted only while the store is filling up.
+    /// The sum of all backlogs. The next field is its peak since the last snapshot. Both are
+    /// tracked only while the store is nearly full.
     backlog_bytes: u64,
     peak_backlog_bytes: u64,
 }
@@ -109,20 +110,20 @@ impl Schedule {
         }
     }
 
-    /// Call it before each batch is taken, and after each measure of the store.
+    /// Updates the schedule. Call it before each batch is taken, and after each measurement.
     pub(super) fn observe(&mut self, cx: &Context) {
         let is_full = cx.capacity.is_full();
         self.may_hold_waste |= cx.journal.has_open_records() && !is_full;
         if cx.released.is_empty() {
             self.first_release_bytes = cx.journal.footprint_bytes();
         }
-        // A store that has just filled up must not wait, and one that has room again has gained it.
+        // Reset the back-off when the store fills up, and when snapshots have made room again.
         if std::mem::replace(&mut self.was_full, is_full) != is_full {
             self.unpaid = 0;
         }
     }
 
-    /// Backlogs that shrink show the size of what was released uncounted.
+    /// Tracks the sum of all backlogs, whose fall gives the size of uncounted releases.
     pub(super) fn note_backlogs(&mut self, cx: &Context, backlog_bytes: u64) {
         (self.backlog_bytes, self.peak_backlog_bytes) = if cx.capacity.is_nearly_full() {
             (backlog_bytes, self.peak_backlog_bytes.max(backlog_bytes))
@@ -139,7 +140,7 @@ impl Schedule {
         } else if !cx.capacity.is_nearly_full() {
             (cx.released.oldest < self.start).then(|| self.due_with_room(cx))?
         } else if is_reclaiming || !self.has_waited(cx, self.delay(URGENT_PACE)) {
-            // Each is written to the reserve, so they must not outrun a reclaim that is slow.
+            // Snapshots are written to the store's reserve, so they must not outrun a slow reclaim.
             None
         } else if cx.released.uncounted == Uncounted::Demanded {
             Some(Reason::Paid)
@@ -162,10 +163,10 @@ impl Schedule {
     fn due_when_filling(&self, cx: &Context) -> Option<Reason> {
         let room_bytes = cx.capacity.space().map_or(0, |space| space.room_bytes);
         let cost_bytes = self.cost_bytes(cx);
-        // With the last of its room, a store would sooner write more than refuse messages.
+        // When little room is left, writing more is better than refusing messages.
         let least_bytes = (room_bytes / 2).clamp(cost_bytes / MAX_OVERPAYMENT, cost_bytes);
         let worth_bytes = least_bytes.max(room_bytes / ROOM_DIVISOR);
-        // Traffic from before any release only added to the live data.
+        // Traffic before the first release only added live data, so it does not count.
         let flow_bytes =
             cx.journal.footprint_bytes() - self.first_release_bytes.max(self.end_bytes);
         if !cx.released.is_empty() && self.released_bytes(cx).max(flow_bytes) >= worth_bytes {
@@ -226,7 +227,7 @@ impl Schedule {
 
     pub(super) fn finish(&mut self, cx: &Context, size_bytes: u64) {
         (self.size_bytes, self.end_bytes) = (size_bytes, cx.journal.footprint_bytes());
-        // The state can grow by no more than this gap, and the store sizes its reserve by that.
+        // The store sizes its reserve by this gap, which bounds how much the state can grow.
         self.due_bytes = self.end_bytes.saturating_add(self.interval_bytes.max(2 * size_bytes));
     }
 
@@ -246,7 +247,7 @@ impl Schedule {
         self.size_bytes + if cx.capacity.is_nearly_full() { rotation_bytes } else { 0 }
     }
 
-    /// Traffic of twice its cost pays for a speculative snapshot.
+    /// The unpaid speculative snapshots. Traffic of twice a snapshot's cost pays off one.
     fn unpaid(&self, cx: &Context) -> u8 {
         let paid = self.traffic_bytes(cx) / (2 * self.cost_bytes(cx)).max(1);
         self.unpaid.saturating_sub(paid.try_into().unwrap_or(u8::MAX))

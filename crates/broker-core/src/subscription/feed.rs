@@ -1,9 +1,9 @@
 //! The queues that a subscription reads from the log.
 //!
-//! Usually that is one queue, its filter's, which it shares with every other subscription to that
-//! filter. If its client may read only part of the filter, the subscription is *narrowed*: it has a
-//! feed for each [`Scope`] that it may read, so it neither keeps nor counts anything else. When
-//! rights change, a feed that is no longer wanted is closed, and stays until it has been drained.
+//! Usually that is only its filter's queue, shared with every other subscription to that filter. If
+//! the client may read only part of the filter, the subscription is *narrowed*: it has a *feed*, or
+//! queue, for each [`Scope`] that it may read, and nothing else is kept or counted for it. When
+//! rights change, a feed that is no longer allowed is closed, and stays until it has been drained.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ use crate::access::Scope;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Feed {
     pub(crate) queue: QueueId,
-    /// None for the queue of the subscription's own filter.
+    /// The topics that the queue has, or `None` if it has all of the subscription's filter.
     pub(crate) scope: Option<Scope>,
     /// The offsets at which the subscription takes messages from the queue.
     pub(crate) span: Range<Offset>,
@@ -65,15 +65,15 @@ impl<'a> FeedView<'a> {
         Self { subscription, queue: feed.queue, is_scoped: feed.scope.is_some(), span }
     }
 
-    /// The offsets that it takes from `checkpoint` on. A shared subscription takes none, since its
-    /// group does the reading.
+    /// The offsets that the feed takes from `checkpoint` on. A shared subscription takes none,
+    /// since its group does the reading.
     pub(crate) fn owed(&self, checkpoint: Offset) -> Range<Offset> {
         let start = self.span.start.max(checkpoint);
         start..if self.subscription.is_shared() { start } else { self.span.end }
     }
 }
 
-/// About what the feed of a scope takes of the heap, with a route of its own.
+/// The estimated heap size of a scope's feed, if it shares its route with no other.
 pub(crate) fn scope_memory_bytes(scope: &Scope) -> usize {
     let except_bytes = scope.except.iter().map(|filter| filter.as_str().len()).sum::<usize>();
     subscription_memory_bytes(scope.filter.as_str()) + 2 * except_bytes

@@ -1,4 +1,4 @@
-//! One session's subscriptions, with indexes of the few that need attention.
+//! One session's subscriptions, with indexes of the few that are in an unusual state.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,23 +16,23 @@ use super::{
 pub(crate) struct Subscriptions {
     by_queue: IndexMap<QueueId, Subscription, RandomState>,
     memory_bytes: usize,
-    /// None while all of these are empty, as they are for most sessions.
-    special: Option<Box<Special>>,
+    /// `None` while every index is empty, as it is for most sessions.
+    indexes: Option<Box<Indexes>>,
 }
 
-/// The subscriptions that need looking after.
+/// Indexes of the subscriptions that are shared, narrowed, draining or owed retained messages.
 #[derive(Debug, Default, PartialEq, Eq)]
-struct Special {
-    /// Those with a retained cursor, in the order that they were made.
+struct Indexes {
+    /// The subscriptions with a retained cursor, oldest first.
     cursors: BTreeSet<(Offset, QueueId)>,
     groups: BTreeSet<QueueId>,
-    /// Those at QoS 0 that are still paced.
+    /// The subscriptions that were lowered to QoS 0 and still have a backlog to drain.
     draining: BTreeSet<QueueId>,
-    /// The feeds of those that are narrowed.
+    /// The feeds of each narrowed subscription.
     feeds: BTreeMap<QueueId, Vec<Feed>>,
-    /// For the queue of each of those feeds: its subscription's queue, and its index among them.
+    /// Maps a feed's queue to its subscription's queue and its index in `feeds`.
     feed_owners: BTreeMap<QueueId, (QueueId, usize)>,
-    /// Those that have a closed feed.
+    /// The subscriptions that have a closed feed.
     closing: BTreeSet<QueueId>,
 }
 
@@ -42,7 +42,7 @@ impl Subscriptions {
     }
 
     pub(crate) fn at(&self, index: usize) -> Option<&Subscription> {
-        self.by_queue.get_index(index).map(|(_, own)| own)
+        self.by_queue.get_index(index).map(|(_, subscription)| subscription)
     }
 
     pub(crate) fn get(&self, queue: QueueId) -> Option<&Subscription> {
@@ -53,7 +53,7 @@ impl Subscriptions {
         self.by_queue.iter().map(|(queue, subscription)| (*queue, subscription))
     }
 
-    /// About what they take of the heap.
+    /// The estimated heap size of the subscriptions.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.memory_bytes
     }
@@ -61,11 +61,11 @@ impl Subscriptions {
     /// The feed that reads `queue`, if there is one.
     #[inline]
     pub(crate) fn feed(&self, queue: QueueId) -> Option<FeedView<'_>> {
-        if let Some(special) = &self.special {
-            if let Some(&(owner, index)) = special.feed_owners.get(&queue) {
-                return Some(FeedView::of(self.get(owner)?, &special.feeds[&owner][index]));
+        if let Some(indexes) = &self.indexes {
+            if let Some(&(owner, index)) = indexes.feed_owners.get(&queue) {
+                return Some(FeedView::of(self.get(owner)?, &indexes.feeds[&owner][index]));
             }
-            if special.feeds.contains_key(&queue) {
+            if indexes.feeds.contains_key(&queue) {
                 return None;
             }
         }
@@ -95,18 +95,18 @@ impl Subscriptions {
 
     /// The feeds of the subscription to `queue`, if it is narrowed.
     pub(crate) fn narrowing(&self, queue: QueueId) -> Option<&[Feed]> {
-        self.special.as_ref()?.feeds.get(&queue).map(Vec::as_slice)
+        self.indexes.as_ref()?.feeds.get(&queue).map(Vec::as_slice)
     }
 
     /// Every narrowed subscription, with its feeds.
     pub(crate) fn narrowed(&self) -> impl Iterator<Item = (QueueId, &[Feed])> {
-        let all = self.special.iter().flat_map(|special| &special.feeds);
+        let all = self.indexes.iter().flat_map(|indexes| &indexes.feeds);
         all.map(|(queue, feeds)| (*queue, feeds.as_slice()))
     }
 
     /// The subscriptions that have a closed feed.
     pub(crate) fn closing(&self) -> impl Iterator<Item = QueueId> {
-        self.special.iter().flat_map(|special| &special.closing).copied()
+        self.indexes.iter().flat_map(|indexes| &indexes.closing).copied()
     }
 
     /// Whether `record`, a message at `qos`, is part of the session's backlog.
@@ -124,38 +124,38 @@ impl Subscriptions {
 
     /// The queues of the shared groups that the session belongs to.
     pub(crate) fn groups(&self) -> impl Iterator<Item = QueueId> {
-        self.special.iter().flat_map(|special| &special.groups).copied()
+        self.indexes.iter().flat_map(|indexes| &indexes.groups).copied()
     }
 
     #[inline]
     pub(crate) fn has_cursor(&self) -> bool {
-        self.special.as_ref().is_some_and(|special| !special.cursors.is_empty())
+        self.indexes.as_ref().is_some_and(|indexes| !indexes.cursors.is_empty())
     }
 
     /// A subscription that was lowered to QoS 0 while its session was behind.
     pub(crate) fn next_draining(&self) -> Option<&Subscription> {
-        self.get(*self.special.as_ref()?.draining.first()?)
+        self.get(*self.indexes.as_ref()?.draining.first()?)
     }
 
     /// The oldest subscription that is owed retained messages.
     pub(crate) fn next_cursor(&self) -> Option<(&Subscription, &RetainedCursor)> {
-        let subscription = self.get(self.special.as_ref()?.cursors.first()?.1)?;
+        let subscription = self.get(self.indexes.as_ref()?.cursors.first()?.1)?;
         Some((subscription, subscription.retained.as_deref()?))
     }
 
-    /// A subscription that replaces another takes over its feeds.
+    /// Adds a subscription. If it replaces another, it takes over that one's feeds.
     pub(crate) fn insert(&mut self, subscription: Subscription) {
         let queue = subscription.queue();
         self.remove_entry(queue);
         self.memory_bytes += subscription_memory_bytes(subscription.filter.as_str());
         if let Some(cursor) = &subscription.retained {
-            self.special.get_or_insert_default().cursors.insert((cursor.as_of, queue));
+            self.indexes.get_or_insert_default().cursors.insert((cursor.as_of, queue));
         }
         if subscription.is_shared() {
-            self.special.get_or_insert_default().groups.insert(queue);
+            self.indexes.get_or_insert_default().groups.insert(queue);
         }
         if subscription.is_paced() && subscription.options.qos == QoS::AtMostOnce {
-            self.special.get_or_insert_default().draining.insert(queue);
+            self.indexes.get_or_insert_default().draining.insert(queue);
         }
         if self.by_queue.is_empty() {
             // Most devices have one subscription, and there are many devices.
@@ -170,34 +170,34 @@ impl Subscriptions {
     }
 
     pub(crate) fn set_feeds(&mut self, queue: QueueId, feeds: Option<Vec<Feed>>) {
-        if let Some(special) = &mut self.special {
-            for old in special.feeds.remove(&queue).unwrap_or_default() {
-                special.feed_owners.remove(&old.queue);
+        if let Some(indexes) = &mut self.indexes {
+            for old in indexes.feeds.remove(&queue).unwrap_or_default() {
+                indexes.feed_owners.remove(&old.queue);
                 self.memory_bytes -= old.scope.as_ref().map_or(0, scope_memory_bytes);
             }
-            special.closing.remove(&queue);
+            indexes.closing.remove(&queue);
         }
         if let Some(feeds) = feeds.filter(|_| self.by_queue.contains_key(&queue)) {
-            let special = self.special.get_or_insert_default();
+            let indexes = self.indexes.get_or_insert_default();
             self.memory_bytes +=
                 feeds.iter().flat_map(|feed| &feed.scope).map(scope_memory_bytes).sum::<usize>();
             let owners = feeds.iter().enumerate().map(|(index, feed)| (feed.queue, (queue, index)));
-            special.feed_owners.extend(owners);
-            special.closing.extend((!feeds.iter().all(Feed::is_open)).then_some(queue));
-            special.feeds.insert(queue, feeds);
+            indexes.feed_owners.extend(owners);
+            indexes.closing.extend((!feeds.iter().all(Feed::is_open)).then_some(queue));
+            indexes.feeds.insert(queue, feeds);
         }
-        self.special.take_if(|special| **special == Special::default());
+        self.indexes.take_if(|indexes| **indexes == Indexes::default());
     }
 
     fn remove_entry(&mut self, queue: QueueId) {
         let Some(old) = self.by_queue.swap_remove(&queue) else { return };
         self.memory_bytes -= subscription_memory_bytes(old.filter.as_str());
-        let Some(special) = &mut self.special else { return };
-        special.groups.remove(&queue);
-        special.draining.remove(&queue);
+        let Some(indexes) = &mut self.indexes else { return };
+        indexes.groups.remove(&queue);
+        indexes.draining.remove(&queue);
         if let Some(cursor) = old.retained {
-            special.cursors.remove(&(cursor.as_of, queue));
+            indexes.cursors.remove(&(cursor.as_of, queue));
         }
-        self.special.take_if(|special| **special == Special::default());
+        self.indexes.take_if(|indexes| **indexes == Indexes::default());
     }
 }

@@ -1,9 +1,9 @@
 //! When each part of the log was written, in memory that hardly grows with the log's age.
 //!
-//! Messages carry no time. A batch leaves a mark if the last one is a second old, and a record is
-//! as old as the mark before it. Marks are thinned as they age, so an age may be too high by a
-//! second or by a fiftieth of itself. The log gets only some of them as they are made, so after a
-//! restart that second may be ten.
+//! Messages carry no time. A *mark* pairs an offset with a time: a batch gets one if the last is a
+//! second old, and a record is as old as the mark before it. Marks are thinned as they age, so an
+//! age may be too high by a second or by a fiftieth of itself. The log gets one new mark every ten
+//! seconds, so after a restart the error may be ten seconds.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::Timestamp;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const RECORDED_INTERVAL: Duration = Duration::from_secs(10);
-/// A mark comes to stand for at most one part in this many of its age.
+/// Thinning leaves a gap between marks of at most their age divided by this.
 const PARTS: u32 = 50;
 /// Marks are thinned each time that this many have been added.
 const ADDED_PER_THINNING: usize = 64;
@@ -48,7 +48,7 @@ impl Marks {
         Some(vec![mark])
     }
 
-    /// Replaces all that is known from the first of `marks` on.
+    /// Adds `marks`, replacing any known marks at or past the first of them.
     pub(crate) fn apply(&mut self, marks: &[Mark]) {
         let Some(first) = marks.first() else { return };
         self.list.truncate(self.list.partition_point(|mark| mark.offset < first.offset));
@@ -65,7 +65,7 @@ impl Marks {
         self.list.clone()
     }
 
-    /// When the record at `offset` was written. One from before all marks gets the first.
+    /// When the record at `offset` was written, or the first mark's time if it is older.
     pub(crate) fn time_of(&self, offset: Offset) -> Option<Timestamp> {
         self.list.get(self.index_of(offset)).map(|mark| mark.at)
     }

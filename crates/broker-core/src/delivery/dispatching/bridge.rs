@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::access::BRIDGE_PREFIX;
 use crate::log::{BridgeChange, FarSession, Journal, Markers, Prefixes, Record};
 
-/// The client id of the session of the bridge called `name`. Its dead letters are kept under it too.
+/// The client id of the bridge called `name`, under which its session and dead letters are kept.
 pub fn bridge_client_id(name: &str) -> String {
     format!("{BRIDGE_PREFIX}{name}")
 }
@@ -16,7 +16,7 @@ pub(crate) struct Bridges(BTreeMap<String, StoredBridge>);
 
 #[derive(Debug, Default)]
 pub(crate) struct StoredBridge {
-    pub(crate) far: FarSession,
+    pub(crate) remote: FarSession,
     pub(crate) markers: Markers,
     pub(crate) prefixes: Prefixes,
 }
@@ -30,10 +30,10 @@ impl Bridges {
         self.0.keys().map(String::as_str)
     }
 
-    /// Dead letters are kept elsewhere, and change nothing here.
+    /// Applies a change. A dead letter is ignored here, since its list is kept elsewhere.
     pub(crate) fn apply(&mut self, change: BridgeChange<'_>) {
         match change {
-            BridgeChange::FarSession(name, far) => self.entry(name).far = far,
+            BridgeChange::FarSession(name, remote) => self.entry(name).remote = remote,
             BridgeChange::Markers(name, markers) => self.entry(name).markers = markers,
             BridgeChange::Prefixes(name, prefixes) => self.entry(name).prefixes = prefixes,
             BridgeChange::DeadLetter(..) => {}
@@ -41,9 +41,9 @@ impl Bridges {
     }
 
     pub(crate) fn write_snapshot(&self, journal: &mut Journal) {
-        for (name, StoredBridge { far, markers, prefixes }) in &self.0 {
+        for (name, StoredBridge { remote, markers, prefixes }) in &self.0 {
             let changes = [
-                Some(BridgeChange::FarSession(name, far.clone())),
+                Some(BridgeChange::FarSession(name, remote.clone())),
                 (*markers != Markers::default())
                     .then(|| BridgeChange::Markers(name, markers.clone())),
                 (*prefixes != Prefixes::default())

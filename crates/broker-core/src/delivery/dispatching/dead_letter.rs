@@ -1,11 +1,11 @@
-//! Dead letters: messages that a consumer turned down too often, or a bridge's far end for good.
+//! Dead letters: messages that a consumer refused too often, or that a bridge cannot deliver.
 //!
 //! A letter is one record in several lists. Its dispatcher's list keeps it until it is replayed or
 //! purged. The list of each dead-letter queue keeps it until that queue's handler has taken it. A
 //! list is a range of the log, so letters cost no memory.
 //!
-//! A list is known by a hash of its owner's name. The log also has the name of each dead-letter
-//! queue that holds letters, so that one which has left the settings can still be found.
+//! A list is identified by a hash of its owner's name. The log also has the name of each
+//! dead-letter queue that holds letters, so one that was removed from the settings can be found.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -22,27 +22,27 @@ use crate::log::{
     Persistence, PersistenceError, Query, Record, StoredLetter,
 };
 
-/// Followed by its list's id, this stands for a dead-letter queue whose name the log does not have,
-/// as in a store of format 1. No real name has a colon.
+/// With a list's id appended, names a dead-letter queue whose real name is not in the log, as in a
+/// store of format version 1. No real name has a colon.
 const UNNAMED: &str = "unnamed:";
 
 /// A message that a consumer turned down too often.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeadLetter {
-    /// Its number, which rises with time and is never given out again.
+    /// The letter's id. Ids rise with time and are never reused.
     pub id: u64,
     /// The dispatcher that gave up on it, or the client id of the bridge that did.
     pub dispatcher: String,
     /// What the consumer last answered.
     pub cause: String,
-    /// How many NACKs in a row it got.
+    /// How many NACKs in a row the message got.
     pub attempts: u32,
     /// When the dispatcher gave up.
     pub time: SystemTime,
-    /// Where it was published or posted.
+    /// The topic that the message was published or posted to.
     pub topic: String,
-    /// Its bytes. For a post, the JSON text of its content.
+    /// The payload. For a post, the JSON text of its content.
     pub payload: Vec<u8>,
 }
 
@@ -50,10 +50,10 @@ pub struct DeadLetter {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Letters<'a> {
-    /// Those of a dispatcher, of a bridge by its client id, or of
-    /// [`FORBIDDEN`](super::FORBIDDEN), that have been neither replayed nor purged.
+    /// The letters of a dispatcher, of a bridge by its client id, or of
+    /// [`FORBIDDEN`](crate::dispatch::FORBIDDEN), that have been neither replayed nor purged.
     Dispatcher(&'a str),
-    /// Those that a dead-letter queue has yet to hand over.
+    /// The letters that a dead-letter queue has yet to pass to its handler.
     Queue(&'a str),
 }
 
@@ -73,15 +73,15 @@ impl Letters<'_> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LetterQueueStatus {
-    /// Its name, for [`Letters::Queue`]. If the log does not have that, `unnamed:` and a number.
+    /// The name, for [`Letters::Queue`]. If the log lacks it, `unnamed:` and a number.
     pub name: String,
     /// Whether a handler is taking its letters.
     pub is_running: bool,
-    /// The letters that it has yet to hand over.
+    /// The letters that the queue has yet to pass to its handler.
     pub dead_letters: u64,
 }
 
-/// With its message's properties, which only a bridge keeps.
+/// A dead letter and its message's properties, which are empty unless it is a bridge's.
 pub(crate) type Letter<'a> = (StoredLetter<'a>, Properties<'a>);
 
 /// A read of a list, from [`Queues::read_letters`](crate::dispatch::Queues::read_letters).
@@ -91,12 +91,12 @@ pub struct LettersRead {
     range: Range<Offset>,
     limit: usize,
     removed: Vec<Offset>,
-    /// The very letters to read, for a list that names each.
+    /// The exact offsets to read. Only the list of forbidden publishes is read this way.
     listed: Option<Vec<Offset>>,
     is_to_end: bool,
 }
 
-/// Some letters of a list, oldest first. There may be none, and yet more further on.
+/// A page of dead letters, oldest first. A page may be empty and yet not the last.
 #[derive(Debug)]
 pub struct LettersPage {
     read: LettersRead,
@@ -143,7 +143,7 @@ impl LettersRead {
 }
 
 impl LettersPage {
-    /// The letters.
+    /// The letters on this page, oldest first.
     pub fn letters(&self) -> impl Iterator<Item = DeadLetter> {
         self.stored().map(|(offset, (stored, _))| DeadLetter {
             id: offset.get(),
@@ -181,8 +181,8 @@ impl LettersPage {
             Record::Bridge(BridgeChange::DeadLetter(letter, properties)) => {
                 Some((raw.offset(), (letter, properties)))
             }
-            Record::Forbidden(ForbiddenChange::Letter(found)) => {
-                Some((raw.offset(), (found.letter, Properties::EMPTY)))
+            Record::Forbidden(ForbiddenChange::Letter(forbidden)) => {
+                Some((raw.offset(), (forbidden.letter, Properties::EMPTY)))
             }
             _ => None,
         })
@@ -191,9 +191,9 @@ impl LettersPage {
 
 #[derive(Debug, Default)]
 pub(crate) struct DeadLetters {
-    /// Those that are not empty.
+    /// Every list that has letters.
     lists: BTreeMap<QueueId, LetterList>,
-    /// The recorded names of the dead-letter queues among them.
+    /// The names recorded in the log for the lists that belong to dead-letter queues.
     queue_names: BTreeMap<QueueId, String>,
     /// The dead-letter queues that have a handler in this run.
     running_queues: BTreeMap<QueueId, String>,
@@ -219,7 +219,7 @@ impl DeadLetters {
         self.running_queues.remove(&Letters::Queue(name).queue());
     }
 
-    /// By name. A list that belongs to none of `owners` is a dead-letter queue's.
+    /// The dead-letter queues, sorted by name. Any list that is not one of `owners`' counts as one.
     pub(crate) fn queues(&self, owners: &[String]) -> Vec<LetterQueueStatus> {
         let mut ids = BTreeSet::from_iter(self.lists.keys().chain(self.running_queues.keys()));
         for owner in owners {
@@ -239,7 +239,7 @@ impl DeadLetters {
         queues
     }
 
-    /// Returns whether the name is new.
+    /// Remembers a dead-letter queue's name, and returns whether it is new.
     pub(crate) fn apply_queue_name(&mut self, name: &str) -> bool {
         self.queue_names.insert(Letters::Queue(name).queue(), name.into()).is_none()
     }
@@ -290,7 +290,7 @@ impl DeadLetters {
         let start = start.max(Offset::new(ids.start)).min(end);
         let removed = list.into_iter().flat_map(|list| list.removed.range(start..end));
         let mut removed: Vec<_> = removed.copied().take(MAX_PAGE_MESSAGES + 1).collect();
-        // The read stops where its copy of the removed letters does.
+        // Only a page's worth of removed offsets is copied, so the read must stop there too.
         let cut = removed.split_off(removed.len().min(MAX_PAGE_MESSAGES)).pop();
         LettersRead {
             queue,

@@ -16,22 +16,22 @@ use crate::log::{Definition, DispatchChange, Journal, Page};
 use crate::pattern::Pattern;
 use crate::time::Timestamp;
 
-/// What a dispatcher takes, and how it deals with refusals. Start from [`new`](Self::new).
+/// Which topics a dispatcher takes, and how it retries. Start from [`new`](Self::new).
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DispatcherSettings {
-    /// What its checkpoints and dead letters are kept under.
+    /// The name that the dispatcher's checkpoints and dead letters are kept under.
     pub name: String,
-    /// It takes the topics that match any of these,
+    /// The dispatcher takes every topic that matches one of these patterns.
     pub patterns: Vec<Pattern>,
-    /// or any of these.
+    /// The dispatcher also takes every topic that matches one of these MQTT filters.
     pub filters: Vec<FilterBuf>,
-    /// Where it starts in a topic queue that already exists.
+    /// Where the dispatcher starts in a topic queue that already exists.
     pub start: Start,
     /// How many NACKs in a row make a message a dead letter.
     pub attempts: NonZeroU32,
-    /// How many topics have a message under way at once. Those that have been failing take half of
-    /// these places at most, and so never hold up the others.
+    /// How many topics may have a message under way at once. Failing topics take at most half of
+    /// these slots, and so never hold up the others.
     pub concurrency: NonZeroUsize,
     /// The names of the dead-letter queues that get its dead letters.
     pub dead_letters: Vec<String>,
@@ -66,23 +66,23 @@ pub enum Start {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DispatcherStatus {
-    /// Its name.
+    /// The dispatcher's name.
     pub name: String,
     /// Whether it has been registered since the broker started. If not, it only collects messages.
     pub is_running: bool,
-    /// Topics in which it has a checkpoint.
+    /// Topics in which the dispatcher has a checkpoint.
     pub topics: u64,
-    /// Those of them with messages past the checkpoint.
+    /// Topics with messages past the checkpoint.
     pub topics_behind: u64,
-    /// Those whose last dispatch failed.
+    /// Topics whose last dispatch failed.
     pub topics_failing: u64,
-    /// Those in which it only keeps its place, because it is not running or no longer matches them.
+    /// Topics with a checkpoint that the dispatcher no longer matches, or all if it is not running.
     pub topics_suspended: u64,
     /// Messages that the consumer acknowledged.
     pub acknowledged: u64,
     /// Dispatches that got neither ACK nor NACK.
     pub failures: u64,
-    /// The cause of the latest of those.
+    /// The cause of the latest failure.
     pub last_failure: Option<String>,
     /// Dead letters that are kept now, from this run or before.
     pub dead_letters: u64,
@@ -91,10 +91,10 @@ pub struct DispatcherStatus {
 #[derive(Debug)]
 pub(crate) struct Dispatcher {
     pub(crate) definition: Definition,
-    /// None unless it is running.
+    /// `None` unless the dispatcher is running.
     pub(crate) settings: Option<DispatcherSettings>,
     pub(crate) schedule: Schedule,
-    /// The counters alone. The rest is worked out when it is asked for.
+    /// Only the counters are kept current. The other fields are filled in on request.
     pub(crate) status: DispatcherStatus,
 }
 
@@ -111,14 +111,14 @@ impl Dispatcher {
 /// The busy topics of one dispatcher.
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
-    /// In turn, each with the offset that the durable log must have reached.
+    /// The topics that wait for a turn, each with the offset that must be durable first.
     waiting: VecDeque<(QueueId, Offset)>,
     retries: BTreeSet<(Timestamp, QueueId)>,
     leased: usize,
     leased_retries: usize,
     /// The consumer has asked to be sent nothing before this.
     paused_until: Timestamp,
-    /// The pages that topics are part of the way through, for `concurrency` topics at most.
+    /// Partly dispatched pages, kept for their topics' next turns. At most `concurrency` are kept.
     pub(crate) pages: HashMap<QueueId, Page>,
 }
 
@@ -161,7 +161,7 @@ impl Schedule {
         Some((queue, is_retry))
     }
 
-    /// Whether a topic may have to wait for a place after its present turn.
+    /// Whether more topics have messages than can be leased at once.
     pub(crate) fn is_crowded(&self, concurrency: usize) -> bool {
         self.leased + self.waiting.len() > concurrency
     }
@@ -226,7 +226,8 @@ impl Dispatchers {
     }
 
     pub(crate) fn write_snapshot(&self, journal: &mut Journal) {
-        self.iter()
-            .for_each(|own| record(journal, DispatchChange::Dispatcher(own.definition.clone())));
+        self.iter().for_each(|dispatcher| {
+            record(journal, DispatchChange::Dispatcher(dispatcher.definition.clone()))
+        });
     }
 }

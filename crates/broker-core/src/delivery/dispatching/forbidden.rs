@@ -1,8 +1,8 @@
 //! The dead letters of MQTT 3 publishes that an ACL forbade.
 //!
 //! MQTT 3 cannot refuse a message, so these have been acknowledged, and the cause may be a mistyped
-//! rule. They are kept, within `max_forbidden_bytes`, to be replayed once it is mended. Past that the
-//! user who has the most loses the oldest, so a flood leaves every other user an equal share.
+//! rule. They are kept for replay once the rule is fixed. Past `max_forbidden_bytes` the user with
+//! the most loses their oldest, so a flood leaves every other user an equal share.
 //!
 //! Letters leave from the middle of this list, so each is listed in memory and pinned by itself.
 
@@ -19,7 +19,7 @@ use crate::ids::private_queue;
 use crate::log::{ForbiddenChange, ForbiddenLetter, Journal, ListedLetter, Record, StoredLetter};
 use crate::message::{Message, Sender};
 
-/// The name that these letters are listed under, which no dispatcher or bridge can have.
+/// The owner name under which forbidden publishes are listed. No dispatcher or bridge can have it.
 pub const FORBIDDEN: &str = "$forbidden";
 
 /// A letter counts as this at least, which bounds the memory that the list takes.
@@ -30,22 +30,22 @@ const STORE_PERCENT: u64 = 2;
 /// Why a forbidden publish cannot be kept, and so must not be acknowledged.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum NotKept {
-    /// It is larger than the whole list may be.
+    /// The publish is larger than the limit on the whole list.
     TooLarge,
     NoRoom,
 }
 
-/// None for anonymous clients.
+/// A user name, or `None` for all anonymous clients.
 type User = Option<Arc<str>>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Forbidden {
     letters: BTreeMap<Offset, (User, u64)>,
     by_user: BTreeMap<User, Share>,
-    /// The bytes of each user's letters, the most last.
+    /// The total bytes of each user's letters, in ascending order.
     by_size: BTreeSet<(u64, User)>,
     total_bytes: u64,
-    /// For each topic that a replay has retained a message on: that message, and the letter's offset.
+    /// For each topic where a replay set the retained message: its offset, and the letter's.
     pub(crate) replayed_as_retained: HashMap<TopicBuf, (Offset, Offset)>,
 }
 
@@ -64,8 +64,8 @@ fn weight(record_bytes: usize) -> u64 {
 }
 
 impl Forbidden {
-    /// Keeps a message that `sender` had no right to publish. With `max_forbidden_bytes` at zero it is
-    /// only counted.
+    /// Keeps a message that `sender` had no right to publish. If `max_forbidden_bytes` is zero, the
+    /// message is only counted as dropped.
     pub(crate) fn keep(
         &mut self,
         cx: &mut Context,
@@ -92,7 +92,7 @@ impl Forbidden {
         } else {
             if self.letters.is_empty() {
                 tracing::warn!(
-                    "keeping forbidden MQTT 3 publishes as dead letters; if the ACL is wrong, mend it \
+                    "keeping forbidden MQTT 3 publishes as dead letters; if the ACL is wrong, fix it \
                      and run `admin dead-letters replay --forbidden`"
                 );
             }
@@ -192,7 +192,7 @@ impl Forbidden {
         }
     }
 
-    /// Returns how many letters it has dropped.
+    /// Drops the oldest letters of the largest users down to `max_bytes`, and returns how many.
     fn shrink_to(&mut self, journal: &mut Journal, max_bytes: u64) -> u64 {
         let mut dropped = 0;
         while self.total_bytes > max_bytes
@@ -216,7 +216,7 @@ impl Forbidden {
         self.total_bytes += bytes;
     }
 
-    /// Returns whether the letter was listed.
+    /// Removes a letter in memory only, and returns whether it was listed.
     fn unlist(&mut self, offset: Offset) -> bool {
         let Some((user, bytes)) = self.letters.remove(&offset) else { return false };
         let share = self.by_user.get_mut(&user).expect("a listed letter is in its user's share");

@@ -19,18 +19,18 @@ use crate::reader::Reader;
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Import<'a> {
-    /// Their topic.
+    /// The topic of all the messages.
     pub topic: Topic<'a>,
-    /// Their payloads, oldest first.
+    /// The payloads, oldest first.
     pub payloads: &'a [&'a [u8]],
-    /// Each dispatcher that has a checkpoint in the topic, and how many of these it has passed.
+    /// Each dispatcher with a checkpoint in the topic, and how many of `payloads` it has passed.
     pub checkpoints: &'a [(&'a str, usize)],
-    /// How far the topic's source has been read after these.
+    /// How far the topic's source has been read, including these messages.
     pub mark: ImportMark,
 }
 
 impl<'a> Import<'a> {
-    /// With no checkpoints.
+    /// An import with no checkpoints.
     pub fn new(topic: Topic<'a>, payloads: &'a [&'a [u8]], mark: ImportMark) -> Self {
         Self { topic, payloads, checkpoints: &[], mark }
     }
@@ -60,7 +60,7 @@ impl Imports {
 }
 
 impl Dispatching {
-    /// The messages count as posted now, but are history, and so go to no MQTT subscriber.
+    /// Stores the messages as if posted now, but sends them to no MQTT subscriber.
     pub(crate) fn import(
         &mut self,
         cx: &mut Context,
@@ -79,7 +79,8 @@ impl Dispatching {
         }
 
         let queue = self.open_queue(journal, topic, matching);
-        let old_end = self.topics.get(queue).map(|own| own.end()).unwrap_or_default();
+        let old_end =
+            self.topics.get(queue).map(|topic_queue| topic_queue.end()).unwrap_or_default();
         let (origin, mut ends) = (Origin::Posted(clock.now()), vec![old_end]);
         for &payload in payloads {
             let message = Message::plain(topic, payload);
@@ -90,21 +91,21 @@ impl Dispatching {
             ends.push(offset.next());
         }
 
-        let own = self.topics.get_mut(queue).expect("it has just been opened");
+        let topic_queue = self.topics.get_mut(queue).expect("it has just been opened");
         for (dispatcher, passed) in readers {
             let checkpoint = ends[passed.min(payloads.len())];
-            match own.reader(dispatcher) {
-                None => own.add_reader(dispatcher, checkpoint, Activity::Suspended),
+            match topic_queue.reader(dispatcher) {
+                None => topic_queue.add_reader(dispatcher, checkpoint, Activity::Suspended),
                 Some(reader)
                     if reader.activity == Activity::Suspended && reader.checkpoint() >= old_end =>
                 {
                     reader.reader = Reader::behind(checkpoint);
                 }
-                // It is owed older messages, so it gets these again rather than lose those.
+                // The dispatcher is owed older messages, so it gets these again too.
                 Some(_) => {}
             }
         }
-        own.record(queue, journal);
+        topic_queue.record(queue, journal);
         self.imports.apply(topic, mark);
         record(journal, DispatchChange::Imported(topic, mark));
     }

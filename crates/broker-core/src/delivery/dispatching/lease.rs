@@ -17,8 +17,8 @@ use crate::context::Context;
 use crate::delivery::{Activity, DispatcherSettings, DispatcherStatus, Letters};
 use crate::ids::DispatcherId;
 use crate::log::{
-    DispatchChange, Found, MAX_PAGE_MESSAGES, Page, Persistence, PersistenceError, Query, Record,
-    StoredLetter,
+    DispatchChange, LoggedMessage, MAX_PAGE_MESSAGES, Page, Persistence, PersistenceError, Query,
+    Record, StoredLetter,
 };
 use crate::message::Message;
 use crate::reader::Stretch;
@@ -31,8 +31,8 @@ const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// A dispatcher's page holds this much at most, unless its first message alone is larger.
 const PAGE_BYTES: usize = 16 << 10;
 
-/// A topic's turn, from [`Queues::poll_lease`](crate::dispatch::Queues::poll_lease). The topic gets no
-/// other until this one is finished.
+/// The right to send one topic's next message, from
+/// [`Queues::poll_lease`](crate::dispatch::Queues::poll_lease). A topic has one lease at a time.
 #[derive(Debug)]
 pub struct Lease {
     turn: Turn,
@@ -57,24 +57,24 @@ pub struct Turn {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Dispatch<'a> {
-    /// Where it was published or posted.
+    /// The topic that the message was published or posted to.
     pub topic: &'a str,
-    /// Its bytes. For a post, the JSON text of its content.
+    /// The payload. For a post, the JSON text of its content.
     pub payload: &'a [u8],
-    /// The same each time that this dispatcher sends this message, and for no other message. A
-    /// replayed dead letter is another message.
+    /// A key that is the same each time this dispatcher sends this message, and differs for any
+    /// other. A replayed dead letter counts as a new message.
     pub idempotency_key: String,
 }
 
-/// What came of sending a message.
+/// The outcome of sending a message to a consumer.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Answer {
-    /// The consumer has taken it.
+    /// The consumer accepted the message.
     Ack,
-    /// The consumer turned it down, with this cause.
+    /// The consumer refused the message, with this cause.
     Nack(String),
-    /// There was no telling, for this cause: the consumer was down, broken or too slow.
+    /// No valid answer came, for this cause: the consumer was down, broken or too slow.
     Failed(String),
     /// As `Failed`, and the consumer has asked to be sent nothing for this long.
     Paused(String, Duration),
@@ -94,7 +94,7 @@ impl Lease {
         request_bytes: impl Fn(&str, &[u8]) -> usize,
     ) -> Result<usize, PersistenceError> {
         let size = |record: segment_store::Record<'_>| {
-            let message = Found::new(record).map(|found| found.stored.message);
+            let message = LoggedMessage::new(record).map(|logged| logged.stored.message);
             record.as_bytes().len()
                 + message
                     .map_or(0, |message| request_bytes(message.topic.as_str(), message.payload))
@@ -103,15 +103,15 @@ impl Lease {
             return Ok(self.turn.record().map_or(0, size));
         };
         let mut bytes = 0;
-        persistence.read(queues, range.clone(), &mut |found| {
-            let Ok(record) = found else { return ControlFlow::Continue(()) };
+        persistence.read(queues, range.clone(), &mut |result| {
+            let Ok(record) = result else { return ControlFlow::Continue(()) };
             bytes = size(record);
             ControlFlow::Break(())
         })?;
         Ok(bytes)
     }
 
-    /// Brings the topic's next message.
+    /// Reads the topic's next message, from the log unless an earlier turn's page has it.
     pub fn read(self, persistence: &dyn Persistence) -> Result<Turn, PersistenceError> {
         let Some(query) = self.query else { return Ok(self.turn) };
         Ok(Turn { page: query.run_within(PAGE_BYTES, persistence)?, ..self.turn })
@@ -119,11 +119,11 @@ impl Lease {
 }
 
 impl Turn {
-    /// None if there is nothing to send after all. The turn must still be finished, with any answer.
+    /// The message to send, if there is one. If not, finish the turn anyway, with any answer.
     pub fn dispatch(&self) -> Option<Dispatch<'_>> {
-        let Found { record, stored, .. } = Found::new(self.record()?)?;
+        let LoggedMessage { record, stored, .. } = LoggedMessage::new(self.record()?)?;
         let (topic, payload) = (stored.message.topic.as_str(), stored.message.payload);
-        // A restored backup gives offsets out again, so the key depends on the message too.
+        // Offsets are reused after a backup is restored, so the key includes a checksum.
         let checksum = crc32c::crc32c_append(crc32c::crc32c(topic.as_bytes()), payload);
         let idempotency_key =
             format!("{:016x}-{:x}-{checksum:08x}", self.seed, record.offset().get());
@@ -140,7 +140,7 @@ impl Turn {
 }
 
 /// What becomes of a turn's message.
-enum Fate {
+enum Disposition {
     Passed,
     DeadLetter,
     RetryNow,
@@ -158,7 +158,7 @@ impl Dispatching {
         let checkpoint = topic.checkpoint();
         let page =
             schedule.pages.remove(&queue).filter(|page| page.record_from(checkpoint).is_some());
-        // With more topics than places, the rest of a page would not be kept until its next turn.
+        // With more topics than slots, the rest of a page would be discarded, so read one record.
         let limit =
             if is_retry || schedule.is_crowded(concurrency) { 1 } else { MAX_PAGE_MESSAGES };
         let stretch = Stretch { queues: vec![queue], range: checkpoint..Offset::MAX };
@@ -196,25 +196,25 @@ impl Dispatching {
         }
         // The backlog may have been cut meanwhile.
         let record = turn.record().filter(|record| record.offset() >= reader.checkpoint());
-        let fate = match record.and_then(Found::new) {
-            Some(found) if found.stored.message.has_expired(turn.now) => {
+        let disposition = match record.and_then(LoggedMessage::new) {
+            Some(logged) if logged.stored.message.has_expired(turn.now) => {
                 cx.stats.count_drops(|drops| &mut drops.expired, 1);
-                let topic = found.stored.message.topic.as_str();
+                let topic = logged.stored.message.topic.as_str();
                 tracing::info!(dispatcher = ?settings.name, ?topic, "dropping a message that expired");
-                Fate::Passed
+                Disposition::Passed
             }
-            Some(found) => {
-                reader.reader.advance_to(found.record.offset());
-                judge(cx, found, answer, reader, settings, status, &mut self.dead_letters)
+            Some(logged) => {
+                reader.reader.advance_to(logged.record.offset());
+                apply_answer(cx, logged, answer, reader, settings, status, &mut self.dead_letters)
             }
-            None => Fate::Passed,
+            None => Disposition::Passed,
         };
-        match fate {
-            Fate::RetryNow => schedule.push_first(queue),
-            Fate::RetryAfter(delay) => {
+        match disposition {
+            Disposition::RetryNow => schedule.push_first(queue),
+            Disposition::RetryAfter(delay) => {
                 return schedule.push_retry(queue, cx.clock.now().after(delay));
             }
-            Fate::Passed | Fate::DeadLetter => {
+            Disposition::Passed | Disposition::DeadLetter => {
                 if let Some(record) = record {
                     reader.reader.size.pass(record.offset(), record.as_bytes().len());
                     cx.note_released_bytes(record.offset(), record.as_bytes().len() as u64);
@@ -228,7 +228,7 @@ impl Dispatching {
                 if reader.checkpoint() >= end {
                     reader.activity = Activity::CaughtUp;
                 } else {
-                    // The next message may be durable already. If not, the last one is by `end`.
+                    // The next turn can come at once if its message is durable, or else at `end`.
                     schedule.push(
                         queue,
                         if reader.checkpoint() < cx.journal.durable() { Offset::ZERO } else { end },
@@ -241,36 +241,36 @@ impl Dispatching {
         if has_more && schedule.pages.len() < settings.concurrency.get() {
             schedule.pages.insert(queue, turn.page);
         }
-        match fate {
-            // In the letter's own batch: a crash neither loses it nor makes a second.
-            Fate::DeadLetter => topic.record(queue, &mut cx.journal),
-            Fate::Passed => self.topics.note_progress(queue),
-            Fate::RetryNow | Fate::RetryAfter(_) => {}
+        match disposition {
+            // The checkpoint shares the letter's batch, so a crash cannot lose or repeat it.
+            Disposition::DeadLetter => topic.record(queue, &mut cx.journal),
+            Disposition::Passed => self.topics.note_progress(queue),
+            Disposition::RetryNow | Disposition::RetryAfter(_) => {}
         }
     }
 }
 
 /// Counts the consumer's `answer` to a message, and keeps the dead letter if it has become one.
-fn judge(
+fn apply_answer(
     cx: &mut Context,
-    found: Found<'_>,
+    logged: LoggedMessage<'_>,
     answer: Answer,
     reader: &mut TopicReader,
     settings: &DispatcherSettings,
     status: &mut DispatcherStatus,
     dead_letters: &mut DeadLetters,
-) -> Fate {
-    let (name, Message { topic, payload, .. }) = (&settings.name, found.stored.message);
+) -> Disposition {
+    let (name, Message { topic, payload, .. }) = (&settings.name, logged.stored.message);
     let cause = match answer {
         Answer::Ack => {
             status.acknowledged += 1;
-            return Fate::Passed;
+            return Disposition::Passed;
         }
         Answer::Nack(_) if reader.nacks + 1 < settings.attempts.get() => {
             (reader.nacks, reader.failures) = (reader.nacks + 1, 0);
-            return Fate::RetryNow;
+            return Disposition::RetryNow;
         }
-        Answer::Nack(cause) if cx.capacity.admit(&cx.journal, found.record_bytes()) => {
+        Answer::Nack(cause) if cx.capacity.admit(&cx.journal, logged.record_bytes()) => {
             tracing::warn!(dispatcher = ?name, topic = ?topic.as_str(), ?cause, "keeping a dead letter");
             let (attempts, unix_ms) = (settings.attempts.get(), cx.clock.unix_ms());
             let letter =
@@ -282,7 +282,7 @@ fn judge(
                 attached.chain([Letters::Dispatcher(name)]),
                 &letter,
             );
-            return Fate::DeadLetter;
+            return Disposition::DeadLetter;
         }
         Answer::Nack(_) => "storage has no room for a dead letter".into(),
         Answer::Failed(cause) | Answer::Paused(cause, _) => cause,
@@ -294,5 +294,5 @@ fn judge(
     (status.failures, status.last_failure) = (status.failures + 1, Some(cause));
     let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(reader.failures)).min(LONGEST_DELAY);
     (reader.nacks, reader.failures) = (0, reader.failures.saturating_add(1));
-    Fate::RetryAfter(delay)
+    Disposition::RetryAfter(delay)
 }

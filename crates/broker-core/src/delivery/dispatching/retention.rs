@@ -46,7 +46,7 @@ impl Retention {
         }
     }
 
-    /// Returns how many posts expired, if any did, and the horizon that they were past.
+    /// Expires whole periods. Returns how many posts they held, if any, and the previous horizon.
     pub(crate) fn expire(&mut self, now: Timestamp, retention: Duration) -> Option<(u64, Offset)> {
         let periods = self.periods.iter();
         self.drop_oldest(

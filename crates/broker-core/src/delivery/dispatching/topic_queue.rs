@@ -1,7 +1,7 @@
 //! Each topic's queue: how far it reaches, and where each dispatcher stands in it.
 //!
-//! A queue is an entry here and nothing else, and goes once no message of it is needed. Checkpoints
-//! are recorded lazily, so a crash may repeat a dispatch and never loses one.
+//! A queue is only an entry in this table, and is removed once none of its messages is needed.
+//! Checkpoints are recorded lazily, so a crash may repeat a dispatch but never loses one.
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
@@ -14,22 +14,22 @@ use crate::ids::DispatcherId;
 use crate::log::{Checkpoint, DispatchChange, Journal, TopicProgress};
 use crate::reader::Reader;
 
-/// About what a topic queue with one reader takes of the heap, besides its name.
+/// The estimated heap size of a topic queue with one reader, besides its name.
 const QUEUE_MEMORY_BYTES: usize = 200;
 
-/// Not the queue of the filter that spells the same, which has no QoS 0 messages.
+/// The id of a topic's queue, which unlike the same filter's queue holds QoS 0 messages too.
 pub(crate) fn queue_of(topic: Topic<'_>) -> QueueId {
     QueueId::new(!QueueId::named(topic.as_str()).get())
 }
 
-/// One dispatcher in one queue.
+/// One dispatcher's position in one topic queue.
 #[derive(Debug)]
 pub(crate) struct TopicReader {
     dispatcher: DispatcherId,
-    /// It is never live: a dispatcher takes only what is durable.
+    /// This reader is never live, because a dispatcher takes only durable messages.
     pub(crate) reader: Reader,
     pub(crate) activity: Activity,
-    /// In a row, for the message at the checkpoint.
+    /// Consecutive NACKs of the message at the checkpoint.
     pub(crate) nacks: u32,
     pub(crate) failures: u32,
 }
@@ -42,10 +42,10 @@ impl TopicReader {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Activity {
-    /// The dispatcher is not running, or no longer matches the topic. It keeps its place.
+    /// The dispatcher is not running, or no longer matches the topic. Its checkpoint is kept.
     Suspended,
     CaughtUp,
-    /// It is in its dispatcher's schedule, or leased.
+    /// The topic is leased, or waits in its dispatcher's schedule.
     Busy,
 }
 
@@ -72,7 +72,7 @@ impl TopicQueue {
         self.end
     }
 
-    /// The oldest message that is still kept: for a reader, or as a post that is past `horizon`.
+    /// The lowest offset still kept, either for a reader or for an unexpired post past `horizon`.
     pub(crate) fn earliest(&self, horizon: Offset) -> Offset {
         let posts = (self.posted_end > horizon).then_some(horizon);
         let needed = self.readers.iter().map(|reader| reader.checkpoint()).chain(posts);
@@ -113,7 +113,7 @@ impl TopicQueue {
         self.readers.retain(|reader| reader.dispatcher != dispatcher);
     }
 
-    /// Makes busy the readers that are no longer caught up, and returns them to be scheduled.
+    /// Marks as busy the readers that have new messages, and returns their dispatchers.
     pub(crate) fn wake_readers(&mut self) -> SmallVec<[DispatcherId; 2]> {
         let mut woken = SmallVec::new();
         for reader in &mut self.readers {
@@ -182,7 +182,7 @@ impl TopicQueues {
         self.by_queue.iter_mut().map(|(queue, topic)| (*queue, topic))
     }
 
-    /// Begins an empty queue, with readers that are each running or not.
+    /// Creates an empty queue. `readers` gives each dispatcher, and whether it is running.
     pub(crate) fn open(
         &mut self,
         journal: &mut Journal,
@@ -227,14 +227,14 @@ impl TopicQueues {
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
         for queue in self.with_unrecorded_progress.drain(..) {
             if let Some(topic) =
-                self.by_queue.get_mut(&queue).filter(|own| own.has_unrecorded_progress)
+                self.by_queue.get_mut(&queue).filter(|topic| topic.has_unrecorded_progress)
             {
                 topic.record(queue, journal);
             }
         }
     }
 
-    /// Records and pins the queue at `index` again, or ends it if nothing of it is needed.
+    /// Writes and pins the queue at `index` for a snapshot, or ends it if none of it is needed.
     pub(crate) fn write_snapshot(
         &mut self,
         index: usize,
@@ -244,7 +244,8 @@ impl TopicQueues {
     ) {
         let Some((&queue, topic)) = self.by_queue.get_index_mut(index) else { return };
         topic.start = topic.earliest(horizon);
-        if topic.start < topic.end || topic.readers.iter().any(|own| own.activity == Activity::Busy)
+        if topic.start < topic.end
+            || topic.readers.iter().any(|reader| reader.activity == Activity::Busy)
         {
             pins.keep_from(queue, topic.start);
             topic.record(queue, journal);

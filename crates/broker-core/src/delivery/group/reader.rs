@@ -35,15 +35,15 @@ impl GroupReader<'_> {
         client.room(self.connections, self.sessions, &self.cx.settings)
     }
 
-    /// Takes out of `routes` the groups in which no member may read `topic`, so that it is not kept for them.
+    /// Removes from `routes` the groups in which no member may read `topic`, so none stores it.
     pub(crate) fn leave_out_unreadable(&mut self, routes: &mut Vec<RouteId>, topic: Topic<'_>) {
         let count = routes.len();
         routes.retain(|&route| !self.router[route].is_shared || self.has_reader(route, topic));
         self.cx.stats.deliveries_forbidden += (count - routes.len()) as u64;
     }
 
-    /// Offers a message that has just been published. At QoS 1 and 2 it has been stored at `offset`, and
-    /// if it `is_large` it is sent from there.
+    /// Offers a newly published message to a group. At QoS 1 and 2 it has been stored at `offset`,
+    /// and if it `is_large` it is sent from the log.
     pub(crate) fn offer_live(
         &mut self,
         route: RouteId,
@@ -89,7 +89,7 @@ impl GroupReader<'_> {
         let (too_small_bytes, has_returned) =
             (group.too_small_bytes, group.returned().next().is_some());
 
-        // If the members that could take the next message have left, it is read again to be dropped.
+        // If every member that could take the next message has left, read it again to drop it.
         let restricted = self.router.members.restricted(queue);
         let topic = (restricted.filter(|(offset, _)| has_returned || *offset >= checkpoint))
             .map(|(_, topic)| topic.as_topic())
@@ -125,7 +125,7 @@ impl GroupReader<'_> {
         let Some(filter) = self.groups.get(queue).map(|group| group.filter.clone()) else { return };
         let Some(route) = self.router.find(&filter) else { return };
         let (now, mut expired) = (self.cx.clock.now(), 0);
-        let is_finished = page.messages().all(|(offset, found)| {
+        let is_finished = page.messages().all(|(offset, logged)| {
             if page.scanned_to.is_some()
                 && self.groups.get(queue).is_some_and(|group| group.has_deferred())
             {
@@ -134,14 +134,14 @@ impl GroupReader<'_> {
             }
             let is_owed =
                 self.groups.get(queue).is_some_and(|group| !group.was_handed_over(offset));
-            // A queue id is only a hash of its filter.
-            match found
-                .filter(|found| is_owed && filter.as_filter().matches(found.stored.message.topic))
+            // A queue id is only a hash, so the topic must be matched too.
+            match logged
+                .filter(|logged| is_owed && filter.as_filter().matches(logged.stored.message.topic))
             {
-                Some(found) if found.stored.message.has_expired(now) => expired += 1,
-                Some(found) => {
+                Some(logged) if logged.stored.message.has_expired(now) => expired += 1,
+                Some(logged) => {
                     let outgoing = &mut Outgoing::from_log(
-                        found,
+                        logged,
                         queue,
                         self.connections.piece_bytes(&self.cx.settings),
                         buffers,
@@ -153,10 +153,10 @@ impl GroupReader<'_> {
                 }
                 None => {}
             }
-            if let (Some(found), Some(group), Some(_)) =
-                (found, self.groups.get_mut(queue), page.scanned_to)
+            if let (Some(logged), Some(group), Some(_)) =
+                (logged, self.groups.get_mut(queue), page.scanned_to)
             {
-                group.reader.size.pass(offset, found.record_bytes());
+                group.reader.size.pass(offset, logged.record_bytes());
             }
             self.groups.pass(queue, offset);
             true
@@ -207,7 +207,7 @@ impl GroupReader<'_> {
                 too_small = too_small
                     .into_iter()
                     .chain([member])
-                    .max_by_key(|own| self.max_packet_bytes(own));
+                    .max_by_key(|member| self.max_packet_bytes(member));
                 continue;
             }
             self.set_too_small_bytes(queue, 0);
@@ -245,7 +245,7 @@ impl GroupReader<'_> {
         !must_wait
     }
 
-    /// QoS 0 goes to the next member that can queue it, and waits for none.
+    /// Gives a QoS 0 message to the next member that can queue it, or drops it if none can.
     fn offer_droppable(&mut self, route: RouteId, outgoing: &mut Outgoing<'_>, gate: Gate) {
         let mut chosen = None;
         for _ in 0..self.router[route].online().len() {
@@ -290,7 +290,7 @@ impl GroupReader<'_> {
         self.release_deferred(queue);
     }
 
-    /// Offers the QoS 0 messages whose turn has come. With no member online they all go, to nobody.
+    /// Offers the deferred QoS 0 messages that are due. With no member online, drops them all.
     #[inline]
     fn release_deferred(&mut self, queue: QueueId) {
         let Some(group) = self.groups.get(queue).filter(|group| group.has_deferred()) else {
@@ -323,7 +323,7 @@ impl GroupReader<'_> {
         self.connections[member.connection].rights.may_read(topic)
     }
 
-    /// The members that are online and may read `topic`, if there is one to ask about.
+    /// The online members that may read `topic`, or all online members if no topic is given.
     fn readers<'a>(
         &'a self,
         route: RouteId,

@@ -1,8 +1,8 @@
 //! The QoS 1 and 2 deliveries that a client has not finished acknowledging.
 //!
-//! Deliveries are numbered without end, and a packet id is that number wrapped into 1..=65535. The
-//! list stays in order of number, and a number is given out only while its id is free. An entry
-//! holds no payload: a resend reads the message from the log.
+//! Each delivery has an ever-growing sequence number, and its packet id is that number wrapped into
+//! 1..=65535. The list stays sorted by number, and a number is used only while its id is free. An
+//! entry holds no payload: a resend reads the message from the log.
 
 use std::collections::VecDeque;
 
@@ -21,7 +21,8 @@ pub(crate) struct Inflight {
 
 impl Inflight {
     pub(crate) fn restore(deliveries: &[Delivery], next: Sequence) -> Self {
-        let to_resend = deliveries.iter().filter(|found| found.stage == Stage::ToResend).count();
+        let to_resend =
+            deliveries.iter().filter(|delivery| delivery.stage == Stage::ToResend).count();
         Self { deliveries: deliveries.iter().cloned().collect(), next, to_resend }
     }
 
@@ -33,7 +34,7 @@ impl Inflight {
         self.deliveries.iter()
     }
 
-    /// Where the messages are that may have to be resent.
+    /// The log locations of the messages that may have to be resent.
     pub(crate) fn unreceived(&self) -> impl Iterator<Item = (QueueId, Offset)> {
         let unreceived = self.iter().filter(|delivery| delivery.stage != Stage::Released);
         unreceived.filter_map(|delivery| delivery.source.location())
@@ -69,8 +70,8 @@ impl Inflight {
 
     #[inline]
     pub(crate) fn push(&mut self, delivery: Delivery) {
-        // In replay the oldest may be QoS 1 deliveries whose PUBACKs were never recorded. That
-        // their ids came round again proves that they were acknowledged.
+        // In replay the oldest may be QoS 1 deliveries whose PUBACKs were never recorded. The reuse
+        // of their ids proves that they were acknowledged.
         while let Some(first) = self.deliveries.front()
             && first.sequence.0 + PACKET_IDS <= delivery.sequence.0
         {
@@ -109,7 +110,7 @@ impl Inflight {
         self.to_resend -= usize::from(removed.is_some_and(|old| old.stage == Stage::ToResend));
     }
 
-    /// The connection is gone: loans go to `give_back`, and the rest will be sent again.
+    /// On disconnect, passes shared groups' loans to `give_back` and marks the rest to resend.
     pub(crate) fn suspend(&mut self, mut give_back: impl FnMut(QueueId, Offset)) {
         self.to_resend = 0;
         self.deliveries.retain_mut(|delivery| {
@@ -126,7 +127,7 @@ impl Inflight {
         self.deliveries.shrink_to_fit();
     }
 
-    /// Lets a session that has gone quiet own no list.
+    /// Frees the list's allocation if no delivery is in flight.
     pub(crate) fn shrink_if_empty(&mut self) {
         if self.deliveries.is_empty() {
             self.deliveries = VecDeque::new();
@@ -137,9 +138,9 @@ impl Inflight {
     fn position(&self, sequence: Sequence) -> Option<usize> {
         // Clients acknowledge in order, so there is seldom a gap before the one sought.
         let guess = sequence.0.checked_sub(self.deliveries.front()?.sequence.0)? as usize;
-        if self.deliveries.get(guess).is_some_and(|found| found.sequence == sequence) {
+        if self.deliveries.get(guess).is_some_and(|delivery| delivery.sequence == sequence) {
             return Some(guess);
         }
-        self.deliveries.binary_search_by_key(&sequence, |found| found.sequence).ok()
+        self.deliveries.binary_search_by_key(&sequence, |delivery| delivery.sequence).ok()
     }
 }

@@ -1,4 +1,4 @@
-//! Narrowing subscriptions to what their clients may read, so that the log keeps nothing else for them.
+//! Narrowing subscriptions to what their clients may read, so that nothing else is stored for them.
 
 use mqtt_codec::FilterBuf;
 use segment_store::{Offset, QueueId};
@@ -11,7 +11,7 @@ use crate::routing::Router;
 use crate::subscription::{Feed, FeedView};
 
 impl Session {
-    /// Brings all its subscriptions, and its standing in its groups, in line with `rules`.
+    /// Updates the session's subscriptions, and its rights in its shared groups, to follow `rules`.
     pub(crate) fn apply_rules(
         &mut self,
         id: SessionId,
@@ -30,7 +30,7 @@ impl Session {
         }
     }
 
-    /// Narrows or widens its subscriptions to `queues`, so that they keep what `rights` let it read.
+    /// Narrows or widens the subscriptions to `queues`, to store just what `rights` allow.
     pub(crate) fn narrow(
         &mut self,
         queues: &[QueueId],
@@ -44,7 +44,7 @@ impl Session {
         if changes.is_empty() {
             return;
         }
-        // Replay must not judge by the new feeds a message that was delivered through the old ones.
+        // Record progress first, or replay would apply the new feeds to delivered messages.
         self.record_progress(journal);
         let is_persistent = self.is_persistent();
         for (queue, feeds) in changes {
@@ -74,7 +74,7 @@ impl Session {
     }
 }
 
-/// The feeds that the subscription to `queue` should have, if they are not those that it has.
+/// The feeds that the subscription to `queue` should have, or `None` if it has them already.
 fn plan(
     session: &Session,
     queue: QueueId,
@@ -82,7 +82,8 @@ fn plan(
     router: &Router,
     journal: &Journal,
 ) -> Option<(QueueId, Option<Vec<Feed>>)> {
-    let subscription = session.subscriptions().get(queue).filter(|found| !found.is_shared())?;
+    let subscription =
+        session.subscriptions().get(queue).filter(|subscription| !subscription.is_shared())?;
     // Nothing waits in the log for a subscription that is not paced.
     let scopes = subscription.is_paced().then(|| rights.narrow(&subscription.filter)).flatten();
     let current = session.subscriptions().narrowing(queue);
@@ -108,7 +109,7 @@ fn plan(
     (feeds.as_deref() != current).then_some((queue, feeds))
 }
 
-/// A feed for each of `scopes`, in their order, or with none the feed of the whole filter.
+/// A feed for each of `scopes`, in order, or without scopes one feed for the whole filter.
 fn open_feeds(filter: &FilterBuf, scopes: Option<Vec<Scope>>, start: Offset) -> Vec<Feed> {
     match scopes {
         Some(scopes) => {

@@ -1,9 +1,11 @@
 //! What a session pulls from the log, as its client makes room.
 //!
-//! In order: deliveries to resend, messages from before a subscription that is owed retained ones,
-//! those retained messages, and then the rest. Live QoS 0 messages wait in memory meanwhile, and each
-//! is let out at its place in that order. After [`SessionReader::advance`], a session has a read under way, has
-//! no room, or is owed nothing. So it is called whenever one of the first two may have changed.
+//! The order is: deliveries to resend, messages older than a subscription that is owed retained
+//! messages, those retained messages, and then the rest. Live QoS 0 messages wait in memory
+//! meanwhile, and each is sent at its place in that order.
+//!
+//! After [`SessionReader::advance`], a session has a read under way, has no room, or is owed
+//! nothing. So it must be called whenever a read ends or the client may have gained room.
 
 use itertools::Itertools;
 use mqtt_codec::{Ack, Packet, QoS};
@@ -16,7 +18,7 @@ use crate::context::Context;
 use crate::delivery::{Client, Recipient, Sessions};
 use crate::ids::{RETAINED_QUEUE, ReaderId, Sequence};
 use crate::log::{
-    Found, Gate, MAX_PAGE_MESSAGES, Page, Query, SessionChange, Source, Stage, readable,
+    Gate, LoggedMessage, MAX_PAGE_MESSAGES, Page, Query, SessionChange, Source, Stage, readable,
 };
 use crate::message::DeliveryOptions;
 use crate::reader::{Cursors, Need, Plan, Stretch};
@@ -57,7 +59,7 @@ impl SessionReader<'_> {
         self.release_deferred();
     }
 
-    /// Lets out the QoS 0 messages that no older message still waits ahead of.
+    /// Sends the deferred QoS 0 messages that no longer have an older message ahead of them.
     #[inline]
     fn release_deferred(&mut self) {
         let session = &self.sessions[self.client.session];
@@ -80,14 +82,16 @@ impl SessionReader<'_> {
             Need::Backlog => self.send_backlog(buffers, page),
             Need::Seek(sought) => {
                 if let Some(cursors) = &mut self.sessions[self.client.session].reader.cursors {
-                    cursors.handle_sought(&sought, page);
+                    cursors.handle_seek(&sought, page);
                 }
             }
             Need::Retained(queue, cursor, step) => {
                 // The client may have subscribed again or unsubscribed meanwhile.
                 let current = self.sessions[self.client.session].subscriptions().get(queue);
-                if let Some(own) = current.filter(|own| own.retained.as_deref() == Some(&cursor)) {
-                    self.send_retained(buffers, own.clone(), cursor, step, page);
+                if let Some(subscription) =
+                    current.filter(|subscription| subscription.retained.as_deref() == Some(&cursor))
+                {
+                    self.send_retained(buffers, subscription.clone(), cursor, step, page);
                 }
             }
         }
@@ -127,26 +131,27 @@ impl SessionReader<'_> {
 
     /// Resends keep their order and their packet ids [MQTT-4.4.0-1] [MQTT-4.6.0-1].
     fn resend(&mut self, buffers: &mut EncodeBuffers, sequences: &[Sequence], page: &Page) {
-        for (&sequence, (_, found)) in sequences.iter().zip(page.messages()) {
+        for (&sequence, (_, logged)) in sequences.iter().zip(page.messages()) {
             if self.resend_room() == 0 {
                 return;
             }
             let delivery = self.sessions[self.client.session].inflight.get(sequence);
-            let Some(delivery) = delivery.filter(|own| own.stage == Stage::ToResend).cloned()
+            let Some(delivery) =
+                delivery.filter(|delivery| delivery.stage == Stage::ToResend).cloned()
             else {
                 continue;
             };
-            let (Some(found), Some((queue, _))) = (found, delivery.source.location()) else {
+            let (Some(logged), Some((queue, _))) = (logged, delivery.source.location()) else {
                 self.cx.stats.count_drops(|drops| &mut drops.damaged, 1);
                 self.give_up(sequence);
                 continue;
             };
-            if !self.recipient().check_read(found.stored.message.topic) {
+            if !self.recipient().check_read(logged.stored.message.topic) {
                 self.give_up(sequence);
                 continue;
             }
             let mut outgoing = Outgoing::from_log(
-                found,
+                logged,
                 queue,
                 self.connections.piece_bytes(&self.cx.settings),
                 buffers,
@@ -168,7 +173,7 @@ impl SessionReader<'_> {
         }
     }
 
-    /// Ends a delivery that cannot be resent. At QoS 2 the client may hold its id, which PUBREL frees.
+    /// Ends a delivery that cannot be resent. At QoS 2 it sends PUBREL, to free the client's id.
     fn give_up(&mut self, sequence: Sequence) {
         let Some(delivery) = self.sessions[self.client.session].inflight.get(sequence) else {
             return;
@@ -224,7 +229,7 @@ impl SessionReader<'_> {
             let now = journal.next_offset();
             let drained = Subscription { span: now..now, ..draining.clone() };
             self.router.attach(self.client.connection, self.client.session, &drained);
-            // Its last messages were sent at QoS 0, so after a crash it is owed none of them.
+            // Record the change, so that its QoS 0 backlog is not sent again after a crash.
             session.change(journal, SessionChange::Subscribed(drained));
         }
         // Narrowing again forgets the closed feeds, which are empty now.
@@ -239,7 +244,7 @@ impl SessionReader<'_> {
 
     fn send_backlog(&mut self, buffers: &mut EncodeBuffers, page: &Page) {
         let (now, mut expired, mut forbidden) = (self.cx.clock.now(), 0, 0);
-        let is_finished = page.messages().all(|(offset, found)| {
+        let is_finished = page.messages().all(|(offset, logged)| {
             self.sessions[self.client.session].reader.advance_to(offset);
             self.release_deferred();
             if self.room() == 0 {
@@ -247,18 +252,18 @@ impl SessionReader<'_> {
             }
             let session = &mut self.sessions[self.client.session];
             session.reader.advance_to(offset.next());
-            let Some(found) = found else { return true };
-            if session.subscriptions().is_waiting(found.record, found.stored.message.qos) {
-                session.reader.size.pass(offset, found.record_bytes());
+            let Some(logged) = logged else { return true };
+            if session.subscriptions().is_waiting(logged.record, logged.stored.message.qos) {
+                session.reader.size.pass(offset, logged.record_bytes());
             }
-            match owed_options(session, found) {
-                Some(_) if found.stored.message.has_expired(now) => expired += 1,
-                Some(_) if !self.recipient().check_read(found.stored.message.topic) => {
+            match owed_options(session, logged) {
+                Some(_) if logged.stored.message.has_expired(now) => expired += 1,
+                Some(_) if !self.recipient().check_read(logged.stored.message.topic) => {
                     forbidden += 1
                 }
                 Some((queue, options)) => {
                     let outgoing = &mut Outgoing::from_log(
-                        found,
+                        logged,
                         queue,
                         self.connections.piece_bytes(&self.cx.settings),
                         buffers,
@@ -288,11 +293,14 @@ impl SessionReader<'_> {
     }
 
     fn retained_read(&self, room: usize) -> Option<(Need, Query)> {
-        let (own, cursor) = self.sessions[self.client.session].subscriptions().next_cursor()?;
-        let limit = if own.options.qos == QoS::AtMostOnce { MAX_PAGE_MESSAGES } else { room };
-        let step = self.retained.step(own.filter.as_filter(), cursor, limit, self.cx.clock.now());
-        let locations = step.found.iter().map(|(_, offset)| (RETAINED_QUEUE, *offset)).collect();
-        Some((Need::Retained(own.queue(), cursor.clone(), step), Query::Each(locations)))
+        let (subscription, cursor) =
+            self.sessions[self.client.session].subscriptions().next_cursor()?;
+        let limit =
+            if subscription.options.qos == QoS::AtMostOnce { MAX_PAGE_MESSAGES } else { room };
+        let step =
+            self.retained.step(subscription.filter.as_filter(), cursor, limit, self.cx.clock.now());
+        let locations = step.messages.iter().map(|(_, offset)| (RETAINED_QUEUE, *offset)).collect();
+        Some((Need::Retained(subscription.queue(), cursor.clone(), step), Query::Each(locations)))
     }
 
     fn send_retained(
@@ -304,15 +312,15 @@ impl SessionReader<'_> {
         page: &Page,
     ) {
         let now = self.cx.clock.now();
-        // Were the cursor's move lost in a crash, these would be sent again, even at QoS 0.
+        // Wait until the cursor's move is durable, or a crash would repeat these, even at QoS 0.
         let is_persistent = self.sessions[self.client.session].is_persistent();
         let gate = if is_persistent { self.cx.journal.gate_ahead() } else { Gate::OPEN };
-        let mut left = step.found.len();
-        for ((topic, offset), (_, found)) in step.found.into_iter().zip(page.messages()) {
+        let mut left = step.messages.len();
+        for ((topic, offset), (_, logged)) in step.messages.into_iter().zip(page.messages()) {
             if self.room() == 0 {
                 break;
             }
-            if let Some(found @ Found { stored, .. }) = found
+            if let Some(logged @ LoggedMessage { stored, .. }) = logged
                 && self.retained.is_current(&topic, offset)
                 && !stored.message.has_expired(now)
                 && !(subscription.options.no_local
@@ -320,10 +328,11 @@ impl SessionReader<'_> {
                 && self.recipient().check_read(stored.message.topic)
             {
                 let options = DeliveryOptions::new(&stored.message, [subscription.wanted()]);
-                // [MQTT-3.3.1-8]
+                // A retained message sent for a new subscription has the retain flag
+                // [MQTT-3.3.1-8].
                 let options = DeliveryOptions { retain: true, ..options };
                 let outgoing = &mut Outgoing::from_log(
-                    found,
+                    logged,
                     RETAINED_QUEUE,
                     self.connections.piece_bytes(&self.cx.settings),
                     buffers,
@@ -345,20 +354,23 @@ impl SessionReader<'_> {
         session.record_progress(&mut self.cx.journal);
     }
 }
-/// The terms on which `session` is owed a stored message, and a queue that it is owed through.
-fn owed_options(session: &Session, found: Found<'_>) -> Option<(QueueId, DeliveryOptions)> {
-    let (offset, message) = (found.record.offset(), &found.stored.message);
-    let (subscriptions, is_own) = (session.subscriptions(), session.has_published(&found.stored));
+/// If `session` is owed a stored message: a queue that it comes through, and its delivery options.
+fn owed_options(
+    session: &Session,
+    logged: LoggedMessage<'_>,
+) -> Option<(QueueId, DeliveryOptions)> {
+    let (offset, message) = (logged.record.offset(), &logged.stored.message);
+    let (subscriptions, is_own) = (session.subscriptions(), session.has_published(&logged.stored));
     let takes = |subscription: &Subscription| {
         let is_echo = is_own && subscription.options.no_local;
         !subscription.is_shared()
             && !is_echo
             // QoS 0 may be in the queue for a bridge that has the same filter.
             && subscription.wanted().waits_at(message.qos)
-            // A queue id is only a hash of its filter.
+            // A queue id is only a hash, so the topic must be matched too.
             && subscription.filter.as_filter().matches(message.topic)
     };
-    let mut feeds: SmallVec<[FeedView<'_>; 2]> = (found.record.queues())
+    let mut feeds: SmallVec<[FeedView<'_>; 2]> = (logged.record.queues())
         .filter_map(|queue| subscriptions.feed(queue))
         .filter(|feed| feed.span.start <= offset && takes(feed.subscription))
         .collect();

@@ -15,7 +15,7 @@ use crate::ids::{SessionId, SessionNumber};
 use crate::log::{Gate, Journal, Record};
 use crate::time::{Deadlines, Timestamp};
 
-/// About what a session takes of the heap, besides its names and subscriptions.
+/// The estimated heap size of a session, besides its names and subscriptions.
 const SESSION_MEMORY_BYTES: usize = 600;
 
 #[derive(Debug, Default)]
@@ -23,12 +23,12 @@ pub(crate) struct Sessions {
     slots: Slab<Session>,
     /// One session of each client id, which is nearly always the only one.
     by_client_id: HashMap<Arc<str>, SessionId>,
-    /// The sessions that other owners have under those client ids.
+    /// Any further sessions with the same client id, which belong to other owners.
     namesakes: BTreeMap<ClientKey, SessionId>,
     name_bytes: usize,
     expiries: Deadlines<SessionId>,
     with_unrecorded_progress: Vec<SessionId>,
-    /// Client ids whose session or will has ended in memory, though not yet on disk.
+    /// Client ids whose session or will has ended in memory, with the gate that makes that durable.
     ending: HashMap<Arc<str>, Gate>,
     serial: u64,
 }
@@ -38,7 +38,7 @@ impl Sessions {
         self.slots.len()
     }
 
-    /// About what they take of the heap, apart from their subscriptions.
+    /// The estimated heap size of the sessions, without their subscriptions.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.len() * SESSION_MEMORY_BYTES + self.name_bytes
     }
@@ -75,7 +75,7 @@ impl Sessions {
         self.serial
     }
 
-    /// Slots are numbered from zero to here, and a session keeps its slot.
+    /// One more than the highest slot index. A session never changes its slot.
     pub(crate) fn slot_count(&self) -> usize {
         self.slots.capacity()
     }
@@ -129,7 +129,7 @@ impl Sessions {
         if self[id].owner == *owner {
             return;
         }
-        // A stranger may have left these, to have the user's next messages taken for repeats.
+        // An anonymous client could leave QoS 2 ids to make the user's messages look like repeats.
         if self[id].owner == Owner::Anybody {
             self[id].release_receipts(journal);
         }

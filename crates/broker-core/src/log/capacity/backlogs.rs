@@ -1,11 +1,11 @@
 //! Keeping one backlog from taking the whole store.
 //!
 //! Once the store is nearly full, a backlog that is many times the size of the room left is
-//! *oversized*, and only the messages that would add to it are refused. One backlog so stops at
-//! about 94% of the store and two at 97%, which leaves the rest to all that is small or being drained.
+//! *oversized*, and only the messages that would add to it are refused. So one backlog stops at
+//! about 94% of the store and two at 97%, which leaves the rest to small or draining backlogs.
 //!
-//! A backlog's size is what the last count found, and all that has been added since that began. It
-//! may be too high until the next count, which in a store this full is a fraction of a second away.
+//! A backlog's size is its last count plus all that was added since that count began. It may be too
+//! high until the next count, which in a store this full is a fraction of a second away.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,11 +17,11 @@ use crate::ids::{ConnectionId, DispatcherId};
 /// A backlog is oversized at this many times the room that is left.
 pub(super) const OVERSIZE_RATIO: u64 = 16;
 
-/// After a start, until the first count, what is added to a backlog counts this many times. So one
-/// that the last run left oversized takes a fifth of the room at most.
+/// Between a start and the first count, bytes added to a backlog are multiplied by this. So a
+/// backlog that the last run left oversized takes at most a fifth of the room.
 const UNCOUNTED_WEIGHT: u64 = 4 * OVERSIZE_RATIO;
 
-/// What a stored message adds to.
+/// A backlog that stored messages are charged to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Account {
     /// The backlog of each session or group that reads this queue.
@@ -42,7 +42,7 @@ pub(crate) struct Backlogs {
     pub(crate) awaits_first_count: bool,
     /// The size of [`Account::Posts`], which needs no count.
     pub(crate) post_bytes: u64,
-    /// Each with the connections that have been refused on its account.
+    /// The oversized backlogs, each with the connections that were refused because of it.
     oversized: BTreeMap<Account, BTreeSet<ConnectionId>>,
 }
 
@@ -85,14 +85,14 @@ impl Backlogs {
         if self.awaits_first_count { bytes.saturating_mul(UNCOUNTED_WEIGHT) } else { bytes }
     }
 
-    /// Forgets all sizes, in a store that is far from full. No counts are made there to correct them.
+    /// Forgets all sizes. For a store that is far from full, where no count would correct them.
     pub(super) fn forget_sizes(&mut self) {
         (self.counted, self.being_counted, self.added, self.awaits_first_count) =
             Default::default();
     }
 
-    /// Lets the backlogs that `may_grow`, given their size, take messages again. Returns the
-    /// connections that were refused for them.
+    /// Lets each oversized backlog take messages again if `may_grow` accepts its size. Returns the
+    /// connections that had been refused because of those backlogs.
     pub(super) fn reopen(&mut self, may_grow: impl Fn(u64) -> bool) -> BTreeSet<ConnectionId> {
         let accounts = self.oversized.keys().copied();
         let reopened =

@@ -12,15 +12,15 @@ const B: QueueId = QueueId::new(7);
 const C: QueueId = QueueId::new(u64::MAX);
 const UNUSED: QueueId = QueueId::new(8);
 
-/// Checks an implementation against what a broker relies on, short of cutting the power.
+/// Checks that an implementation does what a broker relies on. Power loss is not tested.
 ///
-/// `open` is given a name, such as can be part of a path. It returns the store of that name: empty
-/// the first time, and after that as it was left. The store was dropped in between, with or
-/// without [`Persistence::close`].
+/// `open` is given a name that is safe in a path, and returns the store of that name: empty the
+/// first time, and after that as it was left. The store was dropped in between, with or without
+/// [`Persistence::close`].
 ///
 /// # Panics
 ///
-/// At the first breach, naming the rule.
+/// At the first rule that is broken, with a message that names the rule.
 pub fn check_contract<P: Persistence>(mut open: impl FnMut(&str) -> P) {
     committed_records_survive_reopening(&mut || open("reopen"));
     reads_merge_queues_in_order(&mut || open("read"));
@@ -60,16 +60,17 @@ fn checked(record: Record<'_>) -> u64 {
 /// The offsets replayed, and the next one.
 fn replay(store: &impl Persistence) -> (Vec<u64>, u64) {
     let mut offsets = Vec::new();
-    let next = store.replay(&mut |found| offsets.push(checked(found.expect("no damage"))));
+    let next = store.replay(&mut |actual| offsets.push(checked(actual.expect("no damage"))));
     (offsets, next.expect("a replay succeeds").get())
 }
 
 fn read(store: &impl Persistence, queues: &[QueueId], range: Range<u64>, limit: usize) -> Vec<u64> {
     let mut offsets = Vec::new();
-    let read = store.read(queues, Offset::new(range.start)..Offset::new(range.end), &mut |found| {
-        offsets.push(checked(found.expect("no damage")));
-        if offsets.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    });
+    let read =
+        store.read(queues, Offset::new(range.start)..Offset::new(range.end), &mut |actual| {
+            offsets.push(checked(actual.expect("no damage")));
+            if offsets.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
     read.expect("a read succeeds");
     offsets
 }
@@ -104,13 +105,13 @@ fn reads_merge_queues_in_order<P: Persistence>(open: &mut dyn FnMut() -> P) {
     for queues in [&[][..], &[UNUSED], &[A], &[C], &[B, A], &[A, UNUSED, C, B]] {
         for range in [0..100, 18..19, 19..57, 40..40, 99..100] {
             let all = naming(queues, range.clone());
-            let found = read(&store, queues, range.clone(), usize::MAX);
+            let actual = read(&store, queues, range.clone(), usize::MAX);
             assert_eq!(
-                found, all,
+                actual, all,
                 "a read of {queues:?} in {range:?} gives each record once, in order"
             );
-            let found = read(&store, queues, range, 3);
-            assert_eq!(found, all[..all.len().min(3)], "a read stops when its visitor breaks");
+            let actual = read(&store, queues, range, 3);
+            assert_eq!(actual, all[..all.len().min(3)], "a read stops when its visitor breaks");
         }
     }
 }
@@ -121,14 +122,14 @@ fn parts_of_a_record_can_be_read<P: Persistence>(open: &mut dyn FnMut() -> P) {
         // The record starts with the number of its queues, and their two ids.
         let head_bytes = 1 + 2 * size_of::<u64>();
         for part in [0..1, 5..70_000, body.len() - 3..body.len()] {
-            let found = store.read_part(B, at, head_bytes + part.start..head_bytes + part.end);
+            let actual = store.read_part(B, at, head_bytes + part.start..head_bytes + part.end);
             assert!(
-                found.expect("a read succeeds").as_deref() == Some(&body[part]),
+                actual.expect("a read succeeds").as_deref() == Some(&body[part]),
                 "a part is the record's bytes"
             );
         }
-        let found = store.read_part(UNUSED, at, 0..1).expect("a read succeeds");
-        assert_eq!(found, None, "a record is found only through its own queues");
+        let actual = store.read_part(UNUSED, at, 0..1).expect("a read succeeds");
+        assert_eq!(actual, None, "a record is found only through its own queues");
     };
     let store = open();
     replay(&store);
@@ -197,9 +198,9 @@ fn reads_and_reclaims_run_beside_commits<P: Persistence>(open: &mut dyn FnMut() 
         let mut reclaimed = 0;
         while !writer.is_finished() {
             let end = durable.load(Ordering::Acquire);
-            let found = read(&store, &[B], 14..end.max(14), usize::MAX);
+            let actual = read(&store, &[B], 14..end.max(14), usize::MAX);
             assert_eq!(
-                found,
+                actual,
                 naming(&[B], 14..end),
                 "a record is readable once its commit returns"
             );

@@ -17,7 +17,7 @@ use super::{Persistence, PersistenceError};
 #[derive(Debug, Clone, Default)]
 pub struct MemoryPersistence(Arc<RwLock<MemoryLog>>);
 
-/// A record lasts while any list has it.
+/// The lists share each record's bytes, which are freed when no list has the record any more.
 #[derive(Debug, Default)]
 struct MemoryLog {
     since_snapshot: VecDeque<Entry>,

@@ -8,47 +8,47 @@ use crate::log::StoredLetter;
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum BridgeChange<'a> {
     FarSession(&'a str, FarSession),
-    /// In its bridge's list, and in that of each dead-letter queue attached.
+    /// A dead letter, which enters its bridge's list and that of each attached dead-letter queue.
     DeadLetter(StoredLetter<'a>, Properties<'a>),
     Markers(&'a str, Markers),
     Prefixes(&'a str, Prefixes),
 }
 
-/// What is known of a bridge's session at the far end.
+/// What is known of a bridge's session on the remote broker.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FarSession {
-    /// The far end, without any credentials or query.
+    /// The remote broker's URL, without credentials or query.
     pub url: String,
-    /// The client id there.
+    /// The bridge's client id on the remote broker.
     pub client_id: String,
-    /// Whether every QoS 2 packet id that it holds is one that this store gave out.
+    /// Whether every QoS 2 packet id that the remote session holds was issued from this store.
     pub has_own_ids: bool,
-    /// Every filter that it may be subscribed to.
+    /// Every filter that the remote session may be subscribed to.
     pub filters: Vec<FilterBuf>,
 }
 
-/// The subscriptions that a bridge keeps in its remote session to recognise it by.
+/// The marker subscriptions by which a bridge recognises its remote session when it reconnects.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Markers {
     /// Every token that may be in the session, oldest first.
     pub tokens: Vec<Token>,
-    /// The number that the bridge last wrote there for other users of the session to find.
+    /// The number that the bridge last left in the session, for anyone else who uses it to find.
     pub generation: u32,
-    /// How many times the bridge has set out to read them.
+    /// How many times the bridge has begun to check the markers.
     pub probes: u32,
 }
 
-/// A random number that names some subscriptions of a remote session.
+/// A random number that names a set of marker subscriptions in a remote session.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Token {
-    /// The number.
+    /// The random number.
     pub value: u32,
-    /// How many more times it can be looked for. Each time uses up one of its subscriptions.
+    /// How many more times the token can be checked. Each check uses up one of its subscriptions.
     pub reads_left: u32,
-    /// Whether the remote broker is known to have had it.
+    /// Whether the remote broker is known to have received the token.
     pub is_placed: bool,
 }
 
@@ -56,8 +56,8 @@ pub struct Token {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Prefixes {
-    /// On this broker, oldest first.
+    /// The prefixes on this broker, oldest first.
     pub local: Vec<String>,
-    /// On the remote broker, oldest first.
+    /// The prefixes on the remote broker, oldest first.
     pub remote: Vec<String>,
 }

@@ -18,11 +18,11 @@ pub(crate) enum DispatchChange<'a> {
     TopicEnded(QueueId),
     Dispatcher(Definition),
     DispatcherEnded(DispatcherId),
-    /// In its dispatcher's list, and in that of each dead-letter queue attached.
+    /// A dead letter, in its dispatcher's list and that of each attached dead-letter queue.
     DeadLetter(StoredLetter<'a>),
-    /// What is left of a list. Its `removed` offsets add to those already known.
+    /// What remains of a dead-letter list. Its `removed` offsets add to those already known.
     Letters(QueueId, LetterList),
-    /// Only in a snapshot. Otherwise each post's own record has its time.
+    /// The ages of all posts. Only a snapshot has this, since each post's record has its own time.
     Retention(Retention),
     Imported(Topic<'a>, ImportMark),
 }
@@ -31,12 +31,12 @@ pub(crate) enum DispatchChange<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct TopicProgress {
     pub(crate) queue: QueueId,
-    /// None for the queue of one dispatcher's replayed dead letters.
+    /// The topic, or `None` for the queue of one dispatcher's replayed dead letters.
     pub(crate) name: Option<TopicBuf>,
     /// Messages below this may have been reclaimed.
     pub(crate) start: Offset,
     pub(crate) end: Offset,
-    /// Past the last message that was posted.
+    /// The offset after the last posted message, as opposed to one published over MQTT.
     pub(crate) posted_end: Offset,
     pub(crate) checkpoints: Vec<Checkpoint>,
 }
@@ -52,7 +52,7 @@ pub(crate) struct Checkpoint {
 pub(crate) struct Definition {
     pub(crate) id: DispatcherId,
     pub(crate) name: String,
-    /// Keeps its idempotency keys apart from those of any other dispatcher, on any broker.
+    /// A random number that makes this dispatcher's idempotency keys unique across all brokers.
     pub(crate) seed: u64,
     pub(crate) patterns: Vec<Pattern>,
     pub(crate) filters: Vec<FilterBuf>,
@@ -64,7 +64,7 @@ impl Definition {
             || self.filters.iter().any(|filter| filter.as_filter().matches(topic))
     }
 
-    /// The queue of its dead letters that have been replayed.
+    /// The queue that the dispatcher's dead letters enter when they are replayed.
     pub(crate) fn replay_queue(&self) -> QueueId {
         private_queue("replayed", &self.name)
     }
@@ -104,20 +104,20 @@ pub(crate) struct Retention {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Period {
     pub(crate) ends_at: Timestamp,
-    /// Past its last post.
+    /// The offset after the period's last post.
     pub(crate) end: Offset,
     pub(crate) posts: u64,
-    /// Of their payloads.
+    /// The total size of the posts' payloads.
     pub(crate) bytes: u64,
 }
 
-/// How far a topic's source has been read. The broker keeps it, and gives it no meaning.
+/// How far an import has read a topic's source. The broker stores this without interpreting it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[expect(clippy::exhaustive_structs, reason = "its stored form is fixed")]
 pub struct ImportMark {
     /// The source's own number for its next message.
     pub position: u64,
-    /// Something by which to know the source again.
+    /// A fingerprint by which the importer recognises the same source again.
     pub fingerprint: u64,
 }
 

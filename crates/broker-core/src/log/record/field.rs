@@ -1,7 +1,7 @@
 //! The encoding of a record's fields.
 //!
-//! A number is LEB128, of its two's complement if it is negative, and a queue id eight little-endian bytes. Bytes, text and lists follow their
-//! length. An optional value is a list of at most one.
+//! A number is LEB128, of its two's complement if it is negative. A queue id is eight little-endian
+//! bytes. Bytes, text and lists follow their length. An option is a list of at most one.
 
 use std::collections::BTreeSet;
 use std::num::NonZeroU32;
@@ -176,8 +176,8 @@ impl<'a> Field<'a> for &'a [u8] {
     }
 }
 
-/// One text: the client id, a null, and the user's name. No client id has a null. Format version 1
-/// stored the client id alone.
+/// Encoded as one string: the client id, a null, and the user name. No client id has a null. Format
+/// version 1 stored the client id alone.
 impl<'a> Field<'a> for Sender<'a> {
     #[inline]
     fn put(&self, out: &mut Vec<u8>) {

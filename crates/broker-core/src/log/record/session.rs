@@ -16,23 +16,23 @@ pub(crate) enum SessionChange {
     Progress(Progress),
     /// A QoS 2 delivery was given its packet id.
     Published(Delivery),
-    /// Its PUBREC came.
+    /// The client sent PUBREC for this delivery.
     Released(Sequence),
-    /// Its PUBCOMP came.
+    /// The client sent PUBCOMP for this delivery, or refused it in PUBREC.
     Completed(Sequence),
-    /// The client published at QoS 2. Outside a snapshot, the message's own record says so.
+    /// The client published at QoS 2 with this id. Usually the message's record says so instead.
     ReceiptHeld(PacketId),
     /// The client's PUBREL came.
     ReceiptReleased(PacketId),
-    /// The subscription to this queue now reads these feeds, or with none its filter's own queue.
+    /// The subscription to this queue now reads these feeds, or if `None`, its filter's queue.
     Narrowed(QueueId, Option<Vec<Feed>>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Presence {
-    /// As the client asked. The broker's own cap applies on top, so that changing it takes effect.
+    /// The expiry that the client asked for. The broker's cap is applied later, so it can change.
     pub(crate) expiry_secs: u32,
-    /// None while a connection is open, or was when the broker stopped.
+    /// When the connection closed. `None` if it is open, or was when the broker stopped.
     pub(crate) closed_at: Option<Timestamp>,
 }
 
@@ -50,12 +50,13 @@ pub(crate) struct Delivery {
     pub(crate) sequence: Sequence,
     pub(crate) stage: Stage,
     pub(crate) source: Source,
-    /// Kept as it was sent, whatever becomes of the subscriptions [MQTT-3.10.4-3].
+    /// The options as first sent, even if the subscriptions change [MQTT-3.10.4-3].
     pub(crate) options: DeliveryOptions,
 }
 
 impl Delivery {
-    /// A shared group only lends its QoS 1 messages: they go back to it if the member leaves.
+    /// The message's location if it is a *loan*: a QoS 1 message of a shared group, which returns
+    /// to the group if this member leaves without acknowledging it.
     pub(crate) fn loan(&self) -> Option<(QueueId, Offset)> {
         match self.source {
             Source::Group(queue, offset) if self.options.qos == QoS::AtLeastOnce => {
@@ -96,13 +97,13 @@ pub(crate) enum Stage {
     Released,
 }
 
-/// A group as the log has it.
+/// A shared group as the log has it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct GroupProgress {
     pub(crate) filter: FilterBuf,
     pub(crate) checkpoint: Offset,
     /// Messages below the checkpoint that no member has acknowledged.
     pub(crate) unsettled: Vec<Offset>,
-    /// Messages past the checkpoint that have been handed over.
+    /// Messages past the checkpoint that were given to a member at QoS 2.
     pub(crate) handed_over: Vec<Offset>,
 }

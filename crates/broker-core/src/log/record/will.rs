@@ -10,7 +10,7 @@ use crate::time::Timestamp;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Will {
-    /// Whose rights it is published with, as they are by then.
+    /// The will is published with the rights that this owner has at that time.
     pub(crate) owner: Owner,
     pub(crate) topic: TopicBuf,
     pub(crate) qos: QoS,
@@ -53,7 +53,7 @@ impl Will {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum WillChange {
     Set(Arc<Will>),
-    /// Its connection has closed, and it waits for its delay.
+    /// The connection has closed, and the will is to be published at this time.
     DueAt(Timestamp),
     /// Withdrawn, or published in the same batch.
     Cleared,

@@ -1,4 +1,4 @@
-//! The sizes of a run of records, arranged so that any reader's share of them is a few searches.
+//! The sizes of a run of records, indexed so that measuring one reader's share takes few searches.
 //!
 //! A record that names several of a reader's queues is one message to it. So records are listed by
 //! queue, and again by the set of queues that they name. A reader takes one queue's list whole, and
@@ -15,10 +15,10 @@ use segment_store::{Offset, QueueId, Record};
 use smallvec::SmallVec;
 
 use super::Span;
-use crate::log::Found;
+use crate::log::LoggedMessage;
 use crate::time::Timestamp;
 
-/// The messages of a queue that are at QoS 0, or those that are not.
+/// Half of a queue: either its QoS 0 messages, or all its others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Part {
     queue: QueueId,
@@ -28,17 +28,17 @@ struct Part {
 #[derive(Debug, Default)]
 pub(super) struct Block {
     offsets: Vec<Offset>,
-    /// Each with the indices of the sets that it is in.
+    /// The records of each part, and the indices in `sets` of the sets that include the part.
     queues: HashMap<Part, (List, Vec<usize>)>,
     sets: IndexMap<SmallVec<[Part; 2]>, List, RandomState>,
 }
 
 #[derive(Debug, Default)]
 struct List {
-    /// Each record, and the bytes of those up to and including it.
+    /// Each record's offset, and the running total of bytes up to and including it.
     sums: Vec<(Offset, u64)>,
     /// The records that have not expired, and when they will.
-    lasting: Vec<(Offset, Option<Timestamp>)>,
+    unexpired: Vec<(Offset, Option<Timestamp>)>,
 }
 
 /// The records of a block that name any of one reader's queues, in lists that do not overlap.
@@ -52,7 +52,7 @@ impl Block {
         self.offsets.len()
     }
 
-    /// Adds the next record of a read, in those of its queues that count.
+    /// Adds the next record of a read, under each of `queues`.
     pub(super) fn push(
         &mut self,
         record: Record<'_>,
@@ -60,12 +60,12 @@ impl Block {
         now: Timestamp,
     ) {
         let (offset, bytes) = (record.offset(), record.as_bytes().len() as u64);
-        let message = Found::new(record).map(|found| found.stored.message);
+        let message = LoggedMessage::new(record).map(|logged| logged.stored.message);
         let expires_at = message.and_then(|message| message.expires_at);
         let is_qos0 = message.is_some_and(|message| message.qos == QoS::AtMostOnce);
         let push = |list: &mut List| {
             list.sums.push((offset, list.sums.last().map_or(0, |(_, sum)| *sum) + bytes));
-            list.lasting
+            list.unexpired
                 .extend(expires_at.is_none_or(|at| at > now).then_some((offset, expires_at)));
         };
         let set = queues.map(|queue| Part { queue, is_qos0 }).collect();
@@ -118,14 +118,16 @@ impl Share<'_> {
     }
 
     /// The first message from `start` on that has not expired, and when it will.
-    pub(super) fn first_lasting(&self, start: Offset) -> Option<(Offset, Option<Timestamp>)> {
+    pub(super) fn first_unexpired(&self, start: Offset) -> Option<(Offset, Option<Timestamp>)> {
         let first = |list: &&List| {
-            list.lasting.get(list.lasting.partition_point(|(offset, _)| *offset < start)).copied()
+            list.unexpired
+                .get(list.unexpired.partition_point(|(offset, _)| *offset < start))
+                .copied()
         };
         self.lists.iter().filter_map(first).min()
     }
 
-    /// The message that brings those from `start` on to `bytes`.
+    /// The first message at which the total size from `start` on reaches `bytes`.
     pub(super) fn reaching(&self, start: Offset, bytes: u64) -> Option<Offset> {
         let is_short = |last: &Offset| *last < start || self.size(start..last.next()).1 < bytes;
         self.offsets.get(self.offsets.partition_point(is_short)).copied()

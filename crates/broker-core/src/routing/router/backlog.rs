@@ -17,7 +17,7 @@ pub(crate) struct QueueBacklog {
 }
 
 impl QueueBacklog {
-    /// The backlog of a reader that has this one queue, unless `range` is empty.
+    /// The backlog of `queue` over `range`, or `None` if the range is empty.
     pub(crate) fn within(queue: QueueId, range: Range<Offset>) -> Option<Self> {
         (!range.is_empty()).then_some(Self { queue, start: range.start, closed_at: range.end })
     }

@@ -1,6 +1,6 @@
-//! Finds the dispatchers that want a topic, at a cost that does not grow with those that do not.
+//! Finds the dispatchers that match a topic, at a cost that does not grow with the others.
 //!
-//! Their MQTT filters are in a trie, like subscriptions'. A pattern may start with a wildcard, so it is
+//! MQTT filters are kept in a trie. An Ant-style pattern may start with a wildcard, so it is
 //! indexed by a run of its literal text instead, and tried only on topics that contain that text.
 
 use std::cmp::Reverse;
@@ -21,16 +21,16 @@ pub(crate) struct DispatcherIndex {
     filters: Trie<DispatcherId>,
     /// Each pattern, with the dispatchers that have it.
     patterns: BTreeMap<Pattern, Vec<DispatcherId>>,
-    /// Built when it is first needed after a change.
+    /// The index of `patterns`, built when it is first needed after a change.
     search: Option<PatternSearch>,
 }
 
 #[derive(Debug)]
 struct PatternSearch {
     literals: AhoCorasick,
-    /// For each of `literals`, the patterns that it stands for.
+    /// For each of `literals`, the patterns that are indexed by it.
     candidates: Vec<Vec<Pattern>>,
-    /// Such as `**`.
+    /// Patterns with no literal text, such as `**`, which are tried on every topic.
     only_wildcards: Vec<Pattern>,
 }
 
@@ -58,25 +58,25 @@ impl DispatcherIndex {
         self.search = None;
     }
 
-    /// Replaces `found` with the dispatchers that match `topic`, oldest first.
+    /// Replaces `matching` with the dispatchers that match `topic`, oldest first.
     #[inline]
-    pub(crate) fn collect(&mut self, topic: Topic<'_>, found: &mut Vec<DispatcherId>) {
-        found.clear();
-        self.filters.collect(topic, found);
+    pub(crate) fn collect(&mut self, topic: Topic<'_>, matching: &mut Vec<DispatcherId>) {
+        matching.clear();
+        self.filters.collect(topic, matching);
         if !self.patterns.is_empty() {
-            self.collect_by_pattern(topic.as_str(), found);
+            self.collect_by_pattern(topic.as_str(), matching);
         }
-        if found.len() > 1 {
-            found.sort_unstable();
-            found.dedup();
+        if matching.len() > 1 {
+            matching.sort_unstable();
+            matching.dedup();
         }
     }
 
     #[inline(never)]
-    fn collect_by_pattern(&mut self, topic: &str, found: &mut Vec<DispatcherId>) {
+    fn collect_by_pattern(&mut self, topic: &str, matching: &mut Vec<DispatcherId>) {
         let search = self.search.get_or_insert_with(|| PatternSearch::new(&self.patterns));
-        let matching = search.candidates(topic).filter(|pattern| pattern.matches(topic));
-        found.extend(matching.flat_map(|pattern| &self.patterns[pattern]));
+        let patterns = search.candidates(topic).filter(|pattern| pattern.matches(topic));
+        matching.extend(patterns.flat_map(|pattern| &self.patterns[pattern]));
     }
 }
 
@@ -132,16 +132,16 @@ mod tests {
                 String::from_iter((0..rng.usize(1..5)).map(|_| parts[rng.usize(..parts.len())]));
             dispatcher(number, &pattern, vec![random_filter(&mut rng)])
         }));
-        let (mut index, mut found) = (DispatcherIndex::default(), Vec::new());
+        let (mut index, mut matching) = (DispatcherIndex::default(), Vec::new());
         all.iter().for_each(|dispatcher| index.insert(dispatcher));
         while !all.is_empty() {
             for separator in ["/", "."].repeat(20) {
                 let name = random_topic(&mut rng).as_str().replace('/', separator);
                 let topic = Topic::new(&name).unwrap();
-                index.collect(topic, &mut found);
+                index.collect(topic, &mut matching);
                 let expected = all.iter().filter(|dispatcher| dispatcher.matches(topic));
                 assert_eq!(
-                    found,
+                    matching,
                     Vec::from_iter(expected.map(|dispatcher| dispatcher.id)),
                     "{topic}"
                 );

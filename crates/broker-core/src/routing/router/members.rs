@@ -1,7 +1,7 @@
 //! The sessions in each shared group, online or not.
 //!
-//! A message that no member who is online may read waits if one who is away may, and otherwise is
-//! passed over. Were it always passed over, anybody could empty a group by joining it.
+//! If no online member may read a message, it waits as long as an offline member may, and is
+//! otherwise skipped. If it were always skipped, anybody could empty a group by joining it.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ pub(crate) struct Members(HashMap<QueueId, Group>);
 #[derive(Debug, Default)]
 struct Group {
     sessions: BTreeMap<SessionId, Rights>,
-    /// The message that the group waits at, if some member may not read it.
+    /// The offset and topic of the group's next message, if some member may not read it.
     restricted: Option<(Offset, TopicBuf)>,
 }
 

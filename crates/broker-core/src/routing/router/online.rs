@@ -6,8 +6,7 @@ use indexmap::IndexSet;
 use super::Subscriber;
 use crate::ids::ConnectionId;
 
-/// Most filters belong to one device. Its subscriber is kept inline, where routing finds it without
-/// another trip to memory.
+/// Most filters have one subscriber, which is kept inline to save routing a cache miss.
 #[derive(Debug, Default)]
 pub(crate) enum Online {
     #[default]
@@ -16,7 +15,7 @@ pub(crate) enum Online {
     Many(Box<Many>),
 }
 
-/// Both in the same order.
+/// Several subscribers, and an index of their connections in the same order.
 #[derive(Debug, Default)]
 pub(crate) struct Many {
     subscribers: Vec<Subscriber>,
@@ -33,7 +32,7 @@ impl Online {
         }
     }
 
-    /// Takes the place of any subscriber on the same connection.
+    /// Adds a subscriber, replacing any on the same connection.
     pub(super) fn insert(&mut self, new: Subscriber) {
         match self {
             Self::Many(many) => match many.connections.insert_full(new.connection) {

@@ -1,6 +1,6 @@
 //! The routes of the scopes that narrowed subscriptions read.
 //!
-//! They are in the trie like any other route, and are found by their queue instead of their filter.
+//! These routes are in the trie like any other, but are looked up by queue instead of by filter.
 
 use mqtt_codec::{FilterBuf, Topic};
 use segment_store::Offset;
@@ -15,7 +15,7 @@ pub(super) struct ScopeRoute {
 }
 
 impl Router {
-    /// Whether a route that matches `topic` is that of a scope which leaves it out.
+    /// Whether a route whose filter matches `topic` belongs to a scope that excludes the topic.
     #[inline]
     pub(super) fn is_excepted(&self, id: RouteId, topic: Topic<'_>) -> bool {
         let matches = |filter: &FilterBuf| filter.as_filter().matches(topic);
@@ -25,23 +25,23 @@ impl Router {
     pub(super) fn add_feed(&mut self, feed: &Feed, keeps: Keeps, end: Offset) {
         let Some(scope) = &feed.scope else { return };
         let Self { scopes, routes, patterns, .. } = self;
-        let found = scopes.entry(feed.queue).or_insert_with(|| {
+        let scope_route = scopes.entry(feed.queue).or_insert_with(|| {
             let has_exceptions = !scope.except.is_empty();
             let route = Route { end, has_exceptions, ..Route::new(&scope.filter, feed.queue) };
             let id = routes.insert_unlisted(route);
             patterns.insert(scope.filter.as_filter(), id);
             ScopeRoute { id, except: scope.except.as_slice().into() }
         });
-        let id = found.id;
+        let id = scope_route.id;
         self.memory_bytes += scope_memory_bytes(scope);
         self[id].count_in(keeps_in(feed, keeps));
     }
 
     pub(super) fn remove_feed(&mut self, feed: &Feed, keeps: Keeps) {
-        let (Some(scope), Some(found)) = (&feed.scope, self.scopes.get(&feed.queue)) else {
+        let (Some(scope), Some(scope_route)) = (&feed.scope, self.scopes.get(&feed.queue)) else {
             return;
         };
-        let id = found.id;
+        let id = scope_route.id;
         self.memory_bytes -= scope_memory_bytes(scope);
         if self[id].count_out(keeps_in(feed, keeps)) {
             self.scopes.remove(&feed.queue);
@@ -51,11 +51,11 @@ impl Router {
     }
 }
 
-/// What a subscription that `keeps` messages keeps in its own filter's queue.
+/// Which messages a subscription with these `feeds` needs stored in its filter's queue.
 pub(super) fn keeps_in_own_queue(feeds: Option<&[Feed]>, keeps: Keeps) -> Keeps {
     let Some(feeds) = feeds else { return keeps };
-    let own = feeds.iter().find(|feed| feed.scope.is_none());
-    own.map_or(Keeps::Nothing, |feed| keeps_in(feed, keeps))
+    let unscoped = feeds.iter().find(|feed| feed.scope.is_none());
+    unscoped.map_or(Keeps::Nothing, |feed| keeps_in(feed, keeps))
 }
 
 fn keeps_in(feed: &Feed, keeps: Keeps) -> Keeps {

@@ -9,13 +9,13 @@ use slab::Slab;
 
 use super::{Route, RouteId};
 
-/// About as many routes as a core's own cache holds.
+/// About as many routes as fit in one CPU core's cache.
 const CACHED_ROUTES: usize = 8192;
 
 #[derive(Debug, Default)]
 pub(super) struct Routes {
     pub(super) slots: Slab<Route>,
-    /// Only ids, so that the table for a million routes still fits in a cache.
+    /// Holds only ids, so that the table for a million routes still fits in a cache.
     ids: HashTable<RouteId>,
     hasher: RandomState,
     hashes: Vec<u64>,
@@ -29,7 +29,7 @@ impl Routes {
         self.ids.find(self.hasher.hash_one(filter), is_it).copied()
     }
 
-    /// Its filter must have no route yet.
+    /// Adds a route, whose filter must not have one yet.
     pub(super) fn insert(&mut self, route: Route) -> RouteId {
         let id = self.insert_unlisted(route);
         let hash = |id: &RouteId| self.hasher.hash_one(self.slots[id.0 as usize].filter.as_str());

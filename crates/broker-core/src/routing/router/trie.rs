@@ -39,7 +39,7 @@ impl Literals {
         }
     }
 
-    /// The level must be new.
+    /// Adds a child. The level must not have one yet.
     fn insert(&mut self, level: &str, child: NodeId) {
         let mut children = match std::mem::take(self) {
             Self::None => return *self = Self::One(level.into(), child),
@@ -50,7 +50,7 @@ impl Literals {
         *self = Self::Many(children);
     }
 
-    /// The level must be there.
+    /// Removes a child. The level must have one.
     fn remove(&mut self, level: &str) {
         match self {
             Self::Many(children) if children.len() > 1 => drop(children.remove(level)),
@@ -121,7 +121,7 @@ impl<T: Copy + PartialEq> Trie<T> {
             path.push((node, level));
             node = child;
         }
-        self.nodes[node].routes.retain(|found| *found != route);
+        self.nodes[node].routes.retain(|other| *other != route);
         while let Some((parent, level)) = path.pop().filter(|_| self.nodes[node].is_empty()) {
             self.nodes.remove(node);
             self.nodes[parent].set_child(level, None);
@@ -130,7 +130,7 @@ impl<T: Copy + PartialEq> Trie<T> {
     }
 
     #[inline]
-    pub(super) fn collect(&mut self, topic: Topic<'_>, found: &mut Vec<T>) {
+    pub(super) fn collect(&mut self, topic: Topic<'_>, matching: &mut Vec<T>) {
         if self.nodes.len() == 1 {
             return;
         }
@@ -141,10 +141,10 @@ impl<T: Copy + PartialEq> Trie<T> {
             // A leading wildcard does not match a topic that starts with `$` [MQTT-4.7.2-1].
             let wildcards_apply = id != ROOT || !topic.starts_with('$');
             if let Some(rest) = node.any_rest.filter(|_| wildcards_apply) {
-                found.extend_from_slice(&self.nodes[rest].routes);
+                matching.extend_from_slice(&self.nodes[rest].routes);
             }
             let Some(rest) = topic.get(start..) else {
-                found.extend_from_slice(&node.routes);
+                matching.extend_from_slice(&node.routes);
                 continue;
             };
             let level = &rest[..rest.bytes().position(|byte| byte == b'/').unwrap_or(rest.len())];
@@ -172,13 +172,17 @@ mod tests {
         while !filters.is_empty() {
             for _ in 0..20 {
                 let topic = random_topic(&mut rng);
-                let mut found = Vec::new();
-                trie.collect(topic.as_topic(), &mut found);
-                found.sort_by_key(|route| route.0);
-                let matching = filters
+                let mut matching = Vec::new();
+                trie.collect(topic.as_topic(), &mut matching);
+                matching.sort_by_key(|route| route.0);
+                let expected = filters
                     .iter()
                     .filter(|(_, filter)| filter.as_filter().matches(topic.as_topic()));
-                assert_eq!(found, matching.map(|(route, _)| *route).collect::<Vec<_>>(), "{topic}");
+                assert_eq!(
+                    matching,
+                    expected.map(|(route, _)| *route).collect::<Vec<_>>(),
+                    "{topic}"
+                );
             }
             let (route, filter) = filters.remove(rng.usize(..filters.len()));
             trie.remove(filter.as_filter(), route);
