@@ -8,8 +8,14 @@ use std::io::{self, IoSlice};
 use std::ops::{Deref, DerefMut, Range};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+/// Closing a socket with unread input resets it, which can destroy the last output before the client
+/// reads it. So the broker ends its own side, and discards input for this long or until the client
+/// has closed too.
+pub(crate) const CLOSE_WAIT: Duration = Duration::from_millis(500);
 
 /// The longest run, and so the most that a transport copies when its socket blocks.
 const MAX_RUN_BYTES: usize = 64 << 10;
@@ -52,6 +58,16 @@ pub(crate) trait Transport: AsyncRead + AsyncWrite + Unpin + Send + 'static {
     ) -> Poll<io::Result<usize>> {
         Pin::new(self).poll_write_vectored(cx, slices)
     }
+}
+
+/// Sends `refusal`, and closes `stream` so that the client can still read it.
+pub(crate) async fn close_with(mut stream: impl AsyncRead + AsyncWrite + Unpin, refusal: &[u8]) {
+    let close = async {
+        stream.write_all(refusal).await?;
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(CLOSE_WAIT, close).await;
 }
 
 /// A short list of slices that needs no allocation.

@@ -30,7 +30,8 @@ pub use crate::error::ListenError;
 use crate::throttle::Throttle;
 use crate::workers::Workers;
 
-/// A whole fleet reconnects at once after an outage. The kernel lowers this to its own limit.
+/// The listen backlog. It is large since a whole fleet reconnects at once after an outage. The kernel
+/// lowers it to its own limit.
 const BACKLOG: i32 = 65_535;
 
 /// How long to leave a listener alone once accepting has failed for want of a resource.

@@ -44,13 +44,13 @@ impl Message {
         Self { topic: topic.into(), payload: payload.into(), qos: QoS::AtLeastOnce, retain: false }
     }
 
-    /// The same at another QoS.
+    /// This message at another QoS.
     #[must_use]
     pub fn with_qos(self, qos: QoS) -> Self {
         Self { qos, ..self }
     }
 
-    /// The same with the retain flag.
+    /// This message with the retain flag set.
     #[must_use]
     pub fn retained(self) -> Self {
         Self { retain: true, ..self }

@@ -10,10 +10,7 @@ mod stream;
 mod tests;
 
 use std::io;
-use std::time::Duration;
 
-use tokio::io::AsyncWriteExt;
-use tokio::time::timeout;
 use tokio_tungstenite::tungstenite::error::ProtocolError;
 use tokio_tungstenite::tungstenite::handshake::server::{
     Callback, ErrorResponse, Request, Response, write_response,
@@ -23,14 +20,10 @@ use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::{accept_hdr_async_with_config, tungstenite};
 
 pub(crate) use self::stream::WebSocket;
-use crate::framing::Transport;
+use crate::framing::{Transport, close_with};
 
 /// MQTT 3.1.1 and 5 use the first name [MQTT-6.0.0-4], and MQTT 3.1 the second.
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
-
-/// Closing a socket with unread input resets it, which can destroy a refusal before it is read. So
-/// what a refused client still sends is discarded for this long.
-const CLOSE_WAIT: Duration = Duration::from_millis(500);
 
 /// Answers a client's opening handshake. With a `path`, requests for any other are refused. `admit`
 /// is shown the request's headers, and may give a reason to forbid it.
@@ -41,14 +34,14 @@ pub(crate) async fn accept<T: Transport>(
     path: Option<String>,
     admit: impl FnOnce(&HeaderMap) -> Result<(), String> + Unpin,
 ) -> io::Result<WebSocket<T>> {
-    // The library never reads a frame. It also refuses bytes that follow the request too early,
-    // so none are left behind in it.
+    // Tungstenite does only the handshake, so it needs no read buffer. It refuses a request that
+    // other bytes follow at once, so none of those can be lost in it.
     let config = Some(WebSocketConfig::default().read_buffer_size(0));
     let handshake = accept_hdr_async_with_config(&mut socket, Endpoint { path, admit }, config);
     let (unsent, cause) = match handshake.await.map(drop) {
         Ok(()) => return Ok(WebSocket::new(socket)),
         Err(tungstenite::Error::Io(cause)) => return Err(cause),
-        // The library has sent the endpoint's refusal.
+        // Tungstenite has sent the endpoint's refusal.
         Err(tungstenite::Error::Http(response)) => {
             let reason = String::from_utf8_lossy(response.body().as_deref().unwrap_or_default());
             (Vec::new(), io::Error::other(reason))
@@ -65,12 +58,7 @@ pub(crate) async fn accept<T: Transport>(
             (bytes, io::Error::new(kind, reason))
         }
     };
-    let close = async {
-        socket.write_all(&unsent).await?;
-        socket.shutdown().await?;
-        tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
-    };
-    let _ = timeout(CLOSE_WAIT, close).await;
+    close_with(socket, &unsent).await;
     Err(cause)
 }
 

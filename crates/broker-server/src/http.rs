@@ -104,6 +104,7 @@ impl HttpSettings {
     }
 
     /// Reads every file, as opening the port would.
+    #[cfg(feature = "cli")]
     pub(crate) fn check_files(&self) -> Result<(), Error> {
         self.admin_token_file.as_deref().map(read_token).transpose()?;
         self.tls_files()?.map(Acceptor::load).transpose().map(drop)

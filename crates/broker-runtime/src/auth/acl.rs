@@ -19,7 +19,7 @@ use super::ListedUser;
 use super::lines::{self, BadLine};
 use crate::Error;
 
-/// Matching recurses once for each level of a rule.
+/// The most levels in a rule. It bounds the stack, since matching recurses once for each level.
 const MAX_LEVELS: usize = 256;
 
 #[derive(Default)]
@@ -163,7 +163,7 @@ impl Permissions for Client {
         let patterns =
             self.patterns.iter().map(|(rules, names)| rules.overlapping(filter, Some(names)));
         let (mut scopes, mut denied) = (Vec::new(), Vec::new());
-        // A grant gives way to the denials of its own list, and of the list that decides before it.
+        // A `deny` overrides the grants of its own list, and a `topic` deny those of the patterns too.
         for list in topics.chain(patterns) {
             denied.extend(
                 list.iter()

@@ -72,7 +72,7 @@ impl Passwords {
         self.entries.push(Arc::new(Entry { hash, proof: OnceLock::new() }));
     }
 
-    /// Takes over what `old` has verified, for the users whose passwords are as they were.
+    /// Keeps the passwords that `old` has verified in the cache, for the users whose passwords are as they were.
     pub(super) fn inherit(&mut self, old: &Self) {
         for (user, place) in &self.places {
             let new = &mut self.entries[*place];
@@ -96,7 +96,7 @@ impl Passwords {
         let decoy = (DECOY_KEY.hash_one(user) as usize).checked_rem(self.entries.len())?;
         let place = self.places.get(user);
         let mut proof = hmac::Context::with_key(&PROOF_KEY);
-        // With the name in it, users who share a password do not share a proof.
+        // The name is included so that users with the same password get different digests.
         [user.as_bytes(), b"\0", password].into_iter().for_each(|part| proof.update(part));
         let entry = self.entries[*place.unwrap_or(&decoy)].clone();
         Some(Attempt { entry, is_known: place.is_some(), proof: proof.sign() })
@@ -125,7 +125,7 @@ fn split(line: &str) -> Option<(&str, &str)> {
     Some((user.trim_end(), hash.trim_start()))
 }
 
-/// Refuses a name that the file would not give back as it is.
+/// Refuses a user name that would be read back differently from a password file.
 pub fn check_user(user: &str) -> Result<(), &'static str> {
     match user {
         "" => Err("it is empty"),
@@ -138,8 +138,8 @@ pub fn check_user(user: &str) -> Result<(), &'static str> {
     }
 }
 
-/// The file's text with `user` given `hash`, or with none removed, and whether the user was there.
-/// Every other line stays as it is.
+/// Sets the `hash` of `user` in a password file's text, or with `None` removes the user. Returns the
+/// new text, and whether the user was there. Every other line stays as it is.
 pub fn edit(text: &[u8], user: &str, hash: Option<&Hash>) -> (Vec<u8>, bool) {
     let mut line = hash.map(|hash| format!("{user}:{hash}\n"));
     let (mut edited, mut was_there) = (Vec::new(), false);

@@ -1,4 +1,4 @@
-//! Where a connection comes from, as far as the layers below MQTT tell.
+//! Where a connection comes from: its address, its TLS certificate, and the web page that opened it.
 
 use std::net::SocketAddr;
 use std::sync::Arc;

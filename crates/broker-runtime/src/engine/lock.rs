@@ -113,7 +113,7 @@ impl CoreLock {
         locked.current_worker = worker.map(|(_, index)| index);
         let result = panic::catch_unwind(AssertUnwindSafe(|| action(&mut locked)));
         let result = result.unwrap_or_else(|panic| {
-            // Before the lock is released, so that a half-applied event is never committed.
+            // End before the lock is released, so that a half-applied event is never committed.
             self.end_locked(&mut locked, Some(Error::Panicked));
             panic::resume_unwind(panic)
         });

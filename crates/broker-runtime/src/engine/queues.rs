@@ -43,8 +43,8 @@ impl Engine {
         self.until(|queues| queues.is_durable(receipt).then_some(())).await
     }
 
-    /// Returns once this broker is known to have led at some time after the call. Over a replicated
-    /// log that takes a commit.
+    /// In a cluster, waits for a commit, which proves that this node still led after the call began.
+    /// A single broker returns at once.
     pub async fn confirm(&self) -> Result<(), Error> {
         if !self.settings().acknowledges_only_by_commit {
             return Ok(());

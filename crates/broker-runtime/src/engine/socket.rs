@@ -8,7 +8,6 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use broker_core::Status;
 use bytes::Buf;
@@ -17,6 +16,7 @@ use tokio::time::Sleep;
 use tracing::{debug, warn};
 
 use super::Link;
+use crate::framing::CLOSE_WAIT;
 
 /// The most that one connection reads before the others get their turn.
 const READ_BYTES: usize = 256 << 10;
@@ -24,10 +24,6 @@ const READ_BYTES: usize = 256 << 10;
 /// pauses it, and what all those reads bring waits in memory.
 const BACKPRESSURE_READ_BYTES: usize = 16 << 10;
 const MAX_WRITE_SLICES: usize = 32;
-
-/// Closing a socket with unread input resets it, which can destroy the last packets before the
-/// client reads them. So the broker ends its own side, and gives the client this long to end its.
-const CLOSE_WAIT: Duration = Duration::from_millis(500);
 
 thread_local! {
     static READ_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_BYTES]);

@@ -1,26 +1,14 @@
 //! Turns a client away while this node of a cluster has no leader, and so no core to answer it.
 
-use std::time::Duration;
-
 use mqtt_codec::{ConnAck, DecodeError, Packet, PropertiesBuf, Property, ReasonCode, Version};
-use tokio::io::{AsyncWriteExt, copy, sink};
-use tokio::time::timeout;
 
 use super::ByteStream;
-
-/// Closing a socket with unread input resets it, which can destroy the CONNACK before it is read.
-/// So what the client still sends is discarded for this long.
-const CLOSE_WAIT: Duration = Duration::from_millis(500);
+use crate::framing::close_with;
 
 /// Answers the CONNECT in `first_bytes` with "server unavailable", and closes `stream`. Nothing is
 /// logged, since a whole fleet gets this answer at once.
-pub(super) async fn refuse(mut stream: impl ByteStream, first_bytes: Vec<u8>) {
-    let close = async {
-        stream.write_all(&connack(&first_bytes).unwrap_or_default()).await?;
-        stream.shutdown().await?;
-        copy(&mut stream, &mut sink()).await
-    };
-    let _ = timeout(CLOSE_WAIT, close).await;
+pub(super) async fn refuse(stream: impl ByteStream, first_bytes: Vec<u8>) {
+    close_with(stream, &connack(&first_bytes).unwrap_or_default()).await;
 }
 
 /// The refusal, in the client's version of MQTT. `None` if the client sent no CONNECT.

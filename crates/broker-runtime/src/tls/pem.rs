@@ -32,8 +32,8 @@ pub(super) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> 
 
 /// Trusts every certificate in a file.
 pub fn add_authorities(roots: &mut RootCertStore, path: &Path) -> Result<(), Error> {
-    (certificates(path)?.into_iter()).try_for_each(|own| {
-        roots.add(own).map_err(|_| Error::file(path, "a certificate is damaged"))
+    (certificates(path)?.into_iter()).try_for_each(|certificate| {
+        roots.add(certificate).map_err(|_| Error::file(path, "a certificate is damaged"))
     })
 }
 

@@ -130,8 +130,8 @@ impl Rules {
         self.compared.is_empty() && self.rest == Rights::default()
     }
 
-    /// Only a rule that spells out a leading `$` reaches such a topic: no wildcard does
-    /// [MQTT-4.7.2-1], and no name that a client chose.
+    /// The rights on `topic`. A topic that starts with `$` matches only a rule that spells the `$` out,
+    /// and neither a wildcard [MQTT-4.7.2-1] nor `%u` or `%c`.
     #[inline]
     pub(super) fn rights(&self, topic: Topic<'_>, names: Option<&Names>) -> Rights {
         let topic = topic.as_str();

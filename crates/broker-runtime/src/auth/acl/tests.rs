@@ -20,7 +20,7 @@ pattern deny home/+/locked
 pattern read %c/inbox
 ";
 
-/// `r`, `w`, both or neither.
+/// The client's rights on a topic, as `r`, `w`, both or neither.
 fn rights(acl: &Acl, user: Option<&str>, client_id: &str, topic: &str) -> String {
     let permissions = acl.permissions(&Identity::new(user, client_id));
     let topic = Topic::new(topic).unwrap();
@@ -49,7 +49,7 @@ fn rules_decide_as_mosquittos_do_however_the_file_was_saved() {
             (alice, "c", "notes//in box", "w"),
             (alice, "c", "$SYS/broker/uptime", "r"),
             (admin, "c", "$SYS/broker/uptime", ""),
-            // A user's own grant is met before a pattern's denial.
+            // A user's `topic` grant overrides a `pattern` denial.
             (alice, "c", "plant/1/alice", "rw"),
             (alice, "c", "home/alice/locked", ""),
             (Some("bob"), "c", "home/bob/x", "rw"),

@@ -1,10 +1,10 @@
 use super::*;
 
-/// Of `PASSWORD`, by `mosquitto_passwd` 2.0.11.
+/// Hashes of `PASSWORD`, made by `mosquitto_passwd` 2.0.11.
 const SHA512: &str = "$6$BF0/Xt0igSURKjtN$pTF2pztvpmgCIX9yaBtAHeo4C/K3PCPBhzfiaSPzyG1TOquEakNkh3VXGL1V8flHGazbtvEuGG8Lb+Ty+kzm4Q==";
 const PBKDF2: &str = "$7$101$0FwYV+IzQe5RT9If$WJNySsOXrlRM0Fd2HT6ytW2JrhhCnSMLxIq+R61O+LkSJvwifS89Dx3sqwpmYLS9B21cA9YWlcUxN1vzZAIm+g==";
 const PASSWORD: &str = "pâss: word";
-/// Of "password", from the tests of Argon2's reference implementation.
+/// A hash of "password", from the tests of Argon2's reference implementation.
 const ARGON2: &str =
     "$argon2id$v=19$m=256,t=2,p=1$c29tZXNhbHQ$nf65EOgLrQMR/uIPnA4rEsF5h7TKyQwu9U1bMCHGi/4";
 

@@ -38,7 +38,7 @@ impl Search<'_> {
         self.note(path, Some("#"), rules.rest);
         for (level, child) in &rules.compared {
             let text = level.text(self.names);
-            // A name that a client chose does not reach the topics that start with `$`.
+            // `%u` and `%c` never match the `$` at the start of a topic.
             let reaches = |text: &String| {
                 !path.is_empty() || level.starts_with_text() || !text.starts_with('$')
             };
