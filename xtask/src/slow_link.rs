@@ -113,7 +113,7 @@ impl SlowLink {
 
     /// Drops what is on its way and all that follows on the same connection, and tells neither end.
     pub(crate) fn go_dark(&self) {
-        self.shared.connections().iter().for_each(|own| own.is_cut.store(true, SeqCst));
+        self.shared.connections().iter().for_each(|open| open.is_cut.store(true, SeqCst));
     }
 
     /// Passes no bytes for `duration`, and then goes on where it was.
@@ -130,7 +130,7 @@ impl SlowLink {
 
     /// The share of its rate that was used towards the server, from the first byte to the last.
     pub(crate) fn share_used(&self) -> f64 {
-        let in_use = self.shared.up.in_use().clone().map(|own| own.end - own.start);
+        let in_use = self.shared.up.in_use().clone().map(|span| span.end - span.start);
         let capacity =
             in_use.unwrap_or_default().as_secs_f64() * f64::from(self.shared.shape.bits_per_sec);
         8.0 * self.bytes().0 as f64 / capacity

@@ -47,7 +47,9 @@ pub(super) fn run(host: &Host, brokers: &[Broker], options: &Options) -> Result<
     println!(
         "| Scenario | Broker | Deliveries a second | CPU for each, leader first |\n|---|---|---|---|"
     );
-    for scenario in throughput::scenarios().filter(|own| SCENARIOS.contains(&own.name.as_str())) {
+    for scenario in
+        throughput::scenarios().filter(|scenario| SCENARIOS.contains(&scenario.name.as_str()))
+    {
         let workload = &scenario.workload;
         let alone = |broker: &Broker| {
             let setup = Setup { all_cores: broker.kind == Kind::Holdfast, ..Setup::PLAIN };

@@ -82,14 +82,9 @@ impl Client {
     }
 
     pub(super) fn receive(&mut self) -> Result<Message> {
-        self.receive_within(PATIENCE)?.context("no message came")
-    }
-
-    pub(super) fn receive_within(&mut self, patience: Duration) -> Result<Option<Message>> {
-        match self.hear(patience)? {
-            Some(Heard::Message(message)) => Ok(Some(message)),
-            Some(Heard::Done) => bail!("an acknowledgement came for nothing"),
-            None => Ok(None),
+        match self.hear()?.context("no message came")? {
+            Heard::Message(message) => Ok(message),
+            Heard::Done => bail!("an acknowledgement came for nothing"),
         }
     }
 
@@ -99,30 +94,33 @@ impl Client {
         let mut repeats = 0;
         for (index, next) in expected.iter().enumerate() {
             let waiting = || format!("waiting for message {index} of {}", expected.len());
-            while let message = self.receive().with_context(waiting)?
-                && message != *next
-            {
-                ensure!(
-                    expected[..index].iter().rev().any(|own| *own == message),
-                    "{}, got {message:?}",
-                    waiting()
-                );
-                repeats += 1;
-            }
+            repeats += self.expect_after(&expected[..index], next).with_context(waiting)?;
+        }
+        Ok(repeats)
+    }
+
+    /// Checks that `next` comes, after nothing but repeats of `earlier`. Returns how many of those.
+    pub(super) fn expect_after(&mut self, earlier: &[Message], next: &Message) -> Result<usize> {
+        let mut repeats = 0;
+        while let message = self.receive()?
+            && message != *next
+        {
+            ensure!(earlier.contains(&message), "expected {next:?}, got {message:?}");
+            repeats += 1;
         }
         Ok(repeats)
     }
 
     fn await_done(&mut self) -> Result<()> {
-        ensure!(matches!(self.hear(PATIENCE)?, Some(Heard::Done)), "no acknowledgement came");
+        ensure!(matches!(self.hear()?, Some(Heard::Done)), "no acknowledgement came");
         Ok(())
     }
 
-    fn hear(&mut self, patience: Duration) -> Result<Option<Heard>> {
+    fn hear(&mut self) -> Result<Option<Heard>> {
         let Self { connection, runtime } = self;
         runtime.block_on(async {
             loop {
-                let Ok(event) = tokio::time::timeout(patience, connection.next()).await else {
+                let Ok(event) = tokio::time::timeout(PATIENCE, connection.next()).await else {
                     return Ok(None);
                 };
                 let Event::Packet(packet) = event? else { continue };

@@ -46,7 +46,7 @@ pub(super) fn link_use(yard: &Yard, far: Far, qos: QoS, protocol: &str) -> Resul
 pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<String> {
     let messages: Vec<_> = Telemetry::new(yard.seed).take(count).collect();
     let total = |link: SlowLink| link.bytes().0 + link.bytes().1;
-    let (own, theirs) = thread::scope(|scope| {
+    let (ours, theirs) = thread::scope(|scope| {
         let theirs = scope.spawn(|| {
             let ship =
                 |link: &_| Station::mosquitto_ship(link, &["ship/# out"], "notifications false");
@@ -54,17 +54,17 @@ pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<S
                 .context("Mosquitto's bridge")
         });
         let ship = |link: &SlowLink| yard.ship(link.address(), QoS::AtLeastOnce, "");
-        let own = yard
+        let ours = yard
             .shore(Far::Holdfast)
             .and_then(|shore| carry(shore, ship, &messages, per_sec, false));
-        (own, theirs.join().expect("a check reports its failure"))
+        (ours, theirs.join().expect("a check reports its failure"))
     });
-    let (own, theirs) = (total(own?), total(theirs?));
-    let (ratio, each) = (own as f64 / theirs as f64, |bytes: u64| bytes as f64 / count as f64);
-    let payload = each(messages.iter().map(|own| own.payload.len() as u64).sum());
+    let (ours, theirs) = (total(ours?), total(theirs?));
+    let (ratio, each) = (ours as f64 / theirs as f64, |bytes: u64| bytes as f64 / count as f64);
+    let payload = each(messages.iter().map(|message| message.payload.len() as u64).sum());
     let result = format!(
         "{ratio:.3} of Mosquitto's; {:.1} against {:.1} bytes a message, for payloads of {payload:.0}",
-        each(own),
+        each(ours),
         each(theirs),
     );
     ensure!(ratio <= MOST_BYTES_RATIO, "{result}");
@@ -94,7 +94,7 @@ fn carry(
         })?,
     }
     link.set_down(false);
-    let expected: Vec<_> = messages.iter().map(|own| own.under(PREFIX)).collect();
+    let expected: Vec<_> = messages.iter().map(|message| message.under(PREFIX)).collect();
     let repeats = listener.expect(&expected).with_context(|| ship.log())?;
     ensure!(repeats == 0, "{repeats} messages came twice over a sound link");
     thread::sleep(2 * SATELLITE.round_trip);

@@ -1,7 +1,7 @@
 //! Whether every message arrives, in order, whatever becomes of the link and the brokers.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
@@ -18,8 +18,6 @@ const IMPATIENT: &str = "keep_alive = '3s'\ntimeout = '2s'\nmin_bytes_per_second
 /// A fault waits for this much to have crossed since the last, which is past any handshake.
 const UNDER_WAY_BYTES: u64 = 3000;
 const PATIENCE: Duration = Duration::from_secs(60);
-/// Long enough for a repeat or an echo to show.
-const QUIET: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy)]
 enum Fault {
@@ -61,7 +59,7 @@ pub(super) fn run(
     for fault in faults.repeat(rounds) {
         let (before, readings) = (link.bytes().0, Vec::from_iter(telemetry.by_ref().take(batch)));
         Client::open(ship.address(), "sensors")?.publish(&readings, qos)?;
-        sent.extend(readings.iter().map(|own| own.under(PREFIX)));
+        sent.extend(readings.iter().map(|reading| reading.under(PREFIX)));
         await_bytes(&link, before + UNDER_WAY_BYTES).with_context(|| ship.log())?;
         // The first time, this lets the bridge's SUBSCRIBE arrive.
         thread::sleep(SATELLITE.round_trip / 2);
@@ -70,7 +68,7 @@ pub(super) fn run(
             numbers.map(|number| Message::new("orders/route", format!("order {number}"))),
         );
         Client::open(shore.address(), "planner")?
-            .publish(&Vec::from_iter(batch.iter().map(|own| own.under(PREFIX))), qos)?;
+            .publish(&Vec::from_iter(batch.iter().map(|order| order.under(PREFIX))), qos)?;
         orders.extend(batch);
 
         thread::sleep(Duration::from_millis(random.u64(..1000)));
@@ -84,10 +82,17 @@ pub(super) fn run(
         }
     }
 
-    let out =
-        collect(&shore, "office", &sent).with_context(|| format!("ashore\n{}", ship.log()))?;
-    let back =
-        collect(&ship, "crew", &orders).with_context(|| format!("aboard\n{}", ship.log()))?;
+    let mut office = Client::open(shore.address(), "office")?;
+    let mut out = office.expect(&sent).with_context(|| format!("ashore\n{}", ship.log()))?;
+    let mut crew = Client::open(ship.address(), "crew")?;
+    let mut back = crew.expect(&orders).with_context(|| format!("aboard\n{}", ship.log()))?;
+
+    // One more message each way. Any late repeat or echo comes before it.
+    let (reading, order) = (Message::new("ship/log", "end"), Message::new("orders/route", "end"));
+    Client::open(ship.address(), "sensors")?.publish(slice::from_ref(&reading), qos)?;
+    out += office.expect_after(&sent, &reading.under(PREFIX)).with_context(|| ship.log())?;
+    Client::open(shore.address(), "planner")?.publish(&[order.under(PREFIX)], qos)?;
+    back += crew.expect_after(&orders, &order).with_context(|| ship.log())?;
     let result = format!(
         "{} messages out and {} in, all in order, through {} faults; {out} and {back} came again",
         sent.len(),
@@ -112,9 +117,8 @@ pub(super) fn mosquitto_bridge(yard: &Yard) -> Result<String> {
 
         let mut readings: Vec<_> = Telemetry::new(yard.seed).take(50).collect();
         Client::open(ship.address(), "sensors")?.publish(&readings, QoS::AtLeastOnce)?;
-        let ashore = Vec::from_iter(readings.iter().map(|own| own.under(PREFIX)));
+        let ashore = Vec::from_iter(readings.iter().map(|reading| reading.under(PREFIX)));
         let repeats = office.expect(&ashore).with_context(|| ship.log())?;
-        thread::sleep(2 * SATELLITE.round_trip);
         let order = Message { retain: true, ..Message::new("ship/route", "Busan") };
         Client::open(shore.address(), "planner")?
             .publish(&[order.under(PREFIX)], QoS::AtLeastOnce)?;
@@ -168,17 +172,6 @@ pub(super) fn mosquitto_limits(yard: &Yard) -> Result<String> {
         "{} ways of refusing, and each made a dead letter and let the rest through",
         cases.len()
     ))
-}
-
-/// Returns how many came more than once.
-fn collect(station: &Station, client_id: &str, expected: &[Message]) -> Result<usize> {
-    let mut listener = Client::open(station.address(), client_id)?;
-    let mut repeats = listener.expect(expected)?;
-    while let Some(late) = listener.receive_within(QUIET)? {
-        ensure!(expected.contains(&late), "{late:?} was never sent");
-        repeats += 1;
-    }
-    Ok(repeats)
 }
 
 fn await_bytes(link: &SlowLink, up: u64) -> Result<()> {

@@ -77,7 +77,7 @@ impl Trial {
             _ => leader,
         };
         let (from, to) =
-            ((0..PLACES).map(|own| (victim, own)), (0..PLACES).map(|own| (own, victim)));
+            ((0..PLACES).map(|place| (victim, place)), (0..PLACES).map(|place| (place, victim)));
         let snapshots = self.nodes.snapshots()?;
         self.load.take_longest_pause();
         match fault {
@@ -94,12 +94,12 @@ impl Trial {
             }
             Fault::KillTwo => {
                 let last = if self.rng.bool() { leader } else { follower };
-                (0..PLACES).filter(|own| *own != last).for_each(|own| self.nodes.kill(own));
+                (0..PLACES).filter(|place| *place != last).for_each(|place| self.nodes.kill(place));
                 self.check_refuses(last)?;
                 self.nodes.start_all()?;
             }
             Fault::KillAll => {
-                (0..PLACES).for_each(|own| self.nodes.kill(own));
+                (0..PLACES).for_each(|place| self.nodes.kill(place));
                 self.nodes.start_all()?;
             }
             Fault::Wipe => {

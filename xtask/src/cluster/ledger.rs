@@ -82,7 +82,7 @@ impl Ledger {
     /// Whether all that was sent has been acknowledged, and has reached every reader.
     pub(super) fn is_settled(&self) -> bool {
         let (sent, [subscribers @ .., consumer]) = (counts(&self.sent), &self.received);
-        subscribers.iter().chain([&self.acknowledged]).all(|own| counts(own) == sent)
+        subscribers.iter().chain([&self.acknowledged]).all(|seen| counts(seen) == sent)
             && counts(consumer)[0] == sent[0]
     }
 }

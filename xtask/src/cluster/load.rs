@@ -183,7 +183,7 @@ async fn publish(shared: Arc<Shared>, index: usize) -> Result<()> {
             match packet {
                 Packet::PubRec(Ack { packet_id, .. }) => {
                     let next = in_flight.iter_mut().find(|message| !message.is_received);
-                    let message = next.filter(|own| own.packet_id() == packet_id);
+                    let message = next.filter(|next| next.packet_id() == packet_id);
                     let message =
                         message.with_context(|| format!("{name} got a PUBREC out of order"))?;
                     message.is_received = true;

@@ -76,10 +76,11 @@ fn strike(trial: &mut Trial, faults: &[Fault]) -> Result<()> {
     trial.load.finish()?;
 
     println!("| Fault | Times | Median pause | Longest |\n|---|---|---|---|");
-    for (fault, mut own) in pauses {
-        own.sort();
-        let [median, longest] = [own.len() / 2, own.len() - 1].map(|at| own[at].as_secs_f64());
-        println!("| {fault} | {} | {median:.2} s | {longest:.2} s |", own.len());
+    for (fault, mut times) in pauses {
+        times.sort();
+        let [median, longest] =
+            [times.len() / 2, times.len() - 1].map(|at| times[at].as_secs_f64());
+        println!("| {fault} | {} | {median:.2} s | {longest:.2} s |", times.len());
     }
     println!("\n{}\n{} snapshots were installed.", trial.load.ledger(), trial.nodes.snapshots()?);
     Ok(())

@@ -174,7 +174,7 @@ impl Nodes {
         let asked = (place + 1) % PLACES;
         wait_for("the node to be replaced", || {
             let is_gone =
-                |nodes: Vec<Value>| !nodes.is_empty() && nodes.iter().all(|own| own["id"] != old);
+                |nodes: Vec<Value>| !nodes.is_empty() && nodes.iter().all(|node| node["id"] != old);
             Ok((self.admin(asked, &words)?.is_some() || is_gone(self.status(asked)?)).then_some(()))
         })
     }
@@ -226,7 +226,7 @@ impl Nodes {
     pub(crate) fn check_running(&mut self) -> Result<()> {
         for (id, process) in self.ids.iter().zip(&mut self.processes) {
             if let Some(status) =
-                process.as_mut().map(|own| own.0.try_wait()).transpose()?.flatten()
+                process.as_mut().map(|process| process.0.try_wait()).transpose()?.flatten()
             {
                 let log = fs::read_to_string(self.folder.path().join(format!("{id}.log")))?;
                 bail!("node {id} ended with {status}: {}", log.lines().last().unwrap_or_default());
@@ -240,7 +240,7 @@ impl Nodes {
         let mut count = 0;
         for entry in fs::read_dir(self.folder.path())? {
             let path = entry?.path();
-            if path.extension().is_some_and(|own| own == "log") {
+            if path.extension().is_some_and(|kind| kind == "log") {
                 count += fs::read_to_string(path)?.matches("received a snapshot").count();
             }
         }
