@@ -123,7 +123,6 @@ impl Login {
     /// Opens a socket and queues the CONNECT.
     pub(crate) fn dial(&self, address: SocketAddr) -> Connection {
         let stream = dial(address);
-        stream.set_nodelay(true).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
         Connection {
             stream,

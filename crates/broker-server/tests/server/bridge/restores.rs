@@ -132,6 +132,10 @@ fn clone_of(ship: &mut Site) -> (Site, PacketLink) {
 fn a_restored_remote_broker_takes_no_new_message_for_one_that_it_held(kind: Kind) {
     const END: u32 = 66_000;
     let (mut shore, link, mut ship) = voyage(kind, "");
+    if kind == Kind::Mosquitto {
+        // From its next start. Nagle's algorithm would delay each window of 20 messages.
+        shore.folder.write("settings", "set_tcp_nodelay true\n");
+    }
     strand(&ship, &link, &shore, 0);
     let backup = shore.backup();
     shore.start();

@@ -166,8 +166,9 @@ impl Site {
         // `user root` keeps it from giving up the rights that it is started with.
         let settings = format!(
             "listener {} 127.0.0.1\nallow_anonymous true\nuser root\nmax_queued_messages 0\n\
-             persistence true\npersistence_location data/\nconnection_messages false\n",
+             persistence true\npersistence_location data/\nconnection_messages false\n{}",
             self.mqtt.port(),
+            fs::read_to_string(self.folder.path("settings")).unwrap(),
         );
         self.folder.write("mosquitto.conf", settings);
         let mut command = Command::new("mosquitto");

@@ -57,7 +57,9 @@ fn behind_a_proxy_the_real_address_is_logged_and_limited() {
 
 #[test]
 fn a_listener_that_asks_for_no_proxy_header_believes_none() {
-    through_proxy(&Site::start(Folder::new(), &[TCP]), "192.0.2.1", "ship").expect_close();
+    // Read as MQTT, the header begins a packet that never ends.
+    let site = Site::start(Folder::new(), &["mqtt.connect_timeout = '500ms'\n", TCP]);
+    through_proxy(&site, "192.0.2.1", "ship").expect_close();
 }
 
 #[test]

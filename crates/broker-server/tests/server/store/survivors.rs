@@ -39,6 +39,8 @@ pub(super) fn collect(folder: &Folder) -> (Vec<String>, String) {
     newcomer.exchange(&packets::connect("newcomer"), packets::CONNACK);
     newcomer.exchange(&wire::subscribe("state/#", 1), &[0x90, 3, 0, 1, 1]);
     payloads.extend(until_the_end(newcomer));
+    // A stopping broker waits half a second for any client that is still connected.
+    drop(sender);
     (payloads, broker.stop().stderr)
 }
 
