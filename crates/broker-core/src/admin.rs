@@ -195,7 +195,7 @@ impl Admin<'_> {
             room_bytes: space.room_bytes,
             used_percent: capacity.used_percent().try_into().unwrap_or(100),
             is_full: capacity.is_refusing(),
-            oversized_backlogs: capacity.backlogs.oversized_count() as u64,
+            oversized_backlogs: capacity.oversized_count() as u64,
         })
     }
 

@@ -22,6 +22,7 @@ pub(crate) use self::size::{BacklogSize, BacklogStats, Count, Head};
 pub(crate) use self::text_scan::{MAX_NAMED, TextFinding, TextScan};
 use crate::log::{Journal, Query};
 use crate::routing::QueueBacklog;
+use crate::subscription::Subscriptions;
 
 /// The checkpoint of a *live* reader: one that is past every record of its queues, durable or not.
 const LIVE: Offset = Offset::MAX;
@@ -108,6 +109,20 @@ impl Reader {
         self.advance_to(range.start);
         let range = range.start..range.end.min(end);
         (!range.is_empty()).then(|| Query::scan(queues, range, limit, journal))
+    }
+
+    /// Makes a session's reader pull the message at `offset`, which names `queues`, from the log.
+    #[inline]
+    pub(crate) fn leave_in_log(
+        &mut self,
+        subscriptions: &Subscriptions,
+        queues: &[QueueId],
+        offset: Offset,
+    ) {
+        self.fall_behind(offset);
+        if let Some(cursors) = &mut self.cursors {
+            cursors.note_waiting(subscriptions, queues, offset);
+        }
     }
 
     pub(crate) fn is_reading(&self) -> bool {

@@ -289,7 +289,8 @@ impl<'a> BridgeSession<'a> {
         let stored = StoredMessage { origin: Origin::Plain, publisher: None, message };
         let offset = journal.append_to(&[router[route].queue], &Record::Message(stored));
         router[route].end = offset.next();
-        sessions[id].reader.fall_behind(offset);
+        let (reader, subscriptions) = sessions[id].reader_and_subscriptions();
+        reader.leave_in_log(subscriptions, &[router[route].queue], offset);
         if let Some(connection) = sessions[id].connection {
             mqtt::pump(self.state, connection);
         }

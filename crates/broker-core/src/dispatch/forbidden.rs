@@ -40,7 +40,9 @@ pub(super) fn replay(
             };
         let retain = retain && published_at < offset;
         let message = Message { qos, retain, ..Message::plain(topic, payload) };
-        mqtt::replay(state, scratch, message, sender).map_err(|_| QueueError::Full)?;
+        if mqtt::replay(state, scratch, message, sender).is_err() {
+            return if count > 0 { Ok(count) } else { Err(QueueError::Full) };
+        }
         let State { cx: Context { journal, .. }, dispatching, retained, .. } = state;
         if retain {
             let replayed = retained.last_change(topic);

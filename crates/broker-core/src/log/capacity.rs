@@ -60,7 +60,22 @@ impl Capacity {
 
     /// Whether any messages are being refused: all that need storing, or those of an oversized backlog.
     pub(crate) fn is_refusing(&self) -> bool {
-        self.is_full || self.backlogs.oversized_count() > 0
+        self.is_full || self.oversized_count() > 0
+    }
+
+    /// The oversized backlogs: those for which a message has been refused, or would be as last counted.
+    pub(crate) fn oversized_count(&self) -> usize {
+        let room_bytes = self.space.map_or(u64::MAX, |space| space.room_bytes);
+        let counted = self
+            .backlogs
+            .counted
+            .values()
+            .filter(|bytes| self.is_oversized_in(**bytes, room_bytes));
+        counted.count().max(self.backlogs.oversized_count())
+    }
+
+    fn is_oversized_in(&self, backlog_bytes: u64, room_bytes: u64) -> bool {
+        room_bytes < self.ample_room_bytes() && backlog_bytes > OVERSIZE_RATIO * room_bytes
     }
 
     /// Whether the store is half full. From then on the growth of each backlog is tracked.
@@ -79,7 +94,7 @@ impl Capacity {
         let spent_bytes = journal.footprint_bytes() + more_bytes;
         let room_bytes =
             self.limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(spent_bytes));
-        room_bytes < self.ample_room_bytes() && backlog_bytes > OVERSIZE_RATIO * room_bytes
+        self.is_oversized_in(backlog_bytes, room_bytes)
     }
 
     /// Whether a message would take over a quarter of the room and leave its backlog oversized. A

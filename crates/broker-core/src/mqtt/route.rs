@@ -248,10 +248,7 @@ impl RoutedMessage<'_> {
         } else {
             let offset = self.store(state);
             let (reader, subscriptions) = state.sessions[client.session].reader_and_subscriptions();
-            reader.fall_behind(offset);
-            if let Some(cursors) = &mut reader.cursors {
-                cursors.note_waiting(subscriptions, self.queues, offset);
-            }
+            reader.leave_in_log(subscriptions, self.queues, offset);
             state.connections[client.connection].defer_behind(offset.next());
         }
     }

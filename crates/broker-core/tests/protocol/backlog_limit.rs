@@ -135,3 +135,12 @@ fn a_will_waits_while_it_would_add_to_an_oversized_backlog() {
     (0..2).for_each(|_| settle(&rig, 0));
     assert_eq!(archive.drain_payloads(), ["gone"]);
 }
+
+#[test]
+fn monitoring_hears_of_an_oversized_backlog_before_anything_is_refused_for_it() {
+    let rig = rig("bulk");
+    let taken = fill(&rig.connect(v5("gateway")));
+    rig.crash();
+    settle(&rig, taken);
+    assert!(rig.is_full());
+}

@@ -1,6 +1,8 @@
-//! The session at the near end of a bridge.
+//! The session through which a bridge reads its own broker's log.
 
 use broker_core::access::{BridgeTerms, Login as Who};
+use broker_core::dispatch::{Letters, Rejection};
+use mqtt_codec::{Properties, Topic};
 
 use crate::harness::*;
 
@@ -99,4 +101,21 @@ fn no_client_can_take_it_or_leave_it_a_subscription() {
     assert!(!connect(&rig, true).session_present);
     rig.crash();
     rig.dial(v5(ID)).expect_refusal(Reason::NOT_AUTHORIZED);
+}
+
+#[test]
+fn a_replayed_letter_reaches_a_bridge_that_has_many_filters() {
+    let rig = Rig::new();
+    let bridge = connect(&rig, true);
+    (0..20).for_each(|number| bridge.subscribe(&number.to_string(), 1));
+    bridge.subscribe(ID, 1);
+    bridge.disconnect();
+    let bridge = connect(&rig, true);
+    let (topic, properties) = (Topic::new("a").unwrap(), Properties::EMPTY);
+    let rejection = Rejection { topic, properties, payload: b"again", cause: "no", attempts: 1 };
+    rig.queues(|queues| queues.bridge("shore").set_aside(rejection, &[])).unwrap();
+    let read = rig.queues(|queues| queues.read_letters(Letters::Dispatcher(ID), 0..u64::MAX, 1));
+    let page = read.run(&*rig.store()).unwrap();
+    assert_eq!(rig.queues(|queues| queues.replay_letters(&page)), Ok(1));
+    assert_eq!(bridge.drain_payloads(), ["again"]);
 }

@@ -34,7 +34,7 @@ pub(crate) enum Account {
 
 #[derive(Debug, Default)]
 pub(crate) struct Backlogs {
-    counted: HashMap<Account, u64>,
+    pub(super) counted: HashMap<Account, u64>,
     /// What was added between the starts of the last count and of the one under way.
     being_counted: HashMap<Account, u64>,
     added: HashMap<Account, u64>,
