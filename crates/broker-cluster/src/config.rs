@@ -1,4 +1,4 @@
-//! What a node is told: who it is, where the others are, and what they share.
+//! A node's settings, and the timeouts that follow from them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,16 +9,13 @@ use broker_core::Settings;
 use ring::hmac;
 use segment_store::Options;
 
-use crate::Error;
+use crate::{Error, NodeId};
 
-/// A node's number, from 1 up. It belongs to one data folder for as long as that is a member.
-pub type NodeId = u64;
+/// A recorded handshake allows offline guessing, so a password is too short.
+const MIN_SECRET_BYTES: usize = 32;
 
-/// Whoever has watched a handshake can try guesses at leisure, so a password will not do.
-const LEAST_SECRET_BYTES: usize = 32;
-
-const LEAST_ELECTION_TIMEOUT: Duration = Duration::from_millis(60);
-const MOST_ELECTION_TIMEOUT: Duration = Duration::from_secs(60);
+const MIN_ELECTION_TIMEOUT: Duration = Duration::from_millis(60);
+const MAX_ELECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A node's settings.
 #[derive(Clone, Debug)]
@@ -31,18 +28,17 @@ pub struct Config {
     /// A new cluster is formed of these. From then on the cluster keeps its own list of members,
     /// and this one only overrides their addresses.
     pub peers: BTreeMap<NodeId, String>,
-    /// What nodes prove to each other that they know.
+    /// Authenticates the nodes to each other.
     pub secret: Secret,
-    /// Without it, what nodes send each other can be read and changed on the way.
-    #[doc(hidden)]
+    /// Without TLS, traffic between the nodes can be read and changed on the way.
     pub tls: Option<Tls>,
     /// The layout of the store. Its `sync_interval` is not used: the Raft log is what is synced.
     pub store: Options,
     /// How long a leader must be silent before another can be elected: 600 ms unless set. Every
     /// other timeout is a multiple of it.
     pub election_timeout: Duration,
-    /// The settings of the broker that this node would run as the leader. With them it keeps that
-    /// broker's state in memory while it follows, and takes over sooner.
+    /// The settings of the broker that this node would run as the leader. If they are given, it
+    /// keeps that broker's state in memory while it follows, and takes over sooner.
     pub standby: Option<Settings>,
 }
 
@@ -50,7 +46,7 @@ pub struct Config {
 #[derive(Clone)]
 pub struct Secret(pub(crate) hmac::Key);
 
-/// Both ends of a link over TLS. A node's certificate must name the host that it is dialled by.
+/// TLS between nodes, as rustls 0.23 configurations. A certificate must name its node's host.
 #[derive(Clone, Debug)]
 pub struct Tls {
     pub(crate) server: Arc<rustls::ServerConfig>,
@@ -71,14 +67,13 @@ impl Config {
             "nodes are numbered from 1".to_owned()
         } else if !self.peers.contains_key(&self.node) {
             format!("peers has no address for this node, {}", self.node)
-        } else if let Some(address) = self.peers.values().find(|own| host_of(own).is_none()) {
+        } else if let Some(address) = self.peers.values().find(|peer| host_of(peer).is_none()) {
             format!("the address {address:?} is not HOST:PORT")
         } else if let Some(address) = self.repeated_address() {
             format!("two peers have the address {address:?}")
-        } else if !(LEAST_ELECTION_TIMEOUT..=MOST_ELECTION_TIMEOUT).contains(&self.election_timeout)
-        {
+        } else if !(MIN_ELECTION_TIMEOUT..=MAX_ELECTION_TIMEOUT).contains(&self.election_timeout) {
             format!(
-                "election_timeout must be from {LEAST_ELECTION_TIMEOUT:?} to {MOST_ELECTION_TIMEOUT:?}"
+                "election_timeout must be from {MIN_ELECTION_TIMEOUT:?} to {MAX_ELECTION_TIMEOUT:?}"
             )
         } else {
             return Ok(());
@@ -88,7 +83,7 @@ impl Config {
 
     fn repeated_address(&self) -> Option<&String> {
         let addresses = || self.peers.values();
-        addresses().find(|own| addresses().filter(|other| other == own).count() > 1)
+        addresses().find(|one| addresses().filter(|other| other == one).count() > 1)
     }
 
     pub(crate) fn heartbeat(&self) -> Duration {
@@ -105,7 +100,7 @@ impl Config {
         self.election_timeout * 3
     }
 
-    /// How long a relay link may be silent. A leader that is cut off ends its term sooner.
+    /// How long a relay link may be silent. A leader that is cut off ends its epoch sooner.
     pub(crate) fn relay_timeout(&self) -> Duration {
         self.election_timeout * 4
     }
@@ -135,9 +130,9 @@ pub(crate) fn host_of(address: &str) -> Option<&str> {
 impl Secret {
     /// Takes 32 bytes or more, which should be random.
     pub fn new(bytes: &[u8]) -> Result<Self, Error> {
-        if bytes.len() < LEAST_SECRET_BYTES {
+        if bytes.len() < MIN_SECRET_BYTES {
             let reason = format!(
-                "the secret has {} bytes, and needs {LEAST_SECRET_BYTES} or more",
+                "the secret has {} bytes, and needs {MIN_SECRET_BYTES} or more",
                 bytes.len()
             );
             return Err(Error::InvalidConfig { reason });

@@ -1,4 +1,4 @@
-//! Why a node does not start, stops, or loses its office.
+//! Why a node does not start, stops, or no longer leads.
 
 use std::io;
 use std::path::PathBuf;
@@ -8,9 +8,7 @@ use segment_store::{Corruption, Offset};
 
 use crate::NodeId;
 
-/// Why a node or a term of office failed.
-///
-/// It is `Clone` because all who wait for a node learn of its one failure.
+/// Why a node or a leader epoch failed. It is `Clone`, since every waiter is given the cause.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -21,10 +19,10 @@ pub enum Error {
         /// What is wrong.
         reason: String,
     },
-    /// The store or the Raft log failed, or has spent even its reserve.
+    /// The store or the Raft log failed, or has used up its reserve of disk space.
     #[error(transparent)]
     Store(#[from] segment_store::Error),
-    /// The system refused something else.
+    /// Another call to the operating system failed.
     #[error("cannot {action}: {cause}")]
     #[non_exhaustive]
     Io {
@@ -33,7 +31,7 @@ pub enum Error {
         /// What the system said.
         cause: Arc<io::Error>,
     },
-    /// The folder was made under another number.
+    /// The data folder was created by a node with another number.
     #[error("{path:?} belongs to node {owner}, not to node {node}")]
     #[non_exhaustive]
     WrongNode {
@@ -61,23 +59,23 @@ pub enum Error {
         /// What it should be.
         expected: Offset,
     },
-    /// Some node has gone back to an older copy of its folder, and the logs have parted.
+    /// A node's folder was restored from an older copy, and the Raft logs have diverged.
     #[error(
         "this node's Raft log contradicts the leader's, as after a folder is put back to an older copy"
     )]
     Forked,
-    /// The Raft engine stopped by itself.
+    /// openraft stopped by itself.
     #[error("the Raft engine failed: {reason}")]
     #[non_exhaustive]
     Engine {
-        /// What it said.
+        /// openraft's error.
         reason: String,
     },
-    /// A term of office is over. A commit that was under way may yet be in the next one's log.
+    /// The leader epoch has ended. A commit that was under way may still have succeeded.
     #[error("this node no longer leads: {reason}")]
     #[non_exhaustive]
     Deposed {
-        /// What ended it.
+        /// What ended the epoch.
         reason: &'static str,
     },
     /// The node was stopped.

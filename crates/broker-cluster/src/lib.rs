@@ -1,36 +1,28 @@
 #![doc = include_str!("../README.md")]
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unnameable_types)]
 
-mod campaign;
-mod clock;
 mod config;
-mod damage;
 mod error;
-mod formation;
-mod link;
+mod ids;
+mod leader;
 mod membership;
-mod network;
+mod net;
 mod node;
-mod peers;
 mod raft;
 mod relay;
-mod rpc;
+mod replication;
 mod service;
-mod standby;
 mod status;
 mod storage;
-mod term;
-mod transfer;
-mod upkeep;
+mod view;
 
-#[doc(hidden)]
-pub use config::Tls;
-pub use config::{Config, NodeId, Secret};
+pub use config::{Config, Secret, Tls};
 pub use error::Error;
-pub use membership::ChangeError;
+pub use ids::NodeId;
+pub use leader::LeaderLog;
+pub use leader::epoch::LeaderEpoch;
+pub use net::{ChangeError, Role};
 pub use node::{Cluster, Node};
 pub use relay::{LinkLost, Relay, Relayed, Stream};
-pub use status::{NodeStatus, Progress, Role, Status};
-#[doc(hidden)]
+pub use status::{NodeStatus, Progress, Status};
 pub use storage::FOLDER;
-pub use term::{LeaderEpoch, LeaderLog};

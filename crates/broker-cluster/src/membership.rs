@@ -1,112 +1,106 @@
-//! Adding, removing and replacing nodes.
+//! Who is in the cluster: adding, removing and replacing nodes.
 //!
 //! A new node follows without a vote until it has caught up, and then the voters change in one
-//! step of the engine's. A change that was interrupted is finished by asking for it again.
+//! joint-consensus step. A change that was interrupted is finished by asking for it again.
+
+pub(crate) mod formation;
+pub(crate) mod pre_vote;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
-use std::{fmt, io};
 
 use openraft::{ChangeMembers, ServerState};
-use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+use tokio::time::sleep;
 use tracing::info;
 
 use crate::NodeId;
 use crate::config::host_of;
-use crate::link::{self, Purpose, Target};
-use crate::node::Shared;
+use crate::net::{self, Change, ChangeError, Purpose, Report, Request, Target};
 use crate::raft::{Member, Raft, is_majority_of};
-use crate::rpc::{Report, Request};
+use crate::storage::{RaftLog, Storage};
+use crate::view::View;
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Change {
-    Add { node: NodeId, address: String },
-    Remove { node: NodeId },
-    Replace { old: NodeId, node: NodeId, address: String },
+pub(crate) struct Changes {
+    view: Arc<View>,
+    storage: Arc<Storage>,
+    /// Locked while this node makes a change as the leader.
+    under_way: Mutex<()>,
 }
 
-/// Why a change was not made, or not finished.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-#[non_exhaustive]
-pub enum ChangeError {
-    /// Members can change only while a majority is up.
-    #[error("the cluster has no leader")]
-    NoLeader,
-    /// Nothing was changed.
-    #[error("{0}")]
-    Refused(String),
-    /// Part of it may have been done.
-    #[error("the change was interrupted, and asking again finishes it: {0}")]
-    Interrupted(String),
-}
-
-/// Has the leader make the change, wherever that is, or else the one that it makes way for.
-pub(crate) async fn change(shared: &Arc<Shared>, change: Change) -> Result<(), ChangeError> {
-    shared.leader().ok_or(ChangeError::NoLeader)?;
-    let mut since = None;
-    loop {
-        let made = ask_leader(shared, change.clone()).await;
-        let waited = since.get_or_insert_with(Instant::now).elapsed();
-        if made != Err(ChangeError::NoLeader) || waited > shared.config.append_timeout() {
-            return made;
-        }
-        tokio::time::sleep(shared.config.heartbeat()).await;
+impl Changes {
+    pub(crate) fn new(view: Arc<View>, storage: Arc<Storage>) -> Self {
+        Self { view, storage, under_way: Mutex::default() }
     }
-}
 
-async fn ask_leader(shared: &Arc<Shared>, change: Change) -> Result<(), ChangeError> {
-    let (config, membership) = (&shared.config, shared.membership());
-    let leader = shared.leader().ok_or(ChangeError::NoLeader)?;
-    if leader == config.node {
-        return change_as_leader(shared, change).await;
-    }
-    let member = membership.membership().get_node(&leader).ok_or(ChangeError::NoLeader)?;
-    let ask = async {
-        let mut link =
-            link::dial(config, &shared.target(leader, member), Purpose::Requests).await?;
-        link.send(&Request::Change(change)).await?;
+    /// Has the leader make the change, or its successor if the change makes it step down.
+    pub(crate) async fn request(self: &Arc<Self>, change: Change) -> Result<(), ChangeError> {
+        self.view.leader().ok_or(ChangeError::NoLeader)?;
+        let mut since = None;
         loop {
-            if let Some(result) = link::within(config.append_timeout(), link.receive()).await? {
-                return io::Result::Ok(result);
+            let made = self.ask_leader(change.clone()).await;
+            let waited = since.get_or_insert_with(Instant::now).elapsed();
+            if made != Err(ChangeError::NoLeader) || waited > self.view.config.append_timeout() {
+                return made;
             }
+            sleep(self.view.config.heartbeat()).await;
         }
-    };
-    ask.await.map_err(interrupted)?
-}
+    }
 
-/// The change goes on if the caller leaves.
-pub(crate) async fn change_as_leader(
-    shared: &Arc<Shared>,
-    change: Change,
-) -> Result<(), ChangeError> {
-    let shared = Arc::clone(shared);
-    let work = async move {
-        let raft = shared.raft.get().filter(|_| shared.leads()).ok_or(ChangeError::NoLeader)?;
-        let _alone = shared.changing.try_lock().or(refuse("another change is under way"))?;
-        let made = tokio::select! {
-            made = make(&shared, raft, &change) => made,
-            () = deposed(&shared) => Err(interrupted("the leader has lost its majority")),
+    async fn ask_leader(self: &Arc<Self>, change: Change) -> Result<(), ChangeError> {
+        let (config, membership) = (&self.view.config, self.view.membership());
+        let leader = self.view.leader().ok_or(ChangeError::NoLeader)?;
+        if leader == config.node {
+            return Arc::clone(self).make_as_leader(change).await;
+        }
+        let member = membership.membership().get_node(&leader).ok_or(ChangeError::NoLeader)?;
+        let target = Target::member(config, leader, member);
+        let ask = async {
+            let mut link = net::dial(config, &target, Purpose::Requests).await?;
+            link.send(&Request::Change(change)).await?;
+            loop {
+                if let Some(result) = net::within(config.append_timeout(), link.receive()).await? {
+                    return io::Result::Ok(result);
+                }
+            }
         };
-        made.map_err(|cause| if shared.stands_aside() { ChangeError::NoLeader } else { cause })?;
-        info!(%change, voters = ?Vec::from_iter(shared.membership().voter_ids()), "the members are as asked");
-        Ok(())
-    };
-    tokio::spawn(work).await.map_err(interrupted)?
+        ask.await.map_err(interrupted)?
+    }
+
+    /// The change goes on even if this call is cancelled.
+    pub(crate) async fn make_as_leader(self: Arc<Self>, change: Change) -> Result<(), ChangeError> {
+        let work = async move {
+            let Self { view, storage, under_way } = &*self;
+            let raft = view.raft.get().filter(|_| view.leads()).ok_or(ChangeError::NoLeader)?;
+            let _alone = under_way.try_lock().or(refuse("another change is under way"))?;
+            let made = tokio::select! {
+                made = make(view, &storage.log, raft, &change) => made,
+                () = deposed(view) => Err(interrupted("the leader has lost its majority")),
+            };
+            made.map_err(
+                |cause| if view.is_stepping_down() { ChangeError::NoLeader } else { cause },
+            )?;
+            info!(%change, voters = ?Vec::from_iter(view.membership().voter_ids()), "changed the members");
+            Ok(())
+        };
+        tokio::spawn(work).await.map_err(interrupted)?
+    }
 }
 
-/// A leader that has just been given new followers has yet to hear from them, so this waits a while.
-async fn deposed(shared: &Shared) {
+/// Resolves once this node has not led at two checks in a row. New followers take time to answer.
+async fn deposed(view: &View) {
     loop {
-        let was_leading = shared.leads();
-        tokio::time::sleep(shared.config.election_timeout).await;
-        if !was_leading && !shared.leads() {
+        let was_leading = view.leads();
+        sleep(view.config.election_timeout).await;
+        if !was_leading && !view.leads() {
             return;
         }
     }
 }
 
-async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), ChangeError> {
+async fn make(view: &View, log: &RaftLog, raft: &Raft, change: &Change) -> Result<(), ChangeError> {
     let (joining, leaving) = match change {
         Change::Add { node, address } => (Some((*node, address)), None),
         Change::Remove { node } => (None, Some(*node)),
@@ -115,14 +109,14 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
         }
         Change::Replace { old, node, address } => (Some((*node, address)), Some(*old)),
     };
-    let membership = shared.membership();
+    let membership = view.membership();
     let is_member = |id| membership.membership().get_node(&id).is_some();
-    // A replacement that was finished unheard is asked for again.
+    // A caller that missed the answer may ask again for a replacement that is finished.
     let is_done = joining.is_some_and(|(new, _)| membership.voter_ids().any(|id| id == new));
     if let Some(node) = leaving.filter(|id| !is_member(*id) && !is_done) {
         return refuse(format!("node {node} is not a member"));
     }
-    // If a change was interrupted there are two sets, and the last is the one that was meant.
+    // If a change was interrupted there are two sets of voters, and the last is its goal.
     let mut voters = membership.membership().get_joint_config().last().cloned().unwrap_or_default();
     if let Change::Replace { old, node, .. } = change
         && voters.contains(old)
@@ -132,43 +126,43 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
     }
     voters.retain(|id| Some(*id) != leaving);
     voters.extend(joining.map(|(id, _)| id));
-    let is_up = |id| shared.is_with_me(id) || joining.is_some_and(|(new, _)| new == id);
+    let is_up = |id| view.is_supporter(id) || joining.is_some_and(|(new, _)| new == id);
     if voters.is_empty() {
         return refuse("the last voter cannot be removed");
     }
-    // A leader that has just been elected may have yet to hear from some.
+    // A leader that has just been elected may not have heard from every node yet.
     let since = Instant::now();
     while !is_majority_of(&voters, is_up) {
-        if since.elapsed() > shared.config.reply_timeout() {
+        if since.elapsed() > view.config.reply_timeout() {
             return refuse(format!("too few of the nodes that would remain, {voters:?}, are up"));
         }
-        tokio::time::sleep(shared.config.heartbeat()).await;
+        sleep(view.config.heartbeat()).await;
     }
     let joining = match joining {
-        Some((node, address)) => Some((node, vet(shared, node, address).await?)),
+        Some((node, address)) => Some((node, check_joiner(view, node, address).await?)),
         None => None,
     };
-    // If it crashed with the entry that removes it in its log alone, it could neither stand nor be
-    // outvoted. An interrupted change may be what removes it.
-    let own = shared.config.node;
-    if !voters.contains(&own) {
-        if membership.voter_ids().all(|id| id == own) {
+    // A leader never removes itself, even to finish an interrupted change. If it crashed while only
+    // its log had that entry, it could neither campaign nor be outvoted.
+    let leader = view.config.node;
+    if !voters.contains(&leader) {
+        if membership.voter_ids().all(|id| id == leader) {
             return refuse(format!(
-                "node {own} is the only voter: add the new one, then remove it"
+                "node {leader} is the only voter: add the new one, then remove it"
             ));
         }
-        shared.resign("it is to be removed");
+        view.step_down("it is to be removed");
         return Err(ChangeError::NoLeader);
     }
 
     if let Some((node, member)) = joining {
         let learner = ChangeMembers::AddNodes(BTreeMap::from([(node, member.clone())]));
         raft.change_membership(learner, true).await.map_err(interrupted)?;
-        wait_to_catch_up(shared, raft, &shared.target(node, &member)).await?;
+        wait_to_catch_up(view, log, raft, &Target::member(&view.config, node, &member)).await?;
     }
     let change = ChangeMembers::ReplaceAllVoters(voters);
     let changed = raft.change_membership(change, false).await.map_err(interrupted)?;
-    // That drops a voter altogether, but not a node that never got its vote.
+    // Replacing the voters removes a voter altogether, but leaves a learner in.
     if let (Some(node), Some(members)) = (leaving, changed.membership)
         && members.get_node(&node).is_some()
     {
@@ -178,23 +172,25 @@ async fn make(shared: &Shared, raft: &Raft, change: &Change) -> Result<(), Chang
     Ok(())
 }
 
-/// Makes sure that joining costs the node nothing that it holds, and the cluster no vote.
-async fn vet(shared: &Shared, id: NodeId, address: &str) -> Result<Member, ChangeError> {
+/// Refuses a node whose data would be overwritten, or that has lost its data as a member.
+async fn check_joiner(view: &View, id: NodeId, address: &str) -> Result<Member, ChangeError> {
     if host_of(address).is_none() {
         return refuse(format!("the address {address:?} is not HOST:PORT"));
     }
     let target = Target { id, address: address.into(), folder: None };
-    let report: Report = match Request::Report.ask(&shared.config, &target).await {
+    let report: Report = match Request::Report.ask(&view.config, &target).await {
         Ok(report) => report,
         Err(cause) => return refuse(format!("cannot reach node {id} at {address}: {cause}")),
     };
-    match shared.membership().membership().get_node(&id) {
-        Some(known) if known.folder == report.folder => match shared.target(id, known).address {
-            called if called == address || known.address == address => Ok(known.clone()),
-            called => refuse(format!(
-                "node {id} is a member at {called}; to move it, change peers on every node"
-            )),
-        },
+    match view.membership().membership().get_node(&id) {
+        Some(known) if known.folder == report.folder => {
+            match Target::member(&view.config, id, known).address {
+                called if called == address || known.address == address => Ok(known.clone()),
+                called => refuse(format!(
+                    "node {id} is a member at {called}; to move it, change peers on every node"
+                )),
+            }
+        }
         Some(_) => {
             refuse(format!("node {id} is a member with other data, so this one needs a new id"))
         }
@@ -205,15 +201,16 @@ async fn vet(shared: &Shared, id: NodeId, address: &str) -> Result<Member, Chang
     }
 }
 
-/// Waits until `target` has all that the log held a moment before, for as long as it answers.
+/// Waits until `target` is at most an election timeout behind. Fails if it stops answering.
 async fn wait_to_catch_up(
-    shared: &Shared,
+    view: &View,
+    log: &RaftLog,
     raft: &Raft,
     target: &Target,
 ) -> Result<(), ChangeError> {
     loop {
-        let goal = shared.storage.log.last();
-        tokio::time::sleep(shared.config.election_timeout).await;
+        let goal = log.last();
+        sleep(view.config.election_timeout).await;
         let metrics = raft.metrics().borrow().clone();
         let matched = metrics.replication.and_then(|all| all.get(&target.id).copied()).flatten();
         if metrics.state != ServerState::Leader {
@@ -221,21 +218,11 @@ async fn wait_to_catch_up(
         } else if matched >= goal {
             return Ok(());
         }
-        let (id, answer) = (target.id, Request::Report.ask(&shared.config, target).await);
+        let (id, answer) = (target.id, Request::Report.ask(&view.config, target).await);
         let report: Report =
             answer.map_err(|cause| interrupted(format!("cannot reach node {id}: {cause}")))?;
         if report.lacks_room {
             return Err(interrupted(format!("node {id} has no room for a copy of the store")));
-        }
-    }
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Add { node, .. } => write!(f, "add {node}"),
-            Self::Remove { node } => write!(f, "remove {node}"),
-            Self::Replace { old, node, .. } => write!(f, "replace {old} by {node}"),
         }
     }
 }

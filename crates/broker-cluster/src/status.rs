@@ -1,16 +1,19 @@
-//! Roles and lag. Each node is asked about itself, so any node can tell, with or without a majority.
+//! Roles and lag. Each node is asked about itself, so the status needs no leader and no majority.
 
-use std::fmt;
+pub(crate) mod clock;
+
+use std::io;
+use std::iter::repeat;
 use std::sync::atomic::Ordering;
 
 use futures_util::future::{join, join_all};
 use openraft::ServerState;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::link::{self, Target};
-use crate::node::Shared;
-use crate::rpc::{Report, Request};
-use crate::{NodeId, clock};
+use crate::NodeId;
+use crate::net::{self, Report, Request, Role, Target};
+use crate::storage::Storage;
+use crate::view::View;
 
 /// The cluster, as one node finds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -30,19 +33,19 @@ pub struct Status {
 pub struct NodeStatus {
     /// Its id.
     pub id: NodeId,
-    /// Where it is called.
+    /// Its `HOST:PORT`.
     pub address: String,
-    /// What it does.
+    /// Its role.
     pub role: Role,
     /// Whether it counts towards a majority.
     pub votes: bool,
-    /// How far it has come, if it answered.
+    /// Its progress, if it answered.
     pub progress: Option<Progress>,
-    /// Why it did not, or else what is wrong with it.
+    /// Why it did not answer, or else what is wrong with it.
     pub error: Option<String>,
 }
 
-/// How far a node has come.
+/// How up to date a node is, and how full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Progress {
@@ -50,151 +53,100 @@ pub struct Progress {
     pub term: u64,
     /// The offset after the last record in its store.
     pub next_offset: u64,
-    /// How many records fewer that is than the most that any node has.
+    /// How many records its store is behind the furthest.
     pub lag_records: u64,
-    /// What its Raft log holds.
+    /// The size of its Raft log.
     pub log_bytes: u64,
-    /// What its store can still take.
+    /// The room left in its store.
     pub room_bytes: u64,
-    /// How far its clock is ahead of the leader's, or with no leader of the asked node's. None if
-    /// either of the two did not tell.
+    /// How far its clock is ahead of the leader's, or of the asked node's if none leads. `None` if
+    /// either node did not report its clock.
     pub clock_skew_ms: Option<i64>,
 }
 
-/// What a node does in its cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Role {
-    /// It leads, and hears from a majority.
-    Leader,
-    /// It votes, and hears from a leader.
-    Follower,
-    /// It is catching up, and has no vote yet.
-    Learner,
-    /// It has never been in a cluster, and waits for one or for its first snapshot.
-    Joining,
-    /// No leader's heartbeats reach it, and it leads no majority itself.
-    Leaderless,
-    /// It does not answer.
-    Unreachable,
-    /// It answers, but without the data that it had. It takes no part, and must be replaced.
-    Wiped,
-    /// The cluster goes on without it.
-    Removed,
-}
-
-pub(crate) fn report(shared: &Shared) -> Report {
-    let (storage, membership) = (&shared.storage, shared.membership());
-    let metrics = shared.raft.get().map(|raft| raft.server_metrics().borrow().clone());
-    let (is_blank, hears_leader) = (storage.is_blank(), shared.hears_leader());
-    let role = match metrics.as_ref().map(|own| own.state) {
-        _ if is_blank && shared.is_wiped.load(Ordering::Relaxed) => Role::Wiped,
+pub(crate) fn report(view: &View, storage: &Storage) -> Report {
+    let membership = view.membership();
+    let metrics = view.raft.get().map(|raft| raft.server_metrics().borrow().clone());
+    let (is_blank, hears_leader) = (storage.is_blank(), view.hears_leader());
+    let role = match metrics.as_ref().map(|metrics| metrics.state) {
+        _ if is_blank && view.is_wiped.load(Ordering::Relaxed) => Role::Wiped,
         _ if is_blank => Role::Joining,
-        _ if !hears_leader && shared.is_removed.load(Ordering::Relaxed) => Role::Removed,
+        _ if !hears_leader && view.is_removed.load(Ordering::Relaxed) => Role::Removed,
         _ if !hears_leader => Role::Leaderless,
         Some(ServerState::Leader) => Role::Leader,
         Some(ServerState::Learner) => Role::Learner,
         _ => Role::Follower,
     };
     Report {
-        folder: shared.folder,
+        folder: storage.folder,
         is_blank,
-        peers: shared.config.peers.keys().copied().collect(),
+        peers: view.config.peers.keys().copied().collect(),
         members: membership.nodes().map(|(id, member)| (*id, member.folder)).collect(),
         role,
         hears_leader,
-        term: metrics.map_or(0, |own| own.vote.leader_id().term),
+        term: metrics.map_or(0, |metrics| metrics.vote.leader_id().term),
         next_offset: storage.replica.next_offset().get(),
         log_bytes: storage.log.bytes_after(None),
         room_bytes: storage.room_bytes(),
         is_damaged: storage.replica.is_damaged(),
-        lacks_room: shared.lacks_room.load(Ordering::Relaxed),
+        lacks_room: storage.lacks_room.load(Ordering::Relaxed),
     }
 }
 
-pub(crate) async fn survey(shared: &Shared) -> Status {
-    let (config, membership) = (&shared.config, shared.membership());
-    let mut targets = Vec::from_iter(membership.nodes().map(|(id, own)| shared.target(*id, own)));
+pub(crate) async fn collect(view: &View, storage: &Storage) -> Status {
+    let (config, membership) = (&view.config, view.membership());
+    let members = membership.nodes().map(|(id, member)| Target::member(config, *id, member));
+    let mut targets = Vec::from_iter(members);
     let is_joining = targets.is_empty();
     let is_listed = targets.iter().any(|target| target.id == config.node);
     let peers = config.peers.clone().into_iter();
     let unlisted = peers.filter(|(id, _)| is_joining || (*id == config.node && !is_listed));
     targets.extend(unlisted.map(|(id, address)| Target { id, address, folder: None }));
-    let answers = join_all(targets.iter().map(async |target| {
-        if target.id == config.node {
-            Ok(report(shared))
-        } else {
-            Request::Report.ask(config, target).await
-        }
-    }));
-    let clocks = join_all(
-        targets.iter().map(async |target| Some(clock::ask(shared, target).await?.ahead_ms)),
-    );
-    let (answers, clocks) = join(answers, clocks).await;
-    let most = answers.iter().flatten().map(|report| report.next_offset).max().unwrap_or(0);
-    let votes = |id| membership.voter_ids().any(|voter| voter == id);
-    let describe =
-        |(Target { id, address, .. }, answer): (Target, std::io::Result<Report>)| match answer {
-            Ok(ref report @ Report { role, term, next_offset, log_bytes, room_bytes, .. }) => {
-                let lag_records = most - next_offset;
-                let progress = Some(Progress {
-                    term,
-                    next_offset,
-                    lag_records,
-                    log_bytes,
-                    room_bytes,
-                    clock_skew_ms: None,
-                });
-                NodeStatus {
-                    id,
-                    address,
-                    role,
-                    votes: votes(id),
-                    progress,
-                    error: trouble(report).map(Into::into),
-                }
-            }
-            Err(cause) => {
-                let role =
-                    if link::is_wrong_folder(&cause) { Role::Wiped } else { Role::Unreachable };
-                NodeStatus {
-                    id,
-                    address,
-                    role,
-                    votes: votes(id),
-                    progress: None,
-                    error: Some(cause.to_string()),
-                }
-            }
-        };
-    let mut nodes = Vec::from_iter(targets.into_iter().zip(answers).map(describe));
-    let leaders = nodes.iter().filter(|node| node.role == Role::Leader);
-    let leader = leaders.max_by_key(|node| node.progress.map(|own| own.term)).map(|node| node.id);
-    let leader_index = nodes.iter().position(|node| Some(node.id) == leader);
+    let reports = join_all(targets.iter().map(|target| ask(view, storage, target)));
+    let clocks = join_all(targets.iter().map(|target| clock::ahead_ms(config, target)));
+    let (reports, clocks) = join(reports, clocks).await;
+
+    let answered =
+        || reports.iter().enumerate().flat_map(|(index, report)| repeat(index).zip(report));
+    let furthest = answered().map(|(_, report)| report.next_offset).max().unwrap_or(0);
+    let leaders = answered().filter(|(_, report)| report.role == Role::Leader);
+    let leader_index = leaders.max_by_key(|(_, report)| report.term).map(|(index, _)| index);
+    let leader = leader_index.map(|index| targets[index].id);
     let reference_ms = leader_index.map_or(Some(0), |index| clocks[index]);
-    for (node, ahead_ms) in nodes.iter_mut().zip(clocks) {
-        if let Some(progress) = &mut node.progress {
-            progress.clock_skew_ms = ahead_ms
-                .zip(reference_ms)
-                .map(|(ahead, reference)| ahead.saturating_sub(reference));
-        }
-    }
-    Status { node: config.node, leader, nodes }
+    let nodes = targets.into_iter().enumerate().map(|(index, Target { id, address, .. })| {
+        let (role, error) = match &reports[index] {
+            Ok(report) => (report.role, problem(report).map(Into::into)),
+            Err(cause) if net::is_wrong_folder(cause) => (Role::Wiped, Some(cause.to_string())),
+            Err(cause) => (Role::Unreachable, Some(cause.to_string())),
+        };
+        let progress = reports[index].as_ref().ok().map(|report| Progress {
+            term: report.term,
+            next_offset: report.next_offset,
+            lag_records: furthest - report.next_offset,
+            log_bytes: report.log_bytes,
+            room_bytes: report.room_bytes,
+            clock_skew_ms: reference_ms.and_then(|ms| Some(clocks[index]?.saturating_sub(ms))),
+        });
+        let votes = membership.voter_ids().any(|voter| voter == id);
+        NodeStatus { id, address, role, votes, progress, error }
+    });
+    Status { node: config.node, leader, nodes: nodes.collect() }
 }
 
-fn trouble(report: &Report) -> Option<&'static str> {
+/// The report of `target`, which may be this node.
+pub(crate) async fn ask(view: &View, storage: &Storage, target: &Target) -> io::Result<Report> {
+    if target.id == view.config.node {
+        return Ok(report(view, storage));
+    }
+    Request::Report.ask(&view.config, target).await
+}
+
+fn problem(report: &Report) -> Option<&'static str> {
     if report.lacks_room {
         Some("it cannot catch up, since its disk has no room for a copy of the store")
     } else if report.is_damaged {
         Some("its store is damaged, so it should be replaced")
     } else {
         (report.room_bytes == 0).then_some("its storage is full")
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
     }
 }

@@ -2,69 +2,60 @@
 //!
 //! Only the Raft log is synced for a commit. The store is synced for a *checkpoint*, which the Raft
 //! log then records, and no entry is trimmed before a checkpoint covers it. After a crash, entries
-//! are applied again from the checkpoint, and a batch that the store has already is passed over. So
-//! a store may be ahead of its checkpoint, which is also why any later copy of it is a snapshot.
+//! are applied again from the checkpoint, and a batch that the store has already is skipped. So a
+//! store may be ahead of its checkpoint, and any later copy of it can serve as a Raft snapshot.
 
-mod machine;
 mod raft_log;
 mod record;
 mod replica;
+mod state_machine;
 #[cfg(test)]
 mod tests;
 mod write;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::RwLock;
 use segment_store::disk::{Disk, OsDisk};
 use segment_store::{Log, Offset, Options};
 use tokio::sync::{OwnedMutexGuard, SetOnce, watch};
 
-pub(crate) use self::machine::Machine;
 pub(crate) use self::raft_log::{LogStore, RaftLog};
-pub(crate) use self::record::Checkpoint;
 pub(crate) use self::replica::{Incoming, Replica};
+pub(crate) use self::state_machine::StateMachine;
 pub(crate) use self::write::{encode_batch, encode_reclaim};
-use crate::raft::{LogId, Membership, StorageError};
+use crate::ids::FolderId;
+use crate::raft::{Checkpoint, LogId, Membership};
 use crate::{Error, NodeId};
 
-/// The folder, inside the data folder, that holds all that a single broker's does not.
+/// The subfolder of a node's data folder that holds the Raft log and any incoming snapshot.
 pub const FOLDER: &str = "cluster";
 
 const LOG_SEGMENT_BYTES: u64 = 32 << 20;
 
-/// More than a broker writes between two measures of its room.
+/// More than a broker writes between two measurements of free space.
 const BURST_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Storage {
+    pub(crate) folder: FolderId,
     pub(crate) log: RaftLog,
     pub(crate) replica: Replica,
-    /// Held from the first byte of a snapshot until it is installed or given up.
+    /// Closable from the first byte of a snapshot until it is installed or given up.
     receiving: Arc<tokio::sync::Mutex<()>>,
+    /// Has a receiver for each snapshot that is being sent, so that compaction keeps the log.
+    pub(crate) sending: watch::Sender<()>,
+    /// A snapshot that this node needs does not fit on its disk.
+    pub(crate) lacks_room: AtomicBool,
     checkpointed: watch::Sender<Option<LogId>>,
     /// The first failure, after which the node stops.
     pub(crate) failure: SetOnce<Error>,
 }
 
-/// A snapshot, as the engine passes it around.
-pub(crate) struct Image {
-    pub(crate) checkpoint: Checkpoint,
-    pub(crate) files: Files,
-}
-
-pub(crate) enum Files {
-    /// Those of a store in use, which are copied only if they are needed.
-    Live(Arc<Storage>),
-    /// In the folder for incoming files, whole and synced.
-    Received { _turn: OwnedMutexGuard<()> },
-}
-
 type OpenLog = dyn Fn(&Path, Options) -> Result<Log, segment_store::Error> + Send + Sync;
 
-/// A data folder, on whatever disk it is.
-#[derive(Clone)]
+/// A data folder, on a real or a simulated disk.
 pub(crate) struct Volume {
     disk: Arc<dyn Disk>,
     open_log: Arc<OpenLog>,
@@ -72,13 +63,13 @@ pub(crate) struct Volume {
 }
 
 /// A log that can be closed, and its folder unlocked, while others still hold a handle to it.
-struct Held(RwLock<Option<Log>>);
+struct Closable(RwLock<Option<Log>>);
 
 impl Storage {
     pub(crate) fn open(volume: Volume, node: NodeId, options: Options) -> Result<Self, Error> {
         let log_dir = volume.dir.join(FOLDER).join("log");
         if volume.disk.list(&log_dir).is_err() {
-            // A new store refuses a folder that holds anything else, so it comes first.
+            // A new store refuses a folder that holds anything else, so create it first.
             (volume.open_log)(&volume.dir, options.clone())?;
         }
         let mut log_options = Options::default();
@@ -91,13 +82,15 @@ impl Storage {
         }
         let replica = Replica::new(volume, options, state.checkpoint.clone());
         let checkpointed = watch::Sender::new(state.checkpoint.last);
-        let (receiving, failure) = (Arc::default(), SetOnce::new());
-        let storage = Self { log, replica, receiving, checkpointed, failure };
+        let (folder, (receiving, sending, lacks_room, failure)) =
+            (state.folder, Default::default());
+        let storage =
+            Self { folder, log, replica, receiving, sending, lacks_room, checkpointed, failure };
         storage.replica.replace(|| storage.open_store())?;
         Ok(storage)
     }
 
-    /// Finishes any installation, and opens the store.
+    /// Finishes installing any snapshot, and opens the store.
     fn open_store(&self) -> Result<Log, Error> {
         let state = self.log.state();
         if state.is_installing {
@@ -110,7 +103,7 @@ impl Storage {
         if store < expected { Err(Error::Diverged { store, expected }) } else { Ok(log) }
     }
 
-    /// What the store can still take. Each byte is in the Raft log too for a while, on the same disk.
+    /// The room left for the store, less a margin for the Raft log, which shares its disk.
     pub(crate) fn room_bytes(&self) -> u64 {
         let shared_bytes = self.log.room_bytes.load(Ordering::Relaxed);
         self.replica.space().room_bytes.min(shared_bytes - BURST_BYTES.min(shared_bytes / 2))
@@ -121,26 +114,26 @@ impl Storage {
         self.log.last().is_none() && self.checkpointed.borrow().is_none()
     }
 
-    /// Makes the store as it stands the first snapshot of a new cluster. The log has nothing of what
-    /// is in it, so every other node starts with a copy.
-    pub(crate) fn found(&self, membership: Membership) -> Result<(), Error> {
+    /// Makes the store the first snapshot of a new cluster. The Raft log has none of its records,
+    /// so every other node is sent a copy.
+    pub(crate) fn bootstrap(&self, membership: Membership) -> Result<(), Error> {
         let (last, next) = (*membership.log_id(), self.replica.next_offset().get());
         let checkpoint = Checkpoint { last, membership, office: None, next };
         self.log.change(|state| (state.checkpoint, state.purged) = (checkpoint.clone(), last))?;
-        self.replica.settle(checkpoint);
+        self.replica.set_applied(checkpoint);
         self.checkpointed.send_replace(last);
         Ok(())
     }
 
-    /// Makes all that has been applied durable in the store, so that its entries can go.
+    /// Syncs the store, so that the entries applied so far can be trimmed from the Raft log.
     pub(crate) fn checkpoint(&self) -> Result<Checkpoint, Error> {
-        let settled = self.replica.settled();
-        if settled.last > *self.checkpointed.borrow() {
+        let applied = self.replica.applied();
+        if applied.last > *self.checkpointed.borrow() {
             self.replica.with(Log::sync)?;
             // A snapshot may have been installed meanwhile.
             self.log.change(|state| {
-                if settled.last > state.checkpoint.last {
-                    state.checkpoint = settled;
+                if applied.last > state.checkpoint.last {
+                    state.checkpoint = applied;
                 }
             })?;
             self.note_checkpoint();
@@ -148,13 +141,13 @@ impl Storage {
         Ok(self.log.state().checkpoint)
     }
 
-    /// Replaces the store by the incoming files. Once the Raft log says so, a crash only delays it.
+    /// Replaces the store by the incoming files. After a crash, the next start finishes the job.
     fn install(&self, checkpoint: Checkpoint) -> Result<(), Error> {
         self.log.change(|state| {
             (state.checkpoint, state.is_installing) = (checkpoint.clone(), true);
         })?;
         self.replica.replace(|| self.open_store())?;
-        self.replica.settle(checkpoint);
+        self.replica.set_applied(checkpoint);
         self.note_checkpoint();
         Ok(())
     }
@@ -163,8 +156,8 @@ impl Storage {
         self.checkpointed.send_modify(|last| *last = self.log.state().checkpoint.last);
     }
 
-    /// Waits for any other snapshot to be done with the folder for incoming files.
-    pub(crate) async fn turn_to_receive(&self) -> OwnedMutexGuard<()> {
+    /// Reserves the folder for incoming files, which holds one snapshot at a time.
+    pub(crate) async fn lock_incoming(&self) -> OwnedMutexGuard<()> {
         Arc::clone(&self.receiving).lock_owned().await
     }
 
@@ -172,17 +165,17 @@ impl Storage {
         self.receiving.try_lock().is_err()
     }
 
-    /// The engine trims the log as it starts to install a snapshot, not after. A crash in between
-    /// would leave the node with neither.
+    /// openraft trims the log as it starts to install a snapshot. Without this wait, a crash would
+    /// leave the node with neither.
     async fn wait_for_installation(&self, last: LogId) {
         let mut checkpointed = self.checkpointed.subscribe();
         tokio::select! {
-            _ = checkpointed.wait_for(|own| *own >= Some(last)) => {}
+            _ = checkpointed.wait_for(|checkpoint| *checkpoint >= Some(last)) => {}
             _ = self.receiving.lock() => {}
         }
     }
 
-    /// Does `work` off the runtime's threads. If it fails, so does the node.
+    /// Runs `work` on a thread that may block. If it fails, the node stops.
     pub(crate) async fn run<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
@@ -203,16 +196,16 @@ impl Storage {
         error
     }
 
-    /// Unlocks the folder, after marking a clean stop if `is_sound`.
-    pub(crate) fn close(&self, is_sound: bool) -> Result<(), Error> {
+    /// Unlocks the folder, after marking a clean stop if `is_clean`.
+    pub(crate) fn close(&self, is_clean: bool) -> Result<(), Error> {
         let close = || {
             self.checkpoint()?;
             self.replica.with(Log::close)?;
-            self.log.held.with(Log::close)
+            self.log.closable.with(Log::close)
         };
-        let closed = if is_sound { close() } else { Ok(()) };
-        self.replica.held.set(None);
-        self.log.held.set(None);
+        let closed = if is_clean { close() } else { Ok(()) };
+        self.replica.closable.set(None);
+        self.log.closable.set(None);
         closed
     }
 }
@@ -224,13 +217,13 @@ impl Volume {
     }
 
     pub(crate) fn on(disk: impl Disk + Clone, dir: PathBuf) -> Self {
-        let own = disk.clone();
-        let open_log = Arc::new(move |dir: &Path, options| Log::open_on(own.clone(), dir, options));
-        Self { disk: Arc::new(disk), open_log, dir }
+        let shared = Arc::new(disk.clone());
+        let open_log = move |dir: &Path, options| Log::open_on(disk.clone(), dir, options);
+        Self { disk: shared, open_log: Arc::new(open_log), dir }
     }
 }
 
-impl Held {
+impl Closable {
     fn with<T>(
         &self,
         work: impl FnOnce(&Log) -> Result<T, segment_store::Error>,
@@ -240,12 +233,5 @@ impl Held {
 
     fn set(&self, log: Option<Log>) {
         *self.0.write() = log;
-    }
-}
-
-/// The engine stops at any of these, and the node reports the cause itself.
-impl From<Error> for StorageError {
-    fn from(error: Error) -> Self {
-        openraft::StorageIOError::write(&error).into()
     }
 }

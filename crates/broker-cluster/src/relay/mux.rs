@@ -18,15 +18,16 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{LinkLost, Relayed, Stream};
-use crate::link::{Frame, Link, Reader, Writer, invalid, within};
+use crate::net::{Frame, Link, Reader, Writer, invalid, within};
 
-/// What may be on its way on one stream, in each direction. It is also the largest header.
+/// The unread bytes that one stream may have in each direction. Also the largest header.
 pub(super) const WINDOW_BYTES: usize = 128 << 10;
 
 const FRAME_BYTES: usize = 256 << 10;
 
-/// With this much waiting for the link, streams wait too, and are then let in so many at a time.
+/// Writers block while this much is queued for the link.
 const QUEUE_BYTES: usize = 1 << 20;
+/// How many blocked writers are woken for each frame that is sent.
 const WAKES_AT_ONCE: usize = 1024;
 
 /// A new stream, with its header.
@@ -48,7 +49,7 @@ pub(super) struct Mux {
 
 #[derive(Default)]
 struct State {
-    lanes: HashMap<u64, Lane>,
+    streams: HashMap<u64, StreamState>,
     opened: u64,
     frames: VecDeque<Frame>,
     queued_bytes: usize,
@@ -67,7 +68,7 @@ enum End {
 }
 
 #[derive(Default)]
-struct Lane {
+struct StreamState {
     inbox: BytesMut,
     /// Read from the inbox, and not yet credited.
     taken_bytes: usize,
@@ -92,12 +93,12 @@ impl Mux {
         state.is_peer_ready && state.end.is_none()
     }
 
-    /// Works the link until it fails. Only an end that has `relayed` takes new streams.
+    /// Drives the link until it fails. Only the leader, which passes `relayed`, accepts new streams.
     pub(super) async fn run(
         self: &Arc<Self>,
         Link { mut reader, mut writer }: Link,
         ping_interval: Duration,
-        patience: Duration,
+        silence_limit: Duration,
         relayed: Option<&dyn Relayed>,
     ) -> io::Error {
         let ping = async {
@@ -108,7 +109,7 @@ impl Mux {
             }
         };
         tokio::select! {
-            cause = self.read_frames(&mut reader, patience, relayed) => cause,
+            cause = self.read_frames(&mut reader, silence_limit, relayed) => cause,
             cause = self.write_frames(&mut writer) => cause,
             cause = ping => cause,
         }
@@ -117,15 +118,15 @@ impl Mux {
     async fn read_frames(
         self: &Arc<Self>,
         reader: &mut Reader,
-        patience: Duration,
+        silence_limit: Duration,
         relayed: Option<&dyn Relayed>,
     ) -> io::Error {
         let mut wakers = Vec::new();
         loop {
             let mut opened = Vec::new();
-            let frame = within(patience, reader.read()).await;
+            let frame = within(silence_limit, reader.read()).await;
             let taken =
-                frame.and_then(|frame| self.state.lock().take(frame, &mut opened, &mut wakers));
+                frame.and_then(|frame| self.state.lock().receive(frame, &mut opened, &mut wakers));
             wakers.drain(..).for_each(Waker::wake);
             if let Err(cause) = taken {
                 return cause;
@@ -156,9 +157,9 @@ impl Mux {
     pub(super) fn lose(&self) {
         let mut state = self.state.lock();
         (state.end, state.frames) = (Some(End::Lost), VecDeque::new());
-        let lanes = state.lanes.values_mut();
+        let streams = state.streams.values_mut();
         let wakers =
-            Vec::from_iter(lanes.flat_map(|lane| [lane.reader.take(), lane.writer.take()]));
+            Vec::from_iter(streams.flat_map(|stream| [stream.reader.take(), stream.writer.take()]));
         drop(state);
         wakers.into_iter().flatten().for_each(Waker::wake);
     }
@@ -175,55 +176,55 @@ impl Mux {
         let state = &mut *self.state.lock();
         state.opened += 1;
         let id = state.opened;
-        state.lanes.insert(id, Lane::default());
+        state.streams.insert(id, StreamState::default());
         self.push(state, OPEN, id, header.len(), header);
         Ok(Stream::new(Arc::clone(self), id))
     }
 
-    /// Takes up to `most_bytes` of what has come, or nothing at its end.
+    /// Takes up to `max_bytes` of received data. An empty result is the end of the stream.
     pub(super) fn poll_take(
         &self,
         id: u64,
-        most_bytes: usize,
+        max_bytes: usize,
         cx: &Context<'_>,
     ) -> Poll<io::Result<BytesMut>> {
         let state = &mut *self.state.lock();
-        let (end, lane) = (state.end, state.lane(id));
-        if lane.inbox.is_empty() {
-            return if lane.has_input_ended {
+        let (end, stream) = (state.end, state.stream(id));
+        if stream.inbox.is_empty() {
+            return if stream.has_input_ended {
                 Poll::Ready(Ok(BytesMut::new()))
             } else if end == Some(End::Lost) {
                 Poll::Ready(Err(lost()))
             } else {
-                lane.reader = Some(cx.waker().clone());
+                stream.reader = Some(cx.waker().clone());
                 Poll::Pending
             };
         }
-        let inbox = &mut lane.inbox;
+        let inbox = &mut stream.inbox;
         let bytes =
-            if inbox.len() <= most_bytes { mem::take(inbox) } else { inbox.split_to(most_bytes) };
-        lane.taken_bytes += bytes.len();
-        if lane.taken_bytes >= WINDOW_BYTES / 2 {
-            let credit = mem::take(&mut lane.taken_bytes);
+            if inbox.len() <= max_bytes { mem::take(inbox) } else { inbox.split_to(max_bytes) };
+        stream.taken_bytes += bytes.len();
+        if stream.taken_bytes >= WINDOW_BYTES / 2 {
+            let credit = mem::take(&mut stream.taken_bytes);
             self.push(state, CREDIT, id, credit, &[]);
         }
         Poll::Ready(Ok(bytes))
     }
 
-    /// How much [`Self::send`] may be given, once that is something.
+    /// Ready, with the size, once [`Self::send`] may be given at least one byte.
     pub(super) fn poll_room(&self, id: u64, cx: &Context<'_>) -> Poll<io::Result<usize>> {
         let state = &mut *self.state.lock();
         let (end, is_queue_full) = (state.end, state.queued_bytes >= QUEUE_BYTES);
-        let lane = state.lane(id);
+        let stream = state.stream(id);
         if end == Some(End::Lost) {
             return Poll::Ready(Err(lost()));
-        } else if lane.is_closed || lane.has_output_ended {
+        } else if stream.is_closed || stream.has_output_ended {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
-        } else if lane.sent_bytes < WINDOW_BYTES && !is_queue_full && end.is_none() {
-            return Poll::Ready(Ok(WINDOW_BYTES - lane.sent_bytes));
+        } else if stream.sent_bytes < WINDOW_BYTES && !is_queue_full && end.is_none() {
+            return Poll::Ready(Ok(WINDOW_BYTES - stream.sent_bytes));
         }
-        lane.writer = Some(cx.waker().clone());
-        if is_queue_full && !mem::replace(&mut lane.is_waiting, true) {
+        stream.writer = Some(cx.waker().clone());
+        if is_queue_full && !mem::replace(&mut stream.is_waiting, true) {
             state.waiting.push_back(id);
         }
         Poll::Pending
@@ -231,13 +232,13 @@ impl Mux {
 
     pub(super) fn send(&self, id: u64, bytes: &[u8]) {
         let state = &mut *self.state.lock();
-        state.lane(id).sent_bytes += bytes.len();
+        state.stream(id).sent_bytes += bytes.len();
         self.push(state, DATA, id, bytes.len(), bytes);
     }
 
     pub(super) fn finish(&self, id: u64) {
         let state = &mut *self.state.lock();
-        if !mem::replace(&mut state.lane(id).has_output_ended, true) {
+        if !mem::replace(&mut state.stream(id).has_output_ended, true) {
             self.push(state, FINISH, id, 0, &[]);
         }
     }
@@ -245,19 +246,19 @@ impl Mux {
     /// Ready once the other end has dropped the stream, or with an error once the link is lost.
     pub(super) fn poll_closed(&self, id: u64, cx: &Context<'_>) -> Poll<io::Result<()>> {
         let state = &mut *self.state.lock();
-        let (end, lane) = (state.end, state.lane(id));
-        if lane.is_closed {
+        let (end, stream) = (state.end, state.stream(id));
+        if stream.is_closed {
             return Poll::Ready(Ok(()));
         } else if end == Some(End::Lost) {
             return Poll::Ready(Err(lost()));
         }
-        lane.writer = Some(cx.waker().clone());
+        stream.writer = Some(cx.waker().clone());
         Poll::Pending
     }
 
     pub(super) fn close(&self, id: u64) {
         let state = &mut *self.state.lock();
-        if state.lanes.remove(&id).is_some_and(|lane| !lane.is_closed) {
+        if state.streams.remove(&id).is_some_and(|stream| !stream.is_closed) {
             self.push(state, CLOSE, id, 0, &[]);
         }
     }
@@ -281,25 +282,25 @@ impl Mux {
 }
 
 impl State {
-    fn lane(&mut self, id: u64) -> &mut Lane {
-        self.lanes.get_mut(&id).expect("a lane lasts as long as its stream")
+    fn stream(&mut self, id: u64) -> &mut StreamState {
+        self.streams.get_mut(&id).expect("a stream's state lasts as long as the stream")
     }
 
-    /// The next frame, the streams whose turn has come, and whether no other is waiting.
+    /// The next frame, the blocked writers to wake, and whether that is the last of them.
     fn next_frame(&mut self) -> (Option<Frame>, Vec<Waker>, bool) {
         let (frame, mut wakers) = (self.frames.pop_front(), Vec::new());
         self.queued_bytes -= frame.as_ref().map_or(0, Frame::len_bytes);
         let count = if self.queued_bytes < QUEUE_BYTES { WAKES_AT_ONCE } else { 0 };
         for id in self.waiting.drain(..count.min(self.waiting.len())) {
-            if let Some(lane) = self.lanes.get_mut(&id) {
-                lane.is_waiting = false;
-                wakers.extend(lane.writer.take());
+            if let Some(stream) = self.streams.get_mut(&id) {
+                stream.is_waiting = false;
+                wakers.extend(stream.writer.take());
             }
         }
         (frame, wakers, self.waiting.is_empty())
     }
 
-    fn take<'a>(
+    fn receive<'a>(
         &mut self,
         mut frame: &'a [u8],
         opened: &mut Vec<(u64, &'a [u8])>,
@@ -311,27 +312,28 @@ impl State {
             let len_bytes = if matches!(kind, OPEN | DATA) { number } else { 0 };
             let bytes =
                 frame.split_off(..len_bytes).ok_or_else(|| invalid("a message is cut short"))?;
-            match (kind, self.lanes.get_mut(&id)) {
+            match (kind, self.streams.get_mut(&id)) {
                 (PING, _) => self.is_peer_ready = number != 0,
                 (OPEN, None) => {
-                    self.lanes.insert(id, Lane::default());
+                    self.streams.insert(id, StreamState::default());
                     opened.push((id, bytes));
                 }
-                // This end has closed it, and the other did not know yet.
+                // This end has closed the stream, and the other did not know yet.
                 (DATA | CREDIT | FINISH | CLOSE, None) => {}
-                (DATA, Some(lane))
-                    if lane.inbox.len() + lane.taken_bytes + number <= WINDOW_BYTES =>
+                (DATA, Some(stream))
+                    if stream.inbox.len() + stream.taken_bytes + number <= WINDOW_BYTES =>
                 {
-                    lane.inbox.extend_from_slice(bytes);
-                    wakers.extend(lane.reader.take());
+                    stream.inbox.extend_from_slice(bytes);
+                    wakers.extend(stream.reader.take());
                 }
-                (CREDIT, Some(lane)) if number <= lane.sent_bytes => {
-                    lane.sent_bytes -= number;
-                    wakers.extend(lane.writer.take());
+                (CREDIT, Some(stream)) if number <= stream.sent_bytes => {
+                    stream.sent_bytes -= number;
+                    wakers.extend(stream.writer.take());
                 }
-                (FINISH | CLOSE, Some(lane)) => {
-                    (lane.has_input_ended, lane.is_closed) = (true, kind == CLOSE);
-                    wakers.extend([lane.reader.take(), lane.writer.take()].into_iter().flatten());
+                (FINISH | CLOSE, Some(stream)) => {
+                    (stream.has_input_ended, stream.is_closed) = (true, kind == CLOSE);
+                    wakers
+                        .extend([stream.reader.take(), stream.writer.take()].into_iter().flatten());
                 }
                 _ => return Err(invalid("a message breaks the rules of the relay")),
             }

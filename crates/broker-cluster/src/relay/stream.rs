@@ -76,8 +76,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Carrier<S> {
         if ready!(self.stream.mux.poll_closed(self.stream.id, cx)).is_err() {
             return Poll::Ready(());
         }
-        let patience = if self.has_output_ended { CLOSE_WAIT } else { LINGER };
-        self.deadline.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx)
+        let limit = if self.has_output_ended { CLOSE_WAIT } else { LINGER };
+        self.deadline.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(cx)
     }
 
     /// Ready once the client can send no more.

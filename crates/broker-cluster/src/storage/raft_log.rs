@@ -15,7 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use segment_store::{Batch, Corruption, Log, Offset, Pins, QueueId, Snapshot, Space};
 
 use super::record::{Record, State};
-use super::{Held, Storage};
+use super::{Closable, Storage};
 use crate::raft::{Entry, LogId, PART_BYTES, StorageError, Types, Vote};
 use crate::{Error, NodeId};
 
@@ -26,14 +26,14 @@ const RECENT_BYTES: u64 = 8 << 20;
 const RECENT_ENTRIES: usize = 1024;
 
 /// An entry counts for at least this much, so that a log of tiny ones has a bounded index.
-const LEAST_ENTRY_BYTES: u64 = 1024;
+const MIN_ENTRY_BYTES: u64 = 1024;
 
 pub(crate) struct RaftLog {
-    pub(super) held: Held,
+    pub(super) closable: Closable,
     /// Locked for the whole of a write, so that writes reach the disk and the index in one order.
     writer: Mutex<Batch>,
     index: Mutex<Index>,
-    /// As last measured.
+    /// The room on the disk at the last call of `maintain`.
     pub(super) room_bytes: AtomicU64,
 }
 
@@ -43,7 +43,7 @@ struct Index {
     slots: BTreeMap<u64, Slot>,
     /// The entries of the last slots.
     recent: VecDeque<Entry>,
-    /// The sizes of all entries met since the opening.
+    /// The total size of all entries read or appended since the log was opened.
     total_bytes: u64,
     reclaimable: Option<Snapshot>,
 }
@@ -56,7 +56,7 @@ struct Slot {
     position: u64,
 }
 
-/// The engine's handle to the log.
+/// openraft's handle to the Raft log.
 #[derive(Clone)]
 pub(crate) struct LogStore(pub(crate) Arc<Storage>);
 
@@ -65,8 +65,8 @@ impl RaftLog {
     pub(super) fn open(log: Log, node: NodeId) -> Result<Self, Error> {
         let state = last_state(&log)?;
         let mut index = Index { state: state.clone().unwrap_or_default(), ..Index::default() };
-        // With its own vote committed, the engine would go on leading unelected. If the log has lost
-        // its end, it would then give new entries the ids of those that the followers hold.
+        // If its vote for itself stayed committed, a restarted leader would lead without an election.
+        // Had its log lost its end, it would then reuse the ids of entries that followers hold.
         if let Some(vote) = &mut index.state.vote {
             vote.committed &= vote.leader_id().voted_for() != Some(node);
         }
@@ -81,8 +81,9 @@ impl RaftLog {
                 Record::State(_) => {}
             },
         )?;
-        let (held, writer) = (Held(RwLock::new(Some(log))), Mutex::new(Batch::new(Offset::ZERO)));
-        let log = Self { held, writer, index: Mutex::new(index), room_bytes: u64::MAX.into() };
+        let (closable, writer) =
+            (Closable(RwLock::new(Some(log))), Mutex::new(Batch::new(Offset::ZERO)));
+        let log = Self { closable, writer, index: Mutex::new(index), room_bytes: u64::MAX.into() };
         if state.is_none() {
             let mut folder = [0; 16];
             getrandom::fill(&mut folder).map_err(|e| Error::io("get random bytes", e.into()))?;
@@ -110,7 +111,7 @@ impl RaftLog {
         let live = live.unwrap_or(batch.first_offset());
         state.live_offset = live.get();
         batch.push(&[], |body| Record::State(Cow::Borrowed(&state)).encode(body));
-        self.held.with(|log| log.append(batch))?;
+        self.closable.with(|log| log.append(batch))?;
 
         let index = &mut *self.index.lock();
         if state.purged != index.state.purged {
@@ -130,7 +131,7 @@ impl RaftLog {
         for entry in &entries {
             batch.push(&[ENTRIES], |body| Record::Entry(Cow::Borrowed(entry)).encode(body));
         }
-        self.held.with(|log| log.append(batch))?;
+        self.closable.with(|log| log.append(batch))?;
         let mut index = self.index.lock();
         for (entry, raw) in entries.into_iter().zip(batch.records()) {
             index.push(entry, raw.offset(), raw.body().len());
@@ -141,29 +142,29 @@ impl RaftLog {
     pub(super) fn truncate(&self, from: u64) -> Result<(), Error> {
         let batch = &mut *self.begin()?;
         batch.push(&[ENTRIES], |body| Record::Truncated(from).encode(body));
-        self.held.with(|log| log.append(batch))?;
+        self.closable.with(|log| log.append(batch))?;
         self.index.lock().truncate(from);
         Ok(())
     }
 
     fn begin(&self) -> Result<parking_lot::MutexGuard<'_, Batch>, Error> {
         let mut batch = self.writer.lock();
-        batch.reset(self.held.with(|log| Ok(log.next_offset()))?);
+        batch.reset(self.closable.with(|log| Ok(log.next_offset()))?);
         Ok(batch)
     }
 
-    /// The entries in `range`, until they come to `most_bytes`: from memory, or else their offsets.
+    /// About `max_bytes` of the entries in `range`, or as `Err` their offsets if they are not cached.
     fn find(
         &self,
         range: impl RangeBounds<u64>,
-        most_bytes: u64,
+        max_bytes: u64,
     ) -> Result<Vec<Entry>, Vec<Offset>> {
         let index = self.index.lock();
         let slots = index.slots.range((range.start_bound(), std::ops::Bound::Unbounded));
         let mut slots =
-            slots.take_while(|(at, _)| range.contains(*at)).map(|(_, own)| own).peekable();
+            slots.take_while(|(at, _)| range.contains(*at)).map(|(_, slot)| slot).peekable();
         let Some(&&first) = slots.peek() else { return Ok(Vec::new()) };
-        let slots = slots.take_while(|slot| slot.position - first.position < most_bytes);
+        let slots = slots.take_while(|slot| slot.position - first.position < max_bytes);
         match index.recent.binary_search_by_key(&first.id.index, |entry| entry.log_id.index) {
             Ok(start) => Ok(index.recent.range(start..).take(slots.count()).cloned().collect()),
             Err(_) => Err(slots.map(|slot| slot.offset).collect()),
@@ -176,7 +177,7 @@ impl RaftLog {
             return Ok(Vec::new());
         };
         let mut entries = Vec::with_capacity(offsets.len());
-        self.held.with(|log| {
+        self.closable.with(|log| {
             Ok(scan(log, *first..last.next(), |raw, record| {
                 if let (Record::Entry(entry), Ok(_)) =
                     (record, offsets.binary_search(&raw.offset()))
@@ -188,14 +189,14 @@ impl RaftLog {
         Ok(if entries.len() == offsets.len() { entries } else { Vec::new() })
     }
 
-    /// How much the log holds after the entry at `index`, or in all.
-    pub(crate) fn bytes_after(&self, index: Option<u64>) -> u64 {
-        let own = self.index.lock();
-        let first = own.slots.range(index.map_or(0, |index| index + 1)..).next();
-        first.map_or(0, |(_, slot)| own.total_bytes - slot.position)
+    /// The size of the entries after the index `entry`, or of all of them.
+    pub(crate) fn bytes_after(&self, entry: Option<u64>) -> u64 {
+        let index = self.index.lock();
+        let first = index.slots.range(entry.map_or(0, |entry| entry + 1)..).next();
+        first.map_or(0, |(_, slot)| index.total_bytes - slot.position)
     }
 
-    /// The last entry that can go if the newest `bytes` are to stay.
+    /// The last entry that can be trimmed if the newest `bytes` are to stay.
     pub(crate) fn last_outside(&self, bytes: u64) -> Option<u64> {
         let index = self.index.lock();
         let old =
@@ -206,7 +207,7 @@ impl RaftLog {
     /// Frees what has been trimmed. Returns how full the disk is, and the size of a segment.
     pub(crate) fn maintain(&self) -> Result<(Space, u64), Error> {
         let reclaimable = self.index.lock().reclaimable.take();
-        self.held.with(|log| {
+        self.closable.with(|log| {
             reclaimable.iter().try_for_each(|snapshot| log.reclaim(snapshot))?;
             let space = log.maintain()?;
             self.room_bytes.store(space.room_bytes, Ordering::Relaxed);
@@ -215,7 +216,7 @@ impl RaftLog {
     }
 }
 
-/// The newest state. Damage after it may have been a newer one, with another vote.
+/// The newest state. Damage after it is an error, since it may hide a newer vote.
 fn last_state(log: &Log) -> Result<Option<State>, Error> {
     let (mut state, mut damage, mut is_unknown) = (None, None::<Corruption>, false);
     log.replay(|found| match found {
@@ -253,7 +254,7 @@ impl Index {
             self.truncate(id.index);
         }
         self.slots.insert(id.index, Slot { id, offset, position });
-        self.total_bytes += LEAST_ENTRY_BYTES.max(len_bytes as u64);
+        self.total_bytes += MIN_ENTRY_BYTES.max(len_bytes as u64);
         self.recent.push_back(entry);
         while let Some(oldest) = self.recent.front()
             && (self.recent.len() > RECENT_ENTRIES
@@ -316,8 +317,7 @@ impl RaftLogStorage<Types> for LogStore {
         Ok(self.0.log.state().vote)
     }
 
-    /// The engine waits for the callback before it does anything else, so there is nothing to gain
-    /// by returning before the sync.
+    /// openraft does nothing until the callback, so returning before the sync would gain nothing.
     async fn append<I>(
         &mut self,
         entries: I,

@@ -4,14 +4,15 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use crate::raft::{Entry, FolderId, LogId, Membership, Vote};
+use crate::ids::FolderId;
+use crate::raft::{Checkpoint, Entry, LogId, Vote};
 use crate::{Error, NodeId};
 
 const VERSION: u8 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Record<'a> {
-    /// Replaces any earlier one.
+    /// Replaces any earlier state.
     State(Cow<'a, State>),
     Entry(Cow<'a, Entry>),
     /// The entries from this index on are withdrawn.
@@ -26,22 +27,11 @@ pub(crate) struct State {
     pub(super) vote: Option<Vote>,
     /// The last entry that was trimmed.
     pub(crate) purged: Option<LogId>,
-    /// The offset in the Raft log below which no entry counts.
+    /// The offset in the Raft log below which all entries have been trimmed.
     pub(super) live_offset: u64,
     pub(crate) checkpoint: Checkpoint,
     /// The checkpoint is that of the incoming files, which have yet to replace the store's.
     pub(super) is_installing: bool,
-}
-
-/// The state machine after some entry, at which no write was half received.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Checkpoint {
-    pub(crate) last: Option<LogId>,
-    pub(crate) membership: Membership,
-    /// The term of office whose writes count.
-    pub(crate) office: Option<u64>,
-    /// The offset at which the next batch must start.
-    pub(crate) next: u64,
 }
 
 impl Record<'_> {
@@ -53,15 +43,5 @@ impl Record<'_> {
     pub(super) fn decode(body: &[u8]) -> Result<Self, Error> {
         let known = body.strip_prefix(&[VERSION]).and_then(|rest| postcard::from_bytes(rest).ok());
         known.ok_or(Error::UnknownRecord)
-    }
-}
-
-impl Checkpoint {
-    pub(crate) fn meta(&self) -> openraft::SnapshotMeta<NodeId, crate::raft::Member> {
-        openraft::SnapshotMeta {
-            last_log_id: self.last,
-            last_membership: self.membership.clone(),
-            snapshot_id: self.last.map(|last| last.to_string()).unwrap_or_default(),
-        }
     }
 }

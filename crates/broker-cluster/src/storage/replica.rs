@@ -10,24 +10,25 @@ use parking_lot::{Mutex, RwLock};
 use segment_store::disk::{Disk, File};
 use segment_store::{Backup, Batch, Log, Offset, Options, Snapshot, Space};
 
-use super::{Checkpoint, FOLDER, Held, Volume};
+use super::{Closable, FOLDER, Volume};
 use crate::Error;
+use crate::raft::Checkpoint;
 
-/// Checkpoints sync the store, and come far sooner.
+/// So long that in practice only checkpoints sync the store.
 const SYNC_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// An incoming file is synced this often, so that no one sync holds up the disk for long.
 const SYNC_STEP_BYTES: u64 = 8 << 20;
 
 pub(crate) struct Replica {
-    pub(super) held: Held,
+    pub(super) closable: Closable,
     volume: Volume,
     options: Options,
     /// What a checkpoint would record now.
-    settled: Mutex<Checkpoint>,
+    applied: Mutex<Checkpoint>,
     reclaimable: Mutex<Option<Snapshot>>,
     maintaining: Mutex<()>,
-    /// As last seen, for those who must not wait for the store.
+    /// Copies of the store's next offset and space, for callers that must not block.
     next: AtomicU64,
     space: Mutex<Space>,
     appending_since: Mutex<Option<Instant>>,
@@ -40,7 +41,7 @@ pub(crate) struct Replica {
 
 /// Writes a snapshot's files, one after the other.
 pub(crate) struct Incoming {
-    /// On the disk, before the first file.
+    /// The disk's free space before the first file.
     pub(crate) free_bytes: u64,
     disk: Arc<dyn Disk>,
     dir: PathBuf,
@@ -50,14 +51,14 @@ pub(crate) struct Incoming {
 }
 
 impl Replica {
-    /// One whose store is not open yet.
-    pub(super) fn new(volume: Volume, mut options: Options, settled: Checkpoint) -> Self {
+    /// The store stays closed until [`Self::replace`] is called.
+    pub(super) fn new(volume: Volume, mut options: Options, applied: Checkpoint) -> Self {
         options.sync_interval = Some(SYNC_INTERVAL);
         Self {
-            held: Held(RwLock::new(None)),
+            closable: Closable(RwLock::new(None)),
             volume,
             options,
-            settled: Mutex::new(settled),
+            applied: Mutex::new(applied),
             reclaimable: Mutex::default(),
             maintaining: Mutex::default(),
             appending_since: Mutex::default(),
@@ -73,12 +74,12 @@ impl Replica {
         Ok((self.volume.open_log)(&self.volume.dir, self.options.clone())?)
     }
 
-    /// Closes the store and puts another in its place. Whoever needs it meanwhile waits.
+    /// Closes the store and puts another in its place. Other calls block meanwhile.
     pub(super) fn replace(&self, open: impl FnOnce() -> Result<Log, Error>) -> Result<(), Error> {
         let _no_reclaim = self.maintaining.lock();
-        let mut held = self.held.0.write();
-        (*held, *self.reclaimable.lock()) = (None, None);
-        self.next.store(held.insert(open()?).next_offset().get(), Ordering::Relaxed);
+        let mut closable = self.closable.0.write();
+        (*closable, *self.reclaimable.lock()) = (None, None);
+        self.next.store(closable.insert(open()?).next_offset().get(), Ordering::Relaxed);
         self.is_damaged.store(false, Ordering::Relaxed);
         *self.changed_at.lock() = Instant::now();
         Ok(())
@@ -88,7 +89,7 @@ impl Replica {
         &self,
         work: impl FnOnce(&Log) -> Result<T, segment_store::Error>,
     ) -> Result<T, Error> {
-        self.held.with(work)
+        self.closable.with(work)
     }
 
     pub(crate) fn next_offset(&self) -> Offset {
@@ -104,12 +105,12 @@ impl Replica {
         self.skipped_to.fetch_max(snapshot_start.get(), Ordering::Relaxed);
     }
 
-    /// Whether damage has been met in this store.
+    /// Whether a read has found damage in this store.
     pub(crate) fn is_damaged(&self) -> bool {
         self.is_damaged.load(Ordering::Relaxed)
     }
 
-    /// Returns whether it is the first.
+    /// Returns true the first time.
     pub(crate) fn note_damage(&self) -> bool {
         !self.is_damaged.swap(true, Ordering::Relaxed)
     }
@@ -118,12 +119,12 @@ impl Replica {
         *self.space.lock()
     }
 
-    pub(crate) fn settled(&self) -> Checkpoint {
-        self.settled.lock().clone()
+    pub(crate) fn applied(&self) -> Checkpoint {
+        self.applied.lock().clone()
     }
 
-    pub(super) fn settle(&self, applied: Checkpoint) {
-        *self.settled.lock() = applied;
+    pub(super) fn set_applied(&self, applied: Checkpoint) {
+        *self.applied.lock() = applied;
     }
 
     /// Appends a committed batch, unless the store has it already.
@@ -148,9 +149,9 @@ impl Replica {
         self.changed_at.lock().elapsed()
     }
 
-    /// The engine does not notice this, and would go on leading with nothing acknowledged.
-    pub(crate) fn is_stalled(&self, patience: Duration) -> bool {
-        self.appending_since.lock().is_some_and(|since| since.elapsed() > patience)
+    /// Whether an append has hung. openraft would go on leading, with nothing acknowledged.
+    pub(crate) fn is_stalled(&self, limit: Duration) -> bool {
+        self.appending_since.lock().is_some_and(|since| since.elapsed() > limit)
     }
 
     /// Reclaiming can take seconds, so it is left to [`Self::maintain`].
@@ -163,7 +164,7 @@ impl Replica {
         let reclaimable = self.reclaimable.lock().take();
         let space = self.with(|log| {
             match reclaimable.map(|snapshot| log.reclaim(&snapshot)) {
-                // A store that is ahead of its checkpoint may have seen a newer one.
+                // A store that is ahead of its checkpoint may have a newer snapshot.
                 None | Some(Err(segment_store::Error::StaleSnapshot { .. })) => {}
                 Some(reclaimed) => reclaimed?,
             }
@@ -173,7 +174,7 @@ impl Replica {
         Ok(space)
     }
 
-    /// Starts on a new set of incoming files.
+    /// Starts a new set of incoming files.
     pub(crate) fn incoming(&self) -> Result<Incoming, Error> {
         self.discard_incoming()?;
         let (disk, dir) = (Arc::clone(&self.volume.disk), self.incoming_dir());
@@ -187,7 +188,7 @@ impl Replica {
     }
 
     /// Moves the incoming files over the store's. Opening it then removes what is left of the old
-    /// one, which the new manifest does not list. It can be cut short and done again.
+    /// store, which the new manifest does not list. This is safe to repeat after a crash.
     pub(super) fn adopt_incoming(&self) -> Result<(), Error> {
         self.clear_incoming("move the files of", |disk, from, to| disk.rename(from, to))
     }
@@ -246,7 +247,7 @@ impl Incoming {
         self.file.iter().try_for_each(|file| file.sync())
     }
 
-    /// Takes all its files from a store in this process.
+    /// Copies every file of a store that is open in this process.
     pub(super) fn copy(mut self, backup: Backup) -> Result<(), Error> {
         let (mut buffer, action) = (vec![0; 64 << 10], format!("fill {:?}", self.dir));
         let work = || {

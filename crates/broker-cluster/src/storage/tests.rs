@@ -11,7 +11,7 @@ use segment_store::{Batch, Pins, QueueId, Snapshot};
 
 use super::record::{Record, State};
 use super::*;
-use crate::raft::{Command, Entry, Member, Outcome, Types, Vote};
+use crate::raft::{Command, Entry, Member, Outcome, StorageError, Types, Vote};
 
 const QUEUE: QueueId = QueueId::new(5);
 
@@ -41,11 +41,11 @@ fn batch(offsets: Range<u64>, fill: u8) -> Bytes {
     encode_batch(&batch)
 }
 
-fn part(index: u64, office: u64, is_last: bool, bytes: Bytes) -> Entry {
-    entry(index, Command::Part { office, is_last, bytes })
+fn part(index: u64, epoch: u64, is_last: bool, bytes: Bytes) -> Entry {
+    entry(index, Command::Part { office: epoch, is_last, bytes })
 }
 
-/// Entry 0 opens an office, and each after it holds one record.
+/// Entry 0 opens a leader epoch, and each after it holds one record.
 fn history(indexes: Range<u64>, fill: u8) -> Vec<Entry> {
     let at = |index| match index {
         0 => entry(0, Command::Open),
@@ -65,16 +65,37 @@ fn fills(storage: &Storage) -> Vec<u8> {
     fills
 }
 
-#[test]
-fn the_engines_own_storage_suite_passes() {
+/// The cases of `Suite::test_all`, which would spend 8 s asleep on a clock that cannot be paused.
+#[tokio::test(start_paused = true)]
+async fn openrafts_own_storage_suite_passes() {
     struct Builder;
-    impl StoreBuilder<Types, LogStore, Machine> for Builder {
-        async fn build(&self) -> Result<((), LogStore, Machine), StorageError> {
+    impl StoreBuilder<Types, LogStore, StateMachine> for Builder {
+        async fn build(&self) -> Result<((), LogStore, StateMachine), StorageError> {
             let storage = open(&SimDisk::new(0));
-            Ok(((), LogStore(Arc::clone(&storage)), Machine::new(storage)))
+            Ok(((), LogStore(Arc::clone(&storage)), StateMachine::new(storage)))
         }
     }
-    Suite::test_all(Builder).unwrap();
+    type Cases = Suite<Types, LogStore, StateMachine, Builder, ()>;
+    macro_rules! run {
+        ($($case:ident)*) => {$(
+            let ((), log, machine) = Builder.build().await.unwrap();
+            Cases::$case(log, machine).await.unwrap();
+        )*};
+    }
+    run! {
+        last_membership_in_log_initial last_membership_in_log last_membership_in_log_multi_step
+        get_membership_initial get_membership_from_log_and_empty_sm
+        get_membership_from_empty_log_and_sm get_membership_from_log_le_sm_last_applied
+        get_membership_from_log_gt_sm_last_applied_1 get_membership_from_log_gt_sm_last_applied_2
+        get_initial_state_without_init get_initial_state_membership_from_log_and_sm
+        get_initial_state_with_state get_initial_state_last_log_gt_sm
+        get_initial_state_last_log_lt_sm get_initial_state_log_ids
+        get_initial_state_re_apply_committed save_vote get_log_entries limited_get_log_entries
+        try_get_log_entry initial_logs get_log_state get_log_id last_id_in_log last_applied_state
+        purge_logs_upto_0 purge_logs_upto_5 purge_logs_upto_20 delete_logs_since_11
+        delete_logs_since_0 append_to_log snapshot_meta apply_single apply_multiple
+    }
+    Cases::transfer_snapshot(&Builder).await.unwrap();
 }
 
 #[test]
@@ -137,7 +158,7 @@ fn the_format_stays_as_it_is() {
 }
 
 #[tokio::test]
-async fn a_write_is_void_unless_its_office_and_first_offset_match() {
+async fn a_write_is_void_unless_its_epoch_and_first_offset_match() {
     let storage = open(&SimDisk::new(0));
     let whole = batch(1..3, 4);
     let entries = [
@@ -158,13 +179,13 @@ async fn a_write_is_void_unless_its_office_and_first_offset_match() {
         part(13, 10, true, batch(1..2, 9)),
         part(14, 11, true, whole.slice(100..)),
     ];
-    let mut machine = Machine::new(Arc::clone(&storage));
+    let mut machine = StateMachine::new(Arc::clone(&storage));
     let outcomes = machine.apply(entries).await.unwrap();
     let void = (0..).zip(outcomes).filter(|(_, outcome)| *outcome == Outcome::Void);
     assert_eq!(Vec::from_iter(void.map(|(index, _)| index)), [0, 3, 5, 9, 13]);
     assert_eq!(fills(&storage), [1, 4, 4]);
 
-    // No leader with this log would write on.
+    // A leader with this log would have ended its epoch at the first void part.
     assert!(machine.apply([part(15, 10, true, batch(3..4, 9))]).await.is_err());
     assert!(matches!(storage.failure.get(), Some(Error::Forked)));
 }
@@ -172,14 +193,14 @@ async fn a_write_is_void_unless_its_office_and_first_offset_match() {
 #[tokio::test]
 async fn no_checkpoint_falls_inside_a_write() {
     let storage = open(&SimDisk::new(0));
-    let mut machine = Machine::new(Arc::clone(&storage));
+    let mut machine = StateMachine::new(Arc::clone(&storage));
     machine.apply(history(0..2, 1)).await.unwrap();
     machine.apply([part(2, 0, false, batch(1..2, 1).slice(..9))]).await.unwrap();
     assert_eq!(storage.checkpoint().unwrap().last, Some(id(1, 1)));
 }
 
-/// Runs `work` on what `prepare` left, cut short at each disk operation in turn and then by a power
-/// cut, and gives `check` the node that starts after that, and whether `work` had finished.
+/// Runs `prepare` and `work`, cutting the power at each of `work`'s disk operations in turn. `check`
+/// gets the storage after the restart, and whether `work` had finished.
 async fn crash_everywhere(
     prepare: impl AsyncFn(&Arc<Storage>),
     work: impl AsyncFn(&Arc<Storage>) -> Result<(), StorageError>,
@@ -207,7 +228,8 @@ async fn a_crash_between_applying_and_trimming_loses_and_repeats_nothing() {
     crash_everywhere(
         async |storage| storage.log.append(history(0..25, 1)).unwrap(),
         async |storage| {
-            let (mut log, mut machine) = (LogStore(storage.clone()), Machine::new(storage.clone()));
+            let (mut log, mut machine) =
+                (LogStore(storage.clone()), StateMachine::new(storage.clone()));
             for end in [10, 20] {
                 machine.apply(history(end - 10..end, 1)).await?;
                 machine.get_snapshot_builder().await.build_snapshot().await?;
@@ -217,7 +239,8 @@ async fn a_crash_between_applying_and_trimming_loses_and_repeats_nothing() {
             machine.apply(history(20..25, 1)).await.map(drop)
         },
         async |storage, _| {
-            let (mut log, mut machine) = (LogStore(storage.clone()), Machine::new(storage.clone()));
+            let (mut log, mut machine) =
+                (LogStore(storage.clone()), StateMachine::new(storage.clone()));
             let next = machine.applied_state().await.unwrap().0.map_or(0, |last| last.index + 1);
             let rest = log.try_get_log_entries(next..).await.unwrap();
             assert_eq!(rest.len() as u64, 25 - next);
@@ -231,22 +254,24 @@ async fn a_crash_between_applying_and_trimming_loses_and_repeats_nothing() {
 #[tokio::test]
 async fn a_crash_during_an_installation_leaves_the_old_store_or_the_new() {
     let source = open(&SimDisk::new(0));
-    let mut leader = Machine::new(source.clone());
+    let mut leader = StateMachine::new(source.clone());
     leader.apply(history(0..16, 2)).await.unwrap();
     source.checkpoint().unwrap();
     // The copy is ahead of its checkpoint.
     leader.apply(history(16..19, 2)).await.unwrap();
     crash_everywhere(
         async |storage| {
-            Machine::new(storage.clone()).apply(history(0..13, 1)).await.unwrap();
+            StateMachine::new(storage.clone()).apply(history(0..13, 1)).await.unwrap();
             storage.checkpoint().unwrap();
         },
         async |storage| {
-            let snapshot = Machine::new(source.clone()).get_current_snapshot().await?.unwrap();
-            Machine::new(storage.clone()).install_snapshot(&snapshot.meta, snapshot.snapshot).await
+            let snapshot = StateMachine::new(source.clone()).get_current_snapshot().await?.unwrap();
+            StateMachine::new(storage.clone())
+                .install_snapshot(&snapshot.meta, snapshot.snapshot)
+                .await
         },
         async |storage, is_done| {
-            let mut machine = Machine::new(storage.clone());
+            let mut machine = StateMachine::new(storage.clone());
             if machine.applied_state().await.unwrap().0 == Some(id(1, 12)) && !is_done {
                 return assert_eq!(fills(&storage), [1; 12]);
             }
@@ -260,10 +285,10 @@ async fn a_crash_during_an_installation_leaves_the_old_store_or_the_new() {
 #[tokio::test]
 async fn the_log_is_not_trimmed_for_a_snapshot_until_that_is_installed() {
     let storage = open(&SimDisk::new(0));
-    let _turn = storage.turn_to_receive().await;
+    let _lock = storage.lock_incoming().await;
     let mut waiting = std::pin::pin!(storage.wait_for_installation(id(1, 3)));
     assert!(futures_util::FutureExt::now_or_never(&mut waiting).is_none());
-    Machine::new(storage.clone()).apply(history(0..4, 1)).await.unwrap();
+    StateMachine::new(storage.clone()).apply(history(0..4, 1)).await.unwrap();
     storage.checkpoint().unwrap();
     waiting.await;
 }

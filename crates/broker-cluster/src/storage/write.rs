@@ -1,8 +1,8 @@
-//! What a leader writes: a batch, or word that space can be freed. It travels in parts.
+//! What a leader writes: a batch, or a snapshot whose space can be reclaimed.
 //!
 //! | Kind | Then |
 //! |---|---|
-//! | 1 | The first offset, and each record behind its length in 4 bytes |
+//! | 1 | The first offset, and each record after its length in 4 bytes |
 //! | 2 | The snapshot's two offsets and size, and each pin: 0 for a tail, 1 for one record or 2 for a range; queue; offset; and a range's end |
 //!
 //! Integers are little-endian, and 8 bytes long unless said otherwise.
@@ -19,7 +19,7 @@ const SINGLE: u8 = 1;
 const RANGE: u8 = 2;
 
 pub(super) enum Write {
-    /// Its records are in the batch that was lent to [`decode`].
+    /// Its records are in the batch that was passed to [`decode`].
     Batch,
     Reclaim(Snapshot),
 }

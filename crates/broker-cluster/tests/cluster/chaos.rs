@@ -22,29 +22,41 @@ const LAST_NODE: NodeId = 6;
 
 #[test]
 fn nothing_committed_is_lost_whatever_fails() {
-    for seed in seeds() {
+    for_each_seed(|seed| {
         under_load(seed, |rig, rng| (0..FAULTS).for_each(|_| strike(rig, rng))).finish();
-    }
+    });
 }
 
 #[test]
 fn all_nodes_but_any_one_serve_again_whatever_came_before() {
-    for seed in seeds() {
+    for_each_seed(|seed| {
         let rig = under_load(seed, |rig, rng| (0..STORMS).for_each(|_| storm(rig, rng)));
         rig.commit(&[b"the end".to_vec()]);
         let found = eventually("a whole read", || {
-            let (term, mut found) = (rig.leader().1, BTreeMap::new());
-            term.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut collect(&mut found)).ok()?;
+            let (log, mut found) = (rig.leader().1, BTreeMap::new());
+            log.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut collect(&mut found)).ok()?;
             Some(found)
         });
         check(&rig.ledger.committed.lock(), &found);
+    });
+}
+
+/// Runs two seeds at a time, since a run mostly waits for timeouts. Threads are named for seeds.
+fn for_each_seed(run: impl Fn(u64) + Copy + Send) {
+    let range = std::env::var("CHAOS_SEEDS").unwrap_or("0..2".into());
+    let (first, end) = range.split_once("..").expect("CHAOS_SEEDS is FIRST..END");
+    for seeds in Vec::from_iter(first.parse::<u64>().unwrap()..end.parse().unwrap()).chunks(2) {
+        thread::scope(|scope| {
+            for &seed in seeds {
+                let thread = thread::Builder::new().name(format!("seed {seed}"));
+                thread.spawn_scoped(scope, move || run(seed)).unwrap();
+            }
+        });
     }
 }
 
-fn seeds() -> impl Iterator<Item = u64> {
-    let range = std::env::var("CHAOS_SEEDS").unwrap_or("0..2".into());
-    let (first, end) = range.split_once("..").expect("CHAOS_SEEDS is FIRST..END");
-    (first.parse().unwrap()..end.parse().unwrap()).inspect(|seed| println!("seed {seed}"))
+fn note(event: std::fmt::Arguments<'_>) {
+    println!("{}: {event}", thread::current().name().unwrap());
 }
 
 fn under_load(seed: u64, faults: impl FnOnce(&mut Rig, &mut Rng)) -> Rig {
@@ -54,13 +66,15 @@ fn under_load(seed: u64, faults: impl FnOnce(&mut Rig, &mut Rng)) -> Rig {
         // A writer for each node, so that a deposed leader goes on trying beside the new one.
         for id in 1..=LAST_NODE {
             let (ledger, is_over) = (&ledger, &is_over);
-            scope.spawn(move || {
+            let write_all = move || {
                 let mut rng = Rng::with_seed(seed * (LAST_NODE + 1) + id);
                 while !is_over.load(Ordering::Relaxed) {
                     write(ledger, id, &mut rng, is_over);
                     thread::sleep(ELECTION_TIMEOUT / 20);
                 }
-            });
+            };
+            let thread = thread::Builder::new().name(format!("seed {seed}, writer {id}"));
+            thread.spawn_scoped(scope, write_all).unwrap();
         }
         let _over = SetOnDrop(&is_over);
         faults(&mut rig, &mut Rng::with_seed(seed));
@@ -76,22 +90,22 @@ impl Drop for SetOnDrop<'_> {
     }
 }
 
-/// Writes for the whole of one term, which must start with all that earlier ones committed.
+/// Writes for one leader epoch, which must start with all that earlier ones committed.
 fn write(ledger: &Ledger, id: NodeId, rng: &mut Rng, is_over: &AtomicBool) -> Option<()> {
-    let (_, term) = ledger.serving().into_iter().find(|(own, _)| *own == id)?;
+    let (_, log) = ledger.serving().into_iter().find(|(node, _)| *node == id)?;
     let (earlier, mut found) = (ledger.committed.lock().clone(), BTreeMap::new());
-    let mut next = term.replay(&mut |_| {}).ok()?;
-    term.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut collect(&mut found)).ok()?;
-    // Only a commit proves that no later term had begun.
-    next = ledger.commit(&term, next, &[])?;
+    let mut next = log.replay(&mut |_| {}).ok()?;
+    log.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut collect(&mut found)).ok()?;
+    // Only a commit proves that no later epoch had begun.
+    next = ledger.commit(&log, next, &[])?;
     check(&earlier, &found);
     while !is_over.load(Ordering::Relaxed) {
         next = match rng.u8(..200) {
-            0 => ledger.churn(&term, next, 1100 << 10)?,
-            1..20 => ledger.churn(&term, next, 20 << 10)?,
+            0 => ledger.churn(&log, next, 1100 << 10)?,
+            1..20 => ledger.churn(&log, next, 20 << 10)?,
             _ => {
                 let bodies = (0..rng.u8(1..4)).map(|_| rng.u128(..).to_le_bytes().to_vec());
-                ledger.commit(&term, next, &Vec::from_iter(bodies))?
+                ledger.commit(&log, next, &Vec::from_iter(bodies))?
             }
         };
         thread::sleep(ELECTION_TIMEOUT / 40);
@@ -103,7 +117,7 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
     let ([follower, other], leader) = (rig.followers(), rig.leader().0);
     let victim = if rng.u8(..3) > 0 { leader } else { follower };
     let kind = rng.u8(..8);
-    println!("fault {kind} on node {victim}, while node {leader} leads");
+    note(format_args!("fault {kind} on node {victim}, while node {leader} leads"));
     match kind {
         0 => rig.cut_power(victim),
         1 => (1..=3).for_each(|id| rig.cut_power(id)),
@@ -127,11 +141,11 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
     wait_for_commits(rig, rng.usize(1..40));
 }
 
-/// Faults pile up with no time to get over them. Then all is mended, but for one node.
+/// Injects faults at random intervals, with no time to recover. Then repairs all but one node.
 fn storm(rig: &mut Rig, rng: &mut Rng) {
     for _ in 0..rng.usize(1..6) {
         let (node, kind) = (rng.u64(1..=rig.disks.len() as u64), rng.u8(..8));
-        println!("fault {kind} on node {node}");
+        note(format_args!("fault {kind} on node {node}"));
         match kind {
             0 | 1 => rig.cut_power(node),
             2 => start_all_but(rig, Some(node)),
@@ -148,7 +162,7 @@ fn storm(rig: &mut Rig, rng: &mut Rng) {
         thread::sleep(ELECTION_TIMEOUT * rng.u32(..20) / 4);
     }
     let lost = rng.u64(1..=rig.disks.len() as u64);
-    println!("all but node {lost} are mended");
+    note(format_args!("all but node {lost} are mended"));
     rig.cut_power(lost);
     start_all_but(rig, Some(lost));
     thread::sleep(ELECTION_TIMEOUT * rng.u32(..4));

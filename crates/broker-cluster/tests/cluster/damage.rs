@@ -1,4 +1,4 @@
-//! A disk that gives back something else than it was given.
+//! Damaged stores, and folders that are restored from an older copy.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -11,7 +11,7 @@ use segment_store::{Corruption, Log, Offset, Pins, Record, Snapshot};
 use crate::rig::{DIR, LOG, QUEUE, Rig, collect, eventually};
 
 const RECORDS: u8 = 40;
-/// This one needs several frames.
+/// The record that is too large for one frame.
 const HUGE: u8 = 30;
 
 fn body(fill: u8) -> Vec<u8> {
@@ -23,7 +23,7 @@ fn spoil(rig: &mut Rig, id: NodeId, flipped: &[u8], removed: &[u8]) {
     rig.stop(id);
     let disk = rig.disk(id);
     for (path, bytes) in rig.files(id, DIR) {
-        let find = |fill: &u8| bytes.chunks(1024).position(|own| own == [0x80 | fill; 1024]);
+        let find = |fill: &u8| bytes.chunks(1024).position(|chunk| chunk == [0x80 | fill; 1024]);
         for chunk in flipped.iter().filter_map(find) {
             let file = disk.open(&path).unwrap();
             file.write_at(&[0], chunk as u64 * 1024).and_then(|()| file.sync()).unwrap();
@@ -36,20 +36,20 @@ fn spoil(rig: &mut Rig, id: NodeId, flipped: &[u8], removed: &[u8]) {
 }
 
 /// Checks that a replay and a read each give every record in order, but for those that are `lost`.
-fn check(term: &LeaderLog, lost: &[u8]) {
+fn check(log: &LeaderLog, lost: &[u8]) {
     let note = |seen: &mut Vec<_>, found: Result<Record<'_>, Corruption>| match found {
         Ok(record) => seen.push(Ok(record.body() == body(record.offset().get() as u8))),
         Err(damage) => seen.push(Err(damage.offsets())),
     };
     let (mut replayed, mut read) = (Vec::new(), Vec::new());
-    term.replay(&mut |found| note(&mut replayed, found)).unwrap();
+    log.replay(&mut |found| note(&mut replayed, found)).unwrap();
     // A record at a time, so that reads begin and end inside what is missing.
     for first in (0..RECORDS.into()).map(Offset::new) {
         let mut visit = |found: Result<Record<'_>, _>| {
             note(&mut read, found);
             ControlFlow::Break(())
         };
-        term.read(&[QUEUE], first..Offset::MAX, &mut visit).unwrap();
+        log.read(&[QUEUE], first..Offset::MAX, &mut visit).unwrap();
     }
     let expected = Vec::from_iter((0..RECORDS).map(|fill| {
         let offset = Offset::new(fill.into());
@@ -61,17 +61,17 @@ fn check(term: &LeaderLog, lost: &[u8]) {
 #[test]
 fn what_is_damaged_on_the_leader_is_read_from_whichever_node_has_it() {
     let mut rig = Rig::of_three();
-    (0..RECORDS).for_each(|fill| rig.commit(&[body(fill)]));
+    rig.commit_each((0..RECORDS).map(body));
     rig.settle();
     spoil(&mut rig, 1, &[2, 3, HUGE], &[10, 14]);
     spoil(&mut rig, 2, &[2, 10, 14], &[]);
     spoil(&mut rig, 3, &[3, 10], &[]);
     assert_eq!(rig.view(1, 1).error, None);
 
-    let term = rig.elect(1);
-    check(&term, &[10]);
+    let log = rig.elect(1);
+    check(&log, &[10]);
     let mut all = BTreeMap::new();
-    term.read(&[QUEUE], Offset::new(11)..Offset::MAX, &mut collect(&mut all)).unwrap();
+    log.read(&[QUEUE], Offset::new(11)..Offset::MAX, &mut collect(&mut all)).unwrap();
     assert!(all.into_values().eq((11..RECORDS).map(body)));
     assert!(rig.view(2, 1).error.unwrap().contains("damaged"));
 }
@@ -82,17 +82,17 @@ fn a_record_is_not_given_up_while_those_who_have_it_do_not_answer() {
     rig.commit(&[body(0)]);
     rig.settle();
     spoil(&mut rig, 1, &[0], &[]);
-    let term = rig.elect(1);
-    // They refuse at once, long before the leader misses them.
+    let log = rig.elect(1);
+    // Calls to them fail at once, long before the leader notices that it has no majority.
     [2, 3].into_iter().for_each(|id| rig.cut_power(id));
-    let read = term.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut |_| ControlFlow::Continue(()));
-    assert!(read.is_err() && term.epoch().has_ended());
+    let read = log.read(&[QUEUE], Offset::ZERO..Offset::MAX, &mut |_| ControlFlow::Continue(()));
+    assert!(read.is_err() && log.epoch().has_ended());
 }
 
 #[test]
-fn a_replay_begins_at_a_later_snapshot_if_the_others_have_let_go_of_what_is_damaged() {
+fn a_replay_begins_at_a_later_snapshot_if_the_others_have_reclaimed_what_is_damaged() {
     let mut rig = Rig::of_three();
-    (0..HUGE).for_each(|fill| rig.commit(&[body(fill)]));
+    rig.commit_each((0..HUGE).map(body));
     rig.settle();
     // As if this node had crashed before the reclaims that the others have made.
     let free = |rig: &mut Rig, id| {
@@ -142,13 +142,13 @@ fn a_follower_or_leader_whose_folder_is_put_back_to_an_older_copy_catches_up() {
         rig.settle();
         let restored = if is_leader { rig.leader().0 } else { rig.followers()[0] };
         let copy = [rig.files(restored, DIR), rig.files(restored, LOG)].concat();
-        (1..5).for_each(|fill| rig.commit(&[body(fill)]));
+        rig.commit_each((1..5).map(body));
         rig.settle();
 
         rig.wipe(restored);
         rig.restore(restored, copy);
         rig.start(restored);
-        (5..15).for_each(|fill| rig.commit(&[body(fill)]));
+        rig.commit_each((5..15).map(body));
         rig.finish();
     }
 }

@@ -1,4 +1,4 @@
-//! Who leads, and what a term of office promises.
+//! Who leads, and what a leader epoch promises.
 
 use std::io::Read;
 use std::net::TcpStream;
@@ -17,13 +17,13 @@ use crate::rig::{ELECTION_TIMEOUT, Rig, batch_of, eventually};
 fn a_leader_that_is_cut_off_commits_nothing_and_its_write_is_forgotten() {
     let rig = Rig::of_three();
     rig.commit(&[b"before".to_vec()]);
-    let (old, term) = rig.leader();
-    let next = term.replay(&mut |_| {}).unwrap();
+    let (old, log) = rig.leader();
+    let next = log.replay(&mut |_| {}).unwrap();
     rig.isolate(old);
 
-    assert!(term.commit(&batch_of(next, &[b"never".to_vec()])).is_err());
-    assert!(matches!(pollster::block_on(term.epoch().ended()), Error::Deposed { .. }));
-    assert!(term.replay(&mut |_| {}).is_err() && term.maintain().is_err());
+    assert!(log.commit(&batch_of(next, &[b"never".to_vec()])).is_err());
+    assert!(matches!(pollster::block_on(log.epoch().ended()), Error::Deposed { .. }));
+    assert!(log.replay(&mut |_| {}).is_err() && log.maintain().is_err());
     rig.commit(&[b"after".to_vec()]);
     assert_ne!(rig.leader().0, old);
     assert_eq!(rig.view(old, old).role, Role::Leaderless);
@@ -33,16 +33,16 @@ fn a_leader_that_is_cut_off_commits_nothing_and_its_write_is_forgotten() {
 }
 
 #[test]
-fn without_a_majority_a_term_ends_by_itself_and_another_begins_when_it_returns() {
+fn without_a_majority_an_epoch_ends_by_itself_and_another_begins_when_it_returns() {
     let mut rig = Rig::of_three();
-    let (term, followers) = (rig.leader().1, rig.followers());
+    let (log, followers) = (rig.leader().1, rig.followers());
     followers.into_iter().for_each(|id| rig.cut_power(id));
-    pollster::block_on(term.epoch().ended());
+    pollster::block_on(log.epoch().ended());
     assert!(rig.ledger.serving().is_empty());
 
     rig.start(followers[0]);
     rig.commit(&[b"again".to_vec()]);
-    assert!(term.commit(&batch_of(rig.leader().1.replay(&mut |_| {}).unwrap(), &[])).is_err());
+    assert!(log.commit(&batch_of(rig.leader().1.replay(&mut |_| {}).unwrap(), &[])).is_err());
     rig.finish();
 }
 
@@ -51,20 +51,20 @@ fn a_follower_that_is_cut_off_does_not_campaign() {
     let rig = Rig::of_three();
     let [follower, _] = rig.followers();
     rig.isolate(follower);
-    // Each look takes three election timeouts, as it waits for the others.
+    // Each status call takes three election timeouts, as it waits for the unreachable nodes.
     let look = || rig.view(follower, follower);
     let alone =
-        eventually("it to notice", || Some(look()).filter(|own| own.role == Role::Leaderless));
+        eventually("it to notice", || Some(look()).filter(|node| node.role == Role::Leaderless));
     look();
     assert_eq!(look().progress.unwrap().term, alone.progress.unwrap().term);
 }
 
 #[test]
-fn a_batch_that_does_not_follow_on_the_log_ends_the_term() {
+fn a_batch_that_does_not_start_where_the_log_ends_closes_the_epoch() {
     let rig = Rig::of_three();
-    let term = rig.leader().1;
-    assert!(term.commit(&batch_of(Offset::new(1), &[b"gap".to_vec()])).is_err());
-    assert!(term.epoch().has_ended());
+    let log = rig.leader().1;
+    assert!(log.commit(&batch_of(Offset::new(1), &[b"gap".to_vec()])).is_err());
+    assert!(log.epoch().has_ended());
     assert_eq!(rig.finish().len(), 1);
 }
 
@@ -117,9 +117,9 @@ fn nodes_talk_over_tls_and_not_to_one_without_it_or_with_another_certificate() {
 #[test]
 fn a_leader_whose_store_hangs_is_replaced() {
     let rig = Rig::of_three();
-    let (old, term) = rig.leader();
+    let (old, log) = rig.leader();
     *rig.stalled.lock() = Some(old);
-    assert!(term.commit(&batch_of(Offset::ZERO, &[b"stuck".to_vec()])).is_err());
+    assert!(log.commit(&batch_of(Offset::ZERO, &[b"stuck".to_vec()])).is_err());
     rig.commit(&[b"after".to_vec()]);
     assert_ne!(rig.leader().0, old);
     *rig.stalled.lock() = None;
@@ -152,7 +152,7 @@ fn a_leader_that_reaches_only_one_of_five_lets_the_others_elect() {
     rig.cut_power(down);
     rig.cut(apart.into_iter().flat_map(|id| [(leader, id), (id, leader)]));
     eventually("another leader", || {
-        rig.ledger.serving().iter().any(|own| own.0 != leader).then_some(())
+        rig.ledger.serving().iter().any(|(id, _)| *id != leader).then_some(())
     });
     rig.commit(&[b"by the three that are left".to_vec()]);
     rig.cut([]);
@@ -164,7 +164,7 @@ fn a_leader_is_elected_across_a_distance_that_leaves_a_vote_no_time_for_a_handsh
     let mut rig = Rig::new();
     rig.edit = Box::new(|config| config.election_timeout = 4 * ELECTION_TIMEOUT);
     let mut rig = rig.start_three();
-    // With the handshake a request crosses six times, and the engine waits for less than five.
+    // With the handshake a request crosses six times, and openraft waits for less than five.
     rig.network.routes.lock().delay = ELECTION_TIMEOUT * 5 / 12;
     rig.cut_power(rig.leader().0);
     rig.commit(&[b"far apart".to_vec()]);

@@ -28,8 +28,10 @@ fn a_folder_of_format_1_opens_with_what_only_its_raft_log_holds() {
     let (mut rig, mut files) = (alone(), Vec::new());
     for dir in [DIR, LOG].map(Path::new) {
         let entries = fs::read_dir(kept(dir)).unwrap().map(Result::unwrap);
-        let own = entries.filter(|entry| entry.path().is_file());
-        files.extend(own.map(|own| (dir.join(own.file_name()), fs::read(own.path()).unwrap())));
+        let entries = entries.filter(|entry| entry.path().is_file());
+        files.extend(
+            entries.map(|file| (dir.join(file.file_name()), fs::read(file.path()).unwrap())),
+        );
     }
     rig.restore(1, files);
     rig.start(1);

@@ -12,7 +12,7 @@ fn fill_alone(rig: &mut Rig, id: NodeId) {
     log.append(&batch_of(Offset::ZERO, &vec![b"from before".to_vec(); 5])).unwrap();
 }
 
-/// Asks node `asked` until there is a leader who sees it through.
+/// Asks node `asked` until there is a leader that makes or refuses the change.
 fn change(
     rig: &Rig,
     asked: NodeId,
@@ -95,7 +95,7 @@ fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
         rig.start(id);
         if id == 2 {
             let address = rig.network.address(0, id);
-            let replaced = change(&rig, 1, async |own| own.replace(1, id, &address).await);
+            let replaced = change(&rig, 1, async |cluster| cluster.replace(1, id, &address).await);
             assert!(replaced.unwrap_err().contains("only voter"));
         }
         add(&rig, 1, id).unwrap();
@@ -103,9 +103,9 @@ fn a_cluster_grows_from_one_node_and_its_leader_can_leave() {
     assert_eq!(members(&rig), [1, 2, 3]);
 
     let (leader, [asked, _]) = (rig.leader().0, rig.followers());
-    let office = rig.leader().1.epoch();
+    let epoch = rig.leader().1.epoch();
     remove(&rig, asked, leader).unwrap();
-    let ended = pollster::block_on(office.ended()).to_string();
+    let ended = pollster::block_on(epoch.ended()).to_string();
     assert!(ended.contains("it is to be removed"), "{ended}");
     eventually("another leader", || (rig.leader().0 != leader).then_some(()));
     assert_eq!(members(&rig).len(), 2);
@@ -121,6 +121,7 @@ fn a_node_that_the_leader_has_yet_to_hear_from_is_not_taken_for_down() {
     let mut rig = rig.start_three();
     let (leader, [late, leaving]) = (rig.cluster(rig.leader().0).clone(), rig.followers());
     rig.cut_power(late);
+    // Nothing shows when the leader stops counting it as up, which takes 2.5 election timeouts.
     thread::sleep(3 * election_timeout);
     let removal = thread::spawn(move || pollster::block_on(leader.remove(leaving)));
     thread::sleep(election_timeout / 4);
@@ -140,7 +141,7 @@ fn a_wiped_node_whose_settings_name_only_itself_founds_no_second_cluster() {
     }
     rig.wipe(1);
     rig.start(1);
-    // Each look takes three election timeouts, so together they outlast its wait to be called.
+    // Each status call takes three election timeouts, so four outlast node 1's wait for a call.
     rig.cut([(2, 3), (3, 2)]);
     (0..4).for_each(|_| drop(rig.status(2)));
     assert_eq!(rig.view(1, 1).role, Role::Wiped);
@@ -154,7 +155,8 @@ fn a_change_that_would_cost_data_or_the_majority_is_refused() {
     rig.edit = Box::new(|config| config.secret = Secret::new(&[8; 32]).unwrap());
     rig.start(5);
     let add_at = |address: &str| change(&rig, 1, async |cluster| cluster.add(6, address).await);
-    let replace = |old, node| change(&rig, 1, async |own| own.replace(old, node, "a:1").await);
+    let replace =
+        |old, node| change(&rig, 1, async |cluster| cluster.replace(old, node, "a:1").await);
     for (outcome, reason) in [
         (add(&rig, 1, 4), "node 4 holds data"),
         (add(&rig, 1, 5), "its secret"),
@@ -163,14 +165,17 @@ fn a_change_that_would_cost_data_or_the_majority_is_refused() {
         (remove(&rig, 1, 9), "node 9 is not a member"),
         (replace(9, 6), "node 9 is not a member"),
         (replace(3, 2), "node 2 is a member already"),
-        (change(&rig, 1, async |own| own.add(2, &rig.network.address(9, 2)).await), "to move it"),
+        (
+            change(&rig, 1, async |cluster| cluster.add(2, &rig.network.address(9, 2)).await),
+            "to move it",
+        ),
         (replace(3, 3), "an id of its own"),
     ] {
         let refusal = outcome.unwrap_err();
         assert!(refusal.contains(reason), "{refusal}");
     }
 
-    // Looking for it takes longer than the leader goes on counting it as up.
+    // The status call waits for node 3 for longer than the leader goes on counting it as up.
     rig.isolate(3);
     rig.commit(&[]);
     assert_eq!(rig.view(1, 3).role, Role::Unreachable);

@@ -21,8 +21,8 @@ impl Relayed for Greeter {
 
 /// A stream from `from`, and the node that answered it.
 fn connect(rig: &Rig, from: NodeId) -> Option<(Stream, NodeId)> {
-    for (id, term) in rig.ledger.serving() {
-        term.epoch().serve_relayed(Greeter(id));
+    for (id, log) in rig.ledger.serving() {
+        log.epoch().serve_relayed(Greeter(id));
     }
     let relay = rig.cluster(from).relay().filter(|relay| relay.is_ready())?;
     let mut stream = relay.open(&[42]).unwrap();

@@ -1,4 +1,4 @@
-//! Nodes, a writer that always finds the leader, and the record of what it was told is committed.
+//! A cluster under test, and a ledger of every commit that it has acknowledged.
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
@@ -36,8 +36,8 @@ pub(crate) struct Rig {
 
 #[derive(Default)]
 pub(crate) struct Ledger {
-    /// The latest term of each node.
-    pub(crate) terms: Mutex<BTreeMap<NodeId, Arc<LeaderLog>>>,
+    /// The log of each node's latest leader epoch.
+    pub(crate) logs: Mutex<BTreeMap<NodeId, Arc<LeaderLog>>>,
     /// The bodies of the records in `QUEUE` whose commit returned.
     pub(crate) committed: Mutex<BTreeMap<Offset, Vec<u8>>>,
 }
@@ -116,10 +116,10 @@ impl Rig {
         .unwrap();
         let (cluster, ledger) = (node.cluster().clone(), self.ledger.clone());
         self.network.runtime.spawn(async move {
-            while let Ok(term) = cluster.lead().await {
-                let office = term.epoch();
-                ledger.terms.lock().insert(id, Arc::new(term));
-                office.ended().await;
+            while let Ok(log) = cluster.lead().await {
+                let epoch = log.epoch();
+                ledger.logs.lock().insert(id, Arc::new(log));
+                epoch.ended().await;
             }
         });
         self.nodes.insert(id, node);
@@ -166,19 +166,19 @@ impl Rig {
         }
     }
 
-    /// Has the lead go round until it comes to `id`.
+    /// Deposes leaders until `id` is elected.
     pub(crate) fn elect(&self, id: NodeId) -> Arc<LeaderLog> {
         loop {
             self.settle();
-            let (leader, term) = self.leader();
+            let (leader, log) = self.leader();
             if leader == id {
-                return term;
+                return log;
             }
             self.isolate(leader);
             eventually("another leader", || {
-                self.ledger.serving().iter().any(|own| own.0 != leader).then_some(())
+                self.ledger.serving().iter().any(|(id, _)| *id != leader).then_some(())
             });
-            pollster::block_on(term.epoch().ended());
+            pollster::block_on(log.epoch().ended());
             self.cut([]);
         }
     }
@@ -215,11 +215,26 @@ impl Rig {
         [leader % 3 + 1, (leader + 1) % 3 + 1]
     }
 
-    /// Commits one batch, through however many terms that takes.
+    /// Commits one batch, through however many leader epochs that takes.
     pub(crate) fn commit(&self, bodies: &[Vec<u8>]) {
         eventually("a commit", || {
-            let term = self.leader().1;
-            self.ledger.commit(&term, term.replay(&mut |_| {}).ok()?, bodies)
+            let log = self.leader().1;
+            self.ledger.commit(&log, log.replay(&mut |_| {}).ok()?, bodies)
+        });
+    }
+
+    /// Commits each body once, as a batch. A new epoch goes on from where the store ends, since a
+    /// commit that failed may be there after all.
+    pub(crate) fn commit_each(&self, bodies: impl Iterator<Item = Vec<u8>>) {
+        let (bodies, mut start) = (Vec::from_iter(bodies), None);
+        eventually("the commits", || {
+            let log = self.leader().1;
+            let mut next = log.replay(&mut |_| {}).ok()?;
+            let done = next.get() - start.get_or_insert(next).get();
+            for body in bodies[done as usize..].chunks(1) {
+                next = self.ledger.commit(&log, next, body)?;
+            }
+            Some(())
         });
     }
 
@@ -230,7 +245,7 @@ impl Rig {
                 pollster::block_on(self.nodes.get(&self.leader().0)?.cluster().status()).ok()?;
             let is_level = |node: &NodeStatus| {
                 matches!(node.role, Role::Leader | Role::Follower)
-                    && node.progress.is_some_and(|own| own.lag_records == 0)
+                    && node.progress.is_some_and(|progress| progress.lag_records == 0)
             };
             let level = status.nodes.iter().filter(|node| is_level(node)).map(|node| &node.id);
             level.eq(self.nodes.keys()).then_some(())
@@ -256,21 +271,21 @@ impl Rig {
 }
 
 impl Ledger {
-    /// The terms that have not ended. A leader that is cut off may not know it yet.
+    /// The logs whose epochs have not ended. A leader that is cut off may not know it yet.
     pub(crate) fn serving(&self) -> Vec<(NodeId, Arc<LeaderLog>)> {
-        let terms = self.terms.lock().clone();
-        terms.into_iter().filter(|(_, term)| !term.epoch().has_ended()).collect()
+        let logs = self.logs.lock().clone();
+        logs.into_iter().filter(|(_, log)| !log.epoch().has_ended()).collect()
     }
 
     /// Returns the next offset.
     pub(crate) fn commit(
         &self,
-        term: &LeaderLog,
+        log: &LeaderLog,
         first: Offset,
         bodies: &[Vec<u8>],
     ) -> Option<Offset> {
         let batch = batch_of(first, bodies);
-        term.commit(&batch).ok()?;
+        log.commit(&batch).ok()?;
         for record in batch.records() {
             let earlier = self.committed.lock().insert(record.offset(), record.body().to_vec());
             assert!(earlier.is_none(), "offset {} was committed twice", record.offset());
@@ -278,18 +293,13 @@ impl Ledger {
         Some(batch.next_offset())
     }
 
-    /// Commits `len_bytes` that nothing needs, and lets all that is not in `QUEUE` go.
-    pub(crate) fn churn(
-        &self,
-        term: &LeaderLog,
-        first: Offset,
-        len_bytes: usize,
-    ) -> Option<Offset> {
+    /// Commits `len_bytes` of filler, and reclaims every record that is not in `QUEUE`.
+    pub(crate) fn churn(&self, log: &LeaderLog, first: Offset, len_bytes: usize) -> Option<Offset> {
         let (mut batch, mut pins) = (Batch::new(first), Pins::default());
         batch.push(&[], |body| body.resize(body.len() + len_bytes, 0));
         pins.keep_from(QUEUE, Offset::ZERO);
-        term.commit(&batch).ok()?;
-        term.reclaim(&Snapshot::new(first..batch.next_offset(), pins)).ok()?;
+        log.commit(&batch).ok()?;
+        log.reclaim(&Snapshot::new(first..batch.next_offset(), pins)).ok()?;
         Some(batch.next_offset())
     }
 }

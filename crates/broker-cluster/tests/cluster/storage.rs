@@ -9,15 +9,19 @@ use crate::rig::{DIR, ELECTION_TIMEOUT, LOG, Rig, SEGMENT_BYTES, batch_of, event
 
 fn churn(rig: &Rig, len_bytes: usize) {
     eventually("a commit and a reclaim", || {
-        let term = rig.leader().1;
-        rig.ledger.churn(&term, term.replay(&mut |_| {}).ok()?, len_bytes)
+        let log = rig.leader().1;
+        rig.ledger.churn(&log, log.replay(&mut |_| {}).ok()?, len_bytes)
     });
 }
 
 fn wait_for_trimming(rig: &Rig, asked: NodeId) {
     eventually("the log to be trimmed", || {
         let nodes = rig.status(asked).nodes;
-        nodes.iter().flat_map(|node| node.progress).all(|own| own.log_bytes < 1 << 20).then_some(())
+        nodes
+            .iter()
+            .flat_map(|node| node.progress)
+            .all(|node| node.log_bytes < 1 << 20)
+            .then_some(())
     });
 }
 
@@ -25,7 +29,7 @@ fn segment_bytes(rig: &Rig, id: NodeId, dir: &str) -> u64 {
     let disk = &rig.disks[&id];
     let names = disk.list(dir.as_ref()).unwrap();
     let segments =
-        names.iter().filter_map(|name| name.to_str()).filter(|own| own.ends_with(".mmm"));
+        names.iter().filter_map(|name| name.to_str()).filter(|name| name.ends_with(".mmm"));
     let files = segments.filter_map(|name| disk.open(format!("{dir}/{name}").as_ref()).ok());
     files.map(|file| file.len_bytes().unwrap()).sum()
 }
@@ -43,7 +47,7 @@ fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_is_counted_on()
     let mut rig = Rig::of_three();
     let [away, other] = rig.followers();
     rig.cut_power(away);
-    (0..100).for_each(|fill| rig.commit(&[vec![fill; 30 << 10]]));
+    rig.commit_each((0..100).map(|fill| vec![fill; 30 << 10]));
     wait_for_trimming(&rig, other);
 
     // The transfer outlasts every timeout but its own, while commits go on.
@@ -51,7 +55,7 @@ fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_is_counted_on()
     rig.start(away);
     eventually("it to catch up", || {
         rig.commit(&[b"meanwhile".to_vec()]);
-        rig.view(away, away).progress.filter(|own| own.next_offset > 100)
+        rig.view(away, away).progress.filter(|node| node.next_offset > 100)
     });
     rig.network.routes.lock().delay = Default::default();
     let leader =
@@ -61,11 +65,11 @@ fn a_node_that_missed_more_than_the_log_keeps_gets_the_store_and_is_counted_on()
 }
 
 /// The first of the two followers needs a snapshot, and has said that it has no room for one.
-fn with_a_cramped_follower() -> (Rig, [NodeId; 2]) {
+fn with_a_follower_low_on_disk() -> (Rig, [NodeId; 2]) {
     let mut rig = Rig::of_three();
     let [away, other] = rig.followers();
     rig.cut_power(away);
-    (0..40).for_each(|fill| rig.commit(&[vec![fill; 200 << 10]]));
+    rig.commit_each((0..40).map(|fill| vec![fill; 200 << 10]));
     wait_for_trimming(&rig, other);
     let disk = rig.disk(away);
     disk.set_capacity(disk.used_bytes() + (6 << 20));
@@ -75,12 +79,12 @@ fn with_a_cramped_follower() -> (Rig, [NodeId; 2]) {
 }
 
 fn cannot_catch_up(rig: &Rig, id: NodeId) -> bool {
-    rig.view(id, id).error.is_some_and(|own| own.contains("cannot catch up"))
+    rig.view(id, id).error.is_some_and(|error| error.contains("cannot catch up"))
 }
 
 #[test]
 fn a_node_with_no_room_for_the_store_says_so_and_gets_it_once_it_has() {
-    let (mut rig, [away, other]) = with_a_cramped_follower();
+    let (mut rig, [away, other]) = with_a_follower_low_on_disk();
     for _ in 0..10 {
         rig.commit(&[b"meanwhile".to_vec()]);
         assert!(cannot_catch_up(&rig, away));
@@ -96,7 +100,7 @@ fn a_node_with_no_room_for_the_store_says_so_and_gets_it_once_it_has() {
 
 #[test]
 fn a_node_that_stood_for_election_while_it_needed_a_snapshot_gets_one_and_makes_a_majority() {
-    let (mut rig, [away, _]) = with_a_cramped_follower();
+    let (mut rig, [away, _]) = with_a_follower_low_on_disk();
     let term_of = |rig: &Rig, id| rig.view(id, id).progress.unwrap().term;
     let (leader, before) = (rig.leader().0, term_of(&rig, away));
     rig.cut_power((1..=3).find(|id| ![leader, away].contains(id)).unwrap());
@@ -106,7 +110,7 @@ fn a_node_that_stood_for_election_while_it_needed_a_snapshot_gets_one_and_makes_
 }
 
 #[test]
-fn every_node_frees_what_the_leader_lets_go_of() {
+fn every_node_frees_what_the_leader_reclaims() {
     let rig = Rig::of_three();
     let mut written_bytes = 0;
     eventually("the space to be freed", || {
@@ -139,7 +143,7 @@ fn a_follower_whose_disk_fills_stops_and_the_others_go_on() {
 }
 
 #[test]
-fn the_room_is_a_majoritys_and_a_full_leader_makes_way() {
+fn the_room_is_a_majoritys_and_a_full_leader_steps_down() {
     let rig = Rig::of_three();
     let set_room = |id, bytes: u64| {
         let disk = &rig.disks[&id];
@@ -151,7 +155,7 @@ fn the_room_is_a_majoritys_and_a_full_leader_makes_way() {
     followers.into_iter().for_each(|id| set_room(id, 8 << 20));
     eventually("the cluster to be full", || room().filter(|bytes| *bytes == 0));
     eventually("it to be shown", || {
-        rig.view(leader, followers[0]).error.filter(|own| own.contains("full"))
+        rig.view(leader, followers[0]).error.filter(|error| error.contains("full"))
     });
 
     followers.into_iter().for_each(|id| set_room(id, u64::MAX));
@@ -169,14 +173,14 @@ fn small_disks_that_fill_together_stop_no_node_and_can_be_drained() {
     (1..=3).for_each(|id| rig.disk(id).set_capacity(DISK_BYTES));
     let rig = rig.start_three();
 
-    // As fast as it can, and as a broker does: up to the room that was last reported.
+    // Like a broker, this writes up to the room last reported, and asks again after a pause.
     let mut stored_bytes = 0;
     eventually("the cluster to be full", || {
-        let term = rig.leader().1;
+        let log = rig.leader().1;
         let (mut next, room_bytes) =
-            (term.replay(&mut |_| {}).ok()?, term.maintain().ok()??.room_bytes);
+            (log.replay(&mut |_| {}).ok()?, log.maintain().ok()??.room_bytes);
         for _ in 0..room_bytes.div_ceil(64 << 10) {
-            term.commit(&batch_of(next, &[vec![1; 64 << 10]])).ok()?;
+            log.commit(&batch_of(next, &[vec![1; 64 << 10]])).ok()?;
             (next, stored_bytes) = (next.next(), stored_bytes + (64 << 10));
         }
         std::thread::sleep(ELECTION_TIMEOUT);
@@ -185,13 +189,13 @@ fn small_disks_that_fill_together_stop_no_node_and_can_be_drained() {
     assert!(stored_bytes > DISK_BYTES / 8, "only {stored_bytes} bytes fitted");
 
     eventually("room to return", || {
-        let term = rig.leader().1;
-        let mut batch = Batch::new(term.replay(&mut |_| {}).ok()?);
+        let log = rig.leader().1;
+        let mut batch = Batch::new(log.replay(&mut |_| {}).ok()?);
         batch.push(&[], |body| body.push(0));
-        term.commit(&batch).ok()?;
-        term.reclaim(&Snapshot::new(batch.first_offset()..batch.next_offset(), Pins::default()))
+        log.commit(&batch).ok()?;
+        log.reclaim(&Snapshot::new(batch.first_offset()..batch.next_offset(), Pins::default()))
             .ok()?;
-        term.maintain().ok()?.filter(|space| space.room_bytes > DISK_BYTES / 16)
+        log.maintain().ok()?.filter(|space| space.room_bytes > DISK_BYTES / 16)
     });
     rig.settle();
 }

@@ -4,20 +4,20 @@
 //! their order. So a message never changes: what is new gets a new request, at the end.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::ops::Range;
+use std::{fmt, io};
 
+use bytes::Bytes;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::damage::Wanted;
-use crate::link::{self, Link, Purpose, Target};
-use crate::membership::Change;
-use crate::raft::{FolderId, Types};
-use crate::transfer::Offer;
-use crate::{Config, NodeId, Role};
+use super::{Link, Purpose, Target, dial, within};
+use crate::ids::FolderId;
+use crate::raft::{Checkpoint, Types, Vote};
+use crate::{Config, NodeId};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -27,14 +27,13 @@ pub(crate) enum Request {
     Vote(VoteRequest<NodeId>),
     /// Answered with [`Appended`].
     Append(AppendEntriesRequest<Types>),
-    /// Answered with a [`Consent`](crate::transfer::Consent). If that is given, the pieces of a store
-    /// follow, and are answered with [`Installed`].
+    /// Answered with a [`Consent`]. If it is given, [`Piece`]s follow, answered with [`Installed`].
     Snapshot(Offer),
-    /// Answered with `None` now and then, and with `Some` result at last.
+    /// Answered with `None` as a keep-alive, and finally with `Some` result.
     Change(Change),
-    /// Answered with a long [`Loan`](crate::damage::Loan).
+    /// Asks for records that are damaged on the caller. Answered with a [`Loan`], by `send_long`.
     Borrow(Wanted),
-    /// Answered with a [`Reading`](crate::clock::Reading).
+    /// Answered with a [`Reading`].
     Clock,
 }
 
@@ -68,35 +67,143 @@ pub(crate) struct Report {
     pub(crate) lacks_room: bool,
 }
 
+/// What a node does in its cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    /// It leads, and hears from a majority.
+    Leader,
+    /// It votes, and hears from a leader.
+    Follower,
+    /// It is catching up, and has no vote yet.
+    Learner,
+    /// It has never been in a cluster, and waits for a cluster or for its first snapshot.
+    Joining,
+    /// No leader's heartbeats reach it, and it leads no majority itself.
+    Leaderless,
+    /// It does not answer.
+    Unreachable,
+    /// It answers, but without the data that it had. It takes no part, and must be replaced.
+    Wiped,
+    /// The cluster goes on without it.
+    Removed,
+}
+
+/// The start of a snapshot transfer.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub(crate) vote: Vote,
+    pub(crate) checkpoint: Checkpoint,
+    /// The approximate size of the files.
+    pub(crate) len_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Consent {
+    Given,
+    NoRoom,
+    /// The sender is deposed. It may send this node nothing but snapshots, so it must learn it here.
+    HigherVote(Vote),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Piece {
+    File(String),
+    Bytes(Bytes),
+    End,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Change {
+    Add { node: NodeId, address: String },
+    Remove { node: NodeId },
+    Replace { old: NodeId, node: NodeId, address: String },
+}
+
+/// Why a change of members was not made, or not finished.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum ChangeError {
+    /// Members can change only while a majority is up.
+    #[error("the cluster has no leader")]
+    NoLeader,
+    /// Nothing was changed.
+    #[error("{0}")]
+    Refused(String),
+    /// Part of the change may have been made.
+    #[error("the change was interrupted, and asking again finishes it: {0}")]
+    Interrupted(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Wanted {
+    /// `None` asks for all records, as a replay does.
+    pub(crate) queues: Option<Vec<u64>>,
+    pub(crate) offsets: Range<u64>,
+}
+
+/// What the asked node has at the start of the [`Wanted`] offsets.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Loan {
+    /// Every wanted record below `end`.
+    Records { records: Vec<(u64, Bytes)>, end: u64 },
+    /// Its copy is damaged too, below `end`.
+    Lost { end: u64 },
+    /// It has not applied those records yet.
+    Behind,
+    /// It may have reclaimed them, since its replay starts at this later snapshot.
+    Passed { replay_start: u64 },
+}
+
+/// A node's clock.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Reading {
+    /// The wall clock, in milliseconds since 1970.
+    pub(crate) unix_ms: i64,
+    /// The first Raft term in which the node has seen a leader, since it started.
+    pub(crate) first_term: Option<u64>,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Add { node, .. } => write!(f, "add {node}"),
+            Self::Remove { node } => write!(f, "remove {node}"),
+            Self::Replace { old, node, .. } => write!(f, "replace {old} by {node}"),
+        }
+    }
+}
+
 impl Request {
     pub(crate) async fn over<T: DeserializeOwned>(&self, link: &mut Link) -> io::Result<T> {
         link.send(self).await?;
         link.receive().await
     }
 
-    /// Asks on a link of its own.
+    /// Asks on a new link.
     pub(crate) async fn ask<T: DeserializeOwned>(
         &self,
         config: &Config,
         target: &Target,
     ) -> io::Result<T> {
-        let ask =
-            async { self.over(&mut link::dial(config, target, Purpose::Requests).await?).await };
-        link::within(config.reply_timeout(), ask).await
+        let ask = async { self.over(&mut dial(config, target, Purpose::Requests).await?).await };
+        within(config.reply_timeout(), ask).await
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
     use openraft::CommittedLeaderId;
 
     use super::*;
-    use crate::ChangeError;
-    use crate::clock::Reading;
-    use crate::damage::Loan;
-    use crate::raft::{LogId, Vote};
-    use crate::transfer::{Consent, Piece};
+    use crate::raft::LogId;
 
     fn hex(message: impl Serialize) -> String {
         let bytes = postcard::to_stdvec(&message).unwrap();

@@ -1,10 +1,11 @@
-//! The state machine: committed entries in, batches appended to the store.
+//! The Raft state machine: it applies committed entries by appending their batches to the store.
 //!
-//! Whether a write is void follows from the entries alone, so every node decides alike. A leader's
-//! first entry is blank and closes the office, so no write of an earlier term counts after it.
+//! A write is *void*, and ignored, unless it belongs to the open leader epoch and starts where the
+//! store ends. That follows from the entries alone, so all nodes agree. A new leader's first entry
+//! is blank and closes the epoch.
 //!
-//! A leader has one part under way at a time, and leaves office if that is void. So a second void
-//! part of one term of office counted on the leader, and this node's log is not the leader's.
+//! A leader has one part under way at a time, and ends its epoch if that part is void. So a second
+//! void part in one epoch proves that this node's log differs from the leader's.
 
 use std::mem;
 use std::sync::Arc;
@@ -13,12 +14,15 @@ use openraft::storage::RaftStateMachine;
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta};
 use segment_store::{Batch, Log, Offset};
 
+use super::Storage;
 use super::write::{self, Write};
-use super::{Checkpoint, Files, Image, Storage};
-use crate::raft::{Command, Entry, LogId, Member, Membership, Outcome, StorageError, Types};
+use crate::raft::{
+    Checkpoint, Command, Entry, Files, Image, LogId, Member, Membership, Outcome, StorageError,
+    Types,
+};
 use crate::{Error, NodeId};
 
-pub(crate) struct Machine {
+pub(crate) struct StateMachine {
     storage: Arc<Storage>,
     applier: Applier,
 }
@@ -29,15 +33,15 @@ struct Applier {
     /// The parts so far of a write that has more to come.
     parts: Vec<u8>,
     spare: Option<Batch>,
-    /// The term of office of the last part that was void.
+    /// The leader epoch of the last void part.
     voided: Option<u64>,
 }
 
 pub(crate) struct Checkpointer(Arc<Storage>);
 
-impl Machine {
+impl StateMachine {
     pub(crate) fn new(storage: Arc<Storage>) -> Self {
-        let applier = Applier { applied: storage.replica.settled(), ..Applier::default() };
+        let applier = Applier { applied: storage.replica.applied(), ..Applier::default() };
         Self { storage, applier }
     }
 }
@@ -51,8 +55,8 @@ impl Applier {
             EntryPayload::Membership(members) => {
                 self.applied.membership = Membership::new(Some(entry.log_id), members);
             }
-            EntryPayload::Normal(Command::Part { office, is_last, bytes }) => {
-                if self.applied.office != Some(office) {
+            EntryPayload::Normal(Command::Part { office: epoch, is_last, bytes }) => {
+                if self.applied.office != Some(epoch) {
                     counts = false;
                 } else if is_last && self.parts.is_empty() {
                     counts = self.write(storage, &bytes)?;
@@ -63,23 +67,23 @@ impl Applier {
                         counts = self.write(storage, &whole)?;
                     }
                 }
-                if !counts && self.voided.replace(office) == Some(office) {
+                if !counts && self.voided.replace(epoch) == Some(epoch) {
                     return Err(Error::Forked);
                 }
             }
         }
         self.applied.last = Some(entry.log_id);
         if self.parts.is_empty() {
-            storage.replica.settle(self.applied.clone());
+            storage.replica.set_applied(self.applied.clone());
         }
         Ok(if counts { Outcome::Applied { next: self.applied.next } } else { Outcome::Void })
     }
 
-    fn open(&mut self, office: Option<u64>) {
-        (self.applied.office, self.parts) = (office, Vec::new());
+    fn open(&mut self, epoch: Option<u64>) {
+        (self.applied.office, self.parts) = (epoch, Vec::new());
     }
 
-    /// Returns whether the write counts.
+    /// Returns false if the write is void.
     fn write(&mut self, storage: &Storage, bytes: &[u8]) -> Result<bool, Error> {
         let batch = self.spare.get_or_insert_with(|| Batch::new(Offset::ZERO));
         let counts = match write::decode(bytes, batch).ok_or(Error::UnknownRecord)? {
@@ -100,11 +104,11 @@ impl Applier {
 }
 
 fn snapshot_of(storage: &Arc<Storage>, checkpoint: Checkpoint) -> Snapshot<Types> {
-    let (meta, files) = (checkpoint.meta(), Files::Live(Arc::clone(storage)));
-    Snapshot { meta, snapshot: Box::new(Image { checkpoint, files }) }
+    let storage = Arc::clone(storage);
+    checkpoint.into_snapshot(Files::Live(Box::new(move || storage.replica.with(Log::backup))))
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<Types> for StateMachine {
     type SnapshotBuilder = Checkpointer;
 
     async fn applied_state(&mut self) -> Result<(Option<LogId>, Membership), StorageError> {
@@ -129,9 +133,9 @@ impl RaftStateMachine<Types> for Machine {
         Checkpointer(Arc::clone(&self.storage))
     }
 
-    /// An empty one. `transfer` does without, so as not to queue behind entries being applied.
+    /// Only openraft's tests call this. A real transfer must not wait for entries to be applied.
     async fn begin_receiving_snapshot(&mut self) -> Result<Box<Image>, StorageError> {
-        let files = Files::Received { _turn: self.storage.turn_to_receive().await };
+        let files = Files::Received(self.storage.lock_incoming().await);
         Ok(Box::new(Image { checkpoint: Checkpoint::default(), files }))
     }
 
@@ -142,10 +146,14 @@ impl RaftStateMachine<Types> for Machine {
     ) -> Result<(), StorageError> {
         let Image { checkpoint, files } = *image;
         self.applier = Applier { applied: checkpoint.clone(), ..Applier::default() };
-        let source = if let Files::Live(source) = &files { Some(Arc::clone(source)) } else { None };
+        // The lock outlasts any failure of `run`, or the log could be trimmed with nothing installed.
+        let (backup, _lock) = match files {
+            Files::Live(backup) => (Some(backup), None),
+            Files::Received(lock) => (None, Some(lock)),
+        };
         let install = move |storage: &Storage| {
-            if let Some(source) = source {
-                storage.replica.incoming()?.copy(source.replica.with(Log::backup)?)?;
+            if let Some(backup) = backup {
+                storage.replica.incoming()?.copy(backup()?)?;
             }
             storage.install(checkpoint)
         };

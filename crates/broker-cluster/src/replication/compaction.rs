@@ -1,13 +1,15 @@
-//! What every node does now and then: freeing space, taking checkpoints and trimming the Raft log.
+//! Every node's periodic work: reclaiming space, taking checkpoints and trimming the Raft log.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use segment_store::Space;
 use tokio::time::sleep;
 
 use crate::Error;
-use crate::node::Shared;
 use crate::raft::Raft;
+use crate::storage::Storage;
+use crate::view::View;
 
 const PERIOD: Duration = Duration::from_millis(250);
 
@@ -17,24 +19,28 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
 /// A node that has missed less than this many segments of the Raft log needs no snapshot.
 const KEPT_SEGMENTS: u64 = 8;
 
-/// What is kept for absent nodes is at most this share of the space that the log can have.
+/// Those segments may take at most one part in this many of the log's disk space.
 const KEPT_DIVISOR: u64 = 8;
 
 /// Reclaims and measures the store. A reclaim can be long, so this has a task to itself.
-pub(crate) async fn maintain_store(shared: &Shared) -> Error {
+pub(crate) async fn maintain_store(storage: &Arc<Storage>) -> Error {
     loop {
-        if let Err(error) = shared.storage.run(|storage| storage.replica.maintain()).await {
+        if let Err(error) = storage.run(|storage| storage.replica.maintain()).await {
             return error;
         }
         sleep(PERIOD).await;
     }
 }
 
-pub(crate) async fn trim_log(shared: &Shared, raft: &Raft) -> Result<(), Error> {
-    let log = &shared.storage.log;
+pub(crate) async fn trim_log(
+    view: &View,
+    storage: &Arc<Storage>,
+    raft: &Raft,
+) -> Result<(), Error> {
+    let log = &storage.log;
     let mut checkpointed_at = Instant::now();
     loop {
-        let (space, segment_bytes) = shared.storage.run(|storage| storage.log.maintain()).await?;
+        let (space, segment_bytes) = storage.run(|storage| storage.log.maintain()).await?;
         let metrics = raft.data_metrics().borrow().clone();
         let checkpointed = metrics.snapshot.map(|id| id.index);
         if metrics.last_applied > metrics.snapshot
@@ -46,12 +52,12 @@ pub(crate) async fn trim_log(shared: &Shared, raft: &Raft) -> Result<(), Error> 
         }
 
         let followers =
-            metrics.replication.iter().flatten().filter(|(id, _)| shared.is_with_me(**id));
+            metrics.replication.iter().flatten().filter(|(id, _)| view.is_supporter(**id));
         let lag_bytes =
             followers.map(|(_, matched)| log.bytes_after(matched.map(|id| id.index))).max();
         let needed_bytes =
-            if shared.transfers.receiver_count() > 0 { u64::MAX } else { lag_bytes.unwrap_or(0) };
-        let store_bytes = shared.storage.replica.space().used_bytes;
+            if storage.sending.receiver_count() > 0 { u64::MAX } else { lag_bytes.unwrap_or(0) };
+        let store_bytes = storage.replica.space().used_bytes;
         let kept_bytes = bytes_to_keep(space, segment_bytes, store_bytes, needed_bytes);
         // Less than a segment would free nothing.
         if log.bytes_after(None) > kept_bytes.saturating_add(segment_bytes)
@@ -63,8 +69,8 @@ pub(crate) async fn trim_log(shared: &Shared, raft: &Raft) -> Result<(), Error> 
     }
 }
 
-/// A node that is catching up keeps what it needs, or it might go from snapshot to snapshot. That
-/// ends where the log would be dearer to send than the store, or would fill the disk.
+/// Keeps the entries that a lagging node needs, or it might go from snapshot to snapshot, but only
+/// until they would cost more to send than the store, or would fill half the disk.
 fn bytes_to_keep(log: Space, segment_bytes: u64, store_bytes: u64, needed_bytes: u64) -> u64 {
     let size_bytes = log.used_bytes.saturating_add(log.room_bytes);
     let usual = (KEPT_SEGMENTS * segment_bytes).min(size_bytes / KEPT_DIVISOR);

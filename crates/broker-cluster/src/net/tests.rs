@@ -1,4 +1,6 @@
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+
+use tokio::io::AsyncWriteExt;
 
 use super::handshake::{HANDSHAKE_FRAME_BYTES, answer, call, write};
 use super::*;
@@ -25,7 +27,7 @@ async fn called(link: Link) -> io::Result<(Link, Caller)> {
 
 /// The four frames of a good handshake.
 async fn recording() -> [Vec<u8>; 4] {
-    let ((near, mut left), (mut right, far)) = (Link::pair(), Link::pair());
+    let ((client, mut left), (mut right, server)) = (Link::pair(), Link::pair());
     let pass = async |from: &mut Link, to: &mut Link| {
         let frame = from.reader.read().await.unwrap().to_vec();
         write(to, &frame).await.unwrap();
@@ -35,8 +37,8 @@ async fn recording() -> [Vec<u8>; 4] {
         let (hello, nonce) = (pass(&mut left, &mut right).await, pass(&mut right, &mut left).await);
         [hello, nonce, pass(&mut left, &mut right).await, pass(&mut right, &mut left).await]
     };
-    let (near, far, frames) = tokio::join!(caller(near), called(far), record);
-    assert!(near.is_ok() && far.unwrap().1.id == 1);
+    let (client, server, frames) = tokio::join!(caller(client), called(server), record);
+    assert!(client.is_ok() && server.unwrap().1.id == 1);
     frames
 }
 
@@ -47,46 +49,48 @@ fn kind<T>(outcome: io::Result<T>) -> Option<ErrorKind> {
 #[tokio::test]
 async fn a_recorded_handshake_lets_nobody_in_at_either_end() {
     let [hello, nonce, proof, verdict] = recording().await;
-    let (mut near, far) = Link::pair();
-    write(&mut near, &hello).await.unwrap();
-    write(&mut near, &proof).await.unwrap();
-    assert_eq!(kind(called(far).await), Some(ErrorKind::PermissionDenied));
+    let (mut client, server) = Link::pair();
+    write(&mut client, &hello).await.unwrap();
+    write(&mut client, &proof).await.unwrap();
+    assert_eq!(kind(called(server).await), Some(ErrorKind::PermissionDenied));
 
-    let (near, mut far) = Link::pair();
-    write(&mut far, &nonce).await.unwrap();
-    write(&mut far, &verdict).await.unwrap();
-    assert_eq!(kind(caller(near).await), Some(ErrorKind::PermissionDenied));
+    let (client, mut server) = Link::pair();
+    write(&mut server, &nonce).await.unwrap();
+    write(&mut server, &verdict).await.unwrap();
+    assert_eq!(kind(caller(client).await), Some(ErrorKind::PermissionDenied));
 }
 
 #[tokio::test]
 async fn a_callers_own_proof_does_not_convince_it() {
-    let (near, mut far) = Link::pair();
+    let (client, mut server) = Link::pair();
     let mirror = async {
-        far.reader.read().await.unwrap();
-        far.send(&[0u8; 32]).await.unwrap();
-        let proof = far.reader.read().await.unwrap().to_vec();
-        write(&mut far, &proof).await.unwrap();
+        server.reader.read().await.unwrap();
+        server.send(&[0u8; 32]).await.unwrap();
+        let proof = server.reader.read().await.unwrap().to_vec();
+        write(&mut server, &proof).await.unwrap();
     };
-    assert_eq!(kind(tokio::join!(caller(near), mirror).0), Some(ErrorKind::PermissionDenied));
+    assert_eq!(kind(tokio::join!(caller(client), mirror).0), Some(ErrorKind::PermissionDenied));
 }
 
 #[tokio::test]
 async fn another_secret_or_tls_session_is_refused() {
     for (secret, session) in [(8, NO_TLS), (7, [1; 32])] {
-        let ((near, far), config) = (Link::pair(), config(2, secret));
-        let (near, far) = tokio::join!(caller(near), answer(&config, FOLDER, far, session));
-        assert_eq!(kind(far), Some(ErrorKind::PermissionDenied));
-        assert_eq!(kind(near), Some(ErrorKind::UnexpectedEof));
+        let ((client, server), config) = (Link::pair(), config(2, secret));
+        let (client, server) =
+            tokio::join!(caller(client), answer(&config, FOLDER, server, session));
+        assert_eq!(kind(server), Some(ErrorKind::PermissionDenied));
+        assert_eq!(kind(client), Some(ErrorKind::UnexpectedEof));
     }
 }
 
 #[tokio::test]
 async fn another_node_or_folder_is_refused_and_the_caller_told() {
     for (node, folder, is_wiped) in [(3, FOLDER, false), (2, [9; 16], true)] {
-        let ((near, far), config) = (Link::pair(), config(node, 7));
-        let (near, far) = tokio::join!(caller(near), answer(&config, folder, far, NO_TLS));
-        assert!(far.is_err());
-        assert_eq!(is_wrong_folder(&near.err().unwrap()), is_wiped);
+        let ((client, server), config) = (Link::pair(), config(node, 7));
+        let (client, server) =
+            tokio::join!(caller(client), answer(&config, folder, server, NO_TLS));
+        assert!(server.is_err());
+        assert_eq!(is_wrong_folder(&client.err().unwrap()), is_wiped);
     }
 }
 
@@ -94,9 +98,9 @@ async fn another_node_or_folder_is_refused_and_the_caller_told() {
 async fn a_frame_that_is_too_long_or_damaged_is_refused() {
     let too_long = (HANDSHAKE_FRAME_BYTES as u32 + 1).to_le_bytes();
     for bytes in [&too_long[..], &[1, 0, 0, 0, 9, 9, 9, 9, 1]] {
-        let (mut near, far) = tokio::io::duplex(64);
-        near.write_all(bytes).await.unwrap();
-        let mut link = Link::new(far, HANDSHAKE_FRAME_BYTES);
+        let (mut client, server) = tokio::io::duplex(64);
+        client.write_all(bytes).await.unwrap();
+        let mut link = Link::new(server, HANDSHAKE_FRAME_BYTES);
         assert_eq!(kind(link.reader.read().await), Some(ErrorKind::InvalidData));
     }
 }

@@ -1,10 +1,6 @@
 //! A connection between two nodes, in frames: a length, a CRC32C, and that many bytes.
 //!
-//! The checksum is for damage that TCP's own lets through. Only TLS stops deliberate changes.
-
-mod handshake;
-#[cfg(test)]
-mod tests;
+//! The CRC catches damage that TCP's checksum misses. Only TLS stops deliberate changes.
 
 use std::io;
 use std::time::Duration;
@@ -15,19 +11,18 @@ use tokio::io::{
     AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf,
 };
 
-pub(crate) use self::handshake::{Caller, Purpose, Target, accept, dial, is_wrong_folder};
 use crate::raft::PART_BYTES;
 
 const HEADER_BYTES: usize = 8;
 
-/// A request holds entries up to the size of a part, and then one more. This leaves room to spare.
-const MAX_FRAME_BYTES: usize = 3 << 20;
+/// Well above the largest request, which is about twice [`PART_BYTES`].
+pub(super) const MAX_FRAME_BYTES: usize = 3 << 20;
 
-trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
+pub(super) trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Transport for T {}
 
-/// After an error, or a call that was cancelled, a link is good only for dropping.
+/// After an error, or a call that was cancelled, a link must be dropped.
 pub(crate) struct Link {
     pub(crate) reader: Reader,
     pub(crate) writer: Writer,
@@ -36,7 +31,7 @@ pub(crate) struct Link {
 pub(crate) struct Reader {
     stream: BufReader<ReadHalf<Box<dyn Transport>>>,
     buffer: Vec<u8>,
-    max_bytes: usize,
+    pub(super) max_bytes: usize,
 }
 
 pub(crate) struct Writer(WriteHalf<Box<dyn Transport>>);
@@ -45,7 +40,7 @@ pub(crate) struct Writer(WriteHalf<Box<dyn Transport>>);
 pub(crate) struct Frame(Vec<u8>);
 
 impl Link {
-    fn new(stream: impl Transport + 'static, max_bytes: usize) -> Self {
+    pub(super) fn new(stream: impl Transport + 'static, max_bytes: usize) -> Self {
         let (reader, writer) = tokio::io::split(Box::new(stream) as Box<dyn Transport>);
         let reader = Reader { stream: BufReader::new(reader), buffer: Vec::new(), max_bytes };
         Self { reader, writer: Writer(writer) }
@@ -53,8 +48,8 @@ impl Link {
 
     #[cfg(test)]
     pub(crate) fn pair() -> (Self, Self) {
-        let (near, far) = tokio::io::duplex(64 << 10);
-        (Self::new(near, MAX_FRAME_BYTES), Self::new(far, MAX_FRAME_BYTES))
+        let (left, right) = tokio::io::duplex(64 << 10);
+        (Self::new(left, MAX_FRAME_BYTES), Self::new(right, MAX_FRAME_BYTES))
     }
 
     pub(crate) async fn send(&mut self, message: &(impl Serialize + Sync)) -> io::Result<()> {
@@ -67,26 +62,26 @@ impl Link {
         postcard::from_bytes(self.reader.read().await?).map_err(invalid)
     }
 
-    /// Sends a message of any size, in frames of which the last is empty. Each has `patience`.
+    /// Sends a message of any size, as frames that end with an empty one. `limit` is per frame.
     pub(crate) async fn send_long(
         &mut self,
         message: &(impl Serialize + Sync),
-        patience: Duration,
+        limit: Duration,
     ) -> io::Result<()> {
         let bytes = postcard::to_stdvec(message).map_err(invalid)?;
         for part in bytes.chunks(PART_BYTES).chain([&[][..]]) {
-            within(patience, self.writer.write(Frame::of(part))).await?;
+            within(limit, self.writer.write(Frame::of(part))).await?;
         }
         Ok(())
     }
 
     pub(crate) async fn receive_long<T: DeserializeOwned>(
         &mut self,
-        patience: Duration,
+        limit: Duration,
     ) -> io::Result<T> {
         let mut bytes = Vec::new();
         loop {
-            match within(patience, self.reader.read()).await? {
+            match within(limit, self.reader.read()).await? {
                 [] => return postcard::from_bytes(&bytes).map_err(invalid),
                 part => bytes.extend_from_slice(part),
             }
@@ -96,16 +91,16 @@ impl Link {
 
 impl Reader {
     pub(crate) async fn read(&mut self) -> io::Result<&[u8]> {
-        let len_bytes = self.stream.read_u32_le().await.map_err(plain)? as usize;
+        let len_bytes = self.stream.read_u32_le().await.map_err(shorten)? as usize;
         if len_bytes > self.max_bytes {
             return Err(invalid(format!("a frame of {len_bytes} bytes is over the limit")));
         }
-        let checksum = self.stream.read_u32_le().await.map_err(plain)?;
+        let checksum = self.stream.read_u32_le().await.map_err(shorten)?;
         if self.buffer.len() < len_bytes {
             self.buffer.resize(len_bytes, 0);
         }
         let frame = &mut self.buffer[..len_bytes];
-        self.stream.read_exact(frame).await.map_err(plain)?;
+        self.stream.read_exact(frame).await.map_err(shorten)?;
         if crc32c::crc32c(frame) == checksum {
             Ok(frame)
         } else {
@@ -129,11 +124,11 @@ impl Frame {
         Self(vec![0; HEADER_BYTES])
     }
 
-    fn of(bytes: &[u8]) -> Self {
+    pub(super) fn of(bytes: &[u8]) -> Self {
         Self([&[0; HEADER_BYTES], bytes].concat())
     }
 
-    /// To append to.
+    /// The buffer to append the frame's body to.
     pub(crate) fn bytes(&mut self) -> &mut Vec<u8> {
         &mut self.0
     }
@@ -151,8 +146,8 @@ pub(crate) async fn within<T>(
     tokio::time::timeout(limit, work).await.map_err(late)?
 }
 
-/// A node that stops says no goodbye, and TLS would describe that at length.
-fn plain(cause: io::Error) -> io::Error {
+/// Shortens rustls's long error for a peer that closed without `close_notify`, as nodes do.
+fn shorten(cause: io::Error) -> io::Error {
     match cause.kind() {
         kind @ io::ErrorKind::UnexpectedEof => io::Error::new(kind, "it hung up"),
         _ => cause,

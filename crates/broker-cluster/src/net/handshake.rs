@@ -1,4 +1,4 @@
-//! Both ends prove that they know the secret, and the caller learns that it reached whom it meant.
+//! Both ends prove that they know the secret, and the caller learns that it has the right node.
 //!
 //! ```text
 //! caller → magic, who calls whom and why, a nonce
@@ -7,9 +7,9 @@
 //!        ← a verdict, HMAC("called", all that, the TLS session, the verdict)
 //! ```
 //!
-//! The nonces make an old proof useless, and the labels one that is sent back. The caller goes
-//! first, so a stranger who connects gets nothing to test guesses on. Under TLS a proof holds for one
-//! session, so it cannot be passed on by somebody in the middle, whatever certificate they have.
+//! The nonces defeat replay, and the labels defeat reflection. The caller proves first, so whoever
+//! connects gets no HMAC to test guesses on. Under TLS a proof is bound to its session, so a man in
+//! the middle cannot forward it, even with a valid certificate.
 
 use std::io;
 
@@ -20,15 +20,16 @@ use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use super::{Frame, Link, MAX_FRAME_BYTES, invalid, within};
+use super::link::{Frame, Link, MAX_FRAME_BYTES, invalid, within};
 use crate::config::host_of;
-use crate::raft::FolderId;
+use crate::ids::FolderId;
+use crate::raft::Member;
 use crate::{Config, NodeId};
 
 /// Ends in the protocol's version.
 const MAGIC: &[u8; 9] = b"HOLDFCLU\x01";
 
-/// All that a stranger can make a node read.
+/// The largest frame that a node reads before its peer has proved the secret.
 pub(super) const HANDSHAKE_FRAME_BYTES: usize = 256;
 
 const CALLER: &[u8] = b"caller";
@@ -42,22 +43,22 @@ pub(crate) enum Purpose {
     Relay,
 }
 
-/// Whom to call.
+/// A node to call.
 #[derive(Clone, Debug)]
 pub(crate) struct Target {
     pub(crate) id: NodeId,
     pub(crate) address: String,
-    /// None to take whichever it has, which is enough only for asking about it.
+    /// The folder that it must have. With `None` any will do, but it refuses Raft requests.
     pub(crate) folder: Option<FolderId>,
 }
 
-/// Who has called.
+/// The caller's first message.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Caller {
     pub(crate) id: NodeId,
     pub(crate) purpose: Purpose,
     to: NodeId,
-    /// If it is set, it is this node's.
+    /// The folder that the caller expects. Any but this node's is refused.
     pub(crate) to_folder: Option<FolderId>,
     nonce: Nonce,
 }
@@ -76,6 +77,14 @@ struct Misdirected {
     caller: NodeId,
     meant: NodeId,
     refusal: Refusal,
+}
+
+impl Target {
+    /// An address in the settings overrides the one that the cluster has for the member.
+    pub(crate) fn member(config: &Config, id: NodeId, member: &Member) -> Self {
+        let address = config.peers.get(&id).unwrap_or(&member.address).clone();
+        Self { id, address, folder: Some(member.folder) }
+    }
 }
 
 pub(crate) async fn dial(config: &Config, target: &Target, purpose: Purpose) -> io::Result<Link> {
@@ -124,10 +133,10 @@ pub(crate) async fn accept(
     within(config.reply_timeout(), accept).await
 }
 
-/// Whether a call failed, at either end, because the node that was called is not the member that had its id.
+/// Whether a handshake failed, at either end, because the called node has another data folder.
 pub(crate) fn is_wrong_folder(error: &io::Error) -> bool {
     let refusal = error.get_ref().and_then(|inner| {
-        inner.downcast_ref().or(inner.downcast_ref::<Misdirected>().map(|own| &own.refusal))
+        inner.downcast_ref().or(inner.downcast_ref::<Misdirected>().map(|call| &call.refusal))
     });
     matches!(refusal, Some(Refusal::WrongFolder))
 }
@@ -143,13 +152,14 @@ pub(super) async fn call(
     let caller = Caller { id, purpose, to, to_folder, nonce: nonce()? };
     let hello = postcard::to_extend(&caller, MAGIC.to_vec()).map_err(invalid)?;
     write(&mut link, &hello).await?;
-    let said = [&session, &link.receive::<Nonce>().await?, hello.as_slice()].concat();
-    write(&mut link, hmac::sign(&config.secret.0, &[CALLER, &said].concat()).as_ref()).await?;
+    let transcript = [&session, &link.receive::<Nonce>().await?, hello.as_slice()].concat();
+    write(&mut link, hmac::sign(&config.secret.0, &[CALLER, &transcript].concat()).as_ref())
+        .await?;
 
     let reply = link.reader.read().await?;
-    let (proof, verdict) = reply.split_first_chunk::<32>().ok_or_else(stranger)?;
-    hmac::verify(&config.secret.0, &[CALLED, &said, verdict].concat(), proof)
-        .map_err(|_| stranger())?;
+    let (proof, verdict) = reply.split_first_chunk::<32>().ok_or_else(wrong_secret)?;
+    hmac::verify(&config.secret.0, &[CALLED, &transcript, verdict].concat(), proof)
+        .map_err(|_| wrong_secret())?;
     if let Some(refusal) = postcard::from_bytes::<Option<Refusal>>(verdict).map_err(invalid)? {
         return Err(io::Error::other(refusal));
     }
@@ -172,9 +182,9 @@ pub(super) async fn answer(
     let caller: Caller = caller.ok_or_else(foreign)?;
     let nonce = nonce()?;
     link.send(&nonce).await?;
-    let said = [&session, &nonce, hello.as_slice()].concat();
-    hmac::verify(&config.secret.0, &[CALLER, &said].concat(), link.reader.read().await?)
-        .map_err(|_| stranger())?;
+    let transcript = [&session, &nonce, hello.as_slice()].concat();
+    hmac::verify(&config.secret.0, &[CALLER, &transcript].concat(), link.reader.read().await?)
+        .map_err(|_| wrong_secret())?;
 
     let refusal = if caller.to != config.node {
         Some(Refusal::WrongNode(config.node))
@@ -182,7 +192,7 @@ pub(super) async fn answer(
         caller.to_folder.filter(|meant| *meant != folder).map(|_| Refusal::WrongFolder)
     };
     let verdict = postcard::to_stdvec(&refusal).map_err(invalid)?;
-    let proof = hmac::sign(&config.secret.0, &[CALLED, &said, &verdict].concat());
+    let proof = hmac::sign(&config.secret.0, &[CALLED, &transcript, &verdict].concat());
     write(&mut link, &[proof.as_ref(), &verdict].concat()).await?;
     if let Some(refusal) = refusal {
         return Err(io::Error::other(Misdirected { caller: caller.id, meant: caller.to, refusal }));
@@ -195,7 +205,7 @@ pub(super) async fn write(link: &mut Link, bytes: &[u8]) -> io::Result<()> {
     link.writer.write(Frame::of(bytes)).await
 }
 
-/// What the two ends of one TLS session know, and nobody else (RFC 9266).
+/// The TLS session's channel binding, which only its two ends know (RFC 9266).
 fn session_of<Side>(connection: &ConnectionCommon<Side>) -> io::Result<Nonce> {
     let label = b"EXPORTER-Channel-Binding";
     connection.export_keying_material(Nonce::default(), label, None).map_err(invalid)
@@ -207,6 +217,6 @@ fn nonce() -> io::Result<Nonce> {
     Ok(nonce)
 }
 
-fn stranger() -> io::Error {
+fn wrong_secret() -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, "it does not know the cluster's secret")
 }

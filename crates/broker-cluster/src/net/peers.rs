@@ -1,6 +1,6 @@
 //! What this node has lately heard from the others.
 //!
-//! No commit or vote rests on this. It tells when to give up serving, and when not to campaign.
+//! No commit or vote depends on this. It decides when to stop serving, and when not to campaign.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,30 +10,24 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use crate::link::{self, Link, Purpose, Target};
-use crate::rpc::Request;
+use super::{Link, Purpose, Request, Target, dial, within};
 use crate::{Config, NodeId};
 
 #[derive(Default)]
 pub(crate) struct Peers {
     leader_heard: Mutex<Option<Instant>>,
     first_term: OnceLock<u64>,
-    followers: Mutex<BTreeMap<NodeId, Answer>>,
-    /// Why each could not be reached, so that the log says it once.
-    troubles: Mutex<BTreeMap<NodeId, String>>,
-    /// The link on which each last answered in a campaign. The engine leaves a vote, and the first
-    /// heartbeat after it, too little time for a handshake over a long distance.
+    /// When each follower last answered, and the room in its store.
+    followers: Mutex<BTreeMap<NodeId, (Instant, u64)>>,
+    /// The last error from each unreachable node, so that it is logged once.
+    errors: Mutex<BTreeMap<NodeId, String>>,
+    /// The link on which each node last answered in a campaign. openraft's timeouts for a vote and
+    /// the first heartbeat are too short for a new handshake over a long distance.
     spare_links: Mutex<BTreeMap<NodeId, Arc<SpareLink>>>,
 }
 
-/// It stays locked while it is in use, since waiting for one answer is quicker than a handshake.
+/// Locked while in use, since waiting for one answer is quicker than a handshake.
 type SpareLink = tokio::sync::Mutex<Option<(Instant, Link)>>;
-
-#[derive(Clone, Copy)]
-struct Answer {
-    at: Instant,
-    room_bytes: u64,
-}
 
 impl Peers {
     pub(crate) fn note_leader(&self) {
@@ -44,7 +38,7 @@ impl Peers {
         self.leader_heard.lock().is_some_and(|at| at.elapsed() < within)
     }
 
-    /// This node has led in `term`, or has been in touch with its leader.
+    /// Records that this node has led in `term`, or has heard from that term's leader.
     pub(crate) fn note_term(&self, term: u64) {
         self.first_term.get_or_init(|| term);
     }
@@ -54,21 +48,21 @@ impl Peers {
         self.first_term.get().copied()
     }
 
-    /// `id` has taken a request from this node as its leader.
+    /// Records that `id` has accepted this node as its leader.
     pub(crate) fn note_follower(&self, id: NodeId, room_bytes: u64) {
-        self.followers.lock().insert(id, Answer { at: Instant::now(), room_bytes });
-        if self.troubles.lock().remove(&id).is_some() {
+        self.followers.lock().insert(id, (Instant::now(), room_bytes));
+        if self.errors.lock().remove(&id).is_some() {
             tracing::info!(node = id, "a node answers again");
         }
     }
 
-    /// The room in the store of `id`, if it has followed `within` that time.
+    /// The room in the store of `id`, if it has followed this node `within` that time.
     pub(crate) fn room_bytes(&self, id: NodeId, within: Duration) -> Option<u64> {
-        let answer = self.followers.lock().get(&id).copied();
-        answer.filter(|own| own.at.elapsed() < within).map(|own| own.room_bytes)
+        let (at, room_bytes) = *self.followers.lock().get(&id)?;
+        (at.elapsed() < within).then_some(room_bytes)
     }
 
-    /// Asks on the link that was last used for this, if that is recent, and keeps it for the next time.
+    /// Asks on the spare link to `target`, or on a new one, which then becomes the spare.
     pub(crate) async fn ask<T: DeserializeOwned>(
         &self,
         config: &Config,
@@ -82,11 +76,11 @@ impl Peers {
             *spare = Some((Instant::now(), link));
             Ok(answer)
         };
-        link::within(config.reply_timeout(), ask).await
+        within(config.reply_timeout(), ask).await
     }
 
-    /// A deposed leader's appends are neither polled nor dropped. One that was waiting for the lock
-    /// would be handed it and keep it, so a task does the waiting.
+    /// Takes the spare link, or dials. A task waits for the lock, because openraft neither polls nor
+    /// drops a deposed leader's appends, and one of those would hold the lock for ever.
     pub(crate) async fn link_to(&self, config: &Config, target: &Target) -> io::Result<Link> {
         let spare = self.spare_link(target.id);
         let spare = tokio::spawn(async move { spare.lock().await.take() }).await?;
@@ -97,9 +91,9 @@ impl Peers {
         Arc::clone(self.spare_links.lock().entry(id).or_default())
     }
 
-    pub(crate) fn note_trouble(&self, id: NodeId, cause: &io::Error) {
+    pub(crate) fn note_error(&self, id: NodeId, cause: &io::Error) {
         let cause = cause.to_string();
-        if self.troubles.lock().insert(id, cause.clone()).as_ref() != Some(&cause) {
+        if self.errors.lock().insert(id, cause.clone()).as_ref() != Some(&cause) {
             tracing::warn!(node = id, cause, "cannot reach a node");
         }
     }
@@ -112,7 +106,7 @@ async fn reuse_or_dial(
 ) -> io::Result<Link> {
     match spare.filter(|(at, _)| at.elapsed() < config.election_timeout) {
         Some((_, link)) => Ok(link),
-        None => link::dial(config, target, Purpose::Requests).await,
+        None => dial(config, target, Purpose::Requests).await,
     }
 }
 

@@ -1,6 +1,10 @@
-//! The engine's calls to other nodes.
+//! Replicating the Raft log: openraft's calls to other nodes, and a follower's side of an append.
+
+pub(crate) mod compaction;
+pub(crate) mod snapshot;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::{io, iter};
 
 use futures_util::future::BoxFuture;
@@ -10,24 +14,28 @@ use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
 use openraft::{RaftNetwork, RaftNetworkFactory, Snapshot};
 use parking_lot::Mutex;
 
-use crate::link::{self, Link, Target};
-use crate::node::Shared;
-use crate::raft::{LogId, Member, Types, Vote};
-use crate::rpc::{Appended, Installed, Request, Voted};
-use crate::{NodeId, transfer};
+use crate::NodeId;
+use crate::net::{self, Appended, Installed, Link, Peers, Request, Target, Voted};
+use crate::raft::{LogId, Member, Raft, Types, Vote};
+use crate::storage::Storage;
+use crate::view::View;
+
+/// openraft holds committed entries in memory until they are applied, however many there are.
+const MAX_UNAPPLIED_BYTES: u64 = 32 << 20;
 
 type CallError = RPCError<NodeId, Member, RaftError<NodeId>>;
 type Response = AppendEntriesResponse<NodeId>;
 type Exchange = BoxFuture<'static, io::Result<(Link, Response)>>;
 
-pub(crate) struct Network(pub(crate) Arc<Shared>);
+pub(crate) struct Network(pub(crate) Arc<View>, pub(crate) Arc<Storage>);
 
 pub(crate) struct Peer {
-    shared: Arc<Shared>,
+    view: Arc<View>,
+    storage: Arc<Storage>,
     target: Target,
     link: Option<Link>,
-    /// The engine gives up on an append after one heartbeat, and then asks again. On a slow disk or
-    /// link none would ever finish, so the exchange is kept here, and the next call takes it up.
+    /// openraft gives up on an append after one heartbeat, and then asks again. On a slow disk or
+    /// link none would ever finish, so the exchange is kept here, and the next call resumes it.
     /// The mutex is never locked, and only makes this `Sync`.
     under_way: Option<(Span, Mutex<Exchange>)>,
 }
@@ -44,8 +52,8 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, id: NodeId, member: &Member) -> Peer {
-        let (shared, target) = (Arc::clone(&self.0), self.0.target(id, member));
-        Peer { shared, target, link: None, under_way: None }
+        let target = Target::member(&self.0.config, id, member);
+        Peer { view: self.0.clone(), storage: self.1.clone(), target, link: None, under_way: None }
     }
 }
 
@@ -58,8 +66,7 @@ impl Peer {
         {
             return Ok(response);
         }
-        let exchange =
-            exchange(self.shared.clone(), self.target.clone(), self.link.take(), request);
+        let exchange = exchange(self.view.clone(), self.target.clone(), self.link.take(), request);
         self.under_way = Some((span, Mutex::new(Box::pin(exchange))));
         Ok(self.finish().await?.expect("an exchange is under way").1)
     }
@@ -74,34 +81,34 @@ impl Peer {
     }
 
     fn unreachable(&self, cause: &io::Error) -> Unreachable {
-        self.shared.peers.note_trouble(self.target.id, cause);
+        self.view.peers.note_error(self.target.id, cause);
         Unreachable::new(cause)
     }
 }
 
 async fn exchange(
-    shared: Arc<Shared>,
+    view: Arc<View>,
     target: Target,
     link: Option<Link>,
     request: AppendEntriesRequest<Types>,
 ) -> io::Result<(Link, Response)> {
-    let config = &shared.config;
+    let config = &view.config;
     let mut link = match link {
         Some(link) => link,
-        None => shared.peers.link_to(config, &target).await?,
+        None => view.peers.link_to(config, &target).await?,
     };
     let limit =
         if request.entries.is_empty() { config.reply_timeout() } else { config.append_timeout() };
     let Appended { response, room_bytes } =
-        link::within(limit, Request::Append(request).over(&mut link)).await?;
+        net::within(limit, Request::Append(request).over(&mut link)).await?;
     if !matches!(response, Response::HigherVote(_)) {
-        shared.peers.note_follower(target.id, room_bytes);
+        view.peers.note_follower(target.id, room_bytes);
     }
     Ok((link, response))
 }
 
 impl Span {
-    /// What the `response` to this span says about a later one, if it answers that as well.
+    /// The response to a `later` request that follows from the `response` to this one, if any.
     fn answer_for(self, later: Self, response: Response) -> Option<Response> {
         if (self.vote, self.previous) != (later.vote, later.previous) {
             return None;
@@ -131,8 +138,8 @@ impl RaftNetwork<Types> for Peer {
         request: VoteRequest<NodeId>,
         _: RPCOption,
     ) -> Result<Voted, CallError> {
-        let Shared { peers, config, .. } = &*self.shared;
-        let voted = peers.ask(config, &self.target, Request::Vote(request)).await;
+        let voted =
+            self.view.peers.ask(&self.view.config, &self.target, Request::Vote(request)).await;
         voted.map_err(|cause| self.unreachable(&cause).into())
     }
 
@@ -143,17 +150,46 @@ impl RaftNetwork<Types> for Peer {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<Installed, StreamingError<Types, Fatal<NodeId>>> {
+        let checkpoint = snapshot.snapshot.checkpoint;
+        let send = snapshot::send(&self.view, &self.storage, &self.target, vote, checkpoint);
         tokio::select! {
             closed = cancel => Err(closed.into()),
-            sent = transfer::send(&self.shared, &self.target, vote, snapshot.snapshot.checkpoint) => {
-                sent.map_err(|cause| self.unreachable(&cause).into())
-            }
+            sent = send => sent.map_err(|cause| self.unreachable(&cause).into()),
         }
     }
 
     fn backoff(&self) -> Backoff {
-        Backoff::new(iter::repeat(self.shared.config.heartbeat()))
+        Backoff::new(iter::repeat(self.view.config.heartbeat()))
     }
+}
+
+/// Handles a leader's append or heartbeat.
+pub(crate) async fn handle_append(
+    peers: &Peers,
+    storage: &Storage,
+    raft: &Raft,
+    request: AppendEntriesRequest<Types>,
+) -> io::Result<Appended> {
+    let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
+    let committed = request.leader_commit.min(last).map(|id| id.index);
+    let (has_entries, term) = (!request.entries.is_empty(), request.vote.leader_id().term);
+    let response = raft.append_entries(request).await.map_err(io::Error::other)?;
+    if !matches!(response, Response::HigherVote(_)) {
+        peers.note_leader();
+        peers.note_term(term);
+    }
+    if response.is_success() {
+        // Only entries show that no snapshot is needed: a node that waits for one gets heartbeats.
+        storage.lacks_room.fetch_and(!has_entries, Ordering::Relaxed);
+        // Backpressure: the leader sends no more until it has this answer.
+        let mut metrics = raft.data_metrics();
+        let kept_up = metrics.wait_for(|metrics| {
+            let applied = metrics.last_applied.map(|id| id.index);
+            applied >= committed || storage.log.bytes_after(applied) <= MAX_UNAPPLIED_BYTES
+        });
+        kept_up.await.map_err(io::Error::other)?;
+    }
+    Ok(Appended { response, room_bytes: storage.room_bytes() })
 }
 
 #[cfg(test)]

@@ -2,19 +2,22 @@
 //!
 //! It founds one only if *every* node in its settings answers that it has never been in one either,
 //! so wiped or new nodes cannot start a second cluster beside or over the first. The founder is the
-//! node whose store holds records, or else the lowest. All others wait to be called.
+//! node whose store holds records, or else the lowest id. The others wait for its call.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
+use tokio::sync::Notify;
 use tracing::{info, warn};
 
-use crate::link::Target;
-use crate::node::Shared;
-use crate::raft::{FolderId, LogId, Member, Membership};
-use crate::rpc::{Report, Request};
+use crate::ids::FolderId;
+use crate::net::{Report, Target};
+use crate::raft::{LogId, Member, Membership};
+use crate::storage::Storage;
+use crate::view::View;
 use crate::{Error, NodeId, status};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,36 +43,37 @@ enum Obstacle {
     Wiped,
 }
 
-/// Returns once this node has founded a cluster, or has been called by one.
-pub(crate) async fn form(shared: &Shared) -> Result<(), Error> {
+/// Returns once this node has founded a cluster, or `invitation` says that one has called it.
+pub(crate) async fn form(
+    view: &View,
+    storage: &Arc<Storage>,
+    invitation: &Notify,
+) -> Result<(), Error> {
     let members = tokio::select! {
-        () = shared.invitation.notified() => return Ok(()),
-        members = wait_to_found(shared) => members,
+        () = invitation.notified() => return Ok(()),
+        members = wait_to_found(view, storage) => members,
     };
     info!(nodes = ?Vec::from_iter(members.keys()), "forming a cluster");
     let voters = BTreeSet::from_iter(members.keys().copied());
     let members = openraft::Membership::new(vec![voters], members);
     let membership = Membership::new(Some(LogId::default()), members);
-    shared.storage.run(|storage| storage.found(membership)).await
+    storage.run(|storage| storage.bootstrap(membership)).await
 }
 
-async fn wait_to_found(shared: &Shared) -> BTreeMap<NodeId, Member> {
-    let config = &shared.config;
+async fn wait_to_found(view: &View, storage: &Storage) -> BTreeMap<NodeId, Member> {
+    let config = &view.config;
     let mut reported = None;
     if config.peers.len() < 3 {
-        // Its cluster may have grown past these settings, and then none of the others is asked.
+        // This may be a wiped member of a cluster that has outgrown `peers`. Give it time to call.
         tokio::time::sleep(config.append_timeout()).await;
     }
     loop {
         let reports = join_all(config.peers.iter().map(async |(&id, address)| {
-            if id == config.node {
-                return (id, Ok(status::report(shared)));
-            }
             let target = Target { id, address: address.clone(), folder: None };
-            (id, Request::Report.ask(config, &target).await)
+            (id, status::ask(view, storage, &target).await)
         }));
-        let judged = judge(config.node, shared.folder, reports.await);
-        let is_wiped = shared.is_wiped.fetch_or(judged == Err(Obstacle::Wiped), Ordering::Relaxed);
+        let judged = judge(config.node, storage.folder, reports.await);
+        let is_wiped = view.is_wiped.fetch_or(judged == Err(Obstacle::Wiped), Ordering::Relaxed);
         match judged.and_then(|all| if is_wiped { Err(Obstacle::Wiped) } else { Ok(all) }) {
             Ok(folders) => {
                 let member = |id, folder| Member { address: config.peers[&id].clone(), folder };
@@ -90,14 +94,14 @@ async fn wait_to_found(shared: &Shared) -> BTreeMap<NodeId, Member> {
     }
 }
 
-/// The members to found a cluster with, if that falls to `node`.
+/// The members to found a cluster with, if `node` is to found it.
 fn judge(
     node: NodeId,
     folder: FolderId,
     answers: Vec<(NodeId, io::Result<Report>)>,
 ) -> Result<BTreeMap<NodeId, FolderId>, Obstacle> {
     let mut formed =
-        answers.iter().flat_map(|(_, answer)| answer).filter(|own| !own.is_blank).peekable();
+        answers.iter().flat_map(|(_, answer)| answer).filter(|report| !report.is_blank).peekable();
     if formed.peek().is_some() {
         return Err(match formed.find_map(|report| report.members.get(&node)) {
             Some(known) if *known == folder => Obstacle::Member,
@@ -106,20 +110,20 @@ fn judge(
         });
     }
     let peers = BTreeSet::from_iter(answers.iter().map(|(id, _)| *id));
-    let (mut folders, mut holder) = (BTreeMap::new(), None);
+    let (mut folders, mut with_data) = (BTreeMap::new(), None);
     for (id, answer) in answers {
         let report = answer.map_err(|cause| Obstacle::Absent(id, cause.to_string()))?;
         if report.peers != peers {
             return Err(Obstacle::OtherPeers(id, report.peers));
         }
         if report.next_offset > 0
-            && let Some(other) = holder.replace(id)
+            && let Some(other) = with_data.replace(id)
         {
             return Err(Obstacle::TwoStores(other, id));
         }
         folders.insert(id, report.folder);
     }
-    let founder = holder.or(peers.first().copied()).unwrap_or(node);
+    let founder = with_data.or(peers.first().copied()).unwrap_or(node);
     if founder == node { Ok(folders) } else { Err(Obstacle::OtherFounder(founder)) }
 }
 
@@ -128,7 +132,7 @@ mod tests {
     use super::*;
     use crate::Role;
 
-    /// What node 1 makes of three blank nodes, after `edit`.
+    /// Node 1's decision on the reports of three new nodes, once `edit` has changed them.
     fn judged(edit: impl FnOnce(&mut Vec<Option<Report>>)) -> Result<usize, Obstacle> {
         let blank = |id: u8| Report {
             folder: [id; 16],
@@ -146,7 +150,7 @@ mod tests {
         };
         let mut reports = Vec::from_iter((1..=3).map(|id| Some(blank(id))));
         edit(&mut reports);
-        let answers = reports.into_iter().map(|own| own.ok_or(io::Error::other("down")));
+        let answers = reports.into_iter().map(|report| report.ok_or(io::Error::other("down")));
         judge(1, [1; 16], (1..).zip(answers).collect()).map(|folders| folders.len())
     }
 

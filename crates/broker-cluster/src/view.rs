@@ -1,0 +1,94 @@
+//! This node's view of the cluster: who the members are, and who leads.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+use openraft::ServerState;
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+
+use crate::net::{Peers, Target};
+use crate::raft::{self, Membership, Raft};
+use crate::storage::Storage;
+use crate::{Config, NodeId};
+
+pub(crate) struct View {
+    pub(crate) config: Config,
+    pub(crate) peers: Peers,
+    /// Set once this node has founded a cluster, or been called by one.
+    pub(crate) raft: SetOnce<Raft>,
+    /// A cluster knows this node's id by another data folder.
+    pub(crate) is_wiped: AtomicBool,
+    /// The leader, when last asked, did not count this node as a member.
+    pub(crate) is_removed: AtomicBool,
+    /// When this node last stepped down, and why.
+    stepped_down: Mutex<Option<(Instant, &'static str)>>,
+    /// Only to see whether the store hangs.
+    storage: Arc<Storage>,
+}
+
+impl View {
+    pub(crate) fn new(config: Config, storage: Arc<Storage>) -> Self {
+        let (peers, raft, is_wiped, is_removed, stepped_down) = Default::default();
+        Self { config, peers, raft, is_wiped, is_removed, stepped_down, storage }
+    }
+
+    /// The members as of the newest entry, committed or not.
+    pub(crate) fn membership(&self) -> Arc<Membership> {
+        let of = |raft: &Raft| Arc::clone(&raft.server_metrics().borrow().membership_config);
+        self.raft.get().map(of).unwrap_or_default()
+    }
+
+    /// The members of `membership` other than this node.
+    pub(crate) fn others(&self, membership: &Membership) -> Vec<Target> {
+        let others = membership.nodes().filter(|(id, _)| **id != self.config.node);
+        others.map(|(id, member)| Target::member(&self.config, *id, member)).collect()
+    }
+
+    /// Whether `id` is this node, or has lately followed it.
+    pub(crate) fn is_supporter(&self, id: NodeId) -> bool {
+        id == self.config.node
+            || self.peers.room_bytes(id, self.config.majority_timeout()).is_some()
+    }
+
+    /// Whether openraft takes this node for the leader, as it does even without a majority.
+    pub(crate) fn is_elected(&self) -> bool {
+        let is_leader = |raft: &Raft| raft.server_metrics().borrow().state == ServerState::Leader;
+        self.raft.get().is_some_and(is_leader)
+    }
+
+    /// Whether this node is the leader, with a majority behind it.
+    pub(crate) fn leads(&self) -> bool {
+        self.is_elected()
+            && !self.is_stepping_down()
+            && raft::is_majority(&self.membership(), |id| self.is_supporter(id))
+    }
+
+    pub(crate) fn hears_leader(&self) -> bool {
+        self.peers.has_heard_leader(self.config.election_timeout) || self.leads()
+    }
+
+    pub(crate) fn leader(&self) -> Option<NodeId> {
+        let known = self.raft.get()?.server_metrics().borrow().current_leader;
+        known.filter(|_| self.hears_leader())
+    }
+
+    /// Stops leading for long enough that another node can be elected.
+    pub(crate) fn step_down(&self, reason: &'static str) {
+        tracing::warn!(reason, "this node steps down, so that another can lead");
+        *self.stepped_down.lock() = Some((Instant::now(), reason));
+    }
+
+    pub(crate) fn reason_to_step_down(&self) -> Option<&'static str> {
+        let limit = self.config.append_timeout();
+        match *self.stepped_down.lock() {
+            Some((at, reason)) if at.elapsed() < limit => Some(reason),
+            _ => self.storage.replica.is_stalled(limit).then_some("its store does not answer"),
+        }
+    }
+
+    pub(crate) fn is_stepping_down(&self) -> bool {
+        self.reason_to_step_down().is_some()
+    }
+}
