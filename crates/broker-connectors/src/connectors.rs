@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use broker_runtime::Error;
 use broker_runtime::engine::Engine;
-use broker_runtime::shutdown::{Roster, Shutdown};
+use broker_runtime::shutdown::Roster;
 
 use crate::bridge::{Bridge, BridgeStatus, Bridges};
-use crate::dead_letter::{self, Couriers, DeadLetterHandler, DeadLetterQueue};
+use crate::dead_letter::{self, DeadLetterHandler, DeadLetterQueue, Workers};
 use crate::dispatcher::{self, Dispatcher, MemoryBudget};
 
-/// How long a stop waits for the bridges, and then for the dispatchers' requests under way.
+/// How long a stop waits for the bridges, and then for the dispatchers' requests in flight.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A dispatcher stops within seconds, unless it is waiting for a disk that has stalled.
@@ -22,22 +22,21 @@ pub struct Connectors {
     dispatchers: Roster,
     dispatch_memory: MemoryBudget,
     bridges: Bridges,
-    bridge_tasks: Shutdown,
-    couriers: Couriers,
+    letter_workers: Workers,
 }
 
 impl Connectors {
-    /// None runs yet.
+    /// Creates the set, with no connector running.
     pub fn new(engine: Engine) -> Self {
         let dispatch_memory = MemoryBudget::new(engine.settings());
-        let (dispatchers, bridges, bridge_tasks, couriers) = Default::default();
-        Self { engine, dispatchers, dispatch_memory, bridges, bridge_tasks, couriers }
+        let (dispatchers, bridges, letter_workers) = Default::default();
+        Self { engine, dispatchers, dispatch_memory, bridges, letter_workers }
     }
 
     /// Starts a dispatcher, and waits for its registration to be on disk.
     pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
         let invalid = |reason| Error::invalid_dispatcher(&dispatcher.name, reason);
-        self.couriers.check(&dispatcher.dead_letters).map_err(invalid)?;
+        self.letter_workers.check(&dispatcher.dead_letters).map_err(invalid)?;
         dispatcher::start(&self.engine, dispatcher, &self.dispatchers, &self.dispatch_memory)
     }
 
@@ -50,8 +49,8 @@ impl Connectors {
     /// disk. If its files have gone since the check, it collects messages and keeps trying.
     pub fn add_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
         let invalid = |reason| Error::invalid_bridge(&bridge.name, reason);
-        self.couriers.check(&bridge.dead_letters).map_err(invalid)?;
-        self.bridges.start(&self.engine, bridge, self.bridge_tasks.work())
+        self.letter_workers.check(&bridge.dead_letters).map_err(invalid)?;
+        self.bridges.start(&self.engine, bridge)
     }
 
     /// Stops a bridge, if it is running.
@@ -71,12 +70,12 @@ impl Connectors {
         queue: impl DeadLetterQueue,
         handler: impl DeadLetterHandler,
     ) -> Result<(), Error> {
-        self.couriers.add(&self.engine, name, Box::new(queue), Box::new(handler))
+        self.letter_workers.add(&self.engine, name, Box::new(queue), Box::new(handler))
     }
 
     /// Stops a dead-letter queue, and returns whether it was running.
     pub fn remove_dead_letter_queue(&self, name: &str) -> bool {
-        self.couriers.remove(&self.engine, name)
+        self.letter_workers.remove(&self.engine, name)
     }
 
     /// Logs each connector of an earlier run that is not running and still holds messages.
@@ -89,14 +88,14 @@ impl Connectors {
     /// Tells the dispatchers and bridges to finish, without waiting for them.
     pub fn begin_stop(&self) {
         self.dispatchers.begin_all();
-        self.bridge_tasks.begin();
+        self.bridges.tasks.begin_all();
     }
 
-    /// Stops them all. The dead-letter queues come last, since the others may still add letters.
+    /// Stops every connector. Dead-letter queues stop last, since the others may still add letters.
     pub fn stop(&self) {
         self.begin_stop();
-        self.bridge_tasks.finish(STOP_TIMEOUT);
+        self.bridges.tasks.finish_all(STOP_TIMEOUT);
         self.dispatchers.finish_all(STOP_TIMEOUT);
-        self.couriers.finish();
+        self.letter_workers.finish();
     }
 }

@@ -1,12 +1,12 @@
-//! Handing over the messages that a consumer turned down too often.
+//! Passes messages that a consumer or a broker rejected to the application.
 //!
 //! Dead letters wait in the log. A [`DeadLetterQueue`] says when to hand them over, and a
 //! [`DeadLetterHandler`] takes them. They leave the queue only once the handler has returned, so
-//! after a failure or a crash it is given them again, under the same ids.
+//! after a failure or a crash it gets them again, with the same ids.
 
-mod courier;
 mod file_writer;
 pub mod list;
+mod worker;
 
 use std::error::Error;
 use std::time::Duration;
@@ -14,19 +14,19 @@ use std::time::Duration;
 #[doc(inline)]
 pub use broker_core::dispatch::DeadLetter;
 
-pub(crate) use self::courier::{Couriers, warn_of_removed};
 pub use self::file_writer::FileWriter;
+pub(crate) use self::worker::{Workers, warn_of_removed};
 
 /// Why a handler could not take its letters.
 pub type HandlerError = Box<dyn Error + Send + Sync>;
 
-/// Decides when the letters that wait are handed over, all of them.
+/// Decides when all the waiting letters are handed to the handler.
 pub trait DeadLetterQueue: Send + 'static {
-    /// Asked about ten times a second, with the number of letters, which may be zero, and the time
-    /// since it was last due or was added.
+    /// Called about ten times a second, with the number of letters, which may be zero, and the time
+    /// since the queue was added or last due.
     fn is_due(&mut self, waiting: u64, elapsed: Duration) -> bool;
 
-    /// Asked at a clean stop. Letters that are not handed over then wait for the next start.
+    /// Called at a clean stop. Letters that are not handed over then wait for the next start.
     fn is_due_at_stop(&mut self) -> bool {
         false
     }
@@ -57,7 +57,7 @@ impl DeadLetterQueue for CounterQueue {
     }
 }
 
-/// Hands over each time that this long has passed, and at a clean stop.
+/// Hands over at this interval, and at a clean stop.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[expect(clippy::exhaustive_structs, reason = "another rule is another queue")]
 pub struct TimerQueue(pub Duration);

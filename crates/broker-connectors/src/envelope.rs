@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-/// Where mmmq takes messages: in its first releases, and in later ones.
+/// The paths to which mmmq posts messages: in its first releases, and in later ones.
 pub const POST_PATHS: [&str; 2] = ["/messages", "/mmmq/messages"];
 
 /// A message from a producer.
@@ -59,7 +59,7 @@ impl<'a> Incoming<'a> {
     }
 }
 
-/// Left alone, serde would also read a struct from an array.
+/// Parses a JSON object. serde alone would also accept an array for a struct.
 fn object<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Malformed> {
     if !json.trim_start().starts_with('{') {
         return Err(Malformed::NotAnObject);

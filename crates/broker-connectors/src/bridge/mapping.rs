@@ -1,7 +1,7 @@
-//! Which topics cross a bridge, and what each is called on the other side.
+//! Which topics a bridge forwards, and how it renames them.
 //!
-//! A topic on this side is the local prefix and a rest, and at the far end the remote prefix and the
-//! same rest. Filters describe the rest.
+//! Forwarding swaps the local prefix for the remote prefix, or the reverse. The filters in the
+//! settings match the part of the topic after the prefix.
 
 use mqtt_codec::{Filter, FilterBuf, Topic};
 
@@ -11,9 +11,9 @@ use super::Bridge;
 pub(super) struct Mapping {
     local_prefix: String,
     remote_prefix: String,
-    /// What to subscribe to here,
+    /// The subscriptions on this broker.
     pub(super) local_filters: Vec<FilterBuf>,
-    /// and at the far end.
+    /// The subscriptions on the remote broker.
     pub(super) remote_filters: Vec<FilterBuf>,
     inbound: Vec<FilterBuf>,
 }
@@ -34,8 +34,8 @@ impl Mapping {
         })
     }
 
-    /// A topic that no filter matches was queued under earlier settings, and has one of the
-    /// `earlier` local prefixes.
+    /// The remote name of a local topic. One that no filter matches was queued under earlier
+    /// settings, so its prefix is looked up in `earlier`.
     pub(super) fn to_remote(&self, topic: Topic<'_>, earlier: &[String]) -> String {
         let is_current = earlier.len() <= 1
             || self.local_filters.iter().any(|filter| filter.as_filter().matches(topic));
@@ -44,16 +44,16 @@ impl Mapping {
         [&self.remote_prefix, rest.unwrap_or(topic.as_str())].concat()
     }
 
-    /// None for a topic that this bridge has not asked for. The far end does not get to choose
-    /// where it publishes.
+    /// The local name of a remote topic. None if no `in` filter matches it, so that the remote
+    /// broker cannot publish to arbitrary local topics.
     pub(super) fn to_local(&self, topic: Topic<'_>) -> Option<String> {
         let rest = Topic::new(topic.as_str().strip_prefix(&self.remote_prefix)?).ok()?;
         let is_wanted = self.inbound.iter().any(|filter| filter.as_filter().matches(rest));
         is_wanted.then(|| [&self.local_prefix, rest.as_str()].concat())
     }
 
-    /// For a topic that the bridge asked for under earlier settings, with one of the remote
-    /// `filters` and one of the remote `prefixes`.
+    /// The local name of a topic that matches one of the earlier remote `filters`, which have one
+    /// of the earlier remote `prefixes`.
     pub(super) fn to_local_as_before(
         &self,
         topic: Topic<'_>,

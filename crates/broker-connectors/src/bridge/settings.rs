@@ -1,84 +1,86 @@
-//! What a bridge is told, and what that comes to once it has been checked.
+//! A bridge's settings, and their validation.
 
 use std::fmt;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mqtt_client::{BrokerUrl, Credentials, Options, Tls};
+use mqtt_client::{Backoff, BrokerUrl, Credentials, Options, Tls};
 use mqtt_codec::{QoS, Version};
 
 use super::mapping::Mapping;
 use crate::dispatcher::check_name;
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
 
 /// A link to another broker. Start from [`new`](Self::new), and give it to
 /// `Broker::add_bridge`.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Bridge {
-    /// What its backlog and dead letters are kept under: letters, digits, `.`, `_` and `-`.
+    /// The key of its backlog and dead letters: letters, digits, `.`, `_` and `-`.
     pub name: String,
-    /// The far end, as `tcp://`, `tls://`, `ws://` or `wss://`, perhaps with a user and password.
+    /// The remote broker's `tcp://`, `tls://`, `ws://` or `wss://` URL, with any user and password.
     pub url: String,
-    /// Filters for what goes to the far end,
+    /// Filters for the topics to send, without a prefix.
     pub outbound: Vec<String>,
-    /// and for what comes from it. Neither includes a prefix.
+    /// Filters for the topics to receive, without a prefix.
     pub inbound: Vec<String>,
-    /// What topics start with on this broker, and not at the far end.
+    /// The prefix that topics have on this broker only.
     pub local_prefix: String,
-    /// What they start with at the far end, and not here.
+    /// The prefix that topics have on the remote broker only.
     pub remote_prefix: String,
     /// The QoS on the link, 1 or 2.
     pub qos: QoS,
-    /// Whether what was published at QoS 0 is kept for the far end too.
+    /// Whether messages published at QoS 0 are stored for the remote broker too.
     pub keep_qos0: bool,
-    /// Whether to compress, which only a Holdfast at the far end agrees to.
+    /// Whether to offer compression, which only another Holdfast accepts.
     pub compress: bool,
     /// The names of the dead-letter queues that get its dead letters.
     pub dead_letters: Vec<String>,
-    /// Its session's name at the far end. With none, a random one that is kept in the store.
+    /// The client id at the remote broker. By default a random one, which is kept in the store.
     pub client_id: Option<String>,
-    /// Whom it logs in as.
+    /// The user name at the remote broker.
     pub username: Option<String>,
-    /// Its password,
+    /// The password at the remote broker.
     pub password: Option<String>,
-    /// or a file that holds it.
+    /// A file that holds the password, in place of `password`.
     pub password_file: Option<PathBuf>,
     /// A PEM file of the certificate authorities to trust, in place of the system's.
     pub ca: Option<PathBuf>,
-    /// A PEM file of its own certificate chain,
+    /// A PEM file of the bridge's certificate chain.
     pub cert: Option<PathBuf>,
-    /// and one of that certificate's key.
+    /// A PEM file of the private key for `cert`.
     pub key: Option<PathBuf>,
-    /// Which MQTT it speaks.
+    /// The MQTT version to use.
     pub protocol: BridgeProtocol,
-    /// The most messages on their way at once, if the far end allows as many.
+    /// The most messages in flight at once, if the remote broker allows as many.
     pub max_inflight: NonZeroU16,
     /// How long the link may be quiet before a ping, from 1 s to 18 h.
     pub keep_alive: Duration,
-    /// How long an answer may take, besides the time to send its question.
+    /// How long a response may take, not counting the time to send the request.
     pub timeout: Duration,
-    /// The slowest link that must not be taken for dead.
+    /// The slowest link speed to allow for before a link counts as dead.
     pub min_bytes_per_second: NonZeroU32,
-    /// The longest wait before it connects again, or tries a far end that was full.
+    /// The longest wait before reconnecting, or before retrying a remote broker that was full.
     pub max_retry_delay: Duration,
 }
 
-/// Which MQTT a bridge speaks.
+/// The MQTT version that a bridge uses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BridgeProtocol {
-    /// MQTT 5, or if the far end refuses that, as [`V3_1_1`](Self::V3_1_1).
+    /// MQTT 5, falling back to [`V3_1_1`](Self::V3_1_1) if the remote broker refuses it.
     Auto,
     /// MQTT 5 alone.
     V5,
-    /// MQTT 3.1.1 with Mosquitto's bridge bit, or without if the far end refuses it.
+    /// MQTT 3.1.1 with Mosquitto's bridge bit, or without if the remote broker refuses it.
     V3_1_1,
-    /// MQTT 3.1.1 without the bit, for a far end that accepts it and still echoes.
+    /// MQTT 3.1.1 without the bridge bit, for a broker that accepts the bit but still echoes.
     V3_1_1Plain,
 }
 
-/// A bridge that has been checked.
+/// A bridge's validated settings, with the topic mapping and client options derived from them.
 #[derive(Clone)]
 pub(super) struct Plan {
     pub(super) bridge: Bridge,
@@ -86,8 +88,14 @@ pub(super) struct Plan {
     pub(super) options: Options,
 }
 
+impl Plan {
+    pub(super) fn backoff(&self) -> Backoff {
+        Backoff::new(FIRST_RETRY, self.bridge.max_retry_delay)
+    }
+}
+
 impl Bridge {
-    /// One that carries nothing yet. The defaults are those of a `[[bridge]]` table.
+    /// Creates a bridge with no filters yet, and the defaults of a `[[bridge]]` table.
     pub fn new(name: impl Into<String>, url: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -116,12 +124,12 @@ impl Bridge {
         }
     }
 
-    /// Finds whatever would keep it from starting. No reason quotes a secret.
+    /// Checks that the bridge could start. The error never quotes a secret.
     pub fn check(&self) -> Result<(), String> {
         self.read_secrets(&self.plan()?.options.url).map(drop)
     }
 
-    /// It reads no file. Its options get their secrets when it first connects.
+    /// Validates the settings without reading any file. Secrets are read when the bridge connects.
     pub(super) fn plan(&self) -> Result<Plan, String> {
         check_name(&self.name)?;
         if self.qos == QoS::AtMostOnce {
@@ -149,7 +157,7 @@ impl Bridge {
         Ok(Plan { bridge: self.clone(), mapping: Mapping::new(self)?, options })
     }
 
-    /// Reads the files that it names.
+    /// Reads the password, certificate and key files.
     pub(super) fn read_secrets(
         &self,
         url: &BrokerUrl,
@@ -159,7 +167,7 @@ impl Bridge {
 
     fn credentials(&self, url: &BrokerUrl) -> Result<Option<Credentials>, String> {
         let (url_user, url_password) =
-            url.credentials().cloned().map(|own| (own.username, own.password)).unzip();
+            url.credentials().cloned().map(|login| (login.username, login.password)).unzip();
         let from_file = self.password_file.as_ref().map(|path| {
             let text = broker_runtime::text::read(path)
                 .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
@@ -171,7 +179,7 @@ impl Bridge {
         let given = self.password.clone().map(String::into_bytes);
         let passwords = [url_password.flatten(), given, from_file.transpose()?];
         let password = only("the password", passwords)?;
-        if password.as_ref().is_some_and(|own| own.len() > u16::MAX.into()) {
+        if password.as_ref().is_some_and(|password| password.len() > u16::MAX.into()) {
             return Err("the password is longer than 65,535 bytes".into());
         }
         match only("the user name", [url_user, self.username.clone()])? {
@@ -200,7 +208,7 @@ impl Bridge {
     }
 }
 
-/// A URL as it may be shown. Its credentials never are, and a WebSocket's query may hold a token.
+/// A URL that is safe to show: no credentials, and no query, which may hold a token.
 pub fn without_query(url: &BrokerUrl) -> String {
     url.to_string().split('?').next().unwrap_or_default().into()
 }
@@ -213,7 +221,7 @@ fn only<T>(what: &str, given: impl IntoIterator<Item = Option<T>>) -> Result<Opt
     }
 }
 
-/// [MQTT-1.5.3-2]
+/// Checks that `text` fits in an MQTT string [MQTT-1.5.3-2].
 fn check_text(key: &str, text: &str) -> Result<(), String> {
     if text.is_empty() || text.len() > u16::MAX.into() || text.contains('\0') {
         return Err(format!("{key} must be 1 to 65,535 bytes, with no null"));

@@ -1,4 +1,4 @@
-//! How a bridge stands, for the API, the metrics and the dashboard.
+//! A bridge's state and counters, for the API, the metrics and the dashboard.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,44 +8,44 @@ use mqtt_client::{Options, Traffic};
 use mqtt_codec::Version;
 use parking_lot::Mutex;
 
-/// A bridge as it stands now. Counts are since it was started, unless they say otherwise.
+/// A bridge's current status. Counts are since it was started, unless they say otherwise.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct BridgeStatus {
     /// Its name.
     pub name: String,
-    /// The far end, without credentials. None for a bridge that has been removed.
+    /// The remote broker, without credentials. None for a bridge that has been removed.
     pub url: Option<String>,
     /// What it is doing.
     pub state: BridgeState,
-    /// For how long it has been doing that.
+    /// How long it has been in that state.
     pub state_age: Duration,
     /// What last went wrong, even if all is well again.
     pub last_error: Option<String>,
-    /// What its connection speaks, while it has one.
+    /// The MQTT version of its connection, while it has one.
     pub version: Option<Version>,
     /// Whether its connection is compressed.
     pub is_compressed: bool,
-    /// What waits for the far end, or for its acknowledgement.
+    /// The messages that are unsent or unacknowledged.
     pub backlog: Backlog,
     /// Bytes written to the socket, after compression and TLS.
     pub link_bytes_sent: u64,
-    /// Bytes read from it.
+    /// Bytes read from the socket.
     pub link_bytes_received: u64,
-    /// Messages that the far end has taken.
+    /// Messages that the remote broker has accepted.
     pub messages_sent: u64,
-    /// Messages from the far end that this broker has taken.
+    /// Messages from the remote broker that this broker has accepted.
     pub messages_received: u64,
-    /// Messages let go in either direction without a dead letter, such as those that expired.
+    /// Messages dropped in either direction without a dead letter, such as those that expired.
     pub messages_dropped: u64,
-    /// Messages sent or taken when it could not be known whether they had crossed already.
+    /// Messages sent or received that may be duplicates.
     pub possible_repeats: u64,
     /// Times that the remote session was found lost, or not as the bridge had left it: either broker
     /// was restored, wiped or replaced, or this store was copied.
     pub restores_noticed: u64,
     /// Times that another bridge was found to have used the same remote session.
     pub clones_noticed: u64,
-    /// Connections that the far end has accepted.
+    /// Connections that the remote broker has accepted.
     pub connections: u64,
     /// Dead letters that are kept now, from this run or before.
     pub dead_letters: u64,
@@ -59,7 +59,7 @@ pub enum BridgeState {
     Connecting,
     /// Messages flow.
     Connected,
-    /// The far end answers but takes no messages now, and is waited for.
+    /// The remote broker is reachable but accepts no messages, so the bridge waits.
     FarEndFull,
     /// It ran on this store before, and has not been started.
     #[default]
@@ -77,21 +77,21 @@ impl BridgeState {
         }
     }
 
-    /// Whether the far end can be reached.
+    /// Whether the remote broker can be reached.
     pub fn is_connected(self) -> bool {
         matches!(self, Self::Connected | Self::FarEndFull)
     }
 }
 
-/// Written by a bridge's task, and read by anybody.
+/// A bridge's status, written by its task and read by the API.
 #[derive(Clone)]
-pub(super) struct Gauge {
-    /// With the time at which the state began.
+pub(super) struct SharedStatus {
+    /// The status, and when its state last changed.
     status: Arc<Mutex<(BridgeStatus, Instant)>>,
     traffic: Traffic,
 }
 
-impl Gauge {
+impl SharedStatus {
     pub(super) fn new(options: &Options) -> Self {
         let (url, state) = (Some(super::without_query(&options.url)), BridgeState::Connecting);
         let status = BridgeStatus { url, state, ..BridgeStatus::default() };
@@ -119,11 +119,5 @@ impl Gauge {
             link_bytes_received: self.traffic.received_bytes(),
             ..status
         }
-    }
-}
-
-impl PartialEq for Gauge {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.status, &other.status)
     }
 }

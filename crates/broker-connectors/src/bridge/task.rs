@@ -1,77 +1,74 @@
-//! A bridge's life: connect, splice until either side ends, wait, and connect again.
+//! A bridge's task: connect, forward until either connection ends, wait, and connect again.
 
 use std::collections::VecDeque;
 use std::future::pending;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use broker_core::dispatch::{
-    BridgeSession, FarSession, Letters, Markers, Receipt, Rejection, bridge_client_id,
-};
+use broker_core::dispatch::{BridgeSession, Receipt};
 use broker_runtime::Error;
 use broker_runtime::engine::Engine;
-use mqtt_client::{Connection, Event, SendError};
-use mqtt_codec::{Packet, PacketId, Version};
-use segment_store::Offset;
+use mqtt_client::{Backoff, Connection, Event};
+use mqtt_codec::Version;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::{Instrument, debug, info, warn};
 
-use super::far::Dialer;
-use super::near::Near;
+use super::engine_io::EngineIo;
+use super::forwarder::{Forwarder, Io, Negotiated, RunState, StoredState};
+use super::local::Local;
+use super::remote::Dialer;
 use super::settings::{Plan, without_query};
-use super::splice::{Commit, Ends, Greeting, Memory, NoLetter, Resumption, Splice};
-use super::status::{BridgeState, Gauge};
+use super::status::{BridgeState, SharedStatus};
 use crate::dispatcher::random_seed;
 
-/// With this many dead letters, no more are made of incoming messages. A remote broker that sends what
-/// was never asked for must not fill the store.
-const MAX_LETTERS: u64 = 10_000;
-/// How long a stop waits for the far end to take its DISCONNECT.
-const FAREWELL: Duration = Duration::from_millis(200);
-/// A connection that lasts this long has worked, whether or not it carried anything.
-const STEADY: Duration = Duration::from_secs(10);
+/// How long a stop waits to send DISCONNECT to the remote broker.
+const DISCONNECT_TIMEOUT: Duration = Duration::from_millis(200);
+/// A connection that lasts this long resets the backoff, even if it forwarded nothing.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Task {
     engine: Engine,
     plan: Plan,
-    gauge: Gauge,
+    status: SharedStatus,
     dialer: Dialer,
-    memory: Memory,
-    has_moved_ids: bool,
+    backoff: Backoff,
+    run: RunState,
+    has_skipped_ids: bool,
 }
 
-/// Why a connection is over.
 enum End {
-    Far(mqtt_client::Error),
+    Remote(mqtt_client::Error),
     /// The core closed it: storage has room again, or an operator asked.
-    Near,
-    /// The remote broker is to send again what it has had no answer to.
+    Local,
+    /// The bridge disconnects so that the remote broker resends its unacknowledged messages.
     Resend,
     Stopping,
 }
 
 impl Task {
-    pub(super) fn new(engine: Engine, plan: Plan, gauge: Gauge) -> Self {
-        let (dialer, memory) = (Dialer::new(&plan, engine.settings()), Memory::new(&plan.bridge));
-        Self { engine, plan, gauge, dialer, memory, has_moved_ids: false }
+    pub(super) fn new(engine: Engine, plan: Plan, status: SharedStatus) -> Self {
+        let (dialer, run) = (Dialer::new(&plan, engine.settings()), RunState::default());
+        Self { backoff: plan.backoff(), engine, plan, status, dialer, run, has_skipped_ids: false }
     }
 
-    pub(super) async fn open_near(&self) -> Result<Near, Error> {
-        Near::open(&self.engine, &self.plan).await
+    pub(super) async fn open_local(&self) -> Result<Local, Error> {
+        Local::open(&self.engine, &self.plan).await
     }
 
-    pub(super) async fn run(mut self, near: Near, ending: impl Future<Output = ()>) {
-        self.memory.has_new_id = near.has_new_id;
+    pub(super) async fn run(mut self, local: Local, ending: impl Future<Output = ()>) {
+        self.run.has_new_id = local.has_new_id;
         let span = tracing::error_span!("bridge", name = self.plan.bridge.name);
         let running = async {
-            let (mut near, mut ending, mut delay) = (Some(near), pin!(ending), Duration::ZERO);
+            let (mut local, mut ending, mut delay) = (Some(local), pin!(ending), Duration::ZERO);
             while self.engine.is_running() {
-                let (mut own, mut far, greeting) = tokio::select! {
+                let (mut local, mut remote, negotiated) = tokio::select! {
                     () = &mut ending => return,
-                    reached = self.reach(near.take(), delay) => reached,
+                    connected = self.connect(local.take(), delay) => connected,
                 };
-                let Some(next) = self.carry(&mut own, &mut far, greeting, &mut ending).await else {
-                    return drop(timeout(FAREWELL, far.close()).await);
+                let Some(next) =
+                    self.forward(&mut local, &mut remote, negotiated, &mut ending).await
+                else {
+                    return drop(timeout(DISCONNECT_TIMEOUT, remote.close()).await);
                 };
                 delay = next;
             }
@@ -79,43 +76,43 @@ impl Task {
         running.instrument(span).await;
     }
 
-    /// Tries until both sides are open, first after `delay`.
-    async fn reach(
+    /// Waits for `delay`, and then retries until both connections are open.
+    async fn connect(
         &mut self,
-        mut near: Option<Near>,
+        mut local: Option<Local>,
         mut delay: Duration,
-    ) -> (Near, Connection, Greeting) {
+    ) -> (Local, Connection, Negotiated) {
         loop {
-            let failure = match self.attempt(&mut near, delay).await {
-                Ok(reached) => return reached,
+            let failure = match self.attempt(&mut local, delay).await {
+                Ok(connected) => return connected,
                 Err(cause) => cause,
             };
-            // Weeks without a link are a line for each cause, not for each attempt.
-            let is_news = self.gauge.update(|status| {
+            // Warn once for each cause, not for each attempt: an outage may last weeks.
+            let is_new = self.status.update(|status| {
                 status.state = BridgeState::Connecting;
                 status.last_error.replace(failure.clone()).is_none_or(|last| last != failure)
             });
             let url = without_query(&self.plan.options.url);
-            if is_news {
+            if is_new {
                 warn!(%url, cause = ?failure, "cannot connect, and will keep trying");
             } else {
                 debug!(%url, cause = ?failure, "cannot connect");
             }
-            delay = self.memory.backoff.next_delay();
+            delay = self.backoff.next_delay();
         }
     }
 
     async fn attempt(
         &mut self,
-        kept: &mut Option<Near>,
+        kept: &mut Option<Local>,
         delay: Duration,
-    ) -> Result<(Near, Connection, Greeting), String> {
+    ) -> Result<(Local, Connection, Negotiated), String> {
         let opened = match kept.take() {
-            Some(near) => Ok(near),
-            None => self.open_near().await,
+            Some(local) => Ok(local),
+            None => self.open_local().await,
         };
         let client_id = self.session(|session| session.far_session().client_id);
-        let (mut near, client_id) = match opened.and_then(|near| Ok((near, client_id?))) {
+        let (mut local, client_id) = match opened.and_then(|local| Ok((local, client_id?))) {
             Ok(both) => both,
             Err(cause) => {
                 sleep(delay).await;
@@ -124,40 +121,41 @@ impl Task {
         };
         let connecting = async {
             sleep(delay).await;
-            let far = self.dialer.connect(&client_id).await?;
-            // A cluster's next leader may have used the far session, and finished what this one
-            // would send again. After this commit, any other leader's connection replaces this one.
+            let remote = self.dialer.connect(&client_id).await?;
+            // In a cluster, a newer leader may already have finished the deliveries that this node
+            // would resend. A commit proves that this node still leads, so any newer leader
+            // connects after it and takes over the remote session.
             self.engine.confirm().await.map_err(|cause| cause.to_string())?;
-            Ok(far)
+            Ok(remote)
         };
-        match tokio::select!(far = connecting => Some(far), () = near.idle() => None) {
-            Some(Ok((far, greeting))) => Ok((near, far, greeting)),
+        match tokio::select!(remote = connecting => Some(remote), () = local.idle() => None) {
+            Some(Ok((remote, negotiated))) => Ok((local, remote, negotiated)),
             Some(Err(cause)) => {
-                *kept = Some(near);
+                *kept = Some(local);
                 Err(cause)
             }
             None => {
-                self.memory.doubt_subscriptions();
+                self.run.is_subscribed = false;
                 Err("its session on this broker was disconnected".into())
             }
         }
     }
 
-    /// Returns how long to wait before the next connection, or none if there is to be none.
-    async fn carry(
+    /// Forwards until a connection ends. Returns the delay before reconnecting, or none to stop.
+    async fn forward(
         &mut self,
-        near: &mut Near,
-        far: &mut Connection,
-        greeting: Greeting,
+        local: &mut Local,
+        remote: &mut Connection,
+        negotiated: Negotiated,
         mut ending: impl Future<Output = ()> + Unpin,
     ) -> Option<Duration> {
-        let releases = std::mem::take(&mut near.releases);
-        // At MQTT 3 clones cannot be noticed, so each at least numbers its messages differently.
-        if greeting.version < Version::V5 && !std::mem::replace(&mut self.has_moved_ids, true) {
+        let releases = std::mem::take(&mut local.releases);
+        // MQTT 3 cannot detect clones, so each run at least starts at a random packet id.
+        if negotiated.version < Version::V5 && !std::mem::replace(&mut self.has_skipped_ids, true) {
             let _ = self.session(|session| session.skip_sequences(random_seed()));
         }
-        let resumption = self.session(|session| Resumption {
-            far: session.far_session(),
+        let stored = self.session(|session| StoredState {
+            session: session.far_session(),
             markers: session.markers(),
             prefixes: session.prefixes(),
             receipts: session.receipts(),
@@ -166,78 +164,80 @@ impl Task {
             next_sequence: session.next_sequence(),
             log_end: session.log_end(),
         });
-        let Self { engine, plan, gauge, memory, .. } = self;
+        let Self { engine, plan, status, run, .. } = self;
         let (version, compressed, began) =
-            (greeting.version, greeting.is_compressed, Instant::now());
-        let session_present = greeting.has_session;
-        info!(url = %without_query(&plan.options.url), %version, compressed, session_present, "connected to the far end");
-        gauge.update(|status| {
+            (negotiated.version, negotiated.is_compressed, Instant::now());
+        let session_present = negotiated.has_session;
+        info!(url = %without_query(&plan.options.url), %version, compressed, session_present, "connected to the remote broker");
+        status.update(|status| {
             (status.version, status.is_compressed) = (Some(version), compressed);
             status.connections += 1;
         });
 
-        let mut splice =
-            Splice::new(plan, engine.settings(), memory, greeting, resumption.ok()?, began);
-        let mut ends = Wiring { engine, plan, far, commits: VecDeque::new(), committed: 0 };
+        let mut forwarder =
+            Forwarder::new(plan, engine.settings(), run, negotiated, stored.ok()?, began);
+        let mut io = EngineIo { engine, plan, remote, commits: VecDeque::new(), committed: 0 };
         let end = loop {
-            splice.pump(&mut ends, Instant::now());
-            gauge.update(|status| splice.report(status));
-            if splice.needs_resends() {
+            forwarder.pump(&mut io, Instant::now());
+            status.update(|status| forwarder.report(status));
+            if forwarder.needs_resends() {
                 break End::Resend;
             }
-            let (deadline, has_room) = (splice.deadline(), splice.has_room());
-            let receipt = ends.commits.front().copied();
-            // All that one read from the far end brought reaches the core together.
+            let (deadline, has_room) = (forwarder.deadline(), forwarder.has_room());
+            let receipt = io.commits.front().copied();
+            // The order is biased so that all packets of one socket read reach the core together.
             tokio::select! {
                 biased;
                 () = &mut ending => break End::Stopping,
                 Ok(()) = durable(engine, receipt) => {
-                    ends.commits.pop_front();
-                    ends.committed += 1;
+                    io.commits.pop_front();
+                    io.committed += 1;
                 }
-                event = ends.far.next(), if has_room => match event {
-                    Ok(Event::Packet(packet)) => splice.handle_far(&packet, Instant::now()),
-                    Ok(Event::Confirmed) => splice.handle_confirmed(Instant::now()),
+                event = io.remote.next(), if has_room => match event {
+                    Ok(Event::Packet(packet)) => forwarder.handle_remote(&packet, Instant::now()),
+                    Ok(Event::Confirmed) => forwarder.handle_pingresp(Instant::now()),
                     Ok(_) => {}
-                    Err(cause) => break End::Far(cause),
+                    Err(cause) => break End::Remote(cause),
                 },
-                is_open = near.exchange(splice.for_core()) => {
+                is_open = local.exchange(forwarder.for_core()) => {
                     if !is_open {
-                        break End::Near;
+                        break End::Local;
                     }
                     let now = Instant::now();
-                    near.read(|packet| splice.handle_core(&packet, now));
+                    local.read(|packet| forwarder.handle_core(&packet, now));
                 }
                 () = wait_until(deadline) => {}
             }
         };
 
-        // The last acknowledgements must not start deliveries under packet ids that are in doubt.
-        ends.set_window(0);
-        if let End::Far(cause) = &end {
-            splice.handle_end(cause, &mut ends, Instant::now());
+        // With the window open, the last acknowledgements could start deliveries with stale ids.
+        io.set_window(0);
+        if let End::Remote(cause) = &end {
+            forwarder.handle_end(cause, &mut io, Instant::now());
         }
         let cause = match &end {
-            End::Far(cause) => cause.to_string(),
-            End::Near => "this broker ended the connection".into(),
-            End::Resend => "the far end is to send its unanswered messages again".into(),
+            End::Remote(cause) => cause.to_string(),
+            End::Local => "this broker ended the connection".into(),
+            End::Resend => "reconnecting so that the remote broker resends its messages".into(),
             End::Stopping => "the bridge is stopping".into(),
         };
-        gauge.update(|status| {
-            splice.report(status);
+        status.update(|status| {
+            forwarder.report(status);
             (status.version, status.is_compressed) = (None, false);
-            if !splice.seems_full() {
+            if !forwarder.seems_full() {
                 (status.state, status.last_error) = (BridgeState::Connecting, Some(cause.clone()));
             }
         });
-        // Clones take the session from each other. Longer waits give each a longer turn.
-        let has_worked = (splice.has_carried() && !splice.is_cloned()) || began.elapsed() >= STEADY;
-        near.close(std::mem::take(splice.for_core())).await;
+        let has_worked = forwarder.has_worked() || began.elapsed() >= STABLE_AFTER;
+        local.close(std::mem::take(forwarder.for_core())).await;
         if matches!(end, End::Stopping) {
             return None;
         }
-        warn!(?cause, "lost the far end");
-        Some(memory.next_delay(has_worked))
+        warn!(?cause, "lost the connection to the remote broker");
+        if has_worked {
+            self.backoff.reset();
+        }
+        Some(if forwarder.is_trial_due() { Duration::ZERO } else { self.backoff.next_delay() })
     }
 
     fn session<T>(&self, action: impl FnOnce(&mut BridgeSession<'_>) -> T) -> Result<T, Error> {
@@ -256,91 +256,5 @@ async fn wait_until(deadline: Option<Instant>) {
     match deadline {
         Some(deadline) => sleep_until(deadline.into()).await,
         None => pending().await,
-    }
-}
-
-/// The real ends of a splice. A broker that is stopping ignores them, and closes the connection.
-struct Wiring<'a> {
-    engine: &'a Engine,
-    plan: &'a Plan,
-    far: &'a mut Connection,
-    /// The commits that are awaited, and how many came before them.
-    commits: VecDeque<Receipt>,
-    committed: usize,
-}
-
-impl Wiring<'_> {
-    fn session<T>(&self, action: impl FnOnce(&mut BridgeSession<'_>) -> T) -> Option<T> {
-        self.engine.queues(|queues| action(&mut queues.bridge(&self.plan.bridge.name))).ok()
-    }
-}
-
-impl Ends for Wiring<'_> {
-    fn send(&mut self, packet: &Packet<'_>) -> Result<(), SendError> {
-        self.far.send(packet)
-    }
-
-    fn confirm(&mut self) {
-        self.far.confirm();
-    }
-
-    fn set_window(&mut self, window: u16) {
-        self.session(|session| session.set_window(window));
-    }
-
-    fn spare_ids(&mut self) -> [PacketId; 4] {
-        self.session(|session| session.spare_ids())
-            .unwrap_or([0, 1, 2, 3].map(BridgeSession::packet_id))
-    }
-
-    fn record(&mut self, far: &FarSession, markers: &Markers) {
-        self.session(|session| {
-            session.set_far_session(far);
-            session.set_markers(markers);
-        });
-    }
-
-    fn commit(&mut self) -> Commit {
-        let Ok(receipt) = self.engine.queues(|queues| queues.receipt()) else {
-            return Commit(usize::MAX);
-        };
-        self.commits.push_back(receipt);
-        Commit(self.committed + self.commits.len())
-    }
-
-    fn is_committed(&self, commit: Commit) -> bool {
-        commit.0 <= self.committed
-    }
-
-    fn count_stored_before(&mut self, deliveries: &[PacketId], end: Offset) -> usize {
-        let count = |session: &mut BridgeSession<'_>| {
-            deliveries.iter().filter(|id| session.is_stored_before(**id, end)).count()
-        };
-        self.session(count).unwrap_or(0)
-    }
-
-    fn set_aside_incoming(&mut self, rejection: Rejection<'_>) -> Result<(), NoLetter> {
-        let super::Bridge { name, dead_letters, .. } = &self.plan.bridge;
-        let kept = self.engine.queues(|queues| {
-            if queues.count_letters(Letters::Dispatcher(&bridge_client_id(name))) >= MAX_LETTERS {
-                return Err(NoLetter::TooMany);
-            }
-            let mut session = queues.bridge(name);
-            let is_hopeless = rejection.payload.len() as u64 > session.store_bytes() / 2;
-            let obstacle = if is_hopeless { NoLetter::TooLarge } else { NoLetter::NoRoomYet };
-            session.set_aside_incoming(rejection, dead_letters).map_err(|_| obstacle)
-        });
-        kept.unwrap_or(Err(NoLetter::NoRoomYet))
-    }
-
-    fn set_aside(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool {
-        let super::Bridge { name, dead_letters, .. } = &self.plan.bridge;
-        let kept = self.engine.queues(|queues| {
-            let mut session = queues.bridge(name);
-            session
-                .set_aside(rejection, dead_letters)
-                .map(|()| delivery.map(|id| session.let_go(id)))
-        });
-        matches!(kept, Ok(Ok(_)))
     }
 }

@@ -42,19 +42,19 @@ impl FileWriter {
     fn append(&self, lines: &[u8]) -> io::Result<()> {
         create_dir(&self.dir)?;
         let mut file = File::options().read(true).append(true).create(true).open(&self.path)?;
-        // Another broker may write here too, and its line is not torn just for being unfinished.
+        // Another broker may be writing here too, and its unfinished line must not be cut off.
         file.lock()?;
-        self.mend(&mut file)?;
+        self.repair_last_line(&mut file)?;
         let length = file.metadata()?.len();
-        // On a full disk each retry would otherwise leave the same first lines once more.
+        // Undo a partial write, or on a full disk each retry would repeat the first lines.
         let written = file.write_all(lines).and_then(|()| file.sync_data());
         written.inspect_err(|_| drop(file.set_len(length)))?;
         File::open(&self.dir)?.sync_all()
     }
 
-    /// Cuts off a last line that this writer left half-written, since its letter is still queued.
-    /// Any other, such as mmmq's, may be the only copy, and is just ended.
-    fn mend(&self, file: &mut File) -> io::Result<()> {
+    /// Repairs a last line that has no newline. A half-written line of ours is cut off, since its
+    /// letter is still queued. Any other, such as mmmq's, may be the only copy and gets a newline.
+    fn repair_last_line(&self, file: &mut File) -> io::Result<()> {
         let length = file.metadata()?.len();
         let start = last_line_start(file, length)?;
         if start == length {
@@ -62,12 +62,15 @@ impl FileWriter {
         }
         let mut opening = vec![0; (length - start).min(LINE_OPENING.len() as u64) as usize];
         file.read_exact_at(&mut opening, start)?;
-        // A power cut can leave zeros in place of any part.
-        let is_own = opening.iter().zip(LINE_OPENING).all(|(found, own)| [0, *own].contains(found));
+        // A power cut can leave zeros in place of any bytes.
+        let is_ours = opening
+            .iter()
+            .zip(LINE_OPENING)
+            .all(|(found, expected)| [0, *expected].contains(found));
         file.seek(SeekFrom::Start(start))?;
         match serde_json::from_reader(BufReader::new(&*file)) {
             Err(error) if error.is_io() => Err(error.into()),
-            Err(_) if is_own => {
+            Err(_) if is_ours => {
                 warn!(file = ?self.path, bytes = length - start, "cutting off a half-written line");
                 file.set_len(start)
             }
@@ -83,7 +86,7 @@ impl DeadLetterHandler for FileWriter {
         for entry in &entries {
             let start = lines.len();
             envelope::write_json(&mut lines, entry);
-            // In JSON a raw line break can only be spacing.
+            // A raw line break in JSON is always whitespace, so a space can replace it.
             let breaks = lines[start..].iter_mut().filter(|byte| matches!(byte, b'\n' | b'\r'));
             breaks.for_each(|byte| *byte = b' ');
             lines.push(b'\n');
@@ -93,7 +96,7 @@ impl DeadLetterHandler for FileWriter {
     }
 }
 
-/// Syncs each folder that it adds to, lest a power cut take the file along with its folder.
+/// Creates `dir` and syncs each new folder's parent, so that a power cut cannot lose the path.
 fn create_dir(dir: &Path) -> io::Result<()> {
     let missing = dir.ancestors().take_while(|folder| !folder.is_dir()).count();
     fs::create_dir_all(dir)?;

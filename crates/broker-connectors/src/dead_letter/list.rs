@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::envelope::Outgoing;
 
-/// A letter as the file and the API have it.
+/// A dead letter's JSON form in files and in the HTTP API.
 #[derive(Serialize)]
 pub struct Entry<'a> {
     id: u64,
@@ -49,11 +49,11 @@ pub fn settle(engine: &Engine) -> Result<(), Error> {
     pollster::block_on(engine.durable(engine.queues(|queues| queues.receipt())?))
 }
 
-/// Passes each page of a list to `take`, which takes its letters out and says how many. Returns
-/// their sum once that is durable.
+/// Passes each page of a list to `take`, which removes its letters and returns their number.
+/// Returns the total once the removals are durable.
 ///
-/// It takes no letter with an id above `through`, and none that came after its start. So it does not
-/// chase those that are replayed and come back.
+/// Letters with an id above `through` are left, and so are those added after the call began, so a
+/// replayed letter that fails again cannot keep the loop going.
 pub fn drain<E: From<Error>>(
     engine: &Engine,
     list: Letters<'_>,

@@ -1,6 +1,4 @@
-//! One request to a consumer.
-//!
-//! Connections are kept alive. No redirect is followed and no proxy is used.
+//! The HTTP client for one consumer. It reuses connections, follows no redirect and uses no proxy.
 
 use std::error::Error;
 use std::iter;
@@ -19,18 +17,18 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::time::timeout;
 
 use super::endpoint::{self, Endpoint, IDEMPOTENCY_KEY};
-use super::{AckBy, Dispatcher, tls, verdict};
+use super::{AckBy, Dispatcher, reply, tls};
 use crate::envelope::{self, Outgoing};
 
 const MAX_REPLY_BYTES: usize = 64 << 10;
-/// A consumer of mmmq's later versions picks its handler by this, and NACKs a request without it.
+/// Consumers of later mmmq versions pick a handler by this header, and NACK a request without it.
 const CONSUMER_ID: HeaderName = HeaderName::from_static("mmmq-consumer-id");
-/// Below the minute or so after which servers and firewalls forget a quiet connection.
+/// Shorter than the minute or so after which servers and firewalls drop an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct Consumer {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    endpoint: Endpoint,
+    pub(super) endpoint: Endpoint,
     headers: HeaderMap,
     ack: AckBy,
     timeout: Duration,
@@ -38,25 +36,25 @@ pub(super) struct Consumer {
     prefers_later_uri: AtomicBool,
 }
 
-/// A message that is ready to be sent.
-pub(super) struct Parcel {
-    body: Bytes,
+/// A message encoded as a request body, with its idempotency key.
+pub(super) struct RequestBody {
+    json: Bytes,
     idempotency_key: HeaderValue,
 }
 
-impl Parcel {
-    /// The size of the body that carries this message.
-    pub(super) fn body_bytes(topic: &str, payload: &[u8]) -> usize {
+impl RequestBody {
+    /// The size of the body for a message, without building it.
+    pub(super) fn len_bytes(topic: &str, payload: &[u8]) -> usize {
         envelope::json_len(&Outgoing::new(topic, payload))
     }
 
     pub(super) fn new(dispatch: Dispatch<'_>) -> Self {
         let message = Outgoing::new(dispatch.topic, dispatch.payload);
-        // Sized ahead, since a buffer that doubles would take more than was reserved for it.
+        // Allocated exactly, since a buffer that doubles would exceed its reservation.
         let mut body = Vec::with_capacity(envelope::json_len(&message));
         envelope::write_json(&mut body, &message);
         Self {
-            body: body.into(),
+            json: body.into(),
             idempotency_key: dispatch.idempotency_key.try_into().expect("a key is ASCII"),
         }
     }
@@ -94,7 +92,7 @@ impl Consumer {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        // It is shared out among a name's addresses, so that a dead one does not hide the others.
+        // hyper divides this among the host's addresses, so a dead one does not hide the others.
         tcp.set_connect_timeout(Some(timeout));
         let tls = tls::client_config(endpoint.is_tls(), dispatcher.ca.as_deref())?;
         let client = Client::builder(TokioExecutor::new())
@@ -106,49 +104,45 @@ impl Consumer {
         Ok(Self { client, endpoint, headers, ack, timeout, prefers_later_uri: false.into() })
     }
 
-    pub(super) fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
-    }
-
-    /// If the URL leaves open which version of mmmq the consumer has, a path that the consumer does
-    /// not serve is followed at once by the other, which is then kept to.
-    pub(super) async fn send(&self, parcel: Parcel) -> Answer {
+    /// Posts a message. If the URL has no path and the consumer does not serve one of mmmq's two
+    /// paths, tries the other at once and prefers it from then on.
+    pub(super) async fn send(&self, body: RequestBody) -> Answer {
         let Endpoint { uri, later_uri, .. } = &self.endpoint;
         let Some(later_uri) = later_uri.as_ref().filter(|_| self.ack == AckBy::Body) else {
-            return self.post(uri, &parcel).await.0;
+            return self.post(uri, &body).await.0;
         };
         let prefers_later = self.prefers_later_uri.load(Ordering::Relaxed);
         let (first, second) = if prefers_later { (later_uri, uri) } else { (uri, later_uri) };
         let is_unserved =
             |status| matches!(status, Some(StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED));
-        match self.post(first, &parcel).await {
+        match self.post(first, &body).await {
             (Answer::Failed(_), status) if is_unserved(status) => {}
             (answer, _) => return answer,
         }
-        let (answer, status) = self.post(second, &parcel).await;
+        let (answer, status) = self.post(second, &body).await;
         if status.is_some() && !is_unserved(status) {
             self.prefers_later_uri.store(!prefers_later, Ordering::Relaxed);
         }
         answer
     }
 
-    /// With the reply's status, if one came.
-    async fn post(&self, uri: &Uri, parcel: &Parcel) -> (Answer, Option<StatusCode>) {
-        let mut request = Request::new(Full::new(parcel.body.clone()));
+    /// Makes one request. Also returns the reply's status, if a reply came.
+    async fn post(&self, uri: &Uri, body: &RequestBody) -> (Answer, Option<StatusCode>) {
+        let mut request = Request::new(Full::new(body.json.clone()));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = uri.clone();
         *request.headers_mut() = self.headers.clone();
-        request.headers_mut().insert(IDEMPOTENCY_KEY, parcel.idempotency_key.clone());
+        request.headers_mut().insert(IDEMPOTENCY_KEY, body.idempotency_key.clone());
 
         let (mut status, mut answer) = (None, None);
         let exchange = async {
             let response = self.client.request(request).await?;
             status = Some(response.status());
-            answer = verdict::of_head(self.ack, response.status(), response.headers());
-            // Read even where it means nothing, so that the connection can be used again.
+            answer = reply::of_head(self.ack, response.status(), response.headers());
+            // The body is read even if the status decides, so that the connection can be reused.
             Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await
         };
-        let body = match timeout(self.timeout, exchange).await {
+        let reply_body = match timeout(self.timeout, exchange).await {
             Ok(Ok(body)) => Ok(body.to_bytes()),
             Ok(Err(error)) if status.is_some() => {
                 Err(format!("cannot read the reply, of 64 KiB at most: {}", describe(&*error)))
@@ -160,7 +154,7 @@ impl Consumer {
                 Err(format!("no whole reply in {}", humantime::format_duration(self.timeout)))
             }
         };
-        let of_body = || body.map_or_else(Answer::Failed, |body| verdict::of_body(&body));
+        let of_body = || reply_body.map_or_else(Answer::Failed, |body| reply::of_body(&body));
         (answer.unwrap_or_else(of_body), status)
     }
 }

@@ -1,7 +1,7 @@
-//! Where a consumer is, and the headers that go to it.
+//! A consumer's URL and extra headers.
 //!
-//! A webhook's secret may be its password, path, query or any header. So no error here quotes its
-//! input, and an endpoint displays only what cannot be one.
+//! A webhook's secret may be in its password, path, query or any header. So errors here never quote
+//! their input, and `Display` hides those parts of the URL.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -25,9 +25,9 @@ pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempote
 
 /// A consumer's URL.
 pub struct Endpoint {
-    /// Without the user and password.
+    /// The URL without its user and password.
     pub(super) uri: Uri,
-    /// If the URL has no path, `uri` has that of mmmq's first versions, and this that of later ones.
+    /// Set if the URL has no path: `uri` then has mmmq's original path, and this the later one.
     pub(super) later_uri: Option<Uri>,
     pub(super) authorization: Option<HeaderValue>,
 }
@@ -37,8 +37,7 @@ impl Endpoint {
         self.uri.scheme() == Some(&Scheme::HTTPS)
     }
 
-    /// Whether this is a posting route of the port bound to `address`, as far as can be told
-    /// without a look-up.
+    /// Whether this URL posts messages to a broker bound to `address`, judged without DNS.
     pub(super) fn is_ingest_at(&self, address: &Address) -> bool {
         let ip = |host: &str| match host {
             "localhost" => Some(IpAddr::from(Ipv4Addr::LOCALHOST)),

@@ -1,4 +1,4 @@
-//! The bound on the memory that dispatchers hold for their requests under way.
+//! Limits the memory that dispatchers use for requests in flight.
 //!
 //! A large message stays in the log until there is room for it. Small ones are not counted, so they
 //! never wait behind a large one; `concurrency` bounds them.
@@ -8,23 +8,22 @@ use std::sync::Arc;
 use broker_core::Settings;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// A request that needs this much at most, for its record and its body together, is not counted.
+/// A request is not counted if its record and body together are at most this size.
 pub(super) const UNCOUNTED_BYTES: usize = 16 << 10;
-/// What one permit stands for. A semaphore hands out fewer than 2^32 at once.
+/// Bytes per permit. Counting single bytes would overflow the semaphore's 32-bit requests.
 const PERMIT_BYTES: usize = 4 << 10;
 
-/// The room of all dispatchers together: a quarter of `max_total_pending_bytes`.
+/// The memory for all dispatchers together: a quarter of `max_total_pending_bytes`.
 pub(crate) struct MemoryBudget(Pool);
 
-/// One dispatcher's access to the budget. It takes half at most, so that a consumer which hangs
-/// leaves room for the others.
+/// One dispatcher's share: at most half the budget, so a hung consumer leaves room for others.
 #[derive(Clone)]
 pub(super) struct Allowance {
-    own: Pool,
-    shared: Pool,
+    dispatcher: Pool,
+    total: Pool,
 }
 
-/// Room for one request, until it is dropped.
+/// Memory reserved for one request, and released on drop.
 pub(super) struct Reservation {
     _permits: [OwnedSemaphorePermit; 2],
 }
@@ -41,14 +40,14 @@ impl MemoryBudget {
     }
 
     pub(super) fn allowance(&self) -> Allowance {
-        Allowance { own: Pool::new(self.0.size_bytes / 2), shared: self.0.clone() }
+        Allowance { dispatcher: Pool::new(self.0.size_bytes / 2), total: self.0.clone() }
     }
 }
 
 impl Allowance {
     /// Waits for room, first come first served.
     pub(super) async fn reserve(&self, bytes: usize) -> Reservation {
-        Reservation { _permits: [self.own.take(bytes).await, self.shared.take(bytes).await] }
+        Reservation { _permits: [self.dispatcher.take(bytes).await, self.total.take(bytes).await] }
     }
 }
 
@@ -64,7 +63,7 @@ impl Pool {
     }
 }
 
-/// At least one, and no more than a semaphore can hold on a 32-bit machine.
+/// The permits for `bytes`: at least one, and no more than a semaphore holds on a 32-bit machine.
 fn permits(bytes: usize) -> u32 {
     bytes.div_ceil(PERMIT_BYTES).clamp(1, 1 << 28) as u32
 }

@@ -1,11 +1,11 @@
-//! Whom a dispatcher trusts over HTTPS.
+//! The certificate authorities that a dispatcher trusts.
 
 use std::path::Path;
 
 use broker_runtime::tls::{pem, provider};
 use rustls::{ClientConfig, RootCertStore};
 
-/// The system's authorities and those in the PEM file `ca`, or for plain HTTP nobody.
+/// Trusts the system's authorities and those in the PEM file `ca`, or none for plain HTTP.
 pub fn client_config(is_tls: bool, ca: Option<&Path>) -> Result<ClientConfig, String> {
     let mut roots = RootCertStore::empty();
     if is_tls {

@@ -79,7 +79,7 @@ fn a_reload_adds_moves_and_removes_a_bridge_without_a_loss_and_leaves_an_unchang
     reload_and_publish(table(second_address), 3);
     expect_numbers(&mut new, 2..4);
     assert_eq!(first.stats().publishes_received, 2);
-    assert_eq!(ship.stop().stderr.matches("connected to the far end").count(), 2);
+    assert_eq!(ship.stop().stderr.matches("connected to the remote broker").count(), 2);
 }
 
 #[test]

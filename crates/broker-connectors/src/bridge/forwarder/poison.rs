@@ -1,54 +1,55 @@
-//! Whether a far end that hangs up does so because of one message.
+//! Poison detection: whether one message is what makes the remote broker disconnect.
 //!
-//! At MQTT 3, hanging up is the only way to refuse a message for good. It is also the only way to
-//! say "full", and what a failing link looks like. So a message is blamed only on this evidence:
+//! At MQTT 3, disconnecting is the only way to refuse a message. It is also the only way to say
+//! "full", and is what a bad link looks like. So a *suspect* message is blamed only if:
 //!
-//! 1. Sent alone, it ends three connections running, each after about the same time. A link that
-//!    fails does not keep time.
-//! 2. In a *trial*, another message is sent first, and is taken. A far end that is full takes none.
-//! 3. Sent straight after that, it ends that connection too.
+//! 1. Sent alone, it ends three connections in a row, each after about the same time. A bad link
+//!    fails at random times; a poison message fails equally soon each time.
+//! 2. In a *trial*, another message, the *canary*, is sent first and is accepted. A full broker
+//!    would accept none.
+//! 3. Sent straight after the canary, the suspect ends that connection too.
 //!
-//! At MQTT 5 a DISCONNECT may name a fault of the message, and then it is enough that it was alone.
-//! So it is for a message from an older release with text that common brokers hang up on.
+//! One disconnect with the suspect sent alone is enough if an MQTT 5 DISCONNECT names a fault of
+//! the message, or if an older release stored it with text that common brokers reject.
 
 use std::time::Duration;
 
 use mqtt_client::Error;
 use mqtt_codec::{DecodeError, PacketId, PacketType, ReasonCode};
 
-use super::parcel::Parcel;
+use super::message::Message;
 
-const STRIKES_BEFORE_TRIAL: u32 = 3;
-/// After a trial that finds the far end full, the strikes double until the next, up to this many more.
-const MOST_STRIKES_BETWEEN_TRIALS: u32 = 64;
-/// Two times are about the same if they differ by this, or by a quarter.
+const HANGUPS_BEFORE_TRIAL: u32 = 3;
+/// The gap between failed trials doubles, up to this many disconnects.
+const MOST_HANGUPS_BETWEEN_TRIALS: u32 = 64;
+/// Two delays count as the same if they differ by at most this, or by at most a quarter.
 const JITTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Suspicion {
+pub(super) struct PoisonDetector {
     suspect: Option<Suspect>,
-    /// The last message taken at QoS 1. It makes the best witness, since a repeat keeps the order.
-    pub(super) last_taken: Option<Parcel>,
+    /// The last message accepted at QoS 1: the best canary, since repeating it keeps the order.
+    pub(super) last_accepted: Option<Message>,
 }
 
 #[derive(Debug, Clone, Copy)]
 struct Suspect {
     id: PacketId,
     is_sent_alone: bool,
-    strikes: u32,
+    hangups: u32,
     last_delay: Duration,
     next_trial_at: u32,
     failed_trials: u32,
     is_trial_due: bool,
-    has_witness_passed: bool,
+    has_canary_passed: bool,
 }
 
-/// A connection's end, while the oldest message was unanswered.
+/// A disconnect that came while the oldest message was unacknowledged.
 pub(super) struct Hangup {
     pub(super) id: PacketId,
     pub(super) was_alone: bool,
     pub(super) has_unportable_text: bool,
-    /// Since it was sent.
+    /// The time from sending the message to the disconnect.
     pub(super) delay: Duration,
 }
 
@@ -59,21 +60,21 @@ enum Blame {
     TheMessage,
 }
 
-impl Suspicion {
+impl PoisonDetector {
     pub(super) fn begin_connection(&mut self) {
-        self.suspect.iter_mut().for_each(|suspect| suspect.has_witness_passed = false);
+        self.suspect.iter_mut().for_each(|suspect| suspect.has_canary_passed = false);
     }
 
     /// Whether the connection is to start with one message at a time.
-    pub(super) fn wants_care(&self) -> bool {
+    pub(super) fn sends_alone(&self) -> bool {
         self.suspect.is_some_and(|suspect| suspect.is_sent_alone)
     }
 
-    /// How long to idle before sending the suspect. Every other time it goes later, so that a link
-    /// which ends each connection at a fixed age does not seem to keep time with it.
+    /// How long to wait before sending the suspect. Every other connection waits, so that a link
+    /// which cuts each connection at a fixed age does not show equal delays.
     pub(super) fn pause(&self) -> Option<Duration> {
-        let is_due = |own: &Suspect| {
-            own.is_sent_alone && own.strikes % 2 == 1 && own.last_delay > 2 * JITTER
+        let is_due = |suspect: &Suspect| {
+            suspect.is_sent_alone && suspect.hangups % 2 == 1 && suspect.last_delay > 2 * JITTER
         };
         self.suspect.filter(is_due).map(|suspect| suspect.last_delay / 2)
     }
@@ -82,27 +83,27 @@ impl Suspicion {
         self.suspect.is_some_and(|suspect| suspect.is_trial_due)
     }
 
-    /// The suspect, and the number of earlier trials, if one is due. It is then due no more.
+    /// Starts a trial if one is due. Returns the suspect's id and the number of failed trials.
     pub(super) fn begin_trial(&mut self) -> Option<(PacketId, u32)> {
         let suspect = self.suspect.as_mut().filter(|suspect| suspect.is_trial_due)?;
         suspect.is_trial_due = false;
         Some((suspect.id, suspect.failed_trials))
     }
 
-    /// There was no witness to send. The next trial is two strikes on, so that there is a wait between.
+    /// Postpones a trial that has no canary by two disconnects, so that a backoff comes between.
     pub(super) fn put_off_trial(&mut self) {
         if let Some(suspect) = &mut self.suspect {
-            (suspect.is_trial_due, suspect.next_trial_at) = (false, suspect.strikes + 2);
+            (suspect.is_trial_due, suspect.next_trial_at) = (false, suspect.hangups + 2);
         }
     }
 
-    pub(super) fn end_trial(&mut self, has_witness_passed: bool) {
+    pub(super) fn end_trial(&mut self, has_canary_passed: bool) {
         let Some(suspect) = &mut self.suspect else { return };
-        suspect.has_witness_passed = has_witness_passed;
-        if !has_witness_passed {
+        suspect.has_canary_passed = has_canary_passed;
+        if !has_canary_passed {
             suspect.failed_trials += 1;
             suspect.next_trial_at =
-                suspect.strikes + suspect.strikes.min(MOST_STRIKES_BETWEEN_TRIALS);
+                suspect.hangups + suspect.hangups.min(MOST_HANGUPS_BETWEEN_TRIALS);
         }
     }
 
@@ -110,12 +111,12 @@ impl Suspicion {
         self.suspect.is_some_and(|suspect| suspect.failed_trials > 0)
     }
 
-    /// The oldest message has been dealt with.
+    /// Drops the suspect, once it is finished or its id cannot be trusted.
     pub(super) fn clear(&mut self) {
         self.suspect = None;
     }
 
-    /// Returns the number of connections that the message has ended, if it is to be blamed.
+    /// Counts a disconnect. If the message is poison, returns how many connections it has ended.
     pub(super) fn judge(&mut self, hangup: &Hangup, cause: &Error) -> Option<u32> {
         let blame = match blame(cause) {
             Blame::Unknown if hangup.has_unportable_text => Blame::TheMessage,
@@ -128,29 +129,29 @@ impl Suspicion {
         let suspect = self.suspect.insert(known.unwrap_or(Suspect {
             id: hangup.id,
             is_sent_alone: false,
-            strikes: 0,
+            hangups: 0,
             last_delay: hangup.delay,
-            next_trial_at: STRIKES_BEFORE_TRIAL,
+            next_trial_at: HANGUPS_BEFORE_TRIAL,
             failed_trials: 0,
             is_trial_due: false,
-            has_witness_passed: false,
+            has_canary_passed: false,
         }));
-        // One hangup is only a cut, and the next connection runs at full speed.
+        // A first disconnect may be a cut link, so the next connection still runs at full speed.
         suspect.is_sent_alone = known.is_some() || blame == Blame::TheMessage;
         if !hangup.was_alone {
             return None;
         }
         let last_delay = std::mem::replace(&mut suspect.last_delay, hangup.delay);
         let is_alike = hangup.delay.abs_diff(last_delay) <= JITTER.max(last_delay / 4);
-        (suspect.strikes, suspect.next_trial_at) = if is_alike {
-            (suspect.strikes + 1, suspect.next_trial_at)
+        (suspect.hangups, suspect.next_trial_at) = if is_alike {
+            (suspect.hangups + 1, suspect.next_trial_at)
         } else {
-            (1, STRIKES_BEFORE_TRIAL)
+            (1, HANGUPS_BEFORE_TRIAL)
         };
-        if blame == Blame::TheMessage || (suspect.has_witness_passed && is_alike) {
-            return Some(suspect.strikes);
+        if blame == Blame::TheMessage || (suspect.has_canary_passed && is_alike) {
+            return Some(suspect.hangups);
         }
-        suspect.is_trial_due = suspect.strikes >= suspect.next_trial_at;
+        suspect.is_trial_due = suspect.hangups >= suspect.next_trial_at;
         None
     }
 }
@@ -163,7 +164,7 @@ fn blame(cause: &Error) -> Blame {
             | ReasonCode::PAYLOAD_FORMAT_INVALID
             | ReasonCode::RETAIN_NOT_SUPPORTED,
         )
-        // Mosquitto answers so for a message past its `message_size_limit`.
+        // Mosquitto sends this invalid code for a message over its `message_size_limit`.
         | Error::Malformed(DecodeError::InvalidReasonCode {
             packet: PacketType::PubAck | PacketType::PubRec,
             code: 0x95,

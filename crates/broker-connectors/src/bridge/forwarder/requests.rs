@@ -5,7 +5,7 @@ use mqtt_codec::{
     FilterBuf, Packet, PacketId, Properties, Subscribe, SubscribeOptions, Unsubscribe,
 };
 
-use super::Ends;
+use super::Io;
 
 /// What a request is for. At most four are unanswered at once, since a probe goes alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,11 +26,11 @@ impl Requests {
         request: Request,
         filters: &[FilterBuf],
         options: SubscribeOptions,
-        ends: &mut impl Ends,
+        io: &mut impl Io,
     ) -> Result<(), SendError> {
-        let (packet_id, properties) = (self.free_id(ends), Properties::EMPTY);
+        let (packet_id, properties) = (self.free_id(io), Properties::EMPTY);
         let filters = filters.iter().map(|filter| (filter.as_filter(), options)).collect();
-        ends.send(&Packet::Subscribe(Subscribe { packet_id, properties, filters }))?;
+        io.send(&Packet::Subscribe(Subscribe { packet_id, properties, filters }))?;
         self.0.push((packet_id, request));
         Ok(())
     }
@@ -39,16 +39,15 @@ impl Requests {
         &mut self,
         request: Request,
         filters: &[FilterBuf],
-        ends: &mut impl Ends,
+        io: &mut impl Io,
     ) -> Result<(), SendError> {
-        let (packet_id, properties) = (self.free_id(ends), Properties::EMPTY);
+        let (packet_id, properties) = (self.free_id(io), Properties::EMPTY);
         let filters = filters.iter().map(FilterBuf::as_filter).collect();
-        ends.send(&Packet::Unsubscribe(Unsubscribe { packet_id, properties, filters }))?;
+        io.send(&Packet::Unsubscribe(Unsubscribe { packet_id, properties, filters }))?;
         self.0.push((packet_id, request));
         Ok(())
     }
 
-    /// The request that a SUBACK or UNSUBACK answers.
     pub(super) fn take(&mut self, id: PacketId) -> Option<Request> {
         let index = self.0.iter().position(|(pending, _)| *pending == id)?;
         Some(self.0.remove(index).1)
@@ -59,8 +58,8 @@ impl Requests {
         self.0.iter().any(|(_, request)| matches!(request, Probe | PlaceMarkers | EraseMarkers))
     }
 
-    fn free_id(&self, ends: &mut impl Ends) -> PacketId {
+    fn free_id(&self, io: &mut impl Io) -> PacketId {
         let is_free = |id: &PacketId| self.0.iter().all(|(pending, _)| pending != id);
-        ends.spare_ids().into_iter().find(is_free).expect("at most three others are unanswered")
+        io.spare_ids().into_iter().find(is_free).expect("at most three others are unanswered")
     }
 }

@@ -1,4 +1,4 @@
-//! The thread that takes one dead-letter queue's letters to its handler.
+//! The worker thread that passes one dead-letter queue's letters to its handler.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
@@ -16,13 +16,12 @@ use crate::dispatcher::check_name;
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// How long a stop waits for handlers.
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A broker's dead-letter queues.
 #[derive(Default)]
-pub(crate) struct Couriers(Roster);
+pub(crate) struct Workers(Roster);
 
-impl Couriers {
+impl Workers {
     pub(crate) fn add(
         &self,
         engine: &Engine,
@@ -34,9 +33,9 @@ impl Couriers {
         check_name(name).map_err(invalid)?;
         let taken = || invalid("a queue of that name has been added already".into());
         let work = self.0.work(name).ok_or_else(taken)?;
-        let courier = Courier { engine: engine.clone(), name: name.into(), queue, handler, work };
+        let worker = Worker { engine: engine.clone(), name: name.into(), queue, handler, work };
         let thread = thread::Builder::new().name("dead-letters".into());
-        thread.spawn(|| courier.run()).map_err(Error::Threads)?;
+        thread.spawn(|| worker.run()).map_err(Error::Threads)?;
         engine.queues(|queues| queues.register_letter_queue(name))
     }
 
@@ -47,20 +46,20 @@ impl Couriers {
         })
     }
 
-    /// Returns whether there was such a queue.
+    /// Stops a queue's worker, and returns whether it was running.
     pub(crate) fn remove(&self, engine: &Engine, name: &str) -> bool {
-        let was_running = self.0.finish(name, STOP_PATIENCE).map(warn_unless).is_some();
+        let was_running = self.0.finish(name, STOP_TIMEOUT).map(warn_if_busy).is_some();
         // An error means that the engine has stopped, which is reported elsewhere.
         let _ = engine.queues(|queues| queues.unregister_letter_queue(name));
         was_running
     }
 
     pub(crate) fn finish(&self) {
-        warn_unless(self.0.finish_all(STOP_PATIENCE));
+        warn_if_busy(self.0.finish_all(STOP_TIMEOUT));
     }
 }
 
-/// Names each queue that holds letters which no handler takes.
+/// Warns of each queue that holds letters but has no handler.
 pub(crate) fn warn_of_removed(engine: &Engine) -> Result<(), Error> {
     let queues = engine.queues(|queues| queues.letter_queues())?;
     for status in queues.iter().filter(|status| !status.is_running) {
@@ -75,18 +74,18 @@ pub(crate) fn warn_of_removed(engine: &Engine) -> Result<(), Error> {
     Ok(())
 }
 
-fn warn_unless(has_ended: bool) {
+fn warn_if_busy(has_ended: bool) {
     if !has_ended {
         warn!("a dead-letter handler is still busy; its letters are kept for the next start");
     }
 }
 
-struct Courier {
+struct Worker {
     engine: Engine,
     name: String,
     queue: Box<dyn DeadLetterQueue>,
     handler: Box<dyn DeadLetterHandler>,
-    /// Last, so that the handler has been dropped when a stop returns.
+    /// Declared last, so that the handler has been dropped by the time that a stop returns.
     work: Work,
 }
 
@@ -101,23 +100,24 @@ impl From<Error> for Failure {
     }
 }
 
-impl Courier {
+impl Worker {
     fn run(mut self) {
         let mut last_due = Instant::now();
-        // Letters that were due stay so until they have all been taken.
+        // Set after a failed hand-over, which is retried without asking the queue again.
         let mut retry_delay = None;
         while !self.work.ends_within(retry_delay.unwrap_or(broker_core::Broker::TICK)) {
             let list = Letters::Queue(&self.name);
             let Ok(waiting) = self.engine.queues(|queues| queues.count_letters(list)) else {
                 return;
             };
-            if retry_delay.is_some() || self.ask(|own| own.is_due(waiting, last_due.elapsed())) {
+            if retry_delay.is_some() || self.ask(|queue| queue.is_due(waiting, last_due.elapsed()))
+            {
                 let longer = retry_delay.map_or(FIRST_DELAY, |delay| LONGEST_DELAY.min(delay * 2));
                 retry_delay = (waiting > 0 && !self.hand_over()).then_some(longer);
                 last_due = Instant::now();
             }
         }
-        if self.ask(|own| own.is_due_at_stop()) {
+        if self.ask(|queue| queue.is_due_at_stop()) {
             self.hand_over();
         }
     }
@@ -127,7 +127,7 @@ impl Courier {
         panic::catch_unwind(AssertUnwindSafe(|| question(&mut *self.queue))).unwrap_or(true)
     }
 
-    /// Returns whether the handler took them all.
+    /// Passes the waiting letters to the handler, and returns whether it took them all.
     fn hand_over(&mut self) -> bool {
         let Self { engine, name, handler, .. } = self;
         let outcome = list::drain(engine, Letters::Queue(name), None, |page| {

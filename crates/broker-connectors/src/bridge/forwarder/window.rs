@@ -1,103 +1,89 @@
-//! How many bytes to have on their way.
+//! The congestion window: how many bytes of messages to keep in flight.
 //!
-//! Too few, and the round trip sets the rate. Too many, and they queue in front of the link, where
-//! pings and acknowledgements wait behind them. So each answer measures the rate of delivery, and
-//! the window is what that rate carries in twice the shortest round trip. It doubles each round trip
-//! until the link is full, and then stands.
+//! With too few, the round trip limits the rate. With too many, they queue in front of the link and
+//! delay pings and acknowledgements. So each acknowledgement measures the delivery rate, and the
+//! window is that rate times twice the shortest round trip. It doubles until the link is full.
 //!
-//! A path that has become longer looks just like a queue. So now and then the window is let run
-//! empty, and the round trip is measured afresh.
+//! A path that has become longer looks just like a queue. So now and then the window is drained,
+//! and the round trip is measured again.
 
 use std::time::{Duration, Instant};
 
 const FIRST_BYTES: usize = 16 << 10;
 const LEAST_BYTES: usize = 4 << 10;
 const MOST_BYTES: usize = 16 << 20;
-/// Allows for the far end's syncs, where the round trip itself is next to nothing.
+/// Allows for the remote broker's disk syncs on a link whose round trip is almost zero.
 const SLACK: Duration = Duration::from_millis(50);
-/// Measuring afresh idles the link for a round trip, so once in this many costs 1% of it.
+/// Round trips between measurements. Each idles the link for one round trip, so this costs 1%.
 const ROUND_TRIPS_TRUSTED: u32 = 100;
 
+#[derive(Default)]
 pub(super) struct Window {
     limit_bytes: usize,
-    flying: usize,
-    flying_bytes: usize,
+    pub(super) in_flight: usize,
+    pub(super) in_flight_bytes: usize,
     delivered_bytes: u64,
-    /// The shortest, and when it is to be measured afresh.
+    /// The shortest round trip, and when to measure it again.
     round_trip: Option<(Duration, Instant)>,
     is_emptying: bool,
 }
 
-/// A message on its way.
+/// What is recorded about a message in flight, to measure the link when it is acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Flight {
     pub(super) began: Instant,
     bytes: usize,
     delivered_before: u64,
-    measures_afresh: bool,
+    remeasures: bool,
 }
 
 impl Window {
     pub(super) fn new() -> Self {
-        let (flying, flying_bytes, delivered_bytes, round_trip, is_emptying) = Default::default();
-        Self {
-            limit_bytes: FIRST_BYTES,
-            flying,
-            flying_bytes,
-            delivered_bytes,
-            round_trip,
-            is_emptying,
-        }
-    }
-
-    /// How many messages are on their way.
-    pub(super) fn flying(&self) -> usize {
-        self.flying
-    }
-
-    pub(super) fn flying_bytes(&self) -> usize {
-        self.flying_bytes
+        Self { limit_bytes: FIRST_BYTES, ..Self::default() }
     }
 
     /// Two messages always fit, so that the link does not idle between large ones.
     pub(super) fn has_room(&self) -> bool {
-        self.flying < 2 || self.flying_bytes < self.limit_bytes
+        self.in_flight < 2 || self.in_flight_bytes < self.limit_bytes
     }
 
-    /// Sending a message for each answer would make every burst one message long, and a burst is
-    /// what shares a flush, a TLS record and TCP's headers.
+    /// Whether a quarter of the window is free. Refilling it a message at a time would cost a
+    /// flush, a TLS record and TCP headers for each message.
     pub(super) fn has_room_for_burst(&self) -> bool {
-        self.flying < 2 || (!self.is_emptying && self.flying_bytes <= self.limit_bytes / 4 * 3)
+        self.in_flight < 2
+            || (!self.is_emptying && self.in_flight_bytes <= self.limit_bytes / 4 * 3)
     }
 
     pub(super) fn round_trip(&self) -> Duration {
         self.round_trip.map_or(Duration::ZERO, |(shortest, _)| shortest)
     }
 
-    pub(super) fn launch(&mut self, bytes: usize, now: Instant) -> Flight {
-        let measures_afresh = std::mem::take(&mut self.is_emptying);
-        if let Some((shortest, due)) = self.round_trip.as_mut().filter(|_| measures_afresh) {
+    pub(super) fn on_sent(&mut self, bytes: usize, now: Instant) -> Flight {
+        let remeasures = std::mem::take(&mut self.is_emptying);
+        if let Some((shortest, due)) = self.round_trip.as_mut().filter(|_| remeasures) {
             *due = trusted_until(*shortest, now);
         }
-        (self.flying, self.flying_bytes) = (self.flying + 1, self.flying_bytes + bytes);
-        Flight { began: now, bytes, delivered_before: self.delivered_bytes, measures_afresh }
+        (self.in_flight, self.in_flight_bytes) = (self.in_flight + 1, self.in_flight_bytes + bytes);
+        Flight { began: now, bytes, delivered_before: self.delivered_bytes, remeasures }
     }
 
-    pub(super) fn land(&mut self, flight: Flight, now: Instant) {
-        (self.flying, self.flying_bytes) = (self.flying - 1, self.flying_bytes - flight.bytes);
+    pub(super) fn on_acked(&mut self, flight: Flight, now: Instant) {
+        (self.in_flight, self.in_flight_bytes) =
+            (self.in_flight - 1, self.in_flight_bytes - flight.bytes);
         self.delivered_bytes += flight.bytes as u64;
-        let taken = now.saturating_duration_since(flight.began).max(Duration::from_micros(1));
-        let known = self.round_trip.filter(|own| own.0 < taken && !flight.measures_afresh);
+        let elapsed = now.saturating_duration_since(flight.began).max(Duration::from_micros(1));
+        let known =
+            self.round_trip.filter(|(shortest, _)| *shortest < elapsed && !flight.remeasures);
         let (shortest, due) =
-            *self.round_trip.insert(known.unwrap_or((taken, trusted_until(taken, now))));
+            *self.round_trip.insert(known.unwrap_or((elapsed, trusted_until(elapsed, now))));
         self.is_emptying = due <= now;
 
         let (target, delivered) =
             (2 * shortest + SLACK, self.delivered_bytes - flight.delivered_before);
-        // Twice at most, since an answer that comes at once says little of the rate.
-        let wanted = (delivered as f64 * target.div_duration_f64(taken).min(2.0)) as usize;
+        // At most double, since a very quick answer says little about the rate.
+        let wanted = (delivered as f64 * target.div_duration_f64(elapsed).min(2.0)) as usize;
         // A quick answer with little delivered only means that there was little to send.
-        let limit = if taken < target { wanted.max(self.limit_bytes) } else { wanted };
+        let limit = if elapsed < target { wanted.max(self.limit_bytes) } else { wanted };
         self.limit_bytes = limit.clamp(LEAST_BYTES, MOST_BYTES);
     }
 }
@@ -114,7 +100,7 @@ mod tests {
 
     const MESSAGE_BYTES: usize = 250;
 
-    /// The share of the link used, and the longest wait for an answer, in the last of three minutes.
+    /// Simulates three minutes. Returns the last one's link use and longest wait for an answer.
     fn drain(bytes_per_sec: u32, round_trip_at: impl Fn(Duration) -> Duration) -> (f64, Duration) {
         let (start, each) =
             (Instant::now(), Duration::from_secs(MESSAGE_BYTES as u64) / bytes_per_sec);
@@ -125,13 +111,13 @@ mod tests {
             while may_send && window.has_room() {
                 link_free = link_free.max(now) + each;
                 flights.push_back((
-                    window.launch(MESSAGE_BYTES, now),
+                    window.on_sent(MESSAGE_BYTES, now),
                     link_free + round_trip_at(now - start),
                 ));
             }
             let (flight, at) = flights.pop_front().unwrap();
             now = now.max(at);
-            window.land(flight, now);
+            window.on_acked(flight, now);
             if now - start >= Duration::from_secs(120) {
                 (answered, longest) = (answered + 1, longest.max(now - flight.began));
             }

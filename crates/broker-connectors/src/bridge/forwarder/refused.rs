@@ -1,4 +1,4 @@
-//! Messages from the remote broker that this broker cannot take, on their way to being dead letters.
+//! Makes dead letters of incoming messages that this broker cannot accept.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 use broker_core::dispatch::Rejection;
 use mqtt_codec::{Properties, PropertiesBuf, Property, Topic, TopicBuf};
 
-use super::{Commit, Ends, NoLetter, Shared};
+use super::{Commit, Context, Io, LetterError};
 
 const RETRY: Duration = Duration::from_secs(1);
 
 /// What a dead letter keeps of an incoming message.
 pub(super) struct Incoming {
-    /// As the remote broker named it.
+    /// The topic on the remote broker.
     topic: TopicBuf,
     properties: PropertiesBuf,
     payload: Vec<u8>,
 }
 
-/// Each is known by its place among the answers that the connection owes.
+/// The refused messages that await a dead letter, each with its position among the incoming ones.
 #[derive(Default)]
 pub(super) struct Refused {
     waiting: VecDeque<(usize, Incoming, String)>,
@@ -31,7 +31,8 @@ pub(super) struct Refused {
 impl Incoming {
     pub(super) fn new(topic: Topic<'_>, all: Properties<'_>, payload: &[u8]) -> Self {
         let mut properties = PropertiesBuf::new();
-        for property in all.iter().filter(|own| !matches!(own, Property::MessageExpiryInterval(_)))
+        for property in
+            all.iter().filter(|property| !matches!(property, Property::MessageExpiryInterval(_)))
         {
             properties.push(property).expect("a decoded property has an encoding");
         }
@@ -49,29 +50,30 @@ impl Refused {
         self.retry_at
     }
 
-    /// Returns whether the message will be given out by [`Self::next_done`]. If not, it is dropped.
+    /// Queues a message for [`Self::next_done`]. Drops it and returns false if there is no room.
     pub(super) fn push(
         &mut self,
-        shared: &mut Shared<'_>,
-        place: usize,
+        cx: &mut Context<'_>,
+        position: usize,
         message: Incoming,
         cause: String,
     ) -> bool {
-        if self.retry_at.is_some() && self.bytes + message.len_bytes() > shared.held_bytes() {
+        if self.retry_at.is_some() && self.bytes + message.len_bytes() > cx.held_bytes() {
             let cause = format!("{cause}, and storage has no room for a dead letter");
-            self.count_drop(shared, message.topic.as_str(), &cause);
+            self.count_drop(cx, message.topic.as_str(), &cause);
             return false;
         }
         self.bytes += message.len_bytes();
-        self.waiting.push_back((place, message, cause));
+        self.waiting.push_back((position, message, cause));
         true
     }
 
-    /// Makes a dead letter of the oldest. Gives its place, and the commit that its answer awaits.
+    /// Makes a dead letter of the oldest message. Returns its position, and the commit that its
+    /// acknowledgement must wait for.
     pub(super) fn next_done(
         &mut self,
-        shared: &mut Shared<'_>,
-        ends: &mut impl Ends,
+        cx: &mut Context<'_>,
+        io: &mut impl Io,
         now: Instant,
     ) -> Option<(usize, Commit)> {
         if self.retry_at.is_some_and(|at| at > now) {
@@ -81,35 +83,35 @@ impl Refused {
         let (topic, properties) = (message.topic.as_topic(), message.properties.as_properties());
         let payload = &message.payload;
         let outcome =
-            ends.set_aside_incoming(Rejection { topic, properties, payload, cause, attempts: 1 });
-        if outcome == Err(NoLetter::NoRoomYet) {
+            io.dead_letter_incoming(Rejection { topic, properties, payload, cause, attempts: 1 });
+        if outcome == Err(LetterError::NoRoomYet) {
             if self.retry_at.replace(now + RETRY).is_none() {
-                shared.complain("storage has no room for a dead letter yet".into());
+                cx.warn("storage has no room for a dead letter yet".into());
             }
             return None;
         }
-        let (place, message, cause) = self.waiting.pop_front()?;
+        let (position, message, cause) = self.waiting.pop_front()?;
         (self.bytes, self.retry_at) = (self.bytes - message.len_bytes(), None);
         let topic = message.topic.as_str();
         if let Err(obstacle) = outcome {
-            self.count_drop(shared, topic, &format!("{cause}, and {obstacle}"));
-            return Some((place, Commit::NONE));
+            self.count_drop(cx, topic, &format!("{cause}, and {obstacle}"));
+            return Some((position, Commit::NONE));
         }
         self.kept += 1;
         if self.kept.is_power_of_two() {
             let so_far = self.kept;
             tracing::warn!(?topic, ?cause, so_far, "keeping an incoming message as a dead letter");
         }
-        shared.news.error = Some(format!("kept an incoming message as a dead letter: {cause}"));
-        Some((place, ends.commit()))
+        cx.counters.error = Some(format!("kept an incoming message as a dead letter: {cause}"));
+        Some((position, io.commit()))
     }
 
-    pub(super) fn count_drop(&mut self, shared: &mut Shared<'_>, topic: &str, cause: &str) {
-        (self.dropped, shared.news.dropped) = (self.dropped + 1, shared.news.dropped + 1);
+    pub(super) fn count_drop(&mut self, cx: &mut Context<'_>, topic: &str, cause: &str) {
+        (self.dropped, cx.counters.dropped) = (self.dropped + 1, cx.counters.dropped + 1);
         if self.dropped.is_power_of_two() {
             let so_far = self.dropped;
-            tracing::warn!(?topic, ?cause, so_far, "dropping a message from the far end");
-            shared.news.error = Some(format!("dropped a message from the far end: {cause}"));
+            tracing::warn!(?topic, ?cause, so_far, "dropping a message from the remote broker");
+            cx.counters.error = Some(format!("dropped a message from the remote broker: {cause}"));
         }
     }
 }

@@ -1,15 +1,15 @@
-//! Knowing a bridge's own messages when a far end that cannot be told otherwise sends them back.
+//! Recognises a bridge's own messages when a remote broker without No Local sends them back.
 //!
-//! Each message sent cancels one that comes in with the same topic and payload. It errs one way: a
-//! message that is forgotten, or sent twice, comes back once more, and goes no further.
+//! Each message sent cancels one incoming message with the same topic and payload. A message that
+//! is evicted from here, or is sent twice, comes back as a duplicate but is not forwarded again.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
-/// Far more than a far end has on its way or queued for one client.
+/// Far more messages than a broker has in flight or queued for one client.
 const MAX_AWAITED: usize = 1 << 16;
-/// About the memory that each takes.
+/// The approximate memory for each awaited echo.
 const ENTRY_BYTES: usize = 128;
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl Echoes {
         }
     }
 
-    /// Whether such a message was expected. It is then expected no more.
+    /// Returns whether this message is an awaited echo, and stops awaiting it.
     pub(super) fn take(&mut self, remote_topic: &str, payload: &[u8]) -> bool {
         !self.by_hash.is_empty() && self.remove(self.hasher.hash_one((remote_topic, payload)))
     }

@@ -1,4 +1,4 @@
-//! Reaching a bridge's far end.
+//! Connects a bridge to its remote broker.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -8,39 +8,45 @@ use mqtt_codec::{DEFAULT_MAX_REMAINING_BYTES, MAX_REMAINING_BYTES, Property, Ver
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 
+use super::forwarder::Negotiated;
 use super::settings::{Bridge, Plan};
-use super::splice::Greeting;
 
-/// The longest fixed header. The setting bounds what follows it, and the property the whole packet.
+/// The longest fixed header. MQTT's Maximum Packet Size counts it, and `max_packet_bytes` does not.
 const HEADER_BYTES: usize = 5;
-/// How many times `max_packet_bytes` is read. With its default, that is any packet.
+/// A bridge reads packets of up to this many times `max_packet_bytes`: by default, any packet.
 const OVERSIZE_FACTOR: usize = 4;
 
 pub(super) struct Dialer {
     bridge: Bridge,
     options: Options,
     /// The version and the bridge bit of the last connection.
-    dialect: Option<(Version, bool)>,
-    /// A CONNECT may have been answered unheard since the last connection. Only that answer would
-    /// have said that the far end had lost the session.
-    may_have_missed: bool,
+    protocol: Option<(Version, bool)>,
+    /// Whether a CONNACK may have been lost since the last connection. Only that CONNACK would have
+    /// said that the remote broker had lost the session.
+    may_have_lost_connack: bool,
     has_stale_secrets: bool,
 }
 
 impl Dialer {
-    pub(super) fn new(plan: &Plan, own: &Settings) -> Self {
+    pub(super) fn new(plan: &Plan, settings: &Settings) -> Self {
         let mut options = plan.options.clone();
-        let receive_maximum = Property::ReceiveMaximum(own.receive_maximum);
+        let receive_maximum = Property::ReceiveMaximum(settings.receive_maximum);
         options.properties.push(receive_maximum).expect("any number fits");
-        options.max_packet_bytes = read_limit_bytes(own);
+        options.max_packet_bytes = read_limit_bytes(settings);
         let bridge = plan.bridge.clone();
-        Self { bridge, options, dialect: None, may_have_missed: true, has_stale_secrets: true }
+        Self {
+            bridge,
+            options,
+            protocol: None,
+            may_have_lost_connack: true,
+            has_stale_secrets: true,
+        }
     }
 
     pub(super) async fn connect(
         &mut self,
         client_id: &str,
-    ) -> Result<(Connection, Greeting), String> {
+    ) -> Result<(Connection, Negotiated), String> {
         self.options.client_id = client_id.into();
         if self.has_stale_secrets {
             let (bridge, url) = (self.bridge.clone(), self.options.url.clone());
@@ -50,35 +56,36 @@ impl Dialer {
         }
         let mut connection = self.open().await?;
         let mut has_session = connection.session_present();
-        // A link that drops just then looks like a broker that hangs up on a newer version.
-        if self.is_step_down(&connection) {
+        // A cut during CONNECT looks like a refusal of the version, so confirm a downgrade once.
+        if self.is_downgrade(&connection) {
             drop(connection);
             connection = self.open().await?;
             has_session &= connection.session_present();
         }
-        let dialect = dialect(&connection);
-        let is_unbroken = self.dialect.replace(dialect) == Some(dialect) && !self.may_have_missed;
-        (self.may_have_missed, self.has_stale_secrets) = (false, false);
+        let protocol = protocol(&connection);
+        let is_unbroken =
+            self.protocol.replace(protocol) == Some(protocol) && !self.may_have_lost_connack;
+        (self.may_have_lost_connack, self.has_stale_secrets) = (false, false);
         let limits = connection.limits();
-        let greeting = Greeting {
+        let negotiated = Negotiated {
             version: connection.version(),
             has_session,
             is_unbroken,
-            echoes: dialect == (Version::V3_1_1, false),
+            echoes: protocol == (Version::V3_1_1, false),
             is_compressed: connection.is_compressed(),
             receive_maximum: limits.receive_maximum,
             max_qos: limits.max_qos,
             retains: limits.retain_available,
         };
-        Ok((connection, greeting))
+        Ok((connection, negotiated))
     }
 
-    fn is_step_down(&self, connection: &Connection) -> bool {
+    fn is_downgrade(&self, connection: &Connection) -> bool {
         let best = match self.options.version {
             None | Some(Version::V5) => (Version::V5, false),
             Some(version) => (version, self.options.bridge),
         };
-        dialect(connection) < self.dialect.unwrap_or(best)
+        protocol(connection) < self.protocol.unwrap_or(best)
     }
 
     async fn open(&mut self) -> Result<Connection, String> {
@@ -91,23 +98,23 @@ impl Dialer {
         };
         Connection::open_with(&self.options, dial).await.map_err(|cause| {
             if has_reached.load(Relaxed) {
-                // Not at every attempt, since new TLS settings have no session to resume.
+                // Secrets are not reread for a dead link, since rereading prevents TLS resumption.
                 self.has_stale_secrets = true;
-                self.may_have_missed |= !matches!(cause, Error::Refused(_) | Error::Tls(_));
+                self.may_have_lost_connack |= !matches!(cause, Error::Refused(_) | Error::Tls(_));
             }
             cause.to_string()
         })
     }
 }
 
-fn dialect(connection: &Connection) -> (Version, bool) {
+fn protocol(connection: &Connection) -> (Version, bool) {
     (connection.version(), connection.is_bridge())
 }
 
-/// The longest packet to read. A broker discards, without a word, what is past the limit that it is
-/// told [MQTT5-3.1.2-25]. So the bridge reads more than the core takes, and keeps it as a dead letter.
-fn read_limit_bytes(own: &Settings) -> usize {
-    let oversize = own.max_packet_bytes.saturating_mul(OVERSIZE_FACTOR);
+/// The longest packet to read. A broker silently discards packets over the limit that it is told
+/// [MQTT5-3.1.2-25], so the bridge reads more than the core accepts and makes dead letters of them.
+fn read_limit_bytes(settings: &Settings) -> usize {
+    let oversize = settings.max_packet_bytes.saturating_mul(OVERSIZE_FACTOR);
     oversize.clamp(DEFAULT_MAX_REMAINING_BYTES, MAX_REMAINING_BYTES) + HEADER_BYTES
 }
 

@@ -1,50 +1,44 @@
-//! A far end that refuses by hanging up, over as many connections as it takes.
+//! Tests of poison detection, against a remote broker that refuses messages by disconnecting.
 
-use std::collections::VecDeque;
-use std::time::Duration;
+use super::*;
 
-use mqtt_client::Error;
-use mqtt_codec::{Packet, QoS, ReasonCode};
-
-use super::rig::*;
-
-/// What became of five messages.
 #[derive(Debug, Default)]
 struct Outcome {
-    /// As the far end took them, repeats and all.
-    taken: Vec<u8>,
+    /// The messages that the remote broker accepted, in order and with duplicates.
+    accepted: Vec<u8>,
     letters: Vec<u8>,
     connections: u64,
 }
 
-/// `hangs_up` is given the connection's number and the message's, and says how and after how long.
+/// Sends five messages. `hangs_up` gets the connection's number and the message's, and may return
+/// an error to disconnect with and a delay in seconds.
 fn run(qos: QoS, hangs_up: impl Fn(u64, u8) -> Option<(Error, u64)>) -> Outcome {
     let (mut rig, mut outcome) = (Rig::new(|bridge| bridge.qos = qos), Outcome::default());
     let mut backlog = VecDeque::from([1, 2, 3, 4, 5]);
     while let Some(&oldest) = backlog.front() {
         outcome.connections += 1;
         assert!(outcome.connections < 500, "{outcome:?}");
-        let mut link = rig.connect(V3, resumption());
+        let mut link = rig.connect(V3);
         link.deliver(qos, backlog.clone());
         if link.is_waiting() {
             link.wait();
         }
         let (mut arriving, mut is_open) = (VecDeque::new(), true);
         loop {
-            let (to_far, to_core) = link.take();
-            arriving.extend(to_far.iter().map(|text| text[8..].parse::<u8>().unwrap()));
+            let (to_remote, to_core) = link.take();
+            arriving.extend(to_remote.iter().map(|text| text[8..].parse::<u8>().unwrap()));
             backlog.drain(..to_core.len());
             let Some(number) = arriving.pop_front().filter(|_| is_open) else { break };
             if let Some((cause, secs)) = hangs_up(outcome.connections, number) {
                 link.end(&cause, Duration::from_secs(secs));
                 is_open = false;
             } else {
-                outcome.taken.push(number);
-                // A copy travels under the packet id of the oldest.
-                link.far(Packet::PubAck(ack(number.max(oldest))));
+                outcome.accepted.push(number);
+                // A repeated canary has the packet id of the oldest message.
+                link.remote(puback(number.max(oldest)));
             }
         }
-        outcome.letters.extend(link.ends.letters.iter().map(|(number, _)| number));
+        outcome.letters.extend(link.io.letters.iter().map(|(number, _)| number));
     }
     outcome
 }
@@ -54,29 +48,29 @@ fn closed(is_closing: bool) -> Option<(Error, u64)> {
 }
 
 #[test]
-fn a_message_that_always_ends_the_connection_is_set_aside_once_another_gets_through() {
-    let outcome = run(QoS::AtLeastOnce, |_, number| closed(number == 3));
-    assert_eq!((outcome.letters, outcome.taken), (vec![3], vec![1, 2, 2, 4, 5]));
+fn a_message_that_always_ends_the_connection_is_a_dead_letter_once_another_gets_through() {
+    let outcome = run(AtLeastOnce, |_, number| closed(number == 3));
+    assert_eq!((outcome.letters, outcome.accepted), (vec![3], vec![1, 2, 2, 4, 5]));
     assert_eq!(outcome.connections, 7);
 }
 
 #[test]
-fn with_nothing_to_repeat_a_later_message_is_the_witness() {
-    for qos in [QoS::AtLeastOnce, QoS::ExactlyOnce] {
+fn with_nothing_to_repeat_a_later_message_is_the_canary() {
+    for qos in [AtLeastOnce, ExactlyOnce] {
         let outcome = run(qos, |_, number| closed(number <= 2));
         assert_eq!(outcome.letters, [1, 2]);
-        assert!(outcome.taken.ends_with(&[3, 4, 5]), "{outcome:?}");
+        assert!(outcome.accepted.ends_with(&[3, 4, 5]), "{outcome:?}");
     }
 }
 
 #[test]
-fn a_full_far_end_costs_no_message_and_no_order_whenever_it_has_room_again() {
+fn a_full_remote_costs_no_message_and_no_order_whenever_it_has_room_again() {
     for room_at in 2..100 {
         let is_full = |connection, number| connection < room_at && (connection, number) != (1, 1);
         let mut outcome =
-            run(QoS::AtLeastOnce, |connection, number| closed(is_full(connection, number)));
-        outcome.taken.dedup();
-        assert_eq!((outcome.letters, outcome.taken), (vec![], vec![1, 2, 3, 4, 5]), "{room_at}");
+            run(AtLeastOnce, |connection, number| closed(is_full(connection, number)));
+        outcome.accepted.dedup();
+        assert_eq!((outcome.letters, outcome.accepted), (vec![], vec![1, 2, 3, 4, 5]), "{room_at}");
     }
 }
 
@@ -87,17 +81,17 @@ fn a_link_that_drops_under_a_long_message_is_not_held_against_it() {
     for failure in [&uneven as &dyn Fn(u64) -> (Error, u64), &silent] {
         let cut =
             |connection, number| (number == 3 && connection < 100).then(|| failure(connection));
-        let outcome = run(QoS::AtLeastOnce, cut);
-        assert_eq!((outcome.letters, outcome.taken), (vec![], vec![1, 2, 3, 4, 5]));
+        let outcome = run(AtLeastOnce, cut);
+        assert_eq!((outcome.letters, outcome.accepted), (vec![], vec![1, 2, 3, 4, 5]));
     }
 }
 
 #[test]
 fn a_disconnect_that_names_the_fault_needs_only_that_the_message_was_alone() {
     let fault = || (Error::Disconnected(ReasonCode::TOPIC_NAME_INVALID), 0);
-    let outcome = run(QoS::ExactlyOnce, |_, number| (number == 3).then(fault));
+    let outcome = run(ExactlyOnce, |_, number| (number == 3).then(fault));
     assert_eq!(
-        (outcome.letters, outcome.taken, outcome.connections),
+        (outcome.letters, outcome.accepted, outcome.connections),
         (vec![3], vec![1, 2, 4, 5], 3)
     );
 }
@@ -106,14 +100,14 @@ fn a_disconnect_that_names_the_fault_needs_only_that_the_message_was_alone() {
 fn a_link_that_ends_every_connection_at_the_same_age_is_not_held_against_a_long_message() {
     let (mut rig, age) = (Rig::new(|_| {}), Duration::from_secs(3));
     for _ in 0..30 {
-        let mut link = rig.connect(V5, resumption());
-        let began = link.now();
-        link.deliver(QoS::AtLeastOnce, 1..=2);
+        let mut link = rig.connect(V5);
+        let began = link.now;
+        link.deliver(AtLeastOnce, 1..=2);
         if link.is_waiting() {
             link.wait();
         }
         assert_eq!(link.take().0[0], "PUBLISH 1", "there was a trial");
-        let left = age - (link.now() - began);
+        let left = age - (link.now - began);
         link.end(&Error::Closed, left);
     }
 }

@@ -1,16 +1,16 @@
-//! Recognising the session at the remote broker as the one that this store left there.
+//! Markers, by which a bridge recognises its session at the remote broker.
 //!
 //! A marker is a subscription to a topic that nobody publishes to. Any MQTT 5 broker stores it with
-//! the session, and its UNSUBACK says whether it was there. There are two kinds:
+//! the session, and a *probe* reads it by unsubscribing: UNSUBACK says whether it was there.
 //!
-//! - The *token* is a random name, which is replaced on each connection and as messages cross. It is
-//!   missing if either broker has gone back in time, or a copy of this store has replaced it.
-//! - The *generation* is a number, with a fixed name for each bit. A bridge that finds the session
-//!   changed cannot remove the token of whoever changed it, and so raises the generation to tell them.
+//! - The *token* is a random name, replaced on each connection and as messages are forwarded. It is
+//!   missing if either broker was restored, or a copy of this store has replaced it.
+//! - The *generation* is a number, with one marker for each bit. A bridge that finds the session
+//!   changed cannot remove the other bridge's token, so it raises the generation to tell that one.
 //!
-//! Reading a marker removes it, and the answer may be lost with the link. So each marker is placed
-//! several times over, and each probe reads the next copy. This store records a probe or a new token
-//! before the remote broker hears of it, so a crash is never taken for a restore.
+//! A probe removes what it reads, and its answer may be lost. So each marker has several copies,
+//! and each probe reads the next. A probe or a new token is stored before it is sent, so a crash is
+//! never mistaken for a restore.
 
 use broker_core::dispatch::{Markers, Token};
 use mqtt_codec::{FilterBuf, ReasonCode};
@@ -27,9 +27,9 @@ const MAX_TOKENS: usize = 8;
 /// What the answer to a probe says of the session.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Finding {
-    /// It is as this store left it.
+    /// The session is as this store left it.
     Intact,
-    /// The token that was placed in it is gone.
+    /// The token that was placed in the session is gone.
     Missing,
     /// Another bridge has changed the generation.
     Overwritten,
@@ -41,7 +41,6 @@ pub(super) enum Finding {
     Unreadable,
 }
 
-/// One reading of the markers.
 pub(super) struct Probe {
     copy: u32,
     sought: Vec<Token>,
@@ -49,7 +48,7 @@ pub(super) struct Probe {
 }
 
 impl Probe {
-    /// `markers` must be durable before the probe is sent.
+    /// Starts a probe. The changed `markers` must be durable before it is sent.
     pub(super) fn begin(markers: &mut Markers) -> Self {
         let (sought, spent): (Vec<_>, Vec<_>) =
             markers.tokens.iter().copied().partition(|token| token.reads_left > 0);
@@ -61,13 +60,13 @@ impl Probe {
         Self { copy, sought, has_spent_token: spent.iter().any(|token| token.is_placed) }
     }
 
-    /// What to unsubscribe from.
+    /// The markers that this probe reads.
     pub(super) fn filters(&self) -> Vec<FilterBuf> {
         let bits = (0..GENERATION_BITS).map(|bit| bit_filter(bit, self.copy));
         bits.chain(self.sought.iter().map(|token| token_filter(token, self.copy))).collect()
     }
 
-    /// Judges the UNSUBACK, and gives the generation that it shows.
+    /// Interprets the UNSUBACK, and also returns the generation that it shows.
     pub(super) fn read(&self, markers: &mut Markers, reasons: &[ReasonCode]) -> (Finding, u32) {
         let is_there = |reason: &ReasonCode| *reason == ReasonCode::SUCCESS;
         if reasons.len() != GENERATION_BITS as usize + self.sought.len()
@@ -91,7 +90,7 @@ impl Probe {
             Some(_) => Finding::Overwritten,
             None if self.sought.iter().any(|token| token.is_placed) => Finding::Missing,
             None if self.has_spent_token => Finding::Spent,
-            // At zero, the generation was lost on its way along with the token.
+            // Zero means that the SUBSCRIBE with the generation and the token never arrived.
             None if is_same || generation == 0 => Finding::Unmarked,
             None => Finding::Overwritten,
         };
@@ -99,9 +98,9 @@ impl Probe {
     }
 }
 
-/// Disowns every token, and picks a generation that differs from the one `seen` in the session.
+/// Invalidates every token, and picks a generation that differs from the one `seen` in the session.
 pub(super) fn raise_generation(markers: &mut Markers, seen: u32, random: u64) {
-    disown(&mut markers.tokens);
+    invalidate(&mut markers.tokens);
     // Another bridge's probe may have removed the copy that was read, and hidden its generation.
     let is_hidden = seen == 0 && markers.generation != 0;
     let mut next = if is_hidden { random as u32 % LAST_GENERATION } else { seen };
@@ -112,7 +111,7 @@ pub(super) fn raise_generation(markers: &mut Markers, seen: u32, random: u64) {
 }
 
 /// Adds the token that is to replace the others. `markers` must be durable before it is placed.
-pub(super) fn draw_token(markers: &mut Markers, random: u64) {
+pub(super) fn add_token(markers: &mut Markers, random: u64) {
     if markers.tokens.len() >= MAX_TOKENS {
         let unplaced = markers.tokens.iter().position(|token| !token.is_placed);
         markers.tokens.remove(unplaced.unwrap_or(0));
@@ -134,20 +133,20 @@ pub(super) fn filters_to_erase(markers: &Markers, is_raised: bool) -> Vec<Filter
     tokens.chain(bit_copies(if is_raised { !markers.generation } else { 0 })).collect()
 }
 
-/// The remote broker has granted or refused the newest token. The older ones are being erased.
+/// Records the SUBACK for the newest token, and invalidates the older ones.
 pub(super) fn note_answer(markers: &mut Markers, is_granted: bool) {
     let Some((newest, older)) = markers.tokens.split_last_mut() else { return };
-    disown(older);
+    invalidate(older);
     (newest.is_placed, newest.reads_left) = (is_granted, if is_granted { COPIES } else { 0 });
 }
 
-/// The older tokens have been erased.
+/// Forgets the older tokens, once they have been unsubscribed.
 pub(super) fn note_erased(markers: &mut Markers) {
     markers.tokens.drain(..markers.tokens.len().saturating_sub(1));
 }
 
-/// These tokens prove nothing any more, and are kept only to be erased.
-pub(in crate::bridge) fn disown(tokens: &mut [Token]) {
+/// Stops probes from looking for these tokens. They are kept only to be unsubscribed.
+pub(crate) fn invalidate(tokens: &mut [Token]) {
     tokens.iter_mut().for_each(|token| (token.reads_left, token.is_placed) = (0, false));
 }
 

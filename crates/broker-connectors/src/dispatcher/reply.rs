@@ -1,8 +1,8 @@
-//! What a consumer's reply means: taken, turned down, or to be sent again later.
+//! Reads a consumer's reply as ACK, NACK or a failure to retry.
 //!
-//! Only a status that blames the message counts as NACK. Any other would befall every message alike,
-//! and would turn the whole backlog into dead letters, so the consumer is waited for. A cause never
-//! quotes an error page, since those tend to repeat the path, which may be a secret.
+//! Only a status that blames the message counts as NACK. Any other error would hit every message
+//! and turn the whole backlog into dead letters. A cause never quotes an error page, since those
+//! often repeat the URL's path, which may be a secret.
 
 use std::time::{Duration, SystemTime};
 
@@ -16,10 +16,10 @@ use super::AckBy;
 
 /// How much of a consumer's reason for a NACK is kept.
 const MAX_REASON_CHARS: usize = 200;
-/// So that a mistaken `Retry-After` does not stop a dispatcher for good.
+/// Caps `Retry-After`, so that a mistaken one does not stop a dispatcher for good.
 const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);
 
-/// None if the body decides.
+/// The answer given by the status and headers, or none if the body decides.
 pub(super) fn of_head(ack: AckBy, status: StatusCode, headers: &HeaderMap) -> Option<Answer> {
     if status.is_success() {
         return (ack == AckBy::Status).then_some(Answer::Ack);
@@ -61,7 +61,7 @@ pub(super) fn of_body(body: &[u8]) -> Answer {
     }
 }
 
-/// A date counts from the reply's own `Date` if it has one, since this machine's clock may be wrong.
+/// Parses `Retry-After`. A date is relative to the reply's `Date`, since our clock may be wrong.
 fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = |name| headers.get(name)?.to_str().ok();
     let date = |name| httpdate::parse_http_date(text(name)?).ok();

@@ -1,0 +1,236 @@
+//! Forwards packets between the core and the remote broker, as a state machine with no I/O.
+//!
+//! Each broker's acknowledgement is passed to the other, so neither deletes a message before the
+//! other has it. A crash here loses nothing: both brokers resend on the next connection.
+
+mod echo;
+mod filters;
+mod handshake;
+mod inbound;
+mod io;
+mod marker;
+mod message;
+mod outbound;
+mod parked;
+mod poison;
+mod refused;
+mod requests;
+mod stale_ids;
+mod state;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::time::Instant;
+
+use broker_core::Settings;
+use broker_core::dispatch::{BRIDGE_PREFIX, is_incoming_replay};
+use mqtt_codec::{
+    Packet, Properties, Publish, QoS, RetainHandling, SubscribeOptions, Topic, Version,
+};
+
+use self::filters::Filters;
+use self::handshake::Handshake;
+use self::inbound::Inbound;
+pub(super) use self::io::{Commit, Io, LetterError, ToCore};
+pub(super) use self::marker::invalidate;
+use self::outbound::Outbound;
+use self::requests::{Request, Requests};
+use self::stale_ids::IdReleaser;
+use self::state::{Context, Counters, Ping};
+pub(super) use self::state::{Negotiated, RunState, StoredState};
+use super::settings::Plan;
+use super::status::{BridgeState, BridgeStatus};
+
+/// Reading from the remote broker pauses while this many bytes wait for the core.
+const MAX_UNREAD_BYTES: usize = 256 << 10;
+
+pub(super) struct Forwarder<'a> {
+    cx: Context<'a>,
+    handshake: Handshake,
+    filters: Filters,
+    outbound: Outbound,
+    inbound: Inbound,
+}
+
+impl<'a> Forwarder<'a> {
+    pub(super) fn new(
+        plan: &'a Plan,
+        settings: &'a Settings,
+        run: &'a mut RunState,
+        remote: Negotiated,
+        stored: StoredState,
+        now: Instant,
+    ) -> Self {
+        let uses_qos2 = plan.bridge.qos.min(remote.max_qos) == QoS::ExactlyOnce;
+        let mut cx = Context {
+            plan,
+            settings,
+            remote,
+            run,
+            session: stored.session,
+            markers: stored.markers,
+            is_unrecorded: false,
+            prefixes: stored.prefixes,
+            releaser: IdReleaser::new(uses_qos2, stored.next_sequence, stored.deliveries),
+            log_end: stored.log_end,
+            pings: Default::default(),
+            requests: Requests::default(),
+            to_core: ToCore::default(),
+            counters: Counters::default(),
+            forwarded: 0,
+            has_progressed: false,
+            is_cloned: false,
+        };
+        Self {
+            handshake: Handshake::new(&mut cx, now),
+            filters: Filters::default(),
+            outbound: Outbound::new(&mut cx, stored.releases, now),
+            inbound: Inbound::new(stored.receipts),
+            cx,
+        }
+    }
+
+    pub(super) fn handle_remote(&mut self, packet: &Packet<'_>, now: Instant) {
+        let Self { cx, handshake, filters, outbound, inbound } = self;
+        match packet {
+            Packet::Publish(publish) => inbound.handle_publish(cx, publish),
+            Packet::PubRel(ack) => inbound.handle_pubrel(cx, ack.packet_id),
+            Packet::PubAck(ack) | Packet::PubRec(ack) => outbound.handle_answer(cx, ack, now),
+            Packet::PubComp(ack) => outbound.handle_pubcomp(cx, ack.packet_id),
+            Packet::SubAck(ack) | Packet::UnsubAck(ack) => match cx.requests.take(ack.packet_id) {
+                Some(Request::Probe) => handshake.handle_probe(cx, inbound, ack),
+                Some(Request::PlaceMarkers) => handshake.handle_placed(cx, ack),
+                Some(Request::EraseMarkers) => handshake.handle_erased(cx),
+                Some(Request::AddFilters) => filters.handle_suback(cx, ack),
+                Some(Request::RemoveFilters) => filters.handle_unsuback(cx),
+                None => {}
+            },
+            _ => {}
+        }
+    }
+
+    pub(super) fn handle_pingresp(&mut self, now: Instant) {
+        match self.cx.pings.pop_front() {
+            Some(Ping::Outbound) => self.outbound.handle_pingresp(&mut self.cx, now),
+            Some(Ping::Filters) => self.filters.handle_pingresp(),
+            None => {}
+        }
+    }
+
+    pub(super) fn handle_core(&mut self, packet: &Packet<'_>, now: Instant) {
+        let Self { cx, outbound, inbound, .. } = self;
+        match packet {
+            Packet::Publish(publish) if is_for_this_broker(publish) => {
+                inbound.handle_replay(cx, publish)
+            }
+            Packet::Publish(publish) => outbound.handle_publish(cx, publish, now),
+            Packet::PubRel(ack) => outbound.handle_pubrel(ack.packet_id),
+            Packet::PubAck(ack) | Packet::PubRec(ack) => inbound.handle_answer(cx, ack),
+            Packet::PubComp(ack) => inbound.handle_pubcomp(ack.packet_id),
+            _ => {}
+        }
+    }
+
+    /// Handles the end of the remote connection, which a poison message may have caused.
+    pub(super) fn handle_end(
+        &mut self,
+        cause: &mqtt_client::Error,
+        io: &mut impl Io,
+        now: Instant,
+    ) {
+        self.handshake.handle_end(&mut self.cx, cause);
+        self.outbound.handle_end(&mut self.cx, cause, io, now);
+    }
+
+    /// Sends and stores whatever the packets so far, or the passing of time, have made due.
+    pub(super) fn pump(&mut self, io: &mut impl Io, now: Instant) {
+        let Self { cx, handshake, filters, outbound, inbound } = self;
+        handshake.pump(cx, inbound, io, now);
+        if handshake.is_open {
+            filters.begin(cx, io);
+            filters.pump(cx, inbound, io, now);
+            // Store the session before any delivery that relies on it, so that it is durable first.
+            cx.record(io);
+            for replay in inbound.pump(cx, io, now) {
+                outbound.acknowledge(cx, replay);
+            }
+            outbound.pump(cx, io, now);
+            // The messages just forwarded may have made a new token due.
+            handshake.pump(cx, inbound, io, now);
+        }
+        cx.record(io);
+    }
+
+    /// When to pump even if nothing has happened.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let Self { handshake, filters, outbound, inbound, .. } = self;
+        let all = [handshake.deadline, filters.deadline(), outbound.deadline(), inbound.deadline()];
+        all.into_iter().flatten().min()
+    }
+
+    /// Whether more may be read from the remote broker.
+    pub(super) fn has_room(&self) -> bool {
+        self.cx.to_core.0.len() < MAX_UNREAD_BYTES
+            && self.inbound.at_core_bytes < self.cx.held_bytes()
+    }
+
+    /// Whether to disconnect, so that the remote broker resends its unacknowledged messages.
+    pub(super) fn needs_resends(&self) -> bool {
+        self.inbound.needs_resends() && self.handshake.is_open && self.cx.session.has_own_ids
+    }
+
+    pub(super) fn for_core(&mut self) -> &mut ToCore {
+        &mut self.cx.to_core
+    }
+
+    /// Whether to reset the backoff. Clones do not, so that they take over the session less often.
+    pub(super) fn has_worked(&self) -> bool {
+        self.cx.has_progressed && !self.cx.is_cloned
+    }
+
+    /// Whether the remote broker disconnects on every message, as a full MQTT 3 broker does.
+    pub(super) fn seems_full(&self) -> bool {
+        self.cx.run.poison.seems_full()
+    }
+
+    /// Whether to reconnect at once, for a poison trial.
+    pub(super) fn is_trial_due(&self) -> bool {
+        self.cx.run.poison.is_trial_due()
+    }
+
+    pub(super) fn report(&mut self, status: &mut BridgeStatus) {
+        let Counters { sent, received, dropped, repeats, restores, clones, error } =
+            std::mem::take(&mut self.cx.counters);
+        status.messages_sent += sent;
+        status.messages_received += received;
+        status.messages_dropped += dropped;
+        status.possible_repeats += repeats;
+        status.restores_noticed += restores;
+        status.clones_noticed += clones;
+        status.last_error = error.or(status.last_error.take());
+        let is_full = self.outbound.is_remote_full || self.seems_full();
+        status.state = if is_full { BridgeState::FarEndFull } else { BridgeState::Connected };
+    }
+}
+
+/// Asks for no echo, retain flags as published, and retained messages only for a new filter.
+pub(super) fn subscription_options(qos: QoS, version: Version) -> SubscribeOptions {
+    if version < Version::V5 {
+        return SubscribeOptions::new(qos);
+    }
+    let retain_handling = RetainHandling::IfNew;
+    SubscribeOptions { qos, no_local: true, retain_as_published: true, retain_handling }
+}
+
+/// Whether a delivery from the core is a replayed dead letter of an incoming message.
+fn is_for_this_broker(publish: &Publish<'_>) -> bool {
+    publish.topic.is_some_and(|topic| topic.as_str().starts_with(BRIDGE_PREFIX))
+        && is_incoming_replay(publish.properties)
+}
+
+/// Whether a message has a control character or a noncharacter in any string, for which a receiver
+/// may close the connection [MQTT5-1.5.4].
+fn has_unportable_text(topic: Topic<'_>, properties: Properties<'_>) -> bool {
+    mqtt_codec::check_text(topic.as_str()).and(properties.check_text()).is_err()
+}

@@ -1,0 +1,166 @@
+//! The bridge's subscriptions at the remote broker.
+//!
+//! UNSUBSCRIBE lets a broker drop the messages queued for the filter [MQTT-3.10.4], and MQTT cannot
+//! ask whether there are any. So a filter removed from the settings is unsubscribed only once the
+//! remote broker is quiet, and its messages are accepted until it is quiet again after the
+//! UNSUBACK. Steady traffic looks like a backlog, so each of those waits has a limit.
+
+use std::time::{Duration, Instant};
+
+use mqtt_codec::{FilterBuf, ReasonCode, SubAck};
+
+use super::inbound::Inbound;
+use super::requests::Request;
+use super::{Context, Io, Ping, subscription_options};
+
+/// The remote broker is quiet after this many rounds of a pause and a ping with no message. The
+/// first ping proves that it has every acknowledgement, and so is free to send more.
+const QUIET_ROUNDS: u32 = 2;
+const PAUSE: Duration = Duration::from_secs(1);
+/// A wait for quiet is abandoned after this many seconds in which messages came.
+pub(super) const MAX_BUSY_SECS: u32 = 3600;
+
+/// The progress of unsubscribing removed filters, kept from one connection to the next.
+#[derive(Default)]
+pub(super) struct Removal {
+    busy_secs: u32,
+    is_unsubscribed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Filters {
+    has_begun: bool,
+    stage: Stage,
+    quiet_rounds: u32,
+    ping_at: Option<Instant>,
+    /// While a ping is unanswered, whether all has been quiet since it was sent.
+    ping: Option<bool>,
+    /// How many incoming messages had been answered at the last pump.
+    answered: usize,
+    /// The end of the last second that was counted as busy.
+    busy_until: Option<Instant>,
+}
+
+/// The step that this connection has reached in unsubscribing removed filters.
+#[derive(Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Done,
+    Draining,
+    Unsubscribing,
+    Unsubscribed,
+}
+
+impl Filters {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.ping_at
+    }
+
+    /// Subscribes once per connection, if the remote session may lack a filter.
+    pub(super) fn begin(&mut self, cx: &mut Context<'_>, io: &mut impl Io) {
+        if std::mem::replace(&mut self.has_begun, true) {
+            return;
+        }
+        let (wanted, removed) = (&cx.plan.mapping.remote_filters, removed(cx));
+        // A session that may have been restored may also have a removed filter again.
+        cx.run.removal.is_unsubscribed &= cx.run.is_subscribed;
+        if !removed.is_empty() && cx.run.removal.is_unsubscribed {
+            self.stage = Stage::Unsubscribed;
+        } else if !removed.is_empty() {
+            let filters = Vec::from_iter(removed.iter().map(FilterBuf::as_str));
+            tracing::info!(
+                ?filters,
+                "fetching what waits for removed filters before unsubscribing"
+            );
+            self.stage = Stage::Draining;
+        }
+        if !cx.run.is_subscribed && !wanted.is_empty() {
+            let options = subscription_options(cx.plan.bridge.qos, cx.remote.version);
+            if let Err(cause) = cx.requests.subscribe(Request::AddFilters, wanted, options, io) {
+                cx.warn(format!("cannot subscribe at the remote broker: {cause}"));
+            }
+        }
+    }
+
+    /// Watches for quiet, and then takes the next step in unsubscribing removed filters.
+    pub(super) fn pump(
+        &mut self,
+        cx: &mut Context<'_>,
+        inbound: &mut Inbound,
+        io: &mut impl Io,
+        now: Instant,
+    ) {
+        let is_busy = inbound.take_is_busy();
+        let has_taken = std::mem::replace(&mut self.answered, inbound.answered) != self.answered;
+        if matches!(self.stage, Stage::Done | Stage::Unsubscribing) {
+            return;
+        }
+        if is_busy {
+            (self.quiet_rounds, self.ping_at, self.ping) = (0, None, self.ping.map(|_| false));
+        }
+        if has_taken && self.busy_until.is_none_or(|end| end <= now) {
+            self.busy_until = Some(now + Duration::from_secs(1));
+            cx.run.removal.busy_secs += 1;
+        }
+        let is_overdue = cx.run.removal.busy_secs >= MAX_BUSY_SECS;
+        if is_overdue && self.stage == Stage::Draining {
+            cx.warn(
+                "unsubscribing removed filters after an hour of messages with no pause; if any \
+                 still wait for those filters, the remote broker may drop them"
+                    .into(),
+            );
+        }
+        if is_overdue || self.quiet_rounds == QUIET_ROUNDS {
+            (self.quiet_rounds, self.ping_at, cx.run.removal.busy_secs) = (0, None, 0);
+            self.advance(cx, io);
+        } else if self.ping.is_none() && *self.ping_at.get_or_insert(now + PAUSE) <= now {
+            (self.ping_at, self.ping) = (None, Some(true));
+            cx.ping(Ping::Filters, io);
+        }
+    }
+
+    pub(super) fn handle_pingresp(&mut self) {
+        self.quiet_rounds += u32::from(self.ping.take() == Some(true));
+    }
+
+    pub(super) fn handle_suback(&mut self, cx: &mut Context<'_>, ack: &SubAck<'_>) {
+        let (plan, mut is_granted) = (cx.plan, true);
+        for (filter, &reason) in plan.mapping.remote_filters.iter().zip(&ack.reasons) {
+            let filter = filter.as_str();
+            if reason.is_error() {
+                is_granted = false;
+                cx.warn(format!(
+                    "the remote broker refused the subscription to {filter:?}: {reason}"
+                ));
+            } else if reason != ReasonCode::granted(plan.bridge.qos) {
+                tracing::warn!(
+                    ?filter,
+                    qos = reason.get(),
+                    "the remote broker sends at a lower QoS"
+                );
+            }
+        }
+        cx.run.is_subscribed = is_granted;
+    }
+
+    pub(super) fn handle_unsuback(&mut self, cx: &mut Context<'_>) {
+        (self.stage, cx.run.removal.is_unsubscribed) = (Stage::Unsubscribed, true);
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>, io: &mut impl Io) {
+        if std::mem::take(&mut self.stage) == Stage::Unsubscribed {
+            cx.session.filters.clone_from(&cx.plan.mapping.remote_filters);
+            cx.is_unrecorded = true;
+            return;
+        }
+        match cx.requests.unsubscribe(Request::RemoveFilters, &removed(cx), io) {
+            Ok(()) => self.stage = Stage::Unsubscribing,
+            Err(cause) => cx.warn(format!("cannot unsubscribe at the remote broker: {cause}")),
+        }
+    }
+}
+
+fn removed(cx: &Context<'_>) -> Vec<FilterBuf> {
+    let wanted = &cx.plan.mapping.remote_filters;
+    cx.session.filters.iter().filter(|filter| !wanted.contains(filter)).cloned().collect()
+}

@@ -1,0 +1,68 @@
+//! The forwarder's outputs.
+
+use broker_core::dispatch::{FarSession, Markers, Rejection};
+use mqtt_client::SendError;
+use mqtt_codec::{Packet, PacketId, Version};
+use segment_store::Offset;
+
+/// The forwarder's side effects, apart from its packets for the core. Tests replace them.
+pub(crate) trait Io {
+    fn send(&mut self, packet: &Packet<'_>) -> Result<(), SendError>;
+
+    /// Sends PINGREQ. The response shows that the remote broker has read all that was sent before.
+    fn ping(&mut self);
+
+    /// Sets how many deliveries the core may have unacknowledged.
+    fn set_window(&mut self, window: u16);
+
+    /// Packet ids for SUBSCRIBE and UNSUBSCRIBE, which no delivery has or will soon have.
+    fn spare_ids(&mut self) -> [PacketId; 4];
+
+    /// Stores the remote session's record and its markers.
+    fn record(&mut self, remote: &FarSession, markers: &Markers);
+
+    /// Requests a call of `Forwarder::pump` once everything stored so far is durable.
+    fn commit(&mut self) -> Commit;
+
+    fn is_committed(&self, commit: Commit) -> bool;
+
+    /// Stores a dead letter, ends its `delivery` with it, and returns whether there was room.
+    fn dead_letter(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool;
+
+    fn dead_letter_incoming(&mut self, rejection: Rejection<'_>) -> Result<(), LetterError>;
+
+    /// How many of these deliveries are of messages that were stored before `end`.
+    fn count_stored_before(&mut self, deliveries: &[PacketId], end: Offset) -> usize;
+}
+
+/// Identifies a call of [`Io::commit`] by its number within the connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Commit(pub(crate) usize);
+
+impl Commit {
+    /// A commit that needs no waiting.
+    pub(super) const NONE: Self = Self(0);
+}
+
+/// Why an incoming message has not become a dead letter.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum LetterError {
+    #[error("storage has no room for a dead letter")]
+    NoRoomYet,
+    #[error("the store is too small to keep it as a dead letter")]
+    TooLarge,
+    #[error("the bridge has too many dead letters to keep another; replay or purge them")]
+    TooMany,
+}
+
+/// Encoded packets that the core has yet to read.
+#[derive(Default)]
+pub(crate) struct ToCore(pub(crate) Vec<u8>);
+
+impl ToCore {
+    pub(crate) fn push(&mut self, packet: &Packet<'_>) {
+        packet
+            .encode(Version::V5, &mut self.0)
+            .expect("what a bridge tells the core has been checked");
+    }
+}

@@ -1,0 +1,62 @@
+//! Updates the stored record of a bridge's remote session when the settings may have changed.
+
+use broker_core::dispatch::BridgeSession;
+
+use super::forwarder::invalidate;
+use super::settings::{Plan, without_query};
+
+/// How many past topic prefixes a bridge remembers for each broker.
+const MAX_PREFIXES: usize = 8;
+
+/// Records this run's settings, and returns the client id for the remote broker.
+pub(super) fn record_settings(
+    session: &mut BridgeSession<'_>,
+    plan: &Plan,
+    random_id: &str,
+) -> String {
+    let old = session.far_session();
+    let kept = Some(old.client_id.as_str()).filter(|id| !id.is_empty());
+    let mut new = old.clone();
+    new.client_id = plan.bridge.client_id.as_deref().or(kept).unwrap_or(random_id).into();
+    new.url = without_query(&plan.options.url);
+    // A new local session restarts its packet ids, and a different remote session has missed the
+    // PUBRELs that went to the previous one.
+    new.has_own_ids &= session.exists() && new.url == old.url && new.client_id == old.client_id;
+    new.filters.retain(|filter| !plan.mapping.remote_filters.contains(filter));
+    new.filters.extend(plan.mapping.remote_filters.iter().cloned());
+    if old.has_own_ids && old.client_id != new.client_id {
+        tracing::warn!(
+            bridge = ?plan.bridge.name,
+            earlier_client_id = ?old.client_id,
+            "client_id has changed, and the remote broker keeps the earlier session and its \
+             messages; unless another bridge has that id, go back to it to fetch them, and then \
+             drop that session there",
+        );
+    }
+    if old.has_own_ids && old.url != new.url {
+        tracing::warn!(
+            bridge = ?plan.bridge.name,
+            earlier_url = %old.url,
+            client_id = ?old.client_id,
+            "url has changed; if it leads to another broker, the earlier one keeps this bridge's \
+             session and its messages, so go back to fetch them, and then drop that session there",
+        );
+    }
+    if !session.exists() {
+        let mut markers = session.markers();
+        invalidate(&mut markers.tokens);
+        session.set_markers(&markers);
+    }
+    session.set_far_session(&new);
+    let mut prefixes = session.prefixes();
+    remember(&mut prefixes.local, &plan.bridge.local_prefix);
+    remember(&mut prefixes.remote, &plan.bridge.remote_prefix);
+    session.set_prefixes(&prefixes);
+    new.client_id
+}
+
+fn remember(prefixes: &mut Vec<String>, latest: &str) {
+    prefixes.retain(|prefix| prefix != latest);
+    prefixes.push(latest.into());
+    prefixes.drain(..prefixes.len().saturating_sub(MAX_PREFIXES));
+}

@@ -1,0 +1,149 @@
+//! A dispatcher's settings, and their validation.
+
+use std::fmt;
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use broker_core::dispatch::{DispatcherSettings, Pattern, Start};
+use broker_runtime::listener::Address;
+use mqtt_codec::{Filter, FilterBuf};
+
+use super::consumer::Consumer;
+use super::endpoint::Endpoint;
+
+/// Short enough to be part of a file's name on any system.
+const MAX_NAME_BYTES: usize = 200;
+
+/// What to send to an HTTP consumer, and how. Start from [`new`](Self::new), and give it to
+/// `Broker::add_dispatcher`.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dispatcher {
+    /// The key of its checkpoints and dead letters: letters, digits, `.`, `_` and `-`.
+    pub name: String,
+    /// The consumer's `http://` or `https://` URL. The default path is `/messages`, with a fallback
+    /// to `/mmmq/messages` under [`AckBy::Body`]. A user and password in the URL are sent as Basic
+    /// authentication.
+    pub url: String,
+    /// Ant patterns for the topics to send, such as `order.*`.
+    pub patterns: Vec<String>,
+    /// MQTT filters for more topics to send, such as `plant/+/alarm`.
+    pub filters: Vec<String>,
+    /// The names of the dead-letter queues that get its dead letters.
+    pub dead_letters: Vec<String>,
+    /// Where it starts in a topic that has messages already.
+    pub start: Start,
+    /// How many NACKs in a row make a message a dead letter.
+    pub attempts: NonZeroU32,
+    /// How many topics may have a request in flight at once.
+    pub concurrency: NonZeroUsize,
+    /// How the consumer says ACK or NACK.
+    pub ack: AckBy,
+    /// The time allowed for one request, from connecting to the reply's last byte.
+    pub timeout: Duration,
+    /// Names and values to add to each request.
+    pub headers: Vec<(String, String)>,
+    /// A PEM file of certificate authorities to trust besides the system's.
+    pub ca: Option<PathBuf>,
+}
+
+/// How a consumer says ACK or NACK. Either way 400, 413 and 422 are NACK too. Any other reply is a
+/// failure, which is retried for ever, and no sooner than its `Retry-After` says.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AckBy {
+    /// As in mmmq: a 2xx reply with `{"acknowledgement":"ACK"}` or `"NACK"`.
+    Body,
+    /// As a plain webhook does: 2xx is ACK, and 409 is NACK.
+    Status,
+}
+
+impl Dispatcher {
+    /// Creates a dispatcher that matches no topic yet. It starts at the earliest message, makes 3
+    /// attempts, serves 64 topics at once, reads ACK from the body, and times out after 30 s.
+    pub fn new(name: impl Into<String>, url: impl Into<String>) -> Self {
+        let DispatcherSettings { name, start, attempts, concurrency, .. } =
+            DispatcherSettings::new(name);
+        let (patterns, filters, dead_letters, headers, ca) = Default::default();
+        Self {
+            name,
+            url: url.into(),
+            patterns,
+            filters,
+            dead_letters,
+            start,
+            attempts,
+            concurrency,
+            ack: AckBy::Body,
+            timeout: Duration::from_secs(30),
+            headers,
+            ca,
+        }
+    }
+
+    /// Checks that the dispatcher could start. The error never quotes a secret.
+    pub fn check(&self) -> Result<(), String> {
+        self.prepare().map(drop)
+    }
+
+    /// Whether its consumer is a broker that listens on `address` of this machine.
+    pub fn posts_to(&self, address: &Address) -> bool {
+        self.url.parse::<Endpoint>().is_ok_and(|endpoint| endpoint.is_ingest_at(address))
+    }
+
+    pub(super) fn prepare(&self) -> Result<(DispatcherSettings, Consumer), String> {
+        check_name(&self.name)?;
+        if self.patterns.is_empty() && self.filters.is_empty() {
+            return Err("it needs patterns or filters; the pattern \"**\" takes every topic".into());
+        }
+        let mut settings = DispatcherSettings::new(&self.name);
+        settings.patterns =
+            self.patterns.iter().map(|text| pattern(text)).collect::<Result<_, _>>()?;
+        settings.filters =
+            self.filters.iter().map(|text| filter(text)).collect::<Result<_, _>>()?;
+        settings.dead_letters = self.dead_letters.clone();
+        (settings.start, settings.attempts) = (self.start, self.attempts);
+        settings.concurrency = self.concurrency;
+        Ok((settings, Consumer::new(self)?))
+    }
+}
+
+/// Leaves out the URL and the headers, which may hold secrets.
+impl fmt::Debug for Dispatcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Dispatcher").field("name", &self.name))
+            .field("patterns", &self.patterns)
+            .field("filters", &self.filters)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Checks the name of a dispatcher, a bridge or a dead-letter queue.
+pub fn check_name(name: &str) -> Result<(), String> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_allowed) {
+        return Ok(());
+    }
+    Err(format!("a name is 1 to {MAX_NAME_BYTES} of the characters A-Z, a-z, 0-9, ., _ and -"))
+}
+
+/// Reads an Ant pattern, and refuses one that would silently match less than its writer meant.
+pub fn pattern(text: &str) -> Result<Pattern, String> {
+    let fault = match text {
+        "" => "is empty",
+        _ if text.contains(['+', '#']) => "has an MQTT wildcard, which belongs in filters",
+        _ if text.contains('{') && text.contains('}') => "has a {variable}; write * in its place",
+        _ => return Ok(Pattern::new(text)),
+    };
+    Err(format!("the pattern {text:?} {fault}"))
+}
+
+/// Reads a dispatcher's MQTT filter.
+pub fn filter(text: &str) -> Result<FilterBuf, String> {
+    match Filter::new(text) {
+        Ok(filter) if filter.shared().is_none() => Ok(filter.to_buf()),
+        Ok(_) => Err(format!("the filter {text:?} is shared, which a dispatcher's cannot be")),
+        Err(cause) => Err(format!("cannot use the filter {text:?}: {cause}")),
+    }
+}
