@@ -2,7 +2,6 @@
 //! it gives no packet ids, acknowledges nothing and resends nothing.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -28,6 +27,8 @@ const PINGREQ: [u8; 2] = [0xc0, 0];
 /// A connection that the broker has accepted. Dropping it hangs up, which publishes the will.
 ///
 /// Sending only queues. Bytes move, both ways, while [`next`](Self::next) is awaited.
+#[derive(derive_more::Debug)]
+#[debug("Connection {{ version: {version:?}, limits: {limits:?}, .. }}")]
 pub struct Connection {
     transport: Transport,
     version: Version,
@@ -171,11 +172,8 @@ impl Connection {
         qos: QoS,
     ) -> Result<(), SendError> {
         let filters = filters.into_iter().map(|f| (f, SubscribeOptions::new(qos))).collect();
-        self.send(&Packet::Subscribe(Subscribe {
-            packet_id,
-            properties: Properties::EMPTY,
-            filters,
-        }))
+        let subscribe = Subscribe { packet_id, properties: Properties::EMPTY, filters };
+        self.send(&Packet::Subscribe(subscribe))
     }
 
     /// Queues a ping, whose answer comes as [`Event::Confirmed`]. That is the only receipt that a
@@ -366,14 +364,5 @@ impl Connection {
         self.pings.push_back(is_asked_for);
         self.transport.outgoing.back().extend(PINGREQ);
         self.keep_alive.sent(PINGREQ.len(), Some(Answer::Pong), now);
-    }
-}
-
-impl fmt::Debug for Connection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connection")
-            .field("version", &self.version)
-            .field("limits", &self.limits)
-            .finish_non_exhaustive()
     }
 }

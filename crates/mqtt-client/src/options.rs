@@ -1,6 +1,5 @@
 //! The broker's address, the client's identity, and the timeouts.
 
-use std::fmt;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -68,12 +67,13 @@ pub(crate) struct ProtocolLevel {
 }
 
 /// A user name, and perhaps a password. `Debug` hides the password.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(derive_more::Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Credentials {
     /// The user name.
     pub username: String,
     /// The password.
+    #[debug(skip)]
     pub password: Option<Vec<u8>>,
 }
 
@@ -187,11 +187,5 @@ impl Will {
             retain: self.retain,
             properties: Properties::EMPTY,
         }
-    }
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
     }
 }

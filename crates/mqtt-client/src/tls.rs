@@ -14,7 +14,8 @@ use tokio_rustls::client::TlsStream;
 use crate::transport::CHUNK_BYTES;
 
 /// TLS settings. Clones share sessions, so a reconnection need not fetch the certificates again.
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+#[debug("Tls(..)")]
 pub struct Tls(Arc<ClientConfig>);
 
 /// Why TLS could not be set up.
@@ -78,12 +79,6 @@ impl Tls {
         let name = ServerName::try_from(host.to_owned())
             .map_err(|cause| TlsError::Handshake(io::Error::other(cause)))?;
         TlsConnector::from(self.0).connect(name, stream).await.map_err(TlsError::Handshake)
-    }
-}
-
-impl fmt::Debug for Tls {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Tls(..)")
     }
 }
 

@@ -6,7 +6,6 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
-use crate::traffic::Metered;
 use crate::websocket::WebSocket;
 use crate::{Compressed, Error, Options, Tls, Traffic};
 
@@ -40,8 +39,7 @@ impl Transport {
     /// Puts whichever of TLS and WebSocket the URL asks for on top of `socket`.
     pub(crate) async fn over(socket: impl Stream, options: &Options) -> Result<Self, Error> {
         let traffic = Traffic::default();
-        let mut stream: Box<dyn Stream> =
-            Box::new(Metered::new(Metered::new(socket, &options.traffic), &traffic));
+        let mut stream: Box<dyn Stream> = Box::new(traffic.meter(options.traffic.meter(socket)));
         if options.url.tls {
             let tls = options.tls.clone().map_or_else(Tls::system, Ok)?;
             stream = Box::new(tls.connect(options.url.host(), stream).await?);

@@ -1,6 +1,5 @@
 //! Quality of service, and the packet ids that its upper two levels need.
 
-use std::fmt;
 use std::num::NonZeroU16;
 
 /// A quality of service. Stronger guarantees compare greater.
@@ -34,7 +33,7 @@ impl QoS {
 }
 
 /// The number that ties an acknowledgement to its request. Never 0 `[MQTT-2.3.1-1]`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, derive_more::Display, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PacketId(NonZeroU16);
 
 impl PacketId {
@@ -64,12 +63,6 @@ impl PacketId {
             Some(id) => Self(id),
             None => Self::FIRST,
         }
-    }
-}
-
-impl fmt::Display for PacketId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

@@ -166,7 +166,8 @@ impl fmt::Debug for Properties<'_> {
 /// assert_eq!(list.as_properties().as_bytes(), [0x02, 0, 0, 0, 60]);
 /// # Ok::<(), mqtt_codec::EncodeError>(())
 /// ```
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(derive_more::Debug, Clone, Default, PartialEq, Eq)]
+#[debug("{:?}", self.as_properties())]
 pub struct PropertiesBuf(Vec<u8>);
 
 impl PropertiesBuf {
@@ -197,11 +198,5 @@ impl PropertiesBuf {
     #[inline]
     pub fn as_properties(&self) -> Properties<'_> {
         Properties(&self.0)
-    }
-}
-
-impl fmt::Debug for PropertiesBuf {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_properties().fmt(f)
     }
 }

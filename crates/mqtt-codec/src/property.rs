@@ -7,7 +7,7 @@ use nom::Parser;
 use nom::number::complete::{be_u16, be_u32, u8};
 
 use crate::wire::read::{self, Fault, Parsed};
-use crate::wire::write;
+use crate::wire::write::{self, Written};
 use crate::{DecodeError, EncodeError, MAX_REMAINING_BYTES, QoS, Topic};
 
 /// An MQTT 5 property and its value.
@@ -83,21 +83,17 @@ impl<'a> Property<'a> {
         use PropertyId as Id;
 
         let flag = legal(u8, id, |byte| (byte <= 1).then_some(byte == 1));
+        let topic = legal(read::string, id, |name| Topic::new(name).ok());
+        let identifier = legal(read::minimal_var_int, id, NonZeroU32::new);
+        let count = legal(be_u16, id, NonZeroU16::new);
+        let size = legal(be_u32, id, NonZeroU32::new);
         match id {
             Id::PayloadFormatIndicator => value(input, flag, Self::PayloadFormatIndicator),
             Id::MessageExpiryInterval => value(input, be_u32, Self::MessageExpiryInterval),
             Id::ContentType => value(input, read::string, Self::ContentType),
-            Id::ResponseTopic => value(
-                input,
-                legal(read::string, id, |name| Topic::new(name).ok()),
-                Self::ResponseTopic,
-            ),
+            Id::ResponseTopic => value(input, topic, Self::ResponseTopic),
             Id::CorrelationData => value(input, read::binary, Self::CorrelationData),
-            Id::SubscriptionIdentifier => value(
-                input,
-                legal(read::minimal_var_int, id, NonZeroU32::new),
-                Self::SubscriptionIdentifier,
-            ),
+            Id::SubscriptionIdentifier => value(input, identifier, Self::SubscriptionIdentifier),
             Id::SessionExpiryInterval => value(input, be_u32, Self::SessionExpiryInterval),
             Id::AssignedClientIdentifier => {
                 value(input, read::string, Self::AssignedClientIdentifier)
@@ -111,9 +107,7 @@ impl<'a> Property<'a> {
             Id::ResponseInformation => value(input, read::string, Self::ResponseInformation),
             Id::ServerReference => value(input, read::string, Self::ServerReference),
             Id::ReasonString => value(input, read::string, Self::ReasonString),
-            Id::ReceiveMaximum => {
-                value(input, legal(be_u16, id, NonZeroU16::new), Self::ReceiveMaximum)
-            }
+            Id::ReceiveMaximum => value(input, count, Self::ReceiveMaximum),
             Id::TopicAliasMaximum => value(input, be_u16, Self::TopicAliasMaximum),
             Id::TopicAlias => value(input, topic_alias, Self::TopicAlias),
             Id::MaximumQoS => value(input, legal(u8, id, maximum_qos), Self::MaximumQoS),
@@ -121,9 +115,7 @@ impl<'a> Property<'a> {
             Id::UserProperty => (read::string, read::string)
                 .map(|(name, value)| Self::UserProperty(name, value))
                 .parse_complete(input),
-            Id::MaximumPacketSize => {
-                value(input, legal(be_u32, id, NonZeroU32::new), Self::MaximumPacketSize)
-            }
+            Id::MaximumPacketSize => value(input, size, Self::MaximumPacketSize),
             Id::WildcardSubscriptionAvailable => {
                 value(input, flag, Self::WildcardSubscriptionAvailable)
             }
@@ -137,7 +129,7 @@ impl<'a> Property<'a> {
     }
 
     /// Appends the property. On error, part of it may have been written.
-    pub(crate) fn encode(self, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(crate) fn encode(self, out: &mut Vec<u8>) -> Written {
         let illegal = EncodeError::InvalidPropertyValue(self.id());
         out.push(self.id() as u8);
         match self {

@@ -1,14 +1,14 @@
 //! Reason codes: their names, and the packets that may carry each.
 
-use std::fmt;
-
 use crate::{DecodeError, EncodeError, PacketType, QoS};
 
 /// The outcome of an operation, as MQTT 5 numbers it.
 ///
 /// Earlier versions use the same type: the codec maps their CONNACK and SUBACK return codes to and
 /// from it.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(derive_more::Debug, derive_more::Display, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[debug("{} ({_0:#04x})", self.name())]
+#[display("{}", self.name())]
 pub struct ReasonCode(u8);
 
 impl ReasonCode {
@@ -54,18 +54,6 @@ impl ReasonCode {
         } else {
             Err(EncodeError::InvalidReasonCode { packet, reason: self })
         }
-    }
-}
-
-impl fmt::Display for ReasonCode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl fmt::Debug for ReasonCode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{self} ({:#04x})", self.0)
     }
 }
 

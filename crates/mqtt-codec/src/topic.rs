@@ -1,10 +1,10 @@
 //! Topic names and topic filters, valid by construction, and matching one against the other.
 
 use std::borrow::Borrow;
-use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use derive_more::Display;
 use thiserror::Error;
 
 const SHARE_PREFIX: &str = "$share/";
@@ -43,7 +43,7 @@ pub enum TopicError {
 }
 
 /// A topic name: where a message is published.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Display, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Topic<'a>(&'a str);
 
 impl<'a> Topic<'a> {
@@ -71,7 +71,7 @@ impl<'a> Topic<'a> {
 /// assert!(filter.matches(Topic::new("ship/7/engine/oil")?));
 /// # Ok::<(), mqtt_codec::TopicError>(())
 /// ```
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Display, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Filter<'a>(&'a str);
 
 impl<'a> Filter<'a> {
@@ -154,11 +154,11 @@ impl<'a> Filter<'a> {
 }
 
 /// An owned [`Topic`], cheap to clone. It compares and hashes as its string does.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Display, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicBuf(Arc<str>);
 
 /// An owned [`Filter`], cheap to clone. It compares and hashes as its string does.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Display, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FilterBuf(Arc<str>);
 
 /// The conversions between a borrowed type, its owned twin and `str`.
@@ -203,18 +203,6 @@ macro_rules! conversions {
 
             fn from_str(text: &str) -> Result<Self, TopicError> {
                 $borrowed::new(text).map($borrowed::to_buf)
-            }
-        }
-
-        impl fmt::Display for $borrowed<'_> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(self.0)
-            }
-        }
-
-        impl fmt::Display for $owned {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
             }
         }
     };

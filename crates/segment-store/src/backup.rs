@@ -1,6 +1,5 @@
 //! A copy of a store that is in use, as files to be read one after another.
 
-use std::fmt;
 use std::io::{self, Read};
 
 use crate::Offset;
@@ -9,15 +8,19 @@ use crate::Offset;
 ///
 /// To restore it, write them into an empty folder. Getting a file and reading it may both wait for
 /// the disk. After an error the backup is incomplete, and the store is unharmed.
+#[derive(derive_more::Debug)]
 pub struct Backup {
     next_offset: Offset,
+    #[debug(skip)]
     files: Box<dyn Iterator<Item = io::Result<BackupFile>> + Send>,
 }
 
 /// One file of a [`Backup`]. Reading gives exactly [`BackupFile::len_bytes`], or an error.
+#[derive(derive_more::Debug)]
 pub struct BackupFile {
     name: String,
     len_bytes: u64,
+    #[debug(skip)]
     rest: io::Take<Box<dyn Read + Send>>,
 }
 
@@ -76,20 +79,5 @@ impl Read for BackupFile {
             }
             len => Ok(len),
         }
-    }
-}
-
-impl fmt::Debug for Backup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Backup").field("next_offset", &self.next_offset).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for BackupFile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BackupFile")
-            .field("name", &self.name)
-            .field("len_bytes", &self.len_bytes)
-            .finish_non_exhaustive()
     }
 }

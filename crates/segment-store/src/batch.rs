@@ -1,6 +1,6 @@
 //! Records gathered in memory, to be appended all or nothing.
 
-use std::{fmt, iter};
+use std::iter;
 
 use crate::{Offset, QueueId, Record, record};
 
@@ -10,11 +10,12 @@ const KEPT_CAPACITY_BYTES: usize = 4 << 20;
 const LENGTH_BYTES: usize = 4;
 
 /// Consecutive records in one reusable buffer.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, derive_more::Debug, PartialEq, Eq)]
 pub struct Batch {
     first: Offset,
     next: Offset,
     /// Each record's length, then the record.
+    #[debug("{} bytes", buffer.len())]
     buffer: Vec<u8>,
 }
 
@@ -120,15 +121,6 @@ impl Batch {
         if self.buffer.capacity() - len_bytes < len_bytes / 32 {
             self.buffer.reserve_exact(len_bytes / 8);
         }
-    }
-}
-
-impl fmt::Debug for Batch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch")
-            .field("offsets", &(self.first..self.next))
-            .field("len_bytes", &self.len_bytes())
-            .finish()
     }
 }
 

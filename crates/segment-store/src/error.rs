@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use crate::{Corruption, Offset};
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why an operation on a log or a store failed.
 ///
 /// It is `Clone` because callers that share a sync share its failure.

@@ -3,14 +3,14 @@
 mod quota;
 
 use std::ffi::OsStr;
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fmt, io};
 
 use self::quota::Quota;
-use crate::Error;
 use crate::disk::{Disk, File, Mapping};
+use crate::{Error, Result};
 
 /// Files that operating systems put in unused folders. Dotfiles are ignored too.
 const SYSTEM_FILES: [&str; 3] = ["lost+found", "Thumbs.db", "desktop.ini"];
@@ -19,24 +19,30 @@ const SYSTEM_FILES: [&str; 3] = ["lost+found", "Thumbs.db", "desktop.ini"];
 /// freeing, which on some disks includes discarding the blocks.
 const TRIM_STEP_BYTES: u64 = 2 << 20;
 
-/// A file that belongs to a log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A file that belongs to a log. It displays as the file's name.
+#[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Name {
+    #[display("lock")]
     Lock,
     /// Holds space for use when the disk is full.
+    #[display("reserve")]
     Reserve,
+    #[display("manifest.{_0}")]
     Manifest(u8),
     /// A copy of the manifest while it is being written.
+    #[display("manifest.{_0}.new")]
     Draft(u8),
+    #[display("{_0:012}.mmm")]
     Segment(u64),
+    #[display("{_0:012}.idx")]
     Index(u64),
 }
 
 /// A folder, locked for as long as this lives.
 pub(crate) struct Folder {
     disk: Arc<dyn Disk>,
-    path: PathBuf,
-    quota: Arc<Quota>,
+    pub(crate) path: PathBuf,
+    pub(crate) quota: Arc<Quota>,
     _lock: Option<Box<dyn Send + Sync>>,
 }
 
@@ -68,22 +74,9 @@ impl Name {
     }
 }
 
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Lock => f.write_str("lock"),
-            Self::Reserve => f.write_str("reserve"),
-            Self::Manifest(copy) => write!(f, "manifest.{copy}"),
-            Self::Draft(copy) => write!(f, "manifest.{copy}.new"),
-            Self::Segment(id) => write!(f, "{id:012}.mmm"),
-            Self::Index(id) => write!(f, "{id:012}.idx"),
-        }
-    }
-}
-
 impl Folder {
     /// Creates the folder if need be, and locks it. Somebody else's folder is left untouched.
-    pub(crate) fn lock(disk: Arc<dyn Disk>, dir: &Path) -> Result<Self, Error> {
+    pub(crate) fn lock(disk: Arc<dyn Disk>, dir: &Path) -> Result<Self> {
         disk.create_dir(dir).map_err(|e| Error::full_or_io("create", dir.into(), e))?;
         let names = disk.list(dir).map_err(|e| Error::io("list", dir, e))?;
         let is_log = names.iter().any(|name| matches!(Name::parse(name), Some(Name::Manifest(_))));
@@ -102,12 +95,12 @@ impl Folder {
     }
 
     /// Locks a folder that is only to be read. If it has no lock file, nobody is using it.
-    pub(crate) fn lock_existing(disk: Arc<dyn Disk>, dir: &Path) -> Result<Self, Error> {
+    pub(crate) fn lock_existing(disk: Arc<dyn Disk>, dir: &Path) -> Result<Self> {
         let names = disk.list(dir).map_err(|e| Error::io("list", dir, e))?;
         Self::new(disk, dir, names.iter().any(|name| Name::parse(name) == Some(Name::Lock)))
     }
 
-    fn new(disk: Arc<dyn Disk>, dir: &Path, must_lock: bool) -> Result<Self, Error> {
+    fn new(disk: Arc<dyn Disk>, dir: &Path, must_lock: bool) -> Result<Self> {
         let lock_path = dir.join(Name::Lock.to_string());
         let lock = must_lock.then(|| disk.lock(&lock_path)).transpose();
         let lock = lock.map_err(|error| match error.kind() {
@@ -118,27 +111,19 @@ impl Folder {
         Ok(Self { disk, path: dir.into(), quota, _lock: lock })
     }
 
-    pub(crate) fn quota(&self) -> &Quota {
-        &self.quota
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
     pub(crate) fn path_of(&self, name: Name) -> PathBuf {
         self.path.join(name.to_string())
     }
 
     /// The log's own files, in order.
-    pub(crate) fn names(&self) -> Result<Vec<Name>, Error> {
+    pub(crate) fn names(&self) -> Result<Vec<Name>> {
         let listed = self.disk.list(&self.path).map_err(|e| Error::io("list", &self.path, e))?;
         let mut names = Vec::from_iter(listed.iter().filter_map(|name| Name::parse(name)));
         names.sort_unstable();
         Ok(names)
     }
 
-    pub(crate) fn create(&self, name: Name) -> Result<Handle, Error> {
+    pub(crate) fn create(&self, name: Name) -> Result<Handle> {
         let path = self.path_of(name);
         match self.quota.create(name, &path) {
             Ok(file) => Ok(Handle { file, name, path, quota: Arc::clone(&self.quota) }),
@@ -147,7 +132,7 @@ impl Folder {
     }
 
     /// Opens a file, or gives `None` if it is missing.
-    pub(crate) fn open(&self, name: Name) -> Result<Option<Handle>, Error> {
+    pub(crate) fn open(&self, name: Name) -> Result<Option<Handle>> {
         let path = self.path_of(name);
         match self.disk.open(&path) {
             Ok(file) => Ok(Some(Handle { file, name, path, quota: Arc::clone(&self.quota) })),
@@ -156,7 +141,7 @@ impl Folder {
         }
     }
 
-    pub(crate) fn rename(&self, from: Name, to: Name) -> Result<(), Error> {
+    pub(crate) fn rename(&self, from: Name, to: Name) -> Result<()> {
         let path = self.path_of(from);
         self.disk.rename(&path, &self.path_of(to)).map_err(|e| Error::io("rename", path, e))?;
         self.quota.note(to, self.quota.len_bytes(from));
@@ -165,7 +150,7 @@ impl Folder {
     }
 
     /// Removes a file, if it is there.
-    pub(crate) fn remove(&self, name: Name) -> Result<(), Error> {
+    pub(crate) fn remove(&self, name: Name) -> Result<()> {
         self.trim(name, TRIM_STEP_BYTES);
         let path = self.path_of(name);
         match self.disk.remove(&path) {
@@ -193,22 +178,22 @@ impl Folder {
         }
     }
 
-    pub(crate) fn sync(&self) -> Result<(), Error> {
+    pub(crate) fn sync(&self) -> Result<()> {
         self.disk.sync_dir(&self.path).map_err(|e| Error::io("sync", &self.path, e))
     }
 
-    pub(crate) fn new_salt(&self) -> Result<u64, Error> {
+    pub(crate) fn new_salt(&self) -> Result<u64> {
         self.disk.random().map_err(|e| Error::io("draw a random salt for", &self.path, e))
     }
 }
 
 impl Handle {
-    pub(crate) fn len_bytes(&self) -> Result<u64, Error> {
+    pub(crate) fn len_bytes(&self) -> Result<u64> {
         self.file.len_bytes().map_err(|e| Error::io("measure", &self.path, e))
     }
 
     /// Fills `buffer`. A bad sector reads as zeros, and so fails its checksum.
-    pub(crate) fn read_at(&self, buffer: &mut [u8], position: u64) -> Result<(), Error> {
+    pub(crate) fn read_at(&self, buffer: &mut [u8], position: u64) -> Result<()> {
         const PAGE_BYTES: u64 = 4096;
         if self.try_read_at(buffer, position)? {
             return Ok(());
@@ -226,7 +211,7 @@ impl Handle {
     }
 
     /// Fills `buffer`, unless any of it lies on a bad sector. Returns whether it did.
-    pub(crate) fn try_read_at(&self, buffer: &mut [u8], position: u64) -> Result<bool, Error> {
+    pub(crate) fn try_read_at(&self, buffer: &mut [u8], position: u64) -> Result<bool> {
         match self.file.read_at(buffer, position) {
             Ok(()) => Ok(true),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(false),
@@ -235,42 +220,42 @@ impl Handle {
     }
 
     /// Writes to a file that nothing depends on yet, so that lack of space is [`Error::Full`].
-    pub(crate) fn write_at(&self, bytes: &[u8], position: u64) -> Result<(), Error> {
+    pub(crate) fn write_at(&self, bytes: &[u8], position: u64) -> Result<()> {
         let (end, write) = (position + bytes.len() as u64, || self.file.write_at(bytes, position));
         let written = self.quota.grow(self.name, &*self.file, end, write);
         written.map_err(|e| Error::full_or_io("write", self.path.clone(), e))
     }
 
     /// Syncs what [`Handle::write_at`] wrote.
-    pub(crate) fn sync(&self) -> Result<(), Error> {
+    pub(crate) fn sync(&self) -> Result<()> {
         self.file.sync().map_err(|e| Error::full_or_io("sync", self.path.clone(), e))
     }
 
     /// Writes into allocated space that recovery reads, so any failure is [`Error::Io`].
-    pub(crate) fn overwrite_at(&self, bytes: &[u8], position: u64) -> Result<(), Error> {
+    pub(crate) fn overwrite_at(&self, bytes: &[u8], position: u64) -> Result<()> {
         self.file.write_at(bytes, position).map_err(|e| Error::io("write", &self.path, e))
     }
 
     /// Syncs what [`Handle::overwrite_at`] wrote.
-    pub(crate) fn commit(&self) -> Result<(), Error> {
+    pub(crate) fn commit(&self) -> Result<()> {
         self.file.sync().map_err(|e| Error::io("sync", &self.path, e))
     }
 
     /// Allocates space that is needed now, from the reserve if necessary.
-    pub(crate) fn allocate(&self, range: Range<u64>) -> Result<(), Error> {
+    pub(crate) fn allocate(&self, range: Range<u64>) -> Result<()> {
         let allocate = || self.file.allocate(range.clone());
         let grown = self.quota.grow(self.name, &*self.file, range.end, allocate);
         grown.map_err(|e| Error::full_or_io("grow", self.path.clone(), e))
     }
 
     /// Allocates space for later, without touching the reserve.
-    pub(crate) fn allocate_ahead(&self, range: Range<u64>) -> Result<(), Error> {
+    pub(crate) fn allocate_ahead(&self, range: Range<u64>) -> Result<()> {
         let allocate = || self.file.allocate(range.clone());
         let grown = self.quota.grow_if_free(self.name, &*self.file, range.end, allocate);
         grown.map_err(|e| Error::full_or_io("grow", self.path.clone(), e))
     }
 
-    pub(crate) fn map(&self, len_bytes: u64) -> Result<Box<dyn Mapping>, Error> {
+    pub(crate) fn map(&self, len_bytes: u64) -> Result<Box<dyn Mapping>> {
         self.file.map(len_bytes).map_err(|e| Error::io("map", &self.path, e))
     }
 }

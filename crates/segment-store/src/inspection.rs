@@ -2,7 +2,7 @@
 //!
 //! A log that was not closed is shown as recovery would leave it.
 
-use std::fmt;
+use std::cell::LazyCell;
 use std::ops::{ControlFlow, Range};
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
@@ -13,11 +13,14 @@ use crate::index::{Hole, Index, Posting};
 use crate::log::find_end;
 use crate::manifest::Manifest;
 use crate::segment::{Extent, Found, scan};
-use crate::{Corruption, Error, Offset, QueueId, Record};
+use crate::{Corruption, Error, Offset, QueueId, Record, Result};
 
 /// A log that is open for reading alone. Until it is dropped, nobody can open it to write.
+#[derive(derive_more::Debug)]
 pub struct Inspection {
+    #[debug("{:?}", folder.path)]
     folder: Folder,
+    #[debug(skip)]
     manifest: Manifest,
     bad_copies: Vec<Name>,
 }
@@ -46,25 +49,18 @@ pub struct Loss {
     pub queues: Option<Vec<(Offset, QueueId)>>,
 }
 
-/// A segment's index, used to name the queues of lost records.
-struct LossIndex {
-    index: Index,
-    /// The postings by offset, sorted only once damage is found.
-    postings: Option<Vec<(Offset, QueueId)>>,
-}
-
 impl Inspection {
     /// Opens the log in `dir`, which may be on a read-only file system.
-    pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = path::absolute(&dir).map_err(|e| Error::io("find", dir.as_ref(), e))?;
         Self::open_on(OsDisk::READ_ONLY, dir)
     }
 
     /// Like [`Inspection::open`], on another disk than the operating system's.
-    pub fn open_on(disk: impl Disk, dir: impl AsRef<Path>) -> Result<Self, Error> {
+    pub fn open_on(disk: impl Disk, dir: impl AsRef<Path>) -> Result<Self> {
         let folder = Folder::lock_existing(Arc::new(disk), dir.as_ref())?;
         let copies = Manifest::load(&folder)?;
-        let mut manifest = copies.newest.ok_or(Error::NoLog { path: folder.path().into() })?;
+        let mut manifest = copies.newest.ok_or(Error::NoLog { path: folder.path.clone() })?;
         // A crash while the very first manifest is installed leaves one copy, and no segment.
         let bad_copies = if manifest.generation > 1 { copies.unreadable } else { Vec::new() };
         if let Some(open) = &mut manifest.open {
@@ -80,16 +76,16 @@ impl Inspection {
 
     /// Where a replay starts. What lies before is only ever read through a queue.
     pub fn replay_start(&self) -> Offset {
-        self.manifest.replay_start
+        self.manifest.replay.start
     }
 
     /// The offsets of the latest snapshot that the log remembers.
     pub fn snapshot(&self) -> Option<Range<Offset>> {
-        self.manifest.remembered.clone()
+        self.manifest.replay.remembered.clone()
     }
 
     /// Checks every file, and visits every record and loss in order, until `visit` breaks.
-    pub fn scan(&self, mut visit: impl FnMut(Finding<'_>) -> ControlFlow<()>) -> Result<(), Error> {
+    pub fn scan(&self, mut visit: impl FnMut(Finding<'_>) -> ControlFlow<()>) -> Result<()> {
         let mut bad_copies = self.bad_copies.iter().map(|name| self.folder.path_of(*name));
         let mut flow = bad_copies.try_for_each(|path| visit(Finding::DamagedCopy(path)));
         for extent in self.manifest.extents() {
@@ -105,11 +101,7 @@ impl Inspection {
         Ok(())
     }
 
-    fn scan_segment(
-        &self,
-        extent: &Extent,
-        visit: &mut impl FnMut(Finding<'_>),
-    ) -> Result<(), Error> {
+    fn scan_segment(&self, extent: &Extent, visit: &mut impl FnMut(Finding<'_>)) -> Result<()> {
         let path = self.folder.path_of(Name::Segment(extent.id));
         let file = self.folder.open(Name::Segment(extent.id))?;
         if let Some(file) = &file
@@ -123,9 +115,9 @@ impl Inspection {
             visit(Finding::BadIndex(self.folder.path_of(Name::Index(extent.id))));
         }
         // A rewritten segment records earlier holes only in its index, not as bad bytes.
-        let carried = index.as_ref().map_or(Vec::new(), |index| index.holes().to_vec());
-        let mut carried = carried.into_iter().peekable();
-        let mut loss_index = index.map(|index| LossIndex { index, postings: None });
+        let mut carried = index.iter().flat_map(|index| index.holes.clone()).peekable();
+        // The index names the queues of lost records. It is sorted only once damage is found.
+        let postings = index.as_ref().map(|index| LazyCell::new(move || sorted_by_offset(index)));
         let loss = |hole: Hole, queues| {
             let corruption = Corruption::new(&path, hole.offsets, hole.cause);
             Finding::Loss(Loss { corruption, queues })
@@ -139,8 +131,10 @@ impl Inspection {
                 visit(Finding::Record(frame.record, &path));
             }
             Found::Hole(mut hole) => {
-                let mut queues =
-                    loss_index.as_mut().map(|loss_index| loss_index.queues(&hole.offsets));
+                let mut queues = postings.as_ref().map(|postings| {
+                    let below = |end| postings.partition_point(|(offset, _)| *offset < end);
+                    postings[below(hole.offsets.start)..below(hole.offsets.end)].to_vec()
+                });
                 while carried.next_if(|old| old.offsets.end <= hole.offsets.end).is_some() {
                     queues = None;
                 }
@@ -157,22 +151,16 @@ impl Inspection {
     }
 }
 
-impl LossIndex {
-    fn queues(&mut self, offsets: &Range<Offset>) -> Vec<(Offset, QueueId)> {
-        let postings = self.postings.get_or_insert_with(|| {
-            let rows = self.index.rows();
-            let all = rows.as_chunks().0.iter().map(Posting::from_row);
-            let mut postings = Vec::from_iter(all.map(|posting| (posting.offset, posting.queue)));
-            postings.sort_unstable();
-            postings
-        });
-        let below = |end| postings.partition_point(|(offset, _)| *offset < end);
-        postings[below(offsets.start)..below(offsets.end)].to_vec()
-    }
+fn sorted_by_offset(index: &Index) -> Vec<(Offset, QueueId)> {
+    let rows = index.rows();
+    let all = rows.as_chunks().0.iter().map(Posting::from_row);
+    let mut postings = Vec::from_iter(all.map(|posting| (posting.offset, posting.queue)));
+    postings.sort_unstable();
+    postings
 }
 
 /// A file that is too short for a header is reported through the records that it has lost.
-fn has_bad_header(file: &Handle, extent: &Extent) -> Result<bool, Error> {
+fn has_bad_header(file: &Handle, extent: &Extent) -> Result<bool> {
     let expected = extent.header();
     if file.len_bytes()? < expected.len() as u64 {
         return Ok(false);
@@ -180,10 +168,4 @@ fn has_bad_header(file: &Handle, extent: &Extent) -> Result<bool, Error> {
     let mut found = vec![0; expected.len()];
     file.read_at(&mut found, 0)?;
     Ok(found != expected)
-}
-
-impl fmt::Debug for Inspection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Inspection").field("path", &self.folder.path()).finish_non_exhaustive()
-    }
 }

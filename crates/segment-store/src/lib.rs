@@ -22,6 +22,7 @@ pub use backup::{Backup, BackupFile};
 pub use batch::Batch;
 pub use corruption::{Corruption, Damage};
 pub use error::Error;
+use error::Result;
 pub use inspection::{Finding, Inspection, Loss};
 pub use log::{Log, Options, ReplayCursor, Space};
 pub use offset::{Offset, QueueId};

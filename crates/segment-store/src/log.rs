@@ -13,7 +13,6 @@ mod space;
 mod view;
 mod writer;
 
-use std::fmt;
 use std::ops::{ControlFlow, Range};
 use std::path::{self, Path};
 use std::sync::Arc;
@@ -22,7 +21,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::catalog::Catalog;
-use self::reclaim::Reclaimer;
+use self::plan::Planner;
 pub(crate) use self::recovery::find_end;
 pub use self::replay::ReplayCursor;
 use self::space::Budget;
@@ -30,7 +29,7 @@ pub use self::space::Space;
 use self::writer::Writer;
 use crate::disk::{Disk, OsDisk};
 use crate::folder::Folder;
-use crate::{Backup, Batch, Corruption, Error, Offset, QueueId, Record, Snapshot, segment};
+use crate::{Backup, Batch, Corruption, Error, Offset, QueueId, Record, Result, Snapshot, segment};
 
 /// Half of a segment's limit, so that any batch fits after what the segment already holds.
 pub(crate) const MAX_BATCH_BYTES: u64 = segment::MAX_BYTES / 2;
@@ -60,10 +59,13 @@ pub struct Options {
 /// A durable sequence of records in one folder, which it locks until it is dropped.
 ///
 /// It starts no threads. Share it between those that append, read and reclaim.
+#[derive(derive_more::Debug)]
+#[debug("Log {{ path: {:?}, next: {:?} }}", self.path(), self.next_offset())]
 pub struct Log {
     catalog: Catalog,
     writer: Mutex<Writer>,
-    reclaimer: Mutex<Reclaimer>,
+    /// Locked for the whole of a reclaim.
+    reclaimer: Mutex<Planner>,
 }
 
 impl Default for Options {
@@ -81,18 +83,14 @@ impl Log {
     /// Opens the log in `dir`, creating it if need be and recovering it if it was not closed.
     ///
     /// Every record that it then shows is durable.
-    pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
+    pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         // Files are opened long after this, when the working directory may be another.
         let dir = path::absolute(&dir).map_err(|e| Error::io("find", dir.as_ref(), e))?;
         Self::open_on(OsDisk::WRITABLE, dir, options)
     }
 
     /// Like [`Log::open`], on another disk than the operating system's.
-    pub fn open_on(
-        disk: impl Disk,
-        dir: impl AsRef<Path>,
-        options: Options,
-    ) -> Result<Self, Error> {
+    pub fn open_on(disk: impl Disk, dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         let budget = Budget::new(&options)?;
         let folder = Folder::lock(Arc::new(disk), dir.as_ref())?;
         let manifest = recovery::recover(&folder, &budget)?;
@@ -115,19 +113,16 @@ impl Log {
     /// [`Error::Full`] comes only once the reserve is spent too, and leaves the log as it was.
     /// After [`Error::Io`] the batch may or may not be there at the next opening, and until then
     /// every write gives [`Error::Poisoned`].
-    pub fn append(&self, batch: &Batch) -> Result<(), Error> {
+    pub fn append(&self, batch: &Batch) -> Result<()> {
         self.writer.lock().append(&self.catalog, batch)
     }
 
     /// Visits every record from the replay start to the end, in order, with or without queues.
     ///
     /// The replay start is the beginning of the log, or of a snapshot given to [`Log::reclaim`].
-    pub fn replay(
-        &self,
-        mut visit: impl FnMut(Result<Record<'_>, Corruption>),
-    ) -> Result<(), Error> {
+    pub fn replay(&self, mut visit: impl FnMut(Result<Record<'_>, Corruption>)) -> Result<()> {
         let view = self.catalog.view();
-        ReplayCursor::at(view.replay_start).advance(&view, self.catalog.folder(), |found| {
+        ReplayCursor::at(view.replay.start).advance(&view, &self.catalog.folder, |found| {
             visit(found);
             ControlFlow::Continue(())
         })
@@ -135,7 +130,7 @@ impl Log {
 
     /// Where [`Log::replay`] would begin.
     pub fn replay_start(&self) -> Offset {
-        self.catalog.view().replay_start
+        self.catalog.view().replay.start
     }
 
     /// Replays from `cursor` until `visit` breaks, and moves the cursor past what was visited.
@@ -145,12 +140,12 @@ impl Log {
         &self,
         cursor: &mut ReplayCursor,
         visit: impl FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let view = self.catalog.view();
-        if cursor.next() < view.replay_start {
+        if cursor.next() < view.replay.start {
             return Ok(false);
         }
-        cursor.advance(&view, self.catalog.folder(), visit).map(|()| true)
+        cursor.advance(&view, &self.catalog.folder, visit).map(|()| true)
     }
 
     /// Visits the records in `range` that name any of `queues`, in order and once each.
@@ -161,9 +156,23 @@ impl Log {
         &self,
         queues: &[QueueId],
         range: Range<Offset>,
-        visit: impl FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
-        self.catalog.view().read(self.catalog.folder(), queues, &range, visit)
+        mut visit: impl FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
+    ) -> Result<()> {
+        if queues.is_empty() || range.is_empty() {
+            return Ok(());
+        }
+        let view = self.catalog.view();
+        for segment in view.sealed_from(range.start) {
+            if segment.extent.offsets.start >= range.end
+                || segment.read(&self.catalog.folder, queues, &range, &mut visit)?.is_break()
+            {
+                return Ok(());
+            }
+        }
+        if let Some(open) = &view.open {
+            let _ = open.read(queues, &range, &mut visit);
+        }
+        Ok(())
     }
 
     /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset`, which names `queue`.
@@ -176,8 +185,12 @@ impl Log {
         queue: QueueId,
         offset: Offset,
         part: Range<usize>,
-    ) -> Result<Option<Vec<u8>>, Error> {
-        self.catalog.view().read_part(self.catalog.folder(), (queue, offset), &part)
+    ) -> Result<Option<Vec<u8>>> {
+        let view = self.catalog.view();
+        match view.sealed_from(offset).first() {
+            Some(segment) => segment.read_part(&self.catalog.folder, queue, offset, &part),
+            None => Ok(view.open.as_ref().and_then(|open| open.read_part(queue, offset, &part))),
+        }
     }
 
     /// Records a snapshot whose records are durable, and frees the space that is no longer needed.
@@ -190,8 +203,8 @@ impl Log {
     /// frees what the first did not pin. If there is no room for two more of [their
     /// size](Snapshot::with_len_bytes), the replay start moves up to this one at once. Lack of
     /// space is no error: it frees what it can.
-    pub fn reclaim(&self, snapshot: &Snapshot) -> Result<(), Error> {
-        self.reclaimer.lock().reclaim(&self.catalog, snapshot)
+    pub fn reclaim(&self, snapshot: &Snapshot) -> Result<()> {
+        reclaim::reclaim(&self.catalog, &mut self.reclaimer.lock(), snapshot)
     }
 
     /// Does the background work that appends should not wait for, and says how full the log is.
@@ -199,16 +212,16 @@ impl Log {
     /// It syncs if a sync is due, finishes sealing a segment, and refills the reserve.
     ///
     /// Call it about four times a second. In an idle log it writes nothing.
-    pub fn maintain(&self) -> Result<Space, Error> {
+    pub fn maintain(&self) -> Result<Space> {
         let catalog = &self.catalog;
         catalog.check_writable()?;
         catalog.sync_if_due(MAINTENANCE_PERIOD)?;
         catalog.finish_sealing();
         catalog.free_released()?;
         let space = catalog.space()?;
-        if !catalog.budget().claim_reserve(catalog.folder(), space)? {
+        if !catalog.budget.claim_reserve(&catalog.folder, space)? {
             catalog.make_room()?;
-            catalog.budget().claim_reserve(catalog.folder(), space)?;
+            catalog.budget.claim_reserve(&catalog.folder, space)?;
         }
         Ok(space)
     }
@@ -232,38 +245,38 @@ impl Log {
     /// assert_eq!(Log::open(&copy, Options::default())?.next_offset(), log.next_offset());
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn backup(&self) -> Result<Backup, Error> {
+    pub fn backup(&self) -> Result<Backup> {
         backup::start(&self.catalog)
     }
 
     /// Makes every batch durable now, whatever [`Options::sync_interval`] is.
-    pub fn sync(&self) -> Result<(), Error> {
+    pub fn sync(&self) -> Result<()> {
         self.catalog.sync().map(drop)
     }
 
     /// [`Options::segment_max_bytes`], or less where space is short. It can grow as space appears.
     pub fn segment_max_bytes(&self) -> u64 {
-        self.catalog.segment_max_bytes()
+        self.catalog.budget.segment_max_bytes()
     }
 
     /// Marks a clean stop, so that the next opening has nothing to recover, and damage to the last
     /// batch cannot be mistaken for a torn write. The log can still be read.
     ///
     /// Dropping a log without this loses nothing.
-    pub fn close(&self) -> Result<(), Error> {
+    pub fn close(&self) -> Result<()> {
         let _no_reclaim = self.reclaimer.lock();
         self.writer.lock().close(&self.catalog)
     }
 
     pub(crate) fn path(&self) -> &Path {
-        self.catalog.folder().path()
+        &self.catalog.folder.path
     }
 
-    pub(crate) fn check_writable(&self) -> Result<(), Error> {
+    pub(crate) fn check_writable(&self) -> Result<()> {
         self.catalog.check_writable()
     }
 
-    pub(crate) fn space(&self) -> Result<Space, Error> {
+    pub(crate) fn space(&self) -> Result<Space> {
         self.catalog.space()
     }
 
@@ -271,14 +284,5 @@ impl Log {
     pub(crate) fn segments_ending_in(&self, offsets: Range<Offset>) -> usize {
         let view = self.catalog.view();
         view.sealed_below(offsets.end).len().saturating_sub(view.sealed_below(offsets.start).len())
-    }
-}
-
-impl fmt::Debug for Log {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Log")
-            .field("path", &self.path())
-            .field("next", &self.next_offset())
-            .finish()
     }
 }

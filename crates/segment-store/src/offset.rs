@@ -1,11 +1,10 @@
 //! The two kinds of number that name things in a log: offsets and queue ids.
 
-use std::fmt;
-
+use derive_more::Display;
 use siphasher::sip::SipHasher24;
 
 /// A record's sequence number. Each record takes the next one, and keeps it for life.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Offset(u64);
 
 impl Offset {
@@ -31,16 +30,12 @@ impl Offset {
     }
 }
 
-impl fmt::Display for Offset {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
 /// Names a queue: the records that carry this id, in order of offset.
 ///
-/// A queue is never created or deleted, and the log keeps no list of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A queue is never created or deleted, and the log keeps no list of them. An id displays as
+/// sixteen hexadecimal digits.
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[display("{_0:016x}")]
 pub struct QueueId(u64);
 
 impl QueueId {
@@ -60,13 +55,6 @@ impl QueueId {
     /// This queue's number.
     pub const fn get(self) -> u64 {
         self.0
-    }
-}
-
-/// Sixteen hexadecimal digits.
-impl fmt::Display for QueueId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
     }
 }
 

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-pub(crate) use open::{OpenSegment, Published, Spare};
+pub(crate) use open::{OpenSegment, Published};
 pub(crate) use scan::{Found, Window, scan, scan_from};
 pub(crate) use sealed::SealedSegment;
 
@@ -53,7 +53,8 @@ pub(crate) struct Lease {
 
 /// A backup's weak reference to a segment's files, which are still freed if space is needed.
 pub(crate) struct Loan {
-    lease: Weak<Lease>,
+    /// Upgrades until the files have been freed.
+    pub(crate) lease: Weak<Lease>,
     _borrower: Arc<()>,
 }
 
@@ -87,13 +88,6 @@ impl Extent {
         let offsets = Offset::new(start)..Offset::new(end);
         let is_possible = start <= end && (HEADER_BYTES..=MAX_BYTES).contains(&len_bytes);
         is_possible.then_some(Self { id, salt, offsets, len_bytes })
-    }
-}
-
-impl Loan {
-    /// Upgrades to a lease, unless the files have been freed.
-    pub(crate) fn hold(&self) -> Option<Arc<Lease>> {
-        self.lease.upgrade()
     }
 }
 

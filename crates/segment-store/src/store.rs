@@ -25,7 +25,7 @@ pub use self::topic_queue::{Checkpoint, TopicQueue};
 use self::topics::Topics;
 use crate::disk::Disk;
 use crate::segment::frame;
-use crate::{Backup, Batch, Corruption, Error, Log, Offset, Options, Snapshot, Space};
+use crate::{Backup, Batch, Corruption, Error, Log, Offset, Options, Result, Snapshot, Space};
 
 /// A full log frees the records that a snapshot unpins only two snapshots later.
 const SNAPSHOTS_TO_FREE: usize = 3;
@@ -57,16 +57,12 @@ struct Shared {
 
 impl Store {
     /// Opens the store in `dir`, creating it if need be and recovering it after a crash.
-    pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self, Error> {
+    pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         Self::replay(Log::open(dir, options)?)
     }
 
     /// Like [`Store::open`], on another disk than the operating system's.
-    pub fn open_on(
-        disk: impl Disk,
-        dir: impl AsRef<Path>,
-        options: Options,
-    ) -> Result<Self, Error> {
+    pub fn open_on(disk: impl Disk, dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         Self::replay(Log::open_on(disk, dir, options)?)
     }
 
@@ -86,32 +82,32 @@ impl Store {
     }
 
     /// Frees consumed segments now, rather than at the next automatic snapshot.
-    pub fn reclaim(&self) -> Result<(), Error> {
+    pub fn reclaim(&self) -> Result<()> {
         let _in_order = self.shared.reclaiming.lock();
         self.shared.reclaim()
     }
 
     /// [`Log::maintain`]. A store needs it only with [`Options::sync_interval`], or to hold its
     /// reserve against other programs.
-    pub fn maintain(&self) -> Result<Space, Error> {
+    pub fn maintain(&self) -> Result<Space> {
         self.shared.log.maintain()
     }
 
     /// [`Log::backup`]. The copy has every offer and commit that has returned.
-    pub fn backup(&self) -> Result<Backup, Error> {
+    pub fn backup(&self) -> Result<Backup> {
         self.shared.log.backup()
     }
 
     /// Marks a clean stop. From then on, in every clone, writes and waits give [`Error::Closed`].
     ///
     /// Dropping the store does the same, but cannot report a failure.
-    pub fn close(&self) -> Result<(), Error> {
+    pub fn close(&self) -> Result<()> {
         let closed = self.shared.log.close();
         self.shared.wake_waiters();
         closed
     }
 
-    fn replay(log: Log) -> Result<Self, Error> {
+    fn replay(log: Log) -> Result<Self> {
         let mut topics = Topics::default();
         let (mut damage, mut foreign) = (Vec::new(), None);
         let (mut replayed_from, mut replayed_bytes) = (log.next_offset(), 0);
@@ -148,7 +144,7 @@ impl Store {
 
 impl Shared {
     /// Refuses new messages that would touch the reserve, which is for consuming the old ones.
-    fn make_room(&self, len_bytes: usize) -> Result<(), Error> {
+    fn make_room(&self, len_bytes: usize) -> Result<()> {
         let has_room = || Ok::<_, Error>(self.log.space()?.room_bytes >= len_bytes as u64);
         if has_room()? {
             return Ok(());
@@ -161,7 +157,7 @@ impl Shared {
     }
 
     /// Makes `entries` durable, all or none, and applies them. Returns the offset of the first.
-    fn write(&self, entries: Batch) -> Result<Offset, Error> {
+    fn write(&self, entries: Batch) -> Result<Offset> {
         let mut is_reclaim_due = false;
         let written = self.group_commit.submit(entries, |group| {
             let mut schedule = self.appending.lock();
@@ -180,7 +176,7 @@ impl Shared {
         written
     }
 
-    fn append(&self, group: &[Batch], schedule: &mut Schedule) -> Result<Offset, Error> {
+    fn append(&self, group: &[Batch], schedule: &mut Schedule) -> Result<Offset> {
         let mut batch = Batch::new(self.log.next_offset());
         for record in group.iter().flat_map(Batch::records) {
             batch.push_record(record);
@@ -199,7 +195,7 @@ impl Shared {
     }
 
     /// Writes a snapshot of every topic and checkpoint in one batch, and reclaims behind it.
-    fn reclaim(&self) -> Result<(), Error> {
+    fn reclaim(&self) -> Result<()> {
         let mut schedule = self.appending.lock();
         let mut batch = Batch::new(self.log.next_offset());
         let pins = self.topics.lock().write_snapshot(&mut batch);
@@ -212,7 +208,7 @@ impl Shared {
     }
 
     /// Blocks until the log has grown past `end` or the deadline comes. Returns whether it grew.
-    fn wait_past(&self, end: Offset, deadline: Option<Instant>) -> Result<bool, Error> {
+    fn wait_past(&self, end: Offset, deadline: Option<Instant>) -> Result<bool> {
         let mut topics = self.topics.lock();
         while self.log.next_offset() <= end {
             self.log.check_writable()?;

@@ -3,8 +3,8 @@
 use super::outcome;
 use crate::property::Place;
 use crate::wire::read::{self, Parsed};
-use crate::wire::write;
-use crate::{EncodeError, Packet, PacketId, PacketType, Properties, ReasonCode, Version};
+use crate::wire::write::{self, Written};
+use crate::{Packet, PacketId, PacketType, Properties, ReasonCode, Version};
 
 /// The size of an acknowledgement that has a packet id and nothing else.
 pub(super) const PLAIN_BYTES: usize = 4;
@@ -47,39 +47,26 @@ impl<'a> Ack<'a> {
         }
     }
 
-    pub(super) fn decode(
-        input: &'a [u8],
-        packet: PacketType,
-        version: Version,
-    ) -> Parsed<'a, Self> {
+    pub(super) fn decode(input: &'a [u8], kind: PacketType, version: Version) -> Parsed<'a, Self> {
         let (input, packet_id) = read::packet_id(input)?;
-        let (input, (reason, properties)) = outcome::decode(input, packet, Place::Ack, version)?;
+        let (input, (reason, properties)) = outcome::decode(input, kind, Place::Ack, version)?;
         Ok((input, Self { packet_id, reason, properties }))
     }
 
     #[inline]
-    pub(super) fn encode(
-        &self,
-        packet: PacketType,
-        version: Version,
-        out: &mut Vec<u8>,
-    ) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, kind: PacketType, version: Version, out: &mut Vec<u8>) -> Written {
         if !outcome::is_left_off(self.reason, self.properties, version) {
-            return self.encode_with_outcome(packet, out);
+            return self.encode_with_outcome(kind, out);
         }
         let [high, low] = self.packet_id.get().to_be_bytes();
-        out.extend_from_slice(&[packet.first_byte(), 2, high, low]);
+        out.extend_from_slice(&[kind.first_byte(), 2, high, low]);
         Ok(())
     }
 
-    fn encode_with_outcome(
-        &self,
-        packet: PacketType,
-        out: &mut Vec<u8>,
-    ) -> Result<(), EncodeError> {
-        write::packet(out, packet.first_byte(), |out| {
+    fn encode_with_outcome(&self, kind: PacketType, out: &mut Vec<u8>) -> Written {
+        write::packet(out, kind.first_byte(), |out| {
             write::u16(out, self.packet_id.get());
-            outcome::encode(self.reason, self.properties, packet, Version::V5, out)
+            outcome::encode(self.reason, self.properties, kind, Version::V5, out)
         })
     }
 }

@@ -5,7 +5,7 @@ use nom::number::complete::u8;
 
 use crate::property::Place;
 use crate::wire::read::Parsed;
-use crate::wire::write;
+use crate::wire::write::{self, Written};
 use crate::{DecodeError, EncodeError, PacketType, Properties, ReasonCode, Version};
 
 const PACKET: PacketType = PacketType::ConnAck;
@@ -51,7 +51,7 @@ impl<'a> ConnAck<'a> {
         Ok((input, Self { session_present, reason, properties }))
     }
 
-    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Written {
         let code = match version {
             Version::V5 => self.reason.encode(PACKET)?,
             Version::V3_1 | Version::V3_1_1 => to_return_code(self.reason)?,

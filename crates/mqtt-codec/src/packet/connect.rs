@@ -1,14 +1,12 @@
 //! CONNECT, which names the version that it and the rest of the connection are written in.
 
-use std::fmt;
-
 use nom::Parser;
 use nom::combinator::cond;
 use nom::number::complete::{be_u16, u8};
 
 use crate::property::Place;
 use crate::wire::read::{self, Parsed};
-use crate::wire::write;
+use crate::wire::write::{self, Written};
 use crate::{DecodeError, EncodeError, PacketType, Properties, PropertyId, QoS, Topic, Version};
 
 /// The bit of the protocol level that marks a bridge.
@@ -25,7 +23,7 @@ const PASSWORD: u8 = 1 << 6;
 const USERNAME: u8 = 1 << 7;
 
 /// The first packet of a connection. `Debug` hides the password.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(derive_more::Debug, Clone, PartialEq, Eq)]
 pub struct Connect<'a> {
     /// The version that the client speaks.
     pub version: Version,
@@ -42,6 +40,7 @@ pub struct Connect<'a> {
     /// The user name.
     pub username: Option<&'a str>,
     /// The password. Below version 5 it needs a user name.
+    #[debug("{:?}", password.map(|_| format_args!("<hidden>")))]
     pub password: Option<&'a [u8]>,
     /// The properties of the connection and the session.
     pub properties: Properties<'a>,
@@ -100,7 +99,7 @@ impl<'a> Connect<'a> {
         Ok((input, connect))
     }
 
-    pub(super) fn encode(&self, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, out: &mut Vec<u8>) -> Written {
         let flags = self.flags();
         if password_lacks_username(flags, self.version) {
             return Err(EncodeError::PasswordWithoutUsername);
@@ -133,22 +132,6 @@ impl<'a> Connect<'a> {
         will | bit(self.clean_start, CLEAN_START)
             | bit(self.username.is_some(), USERNAME)
             | bit(self.password.is_some(), PASSWORD)
-    }
-}
-
-impl fmt::Debug for Connect<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connect")
-            .field("version", &self.version)
-            .field("bridge", &self.bridge)
-            .field("clean_start", &self.clean_start)
-            .field("keep_alive_secs", &self.keep_alive_secs)
-            .field("client_id", &self.client_id)
-            .field("will", &self.will)
-            .field("username", &self.username)
-            .field("password", &self.password.map(|_| format_args!("<hidden>")))
-            .field("properties", &self.properties)
-            .finish()
     }
 }
 

@@ -3,7 +3,7 @@
 use super::outcome;
 use crate::property::Place;
 use crate::wire::read::Parsed;
-use crate::wire::write;
+use crate::wire::write::{self, Written};
 use crate::{EncodeError, PacketType, Properties, ReasonCode, Version};
 
 /// The last packet of a connection. The default is a normal disconnection.
@@ -22,7 +22,7 @@ impl<'a> Disconnect<'a> {
         Ok((input, Self { reason, properties }))
     }
 
-    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Written {
         write::packet(out, PacketType::Disconnect.first_byte(), |out| {
             outcome::encode(self.reason, self.properties, PacketType::Disconnect, version, out)
         })
@@ -45,7 +45,7 @@ impl<'a> Auth<'a> {
         Ok((input, Self { reason, properties }))
     }
 
-    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Written {
         if version != Version::V5 {
             return Err(EncodeError::AuthBelowVersion5);
         }

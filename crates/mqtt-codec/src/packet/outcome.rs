@@ -6,7 +6,8 @@ use nom::number::complete::u8;
 
 use crate::property::Place;
 use crate::wire::read::Parsed;
-use crate::{EncodeError, PacketType, Properties, ReasonCode, Version};
+use crate::wire::write::Written;
+use crate::{PacketType, Properties, ReasonCode, Version};
 
 pub(super) fn decode(
     input: &[u8],
@@ -41,7 +42,7 @@ pub(super) fn encode(
     packet: PacketType,
     version: Version,
     out: &mut Vec<u8>,
-) -> Result<(), EncodeError> {
+) -> Written {
     if !is_left_off(reason, properties, version) {
         out.push(reason.encode(packet)?);
         // AUTH alone has no form with a reason code and no property length.

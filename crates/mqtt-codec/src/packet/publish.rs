@@ -5,7 +5,7 @@ use nom::combinator::rest;
 use crate::header::{self, DUP, QOS_SHIFT, RETAIN};
 use crate::property::Place;
 use crate::wire::read::{self, Parsed};
-use crate::wire::write;
+use crate::wire::write::{self, Written};
 use crate::{
     DecodeError, Delivery, EncodeError, PacketType, Properties, PropertyId, QoS, Topic, Version,
 };
@@ -74,7 +74,7 @@ impl<'a> Publish<'a> {
     }
 
     #[inline]
-    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Written {
         self.encode_head(version, out)?;
         out.extend_from_slice(self.payload);
         Ok(())

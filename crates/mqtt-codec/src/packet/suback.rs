@@ -5,8 +5,8 @@ use nom::number::complete::u8;
 
 use crate::property::Place;
 use crate::wire::read::{self, Parsed};
-use crate::wire::write;
-use crate::{DecodeError, EncodeError, PacketId, PacketType, Properties, ReasonCode, Version};
+use crate::wire::write::{self, Written};
+use crate::{DecodeError, PacketId, PacketType, Properties, ReasonCode, Version};
 
 /// The one failure that a SUBACK has below version 5 `[MQTT-3.9.3-2]`.
 const FAILURE: ReasonCode = ReasonCode::UNSPECIFIED_ERROR;
@@ -24,47 +24,38 @@ pub struct SubAck<'a> {
 }
 
 impl<'a> SubAck<'a> {
-    pub(super) fn decode(
-        input: &'a [u8],
-        packet: PacketType,
-        version: Version,
-    ) -> Parsed<'a, Self> {
+    pub(super) fn decode(input: &'a [u8], kind: PacketType, version: Version) -> Parsed<'a, Self> {
         let (input, packet_id) = read::packet_id(input)?;
         let (input, properties) = Properties::decode(input, version, Place::Ack)?;
-        let (input, reasons) = if has_reasons(packet, version) {
-            let reason = u8.map_res(|code| match ReasonCode::decode(code, packet)? {
+        let (input, reasons) = if has_reasons(kind, version) {
+            let reason = u8.map_res(|code| match ReasonCode::decode(code, kind)? {
                 reason if reason == as_sent(reason, version) => Ok(reason),
-                _ => Err(DecodeError::InvalidReasonCode { packet, code }),
+                _ => Err(DecodeError::InvalidReasonCode { packet: kind, code }),
             });
-            read::list(input, packet, reason)?
+            read::list(input, kind, reason)?
         } else {
             (input, Vec::new())
         };
         Ok((input, Self { packet_id, properties, reasons }))
     }
 
-    pub(super) fn encode(
-        &self,
-        packet: PacketType,
-        version: Version,
-        out: &mut Vec<u8>,
-    ) -> Result<(), EncodeError> {
-        write::packet(out, packet.first_byte(), |out| {
+    pub(super) fn encode(&self, kind: PacketType, version: Version, out: &mut Vec<u8>) -> Written {
+        write::packet(out, kind.first_byte(), |out| {
             write::u16(out, self.packet_id.get());
             self.properties.encode(version, out);
-            if !has_reasons(packet, version) {
+            if !has_reasons(kind, version) {
                 return Ok(());
             }
-            write::list(out, packet, &self.reasons, |out, &reason| {
-                out.push(as_sent(reason, version).encode(packet)?);
+            write::list(out, kind, &self.reasons, |out, &reason| {
+                out.push(as_sent(reason, version).encode(kind)?);
                 Ok(())
             })
         })
     }
 }
 
-fn has_reasons(packet: PacketType, version: Version) -> bool {
-    packet == PacketType::SubAck || version == Version::V5
+fn has_reasons(kind: PacketType, version: Version) -> bool {
+    kind == PacketType::SubAck || version == Version::V5
 }
 
 fn as_sent(reason: ReasonCode, version: Version) -> ReasonCode {

@@ -5,8 +5,8 @@ use nom::number::complete::u8;
 
 use crate::property::Place;
 use crate::wire::read::{self, Parsed};
-use crate::wire::write;
-use crate::{DecodeError, EncodeError, Filter, PacketId, PacketType, Properties, QoS, Version};
+use crate::wire::write::{self, Written};
+use crate::{DecodeError, Filter, PacketId, PacketType, Properties, QoS, Version};
 
 // The subscription options.
 const QOS: u8 = 0b11;
@@ -78,7 +78,7 @@ impl<'a> Subscribe<'a> {
         Ok((input, Self { packet_id, properties, filters }))
     }
 
-    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Written {
         write::packet(out, PacketType::Subscribe.first_byte(), |out| {
             write::u16(out, self.packet_id.get());
             self.properties.encode(version, out);
@@ -139,7 +139,7 @@ impl<'a> Unsubscribe<'a> {
         Ok((input, Self { packet_id, properties, filters }))
     }
 
-    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Result<(), EncodeError> {
+    pub(super) fn encode(&self, version: Version, out: &mut Vec<u8>) -> Written {
         write::packet(out, PacketType::Unsubscribe.first_byte(), |out| {
             write::u16(out, self.packet_id.get());
             self.properties.encode(version, out);

@@ -3,11 +3,14 @@
 use super::CONTINUES;
 use crate::{EncodeError, MAX_REMAINING_BYTES, PacketType};
 
+/// The outcome of appending to a buffer.
+pub(crate) type Written = Result<(), EncodeError>;
+
 /// Runs `write`, and takes back what it appended if it fails.
 pub(crate) fn all_or_nothing(
     out: &mut Vec<u8>,
-    write: impl FnOnce(&mut Vec<u8>) -> Result<(), EncodeError>,
-) -> Result<(), EncodeError> {
+    write: impl FnOnce(&mut Vec<u8>) -> Written,
+) -> Written {
     let start = out.len();
     write(out).inspect_err(|_| out.truncate(start))
 }
@@ -16,8 +19,8 @@ pub(crate) fn all_or_nothing(
 pub(crate) fn packet(
     out: &mut Vec<u8>,
     first_byte: u8,
-    body: impl FnOnce(&mut Vec<u8>) -> Result<(), EncodeError>,
-) -> Result<(), EncodeError> {
+    body: impl FnOnce(&mut Vec<u8>) -> Written,
+) -> Written {
     all_or_nothing(out, |out| {
         out.push(first_byte);
         let start = out.len();
@@ -35,8 +38,8 @@ pub(crate) fn list<T>(
     out: &mut Vec<u8>,
     packet: PacketType,
     items: &[T],
-    write: impl Fn(&mut Vec<u8>, &T) -> Result<(), EncodeError>,
-) -> Result<(), EncodeError> {
+    write: impl Fn(&mut Vec<u8>, &T) -> Written,
+) -> Written {
     if items.is_empty() {
         return Err(EncodeError::EmptyList(packet));
     }
@@ -69,14 +72,14 @@ pub(crate) fn u16(out: &mut Vec<u8>, value: u16) {
     out.extend_from_slice(&value.to_be_bytes());
 }
 
-pub(crate) fn binary(out: &mut Vec<u8>, data: &[u8]) -> Result<(), EncodeError> {
+pub(crate) fn binary(out: &mut Vec<u8>, data: &[u8]) -> Written {
     u16(out, data.len().try_into().map_err(|_| EncodeError::FieldTooLong)?);
     out.extend_from_slice(data);
     Ok(())
 }
 
 /// `[MQTT-1.5.3-2]` `[MQTT5-1.5.4-2]`
-pub(crate) fn string(out: &mut Vec<u8>, text: &str) -> Result<(), EncodeError> {
+pub(crate) fn string(out: &mut Vec<u8>, text: &str) -> Written {
     if text.contains('\0') {
         return Err(EncodeError::NullCharacter);
     }

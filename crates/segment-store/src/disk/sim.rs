@@ -6,10 +6,10 @@ mod names;
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::{fmt, io};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -32,8 +32,9 @@ use super::{Disk, File, Mapping};
 /// assert_eq!(store.topics(), ["readings"]);
 /// # Ok::<(), segment_store::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
 pub struct SimDisk {
+    #[debug(skip)]
     machine: Arc<Mutex<Machine>>,
     process: u64,
 }
@@ -48,11 +49,12 @@ pub enum Fault {
     Halt,
 }
 
+#[derive(Default)]
 struct Machine {
     rng: Rng,
-    /// The process that is running, if one is.
-    running: Option<u64>,
-    processes: u64,
+    /// The newest process. All earlier ones have stopped.
+    process: u64,
+    is_halted: bool,
     operations: u64,
     faults: BTreeMap<u64, Fault>,
     capacity_bytes: u64,
@@ -75,19 +77,8 @@ struct SimFile {
 impl SimDisk {
     /// An empty disk of unlimited size.
     pub fn new(seed: u64) -> Self {
-        let machine = Machine {
-            rng: Rng::with_seed(seed),
-            running: Some(0),
-            processes: 0,
-            operations: 0,
-            faults: BTreeMap::new(),
-            capacity_bytes: u64::MAX,
-            size_bytes: None,
-            written_bytes: 0,
-            dirs: BTreeSet::new(),
-            names: Names::default(),
-            locks: BTreeMap::new(),
-        };
+        let rng = Rng::with_seed(seed);
+        let machine = Machine { rng, capacity_bytes: u64::MAX, ..Machine::default() };
         Self { machine: Arc::new(Mutex::new(machine)), process: 0 }
     }
 
@@ -110,7 +101,7 @@ impl SimDisk {
 
     /// The length of one file, or 0 if it is missing. Looking does not count as an operation.
     pub fn file_bytes(&self, path: &Path) -> u64 {
-        self.machine.lock().names.get(path).map_or(0, |inode| inode.lock().bytes().len() as u64)
+        self.machine.lock().names.get(path).map_or(0, |inode| inode.lock().len_bytes())
     }
 
     /// Refuses, with [`io::ErrorKind::StorageFull`], to let files grow past this sum.
@@ -142,11 +133,11 @@ impl SimDisk {
     #[must_use]
     pub fn kill(&self) -> Self {
         let machine = &mut *self.machine.lock();
-        machine.processes += 1;
-        machine.running = Some(machine.processes);
+        machine.process += 1;
+        machine.is_halted = false;
         machine.faults.clear();
         machine.locks.clear();
-        Self { machine: Arc::clone(&self.machine), process: machine.processes }
+        Self { machine: Arc::clone(&self.machine), process: machine.process }
     }
 
     /// Like [`SimDisk::kill`], but each unsynced write is kept, lost or torn, and each unsynced
@@ -170,7 +161,7 @@ impl SimDisk {
         on_error: impl FnOnce(&mut Machine),
     ) -> io::Result<T> {
         let machine = &mut *self.machine.lock();
-        if machine.running != Some(self.process) {
+        if machine.is_halted || machine.process != self.process {
             return Err(io::Error::other("the simulated process has stopped"));
         }
         let fault = machine.faults.remove(&machine.operations);
@@ -178,7 +169,7 @@ impl SimDisk {
         match fault {
             None => return operation(machine),
             Some(Fault::Error) => on_error(machine),
-            Some(Fault::Halt) => machine.running = None,
+            Some(Fault::Halt) => machine.is_halted = true,
         }
         Err(io::Error::other("a simulated fault"))
     }
@@ -195,7 +186,7 @@ impl Machine {
     }
 
     fn check_room(&self, inode: &SharedInode, end: u64) -> io::Result<()> {
-        let growth = end.saturating_sub(inode.lock().bytes().len() as u64);
+        let growth = end.saturating_sub(inode.lock().len_bytes());
         let fits = growth == 0 || self.names.used_bytes() + growth <= self.capacity_bytes;
         if fits { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
     }
@@ -265,7 +256,7 @@ impl Disk for SimDisk {
 
 impl File for SimFile {
     fn len_bytes(&self) -> io::Result<u64> {
-        self.disk.run(|_| Ok(self.inode.lock().bytes().len() as u64))
+        self.disk.run(|_| Ok(self.inode.lock().len_bytes()))
     }
 
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
@@ -324,12 +315,6 @@ impl Mapping for SimFile {
         let mut bytes = (range.end <= self.mapped_bytes).then(|| vec![0; range.len()])?;
         self.inode.lock().read(&mut bytes, range.start).expect("mapped bytes can be read");
         Some(bytes.into())
-    }
-}
-
-impl fmt::Debug for SimDisk {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SimDisk").field("process", &self.process).finish_non_exhaustive()
     }
 }
 

@@ -9,7 +9,7 @@ use std::borrow::Cow;
 use crc32c::crc32c_append;
 
 use super::{Hole, Posting, ROW_BYTES, Row, sort};
-use crate::Error;
+use crate::Result;
 use crate::disk::Mapping;
 use crate::folder::{Folder, Handle, Name};
 use crate::header::{self, Magic};
@@ -22,25 +22,19 @@ const STEP_BYTES: usize = 256 << 10;
 /// A sealed segment's index, known to be good.
 pub(crate) struct Index {
     rows: Rows,
-    holes: Vec<Hole>,
+    pub(crate) holes: Vec<Hole>,
 }
 
 enum Rows {
-    Mapped {
-        mapping: Box<dyn Mapping>,
-        count: usize,
-    },
+    /// The whole file, which has `count` postings.
+    Mapped { mapping: Box<dyn Mapping>, count: usize },
     /// Used when the file cannot be written, as on a full disk, so that reads still work.
     InMemory(Vec<Row>),
 }
 
 impl Index {
     /// Maps the index of the segment in `frames`, rebuilding it first if need be.
-    pub(crate) fn load(
-        folder: &Folder,
-        frames: Option<&Handle>,
-        extent: &Extent,
-    ) -> Result<Self, Error> {
+    pub(crate) fn load(folder: &Folder, frames: Option<&Handle>, extent: &Extent) -> Result<Self> {
         if let Some(index) = Self::open(folder, extent)? {
             return Ok(index);
         }
@@ -54,14 +48,14 @@ impl Index {
         folder: &Folder,
         frames: Option<&Handle>,
         extent: &Extent,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let index = Self::build(frames, extent)?;
         save(folder, extent, [index.rows().as_chunks().0], &index.holes);
         Ok(index)
     }
 
     /// Makes the index anew from the segment's frames, in memory alone.
-    pub(crate) fn build(frames: Option<&Handle>, extent: &Extent) -> Result<Self, Error> {
+    pub(crate) fn build(frames: Option<&Handle>, extent: &Extent) -> Result<Self> {
         let (mut rows, mut holes) = (Vec::new(), Vec::new());
         scan(frames, extent, |found| match found {
             Found::Frame(frame, bytes) => Posting::push_all(frame.record, bytes, &mut rows),
@@ -81,10 +75,6 @@ impl Index {
         }
     }
 
-    pub(crate) fn holes(&self) -> &[Hole] {
-        &self.holes
-    }
-
     /// The contents of the index file.
     pub(crate) fn to_bytes(&self, extent: &Extent) -> Vec<u8> {
         let (rows, holes) = (self.rows(), Vec::from_iter(self.holes.iter().flat_map(Hole::to_row)));
@@ -94,7 +84,7 @@ impl Index {
     }
 
     /// Verifies the file with plain reads, since a bad sector in a mapping kills the process.
-    pub(crate) fn open(folder: &Folder, extent: &Extent) -> Result<Option<Self>, Error> {
+    pub(crate) fn open(folder: &Folder, extent: &Extent) -> Result<Option<Self>> {
         let Some(file) = folder.open(Name::Index(extent.id))? else { return Ok(None) };
         let len_bytes = file.len_bytes()?;
         let Some(body_bytes) = len_bytes.checked_sub(HEADER_BYTES as u64) else { return Ok(None) };
@@ -142,7 +132,7 @@ pub(crate) fn try_save<'a>(
     extent: &Extent,
     stretches: impl IntoIterator<Item = &'a [Row]>,
     holes: &[Hole],
-) -> Result<(), Error> {
+) -> Result<()> {
     let saved = folder.create(Name::Index(extent.id)).and_then(|file| {
         let (mut body_bytes, mut checksum) = (0, 0);
         let mut write = |rows: &[Row]| {

@@ -5,14 +5,14 @@
 //! backup holds no lock, no open file, and no space that the log needs.
 
 use std::io::{self, Cursor, Read};
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use super::catalog::Catalog;
 use crate::folder::{Folder, Name};
 use crate::index::Index;
 use crate::manifest::COPIES;
 use crate::segment::{Extent, Loan};
-use crate::{Backup, BackupFile, Error};
+use crate::{Backup, BackupFile, Error, Result};
 
 /// A segment that is still to be copied, from `position` on.
 struct Source {
@@ -22,17 +22,17 @@ struct Source {
     position: u64,
 }
 
-pub(super) fn start(catalog: &Catalog) -> Result<Backup, Error> {
+pub(super) fn start(catalog: &Catalog) -> Result<Backup> {
     let view = catalog.sync()?;
     let segments = view.segments().filter(|(extent, _)| !extent.offsets.is_empty());
     let sources = Vec::from_iter(segments.map(|(extent, lease)| Source {
-        folder: catalog.weak_folder(),
+        folder: Arc::downgrade(&catalog.folder),
         extent: extent.clone(),
         loan: lease.lend(),
         position: 0,
     }));
     // Mark the copy as cleanly closed, so that damage to it is not mistaken for a torn write.
-    let mut manifest = view.to_manifest(catalog.generation());
+    let mut manifest = view.to_manifest(*catalog.generation.lock());
     manifest.sealed = sources.iter().map(|source| source.extent.clone()).collect();
     manifest.open = None;
     // Manifests come last, so that an incomplete copy cannot be opened.
@@ -68,11 +68,11 @@ impl Source {
     }
 
     /// Runs `read` while the folder stays locked and the segment's files stay in place.
-    fn with_folder<T>(&self, read: impl FnOnce(&Folder) -> Result<T, Error>) -> io::Result<T> {
+    fn with_folder<T>(&self, read: impl FnOnce(&Folder) -> Result<T>) -> io::Result<T> {
         let Some(folder) = self.folder.upgrade() else {
             return Err(io::Error::other("the log was closed during the backup"));
         };
-        let Some(_lease) = self.loan.hold() else {
+        let Some(_lease) = self.loan.lease.upgrade() else {
             let path = folder.path_of(Name::Segment(self.extent.id));
             return Err(io::Error::other(Error::BackupOvertaken { path }));
         };

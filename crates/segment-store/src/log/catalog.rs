@@ -5,7 +5,7 @@
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Guard};
@@ -13,30 +13,31 @@ use parking_lot::Mutex;
 
 use super::space::{self, Budget, Space};
 use super::view::View;
-use crate::Error;
 use crate::folder::{Folder, Name};
 use crate::manifest::Manifest;
-use crate::segment::{Lease, SealedSegment, Spare};
+use crate::segment::{Lease, SealedSegment};
+use crate::{Error, Result};
 
 pub(super) struct Catalog {
     view: ArcSwap<View>,
     /// The current manifest's generation. Locked while the next manifest is written.
-    generation: Mutex<u64>,
+    pub(super) generation: Mutex<u64>,
     /// Why the log takes no more writes.
     stopped: OnceLock<Error>,
     next_id: AtomicU64,
     rotation_wanted: AtomicBool,
     /// Segments that are not in the manifest, and wait for their last reader or backup.
     retired: Mutex<Vec<Arc<Lease>>>,
-    spares: Mutex<Vec<Spare>>,
+    /// The ids of freed segments whose files are kept for reuse.
+    spares: Mutex<Vec<u64>>,
     /// The last sealed segment, until it has been trimmed and its index written.
     unfinished: Mutex<Option<Arc<SealedSegment>>>,
-    budget: Budget,
+    pub(super) budget: Budget,
     sync_interval: Option<Duration>,
     /// The time of the oldest append that no started sync covers.
     unsynced_since: Mutex<Option<Instant>>,
     /// Dropped last, so that the folder's lock outlasts the mappings.
-    folder: Arc<Folder>,
+    pub(super) folder: Arc<Folder>,
 }
 
 impl Catalog {
@@ -63,29 +64,9 @@ impl Catalog {
         }
     }
 
-    pub(super) fn folder(&self) -> &Folder {
-        &self.folder
-    }
-
-    pub(super) fn weak_folder(&self) -> Weak<Folder> {
-        Arc::downgrade(&self.folder)
-    }
-
-    pub(super) fn generation(&self) -> u64 {
-        *self.generation.lock()
-    }
-
-    pub(super) fn segment_max_bytes(&self) -> u64 {
-        self.budget.segment_max_bytes()
-    }
-
-    pub(super) fn budget(&self) -> &Budget {
-        &self.budget
-    }
-
-    pub(super) fn space(&self) -> Result<Space, Error> {
-        let len_bytes = |id| self.folder.quota().len_bytes(Name::Segment(id));
-        let spares: u64 = self.spares.lock().iter().map(|spare| len_bytes(spare.id)).sum();
+    pub(super) fn space(&self) -> Result<Space> {
+        let len_bytes = |id| self.folder.quota.len_bytes(Name::Segment(id));
+        let spares: u64 = self.spares.lock().iter().copied().map(len_bytes).sum();
         let (open_file, open_used) = (self.view().open.as_ref())
             .map_or((0, 0), |open| (len_bytes(open.extent.id), open.sealed_bytes()));
         let yielding = spares + open_file + self.lent_bytes();
@@ -98,22 +79,22 @@ impl Catalog {
         let retired = self.retired.lock();
         let ids = retired.iter().filter(|lease| lease.is_lent()).map(|lease| lease.id);
         let names = ids.flat_map(|id| [Name::Segment(id), Name::Index(id)]);
-        names.map(|name| self.folder.quota().len_bytes(name)).sum()
+        names.map(|name| self.folder.quota.len_bytes(name)).sum()
     }
 
     /// How much more could be written, by using the reserve and failing any backup.
-    pub(super) fn attainable_bytes(&self) -> Result<u64, Error> {
+    pub(super) fn attainable_bytes(&self) -> Result<u64> {
         Ok(self.unused_bytes()?.saturating_add(self.lent_bytes()))
     }
 
     /// The most that a rewrite may take, so that appends can go on beside it.
-    pub(super) fn rewritable_bytes(&self) -> Result<u64, Error> {
+    pub(super) fn rewritable_bytes(&self) -> Result<u64> {
         Ok(self.unused_bytes()? / 4 * 3)
     }
 
-    fn unused_bytes(&self) -> Result<u64, Error> {
-        let unused = self.folder.quota().attainable_bytes();
-        unused.map_err(|e| Error::io("measure", self.folder.path(), e))
+    fn unused_bytes(&self) -> Result<u64> {
+        let unused = self.folder.quota.attainable_bytes();
+        unused.map_err(|e| Error::io("measure", &self.folder.path, e))
     }
 
     pub(super) fn syncs_at_once(&self) -> bool {
@@ -121,7 +102,7 @@ impl Catalog {
     }
 
     /// Starts the sync interval, or syncs now if it has run out.
-    pub(super) fn note_appended(&self) -> Result<(), Error> {
+    pub(super) fn note_appended(&self) -> Result<()> {
         if !self.syncs_at_once() {
             self.unsynced_since.lock().get_or_insert_with(Instant::now);
         }
@@ -129,7 +110,7 @@ impl Catalog {
     }
 
     /// Syncs if the interval would otherwise run out within `margin`.
-    pub(super) fn sync_if_due(&self, margin: Duration) -> Result<(), Error> {
+    pub(super) fn sync_if_due(&self, margin: Duration) -> Result<()> {
         let Some(interval) = self.sync_interval else { return Ok(()) };
         let since = *self.unsynced_since.lock();
         let is_due = since.is_some_and(|since| since.elapsed() + margin >= interval);
@@ -137,7 +118,7 @@ impl Catalog {
     }
 
     /// Makes all appended records durable, and returns a view of exactly those.
-    pub(super) fn sync(&self) -> Result<View, Error> {
+    pub(super) fn sync(&self) -> Result<View> {
         self.check_writable()?;
         *self.unsynced_since.lock() = None;
         let view = View::clone(&self.view());
@@ -161,7 +142,7 @@ impl Catalog {
     }
 
     /// Makes a change durable in the manifest, and then shows it to readers.
-    pub(super) fn commit(&self, edit: impl Fn(&mut View)) -> Result<(), Error> {
+    pub(super) fn commit(&self, edit: impl Fn(&mut View)) -> Result<()> {
         let mut generation = self.generation.lock();
         // A manifest may cover only durable records.
         let mut view = self.sync()?;
@@ -174,17 +155,17 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn check_writable(&self) -> Result<(), Error> {
+    pub(super) fn check_writable(&self) -> Result<()> {
         self.stopped.get().map_or(Ok(()), |reason| Err(reason.clone()))
     }
 
     pub(super) fn poison(&self, cause: &Error) {
-        let path = self.folder.path().into();
+        let path = self.folder.path.clone();
         self.stopped.get_or_init(|| Error::Poisoned { path, cause: Box::new(cause.clone()) });
     }
 
     pub(super) fn mark_closed(&self) {
-        self.stopped.get_or_init(|| Error::Closed { path: self.folder.path().into() });
+        self.stopped.get_or_init(|| Error::Closed { path: self.folder.path.clone() });
     }
 
     /// Asks the writer to start a new segment with its next batch.
@@ -215,31 +196,31 @@ impl Catalog {
         self.retired.lock().push(lease);
     }
 
-    pub(super) fn take_spare(&self) -> Option<Spare> {
+    pub(super) fn take_spare(&self) -> Option<u64> {
         self.spares.lock().pop()
     }
 
     /// Frees the retired segments that no reader holds, keeping up to `max_spares` for reuse.
     /// Returns whether readers hold none. Segments that a backup needs stay while there is room.
-    pub(super) fn free_retired(&self, max_spares: usize) -> Result<bool, Error> {
+    pub(super) fn free_retired(&self, max_spares: usize) -> Result<bool> {
         let lent_bytes = self.lent_bytes();
         self.free(max_spares, lent_bytes == 0 || lent_bytes <= self.space()?.room_bytes)
     }
 
     /// Frees the segments that readers and backups have released since the last reclaim.
-    pub(super) fn free_released(&self) -> Result<(), Error> {
+    pub(super) fn free_released(&self) -> Result<()> {
         let spares = self.spares.lock().len();
         self.free_retired(spares).map(drop)
     }
 
     /// Frees every file that the log does not need, even if that fails a backup.
-    pub(super) fn make_room(&self) -> Result<(), Error> {
+    pub(super) fn make_room(&self) -> Result<()> {
         self.finish_sealing();
         self.free(0, false).map(drop)
     }
 
     /// Does not sync the folder: a file that a crash brings back is removed at the next opening.
-    fn free(&self, max_spares: usize, keeps_loans: bool) -> Result<bool, Error> {
+    fn free(&self, max_spares: usize, keeps_loans: bool) -> Result<bool> {
         let retired = mem::take(&mut *self.retired.lock());
         // After a failed write, the manifest on disk may still list a retired segment.
         self.check_writable()?;
@@ -262,7 +243,7 @@ impl Catalog {
         for id in free {
             self.folder.remove(Name::Index(id))?;
             if self.spares.lock().len() < max_spares && self.is_worth_reusing(id)? {
-                self.spares.lock().push(Spare { id });
+                self.spares.lock().push(id);
             } else {
                 self.folder.remove(Name::Segment(id))?;
             }
@@ -272,14 +253,14 @@ impl Catalog {
             let kept = spares.len().min(max_spares);
             spares.split_off(kept)
         };
-        surplus.into_iter().try_for_each(|spare| self.folder.remove(Name::Segment(spare.id)))?;
+        surplus.into_iter().try_for_each(|id| self.folder.remove(Name::Segment(id)))?;
         Ok(is_all)
     }
 
     /// A short file would save little, and one that held a huge batch would waste space.
-    fn is_worth_reusing(&self, id: u64) -> Result<bool, Error> {
+    fn is_worth_reusing(&self, id: u64) -> Result<bool> {
         let Some(file) = self.folder.open(Name::Segment(id))? else { return Ok(false) };
-        let max_bytes = self.segment_max_bytes();
+        let max_bytes = self.budget.segment_max_bytes();
         Ok((max_bytes / 4..=max_bytes * 2).contains(&file.len_bytes()?))
     }
 }

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use super::catalog::Catalog;
 use crate::index::{Hole, Index, MAX_POSTINGS, Posting, ROW_BYTES};
 use crate::segment::{HEADER_BYTES, SealedSegment};
-use crate::{Error, Offset, Pins, QueueId};
+use crate::{Offset, Pins, QueueId, Result};
 
 const SAMPLES: u64 = 16;
 
@@ -67,16 +67,16 @@ impl Planner {
         segments: &[Arc<SealedSegment>],
         pins: &Pins,
         is_low_disk: bool,
-    ) -> Result<Plan, Error> {
+    ) -> Result<Plan> {
         let sparse_percent = if is_low_disk { SPARSE_PERCENT_ON_LOW_DISK } else { SPARSE_PERCENT };
-        let max_bytes = catalog.segment_max_bytes().min(catalog.rewritable_bytes()? / 2);
+        let max_bytes = catalog.budget.segment_max_bytes().min(catalog.rewritable_bytes()? / 2);
         let mut earlier = std::mem::take(&mut self.counts);
         let (mut dead, mut groups) = (Vec::new(), Vec::<Group>::new());
         for segment in segments {
             let count = match earlier.remove(&segment.extent.id) {
                 Some(count) if count.is_current(pins) => count,
                 _ => {
-                    let pinned = Pinned::find(segment.index(catalog.folder())?, pins);
+                    let pinned = Pinned::find(segment.index(&catalog.folder)?, pins);
                     if pinned.postings.is_empty() && pinned.holes.is_empty() {
                         dead.push(Arc::clone(segment));
                         continue;
@@ -106,7 +106,7 @@ impl Pinned {
         postings.extend(all.filter(|posting| offsets.contains(&posting.offset)));
         postings.sort_unstable_by_key(|posting| posting.offset);
 
-        let mut holes = index.holes().to_vec();
+        let mut holes = index.holes.clone();
         if !holes.is_empty() {
             let lowest = pins.lowest();
             holes.retain(|hole| lowest < hole.offsets.end);

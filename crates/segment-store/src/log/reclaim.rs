@@ -14,8 +14,9 @@ use super::catalog::Catalog;
 use super::plan::{Group, Plan, Planner};
 use super::rewrite::rewrite;
 use super::view::View;
+use crate::manifest::Replay;
 use crate::segment::SealedSegment;
-use crate::{Error, Offset, Pins, Snapshot};
+use crate::{Error, Offset, Pins, Result, Snapshot};
 
 /// Spare files are kept only while they and the segments after the replay start number at most
 /// this. The log may use four, and the fourth is for batches that overrun the segment size.
@@ -30,72 +31,61 @@ const EARLY_ROTATION_DIVISOR: u64 = 64;
 const READER_WAIT_STEP: Duration = Duration::from_millis(1);
 const READER_WAIT_STEPS: u32 = 250;
 
-#[derive(Default)]
-pub(super) struct Reclaimer {
-    planner: Planner,
-}
-
-impl Reclaimer {
-    pub(super) fn reclaim(&mut self, catalog: &Catalog, snapshot: &Snapshot) -> Result<(), Error> {
-        catalog.check_writable()?;
-        catalog.finish_sealing();
-        let view = View::clone(&catalog.view());
-        let records = snapshot.records();
-        check(catalog, &view, &records)?;
-        let snapshot_bytes = snapshot.len_bytes();
-        catalog.budget().note_snapshot(snapshot_bytes);
-        let (replay_start, remembered) = if catalog.attainable_bytes()? / 2 >= snapshot_bytes {
-            advance(&view, &records)
-        } else {
-            tracing::warn!(snapshot_bytes, "space is so short that the state is kept in one copy");
-            (records.start, records.clone())
-        };
-        let is_low_disk = catalog.budget().is_low_disk(catalog.space()?);
-        // Only whole segments are freed, and a full log has too little traffic to finish one.
-        if is_low_disk || is_held_back(catalog, &view, &records) {
-            catalog.want_rotation();
-        }
-        let old = view.sealed_below(replay_start);
-        let Plan { dead, rewrites } =
-            self.planner.plan(catalog, old, snapshot.pins(), is_low_disk)?;
-        let has_moved = (replay_start, Some(&remembered), snapshot_bytes)
-            != (view.replay_start, view.remembered.as_ref(), view.snapshot_bytes);
-        let under_replay = view.sealed_from(replay_start).len() + 1;
-        let max_spares = WORKING_SEGMENTS.saturating_sub(under_replay).min(MAX_SPARES);
-        let max_spares = if is_low_disk { 0 } else { max_spares };
-        drop(view);
-
-        if has_moved || !dead.is_empty() {
-            let replaced = replace(catalog, dead, None, |view| {
-                (view.replay_start, view.remembered) = (replay_start, Some(remembered.clone()));
-                view.snapshot_bytes = snapshot_bytes;
-            });
-            // The rewrites below need the new replay start to be durable.
-            if let Err(Error::Full { .. }) = replaced {
-                return catalog.make_room();
-            }
-            replaced?;
-        }
-        // One group at a time, so that no more than a segment's worth of extra space is needed.
-        for group in rewrites {
-            catalog.free_retired(max_spares)?;
-            match compact(catalog, group, snapshot.pins()) {
-                Ok(()) | Err(Error::Full { .. }) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        for _ in 0..READER_WAIT_STEPS {
-            if catalog.free_retired(max_spares)? {
-                break;
-            }
-            thread::sleep(READER_WAIT_STEP);
-        }
-        Ok(())
+pub(super) fn reclaim(catalog: &Catalog, planner: &mut Planner, snapshot: &Snapshot) -> Result<()> {
+    catalog.check_writable()?;
+    catalog.finish_sealing();
+    let view = View::clone(&catalog.view());
+    let records = snapshot.records();
+    check(catalog, &view, &records)?;
+    let snapshot_bytes = snapshot.len_bytes();
+    catalog.budget.note_snapshot(snapshot_bytes);
+    let (start, remembered) = if catalog.attainable_bytes()? / 2 >= snapshot_bytes {
+        advance(&view, &records)
+    } else {
+        tracing::warn!(snapshot_bytes, "space is so short that the state is kept in one copy");
+        (records.start, records.clone())
+    };
+    let replay = Replay { start, remembered: Some(remembered), snapshot_bytes };
+    let is_low_disk = catalog.budget.is_low_disk(catalog.space()?);
+    // Only whole segments are freed, and a full log has too little traffic to finish one.
+    if is_low_disk || is_held_back(catalog, &view, &records) {
+        catalog.want_rotation();
     }
+    let old = view.sealed_below(replay.start);
+    let Plan { dead, rewrites } = planner.plan(catalog, old, snapshot.pins(), is_low_disk)?;
+    let has_moved = replay != view.replay;
+    let under_replay = view.sealed_from(replay.start).len() + 1;
+    let max_spares = WORKING_SEGMENTS.saturating_sub(under_replay).min(MAX_SPARES);
+    let max_spares = if is_low_disk { 0 } else { max_spares };
+    drop(view);
+
+    if has_moved || !dead.is_empty() {
+        let replaced = replace(catalog, dead, None, |view| view.replay = replay.clone());
+        // The rewrites below need the new replay start to be durable.
+        if let Err(Error::Full { .. }) = replaced {
+            return catalog.make_room();
+        }
+        replaced?;
+    }
+    // One group at a time, so that no more than a segment's worth of extra space is needed.
+    for group in rewrites {
+        catalog.free_retired(max_spares)?;
+        match compact(catalog, group, snapshot.pins()) {
+            Ok(()) | Err(Error::Full { .. }) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    for _ in 0..READER_WAIT_STEPS {
+        if catalog.free_retired(max_spares)? {
+            break;
+        }
+        thread::sleep(READER_WAIT_STEP);
+    }
+    Ok(())
 }
 
 /// Replaces a group by one segment of its pinned records, if there is room for that.
-fn compact(catalog: &Catalog, group: Group, pins: &Pins) -> Result<(), Error> {
+fn compact(catalog: &Catalog, group: Group, pins: &Pins) -> Result<()> {
     if group.len_bytes() > catalog.rewritable_bytes()? {
         return Ok(());
     }
@@ -109,12 +99,12 @@ fn compact(catalog: &Catalog, group: Group, pins: &Pins) -> Result<(), Error> {
         })
 }
 
-fn check(catalog: &Catalog, view: &View, records: &Range<Offset>) -> Result<(), Error> {
-    let path = catalog.folder().path().into();
+fn check(catalog: &Catalog, view: &View, records: &Range<Offset>) -> Result<()> {
+    let path = catalog.folder.path.clone();
     if records.start > records.end || records.end > view.next {
         let records = records.start.get()..records.end.get();
         Err(Error::SnapshotNotDurable { path, records, next: view.next })
-    } else if view.remembered.as_ref().is_some_and(|known| records.start < known.start) {
+    } else if view.replay.remembered.as_ref().is_some_and(|known| records.start < known.start) {
         Err(Error::StaleSnapshot { path, start: records.start })
     } else {
         Ok(())
@@ -123,7 +113,8 @@ fn check(catalog: &Catalog, view: &View, records: &Range<Offset>) -> Result<(), 
 
 /// The replay start and the remembered snapshot, once the snapshot over `newest` is known.
 fn advance(view: &View, newest: &Range<Offset>) -> (Offset, Range<Offset>) {
-    let Some(remembered) = &view.remembered else { return (view.replay_start, newest.clone()) };
+    let Replay { start, remembered, .. } = &view.replay;
+    let Some(remembered) = remembered else { return (*start, newest.clone()) };
     // Where the segment that the remembered snapshot ended in ends, if it is sealed.
     let last = Offset::new(remembered.end.get().saturating_sub(1));
     let boundary = view.sealed_from(last).first().map(|segment| segment.extent.offsets.end);
@@ -131,17 +122,19 @@ fn advance(view: &View, newest: &Range<Offset>) -> (Offset, Range<Offset>) {
         Some(boundary) if boundary <= newest.start => (remembered.start, newest.clone()),
         // Keep the older snapshot: if every one that spans a boundary replaced it, the replay start
         // might never move.
-        Some(boundary) if boundary < newest.end => (view.replay_start, remembered.clone()),
-        _ => (view.replay_start, newest.clone()),
+        Some(boundary) if boundary < newest.end => (*start, remembered.clone()),
+        _ => (*start, newest.clone()),
     }
 }
 
 /// Whether snapshots come faster than segments fill, so that the replay start waits for a rotation.
 fn is_held_back(catalog: &Catalog, view: &View, newest: &Range<Offset>) -> bool {
-    let (Some(open), Some(remembered)) = (&view.open, &view.remembered) else { return false };
+    let (Some(open), Some(remembered)) = (&view.open, &view.replay.remembered) else {
+        return false;
+    };
     remembered.end > open.extent.offsets.start
         && remembered != newest
-        && open.extent.len_bytes >= catalog.segment_max_bytes() / EARLY_ROTATION_DIVISOR
+        && open.extent.len_bytes >= catalog.budget.segment_max_bytes() / EARLY_ROTATION_DIVISOR
 }
 
 /// Lists `new` in place of `old`, along with whatever `edit` changes, and retires `old`.
@@ -150,7 +143,7 @@ fn replace(
     old: Vec<Arc<SealedSegment>>,
     new: Option<Arc<SealedSegment>>,
     edit: impl Fn(&mut View),
-) -> Result<(), Error> {
+) -> Result<()> {
     let ids = HashSet::from_iter(old.iter().map(|segment| segment.extent.id));
     catalog.commit(|view| {
         let sealed = Arc::make_mut(&mut view.sealed);

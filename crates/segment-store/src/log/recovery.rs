@@ -12,19 +12,19 @@ use crate::folder::{Folder, Handle, Name};
 use crate::index::Index;
 use crate::manifest::{Copies, Manifest};
 use crate::segment::{self, Extent, Found, frame, scan};
-use crate::{Error, Offset};
+use crate::{Offset, Result};
 
 const REWRITE_STEP_BYTES: usize = 8 << 20;
 
 /// Brings the folder to a clean stop, and returns its manifest.
-pub(super) fn recover(folder: &Folder, budget: &Budget) -> Result<Manifest, Error> {
+pub(super) fn recover(folder: &Folder, budget: &Budget) -> Result<Manifest> {
     let names = folder.names()?;
     let Copies { newest, agree: copies_agree, unreadable } = Manifest::load(folder)?;
     if let (Some(_), [name]) = (&newest, unreadable.as_slice()) {
         tracing::warn!(path = ?folder.path_of(*name), "replacing a damaged or missing copy of the manifest");
     }
     let mut manifest = newest.unwrap_or_default();
-    budget.note_snapshot(manifest.snapshot_bytes);
+    budget.note_snapshot(manifest.replay.snapshot_bytes);
     budget.impose(folder)?;
     let kept = manifest.open.take().map(|open| seal(folder, open)).transpose()?;
     if let Some(kept) = &kept {
@@ -50,7 +50,7 @@ pub(super) fn recover(folder: &Folder, budget: &Budget) -> Result<Manifest, Erro
 }
 
 /// Decides how much of the segment that was open is kept, and makes that durable.
-fn seal(folder: &Folder, mut extent: Extent) -> Result<Extent, Error> {
+fn seal(folder: &Folder, mut extent: Extent) -> Result<Extent> {
     let file = folder.open(Name::Segment(extent.id))?;
     let unproven = find_end(file.as_ref(), &mut extent)?;
     if let Some(file) = &file {
@@ -72,7 +72,7 @@ fn seal(folder: &Folder, mut extent: Extent) -> Result<Extent, Error> {
 
 /// Moves the end of the open segment's `extent` to where the log ends, and writes nothing. Returns
 /// the position from which its bytes may not be durable.
-pub(crate) fn find_end(file: Option<&Handle>, extent: &mut Extent) -> Result<u64, Error> {
+pub(crate) fn find_end(file: Option<&Handle>, extent: &mut Extent) -> Result<u64> {
     match file {
         Some(file) if file.len_bytes()? >= extent.len_bytes => extend_to_last_batch(file, extent),
         // The number of records lost with the file's end is unknown. Count one, so that the loss is
@@ -86,7 +86,7 @@ pub(crate) fn find_end(file: Option<&Handle>, extent: &mut Extent) -> Result<u64
 
 /// Extends `extent` over everything known to be synced, and then over each complete batch. Returns
 /// the position from which no frame proves a sync.
-fn extend_to_last_batch(file: &Handle, extent: &mut Extent) -> Result<u64, Error> {
+fn extend_to_last_batch(file: &Handle, extent: &mut Extent) -> Result<u64> {
     let len_bytes = file.len_bytes()?.min(segment::MAX_BYTES);
     let most = extent.offsets.start.get().saturating_add(len_bytes / frame::MIN_BYTES as u64);
     let whole_file =

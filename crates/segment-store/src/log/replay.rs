@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use super::view::View;
 use crate::folder::{Folder, Name};
 use crate::segment::{Found, HEADER_BYTES, Visited, scan_from};
-use crate::{Error, Offset};
+use crate::{Offset, Result};
 
 /// How far a replay has come. It holds no file, and is good for any copy of the log.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +32,7 @@ impl ReplayCursor {
         view: &View,
         folder: &Folder,
         mut visit: impl FnMut(Visited<'_>) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         for (extent, lease) in view.segments().skip(view.sealed_below(self.next).len()) {
             if extent.offsets.end <= self.next {
                 continue;

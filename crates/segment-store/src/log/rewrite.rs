@@ -9,7 +9,7 @@ use crate::folder::{Handle, Name};
 use crate::index::{self, Posting, Row};
 use crate::segment::frame::{self, SyncState};
 use crate::segment::{Extent, Lease, SealedSegment, Window};
-use crate::{Error, Offset, Pins};
+use crate::{Offset, Pins, Result};
 
 /// The copy is synced in steps, so that an append's sync never queues behind much of it.
 const STEP_BYTES: usize = 1 << 20;
@@ -29,8 +29,8 @@ pub(super) fn rewrite(
     lease: Arc<Lease>,
     sources: &[Arc<SealedSegment>],
     pins: &Pins,
-) -> Result<Arc<SealedSegment>, Error> {
-    let folder = catalog.folder();
+) -> Result<Arc<SealedSegment>> {
+    let folder = &catalog.folder;
     let salt = folder.new_salt()?;
     let file = folder.create(Name::Segment(lease.id))?;
     let first = sources.first().map_or(Offset::ZERO, |source| source.extent.offsets.start);
@@ -52,12 +52,12 @@ pub(super) fn rewrite(
     // From now on only the index records the holes, so it must be saved.
     index::try_save(folder, &extent, [output.rows.as_slice()], &holes)?;
     folder.sync()?;
-    Ok(SealedSegment::new(extent, lease))
+    Ok(SealedSegment::new(extent, lease, None))
 }
 
 impl Output {
-    fn copy(&mut self, catalog: &Catalog, source: &Extent, pinned: &Pinned) -> Result<(), Error> {
-        let file = catalog.folder().open(Name::Segment(source.id))?;
+    fn copy(&mut self, catalog: &Catalog, source: &Extent, pinned: &Pinned) -> Result<()> {
+        let file = catalog.folder.open(Name::Segment(source.id))?;
         let mut window =
             file.as_ref().map(|file| Window::new(file, source.len_bytes)).transpose()?;
         for postings in pinned.records() {
@@ -86,7 +86,7 @@ impl Output {
         Ok(())
     }
 
-    fn flush(&mut self) -> Result<(), Error> {
+    fn flush(&mut self) -> Result<()> {
         self.file.write_at(&self.buffer, self.written_bytes)?;
         self.written_bytes += self.buffer.len() as u64;
         self.buffer.clear();

@@ -11,10 +11,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::{MAX_BATCH_BYTES, Options};
 use crate::folder::{Folder, Name};
-use crate::{Error, segment};
+use crate::{Error, Result, segment};
 
 /// The least that [`Options::max_bytes`] may be.
 const LEAST_MAX_BYTES: u64 = 1 << 20;
+
+/// Leaves room in a segment for one more batch of any size.
+const MAX_SEGMENT_BYTES: u64 = segment::MAX_BYTES - MAX_BATCH_BYTES;
 
 /// In a small space, a segment takes a sixteenth and the reserve a quarter.
 const SEGMENT_DIVISOR: u64 = 16;
@@ -44,6 +47,7 @@ pub struct Space {
     pub room_bytes: u64,
 }
 
+#[derive(Default)]
 pub(super) struct Budget {
     cap_bytes: u64,
     min_free_bytes: Option<u64>,
@@ -72,22 +76,17 @@ impl Space {
 }
 
 impl Budget {
-    pub(super) fn new(options: &Options) -> Result<Self, Error> {
+    pub(super) fn new(options: &Options) -> Result<Self> {
         let cap_bytes = options.max_bytes.unwrap_or(u64::MAX);
         if cap_bytes < LEAST_MAX_BYTES {
             return Err(Error::CapTooSmall { max_bytes: cap_bytes, least_bytes: LEAST_MAX_BYTES });
         }
-        let wanted_segment_bytes =
-            options.segment_max_bytes.min(segment::MAX_BYTES - MAX_BATCH_BYTES);
-        let (scale_bytes, for_snapshot_bytes) = (LEAST_MAX_BYTES.into(), 0.into());
-        let (min_free_bytes, is_at_margin) = (options.min_free_bytes, false.into());
         Ok(Self {
             cap_bytes,
-            min_free_bytes,
-            is_at_margin,
-            wanted_segment_bytes,
-            scale_bytes,
-            for_snapshot_bytes,
+            min_free_bytes: options.min_free_bytes,
+            wanted_segment_bytes: options.segment_max_bytes.min(MAX_SEGMENT_BYTES),
+            scale_bytes: LEAST_MAX_BYTES.into(),
+            ..Self::default()
         })
     }
 
@@ -97,8 +96,8 @@ impl Budget {
     }
 
     /// Applies the cap to a folder that was just locked.
-    pub(super) fn impose(&self, folder: &Folder) -> Result<(), Error> {
-        let quota = folder.quota();
+    pub(super) fn impose(&self, folder: &Folder) -> Result<()> {
+        let quota = &folder.quota;
         // An existing reserve shows how much space an earlier run had.
         let for_snapshot = self.for_snapshot_bytes.load(Ordering::Relaxed);
         let earlier = quota.len_bytes(Name::Reserve).saturating_sub(for_snapshot) * RESERVE_DIVISOR;
@@ -126,10 +125,10 @@ impl Budget {
     }
 
     /// How full the log is, given `used_bytes` that cannot be freed or overwritten.
-    pub(super) fn measure(&self, folder: &Folder, used_bytes: u64) -> Result<Space, Error> {
+    pub(super) fn measure(&self, folder: &Folder, used_bytes: u64) -> Result<Space> {
         let share = self.share(folder)?;
         let for_draining = kept_bytes(folder) + self.reserve_bytes();
-        folder.quota().update_share(|earlier| share.ceiling_bytes(earlier.min(for_draining)));
+        folder.quota.update_share(|earlier| share.ceiling_bytes(earlier.min(for_draining)));
 
         let for_records = share.bytes.min(self.cap_bytes).saturating_sub(self.reserve_bytes());
         let room_bytes = for_records.saturating_sub(used_bytes);
@@ -138,7 +137,7 @@ impl Budget {
             && share.bytes < self.cap_bytes;
         if !self.is_at_margin.swap(is_at_margin, Ordering::Relaxed) && is_at_margin {
             tracing::warn!(
-                path = ?folder.path(),
+                path = ?folder.path,
                 min_free_bytes = share.margin_bytes,
                 "the disk is nearly full, and the store leaves the last of it to other programs: \
                  free some space, or lower min_free_bytes"
@@ -153,8 +152,8 @@ impl Budget {
     }
 
     /// Grows the reserve towards the size that it should have. Returns whether it got there.
-    pub(super) fn claim_reserve(&self, folder: &Folder, space: Space) -> Result<bool, Error> {
-        let quota = folder.quota();
+    pub(super) fn claim_reserve(&self, folder: &Folder, space: Space) -> Result<bool> {
+        let quota = &folder.quota;
         let needed = self.cap_bytes.max(kept_bytes(folder) + self.reserve_bytes());
         quota.set_ceiling(quota.ceiling_bytes().min(needed));
         let first = FIRST_CLAIM_BYTES.min(self.segment_max_bytes());
@@ -174,8 +173,8 @@ impl Budget {
     }
 
     /// Measures the file system, and raises `scale_bytes` if more space is available than before.
-    fn share(&self, folder: &Folder) -> Result<Share, Error> {
-        let (quota, failed) = (folder.quota(), |e| Error::io("measure", folder.path(), e));
+    fn share(&self, folder: &Folder) -> Result<Share> {
+        let (quota, failed) = (&folder.quota, |e| Error::io("measure", &folder.path, e));
         let available = quota.total_bytes().saturating_add(quota.free_bytes().map_err(failed)?);
         let margin_bytes = match self.min_free_bytes {
             Some(bytes) => bytes,
@@ -201,7 +200,7 @@ impl Share {
 
 /// The length of all files but the reserve and the manifests that are being written.
 pub(super) fn kept_bytes(folder: &Folder) -> u64 {
-    let quota = folder.quota();
+    let quota = &folder.quota;
     let passing = [Name::Reserve, Name::Draft(0), Name::Draft(1)].map(|name| quota.len_bytes(name));
     quota.total_bytes().saturating_sub(passing.iter().sum())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::MAX_BATCH_BYTES;
 use super::catalog::Catalog;
 use crate::segment::{OpenSegment, frame};
-use crate::{Batch, Error};
+use crate::{Batch, Error, Result};
 
 #[derive(Default)]
 pub(super) struct Writer {
@@ -17,9 +17,9 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn append(&mut self, catalog: &Catalog, batch: &Batch) -> Result<(), Error> {
+    pub(super) fn append(&mut self, catalog: &Catalog, batch: &Batch) -> Result<()> {
         catalog.check_writable()?;
-        let path = || catalog.folder().path().into();
+        let path = || catalog.folder.path.clone();
         let (first, next) = (batch.first_offset(), catalog.view().next);
         if first != next {
             return Err(Error::OutOfOrder { path: path(), first, next });
@@ -45,7 +45,7 @@ impl Writer {
         written
     }
 
-    pub(super) fn close(&mut self, catalog: &Catalog) -> Result<(), Error> {
+    pub(super) fn close(&mut self, catalog: &Catalog) -> Result<()> {
         match catalog.check_writable() {
             Err(Error::Closed { .. }) => return Ok(()),
             writable => writable?,
@@ -59,13 +59,13 @@ impl Writer {
         Ok(())
     }
 
-    fn write(&mut self, catalog: &Catalog, batch: &Batch) -> Result<(), Error> {
-        let max_bytes = catalog.segment_max_bytes();
+    fn write(&mut self, catalog: &Catalog, batch: &Batch) -> Result<()> {
+        let max_bytes = catalog.budget.segment_max_bytes();
         if catalog.take_rotation_wanted()
             || self.open.as_ref().is_none_or(|open| open.is_full(max_bytes))
         {
             let (lease, first) = (catalog.new_lease(), batch.first_offset());
-            OpenSegment::create(catalog.folder(), Arc::clone(&lease), first, catalog.take_spare())
+            OpenSegment::create(&catalog.folder, Arc::clone(&lease), first, catalog.take_spare())
                 .and_then(|fresh| self.replace_open(catalog, Some(fresh)))
                 .inspect_err(|_| catalog.retire(lease))?;
         }
@@ -73,24 +73,24 @@ impl Writer {
         open.append(batch, &mut self.buffer, max_bytes, catalog.syncs_at_once())?;
         catalog.publish(|view| {
             view.next = batch.next_offset();
-            view.open = Some(open.published().clone());
+            view.open = Some(open.published.clone());
         });
         catalog.note_appended()
     }
 
     /// Seals the open segment, if there is one, and lists `fresh` in its place.
-    fn replace_open(&mut self, catalog: &Catalog, fresh: Option<OpenSegment>) -> Result<(), Error> {
+    fn replace_open(&mut self, catalog: &Catalog, fresh: Option<OpenSegment>) -> Result<()> {
         // Keeps unwritten indexes from piling up in memory if `Log::maintain` is never called.
         catalog.finish_sealing();
-        let used = self.open.as_ref().filter(|open| !open.published().extent.offsets.is_empty());
+        let used = self.open.as_ref().filter(|open| !open.published.extent.offsets.is_empty());
         let sealed = used.map(OpenSegment::seal);
         catalog.commit(|view| {
             Arc::make_mut(&mut view.sealed).extend(sealed.clone());
-            view.open = fresh.as_ref().map(|fresh| fresh.published().clone());
+            view.open = fresh.as_ref().map(|fresh| fresh.published.clone());
         })?;
         match (std::mem::replace(&mut self.open, fresh), sealed) {
             (_, Some(sealed)) => catalog.note_sealed(sealed),
-            (Some(empty), None) => catalog.retire(Arc::clone(&empty.published().lease)),
+            (Some(empty), None) => catalog.retire(Arc::clone(&empty.published.lease)),
             (None, None) => {}
         }
         Ok(())

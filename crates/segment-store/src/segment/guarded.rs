@@ -9,7 +9,7 @@ use std::iter;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use crate::Error;
+use crate::Result;
 use crate::disk::Mapping;
 use crate::folder::{Folder, Handle, Name};
 
@@ -30,7 +30,7 @@ pub(super) struct Access<'a> {
 }
 
 impl Guarded {
-    pub(super) fn new(name: Name, file: &Handle, len_bytes: u64) -> Result<Self, Error> {
+    pub(super) fn new(name: Name, file: &Handle, len_bytes: u64) -> Result<Self> {
         let (mapping, len_bytes) = (file.map(len_bytes)?, len_bytes as usize);
         let is_readable = iter::repeat_with(OnceLock::new).take(len_bytes.div_ceil(CHUNK_BYTES));
         Ok(Self { name, mapping, len_bytes, is_readable: is_readable.collect() })

@@ -13,7 +13,7 @@ use super::{Extent, HEADER_BYTES, Lease, SealedSegment, Visited};
 use crate::disk::Mapping;
 use crate::folder::{Folder, Name};
 use crate::index::{self, Posting, Runs};
-use crate::{Batch, Error, Offset, QueueId};
+use crate::{Batch, Error, Offset, QueueId, Result};
 
 /// A batch is framed and written in pieces of about this size, so that each stays in the CPU cache,
 /// and the disk writes one while the next is framed.
@@ -26,16 +26,11 @@ const ZEROS_AHEAD_BYTES: u64 = 256 << 10;
 const MIN_GROWTH_BYTES: u64 = 64 << 10;
 const MAX_GROWTH_BYTES: u64 = 16 << 20;
 
-/// The file of a reclaimed segment, which nobody reads any more.
-pub(crate) struct Spare {
-    pub(crate) id: u64,
-}
-
 pub(crate) struct OpenSegment {
     allocated_bytes: u64,
     /// How much of the file has been written at some time.
     written_bytes: u64,
-    published: Published,
+    pub(crate) published: Published,
 }
 
 /// The readable records of the open segment at one moment.
@@ -51,18 +46,20 @@ pub(crate) struct Published {
 
 impl OpenSegment {
     /// Makes a durable, empty segment. It is not part of the log until the manifest lists it.
+    /// It takes over the file of the reclaimed segment `spare_id`, if there is one.
     pub(crate) fn create(
         folder: &Folder,
         lease: Arc<Lease>,
         first: Offset,
-        spare: Option<Spare>,
-    ) -> Result<Self, Error> {
+        spare_id: Option<u64>,
+    ) -> Result<Self> {
         let extent = Extent::empty(lease.id, folder.new_salt()?, first);
         let name = Name::Segment(extent.id);
-        if let Some(spare) = &spare {
-            folder.rename(Name::Segment(spare.id), name)?;
+        let mut reused = None;
+        if let Some(id) = spare_id {
+            folder.rename(Name::Segment(id), name)?;
+            reused = folder.open(name)?;
         }
-        let reused = if spare.is_some() { folder.open(name)? } else { None };
         let file = reused.map_or_else(|| folder.create(name), Ok)?;
         file.write_at(&extent.header(), 0)?;
         file.sync()?;
@@ -72,10 +69,6 @@ impl OpenSegment {
         let tail = Arc::new(Tail::new(file, first));
         let published = Published { extent, runs: Runs::default(), frames, tail, lease };
         Ok(Self { allocated_bytes: len_bytes, written_bytes: len_bytes, published })
-    }
-
-    pub(crate) fn published(&self) -> &Published {
-        &self.published
     }
 
     /// Whether the segment and its index have reached `max_bytes`, or the index its memory limit.
@@ -92,7 +85,7 @@ impl OpenSegment {
         buffer: &mut Vec<u8>,
         max_bytes: u64,
         is_synced_at_once: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let Extent { salt, len_bytes: start, .. } = self.published.extent;
         let frame_bytes = batch.records().map(|record| frame::len_bytes(record.as_bytes().len()));
         let end = start + frame_bytes.sum::<usize>() as u64;
@@ -136,11 +129,11 @@ impl OpenSegment {
     /// The sealed segment that replaces this one in the next manifest.
     pub(crate) fn seal(&self) -> Arc<SealedSegment> {
         let Published { extent, runs, lease, .. } = &self.published;
-        SealedSegment::unfinished(extent.clone(), Arc::clone(lease), runs.clone())
+        SealedSegment::new(extent.clone(), Arc::clone(lease), Some(runs.clone()))
     }
 
     /// Claims the space up to `needed`, and some more if the disk has it.
-    fn allocate(&mut self, needed: u64, max_bytes: u64) -> Result<(), Error> {
+    fn allocate(&mut self, needed: u64, max_bytes: u64) -> Result<()> {
         if needed <= self.allocated_bytes {
             return Ok(());
         }
@@ -159,7 +152,7 @@ impl OpenSegment {
 
 impl Published {
     /// Makes these records durable, if they are not yet.
-    pub(crate) fn sync(&self) -> Result<(), Error> {
+    pub(crate) fn sync(&self) -> Result<()> {
         self.tail.sync_to(self.extent.offsets.end)
     }
 
@@ -171,7 +164,8 @@ impl Published {
     /// See [`Log::read_part`](crate::Log::read_part).
     pub(crate) fn read_part(
         &self,
-        (queue, offset): (QueueId, Offset),
+        queue: QueueId,
+        offset: Offset,
         part: &Range<usize>,
     ) -> Option<Vec<u8>> {
         let only = offset..offset.next();

@@ -6,7 +6,7 @@ use super::frame::{self, Frame};
 use super::{Extent, HEADER_BYTES};
 use crate::folder::Handle;
 use crate::index::Hole;
-use crate::{Damage, Error, Offset};
+use crate::{Damage, Offset, Result};
 
 const READ_AHEAD_BYTES: u64 = 256 << 10;
 
@@ -30,7 +30,7 @@ pub(crate) fn scan(
     file: Option<&Handle>,
     extent: &Extent,
     mut visit: impl FnMut(Found<'_>),
-) -> Result<(), Error> {
+) -> Result<()> {
     let visit = |found: Found<'_>| {
         visit(found);
         ControlFlow::Continue(())
@@ -45,7 +45,7 @@ pub(crate) fn scan_from(
     first: Offset,
     mut position: u64,
     mut visit: impl FnMut(Found<'_>) -> ControlFlow<()>,
-) -> Result<ControlFlow<()>, Error> {
+) -> Result<ControlFlow<()>> {
     let mut wanted = first..extent.offsets.end;
     let mut cause = Damage::Missing;
     if let Some(file) = file {
@@ -77,17 +77,17 @@ pub(crate) fn scan_from(
 
 impl<'a> Window<'a> {
     /// A window that looks no further than `len_bytes` into the file.
-    pub(crate) fn new(file: &'a Handle, len_bytes: u64) -> Result<Self, Error> {
+    pub(crate) fn new(file: &'a Handle, len_bytes: u64) -> Result<Self> {
         Ok(Self { file, end: file.len_bytes()?.min(len_bytes), position: 0, buffer: Vec::new() })
     }
 
     /// These bytes, or `None` past the end.
-    pub(crate) fn get(&mut self, bytes: &Range<u64>) -> Result<Option<&[u8]>, Error> {
+    pub(crate) fn get(&mut self, bytes: &Range<u64>) -> Result<Option<&[u8]>> {
         Ok(self.at_least(bytes)?.map(|found| &found[..(bytes.end - bytes.start) as usize]))
     }
 
     /// These bytes and whatever was read along with them.
-    fn at_least(&mut self, bytes: &Range<u64>) -> Result<Option<&[u8]>, Error> {
+    fn at_least(&mut self, bytes: &Range<u64>) -> Result<Option<&[u8]>> {
         if bytes.end > self.end {
             return Ok(None);
         }
@@ -106,7 +106,7 @@ impl<'a> Window<'a> {
         mut position: u64,
         salt: u64,
         wanted: &Range<Offset>,
-    ) -> Result<Option<Range<u64>>, Error> {
+    ) -> Result<Option<Range<u64>>> {
         while let Some(bytes) = self.at_least(&(position..position + frame::HEAD_BYTES as u64))? {
             let (words, _) = bytes.as_chunks();
             let is_wanted = |word: &_| wanted.contains(&frame::claimed_offset(salt, *word));

@@ -13,7 +13,7 @@ use super::{Extent, Lease, Visited};
 use crate::disk::Mapping;
 use crate::folder::{Folder, Name};
 use crate::index::{self, Hole, Index, Runs};
-use crate::{Damage, Error, Offset, QueueId};
+use crate::{Damage, Offset, QueueId, Result};
 
 pub(crate) struct SealedSegment {
     pub(crate) extent: Extent,
@@ -30,13 +30,9 @@ struct Loaded {
 }
 
 impl SealedSegment {
-    pub(crate) fn new(extent: Extent, lease: Arc<Lease>) -> Arc<Self> {
-        Arc::new(Self { extent, loaded: OnceLock::new(), unsaved: Mutex::new(None), lease })
-    }
-
-    /// A segment that was just sealed. [`Self::finish`] does the slow part later.
-    pub(super) fn unfinished(extent: Extent, lease: Arc<Lease>, runs: Runs) -> Arc<Self> {
-        Arc::new(Self { extent, loaded: OnceLock::new(), unsaved: Mutex::new(Some(runs)), lease })
+    /// A segment that was just sealed has `unsaved` postings, for [`Self::finish`] to write later.
+    pub(crate) fn new(extent: Extent, lease: Arc<Lease>, unsaved: Option<Runs>) -> Arc<Self> {
+        Arc::new(Self { extent, loaded: OnceLock::new(), unsaved: Mutex::new(unsaved), lease })
     }
 
     /// Gives back the space that was allocated ahead, and writes the index if no reader has.
@@ -45,7 +41,7 @@ impl SealedSegment {
         self.save_index(folder, &mut self.unsaved.lock());
     }
 
-    pub(crate) fn index(&self, folder: &Folder) -> Result<&Index, Error> {
+    pub(crate) fn index(&self, folder: &Folder) -> Result<&Index> {
         Ok(&self.load(folder)?.index)
     }
 
@@ -56,14 +52,14 @@ impl SealedSegment {
         queues: &[QueueId],
         range: &Range<Offset>,
         visit: &mut impl FnMut(Visited<'_>) -> ControlFlow<()>,
-    ) -> Result<ControlFlow<()>, Error> {
+    ) -> Result<ControlFlow<()>> {
         let Loaded { index, frames } = self.load(folder)?;
         let access = frames.as_ref().map(|frames| frames.access(folder));
         let frames = access.as_ref().map(|access| access as &dyn Mapping).map_err(|cause| **cause);
         let rows = index.rows();
         let mut rest = range.clone();
         // Each step reads up to a hole and reports it. The last step has no hole.
-        let holes = index.holes().iter().filter_map(|hole| hole.within(range));
+        let holes = index.holes.iter().filter_map(|hole| hole.within(range));
         Ok(holes.map(Some).chain([None]).try_for_each(|hole| {
             let until = hole.as_ref().map_or(rest.end, |hole| hole.offsets.start);
             index::select(rows.as_chunks().0, queues, &(rest.start..until), |posting| {
@@ -79,9 +75,10 @@ impl SealedSegment {
     pub(crate) fn read_part(
         &self,
         folder: &Folder,
-        (queue, offset): (QueueId, Offset),
+        queue: QueueId,
+        offset: Offset,
         part: &Range<usize>,
-    ) -> Result<Option<Vec<u8>>, Error> {
+    ) -> Result<Option<Vec<u8>>> {
         let Loaded { index, frames: Ok(frames) } = self.load(folder)? else { return Ok(None) };
         let posting = index::find(index.rows().as_chunks().0, queue, offset);
         Ok(posting.and_then(|posting| super::copy_part(&frames.access(folder), posting, part)))
@@ -93,7 +90,7 @@ impl SealedSegment {
         }
     }
 
-    fn load(&self, folder: &Folder) -> Result<&Loaded, Error> {
+    fn load(&self, folder: &Folder) -> Result<&Loaded> {
         if let Some(loaded) = self.loaded.get() {
             return Ok(loaded);
         }

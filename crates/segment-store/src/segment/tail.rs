@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use crate::folder::Handle;
-use crate::{Error, Offset};
+use crate::{Offset, Result};
 
 pub(super) struct Tail {
     pub(super) file: Handle,
     synced: AtomicU64,
     /// Locked during a sync. A failure is permanent, since a retry would not write the lost data.
-    outcome: Mutex<Result<(), Error>>,
+    outcome: Mutex<Result<()>>,
 }
 
 impl Tail {
@@ -27,7 +27,7 @@ impl Tail {
     }
 
     /// Makes the records below `end` durable. They must have been written.
-    pub(super) fn sync_to(&self, end: Offset) -> Result<(), Error> {
+    pub(super) fn sync_to(&self, end: Offset) -> Result<()> {
         if self.synced() >= end {
             return Ok(());
         }

@@ -12,29 +12,18 @@ pub(super) struct Entry<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Change<'a> {
-    Offer {
-        payload: &'a [u8],
-    },
-    Subscribe {
-        name: &'a str,
-    },
-    Unsubscribe {
-        name: &'a str,
-    },
+    /// Adds a message.
+    Offer { payload: &'a [u8] },
+    /// Makes a checkpoint at the oldest message kept.
+    Subscribe { name: &'a str },
+    /// Drops a checkpoint.
+    Unsubscribe { name: &'a str },
     /// Moves a checkpoint forward, never back.
-    Commit {
-        name: &'a str,
-        next: Offset,
-    },
+    Commit { name: &'a str, next: Offset },
     /// In a snapshot: where the topic starts while it has no checkpoint.
-    Topic {
-        start: Offset,
-    },
+    Topic { start: Offset },
     /// In a snapshot: where a checkpoint stands.
-    Checkpoint {
-        name: &'a str,
-        next: Offset,
-    },
+    Checkpoint { name: &'a str, next: Offset },
 }
 
 impl<'a> Entry<'a> {

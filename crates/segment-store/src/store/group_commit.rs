@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::{Batch, Error, Offset};
+use crate::{Batch, Offset, Result};
 
 #[derive(Debug, Default)]
 pub(super) struct GroupCommit {
@@ -27,7 +27,7 @@ struct Group {
     batches: Vec<Batch>,
     records: u64,
     /// The offset of the group's first record.
-    outcome: Arc<OnceLock<Result<Offset, Error>>>,
+    outcome: Arc<OnceLock<Result<Offset>>>,
 }
 
 impl GroupCommit {
@@ -35,8 +35,8 @@ impl GroupCommit {
     pub(super) fn submit(
         &self,
         batch: Batch,
-        write: impl FnOnce(&[Batch]) -> Result<Offset, Error>,
-    ) -> Result<Offset, Error> {
+        write: impl FnOnce(&[Batch]) -> Result<Offset>,
+    ) -> Result<Offset> {
         let mut state = self.state.lock();
         let group = &mut state.gathering;
         let (records_before, outcome) = (group.records, Arc::clone(&group.outcome));

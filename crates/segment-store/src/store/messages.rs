@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::TopicQueue;
 use super::entry::{Change, Entry};
-use crate::{Error, Offset};
+use crate::{Offset, Result};
 
 /// A durable message of a topic.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,8 +16,8 @@ pub struct Message {
 
 /// A cursor over a topic, from [`TopicQueue::messages`]. It commits nothing, and so keeps nothing.
 ///
-/// Iteration can continue after [`Error::Corrupt`], and after `None` once more messages are
-/// offered. After any other error it retries the same message.
+/// Iteration can continue after [`Corrupt`](crate::Error::Corrupt), and after `None` once more
+/// messages are offered. After any other error it retries the same message.
 #[derive(Clone, Debug)]
 pub struct Messages {
     topic: TopicQueue,
@@ -47,7 +47,7 @@ impl Messages {
     }
 
     /// The next message, waiting up to `timeout` for one. [`Duration::MAX`] is no limit.
-    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Message>, Error> {
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Message>> {
         let deadline = Instant::now().checked_add(timeout);
         loop {
             let message = self.read_next()?;
@@ -58,21 +58,21 @@ impl Messages {
         }
     }
 
-    fn read_next(&mut self) -> Result<Option<Message>, Error> {
+    fn read_next(&mut self) -> Result<Option<Message>> {
         let log = &self.topic.shared.log;
         let (mut next, mut found) = (log.next_offset(), Ok(None));
         log.read(&[self.topic.queue], self.next..next, |visited| {
-            (next, found) =
-                match visited.map(|record| (record.offset(), Entry::decode(record.body()))) {
-                    Ok((offset, Some(Entry { topic, change: Change::Offer { payload } })))
-                        if topic == self.topic.name() =>
-                    {
-                        (offset.next(), Ok(Some(Message { offset, payload: payload.into() })))
-                    }
-                    // Another topic's name has the same hash.
-                    Ok(_) => return ControlFlow::Continue(()),
-                    Err(corruption) => (corruption.offsets().end, Err(corruption.into())),
-                };
+            let entry = visited.map(|record| (record.offset(), Entry::decode(record.body())));
+            (next, found) = match entry {
+                Ok((offset, Some(Entry { topic, change: Change::Offer { payload } })))
+                    if topic == self.topic.name() =>
+                {
+                    (offset.next(), Ok(Some(Message { offset, payload: payload.into() })))
+                }
+                // Another topic's name has the same hash.
+                Ok(_) => return ControlFlow::Continue(()),
+                Err(corruption) => (corruption.offsets().end, Err(corruption.into())),
+            };
             ControlFlow::Break(())
         })?;
         self.next = next;
@@ -81,7 +81,7 @@ impl Messages {
 }
 
 impl Iterator for Messages {
-    type Item = Result<Message, Error>;
+    type Item = Result<Message>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.read_next().transpose()

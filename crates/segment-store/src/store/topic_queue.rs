@@ -8,7 +8,7 @@ use super::Shared;
 use super::entry::{Change, Entry};
 use super::messages::{Message, Messages};
 use crate::log::MAX_BATCH_BYTES;
-use crate::{Batch, Corruption, Error, Offset, QueueId};
+use crate::{Batch, Corruption, Error, Offset, QueueId, Result};
 
 /// The messages of one topic, in the order in which they became durable. Clones are cheap.
 ///
@@ -45,7 +45,7 @@ impl TopicQueue {
     ///
     /// Threads that offer or commit at the same time share one sync. [`Error::Full`] comes while
     /// there is still room to commit, and ends once enough has been consumed.
-    pub fn offer(&self, payload: impl AsRef<[u8]>) -> Result<Offset, Error> {
+    pub fn offer(&self, payload: impl AsRef<[u8]>) -> Result<Offset> {
         Ok(self.offer_all([payload])?.start)
     }
 
@@ -53,16 +53,14 @@ impl TopicQueue {
     pub fn offer_all(
         &self,
         payloads: impl IntoIterator<Item = impl AsRef<[u8]>>,
-    ) -> Result<Range<Offset>, Error> {
+    ) -> Result<Range<Offset>> {
         let mut batch = Batch::new(Offset::ZERO);
         for payload in payloads {
             let payload = payload.as_ref();
             let len_bytes = batch.len_bytes() + payload.len();
             if len_bytes as u64 > MAX_BATCH_BYTES {
-                return Err(Error::BatchTooLarge {
-                    path: self.shared.log.path().into(),
-                    len_bytes,
-                });
+                let path = self.shared.log.path().into();
+                return Err(Error::BatchTooLarge { path, len_bytes });
             }
             Entry { topic: &self.name, change: Change::Offer { payload } }.push_to(&mut batch);
         }
@@ -73,7 +71,7 @@ impl TopicQueue {
     }
 
     /// Makes a durable checkpoint at the oldest message kept. One that exists stays where it is.
-    pub fn subscribe(&self, checkpoint: &str) -> Result<(), Error> {
+    pub fn subscribe(&self, checkpoint: &str) -> Result<()> {
         match self.position(checkpoint) {
             Ok(_) => Ok(()),
             Err(_) => self.write(Change::Subscribe { name: checkpoint }),
@@ -83,7 +81,7 @@ impl TopicQueue {
     /// Drops a checkpoint, and with it the messages that only it was keeping.
     ///
     /// If it was the last, what it had not committed stays for the next to subscribe.
-    pub fn unsubscribe(&self, checkpoint: &str) -> Result<(), Error> {
+    pub fn unsubscribe(&self, checkpoint: &str) -> Result<()> {
         self.position(checkpoint)?;
         self.write(Change::Unsubscribe { name: checkpoint })
     }
@@ -100,23 +98,23 @@ impl TopicQueue {
     /// # Errors
     ///
     /// [`Error::Corrupt`] if that message is lost. [`TopicQueue::skip`] steps over it.
-    pub fn peek(&self, checkpoint: &str) -> Result<Option<Message>, Error> {
+    pub fn peek(&self, checkpoint: &str) -> Result<Option<Message>> {
         self.messages(checkpoint)?.next().transpose()
     }
 
     /// Like [`TopicQueue::peek`], but waits up to `timeout` for a message. [`Duration::MAX`] is no limit.
-    pub fn wait(&self, checkpoint: &str, timeout: Duration) -> Result<Option<Message>, Error> {
+    pub fn wait(&self, checkpoint: &str, timeout: Duration) -> Result<Option<Message>> {
         self.messages(checkpoint)?.wait(timeout)
     }
 
     /// Iterates from the checkpoint on, without moving it.
-    pub fn messages(&self, checkpoint: &str) -> Result<Messages, Error> {
+    pub fn messages(&self, checkpoint: &str) -> Result<Messages> {
         Ok(Messages::new(self.clone(), self.position(checkpoint)?))
     }
 
     /// Moves the checkpoint past the message at `offset` and all before it, durably. It never
     /// moves back.
-    pub fn commit(&self, checkpoint: &str, offset: Offset) -> Result<(), Error> {
+    pub fn commit(&self, checkpoint: &str, offset: Offset) -> Result<()> {
         let (position, next) = (self.position(checkpoint)?, self.shared.log.next_offset());
         if offset >= next {
             return Err(Error::CommitPastEnd { path: self.shared.log.path().into(), offset, next });
@@ -128,11 +126,11 @@ impl TopicQueue {
     }
 
     /// Commits everything up to and including messages that were reported lost.
-    pub fn skip(&self, checkpoint: &str, lost: &Corruption) -> Result<(), Error> {
+    pub fn skip(&self, checkpoint: &str, lost: &Corruption) -> Result<()> {
         self.commit(checkpoint, Offset::new(lost.offsets().end.get().saturating_sub(1)))
     }
 
-    fn position(&self, checkpoint: &str) -> Result<Offset, Error> {
+    fn position(&self, checkpoint: &str) -> Result<Offset> {
         let position = self.shared.topics.lock().checkpoint(&self.name, checkpoint);
         position.ok_or_else(|| Error::UnknownCheckpoint {
             topic: self.name().into(),
@@ -140,7 +138,7 @@ impl TopicQueue {
         })
     }
 
-    fn write(&self, change: Change<'_>) -> Result<(), Error> {
+    fn write(&self, change: Change<'_>) -> Result<()> {
         let mut batch = Batch::new(Offset::ZERO);
         Entry { topic: &self.name, change }.push_to(&mut batch);
         self.shared.write(batch).map(drop)

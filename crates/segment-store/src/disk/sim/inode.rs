@@ -24,8 +24,8 @@ enum Change {
 }
 
 impl Inode {
-    pub(super) fn bytes(&self) -> &[u8] {
-        &self.cached
+    pub(super) fn len_bytes(&self) -> u64 {
+        self.cached.len() as u64
     }
 
     pub(super) fn read(&self, buffer: &mut [u8], position: usize) -> io::Result<()> {

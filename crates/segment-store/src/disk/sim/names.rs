@@ -37,7 +37,7 @@ impl Names {
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
-        self.cached.values().map(|inode| inode.lock().bytes().len() as u64).sum()
+        self.cached.values().map(|inode| inode.lock().len_bytes()).sum()
     }
 
     pub(super) fn add(&mut self, path: &Path) -> SharedInode {
@@ -48,11 +48,8 @@ impl Names {
 
     /// Removes a file, or renames it if `to` is given.
     pub(super) fn unlink(&mut self, from: &Path, to: Option<&Path>) -> io::Result<()> {
-        self.change(Change {
-            inode: self.get(from)?,
-            from: Some(from.into()),
-            to: to.map(Into::into),
-        });
+        let inode = self.get(from)?;
+        self.change(Change { inode, from: Some(from.into()), to: to.map(Into::into) });
         Ok(())
     }
 
