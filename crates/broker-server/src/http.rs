@@ -42,6 +42,7 @@ pub(crate) use self::relay::{Backend, Gateway};
 use self::routes::Routes;
 use self::site::Site;
 use self::token::Token;
+#[cfg(feature = "cli")]
 pub(crate) use self::token::read_token;
 use crate::Error;
 
