@@ -26,12 +26,13 @@ use broker_runtime::ListenError;
 use broker_runtime::auth::AuthSettings;
 use broker_runtime::listener::{Address, ConnectionLimits, ListenUrl, ListenerSettings};
 use broker_runtime::tls::TlsFiles;
+use tracing::Level;
 
 pub(crate) use self::source::ConfigError;
 use self::source::Source;
 use crate::cluster::ClusterSettings;
 use crate::http::HttpSettings;
-use crate::logging::LogSettings;
+use crate::logging::{LogFormat, LogSettings, Targets};
 
 #[derive(Clone)]
 pub(crate) struct Config {
@@ -87,7 +88,11 @@ impl Default for Config {
             mqtt: Settings::default(),
             limits: ConnectionLimits::default(),
             auth: AuthSettings::default(),
-            log: LogSettings::default(),
+            log: LogSettings {
+                level: Level::INFO,
+                format: LogFormat::Text,
+                targets: Targets::default(),
+            },
             listeners: vec![Listener::default()],
             http: Some(SocketAddr::from((Ipv4Addr::LOCALHOST, 8080)).into()),
             http_settings: HttpSettings::default(),

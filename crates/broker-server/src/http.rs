@@ -1,7 +1,7 @@
 //! The HTTP port: posting, the API, metrics, the dashboard and health checks.
 
 mod access;
-mod api;
+pub(crate) mod api;
 mod body;
 mod connection;
 mod dashboard;
@@ -301,15 +301,9 @@ impl Shared {
     }
 }
 
-/// The state of the routes that need the broker. A handler takes the [`Shared`] or a part of it.
+/// The state of the routes that need the broker. A handler takes all of it, or a part.
 #[derive(Clone)]
 struct App(Arc<Shared>);
-
-impl FromRef<App> for Arc<Shared> {
-    fn from_ref(app: &App) -> Self {
-        app.0.clone()
-    }
-}
 
 impl FromRef<App> for Engine {
     fn from_ref(app: &App) -> Self {

@@ -10,14 +10,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use broker_connectors::dispatcher::{self, Dispatcher, random_seed};
 use broker_connectors::envelope::Incoming;
 use broker_core::dispatch::{Import, ImportMark, Receipt};
 use broker_runtime::engine::Engine;
 use mqtt_codec::{Topic, TopicBuf};
 
-use self::entries::Entries;
+use self::entries::entries;
 use self::folder::TopicFolder;
 pub(crate) use self::folder::holds_mmmq_data;
 
@@ -44,7 +44,7 @@ pub(crate) struct Summary {
 }
 
 impl Source {
-    pub(crate) fn open(root: &Path) -> anyhow::Result<Self> {
+    pub(crate) fn open(root: &Path) -> Result<Self> {
         let folders = folder::find_topics(root)?;
         ensure!(
             !folders.is_empty(),
@@ -61,7 +61,7 @@ impl Source {
         engine: &Engine,
         dispatchers: &[Dispatcher],
         warn: Warn<'_>,
-    ) -> anyhow::Result<Summary> {
+    ) -> Result<Summary> {
         let mut summary = Summary::default();
         let mut topics = BTreeMap::new();
         for folder in &self.0 {
@@ -102,8 +102,8 @@ impl Source {
 
 /// Takes the topic's name from its first readable message. The folder's name is not reliable: it
 /// may be at any depth, and a file system may have changed it.
-fn topic_name(folder: &TopicFolder) -> anyhow::Result<Option<String>> {
-    for entry in Entries::new(folder) {
+fn topic_name(folder: &TopicFolder) -> Result<Option<String>> {
+    for entry in entries(folder) {
         if let Ok(Ok(message)) = entry?.json.as_deref().map(Incoming::parse) {
             return Ok(Some(message.topic));
         }
@@ -112,13 +112,9 @@ fn topic_name(folder: &TopicFolder) -> anyhow::Result<Option<String>> {
 }
 
 /// Checks that `folder` begins with what an earlier import read.
-fn check_mark(
-    folder: &TopicFolder,
-    topic: Topic<'_>,
-    mark: Option<ImportMark>,
-) -> anyhow::Result<()> {
+fn check_mark(folder: &TopicFolder, topic: Topic<'_>, mark: Option<ImportMark>) -> Result<()> {
     let Some(mark) = mark else { return Ok(()) };
-    for entry in Entries::new(folder) {
+    for entry in entries(folder) {
         match entry?.mark {
             found if found == mark => return Ok(()),
             found if found.position >= mark.position => break,
@@ -158,7 +154,7 @@ impl Importer<'_> {
         topic: &TopicBuf,
         folder: &TopicFolder,
         mark: Option<ImportMark>,
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         let start = mark.map_or(0, |mark| mark.position);
         let mut checkpoints = folder.checkpoints(self.warn)?;
         self.summary.dispatchers.extend(checkpoints.iter().map(|(name, _)| name.clone()));
@@ -167,7 +163,7 @@ impl Importer<'_> {
         folder.warn_of_gaps(self.warn);
 
         let mut batch = Batch::default();
-        for entry in Entries::new(folder) {
+        for entry in entries(folder) {
             let entry = entry?;
             let (path, offset) = (entry.segment.display(), entry.offset);
             let is_new = offset >= start;
@@ -206,7 +202,7 @@ impl Importer<'_> {
         topic: &TopicBuf,
         batch: Batch,
         checkpoints: &[(String, u64)],
-    ) -> anyhow::Result<()> {
+    ) -> Result<()> {
         let Some(mark) = batch.mark else { return Ok(()) };
         let payloads = Vec::from_iter(batch.contents.iter().map(String::as_bytes));
         let checkpoints = Vec::from_iter(checkpoints.iter().map(|(name, next)| {
@@ -234,7 +230,7 @@ impl Importer<'_> {
     }
 }
 
-fn checked_topic(name: &str) -> anyhow::Result<Topic<'_>> {
+fn checked_topic(name: &str) -> Result<Topic<'_>> {
     let topic = Topic::new(name)?;
     mqtt_codec::check_text(name)?;
     Ok(topic)

@@ -4,39 +4,27 @@ mod fields;
 mod queue;
 
 use std::io::{self, IsTerminal};
+use std::sync::Arc;
 
 use anyhow::Context;
 use tracing::{Level, Metadata, error};
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::filter::{EnvFilter, filter_fn};
-use tracing_subscriber::fmt::MakeWriter;
-use tracing_subscriber::fmt::format;
+use tracing_subscriber::fmt::{MakeWriter, format};
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 
 use self::queue::{Drain, Queue};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LogSettings {
-    pub(crate) level: LogLevel,
+    /// The most verbose level that is kept. `TRACE`, or "protocol", adds a line for each packet.
+    pub(crate) level: Level,
     pub(crate) format: LogFormat,
     pub(crate) targets: Targets,
 }
 
-/// Each level includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum LogLevel {
-    Error,
-    Warn,
-    #[default]
-    Info,
-    Debug,
-    /// A line for each packet.
-    Protocol,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LogFormat {
-    #[default]
     Text,
     Json,
 }
@@ -74,11 +62,11 @@ pub(crate) fn start(settings: LogSettings) -> anyhow::Result<Log> {
             .boxed(),
         _ => filter_fn(move |line| {
             // openraft logs every call to a node that is down, which broker-cluster logs once.
-            *line.level() <= level.most_verbose()
+            *line.level() <= level
                 && targets.of(line) != Target::Discard
                 && !line.target().starts_with("openraft")
         })
-        .with_max_level_hint(level.most_verbose())
+        .with_max_level_hint(level)
         .boxed(),
     };
 
@@ -88,8 +76,8 @@ pub(crate) fn start(settings: LogSettings) -> anyhow::Result<Log> {
     let stderr = Drain::start(io::stderr(), report).context(no_thread)?;
     let stdout = uses_stdout.then(|| Drain::start(io::stdout(), report));
     let stdout = stdout.transpose().context(no_thread)?;
-    let streams =
-        Streams { targets, stdout: stdout.as_ref().map(Drain::queue), stderr: stderr.queue() };
+    let queue = |drain: &Drain| drain.queue.clone();
+    let streams = Streams { targets, stdout: stdout.as_ref().map(queue), stderr: queue(&stderr) };
 
     let layer = tracing_subscriber::fmt::layer().with_writer(streams);
     let layer = match format {
@@ -106,18 +94,6 @@ pub(crate) fn start(settings: LogSettings) -> anyhow::Result<Log> {
         tracing_subscriber::registry().with(filter).with(layer),
     )?;
     Ok(Log { _stdout: stdout, _stderr: stderr })
-}
-
-impl LogLevel {
-    fn most_verbose(self) -> Level {
-        match self {
-            Self::Error => Level::ERROR,
-            Self::Warn => Level::WARN,
-            Self::Info => Level::INFO,
-            Self::Debug => Level::DEBUG,
-            Self::Protocol => Level::TRACE,
-        }
-    }
 }
 
 impl Targets {
@@ -139,8 +115,8 @@ impl Targets {
 /// Picks each line's queue. A discarded kind that `RUST_LOG` asks for goes to standard error.
 struct Streams {
     targets: Targets,
-    stdout: Option<Queue>,
-    stderr: Queue,
+    stdout: Option<Arc<Queue>>,
+    stderr: Arc<Queue>,
 }
 
 impl<'a> MakeWriter<'a> for Streams {

@@ -10,19 +10,19 @@ mod status;
 mod table;
 mod views;
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, StdoutLock, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use broker_core::dispatch::FORBIDDEN;
 use clap::{Args, Subcommand};
-use serde::Deserialize;
-use serde_json::json;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use self::client::{Client, Target};
 use self::table::{Table, View, json_line};
+use crate::http::api::Page;
 
 /// The most that the API puts in a page.
 const PAGE_ITEMS: usize = 1000;
@@ -204,7 +204,7 @@ impl SessionName {
     }
 }
 
-pub(super) fn run(Options { target, json, command }: Options) -> anyhow::Result<()> {
+pub(super) fn run(Options { target, json, command }: Options) -> Result<()> {
     let out = BufWriter::new(io::stdout().lock());
     let mut admin = Admin { client: Client::new(target)?, json, out };
     let outcome = admin.run(command).and_then(|()| Ok(admin.out.flush()?));
@@ -218,20 +218,14 @@ pub(super) fn run(Options { target, json, command }: Options) -> anyhow::Result<
     })
 }
 
-struct Admin<W> {
+struct Admin {
     client: Client,
     json: bool,
-    out: W,
+    out: BufWriter<StdoutLock<'static>>,
 }
 
-#[derive(Deserialize)]
-struct Page {
-    items: Vec<Box<RawValue>>,
-    next: Option<serde_json::Value>,
-}
-
-impl<W: Write> Admin<W> {
-    fn run(&mut self, command: Command) -> anyhow::Result<()> {
+impl Admin {
+    fn run(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Status => self.status(),
             Command::Backlogs => self.backlogs(None),
@@ -279,7 +273,7 @@ impl<W: Write> Admin<W> {
         }
     }
 
-    fn status(&mut self) -> anyhow::Result<()> {
+    fn status(&mut self) -> Result<()> {
         let stats = self.client.get("stats", &[])?;
         if self.json {
             return self.report(stats.get(), "");
@@ -290,7 +284,7 @@ impl<W: Write> Admin<W> {
     }
 
     /// Asks twice: growth shows only from the second count, and the first request starts counting.
-    fn backlogs(&mut self, limit: Option<usize>) -> anyhow::Result<()> {
+    fn backlogs(&mut self, limit: Option<usize>) -> Result<()> {
         if !self.page(&views::BACKLOGS, &Vec::new())?.items.is_empty() {
             self.out.flush()?;
             std::thread::sleep(RECOUNT_WAIT);
@@ -298,22 +292,18 @@ impl<W: Write> Admin<W> {
         self.list(&views::BACKLOGS, Vec::new(), limit)
     }
 
-    fn page(&self, view: &View, query: &Query<'_>) -> anyhow::Result<Page> {
+    fn page(&self, view: &View, query: &Query<'_>) -> Result<Page<Box<RawValue>, Value>> {
         let page = self.client.get(view.route, query)?;
         serde_json::from_str(page.get()).context("the reply is not a list")
     }
 
-    fn list_by_prefix(
-        &mut self,
-        view: &View,
-        listing: &Listing<impl Subcommand>,
-    ) -> anyhow::Result<()> {
+    fn list_by_prefix(&mut self, view: &View, listing: &Listing<impl Subcommand>) -> Result<()> {
         let query = Vec::from_iter(listing.prefix.as_deref().map(|prefix| ("prefix", prefix)));
         self.list(view, query, listing.limit)
     }
 
     /// Prints each page as it comes, so a list of any length takes little memory.
-    fn list(&mut self, view: &View, query: Query<'_>, limit: Option<usize>) -> anyhow::Result<()> {
+    fn list(&mut self, view: &View, query: Query<'_>, limit: Option<usize>) -> Result<()> {
         let (mut table, mut left, mut from) = (Table::new(view), limit.unwrap_or(usize::MAX), None);
         while left > 0 {
             let (count, mut query) = (left.min(PAGE_ITEMS).to_string(), query.clone());
@@ -335,7 +325,7 @@ impl<W: Write> Admin<W> {
         Ok(())
     }
 
-    fn report(&mut self, json: &str, sentence: &str) -> anyhow::Result<()> {
+    fn report(&mut self, json: &str, sentence: &str) -> Result<()> {
         Ok(writeln!(self.out, "{}", if self.json { json_line(json) } else { sentence.into() })?)
     }
 }

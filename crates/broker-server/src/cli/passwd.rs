@@ -70,10 +70,8 @@ pub(super) fn run(options: Options) -> anyhow::Result<()> {
         .and_then(|()| lock.sync_all())
         .with_context(failure)?;
     if old.is_some_and(|old| old.mode() & 0o004 != 0) {
-        report(
-            "warning",
-            format_args!("anybody can read {}; chmod o-r mends that", file.display()),
-        );
+        let file = file.display();
+        report("warning", format_args!("anybody can read {file}; chmod o-r mends that"));
     }
     Ok(())
 }

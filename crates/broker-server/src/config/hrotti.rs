@@ -11,10 +11,11 @@ use serde::Deserialize;
 use serde::de::{self, MapAccess};
 use serde_json::value::RawValue;
 use toml::de::DeTable;
+use tracing::Level;
 
 use super::source::{ConfigError, Source};
 use super::{Config, Listener};
-use crate::logging::{LogLevel, Target, Targets};
+use crate::logging::{Target, Targets};
 
 const DEFAULT_QUEUE_DEPTH: Option<NonZeroUsize> = NonZeroUsize::new(100);
 const DEFAULT_TARGETS: Targets = Targets {
@@ -42,9 +43,9 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
     }
 
     config.log.level = match config.log.targets {
-        Targets { protocol: Target::Discard, debug: Target::Discard, .. } => LogLevel::Info,
-        Targets { protocol: Target::Discard, .. } => LogLevel::Debug,
-        _ => LogLevel::Protocol,
+        Targets { protocol: Target::Discard, debug: Target::Discard, .. } => Level::INFO,
+        Targets { protocol: Target::Discard, .. } => Level::DEBUG,
+        _ => Level::TRACE,
     };
     Ok(())
 }
@@ -160,10 +161,9 @@ fn read_users(config: &mut Config, allowed: &Member<'_>) -> Result<Vec<ListedUse
 
 fn read_filters(member: &Member<'_>) -> Result<Vec<String>, ConfigError> {
     let filters: Vec<String> = member.parse("a list of strings")?;
-    filters
-        .iter()
-        .try_for_each(|filter| auth::check_rule(filter))
-        .map_err(|cause| member.error(cause))?;
+    for filter in &filters {
+        auth::check_rule(filter).map_err(|cause| member.error(cause))?;
+    }
     Ok(filters)
 }
 

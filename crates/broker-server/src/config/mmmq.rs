@@ -43,11 +43,8 @@ pub(crate) fn read_dispatchers(path: &Path) -> Result<Vec<Dispatcher>, ConfigErr
         if !error.is_data() {
             return source.json_syntax_error(&error);
         }
-        source.error(
-            error.line().max(1),
-            "",
-            format!("expected a list of entries, as in [{ENTRY}]"),
-        )
+        let cause = format!("expected a list of entries, as in [{ENTRY}]");
+        source.error(error.line().max(1), "", cause)
     })?;
     let mut dispatchers = Vec::new();
     for entry in entries {

@@ -13,6 +13,7 @@ use mqtt_codec::QoS;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
+use tracing::Level;
 
 use super::format::{Count, Format, IfSet, Parsed, Size, Time};
 use super::values::{
@@ -21,7 +22,7 @@ use super::values::{
 };
 use super::{Config, DeadLetterFile, Listener};
 use crate::cluster::{ClusterSettings, NodeId};
-use crate::logging::{LogFormat, LogLevel};
+use crate::logging::LogFormat;
 
 /// Each key of a section, with its value unless it is unset.
 pub(super) type Keys = Vec<(&'static str, Option<Value>)>;
@@ -130,7 +131,7 @@ sections! {
     }
 
     Log("log") for Config {
-        level: LogLevel => log.level,
+        level: Level => log.level,
         format: LogFormat => log.format,
     }
 

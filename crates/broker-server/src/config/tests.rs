@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::logging::{LogFormat, LogLevel, Target, Targets};
+use crate::logging::Target;
 
 const EVERY_KEY: &str = r#"
 [storage]
@@ -112,7 +112,7 @@ fn every_key_reaches_its_setting() {
     assert_eq!(mqtt.connect_timeout, Duration::from_millis(1500));
     assert_eq!(mqtt.will_grace, Duration::from_secs(90));
     assert_eq!(mqtt.session_expiry, Some(Duration::from_hours(45 * 24)));
-    assert_eq!((config.log.level, config.log.format), (LogLevel::Protocol, LogFormat::Json));
+    assert_eq!((config.log.level, config.log.format), (Level::TRACE, LogFormat::Json));
     assert_eq!(config.http.as_ref().unwrap().to_string(), "[::1]:9000");
     assert_eq!(
         urls(&config),
@@ -356,7 +356,7 @@ fn hrottis_keys_match_in_any_case() {
         assert_eq!(urls(&config), ["tcp://127.0.0.1:1884", "ws://127.0.0.1:2001/mqtt"]);
         let Targets { info, protocol, error, .. } = config.log.targets;
         assert_eq!([info, protocol, error], [Target::Stderr, Target::Stdout, Target::Discard]);
-        assert_eq!(config.log.level, LogLevel::Protocol);
+        assert_eq!(config.log.level, Level::TRACE);
         assert!(config.warnings().is_empty());
     }
 }

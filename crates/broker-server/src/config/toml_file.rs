@@ -20,6 +20,8 @@ use super::{Config, DeadLetterFile, Listener};
 use crate::cluster::ClusterSettings;
 use crate::logging::Targets;
 
+type SerdeError = serde_path_to_error::Error<toml::de::Error>;
+
 const SECTIONS: &str = "the sections are [storage], [mqtt], [log], [auth], [http], [cluster], \
                         [[listener]], [[dispatcher]], [[dead_letter]] and [[bridge]]";
 
@@ -176,13 +178,9 @@ impl Entry<'_> {
     }
 
     /// Gives serde's error about this table a line and a key, and the manual's words.
-    fn explain(
-        self,
-        error: &serde_path_to_error::Error<toml::de::Error>,
-        keys: Keys,
-    ) -> ConfigError {
-        let (keys, message) =
-            (Vec::from_iter(keys.iter().map(|key| key.0)), error.inner().message());
+    fn explain(self, error: &SerdeError, keys: Keys) -> ConfigError {
+        let keys = Vec::from_iter(keys.iter().map(|key| key.0));
+        let message = error.inner().message();
         let (key, cause) = match error.path().iter().next().map(ToString::to_string) {
             Some(key) if keys.contains(&key.as_str()) => (key, message.into()),
             Some(key) => {

@@ -14,10 +14,11 @@ use broker_runtime::origin::check_origin;
 use mqtt_client::{BrokerUrl, UrlError};
 use mqtt_codec::QoS;
 use toml::Value;
+use tracing::Level;
 
 use super::format::{Checked, Count, Format, Size, expected, text};
 use crate::cluster::NodeId;
-use crate::logging::{LogFormat, LogLevel};
+use crate::logging::LogFormat;
 
 pub(super) const MAX_NODE: NodeId = u32::MAX as NodeId;
 
@@ -42,9 +43,7 @@ macro_rules! choices {
 
 choices! {
     WhenFull { "refuse" => Refuse, "drop-oldest" => DropOldest }
-    LogLevel {
-        "error" => Error, "warn" => Warn, "info" => Info, "debug" => Debug, "protocol" => Protocol
-    }
+    Level { "error" => ERROR, "warn" => WARN, "info" => INFO, "debug" => DEBUG, "protocol" => TRACE }
     LogFormat { "text" => Text, "json" => Json }
     Start { "earliest" => Earliest, "latest" => Latest }
     AckBy { "body" => Body, "status" => Status }

@@ -49,11 +49,10 @@ impl Config {
 
     fn access_warnings(&self) -> Vec<String> {
         let urls = |is_affected: fn(&Listener) -> bool| {
-            let listeners = self.listeners.iter().filter(|listener| is_affected(listener));
-            let urls: Vec<_> = (listeners
-                .filter(|listener| !listener.settings.requires_certificate()))
-            .map(|listener| listener.url.to_string())
-            .collect();
+            let affected = self.listeners.iter().filter(|listener| {
+                is_affected(listener) && !listener.settings.requires_certificate()
+            });
+            let urls = Vec::from_iter(affected.map(|listener| listener.url.to_string()));
             (!urls.is_empty()).then(|| urls.join(" and "))
         };
         let (auth, mut warnings) = (&self.auth, Vec::new());

@@ -8,8 +8,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use broker_runtime::auth::{Auth, Verdict};
 use broker_runtime::throttle::ThrottleByAddress;
+use http::HeaderMap;
 use http::header::{AUTHORIZATION, COOKIE};
-use http::{HeaderMap, StatusCode};
 use mqtt_codec::Topic;
 use tracing::warn;
 
@@ -65,7 +65,7 @@ impl Access {
             (_, None) => source.check_local(peer.ip()).map_err(|denial| {
                 let advice =
                     "without an admin_token_file in [http], this answers on loopback alone";
-                Refusal::new(StatusCode::FORBIDDEN, format!("{denial}; {advice}"))
+                Refusal::forbidden(format!("{denial}; {advice}"))
             }),
             (Audience::Programs, Some(_)) => Ok(self.site.check_name_of_program(&source)?),
             (Audience::Browsers, Some(_)) => Ok(self.site.check_name(&source)?),
@@ -107,7 +107,7 @@ impl Access {
             Ok(()) if self.auth.allows_anonymous() => Ok(Poster(None)),
             Err(denial) if !self.auth.has_passwords() => {
                 let advice = "allow_anonymous = true in [http] opens posting to it";
-                Err(Refusal::new(StatusCode::FORBIDDEN, format!("{denial}; {advice}")))
+                Err(Refusal::forbidden(format!("{denial}; {advice}")))
             }
             _ => Err(Refusal::unauthorized(
                 Challenge::Basic,
@@ -117,23 +117,16 @@ impl Access {
     }
 
     async fn log_in(&self, login: &[u8], peer: SocketAddr) -> Result<Poster, Refusal> {
+        let refuse = |cause| Err(self.refuse_credentials(Challenge::Basic, cause, peer));
         let login = BASE64_STANDARD.decode(login).unwrap_or_default();
         let mut parts = login.splitn(2, |byte| *byte == b':');
         let (Some(Ok(user)), Some(password)) = (parts.next().map(str::from_utf8), parts.next())
         else {
-            return Err(self.refuse_credentials(
-                Challenge::Basic,
-                "the credentials are not USER:PASSWORD in base64",
-                peer,
-            ));
+            return refuse("the credentials are not USER:PASSWORD in base64");
         };
         match self.auth.verify(user, password, peer).await {
             Verdict::Accepted => Ok(Poster(Some(user.into()))),
-            Verdict::Refused => Err(self.refuse_credentials(
-                Challenge::Basic,
-                "the user or the password is wrong",
-                peer,
-            )),
+            Verdict::Refused => refuse("the user or the password is wrong"),
             _ => Err(Refusal::busy("the password cannot be checked just now")),
         }
     }
@@ -148,7 +141,7 @@ impl Access {
 
     pub(super) fn forbid_post(&self, cause: impl ToString) -> Refusal {
         self.refusals.forbidden_posts.fetch_add(1, Ordering::Relaxed);
-        Refusal::new(StatusCode::FORBIDDEN, cause)
+        Refusal::forbidden(cause)
     }
 
     pub(super) fn wrong_token(&self, peer: SocketAddr) -> Refusal {
@@ -167,7 +160,7 @@ impl Access {
 
 impl From<Denial> for Refusal {
     fn from(denial: Denial) -> Self {
-        Self::new(StatusCode::FORBIDDEN, denial)
+        Self::forbidden(denial)
     }
 }
 

@@ -33,7 +33,10 @@ pub(super) use self::description::describe;
 pub(super) use self::dispatchers::Dispatcher;
 pub(super) use self::retained::Bookmarks;
 pub(super) use self::schemas::Message;
-pub(super) use self::stats::{Disk, Histogram, Stats};
+pub(crate) use self::stats::Histogram;
+pub(super) use self::stats::{Disk, Stats};
+#[cfg(feature = "cli")]
+pub(crate) use self::{page::Page, sessions::Loss};
 use super::access::Audience;
 use super::routes::Route;
 use super::{App, Endpoint};

@@ -4,7 +4,7 @@
 //! this port alone, and stops a script from turning a client id or topic into markup.
 
 use axum::Router;
-use axum::routing::{MethodRouter, get};
+use axum::routing::get;
 use http::header::CONTENT_TYPE;
 
 const HEADERS: [(&str, &str); 6] = [
@@ -54,15 +54,9 @@ pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let mut router = Router::new();
     for (kind, files) in kinds {
         for &(path, contents) in files {
-            router = router.route(path, file(kind, contents));
+            let file = async move || (HEADERS, [(CONTENT_TYPE, kind)], contents);
+            router = router.route(path, get(file));
         }
     }
     router
-}
-
-fn file<S: Clone + Send + Sync + 'static>(
-    kind: &'static str,
-    contents: &'static str,
-) -> MethodRouter<S> {
-    get(async move || (HEADERS, [(CONTENT_TYPE, kind)], contents))
 }

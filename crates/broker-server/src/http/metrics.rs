@@ -1,6 +1,6 @@
 //! `/metrics`, in Prometheus's text format.
 //!
-//! Only the largest few readers get series of their item, so clients cannot add series at will.
+//! Only the largest few readers get series of their own, so clients cannot add series at will.
 //!
 //! In a cluster every node reports the state of the nodes, but only the leader reports the broker's
 //! figures. So a sum over all nodes counts nothing twice, and a leaderless node still answers.
@@ -123,7 +123,7 @@ pub(super) async fn scrape(State(endpoint): State<Endpoint>) -> Reply {
         registry.register_collector(Box::new(Scrape {
             stats: Stats::read(&shared)?,
             readers: Reader::largest(&shared.engine, NAMED_READERS)?,
-            dispatchers: Dispatcher::all(&shared.engine)?,
+            dispatchers: Dispatcher::find(&shared.engine, None)?,
             bridges: Bridge::all(&shared)?,
         }));
     }
@@ -149,22 +149,18 @@ impl Collector for Process {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let mut out = Exposition(encoder);
         let version = [(vec![("version", env!("CARGO_PKG_VERSION").into())], &())];
-        out.table("", &[("build_info", Gauge, "The release that is running", |()| 1)], &version)?;
+        out.table("", &[("build_info", Gauge, "The release that is running", |()| 1)], version)?;
         let help = "Whether the broker can acknowledge messages";
-        out.table(
-            "",
-            &[("ready", Gauge, help, |ready| *ready)],
-            &[(Vec::new(), &u64::from(self.is_ready))],
-        )
+        out.single("", &[("ready", Gauge, help, |process: &Self| process.is_ready.into())], self)
     }
 }
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (mut out, stats) = (Exposition(encoder), &self.stats);
-        out.table("", BROKER, &[(Vec::new(), stats)])?;
-        out.table("", DISK, &Vec::from_iter(stats.disk.iter().map(|disk| (Vec::new(), disk))))?;
-        out.table("", BACKLOG, &[(Vec::new(), &stats.backlog)])?;
+        out.single("", BROKER, stats)?;
+        stats.disk.iter().try_for_each(|disk| out.single("", DISK, disk))?;
+        out.single("", BACKLOG, &stats.backlog)?;
         out.by_cause("messages_dropped", "Deliveries given up", &stats.dropped)?;
         out.by_cause("refusals", "What a limit or a rule has refused", &stats.refused)?;
         out.histogram("sync_seconds", "Writing and syncing a batch", &stats.sync_seconds)?;
@@ -177,7 +173,7 @@ impl Collector for Scrape {
             labels.extend(reader.user.as_deref().map(|user| ("user", label(user))));
             (labels, &reader.backlog)
         });
-        out.table("reader_", BACKLOG, &Vec::from_iter(readers))?;
+        out.table("reader_", BACKLOG, readers)?;
         out.named("dispatcher", DISPATCHER, &self.dispatchers, |dispatcher| {
             (&dispatcher.name, &dispatcher.backlog)
         })?;
@@ -188,17 +184,23 @@ impl Collector for Scrape {
 struct Exposition<'a>(DescriptorEncoder<'a>);
 
 impl Exposition<'_> {
+    /// Writes each metric, with one series that has no labels.
+    fn single<T>(&mut self, prefix: &str, metrics: &[Metric<T>], row: &T) -> fmt::Result {
+        self.table(prefix, metrics, [(Vec::new(), row)])
+    }
+
     /// Writes each metric, with a series for each of `rows`.
-    fn table<T>(
+    fn table<'a, T: 'a>(
         &mut self,
         prefix: &str,
         metrics: &[Metric<T>],
-        rows: &[(Labels, &T)],
+        rows: impl IntoIterator<Item = (Labels, &'a T)>,
     ) -> fmt::Result {
+        let rows = Vec::from_iter(rows);
         for (name, kind, help, read) in metrics.iter().filter(|_| !rows.is_empty()) {
             let name = format!("{prefix}{name}");
             let mut family = self.0.encode_descriptor(&name, help, None, *kind)?;
-            for (labels, row) in rows {
+            for (labels, row) in &rows {
                 let mut series = family.encode_family(labels)?;
                 match kind {
                     Counter => series.encode_counter::<NoLabelSet, _, u64>(&read(row), None)?,
@@ -218,13 +220,8 @@ impl Exposition<'_> {
         parts: fn(&T) -> (&String, &Backlog),
     ) -> fmt::Result {
         let (prefix, labels) = (format!("{kind}_"), |item| vec![(kind, label(parts(item).0))]);
-        self.table(
-            &prefix,
-            metrics,
-            &Vec::from_iter(items.iter().map(|item| (labels(item), item))),
-        )?;
-        let backlogs = items.iter().map(|item| (labels(item), parts(item).1));
-        self.table(&prefix, BACKLOG, &Vec::from_iter(backlogs))
+        self.table(&prefix, metrics, items.iter().map(|item| (labels(item), item)))?;
+        self.table(&prefix, BACKLOG, items.iter().map(|item| (labels(item), parts(item).1)))
     }
 
     fn by_cause(
@@ -234,7 +231,7 @@ impl Exposition<'_> {
         counts: &BTreeMap<&str, u64>,
     ) -> fmt::Result {
         let rows = counts.iter().map(|(cause, count)| (vec![("cause", (*cause).into())], count));
-        self.table("", &[(name, Counter, help, |count| *count)], &Vec::from_iter(rows))
+        self.table("", &[(name, Counter, help, |count| *count)], rows)
     }
 
     fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) -> fmt::Result {

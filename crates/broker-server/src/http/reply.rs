@@ -90,6 +90,14 @@ impl Refusal {
     pub(super) fn not_found(cause: impl ToString) -> Self {
         Self::new(StatusCode::NOT_FOUND, cause)
     }
+
+    pub(super) fn conflict(cause: impl ToString) -> Self {
+        Self::new(StatusCode::CONFLICT, cause)
+    }
+
+    pub(super) fn forbidden(cause: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, cause)
+    }
 }
 
 impl IntoResponse for Refusal {

@@ -81,19 +81,14 @@ impl Token {
         if state.sign_ins.len() == MAX_SIGN_INS {
             state.sign_ins.pop_front();
         }
-        state
-            .sign_ins
-            .push_back((Digest::of(cookie.as_bytes()), Instant::now() + SIGN_IN_LIFETIME));
+        let expiry = Instant::now() + SIGN_IN_LIFETIME;
+        state.sign_ins.push_back((Digest::of(cookie.as_bytes()), expiry));
         Some(cookie)
     }
 
     pub(super) fn is_signed_in(&self, cookie: &[u8]) -> bool {
-        let (cookie, now) = (Digest::of(cookie), Instant::now());
-        self.state
-            .lock()
-            .sign_ins
-            .iter()
-            .any(|(known, expiry)| known.matches(&cookie) && now < *expiry)
+        let (cookie, now, state) = (Digest::of(cookie), Instant::now(), self.state.lock());
+        state.sign_ins.iter().any(|(known, expiry)| known.matches(&cookie) && now < *expiry)
     }
 
     pub(super) fn sign_out(&self, cookie: &[u8]) {

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::slice;
+use std::{iter, slice};
 
 use anyhow::Context;
 use broker_core::dispatch::ImportMark;
@@ -37,7 +37,7 @@ pub(super) enum Damage {
     Checksum,
 }
 
-pub(super) struct Entries<'a> {
+struct Entries<'a> {
     segments: slice::Iter<'a, Segment>,
     open: Option<OpenSegment<'a>>,
     fingerprint: u64,
@@ -51,11 +51,12 @@ struct OpenSegment<'a> {
     offset: u64,
 }
 
-impl<'a> Entries<'a> {
-    pub(super) fn new(folder: &'a TopicFolder) -> Self {
-        Self { segments: folder.segments.iter(), open: None, fingerprint: 0 }
-    }
+pub(super) fn entries(folder: &TopicFolder) -> impl Iterator<Item = anyhow::Result<Entry<'_>>> {
+    let mut entries = Entries { segments: folder.segments.iter(), open: None, fingerprint: 0 };
+    iter::from_fn(move || entries.read().transpose())
+}
 
+impl<'a> Entries<'a> {
     fn read(&mut self) -> anyhow::Result<Option<Entry<'a>>> {
         let open = match self.open.take().filter(|open| open.offset < open.segment.end()) {
             Some(open) => open,
@@ -66,7 +67,7 @@ impl<'a> Entries<'a> {
         };
         let open = self.open.insert(open);
         let (segment, offset) = (&*open.segment.path, open.offset);
-        let json = open.read().with_context(|| unreadable(segment)())?;
+        let json = open.read().with_context(unreadable(segment))?;
         open.offset += 1;
 
         // FNV-1a's step, over words. The fingerprint is stored, so this must never change.
@@ -76,14 +77,6 @@ impl<'a> Entries<'a> {
         }
         let mark = ImportMark { position: offset + 1, fingerprint: self.fingerprint };
         Ok(Some(Entry { segment, offset, json, mark }))
-    }
-}
-
-impl<'a> Iterator for Entries<'a> {
-    type Item = anyhow::Result<Entry<'a>>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        self.read().transpose()
     }
 }
 

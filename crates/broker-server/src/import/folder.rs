@@ -15,7 +15,7 @@ use broker_connectors::dispatcher::check_name;
 use super::Warn;
 
 const OFFSET_DIGITS: usize = 19;
-pub(super) const INDEX_ENTRY_BYTES: u64 = 8;
+const INDEX_ENTRY_BYTES: u64 = 8;
 /// The most subfolders that [`holds_mmmq_data`] searches, since it may be given any folder.
 const MAX_FOLDERS_SEARCHED: usize = 1000;
 
@@ -64,7 +64,8 @@ fn walk(root: &Path) -> impl Iterator<Item = anyhow::Result<(PathBuf, BTreeSet<u
             }
             io::Result::Ok(())
         };
-        Some(look().with_context(unreadable(&folder)).map(|()| (folder, offsets)))
+        let looked = look().with_context(unreadable(&folder));
+        Some(looked.map(|()| (folder, offsets)))
     })
 }
 
@@ -79,8 +80,7 @@ fn first_offset(path: &Path) -> Option<u64> {
     (is_offset && matches!(extension, "mmm" | "idx")).then(|| digits.parse().ok())?
 }
 
-pub(super) fn unreadable(path: &Path) -> impl FnOnce() -> String + use<> {
-    let path = path.to_owned();
+pub(super) fn unreadable(path: &Path) -> impl FnOnce() -> String {
     move || format!("cannot read {}", path.display())
 }
 

@@ -23,11 +23,8 @@ const BATCH_DELAY: Duration = Duration::from_millis(2);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The writing end. Each `write` must be one whole line.
-#[derive(Clone, Default)]
-pub(super) struct Queue(Arc<Shared>);
-
 #[derive(Default)]
-struct Shared {
+pub(super) struct Queue {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -41,14 +38,14 @@ struct State {
 
 impl Write for &Queue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut state = self.0.state.lock();
+        let mut state = self.state.lock();
         if state.lines.is_empty() || state.lines.len() + line.len() <= CAPACITY_BYTES {
             state.lines.extend_from_slice(line);
         } else {
             state.dropped += 1;
         }
         drop(state);
-        self.0.changed.notify_one();
+        self.changed.notify_one();
         Ok(line.len())
     }
 
@@ -60,8 +57,8 @@ impl Write for &Queue {
 impl Queue {
     /// Waits for lines, and returns them with the number dropped. `None` once closed and empty.
     fn take(&self) -> Option<(Vec<u8>, u64)> {
-        let mut state = self.0.state.lock();
-        self.0.changed.wait_while(&mut state, |state| state.lines.is_empty() && !state.closed);
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, |state| state.lines.is_empty() && !state.closed);
         let batch = (mem::take(&mut state.lines), mem::take(&mut state.dropped));
         (!batch.0.is_empty()).then_some(batch)
     }
@@ -69,7 +66,7 @@ impl Queue {
 
 /// The thread that empties a queue into a stream. Dropping it waits for the lines that are left.
 pub(super) struct Drain {
-    queue: Queue,
+    pub(super) queue: Arc<Queue>,
     finished: mpsc::Receiver<()>,
 }
 
@@ -79,7 +76,7 @@ impl Drain {
         mut stream: impl Write + Send + 'static,
         report: impl Fn(u64) + Send + 'static,
     ) -> io::Result<Self> {
-        let queue = Queue::default();
+        let queue = Arc::new(Queue::default());
         let (finish, finished) = mpsc::channel();
         let source = queue.clone();
         thread::Builder::new().name("log".into()).spawn(move || {
@@ -95,16 +92,12 @@ impl Drain {
         })?;
         Ok(Self { queue, finished })
     }
-
-    pub(super) fn queue(&self) -> Queue {
-        self.queue.clone()
-    }
 }
 
 impl Drop for Drain {
     fn drop(&mut self) {
-        self.queue.0.state.lock().closed = true;
-        self.queue.0.changed.notify_one();
+        self.queue.state.lock().closed = true;
+        self.queue.changed.notify_one();
         let _ = self.finished.recv_timeout(FLUSH_TIMEOUT);
     }
 }
@@ -122,7 +115,7 @@ mod tests {
         let drain = Drain::start(writer, move |lines| report.send(lines).unwrap()).unwrap();
         let total = 4 * CAPACITY_BYTES / 1000;
         for number in 0..total {
-            (&drain.queue()).write_all(format!("{number:0999}\n").as_bytes()).unwrap();
+            (&*drain.queue).write_all(format!("{number:0999}\n").as_bytes()).unwrap();
         }
 
         let reading = thread::spawn(|| BufReader::new(reader).lines().collect::<Result<_, _>>());

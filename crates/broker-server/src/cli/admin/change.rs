@@ -1,8 +1,6 @@
 //! The commands that delete or replay something. Each reports how much it affected.
 
-use std::io::Write;
-
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use broker_core::dispatch::{FORBIDDEN, QueueError};
 use http::Method;
 use serde::Deserialize;
@@ -11,14 +9,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{Admin, LetterAction, Query, Selection, SessionName, table, views};
-
-/// What is lost when a session ends.
-#[derive(Deserialize)]
-struct Loss {
-    messages: u64,
-    groups: u64,
-    follows_disconnect: bool,
-}
+use crate::http::api::Loss;
 
 /// What is lost when a dispatcher's suspended checkpoints are dropped.
 #[derive(Deserialize)]
@@ -41,32 +32,28 @@ impl Loss {
     }
 }
 
-impl<W: Write> Admin<W> {
-    pub(super) fn disconnect(&mut self, session: &SessionName) -> anyhow::Result<()> {
+impl Admin {
+    pub(super) fn disconnect(&mut self, session: &SessionName) -> Result<()> {
         let (client_id, body) = (&session.client_id, Value::from_iter(session.query()));
-        let loss: Loss = parse(&self.post("sessions/loss", body.clone())?)?;
-        let reply = self.post("clients/disconnect", body)?;
+        let loss: Loss = parse(&self.client.post("sessions/loss", body.clone())?)?;
+        let reply = self.client.post("clients/disconnect", body)?;
         let lost = if loss.follows_disconnect { loss.clause() } else { String::new() };
         let ended = if lost.is_empty() { "" } else { ", which ended its session" };
         self.report(reply.get(), &format!("disconnected {client_id:?}{ended}{lost}"))
     }
 
-    pub(super) fn drop_session(
-        &mut self,
-        session: &SessionName,
-        dry_run: bool,
-    ) -> anyhow::Result<()> {
+    pub(super) fn drop_session(&mut self, session: &SessionName, dry_run: bool) -> Result<()> {
         let (client_id, body) = (&session.client_id, Value::from_iter(session.query()));
-        let loss = self.post("sessions/loss", body.clone())?;
+        let loss = self.client.post("sessions/loss", body.clone())?;
         let what = format!("the session {client_id:?}{}", parse::<Loss>(&loss)?.clause());
         if dry_run {
             return self.report(loss.get(), &format!("would drop {what}"));
         }
-        let reply = self.post("sessions/drop", body)?;
+        let reply = self.client.post("sessions/drop", body)?;
         self.report(reply.get(), &format!("dropped {what}"))
     }
 
-    pub(super) fn drop_checkpoints(&mut self, name: &str, dry_run: bool) -> anyhow::Result<()> {
+    pub(super) fn drop_checkpoints(&mut self, name: &str, dry_run: bool) -> Result<()> {
         let query = vec![("dispatcher", name)];
         let status = self.page(&views::DISPATCHERS, &query)?.items.pop();
         let status = status.context("the reply names no dispatcher")?;
@@ -85,16 +72,12 @@ impl<W: Write> Admin<W> {
         self.report(reply.get(), &format!("dropped {what}"))
     }
 
-    pub(super) fn delete_retained(&mut self, topic: &str) -> anyhow::Result<()> {
-        let reply = self.post("retained/delete", json!({ "topic": topic }))?;
+    pub(super) fn delete_retained(&mut self, topic: &str) -> Result<()> {
+        let reply = self.client.post("retained/delete", json!({ "topic": topic }))?;
         self.report(reply.get(), &format!("deleted the retained message of {topic:?}"))
     }
 
-    pub(super) fn change_letters(
-        &mut self,
-        action: &LetterAction,
-        owner: Query<'_>,
-    ) -> anyhow::Result<()> {
+    pub(super) fn change_letters(&mut self, action: &LetterAction, owner: Query<'_>) -> Result<()> {
         let (method, suffix, done, Selection { id, through }) = match action {
             LetterAction::Replay(selection) => (Method::POST, "/replay", "replayed", selection),
             LetterAction::Purge(selection) => (Method::DELETE, "", "purged", selection),
@@ -116,13 +99,9 @@ impl<W: Write> Admin<W> {
         }
         self.report(reply.get(), &sentence)
     }
-
-    fn post(&self, route: &str, body: Value) -> anyhow::Result<Box<RawValue>> {
-        self.client.call(Method::POST, route, &[], Some(body))
-    }
 }
 
-fn parse<T: DeserializeOwned>(reply: &RawValue) -> anyhow::Result<T> {
+fn parse<T: DeserializeOwned>(reply: &RawValue) -> Result<T> {
     serde_json::from_str(reply.get()).context("the broker's reply lacks a field; is it older?")
 }
 

@@ -2,11 +2,11 @@
 //! followed, so the token goes nowhere else.
 
 use std::io::{self, Read};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use broker_connectors::dispatcher::tls;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderValue, Method, Request, StatusCode, Uri};
@@ -58,7 +58,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub(super) fn new(target: Target) -> anyhow::Result<Self> {
+    pub(super) fn new(target: Target) -> Result<Self> {
         let mut config = Config::default();
         if let Some(path) = &target.config {
             config.read_toml(path)?;
@@ -71,11 +71,9 @@ impl Client {
         };
         let base = base_url(&server, scheme)?;
         let is_tls = base.starts_with("https:");
-        let mut tls = tls::client_config(
-            is_tls && cert.is_none() || target.ca.is_some(),
-            target.ca.as_deref(),
-        )
-        .map_err(|cause| anyhow!(cause))?;
+        let trusts_system = is_tls && cert.is_none() || target.ca.is_some();
+        let mut tls = tls::client_config(trusts_system, target.ca.as_deref())
+            .map_err(|cause| anyhow!(cause))?;
         if let Some(cert) = cert.filter(|_| target.ca.is_none()) {
             pinned::trust_only(&mut tls, cert)?;
         }
@@ -105,8 +103,12 @@ impl Client {
         })
     }
 
-    pub(super) fn get(&self, route: &str, query: &[(&str, &str)]) -> anyhow::Result<Box<RawValue>> {
+    pub(super) fn get(&self, route: &str, query: &[(&str, &str)]) -> Result<Box<RawValue>> {
         self.call(Method::GET, route, query, None)
+    }
+
+    pub(super) fn post(&self, route: &str, body: Value) -> Result<Box<RawValue>> {
+        self.call(Method::POST, route, &[], Some(body))
     }
 
     pub(super) fn call(
@@ -115,7 +117,7 @@ impl Client {
         route: &str,
         query: &[(&str, &str)],
         body: Option<Value>,
-    ) -> anyhow::Result<Box<RawValue>> {
+    ) -> Result<Box<RawValue>> {
         let reply = self.open(method, route, query, body)?.into_bytes()?;
         serde_json::from_slice(&reply)
             .with_context(|| format!("{} does not answer in JSON", self.base))
@@ -128,7 +130,7 @@ impl Client {
         route: &str,
         query: &[(&str, &str)],
         body: Option<Value>,
-    ) -> anyhow::Result<Download<'_>> {
+    ) -> Result<Download<'_>> {
         #[derive(Deserialize)]
         struct Refusal {
             error: String,
@@ -177,7 +179,7 @@ pub(super) struct Download<'a> {
 }
 
 impl Download<'_> {
-    fn into_bytes(self) -> anyhow::Result<Vec<u8>> {
+    fn into_bytes(self) -> Result<Vec<u8>> {
         let (base, mut bytes) = (&self.client.base, Vec::new());
         let read = self.take(MAX_REPLY_BYTES).read_to_end(&mut bytes);
         read.with_context(|| format!("the reply from {base} broke off"))?;
@@ -192,21 +194,18 @@ impl Read for Download<'_> {
 }
 
 /// Where a broker with these settings is reached from its own machine.
-fn local_address(config: &Config) -> anyhow::Result<String> {
-    let listen =
-        config.http.as_ref().context("that broker has no HTTP port: listen is off in [http]")?;
-    let listen = listen.to_string();
+fn local_address(config: &Config) -> Result<String> {
+    let no_port = "that broker has no HTTP port: listen is off in [http]";
+    let listen = config.http.as_ref().context(no_port)?.to_string();
     ensure!(!listen.ends_with(":0"), "that broker picks its HTTP port at random; give --server");
     Ok(match listen.parse::<SocketAddr>() {
-        Ok(address) if address.ip().is_unspecified() => {
-            SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), address.port()).to_string()
-        }
+        Ok(address) if address.ip().is_unspecified() => format!("127.0.0.1:{}", address.port()),
         _ => listen,
     })
 }
 
 /// Normalises `--server`. The error does not quote it, since it might hold a password.
-fn base_url(server: &str, default_scheme: &str) -> anyhow::Result<String> {
+fn base_url(server: &str, default_scheme: &str) -> Result<String> {
     let (scheme, rest) = server.trim().split_once("://").unwrap_or((default_scheme, server.trim()));
     let base = format!("{}://{}", scheme.to_ascii_lowercase(), rest.trim_end_matches('/'));
     let is_valid = base.parse::<Uri>().is_ok_and(|url| {

@@ -1,10 +1,7 @@
 //! `broker-server admin cluster`.
 
-use std::io::Write;
-
-use anyhow::Context;
+use anyhow::{Context, Result};
 use clap::Subcommand;
-use http::Method;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -56,8 +53,8 @@ struct Status {
     nodes: Vec<Box<RawValue>>,
 }
 
-impl<W: Write> Admin<W> {
-    pub(super) fn cluster(&mut self, action: Option<Action>) -> anyhow::Result<()> {
+impl Admin {
+    pub(super) fn cluster(&mut self, action: Option<Action>) -> Result<()> {
         let mut leaves_too_few = false;
         let (route, arguments, done) = match action {
             None => return self.show_cluster(),
@@ -76,15 +73,14 @@ impl<W: Write> Admin<W> {
                 ("add", arguments, format!("replaced node {old} by node {new}"))
             }
         };
-        let route = format!("{}/{route}", NODES.route);
-        let reply = self.client.call(Method::POST, &route, &[], Some(arguments))?;
+        let reply = self.client.post(&format!("{}/{route}", NODES.route), arguments)?;
         if leaves_too_few {
             eprintln!("warning: a cluster of fewer than three nodes stops when any one does");
         }
         self.report(reply.get(), &done)
     }
 
-    fn show_cluster(&mut self) -> anyhow::Result<()> {
+    fn show_cluster(&mut self) -> Result<()> {
         let reply = self.client.get(NODES.route, &[])?;
         if self.json {
             return self.report(reply.get(), "");

@@ -6,85 +6,51 @@ use std::time::Duration;
 
 use anyhow::Context;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::table::Kind::{Flag, Number, Seconds, Size, Text};
 use super::table::{cell, printable};
+use crate::http::api::Histogram;
 
 /// The fields that need more than formatting.
 #[derive(Deserialize)]
 struct Stats {
-    disk: Option<Disk>,
+    disk: Option<IgnoredAny>,
     dropped: BTreeMap<String, u64>,
     refused: BTreeMap<String, u64>,
     sync_seconds: Histogram,
     acknowledgement_seconds: Histogram,
 }
 
-#[derive(Deserialize)]
-struct Disk {
-    used_percent: u8,
-}
-
-#[derive(Deserialize)]
-struct Histogram {
-    count: u64,
-    sum: f64,
-    buckets: Vec<Bucket>,
-}
-
-#[derive(Deserialize)]
-struct Bucket {
-    le: f64,
-    count: u64,
-}
-
 pub(super) fn print(json: &RawValue, out: &mut impl Write) -> anyhow::Result<()> {
     let stats: Stats = serde_json::from_str(json.get()).context("the reply is not a broker's")?;
-    // Each part is a template, the path of the field that replaces its `_`, and the field's kind.
-    let line = |parts: &[(&str, &str, _)]| {
-        let show =
-            |&(words, path, kind): &(&str, &str, _)| words.replace('_', &cell(json, path, kind));
-        parts.iter().map(show).collect::<Vec<_>>().join(", ")
-    };
-    let disk = stats.disk.map_or("not measured".into(), |Disk { used_percent }| {
-        let sizes = [("_ used", "disk.used_bytes", Size), ("room for _", "disk.room_bytes", Size)];
-        format!("{used_percent}% full: {}", line(&sizes))
+    let (number, size) = (|path| cell(json, path, Number), |path| cell(json, path, Size));
+    let (version, uptime) = (cell(json, "version", Text), cell(json, "uptime_seconds", Seconds));
+    let disk = stats.disk.map_or("not measured".into(), |_| {
+        let (used, room) = (size("disk.used_bytes"), size("disk.room_bytes"));
+        format!("{}% full: {used} used, room for {room}", number("disk.used_percent"))
     });
+    let [connected, away] = ["clients_connected", "clients_disconnected"].map(number);
+    let [published, posted, delivered, retained] =
+        ["publishes_received", "posts_stored", "publishes_sent", "retained_messages"].map(number);
+    let messages = format!(
+        "{published} published, {posted} posted, {delivered} delivered, {retained} retained"
+    );
+    let [waiting, in_flight] = ["backlog.messages", "backlog.inflight"].map(number);
     for (name, text) in [
-        ("broker", line(&[("Holdfast _", "version", Text), ("up _", "uptime_seconds", Seconds)])),
-        ("ready", line(&[("_", "ready", Flag)])),
+        ("broker", format!("Holdfast {version}, up {uptime}")),
+        ("ready", cell(json, "ready", Flag)),
         ("disk", disk),
-        (
-            "clients",
-            line(&[
-                ("_ connected", "clients_connected", Number),
-                ("_ away", "clients_disconnected", Number),
-            ]),
-        ),
-        (
-            "messages",
-            line(&[
-                ("_ published", "publishes_received", Number),
-                ("_ posted", "posts_stored", Number),
-                ("_ delivered", "publishes_sent", Number),
-                ("_ retained", "retained_messages", Number),
-            ]),
-        ),
-        (
-            "backlog",
-            line(&[
-                ("_ waiting", "backlog.messages", Number),
-                ("_", "backlog.bytes", Size),
-                ("_ in flight", "backlog.inflight", Number),
-            ]),
-        ),
+        ("clients", format!("{connected} connected, {away} away")),
+        ("messages", messages),
+        ("backlog", format!("{waiting} waiting, {}, {in_flight} in flight", size("backlog.bytes"))),
         ("syncs", stats.sync_seconds.summary()),
         ("acknowledgements", stats.acknowledgement_seconds.summary()),
         ("dropped", by_cause(&stats.dropped)),
         ("refused", by_cause(&stats.refused)),
-        ("dead letters", line(&[("_", "dead_letters", Number)])),
-        ("damaged records", line(&[("_", "corrupt_records", Number)])),
+        ("dead letters", number("dead_letters")),
+        ("damaged records", number("corrupt_records")),
     ] {
         writeln!(out, "{name:18}{text}")?;
     }

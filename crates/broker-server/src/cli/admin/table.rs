@@ -39,26 +39,23 @@ pub(super) enum Kind {
 /// Columns are as wide as their widest cell so far.
 pub(super) struct Table<'a> {
     view: &'a View,
+    /// Empty until the headings are printed, with the first item.
     widths: Vec<usize>,
-    is_empty: bool,
 }
 
 impl<'a> Table<'a> {
     pub(super) fn new(view: &'a View) -> Self {
-        Self { view, widths: vec![0; view.columns.len()], is_empty: true }
+        Self { view, widths: Vec::new() }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.is_empty
+        self.widths.is_empty()
     }
 
-    pub(super) fn print(
-        &mut self,
-        items: &[Box<RawValue>],
-        out: &mut impl Write,
-    ) -> io::Result<()> {
+    pub(super) fn print(&mut self, items: &[Box<RawValue>], mut out: impl Write) -> io::Result<()> {
         let (columns, mut rows) = (self.view.columns, Vec::<Vec<String>>::new());
-        if !items.is_empty() && std::mem::take(&mut self.is_empty) {
+        if self.is_empty() && !items.is_empty() {
+            self.widths = vec![0; columns.len()];
             rows.push(columns.iter().map(|(heading, ..)| (*heading).into()).collect());
         }
         for item in items {

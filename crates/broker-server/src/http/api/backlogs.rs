@@ -54,12 +54,11 @@ pub(in crate::http) struct Reader {
     pub backlog: Backlog,
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct BacklogQuery {
     /// The most items in a page.
-    #[serde(default)]
     #[param(inline)]
     limit: Limit,
 }
@@ -93,7 +92,7 @@ pub(super) async fn await_full_count(engine: &Engine) -> Result<(), Error> {
 
 async fn poll_until(
     engine: &Engine,
-    is_done: impl Fn(&mut broker_core::admin::Admin<'_>) -> bool,
+    is_done: impl Fn(&mut Admin<'_>) -> bool,
 ) -> Result<(), Error> {
     for _ in 0..COUNT_POLLS {
         if super::admin(engine, &is_done)? {

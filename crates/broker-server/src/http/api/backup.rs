@@ -2,19 +2,16 @@
 
 use std::io::{self, BufWriter, Write};
 use std::net::SocketAddr;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::time::SystemTime;
 
 use axum::Extension;
-use axum::body::{Body, HttpBody};
+use axum::body::Body;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use broker_runtime::engine::{Engine, blocking};
 use bytes::Bytes;
-use http::StatusCode;
+use futures_util::stream;
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
-use hyper::body::Frame;
 use segment_store::Backup;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -40,11 +37,9 @@ pub(super) async fn take(
     let backup = blocking(move || engine.read(|log| Ok(log.backup()))).await?;
     let backup =
         backup.map_err(|cause| Refusal::busy(format!("cannot begin a backup: {cause}")))?;
-    let no_files =
-        || Refusal::new(StatusCode::CONFLICT, "this broker has no data folder to back up");
-    let backup = backup.ok_or_else(no_files)?;
+    let backup = backup.ok_or(Refusal::conflict("this broker has no data folder to back up"))?;
 
-    let (sender, receiver) = mpsc::channel(CHUNKS_AHEAD);
+    let (sender, mut receiver) = mpsc::channel(CHUNKS_AHEAD);
     tokio::task::spawn_blocking(move || {
         let mut archive =
             tar::Builder::new(BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(sender.clone())));
@@ -61,7 +56,8 @@ pub(super) async fn take(
         (CONTENT_TYPE, "application/x-tar"),
         (CONTENT_DISPOSITION, "attachment; filename=holdfast-backup.tar"),
     ];
-    Ok((headers, Body::new(Archive(receiver))).into_response())
+    let chunks = stream::poll_fn(move |cx| receiver.poll_recv(cx));
+    Ok((headers, Body::from_stream(chunks)).into_response())
 }
 
 /// Returns the total size of the files.
@@ -94,19 +90,5 @@ impl Write for ChunkWriter {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-struct Archive(mpsc::Receiver<io::Result<Bytes>>);
-
-impl HttpBody for Archive {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        self.0.poll_recv(cx).map_ok(Frame::data)
     }
 }

@@ -1,7 +1,5 @@
 //! Bridges: whether each has its link, what waits for it, and what the link has carried.
 
-use std::sync::Arc;
-
 use axum::extract::{Query, State};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -10,8 +8,8 @@ use super::backlogs::{Backlog, await_count};
 use super::page::{NamePaging, Page};
 use super::{Parameters, protocol_name, seconds};
 use crate::Error;
-use crate::http::Shared;
 use crate::http::reply::Reply;
+use crate::http::{App, Shared};
 
 #[derive(Debug, Serialize, ToSchema)]
 pub(in crate::http) struct Bridge {
@@ -54,12 +52,12 @@ pub(in crate::http) struct Bridge {
     params(NamePaging), responses(Page<Bridge>)
 )]
 pub(super) async fn list(
-    State(shared): State<Arc<Shared>>,
+    State(App(shared)): State<App>,
     query: Parameters<NamePaging>,
 ) -> Reply<Page<Bridge>> {
-    let Query(NamePaging { from, limit }) = query?;
+    let Query(paging) = query?;
     await_count(&shared.engine).await?;
-    Ok(Page::by_name(Bridge::all(&shared)?, |bridge| &bridge.name, from.as_deref(), limit))
+    Ok(Page::by_name(Bridge::all(&shared)?, |bridge| &bridge.name, paging))
 }
 
 impl Bridge {

@@ -2,7 +2,6 @@
 
 use axum::extract::State;
 use broker_cluster::{ChangeError, Cluster, NodeId, Status};
-use http::StatusCode;
 use serde::Deserialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -75,7 +74,7 @@ pub(super) async fn remove(
 
 fn answer(changed: Result<(), ChangeError>) -> Reply<Json<Changed>> {
     changed.map_err(|cause| match cause {
-        ChangeError::Refused(_) => Refusal::new(StatusCode::CONFLICT, cause),
+        ChangeError::Refused(_) => Refusal::conflict(cause),
         _ => Refusal::busy(cause),
     })?;
     Ok(Json(Changed { changed: true }))

@@ -8,7 +8,6 @@ use axum::response::IntoResponse;
 use broker_connectors::dead_letter::list::{self, Entry};
 use broker_core::dispatch::{DeadLetter, FORBIDDEN, Letters, LettersPage, bridge_client_id};
 use broker_runtime::engine::{Engine, blocking};
-use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use tracing::info;
 use utoipa::{IntoParams, ToSchema};
@@ -29,8 +28,8 @@ pub(super) struct ListName {
     queue: Option<String>,
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct LetterQuery {
     /// Only this dispatcher's letters.
@@ -42,7 +41,6 @@ pub(super) struct LetterQuery {
     /// The previous page's `next`.
     from: Option<u64>,
     /// The most items in a page.
-    #[serde(default)]
     #[param(inline)]
     limit: Limit,
 }
@@ -113,17 +111,12 @@ impl List {
         }
     }
 
-    fn is_forbidden(&self) -> bool {
-        self.letters() == Letters::Dispatcher(FORBIDDEN)
-    }
-
     fn check_changeable(&self) -> Result<(), Refusal> {
         let Self::Queue(Queue { name, running: true, .. }) = self else { return Ok(()) };
-        let cause = format!(
+        Err(Refusal::conflict(format!(
             "the dead-letter queue {name:?} is running, and hands over its own letters; name \
              their dispatcher or bridge instead"
-        );
-        Err(Refusal::new(StatusCode::CONFLICT, cause))
+        )))
     }
 }
 
@@ -182,8 +175,8 @@ pub(super) async fn list_queues(
     State(engine): State<Engine>,
     paging: Parameters<NamePaging>,
 ) -> Reply<Page<Queue>> {
-    let Query(NamePaging { from, limit }) = paging?;
-    Ok(Page::by_name(queues(&engine)?, |queue| &queue.name, from.as_deref(), limit))
+    let Query(paging) = paging?;
+    Ok(Page::by_name(queues(&engine)?, |queue| &queue.name, paging))
 }
 
 /// How many letters a dispatcher, a bridge or a queue has
@@ -271,8 +264,7 @@ pub(super) async fn replay_one(
     id: Segment<LetterId>,
     name: Parameters<ListName>,
 ) -> Reply<Json<Replayed>> {
-    let (Path(id), Query(name)) = (id?, name?);
-    Ok(Json(Replayed { replayed: change_one(engine, id, name, Action::Replay).await? }))
+    Ok(Json(Replayed { replayed: change_one(engine, id?.0, name?.0, Action::Replay).await? }))
 }
 
 /// Purge one letter
@@ -285,8 +277,7 @@ pub(super) async fn purge_one(
     id: Segment<LetterId>,
     name: Parameters<ListName>,
 ) -> Reply<Json<Purged>> {
-    let (Path(id), Query(name)) = (id?, name?);
-    Ok(Json(Purged { purged: change_one(engine, id, name, Action::Purge).await? }))
+    Ok(Json(Purged { purged: change_one(engine, id?.0, name?.0, Action::Purge).await? }))
 }
 
 /// Send again all the letters of a dispatcher, a bridge or a removed queue
@@ -317,21 +308,17 @@ pub(super) async fn purge_all(
     Ok(Json(Purged { purged: change_all(engine, selection?.0, Action::Purge).await? }))
 }
 
-async fn change_one(
-    engine: Engine,
-    LetterId(id): LetterId,
-    name: ListName,
-    action: Action,
-) -> Reply<usize> {
+async fn change_one(engine: Engine, id: LetterId, name: ListName, action: Action) -> Reply<usize> {
     let lists = name.find_or_all(&engine)?;
     blocking(move || {
-        let (list, _, page) = find_letter(&engine, lists, id)?;
+        let (list, _, page) = find_letter(&engine, lists, id.0)?;
         list.check_changeable()?;
         let count = action.apply(&engine, &page)?;
-        if count == 0 && matches!(action, Action::Replay) && list.is_forbidden() {
+        let is_forbidden = list.letters() == Letters::Dispatcher(FORBIDDEN);
+        if count == 0 && matches!(action, Action::Replay) && is_forbidden {
             let cause =
                 "the ACL still forbids this topic to its sender; mend the ACL, and reload it";
-            return Err(Refusal::new(StatusCode::CONFLICT, cause));
+            return Err(Refusal::conflict(cause));
         }
         list::settle(&engine)?;
         Ok(action.report(&list, count))

@@ -74,11 +74,8 @@ pub(in crate::http) fn describe(
 }
 
 fn operations(paths: &mut Paths) -> impl Iterator<Item = &mut Operation> {
-    paths
-        .paths
-        .values_mut()
-        .flat_map(|path| [&mut path.get, &mut path.post, &mut path.delete])
-        .flatten()
+    let items = paths.paths.values_mut();
+    items.flat_map(|path| [&mut path.get, &mut path.post, &mut path.delete]).flatten()
 }
 
 fn security_schemes() -> [(&'static str, SecurityScheme); 3] {

@@ -1,20 +1,19 @@
 //! Dispatchers: how each is doing, and dropping what one no longer needs.
 
-use axum::extract::{Path, Query, State};
+use axum::extract::{Query, State};
 use broker_core::dispatch::DispatcherStatus;
 use broker_runtime::engine::Engine;
-use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::backlogs::{self, Backlog};
-use super::page::{Limit, Page};
+use super::page::{Limit, NamePaging, Page};
 use super::{Parameters, Segment};
 use crate::Error;
 use crate::http::reply::{Json, Refusal, Reply};
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct DispatcherQuery {
     /// Only the dispatcher with this name.
@@ -22,7 +21,6 @@ pub(super) struct DispatcherQuery {
     /// The previous page's `next`.
     from: Option<String>,
     /// The most items in a page.
-    #[serde(default)]
     #[param(inline)]
     limit: Limit,
 }
@@ -71,21 +69,18 @@ pub(in crate::http) struct Dispatcher {
 }
 
 impl Dispatcher {
-    /// Every dispatcher, sorted by name.
-    pub(in crate::http) fn all(engine: &Engine) -> Result<Vec<Self>, Refusal> {
-        Ok(Self::describe(engine, find(engine, None)?)?)
-    }
-
-    fn describe(engine: &Engine, mut found: Vec<DispatcherStatus>) -> Result<Vec<Self>, Error> {
+    /// Every dispatcher, sorted by name, or only the one called `name`.
+    pub(in crate::http) fn find(engine: &Engine, name: Option<&str>) -> Result<Vec<Self>, Error> {
+        let mut found = engine.queues(|queues| queues.dispatchers())?;
+        found.retain(|status| name.is_none_or(|name| status.name == name));
         found.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let describe = |status: DispatcherStatus| {
-            Ok(Self {
+            super::admin(engine, |admin| Self {
                 messages_suspended: match status.topics_suspended {
                     0 => 0,
-                    _ => super::admin(engine, |admin| admin.suspended_messages(&status.name))?,
+                    _ => admin.suspended_messages(&status.name),
                 },
-                backlog: super::admin(engine, |admin| admin.dispatcher_backlog(&status.name))?
-                    .into(),
+                backlog: admin.dispatcher_backlog(&status.name).into(),
                 name: status.name,
                 running: status.is_running,
                 topics: status.topics,
@@ -116,8 +111,11 @@ pub(super) async fn list(
         Some(_) => backlogs::await_full_count(&engine).await?,
         None => backlogs::await_count(&engine).await?,
     }
-    let all = Dispatcher::describe(&engine, find(&engine, dispatcher.as_deref())?)?;
-    Ok(Page::by_name(all, |dispatcher| &dispatcher.name, from.as_deref(), limit))
+    let found = Dispatcher::find(&engine, dispatcher.as_deref())?;
+    match dispatcher {
+        Some(name) if found.is_empty() => Err(no_dispatcher(&name)),
+        _ => Ok(Page::by_name(found, |dispatcher| &dispatcher.name, NamePaging { from, limit })),
+    }
 }
 
 /// Drop a dispatcher's suspended checkpoints
@@ -130,8 +128,7 @@ pub(super) async fn drop_by_path(
     State(engine): State<Engine>,
     name: Segment<String>,
 ) -> Reply<Json<DroppedCheckpoints>> {
-    let Path(name) = name?;
-    drop_checkpoints(&engine, &name, None).await
+    drop_checkpoints(&engine, &name?, None).await
 }
 
 /// Drop a dispatcher's suspended checkpoints, even if it is called `..`
@@ -156,26 +153,15 @@ async fn drop_checkpoints(
         let status = queues.dispatchers().into_iter().find(|status| status.name == name);
         let status = status.ok_or_else(|| no_dispatcher(name))?;
         if let Some(max) = max_topics.filter(|max| status.topics_suspended > *max) {
-            let cause = format!(
+            return Err(Refusal::conflict(format!(
                 "more topics are suspended than were confirmed ({}, not {max}); nothing was dropped",
                 status.topics_suspended
-            );
-            return Err(Refusal::new(StatusCode::CONFLICT, cause));
+            )));
         }
         Ok((status, queues.drop_checkpoints(name)?))
     })??;
     engine.durable(receipt).await?;
     Ok(Json(DroppedCheckpoints { dropped: status.topics_suspended, running: status.is_running }))
-}
-
-/// Every dispatcher, or the one called `name`, which must exist.
-fn find(engine: &Engine, name: Option<&str>) -> Result<Vec<DispatcherStatus>, Refusal> {
-    let mut found = engine.queues(|queues| queues.dispatchers())?;
-    found.retain(|status| name.is_none_or(|name| status.name == name));
-    match name {
-        Some(name) if found.is_empty() => Err(no_dispatcher(name)),
-        _ => Ok(found),
-    }
 }
 
 fn no_dispatcher(name: &str) -> Refusal {

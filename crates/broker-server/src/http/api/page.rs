@@ -17,10 +17,10 @@ const FULL_PAGE_BYTES: usize = 1 << 20;
 /// A page also ends after this many steps, since a search by prefix may find nothing in them.
 const MAX_STEPS: usize = 1024;
 
-#[derive(Serialize)]
-pub(super) struct Page<Item, Key = String> {
-    pub(super) items: Vec<Item>,
-    pub(super) next: Option<Key>,
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Page<Item, Key = String> {
+    pub items: Vec<Item>,
+    pub next: Option<Key>,
 }
 
 impl<Item: Serialize, Key: Serialize> IntoResponse for Page<Item, Key> {
@@ -48,14 +48,13 @@ impl<Item: ToSchema, Key: ToSchema> IntoResponses for Page<Item, Key> {
     }
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct NamePaging {
     /// The previous page's `next`.
     pub(super) from: Option<String>,
     /// The most items in a page.
-    #[serde(default)]
     #[param(inline)]
     pub(super) limit: Limit,
 }
@@ -81,11 +80,7 @@ impl TryFrom<usize> for Limit {
     type Error = &'static str;
 
     fn try_from(limit: usize) -> Result<Self, Self::Error> {
-        if (1..=1000).contains(&limit) {
-            Ok(Self(limit))
-        } else {
-            Err("limit must be from 1 to 1000")
-        }
+        (1..=1000).contains(&limit).then_some(Self(limit)).ok_or("limit must be from 1 to 1000")
     }
 }
 
@@ -99,10 +94,9 @@ impl<Item> Page<Item, String> {
     pub(super) fn by_name(
         mut items: Vec<Item>,
         name: impl Fn(&Item) -> &String,
-        from: Option<&str>,
-        limit: Limit,
+        NamePaging { from, limit }: NamePaging,
     ) -> Self {
-        items.retain(|item| Some(name(item).as_str()) >= from);
+        items.retain(|item| Some(name(item)) >= from.as_ref());
         let next = items.get(limit.0).map(|item| name(item).clone());
         items.truncate(limit.0);
         Self { items, next }

@@ -1,7 +1,6 @@
 //! Retained messages, in order of topic.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use axum::extract::{Query, State};
 use axum::response::IntoResponse;
@@ -9,7 +8,6 @@ use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use broker_core::admin::Topics;
 use broker_runtime::engine::{Engine, blocking};
-use http::StatusCode;
 use mqtt_codec::Topic;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -18,7 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::page::{Limit, Page};
 use super::{Parameters, admin, seconds_until};
 use crate::Error;
-use crate::http::Shared;
+use crate::http::App;
 use crate::http::body::Arguments;
 use crate::http::reply::{Json, Refusal, Reply};
 
@@ -29,17 +27,15 @@ const FULL_PAGE_BYTES: usize = 8 << 20;
 const MAX_CURSOR_BYTES: usize = 1024;
 const MAX_BOOKMARKS: usize = 64;
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct RetainedQuery {
     /// Only the topics that start with this.
-    #[serde(default)]
     prefix: String,
     /// The previous page's `next`.
     from: Option<String>,
     /// The most items in a page.
-    #[serde(default)]
     #[param(inline)]
     limit: Limit,
 }
@@ -87,7 +83,7 @@ pub(super) struct Deleted {
     params(RetainedQuery), responses(Page<Retained>)
 )]
 pub(super) async fn list(
-    State(shared): State<Arc<Shared>>,
+    State(App(shared)): State<App>,
     query: Parameters<RetainedQuery>,
 ) -> Reply {
     let Query(RetainedQuery { prefix, from, limit }) = query?;
@@ -113,7 +109,7 @@ pub(super) async fn delete(
     let receipt = admin(&engine, |admin| match id.zip(admin.read_retained(name)) {
         Some((id, current)) if id != current.id() => {
             let cause = "a newer message has replaced that one; nothing was deleted";
-            Err(Refusal::new(StatusCode::CONFLICT, cause))
+            Err(Refusal::conflict(cause))
         }
         _ => Ok(admin.delete_retained(name)),
     })??;

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use axum::extract::{Query, State};
 use broker_core::admin::{self, Admin, SessionName};
 use broker_runtime::engine::Engine;
-use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -19,21 +18,18 @@ use crate::http::reply::{Json, Refusal, Reply};
 /// How many of its subscriptions are shown with a session.
 const FIRST_FILTERS: usize = 10;
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct ClientQuery {
     /// Only those with this client id.
     client_id: Option<String>,
     /// Only those whose client id starts with this.
-    #[serde(default)]
     prefix: String,
     /// The previous page's `next`.
-    #[serde(default)]
     #[param(value_type = String)]
     from: u64,
     /// The most items in a page.
-    #[serde(default)]
     #[param(inline)]
     limit: Limit,
 }
@@ -56,16 +52,14 @@ pub(super) struct SubscriptionQuery {
     limit: Limit,
 }
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct GroupQuery {
     /// The previous page's `next`.
-    #[serde(default)]
     #[param(value_type = String)]
     from: u64,
     /// The most items in a page.
-    #[serde(default)]
     #[param(inline)]
     limit: Limit,
 }
@@ -89,14 +83,14 @@ pub(super) struct Ending {
 }
 
 /// What would be lost with the session.
-#[derive(Serialize, ToSchema)]
-pub(super) struct Loss {
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct Loss {
     /// Messages waiting or in flight, for the session and for `groups`.
-    messages: u64,
+    pub messages: u64,
     /// Shared groups whose last member it is.
-    groups: u64,
+    pub groups: u64,
     /// Whether a disconnect is enough to end the session.
-    follows_disconnect: bool,
+    pub follows_disconnect: bool,
 }
 
 /// An open MQTT connection.
@@ -223,8 +217,7 @@ pub(super) async fn list_subscriptions(
 ) -> Reply<Page<Subscription>> {
     let Query(SubscriptionQuery { client_id, user, from, limit }) = query?;
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
-    super::admin(&engine, |admin| check_unambiguous(admin, name).map(|()| admin.session(name)))??
-        .ok_or_else(|| no_session(&client_id, user.as_deref()))?;
+    with_session(&engine, name, |admin| admin.session(name).ok_or_else(|| no_session(name)))?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
         subscriptions(admin, name, cursor, count)
     });
@@ -265,11 +258,10 @@ pub(super) async fn show_loss(
 ) -> Reply<Json<Loss>> {
     await_full_count(&engine).await?;
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
-    let loss = super::admin(&engine, |admin| {
-        check_unambiguous(admin, name).map(|()| admin.session_loss(name))
-    })??;
     let admin::Loss { messages, groups, follows_disconnect, .. } =
-        loss.ok_or_else(|| no_session(&client_id, user.as_deref()))?;
+        with_session(&engine, name, |admin| {
+            admin.session_loss(name).ok_or_else(|| no_session(name))
+        })?;
     Ok(Json(Loss { messages, groups, follows_disconnect }))
 }
 
@@ -285,15 +277,16 @@ pub(super) async fn disconnect(
     Arguments(Ending { client_id, user, max_groups }): Arguments<Ending>,
 ) -> Reply<Json<Disconnected>> {
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
-    let receipt = super::admin(&engine, |admin| {
-        check_unambiguous(admin, name)?;
-        let loss = admin.session_loss(name).filter(|loss| loss.follows_disconnect);
-        check_not_bridge(admin, name)
-            .and(check_max_groups(loss, max_groups))
-            .map(|()| admin.disconnect(name))
-    })??;
     let absent = || Refusal::not_found(format!("no client {client_id:?} is connected"));
-    engine.durable(receipt.ok_or_else(absent)?).await?;
+    let receipt = with_session(&engine, name, |admin| {
+        check_not_bridge(admin, name)?;
+        check_max_groups(
+            admin.session_loss(name).filter(|loss| loss.follows_disconnect),
+            max_groups,
+        )?;
+        admin.disconnect(name).ok_or_else(absent)
+    })?;
+    engine.durable(receipt).await?;
     Ok(Json(Disconnected { disconnected: 1 }))
 }
 
@@ -307,13 +300,12 @@ pub(super) async fn drop_session(
     Arguments(Ending { client_id, user, max_groups }): Arguments<Ending>,
 ) -> Reply<Json<Dropped>> {
     let name = SessionName { client_id: &client_id, user: user.as_deref() };
-    let receipt = super::admin(&engine, |admin| {
-        check_unambiguous(admin, name)?;
-        check_not_bridge(admin, name)
-            .and(check_max_groups(admin.session_loss(name), max_groups))
-            .map(|()| admin.drop_session(name))
-    })??;
-    engine.durable(receipt.ok_or_else(|| no_session(&client_id, user.as_deref()))?).await?;
+    let receipt = with_session(&engine, name, |admin| {
+        check_not_bridge(admin, name)?;
+        check_max_groups(admin.session_loss(name), max_groups)?;
+        admin.drop_session(name).ok_or_else(|| no_session(name))
+    })?;
+    engine.durable(receipt).await?;
     Ok(Json(Dropped { dropped: 1 }))
 }
 
@@ -333,25 +325,26 @@ fn with_client_id<T>(
     (items.collect(), (next < users.len() as u64).then_some(next))
 }
 
-/// Refuses a client id without a user if several users have a session with that id.
-fn check_unambiguous(admin: &Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
-    let count = if name.user.is_none() { admin.users_of(name.client_id).len() } else { 1 };
-    if count > 1 {
-        let cause = format!(
-            "{count} users have a session {:?}; name one with `user` or --user, which is empty \
-             for an anonymous client",
-            name.client_id
-        );
-        return Err(Refusal::new(StatusCode::CONFLICT, cause));
-    }
-    Ok(())
+/// Runs `action` under the core's lock, unless `name` has no user and several have its client id.
+fn with_session<T>(
+    engine: &Engine,
+    SessionName { client_id, user }: SessionName<'_>,
+    action: impl FnOnce(&mut Admin<'_>) -> Reply<T>,
+) -> Reply<T> {
+    super::admin(engine, |admin| match admin.users_of(client_id).len() {
+        count @ 2.. if user.is_none() => Err(Refusal::conflict(format!(
+            "{count} users have a session {client_id:?}; name one with `user` or --user, which is \
+             empty for an anonymous client"
+        ))),
+        _ => action(admin),
+    })?
 }
 
 /// Refuses to end a running bridge's session, which holds the bridge's backlog.
 fn check_not_bridge(admin: &mut Admin<'_>, name: SessionName<'_>) -> Result<(), Refusal> {
     if admin.session(name).is_some_and(|session| session.is_bridge && session.is_connected) {
         let cause = "that is a running bridge; take it out of the configuration first";
-        return Err(Refusal::new(StatusCode::CONFLICT, cause));
+        return Err(Refusal::conflict(cause));
     }
     Ok(())
 }
@@ -359,18 +352,15 @@ fn check_not_bridge(admin: &mut Admin<'_>, name: SessionName<'_>) -> Result<(), 
 /// Refuses if more groups would end than the operator confirmed. Other members may have left since.
 fn check_max_groups(loss: Option<admin::Loss>, max_groups: Option<u64>) -> Result<(), Refusal> {
     match loss.zip(max_groups) {
-        Some((admin::Loss { groups, .. }, max)) if groups > max => {
-            let cause = format!(
-                "more shared groups would end with it than were confirmed ({groups}, not {max}); \
-                 nothing was changed"
-            );
-            Err(Refusal::new(StatusCode::CONFLICT, cause))
-        }
+        Some((admin::Loss { groups, .. }, max)) if groups > max => Err(Refusal::conflict(format!(
+            "more shared groups would end with it than were confirmed ({groups}, not {max}); \
+             nothing was changed"
+        ))),
         _ => Ok(()),
     }
 }
 
-fn no_session(client_id: &str, user: Option<&str>) -> Refusal {
+fn no_session(SessionName { client_id, user }: SessionName<'_>) -> Refusal {
     let whose = user.map(|user| format!(" of the user {user:?}")).unwrap_or_default();
     Refusal::not_found(format!("there is no session {client_id:?}{whose}"))
 }

@@ -1,20 +1,19 @@
 //! The broker's figures, which the metrics show too.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use axum::extract::State;
 use broker_core::dispatch::Letters;
 use broker_runtime::engine::Reading;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::backlogs::{Backlog, await_count};
 use super::{admin, seconds};
 use crate::Error;
-use crate::http::Shared;
 use crate::http::reply::{Json, Reply};
+use crate::http::{App, Shared};
 
 /// The broker's figures. Counts are since it started, unless they say "now". A rate is the
 /// difference of two readings over that of their `uptime_seconds`.
@@ -89,16 +88,16 @@ pub(in crate::http) struct Disk {
 }
 
 /// Durations since the start. The difference of two readings describes the time between them.
-#[derive(Debug, Serialize, ToSchema)]
-pub(in crate::http) struct Histogram {
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Histogram {
     pub count: u64,
     pub sum: f64,
     /// Cumulative, in rising order. The rest of `count` took longer.
     pub buckets: Vec<Bucket>,
 }
 
-#[derive(Debug, Serialize, ToSchema)]
-pub(in crate::http) struct Bucket {
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Bucket {
     pub le: f64,
     /// How many took `le` seconds or less.
     pub count: u64,
@@ -106,7 +105,7 @@ pub(in crate::http) struct Bucket {
 
 /// Counters, latencies and disk use
 #[utoipa::path(get, path = "/api/v1/stats", operation_id = "stats", responses(Json<Stats>))]
-pub(super) async fn show(State(shared): State<Arc<Shared>>) -> Reply<Json<Stats>> {
+pub(super) async fn show(State(App(shared)): State<App>) -> Reply<Json<Stats>> {
     await_count(&shared.engine).await?;
     Ok(Json(Stats::read(&shared)?))
 }

@@ -36,17 +36,13 @@ pub(super) struct Nodes(pub(super) Status);
 impl Collector for Nodes {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (mut out, status) = (Exposition(encoder), &self.0);
-        out.table("cluster_", CLUSTER, &[(Vec::new(), status)])?;
+        out.single("cluster_", CLUSTER, status)?;
         let nodes = || status.nodes.iter().map(|node| (vec![("node", node.id.to_string())], node));
         let roles =
             nodes().map(|(id, node)| ([id, vec![("role", node.role.to_string())]].concat(), &()));
         let progress = nodes().filter_map(|(id, node)| Some((id, node.progress.as_ref()?)));
-        out.table(
-            "cluster_node_",
-            &[("role", Gauge, "What it does", |()| 1)],
-            &Vec::from_iter(roles),
-        )?;
-        out.table("cluster_node_", NODE, &Vec::from_iter(nodes()))?;
-        out.table("cluster_node_", PROGRESS, &Vec::from_iter(progress))
+        out.table("cluster_node_", &[("role", Gauge, "What it does", |()| 1)], roles)?;
+        out.table("cluster_node_", NODE, nodes())?;
+        out.table("cluster_node_", PROGRESS, progress)
     }
 }
