@@ -26,7 +26,7 @@ use crate::report::{Count, note};
 const REQUEST_ID: PacketId = PacketId::new(u16::MAX).unwrap();
 
 pub(crate) struct Client {
-    id: ClientId,
+    pub(crate) id: ClientId,
     pub(crate) behaviour: Behaviour,
     connection: Option<Connection>,
     /// The link of an unanswered CONNECT, which may still reach the broker.
@@ -51,19 +51,11 @@ impl Client {
         Self { id, behaviour, connection: None, unanswered: None, outbox, inbox, wanted }
     }
 
-    pub(crate) fn id(&self) -> ClientId {
-        self.id
-    }
-
-    pub(crate) fn is_connected(&self) -> bool {
-        self.connection.as_ref().is_some_and(|connection| connection.phase == Phase::Open)
-    }
-
     /// Whether the broker has answered everything, and finished every delivery.
     pub(crate) fn is_finished(&self) -> bool {
-        let has_request =
-            self.connection.as_ref().is_some_and(|connection| connection.request.is_some());
-        self.is_connected() && !has_request && self.outbox.is_empty() && self.inbox.is_empty()
+        matches!(self.connection, Some(Connection { phase: Phase::Open, request: None, .. }))
+            && self.outbox.is_empty()
+            && self.inbox.is_empty()
     }
 
     /// Opens a link, which the caller must hand to the broker.
@@ -100,7 +92,7 @@ impl Client {
         };
         let link = Link::shared(self.behaviour.socket_bytes);
         let connection = Connection::new(self.id, self.behaviour.version, link.clone());
-        self.connection.insert(connection).send(&Packet::Connect(Box::new(connect)), None, model);
+        self.connection.insert(connection).send(&Packet::Connect(Box::new(connect)), model);
         link
     }
 
@@ -136,14 +128,13 @@ impl Client {
             }
         };
         connection.request = Some(name);
-        connection.send(&packet, None, model);
+        connection.send(&packet, model);
         model.subscribing(self.id, name, options);
     }
 
     /// Reads what has arrived. Returns whether anything had.
     pub(crate) fn read(&mut self, rng: &mut Rng, model: &mut Model) -> bool {
-        let Some(connection) = self.connection.as_mut().filter(|connection| connection.is_reading)
-        else {
+        let Some(connection @ Connection { is_reading: true, .. }) = &mut self.connection else {
             return false;
         };
         let bytes = match connection.receive(rng) {
@@ -169,7 +160,7 @@ impl Client {
                 Err(error) => break model.report.fail(format!("{} reads: {error}", self.id)),
             }
         }
-        self.connection.iter_mut().for_each(|connection| connection.keep_unfinished(rest));
+        self.connection.iter_mut().for_each(|connection| connection.unfinished = rest.to_vec());
         if !self.behaviour.is_lazy {
             self.acknowledge(usize::MAX, model);
         }
@@ -201,13 +192,11 @@ impl Client {
 
     /// Sends up to `most` of the acknowledgements that it owes. Returns whether it owed any.
     pub(crate) fn acknowledge(&mut self, most: usize, model: &mut Model) -> bool {
-        let Some(connection) =
-            self.connection.as_mut().filter(|connection| connection.phase == Phase::Open)
-        else {
+        let Some(connection @ Connection { phase: Phase::Open, .. }) = &self.connection else {
             return false;
         };
         let replies = std::iter::from_fn(|| self.inbox.next_reply()).take(most);
-        replies.map(|reply| connection.send(&reply, None, model)).count() > 0
+        replies.map(|reply| connection.send(&reply, model)).count() > 0
     }
 
     fn handle(&mut self, packet: &Packet<'_>, model: &mut Model) {
@@ -215,30 +204,28 @@ impl Client {
         if !matches!(packet, Packet::Publish(_)) {
             note!(model.report, "{} <- {packet}", self.id);
         }
-        let is_expected = match (connection.phase, packet) {
-            (Phase::Connecting, Packet::ConnAck(connack)) => self.handle_connack(connack, model),
-            (Phase::Connecting, _) => false,
-            (_, Packet::Publish(publish)) => {
+        let is_connecting = connection.phase == Phase::Connecting;
+        let is_expected = match packet {
+            Packet::ConnAck(connack) if is_connecting => self.handle_connack(connack, model),
+            _ if is_connecting => false,
+            Packet::Publish(publish) => {
                 self.inbox.handle_publish(self.id, &self.behaviour, publish, model);
                 true
             }
-            (_, Packet::PubRel(ack)) => {
+            Packet::PubRel(ack) => {
                 model.report.count(Count::Releases);
                 self.inbox.handle_pubrel(ack.packet_id);
                 true
             }
-            (_, Packet::PubAck(ack)) => self.handle_ack(ack, QoS::AtLeastOnce, model),
-            (_, Packet::PubRec(ack)) => self.handle_ack(ack, QoS::ExactlyOnce, model),
-            (_, Packet::PubComp(ack)) => {
+            Packet::PubAck(ack) => self.handle_ack(ack, QoS::AtLeastOnce, model),
+            Packet::PubRec(ack) => self.handle_ack(ack, QoS::ExactlyOnce, model),
+            Packet::PubComp(ack) => {
                 let index = self.outbox.iter().position(|sent| sent.packet_id == ack.packet_id);
                 index
                     .and_then(|index| self.outbox.remove(index))
                     .is_some_and(|sent| sent.is_received)
             }
-            (
-                _,
-                Packet::SubAck(SubAck { reasons, .. }) | Packet::UnsubAck(SubAck { reasons, .. }),
-            ) => {
+            Packet::SubAck(SubAck { reasons, .. }) | Packet::UnsubAck(SubAck { reasons, .. }) => {
                 let filter = connection.request.take();
                 self.wanted.retain(|wanted| Some(*wanted) != filter);
                 if reasons.iter().any(|reason| reason.is_error()) {
@@ -247,10 +234,10 @@ impl Client {
                     filter.inspect(|filter| model.subscribed(self.id, filter)).is_some()
                 }
             }
-            (_, Packet::PingResp) => {
+            Packet::PingResp => {
                 connection.pinged_ms.take().inspect(|at| model.heard(self.id, *at)).is_some()
             }
-            (_, Packet::Disconnect(last)) => {
+            Packet::Disconnect(last) => {
                 [ReasonCode::KEEP_ALIVE_TIMEOUT, ReasonCode::SERVER_SHUTTING_DOWN]
                     .contains(&last.reason)
                     || !connection.refused_topics.is_empty()
@@ -299,18 +286,18 @@ impl Client {
             return false;
         };
         let Some(connection) = &mut self.connection else { return false };
-        let topic = model.content(self.outbox[index].message).topic.clone();
+        let message = self.outbox[index].message;
+        let topic = model.content(message).topic.clone();
         if ack.reason == ReasonCode::QUOTA_EXCEEDED {
             connection.refused_topics.insert(topic);
-            model.refused(self.outbox[index].message);
+            model.refused(message);
             self.outbox.remove(index);
             return true;
         }
         // After a refusal, only a resend may succeed on that topic. A new message would overtake
         // the retry.
-        let is_in_turn = !connection.refused_topics.contains(&topic)
-            || model.was_resent(self.outbox[index].message);
-        model.acknowledged(self.outbox[index].message);
+        let is_in_turn = !connection.refused_topics.contains(&topic) || model.was_resent(message);
+        model.acknowledged(message);
         if qos == QoS::ExactlyOnce {
             self.outbox[index].is_received = true;
             self.inbox.owe(Packet::PubRel(Ack::new(ack.packet_id)));
@@ -321,25 +308,25 @@ impl Client {
     }
 
     fn send_publish(&mut self, outgoing: Outgoing, dup: bool, model: &mut Model) {
-        let (content, payload) =
-            (model.content(outgoing.message).clone(), model.payload(outgoing.message));
+        let Some(connection) = &self.connection else { return };
+        let Outgoing { packet_id, message, .. } = outgoing;
+        let (content, payload) = (model.content(message).clone(), model.payload(message));
         let properties = list(content.expiry_secs.map(Property::MessageExpiryInterval));
-        let publish = Publish {
+        let packet = Packet::Publish(Publish {
             topic: Some(topic(&content)),
             delivery: match content.qos {
                 QoS::AtMostOnce => Delivery::AtMostOnce,
-                QoS::AtLeastOnce => Delivery::AtLeastOnce(outgoing.packet_id),
-                QoS::ExactlyOnce => Delivery::ExactlyOnce(outgoing.packet_id),
+                QoS::AtLeastOnce => Delivery::AtLeastOnce(packet_id),
+                QoS::ExactlyOnce => Delivery::ExactlyOnce(packet_id),
             },
             dup,
             retain: content.retain,
             properties: properties.as_properties(),
             payload: &payload,
-        };
-        if let Some(connection) = &self.connection {
-            model.sending(self.id, outgoing.message);
-            connection.send(&Packet::Publish(publish), Some(outgoing.message), model);
-        }
+        });
+        model.sending(self.id, message);
+        note!(model.report, "{} -> {message} in {packet}", self.id);
+        connection.write(&packet);
     }
 
     /// The lowest free id, so that one which the broker wrongly still holds is soon reused.
@@ -364,8 +351,8 @@ fn topic(content: &Content) -> Topic<'_> {
 
 fn list<'a>(properties: impl IntoIterator<Item = Property<'a>>) -> PropertiesBuf {
     let mut list = PropertiesBuf::new();
-    properties
-        .into_iter()
-        .for_each(|property| list.push(property).expect("the property is in range"));
+    for property in properties {
+        list.push(property).expect("the property is in range");
+    }
     list
 }

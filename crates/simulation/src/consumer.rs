@@ -16,6 +16,8 @@ use crate::model::{Content, DISPATCHERS, MessageId, Model};
 use crate::plan::Plan;
 use crate::report::note;
 
+pub(crate) type ReadResult<T> = Result<T, PersistenceError>;
+
 const DEAD_LETTER_QUEUE: &str = "dlq";
 
 /// The dispatchers' and posts' work in progress. A restart loses it.
@@ -45,7 +47,7 @@ pub(crate) struct Context<'a> {
 
 impl Consumers {
     /// Does one thing, at random.
-    pub(crate) fn act(&mut self, cx: &mut Context<'_>) -> Result<(), PersistenceError> {
+    pub(crate) fn act(&mut self, cx: &mut Context<'_>) -> ReadResult<()> {
         let index = cx.rng.usize(..DISPATCHERS.len());
         match cx.rng.u8(..20) {
             0..3 => self.post(cx),
@@ -74,7 +76,7 @@ impl Consumers {
 
     /// Works towards an empty broker, with consumers that take everything. Returns whether there
     /// was anything to do.
-    pub(crate) fn drain(&mut self, cx: &mut Context<'_>) -> Result<bool, PersistenceError> {
+    pub(crate) fn drain(&mut self, cx: &mut Context<'_>) -> ReadResult<bool> {
         let mut is_busy = self.dispatch(cx, Answer::Ack)? | self.finish(cx);
         for (index, dispatcher) in DISPATCHERS.iter().enumerate() {
             is_busy |= self.register(cx, index);
@@ -131,7 +133,7 @@ impl Consumers {
     }
 
     /// Takes every lease there is, and sends the message of any one.
-    fn dispatch(&mut self, cx: &mut Context<'_>, answer: Answer) -> Result<bool, PersistenceError> {
+    fn dispatch(&mut self, cx: &mut Context<'_>, answer: Answer) -> ReadResult<bool> {
         for (index, id) in self.running.iter().enumerate() {
             let leases = std::iter::from_fn(|| cx.queues.poll_lease((*id)?));
             self.leases.extend(leases.map(|lease| (index, lease)));
@@ -151,11 +153,7 @@ impl Consumers {
         true
     }
 
-    fn read_letters(
-        &mut self,
-        cx: &mut Context<'_>,
-        list: Letters<'static>,
-    ) -> Result<(), PersistenceError> {
+    fn read_letters(&mut self, cx: &mut Context<'_>, list: Letters<'static>) -> ReadResult<()> {
         if cx.queues.count_letters(list) == 0 {
             return Ok(());
         }

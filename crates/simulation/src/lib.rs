@@ -42,7 +42,7 @@ pub fn trace(seed: u64) -> Report {
 fn run_with(seed: u64, report: Report) -> Report {
     let mut world = World::new(seed, report);
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| world.run()));
-    let mut report = world.into_report();
+    let mut report = world.model.report;
     if let Err(panic) = outcome {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();

@@ -1,10 +1,11 @@
-//! What outlasts the broker's process: the disk and the clocks.
+//! What outlasts the broker's process: the disk and the wall clock.
 
 use std::ops::{ControlFlow, Range};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::time::Duration;
 
 use broker_core::{Persistence, PersistenceError, Replay, SegmentPersistence, Settings};
+use parking_lot::Mutex;
 use segment_store::disk::SimDisk;
 use segment_store::{Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot};
 
@@ -14,8 +15,6 @@ use crate::plan::{BOUND_BYTES, Bound, Plan};
 
 pub(crate) struct Machine {
     pub(crate) disk: FaultyDisk,
-    /// Only differences from it matter, so its value cannot make two runs differ.
-    origin: Instant,
     pub(crate) clock: WallClock,
     history: Option<History>,
 }
@@ -32,34 +31,13 @@ impl Machine {
             // The store leaves a tenth of it to other programs.
             disk.set_size(BOUND_BYTES * 10 / 9);
         }
-        let (origin, clock) = (Instant::now(), WallClock::default());
         let history = (seed.is_multiple_of(4) && !plan.has_sync_interval).then(History::default);
-        Self { disk: FaultyDisk::new(disk), origin, clock, history }
-    }
-
-    pub(crate) fn instant(&self, now_ms: u64) -> Instant {
-        self.origin + Duration::from_millis(now_ms)
-    }
-
-    pub(crate) fn wall(&self, now_ms: u64) -> SystemTime {
-        self.clock.at(now_ms)
-    }
-
-    pub(crate) fn written_bytes(&self) -> u64 {
-        self.disk.inner.written_bytes()
-    }
-
-    pub(crate) fn used_bytes(&self) -> u64 {
-        self.disk.inner.used_bytes()
+        Self { disk: FaultyDisk::new(disk), clock: WallClock::default(), history }
     }
 
     /// The space in use, not counting the store's reserve.
     pub(crate) fn log_bytes(&self) -> u64 {
-        self.used_bytes() - self.disk.inner.file_bytes("data/reserve".as_ref())
-    }
-
-    pub(crate) fn operations(&self) -> u64 {
-        self.disk.inner.operations()
+        self.disk.inner.used_bytes() - self.disk.inner.file_bytes("data/reserve".as_ref())
     }
 
     /// Ends the process, and with a power cut all that it had not synced is at risk.
@@ -86,14 +64,14 @@ impl Machine {
 
 impl History {
     fn add(&self, record: Record<'_>) {
-        let mut records = self.0.lock().unwrap();
+        let mut records = self.0.lock();
         if record.offset().get() == records.len() as u64 {
             records.push(record.as_bytes().to_vec());
         }
     }
 
     fn replay(&self, settings: &Settings, end: Offset) -> Replay {
-        let (records, mut replay) = (self.0.lock().unwrap(), Replay::new(settings));
+        let (records, mut replay) = (self.0.lock(), Replay::new(settings));
         assert_eq!(records.len() as u64, end.get(), "the store has lost or gained records");
         for (offset, bytes) in (0..).map(Offset::new).zip(&*records) {
             replay.visit(Ok(Record::from_bytes(offset, bytes).expect("it was a record")));

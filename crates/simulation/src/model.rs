@@ -35,10 +35,17 @@ use crate::report::{Count, Report, note};
 type Moment = u64;
 
 /// The result of a check, with a description of any violation.
-type Verdict = Result<(), String>;
+type Verdict<T = ()> = Result<T, String>;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ClientId(usize);
+
+/// What every check judges by, and the report that it counts in.
+struct Context<'a> {
+    messages: &'a Messages,
+    space: &'a Space,
+    report: &'a mut Report,
+}
 
 /// A PUBLISH that a client hands to its application.
 #[derive(Debug)]
@@ -51,11 +58,12 @@ pub(crate) struct Arrival<'a> {
     pub(crate) group: Option<&'static str>,
 }
 
+#[derive(Default)]
 pub(crate) struct Model {
     pub(crate) report: Report,
     moment: Moment,
     /// How often the broker has started.
-    life: u32,
+    pub(crate) life: u32,
     will_grace_ms: u64,
     space: Space,
     messages: Messages,
@@ -68,14 +76,10 @@ impl Model {
     pub(crate) fn new(plan: &Plan, report: Report) -> Self {
         Self {
             report,
-            moment: 0,
-            life: 0,
             will_grace_ms: plan.settings.will_grace.as_millis() as u64,
             space: Space::new(plan),
-            messages: Messages::default(),
-            clients: Vec::new(),
-            groups: Groups::default(),
             dispatchers: Dispatchers::new(plan.attempts.map_or(0, u32::from)),
+            ..Self::default()
         }
     }
 
@@ -95,10 +99,6 @@ impl Model {
     /// Whether the store may have been full at any time during the client's connection.
     pub(crate) fn may_have_lacked_room(&self, client: ClientId) -> bool {
         self.space.was_short_since(self.clients[client.0].0.began())
-    }
-
-    pub(crate) fn life(&self) -> u32 {
-        self.life
     }
 
     pub(crate) fn content(&self, message: MessageId) -> &Content {
@@ -173,16 +173,17 @@ impl Model {
 
     /// The broker has answered something that was sent at `sent_ms`.
     pub(crate) fn heard(&mut self, client: ClientId, sent_ms: u64) {
-        self.clients[client.0].0.hear(sent_ms);
+        self.clients[client.0].0.current().heard_ms = sent_ms;
     }
 
     pub(crate) fn leaving(&mut self, client: ClientId, keeps_will: bool) {
-        self.clients[client.0].0.leave(keeps_will, self.report.now_ms);
+        self.clients[client.0].0.current().sent_disconnect = !keeps_will;
+        self.link_ended(client);
     }
 
     /// The client has hung up, or the network has cut its link.
     pub(crate) fn link_ended(&mut self, client: ClientId) {
-        self.clients[client.0].0.end(self.report.now_ms);
+        self.clients[client.0].0.current().ended_ms.get_or_insert(self.report.now_ms);
     }
 
     pub(crate) fn closed_by_broker(&mut self, client: ClientId) {
@@ -223,7 +224,7 @@ impl Model {
 
     /// The client has sent something that needs storing, so a full broker may disconnect it.
     pub(crate) fn needs_room(&mut self, client: ClientId) {
-        self.clients[client.0].0.ask_for_room();
+        self.clients[client.0].0.current().needs_room = true;
         self.note_risks();
     }
 
@@ -286,8 +287,8 @@ impl Model {
             let Some(message) = message else { return Ok(()) };
             note!(self.report, "{name} sends {message} as {}: {answer:?}", sent.idempotency_key);
             let Self { dispatchers, messages, space, report, .. } = self;
-            let exchange = (sent.idempotency_key.as_str(), answer);
-            dispatchers.check(dispatcher, message, exchange, messages, space, report.now_ms)
+            let cx = &Context { messages, space, report };
+            dispatchers.check(dispatcher, message, &sent.idempotency_key, answer, cx)
         });
         self.judge(name, verdict);
     }
@@ -318,22 +319,23 @@ impl Model {
     pub(crate) fn drained(&mut self, counted_cuts: u64) {
         let Self { clients, messages, report, groups, dispatchers, space, .. } = self;
         let cuts_before = report.counts().get(Count::CutMessages);
+        let cx = &mut Context { messages, space, report };
         let sessions = Vec::from_iter(clients.iter().map(|(_, session)| session));
         let verdict = (sessions.iter())
             .try_for_each(|session| {
-                session.check_nothing_owed(messages, space, report)?;
-                retained::check_nothing_owed(session, messages, space, report)
+                session.check_nothing_owed(cx)?;
+                retained::check_nothing_owed(session, cx)
             })
-            .and_then(|()| groups.check_nothing_owed(&sessions, messages, space, report))
-            .and_then(|()| dispatchers.check_nothing_owed(messages, space, report));
+            .and_then(|()| groups.check_nothing_owed(&sessions, cx))
+            .and_then(|()| dispatchers.check_nothing_owed(cx));
         let missing = report.counts().get(Count::CutMessages) - cuts_before;
         let counted = space.counted_cuts + counted_cuts;
-        let verdict = verdict.and(if missing > counted {
-            Err(format!("{missing} messages were cut from backlogs, and {counted} counted"))
-        } else {
-            Ok(())
-        });
         self.judge("at the end", verdict);
+        if missing > counted {
+            let violation =
+                format!("{missing} messages were cut from backlogs, and {counted} counted");
+            self.judge("at the end", Err(violation));
+        }
     }
 
     fn check_arrival(&mut self, client: ClientId, arrival: &Arrival<'_>) -> Verdict {
@@ -355,12 +357,12 @@ impl Model {
             report.count(Count::RetainedDeliveries);
             retained::check_arrival(session, message, arrival, messages, *moment)
         } else {
-            session.check_arrival(message, arrival.qos, messages, space, report)
+            session.check_arrival(message, arrival.qos, &mut Context { messages, space, report })
         }
     }
 
     /// Identifies a message that has come out of the broker. An empty one has no identity.
-    fn observe(&mut self, topic: &str, payload: &[u8]) -> Result<Option<MessageId>, String> {
+    fn observe(&mut self, topic: &str, payload: &[u8]) -> Verdict<Option<MessageId>> {
         let now = self.tick();
         let Some(id) = self.messages.identify(topic, payload)? else { return Ok(None) };
         let message = &mut self.messages[id];
@@ -405,19 +407,14 @@ impl fmt::Display for ClientId {
 
 /// Whether a filter, shared or not, covers a topic.
 fn covers(filter: &str, topic: &str) -> bool {
-    fn covers_levels(filter: &str, topic: &str) -> bool {
-        let (wanted, filter_rest) = filter.split_once('/').unzip();
-        let (level, topic_rest) = topic.split_once('/').unzip();
-        let (wanted, level) = (wanted.unwrap_or(filter), level.unwrap_or(topic));
-        wanted == "#"
-            || (wanted == "+" || wanted == level)
-                && match (filter_rest, topic_rest) {
-                    (Some(filter), Some(topic)) => covers_levels(filter, topic),
-                    (rest, None) => rest.is_none_or(|rest| rest == "#"),
-                    (None, Some(_)) => false,
-                }
-    }
     let shared = filter.strip_prefix("$share/").and_then(|rest| rest.split_once('/'));
     let filter = shared.map_or(filter, |(_, inner)| inner);
-    !(topic.starts_with('$') && filter.starts_with(['+', '#'])) && covers_levels(filter, topic)
+    if topic.starts_with('$') && filter.starts_with(['+', '#']) {
+        return false;
+    }
+    let mut levels = topic.split('/');
+    let all_match = filter.split('/').all(|wanted| {
+        wanted == "#" || levels.next().is_some_and(|level| wanted == "+" || wanted == level)
+    });
+    all_match && (filter.ends_with('#') || levels.next().is_none())
 }

@@ -2,8 +2,6 @@
 //!
 //! Each thread's loop is cut into steps, between which anything else may happen.
 
-use std::time::{Instant, SystemTime};
-
 use broker_core::{Broker, Fetch, Fetched, Persistence, PersistenceError};
 use fastrand::Rng;
 use segment_store::{Batch, Error, Snapshot};
@@ -47,6 +45,8 @@ pub(crate) struct Failure {
     pub(crate) during: Count,
 }
 
+pub(crate) type StoreResult<T> = Result<T, Failure>;
+
 impl Failure {
     pub(crate) fn during(during: Count) -> impl Fn(PersistenceError) -> Self {
         move |error| Self { error, during }
@@ -66,9 +66,9 @@ impl Failure {
 }
 
 impl Process {
-    pub(crate) fn start(machine: &Machine, plan: &Plan, now_ms: u64) -> Result<Self, Failure> {
+    pub(crate) fn start(machine: &Machine, plan: &Plan, report: &Report) -> StoreResult<Self> {
         let failed = Failure::during(Count::StruckRecoveries);
-        let (now, wall) = (machine.instant(now_ms), machine.wall(now_ms));
+        let (now, wall) = (report.now(), machine.clock.at(report.now_ms));
         let store = machine.open_store(plan).map_err(&failed)?;
         let replay = store.replay_for(&plan.settings).map_err(&failed)?;
         let broker =
@@ -95,7 +95,7 @@ impl Process {
             && !self.sockets.iter().any(|socket| socket.link.borrow().to_broker.has_bytes())
     }
 
-    pub(crate) fn sync(&mut self) -> Result<(), Failure> {
+    pub(crate) fn sync(&mut self) -> StoreResult<()> {
         self.store.sync().map_err(Failure::during(Count::StruckCommits))?;
         self.is_unsynced = false;
         Ok(())
@@ -111,7 +111,7 @@ impl Process {
     }
 
     /// Takes a batch, or writes it, or reports it durable. Returns whether there was any to do.
-    pub(crate) fn step_commit(&mut self, report: &mut Report) -> Result<bool, Failure> {
+    pub(crate) fn step_commit(&mut self, report: &mut Report) -> StoreResult<bool> {
         self.commit = match self.commit.take() {
             None => {
                 let batch = self.broker.has_batch().then(|| self.broker.poll_batch()).flatten();
@@ -144,19 +144,14 @@ impl Process {
     }
 
     /// Runs any one read, or reports any one result. Returns whether there was any to do.
-    pub(crate) fn step_fetch(
-        &mut self,
-        now: Instant,
-        rng: &mut Rng,
-        report: &mut Report,
-    ) -> Result<bool, Failure> {
+    pub(crate) fn step_fetch(&mut self, rng: &mut Rng, report: &mut Report) -> StoreResult<bool> {
         self.fetches.extend(std::iter::from_fn(|| self.broker.poll_fetch()));
         if (self.fetches.is_empty() || rng.bool())
             && let Some(fetched) = rng.take_any(&mut self.fetched)
         {
             note!(report, "broker gets the result of a read");
             report.count(Count::Fetches);
-            self.broker.handle_fetched(fetched, now);
+            self.broker.handle_fetched(fetched, report.now());
         } else if let Some(fetch) = rng.take_any(&mut self.fetches) {
             note!(report, "disk runs {fetch:?}");
             self.fetched.push(fetch.run(&self.store).map_err(Failure::during(Count::StruckReads))?);
@@ -167,17 +162,13 @@ impl Process {
     }
 
     pub(crate) fn has_snapshot(&mut self) -> bool {
-        self.newest_snapshot().is_some()
-    }
-
-    fn newest_snapshot(&mut self) -> &mut Option<Snapshot> {
         self.snapshot = self.broker.poll_snapshot().or(self.snapshot.take());
-        &mut self.snapshot
+        self.snapshot.is_some()
     }
 
     /// Returns whether there was a snapshot to reclaim behind.
-    pub(crate) fn reclaim(&mut self, report: &mut Report) -> Result<bool, Failure> {
-        let Some(snapshot) = self.newest_snapshot().take() else {
+    pub(crate) fn reclaim(&mut self, report: &mut Report) -> StoreResult<bool> {
+        let Some(snapshot) = self.broker.poll_snapshot().or(self.snapshot.take()) else {
             return Ok(false);
         };
         note!(report, "disk reclaims behind the snapshot at {:?}", snapshot.records());
@@ -188,7 +179,7 @@ impl Process {
         self.maintain(report).map(|()| true)
     }
 
-    pub(crate) fn maintain(&mut self, report: &mut Report) -> Result<(), Failure> {
+    pub(crate) fn maintain(&mut self, report: &mut Report) -> StoreResult<()> {
         if let Some(space) = self.store.maintain().map_err(Failure::during(Count::StruckUpkeep))? {
             note!(report, "broker measures {space:?}");
             self.used_percent =
@@ -199,59 +190,26 @@ impl Process {
     }
 
     /// Gives the socket at `index` a turn. Returns whether it had any use for one.
-    pub(crate) fn turn_socket(
-        &mut self,
-        index: usize,
-        now: Instant,
-        rng: &mut Rng,
-        report: &mut Report,
-    ) -> bool {
+    pub(crate) fn turn_socket(&mut self, index: usize, rng: &mut Rng, report: &mut Report) -> bool {
         while let Some(ready) = self.broker.poll_ready() {
             self.sockets.iter_mut().for_each(|socket| socket.is_woken |= socket.id == ready);
         }
         let has_work = self.sockets[index].has_work();
-        if has_work && !self.sockets[index].turn(&mut self.broker, now, rng, report) {
+        if has_work && !self.sockets[index].turn(&mut self.broker, rng, report) {
             self.sockets.remove(index);
         }
         has_work
     }
 
-    pub(crate) fn turn_sockets(
-        &mut self,
-        now: Instant,
-        rng: &mut Rng,
-        report: &mut Report,
-    ) -> bool {
+    pub(crate) fn turn_sockets(&mut self, rng: &mut Rng, report: &mut Report) -> bool {
         let indices = (0..self.sockets.len()).rev();
-        indices.fold(false, |any, index| any | self.turn_socket(index, now, rng, report))
-    }
-
-    pub(crate) fn tick(
-        &mut self,
-        now: Instant,
-        wall: SystemTime,
-        rng: &mut Rng,
-        report: &mut Report,
-    ) -> Result<(), Failure> {
-        note!(report, "broker ticks");
-        self.broker.handle_tick(now, wall);
-        // As in the server, the store is measured only when there is no snapshot to reclaim behind.
-        match self.has_snapshot() {
-            false => self.maintain(report),
-            true if rng.bool() => self.reclaim(report).map(drop),
-            true => Ok(()),
-        }
+        indices.fold(false, |any, index| any | self.turn_socket(index, rng, report))
     }
 
     /// Stops as on SIGTERM.
-    pub(crate) fn stop(
-        &mut self,
-        now: Instant,
-        rng: &mut Rng,
-        report: &mut Report,
-    ) -> Result<(), Failure> {
-        self.broker.stop(now);
-        while self.turn_sockets(now, rng, report) | self.step_commit(report)? {}
+    pub(crate) fn stop(&mut self, rng: &mut Rng, report: &mut Report) -> StoreResult<()> {
+        self.broker.stop(report.now());
+        while self.turn_sockets(rng, report) | self.step_commit(report)? {}
         if self.is_committing() {
             return Err(Failure { error: PersistenceError::Full, during: Count::StruckStops });
         }

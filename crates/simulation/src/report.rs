@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Write};
 use std::ops::AddAssign;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 /// Adds a line to a report's trace. The arguments are formatted only if there is one.
 macro_rules! note {
@@ -144,6 +146,13 @@ impl Report {
 
     pub(crate) fn tracing() -> Self {
         Self { trace: Some(String::new()), ..Self::default() }
+    }
+
+    /// The true time, as the broker's monotonic clock shows it.
+    pub(crate) fn now(&self) -> Instant {
+        // Only differences from the origin matter, so its value cannot make two runs differ.
+        static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+        *ORIGIN + Duration::from_millis(self.now_ms)
     }
 
     pub(crate) fn count(&mut self, count: Count) {

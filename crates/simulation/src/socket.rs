@@ -3,14 +3,13 @@
 //! Like a task, it runs only when the broker or the link has woken it. So a wake-up that the core
 //! forgets shows as a run that never drains.
 
-use std::time::Instant;
-
-use broker_core::{Broker, ConnectionId, Inbound, Settings, Status, Transmit};
+use broker_core::{Broker, ConnectionId, Inbound, Status, Transmit};
 use bytes::Buf;
 use fastrand::Rng;
 
 use crate::model::ClientId;
 use crate::network::{End, SharedLink};
+use crate::plan::Plan;
 use crate::report::{Count, Report, note};
 
 pub(crate) struct Socket {
@@ -26,18 +25,13 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    pub(crate) fn new(
-        id: ConnectionId,
-        client: ClientId,
-        link: SharedLink,
-        settings: &Settings,
-    ) -> Self {
+    pub(crate) fn new(id: ConnectionId, client: ClientId, link: SharedLink, plan: &Plan) -> Self {
         Self {
             id,
             client,
             link,
             is_woken: false,
-            inbound: Inbound::new(settings),
+            inbound: Inbound::new(&plan.settings),
             blocked: None,
             status: Status::Reading,
             has_input_ended: false,
@@ -52,15 +46,9 @@ impl Socket {
     }
 
     /// Reads once and writes all that it can. Returns whether the socket is still open.
-    pub(crate) fn turn(
-        &mut self,
-        broker: &mut Broker,
-        now: Instant,
-        rng: &mut Rng,
-        report: &mut Report,
-    ) -> bool {
+    pub(crate) fn turn(&mut self, broker: &mut Broker, rng: &mut Rng, report: &mut Report) -> bool {
         self.is_woken = false;
-        let mut is_reset = false;
+        let (now, mut is_reset) = (report.now(), false);
         if self.wants_input() {
             match self.link.borrow_mut().to_broker.read(rng) {
                 Ok(bytes) if bytes.is_empty() => {}

@@ -7,7 +7,6 @@ mod wear;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
 use broker_core::PersistenceError;
 use fastrand::Rng;
@@ -15,13 +14,13 @@ use segment_store::disk::Fault;
 
 use crate::chance::Chance;
 use crate::client::Client;
-use crate::consumer::{Consumers, Context};
+use crate::consumer::{Consumers, Context, ReadResult};
 use crate::disk::Cue;
 use crate::machine::Machine;
 use crate::model::Model;
 use crate::network::SharedLink;
 use crate::plan::{Action, Behaviour, FILTERS, Plan};
-use crate::process::{Failure, Process};
+use crate::process::{Failure, Process, StoreResult};
 use crate::report::{Count, Report, note};
 use crate::rules::SplitAt;
 use crate::socket::Socket;
@@ -29,7 +28,7 @@ use crate::socket::Socket;
 pub(crate) struct World {
     rng: Rng,
     plan: Plan,
-    model: Model,
+    pub(crate) model: Model,
     machine: Machine,
     /// None only during a restart, or if the broker cannot start.
     process: Option<Process>,
@@ -37,13 +36,21 @@ pub(crate) struct World {
     clients: Vec<Client>,
     /// For how many more steps the disk commits nothing.
     stall_steps: u32,
-    is_quiescing: bool,
+    stage: Stage,
     /// A client has seen the acknowledgement of a batch that a power cut could still lose.
     is_exposed: bool,
 }
 
+/// Faults hit a recovery only in the random stage, which includes the very first start.
+#[derive(PartialEq, Eq)]
+enum Stage {
+    Opening,
+    Random,
+    Quiescence,
+}
+
 /// The run has found a violation, which is in its report.
-struct Stop;
+pub(crate) struct Stop;
 
 impl World {
     pub(crate) fn new(seed: u64, mut report: Report) -> Self {
@@ -57,24 +64,18 @@ impl World {
             consumers: Consumers::default(),
             clients: Vec::new(),
             stall_steps: 0,
-            is_quiescing: false,
+            stage: Stage::Random,
             is_exposed: false,
             rng,
             plan,
         }
     }
 
-    pub(crate) fn run(&mut self) {
-        let _ = self.live();
-    }
-
-    pub(crate) fn into_report(self) -> Report {
-        self.model.report
-    }
-
-    fn live(&mut self) -> Result<(), Stop> {
-        self.start(self.plan.strikes_recovery_one_in)?;
+    pub(crate) fn run(&mut self) -> Result<(), Stop> {
+        self.start()?;
+        self.stage = Stage::Opening;
         self.open()?;
+        self.stage = Stage::Random;
         for behaviour in self.plan.clients.clone() {
             self.add_client(behaviour);
         }
@@ -84,9 +85,10 @@ impl World {
             let trigger_count = self.trigger_count();
             let outcome = self.step(action);
             self.measure_disk();
+            let is_triggered = self.trigger_count() > trigger_count;
             match outcome {
                 Ok(()) if self.machine.disk.struck() == Some(Fault::Halt) => self.crash()?,
-                Ok(()) if self.trigger_count() > trigger_count && self.should_crash_now() => {
+                Ok(()) if is_triggered && self.process().is_ahead() && self.rng.one_in(4) => {
                     self.crash()?
                 }
                 Ok(()) => self.check()?,
@@ -103,7 +105,7 @@ impl World {
     fn step(&mut self, action: Action) -> Result<(), Interruption> {
         let listens =
             matches!(action, Action::ClientReads | Action::NetworkRuns | Action::ConsumerActs);
-        let (now, is_held_back) = (self.now(), listens && !self.may_listen()?);
+        let is_held_back = listens && !self.may_listen()?;
         let Self { rng, plan, model, machine, clients, .. } = self;
         let process = self.process.as_mut().ok_or(Stop)?;
         let (client, report) = (rng.usize(..clients.len()), &mut model.report);
@@ -113,19 +115,19 @@ impl World {
                     self.accept(client, link);
                 }
             }
-            Action::NetworkRuns if is_held_back => drop(process.turn_sockets(now, rng, report)),
+            Action::NetworkRuns if is_held_back => drop(process.turn_sockets(rng, report)),
             _ if is_held_back => {}
             Action::ClientReads => drop(clients[client].read(rng, model)),
             Action::SocketTurns => {
                 if let Some(index) = rng.choice(0..process.sockets.len()) {
-                    process.turn_socket(index, now, rng, report);
+                    process.turn_socket(index, rng, report);
                 }
             }
             Action::NetworkRuns => drop(self.run_network()),
             Action::LinkIsCut => clients[client].lose_link(rng, model),
             Action::CommitGoesOn if self.stall_steps > 0 => {}
             Action::CommitGoesOn => drop(process.step_commit(report)?),
-            Action::FetchGoesOn => drop(process.step_fetch(now, rng, report)?),
+            Action::FetchGoesOn => drop(process.step_fetch(rng, report)?),
             Action::Reclaim => {
                 // Reclaims make few of the disk's operations, so aim extra faults at them.
                 if process.has_snapshot() && rng.one_in(4) {
@@ -159,14 +161,18 @@ impl World {
                 if rng.one_in(3) {
                     plan_fault(machine, rng, &[Cue::Now, Cue::FolderSync]);
                 }
-                process.stop(now, rng, report)?;
+                process.stop(rng, report)?;
                 report.count(Count::CleanStops);
                 self.is_exposed = false;
                 let cuts_power = self.rng.bool();
-                self.restart(cuts_power, true, self.plan.strikes_recovery_one_in)?;
+                self.restart(cuts_power, true)?;
             }
         }
         Ok(())
+    }
+
+    fn process(&self) -> &Process {
+        self.process.as_ref().expect("the broker is running")
     }
 
     fn measure_disk(&mut self) {
@@ -178,16 +184,12 @@ impl World {
 
     /// The backlog cuts that the broker has counted since it started.
     fn counted_cuts(&self) -> u64 {
-        self.process.as_ref().map_or(0, |process| process.broker.stats().drops.backlog_cut)
+        self.process().broker.stats().drops.backlog_cut
     }
 
     /// How often the plan's `crash_after` event has happened.
     fn trigger_count(&self) -> u64 {
         self.plan.crash_after.map_or(0, |count| self.model.report.counts().get(count))
-    }
-
-    fn should_crash_now(&mut self) -> bool {
-        self.process.as_ref().is_some_and(Process::is_ahead) && self.rng.one_in(4)
     }
 
     fn add_client(&mut self, behaviour: Behaviour) -> usize {
@@ -196,48 +198,48 @@ impl World {
     }
 
     fn accept(&mut self, client: usize, link: SharedLink) {
-        let (now, login) = (self.now(), self.clients[client].behaviour.login.clone());
-        let client = self.clients[client].id();
+        let login = self.clients[client].behaviour.login.clone();
+        let client = self.clients[client].id;
         let Some(process) = &mut self.process else { return };
         if process.sockets.iter().any(|socket| socket.client == client) {
             self.model.report.count(Count::Takeovers);
         }
-        let id = process.broker.accept(None, now);
+        let id = process.broker.accept(None, self.model.report.now());
         process.broker.handle_login(id, login);
-        process.sockets.push(Socket::new(id, client, link, &self.plan.settings));
+        process.sockets.push(Socket::new(id, client, link, &self.plan));
     }
 
     /// Gives every socket and every client a turn. Returns whether any had a use for it.
     fn run_network(&mut self) -> bool {
-        let now = self.now();
         let Self { rng, model, process: Some(process), clients, .. } = self else { return false };
-        let is_busy = process.turn_sockets(now, rng, &mut model.report);
+        let is_busy = process.turn_sockets(rng, &mut model.report);
         clients.iter_mut().fold(is_busy, |any, client| any | client.read(rng, model))
     }
 
     fn with_consumers<T: Default>(
         &mut self,
-        work: impl FnOnce(&mut Consumers, &mut Context<'_>) -> Result<T, PersistenceError>,
-    ) -> Result<T, Failure> {
-        let now = self.now();
+        work: impl FnOnce(&mut Consumers, &mut Context<'_>) -> ReadResult<T>,
+    ) -> StoreResult<T> {
         let Self { rng, plan, model, process: Some(process), consumers, .. } = self else {
             return Ok(T::default());
         };
-        let (queues, store) = (process.broker.queues(now), &process.store);
+        let (queues, store) = (process.broker.queues(model.report.now()), &process.store);
         work(consumers, &mut Context { queues, store, plan, rng, model })
             .map_err(Failure::during(Count::StruckReads))
     }
 
-    fn now(&self) -> Instant {
-        self.machine.instant(self.model.report.now_ms)
-    }
-
-    fn pass_time(&mut self, range_ms: Range<u64>) -> Result<(), Failure> {
-        self.model.report.now_ms += self.rng.u64(range_ms);
-        let (now, wall) = (self.now(), self.machine.wall(self.model.report.now_ms));
-        self.process.as_mut().map_or(Ok(()), |process| {
-            process.tick(now, wall, &mut self.rng, &mut self.model.report)
-        })
+    fn pass_time(&mut self, range_ms: Range<u64>) -> StoreResult<()> {
+        let Some(process) = &mut self.process else { return Ok(()) };
+        let report = &mut self.model.report;
+        report.now_ms += self.rng.u64(range_ms);
+        note!(report, "broker ticks");
+        process.broker.handle_tick(report.now(), self.machine.clock.at(report.now_ms));
+        // As in the server, the store is measured only when there is no snapshot to reclaim behind.
+        match process.has_snapshot() {
+            false => process.maintain(report),
+            true if self.rng.bool() => process.reclaim(report).map(drop),
+            true => Ok(()),
+        }
     }
 
     fn set_wall_clock(&mut self) {
@@ -249,7 +251,7 @@ impl World {
 
     /// Steps the wall clock forward by up to three days. The step stands only once the broker has
     /// seen it and its disk has caught up, since before that it looks just like an outage.
-    fn advance_wall_clock(&mut self) -> Result<(), Failure> {
+    fn advance_wall_clock(&mut self) -> StoreResult<()> {
         self.pass_time(0..1)?;
         let secs = self.rng.i64(2..3 * 86_400);
         note!(self.model.report, "the wall clock is set forward by {secs} s");
@@ -264,7 +266,7 @@ impl World {
     }
 
     /// Returns whether the disk had room for it all.
-    fn commit_all(&mut self) -> Result<bool, Failure> {
+    fn commit_all(&mut self) -> StoreResult<bool> {
         let Some(process) = &mut self.process else { return Ok(false) };
         while process.step_commit(&mut self.model.report)? {}
         let is_all = !process.is_committing();
@@ -273,7 +275,7 @@ impl World {
 
     fn crash(&mut self) -> Result<(), Stop> {
         let cuts_power = self.count_crash();
-        self.restart(cuts_power, false, self.plan.strikes_recovery_one_in)
+        self.restart(cuts_power, false)
     }
 
     /// Returns whether this crash is a power cut.
@@ -286,12 +288,7 @@ impl World {
         cuts_power
     }
 
-    fn restart(
-        &mut self,
-        cuts_power: bool,
-        is_clean: bool,
-        strikes_one_in: u32,
-    ) -> Result<(), Stop> {
+    fn restart(&mut self, cuts_power: bool, is_clean: bool) -> Result<(), Stop> {
         self.check_no_damage()?;
         let (down_ms, counted_cuts) = (self.model.report.now_ms, self.counted_cuts());
         for socket in self.process.iter().flat_map(|process| &process.sockets) {
@@ -306,14 +303,14 @@ impl World {
         if self.machine.clock.is_years_off() {
             self.model.report.count(Count::WrongStarts);
         }
-        self.start(strikes_one_in)?;
+        self.start()?;
         self.model.restarted(down_ms, is_clean, counted_cuts);
         Ok(())
     }
 
     fn end_process(&mut self, cuts_power: bool) {
-        let (what, operations) =
-            (if cuts_power { "POWER CUT" } else { "EXIT" }, self.machine.operations());
+        let what = if cuts_power { "POWER CUT" } else { "EXIT" };
+        let operations = self.machine.disk.inner.operations();
         note!(self.model.report, "==== {what} after {operations} file operations");
         // Stop the disk first, so that dropping the process writes nothing.
         self.machine.end_process(cuts_power);
@@ -321,22 +318,21 @@ impl World {
     }
 
     /// Starts the broker, as often as it takes.
-    fn start(&mut self, strikes_one_in: u32) -> Result<(), Stop> {
+    fn start(&mut self) -> Result<(), Stop> {
+        let strikes_one_in =
+            if self.stage == Stage::Random { self.plan.strikes_recovery_one_in } else { 0 };
         loop {
             if self.rng.one_in(strikes_one_in) {
                 plan_fault(&self.machine, &mut self.rng, &[Cue::Now, Cue::FolderSync]);
             }
-            match Process::start(&self.machine, &self.plan, self.model.report.now_ms) {
+            match Process::start(&self.machine, &self.plan, &self.model.report) {
                 Ok(_) if self.machine.disk.struck() == Some(Fault::Halt) => {}
                 // Crash again before a new write can hide a mistake in the recovery.
                 Ok(_) if self.rng.one_in(2 * strikes_one_in) => self.is_exposed = false,
                 Ok(mut process) => {
                     (process.is_heard_early, self.is_exposed) = (self.rng.one_in(3), false);
-                    note!(
-                        self.model.report,
-                        "broker starts on {} bytes",
-                        self.machine.used_bytes()
-                    );
+                    let used_bytes = self.machine.disk.inner.used_bytes();
+                    note!(self.model.report, "broker starts on {used_bytes} bytes");
                     self.process = Some(process);
                     self.measure_disk();
                     return self.check_no_damage();
@@ -364,7 +360,7 @@ impl World {
 
     /// No run damages a byte that was synced, so the broker must never find one.
     fn check_no_damage(&mut self) -> Result<(), Stop> {
-        if self.process.as_ref().is_some_and(|process| process.broker.stats().corrupt_records > 0) {
+        if self.process().broker.stats().corrupt_records > 0 {
             self.model.report.fail("the broker finds damaged records".into());
         }
         self.check()

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use fastrand::Rng;
 use mqtt_codec::{Packet, Properties, Property, Version};
 
-use crate::model::{ClientId, MessageId, Model};
+use crate::model::{ClientId, Model};
 use crate::network::{End, SharedLink};
 use crate::report::note;
 
@@ -31,9 +31,10 @@ pub(super) struct Connection {
     pub(super) request: Option<&'static str>,
     /// When the PINGREQ that awaits its answer was sent.
     pub(super) pinged_ms: Option<u64>,
+    /// The start of a packet whose rest has not arrived.
+    pub(super) unfinished: Vec<u8>,
     client: ClientId,
     version: Version,
-    unfinished: Vec<u8>,
 }
 
 impl Connection {
@@ -62,12 +63,12 @@ impl Connection {
         }
     }
 
-    /// `message` is for the trace.
-    pub(super) fn send(&self, packet: &Packet<'_>, message: Option<MessageId>, model: &mut Model) {
-        match message {
-            Some(message) => note!(model.report, "{} -> {message} in {packet}", self.client),
-            None => note!(model.report, "{} -> {packet}", self.client),
-        }
+    pub(super) fn send(&self, packet: &Packet<'_>, model: &mut Model) {
+        note!(model.report, "{} -> {packet}", self.client);
+        self.write(packet);
+    }
+
+    pub(super) fn write(&self, packet: &Packet<'_>) {
         let mut bytes = Vec::new();
         packet.encode(self.version, &mut bytes).expect("a client's packets are valid");
         self.link.borrow_mut().to_broker.write(&bytes);
@@ -77,10 +78,6 @@ impl Connection {
     pub(super) fn receive(&mut self, rng: &mut Rng) -> Result<Option<Vec<u8>>, End> {
         let new = self.link.borrow_mut().to_client.read(rng)?;
         Ok((!new.is_empty()).then(|| [std::mem::take(&mut self.unfinished), new].concat()))
-    }
-
-    pub(super) fn keep_unfinished(&mut self, bytes: &[u8]) {
-        self.unfinished = bytes.to_vec();
     }
 
     pub(super) fn close(&self) {

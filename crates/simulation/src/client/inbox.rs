@@ -32,7 +32,7 @@ impl Inbox {
     /// Resumes on a new connection. A slow application still acknowledges what it got before.
     pub(super) fn resume(&mut self, model: &mut Model) {
         // Each restart skips a quarter of the packet ids, so a late PUBACK is safe for only one.
-        let is_recent = model.life() <= std::mem::replace(&mut self.life, model.life()) + 1;
+        let is_recent = model.life <= std::mem::replace(&mut self.life, model.life) + 1;
         let was_late = std::mem::take(&mut self.late);
         self.replies.retain(|(reply, payload)| {
             let Packet::PubAck(ack) = reply else { return false };

@@ -19,9 +19,8 @@ impl Client {
         model: &mut Model,
     ) -> Option<SharedLink> {
         let Some(connection) = &mut self.connection else {
-            return rng
-                .one_in(self.behaviour.returns_one_in)
-                .then(|| self.reconnect(plan, rng, model));
+            let returns = rng.one_in(self.behaviour.returns_one_in);
+            return returns.then(|| self.reconnect(plan, rng, model));
         };
         if rng.one_in(if connection.is_reading { self.behaviour.stops_reading_one_in } else { 8 }) {
             connection.is_reading ^= true;
@@ -61,14 +60,8 @@ impl Client {
         self.connection.iter_mut().for_each(|connection| connection.is_reading = true);
     }
 
-    /// Connects, unless it has a link.
-    pub(crate) fn reconnect_if_away(
-        &mut self,
-        plan: &Plan,
-        rng: &mut Rng,
-        model: &mut Model,
-    ) -> Option<SharedLink> {
-        self.connection.is_none().then(|| self.reconnect(plan, rng, model))
+    pub(crate) fn is_away(&self) -> bool {
+        self.connection.is_none()
     }
 
     pub(crate) fn ping(&mut self, model: &mut Model) {
@@ -76,11 +69,16 @@ impl Client {
         let is_due = connection.phase == Phase::Open && connection.pinged_ms.is_none();
         if is_due && self.behaviour.keep_alive_secs > 0 {
             connection.pinged_ms = Some(model.report.now_ms);
-            connection.send(&Packet::PingReq, None, model);
+            connection.send(&Packet::PingReq, model);
         }
     }
 
-    fn reconnect(&mut self, plan: &Plan, rng: &mut Rng, model: &mut Model) -> SharedLink {
+    pub(crate) fn reconnect(
+        &mut self,
+        plan: &Plan,
+        rng: &mut Rng,
+        model: &mut Model,
+    ) -> SharedLink {
         let mut expiry_secs = rng.pick(self.behaviour.expiries_secs);
         let mut clean_start =
             model.is_session_in_doubt(self.id) || rng.one_in(self.behaviour.starts_clean_one_in);
@@ -106,11 +104,8 @@ impl Client {
                 true => ReasonCode::DISCONNECT_WITH_WILL_MESSAGE,
                 false => ReasonCode::NORMAL_DISCONNECTION,
             };
-            connection.send(
-                &Packet::Disconnect(Disconnect { reason, ..Default::default() }),
-                None,
-                model,
-            );
+            let disconnect = Disconnect { reason, ..Default::default() };
+            connection.send(&Packet::Disconnect(disconnect), model);
             (connection.phase, connection.is_reading) = (Phase::Leaving, true);
             model.leaving(self.id, keeps_will);
             if !rng.one_in(4) {

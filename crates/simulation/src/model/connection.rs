@@ -25,7 +25,7 @@ pub(crate) struct Will {
     pub(crate) delay_secs: u32,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Connection {
     pub(super) clean_start: bool,
     pub(super) expiry_secs: u32,
@@ -40,10 +40,10 @@ pub(super) struct Connection {
     /// When the client or the network first did something to end it, or the broker went down.
     pub(super) ended_ms: Option<u64>,
     /// It has sent something for which a full broker may close it.
-    needs_room: bool,
+    pub(super) needs_room: bool,
     max_silence_ms: Option<u64>,
     /// When the last thing that the broker answered was sent.
-    heard_ms: u64,
+    pub(super) heard_ms: u64,
 }
 
 impl Connection {
@@ -107,13 +107,10 @@ impl Connections {
             will: will.map(|message| WillRecord::new(message, delay_secs)),
             life,
             began: now,
-            needs_room: false,
-            is_accepted: false,
             is_limited: login.is_limited,
-            sent_disconnect: false,
-            ended_ms: None,
             max_silence_ms: Some(1500 * u64::from(login.keep_alive_secs)).filter(|ms| *ms > 0),
             heard_ms: now_ms,
+            ..Connection::default()
         });
     }
 
@@ -124,11 +121,7 @@ impl Connections {
     }
 
     /// Judges a CONNACK, and returns whether it resumes the session that the client knows.
-    pub(super) fn accept(
-        &mut self,
-        session_present: bool,
-        report: &mut Report,
-    ) -> Result<bool, String> {
+    pub(super) fn accept(&mut self, session_present: bool, report: &mut Report) -> Verdict<bool> {
         let (first, has_outwaited_expiry) = (self.first_recent, self.has_outwaited_expiry);
         (self.first_recent, self.has_outwaited_expiry) = (self.all.len() - 1, false);
         let (current, earlier) = self.all[first..].split_last_mut().expect("a CONNECT was sent");
@@ -157,27 +150,10 @@ impl Connections {
         self.all.last().map_or(0, |last| last.began)
     }
 
-    pub(super) fn ask_for_room(&mut self) {
-        self.current().needs_room = true;
-    }
-
     /// Space is low, so the broker may now close the connections that need some.
     pub(super) fn put_at_risk(&mut self) {
         let at_risk = self.recent_mut().iter_mut().filter(|recent| recent.needs_room);
         at_risk.for_each(|connection| connection.max_silence_ms = Some(0));
-    }
-
-    pub(super) fn hear(&mut self, sent_ms: u64) {
-        self.current().heard_ms = sent_ms;
-    }
-
-    pub(super) fn leave(&mut self, keeps_will: bool, now_ms: u64) {
-        self.current().sent_disconnect = !keeps_will;
-        self.end(now_ms);
-    }
-
-    pub(super) fn end(&mut self, now_ms: u64) {
-        self.current().ended_ms.get_or_insert(now_ms);
     }
 
     /// The client has read to the end of all that the broker wrote.
@@ -208,7 +184,7 @@ impl Connections {
         self.has_outwaited_expiry = self.all.last().is_some_and(|last| last.ended_ms.is_some());
     }
 
-    fn current(&mut self) -> &mut Connection {
+    pub(super) fn current(&mut self) -> &mut Connection {
         self.all.last_mut().expect("a CONNECT was sent")
     }
 }

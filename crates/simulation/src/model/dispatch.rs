@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 
 use broker_core::dispatch::{Answer, DeadLetter, Letters};
 
-use super::message::{Cursors, Message, Messages};
-use super::space::Space;
-use super::{MessageId, Moment, Verdict};
+use super::message::{Cursors, Message};
+use super::{Context, MessageId, Moment, Verdict};
 use crate::report::{Count, Report};
 
 pub(crate) const DISPATCHERS: [Definition; 2] = [
@@ -34,7 +33,7 @@ pub(crate) struct Definition {
     topics: &'static [&'static str],
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Dispatchers {
     attempts: u32,
     each: [Dispatcher; DISPATCHERS.len()],
@@ -71,8 +70,7 @@ impl Sent {
 
 impl Dispatchers {
     pub(super) fn new(attempts: u32) -> Self {
-        let (each, keys, letters) = Default::default();
-        Self { attempts, each, keys, letters }
+        Self { attempts, ..Self::default() }
     }
 
     pub(super) fn register(&mut self, index: usize, now: Moment) {
@@ -87,12 +85,11 @@ impl Dispatchers {
         &mut self,
         index: usize,
         id: MessageId,
-        (key, answer): (&str, &Answer),
-        messages: &Messages,
-        space: &Space,
-        now_ms: u64,
+        key: &str,
+        answer: &Answer,
+        cx: &Context,
     ) -> Verdict {
-        let message = &messages[id];
+        let message = &cx.messages[id];
         if !DISPATCHERS[index].topics.contains(&&*message.content.topic) {
             return Err(format!("{id} is sent, and its topic does not match"));
         }
@@ -107,13 +104,13 @@ impl Dispatchers {
             return Err(format!("{id} is sent again under another idempotency key"));
         }
 
-        for &before in self.each[index].cursors.pass(id, messages).unwrap_or_default() {
+        for &before in self.each[index].cursors.pass(id, cx.messages).unwrap_or_default() {
             let sent = self.each[index].sent.get(&before);
             let is_done =
                 sent.is_some_and(|sent| sent.is_taken || sent.refusals(self.attempts) > 0);
-            let message = &messages[before];
-            if !is_done && self.is_owed(index, message, now_ms) && !space.may_have_evicted(message)
-            {
+            let message = &cx.messages[before];
+            let is_owed = self.is_owed(index, message, cx.report.now_ms);
+            if !is_done && is_owed && !cx.space.may_have_evicted(message) {
                 return Err(format!("{id} is sent, and {before} before it is not done with"));
             }
         }
@@ -146,26 +143,19 @@ impl Dispatchers {
     }
 
     /// By now every dead letter has been replayed, to a consumer that takes everything.
-    pub(super) fn check_nothing_owed(
-        &self,
-        messages: &Messages,
-        space: &Space,
-        report: &mut Report,
-    ) -> Verdict {
-        let now_ms = report.now_ms;
+    pub(super) fn check_nothing_owed(&self, cx: &mut Context) -> Verdict {
+        let now_ms = cx.report.now_ms;
         for (index, dispatcher) in self.each.iter().enumerate() {
-            for (id, message) in messages
-                .promised(now_ms)
-                .filter(|(_, message)| self.is_owed(index, message, now_ms))
-            {
-                report.count(Count::OwedToDispatchers);
+            let promised = cx.messages.promised(now_ms);
+            for (id, message) in promised.filter(|(_, sent)| self.is_owed(index, sent, now_ms)) {
+                cx.report.count(Count::OwedToDispatchers);
                 if dispatcher.sent.get(&id).is_some_and(|sent| sent.is_taken) {
                     continue;
-                } else if !space.may_have_evicted(message) {
+                } else if !cx.space.may_have_evicted(message) {
                     let name = DISPATCHERS[index].name;
                     return Err(format!("the consumer of {name} never took {id}"));
                 }
-                report.count(Count::CutMessages);
+                cx.report.count(Count::CutMessages);
             }
         }
         match self.letters.iter().find(|(_, letter)| !letter.was_in_queue) {

@@ -6,10 +6,9 @@ use mqtt_codec::QoS;
 
 use super::message::Messages;
 use super::session::Session;
-use super::space::Space;
-use super::{MessageId, Moment, Verdict, covers};
+use super::{Context, MessageId, Moment, Verdict, covers};
 use crate::plan::GROUPS;
-use crate::report::{Count, Report};
+use crate::report::Count;
 
 #[derive(Debug, Default)]
 pub(super) struct Groups(BTreeMap<&'static str, Group>);
@@ -68,27 +67,21 @@ impl Groups {
     }
 
     /// A group lasts as long as any member, so only the remaining members' messages are checked.
-    pub(super) fn check_nothing_owed(
-        &self,
-        sessions: &[&Session],
-        messages: &Messages,
-        space: &Space,
-        report: &mut Report,
-    ) -> Verdict {
+    pub(super) fn check_nothing_owed(&self, sessions: &[&Session], cx: &mut Context) -> Verdict {
         for (filter, group) in &self.0 {
-            for (id, message) in messages.promised(report.now_ms) {
+            for (id, message) in cx.messages.promised(cx.report.now_ms) {
                 let mut members = sessions.iter().filter_map(|session| session.history(filter));
                 if covers(filter, &message.content.topic)
                     && members.any(|member| member.lowest_qos(message.sent, false).is_some())
                     && (message.content.qos < QoS::ExactlyOnce || message.sent > group.last_loss)
                 {
-                    report.count(Count::OwedToGroups);
+                    cx.report.count(Count::OwedToGroups);
                     if group.arrived.contains_key(&id) {
                         continue;
-                    } else if !space.may_have_evicted(message) {
+                    } else if !cx.space.may_have_evicted(message) {
                         return Err(format!("no member of {filter} ever got {id}"));
                     }
-                    report.count(Count::CutMessages);
+                    cx.report.count(Count::CutMessages);
                 }
             }
         }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use mqtt_codec::QoS;
 
-use super::{ClientId, Moment};
+use super::{ClientId, Moment, Verdict};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MessageId(usize);
@@ -127,6 +127,7 @@ impl Messages {
         if content.retain {
             self.retained.entry(content.topic.clone()).or_default().push(id);
         }
+        let lifetime_ms = content.expiry_secs.map(|secs| 1000 * u64::from(secs));
         self.unsettled.push(id);
         self.all.push(Message {
             source,
@@ -138,9 +139,7 @@ impl Messages {
             times_sent: 1,
             connection: None,
             place,
-            lives_until_ms: content
-                .expiry_secs
-                .map_or(u64::MAX, |secs| now_ms + 1000 * u64::from(secs)),
+            lives_until_ms: lifetime_ms.map_or(u64::MAX, |lifetime_ms| now_ms + lifetime_ms),
             content,
         });
         id
@@ -155,11 +154,7 @@ impl Messages {
     }
 
     /// The message that has this very topic and payload.
-    pub(super) fn identify(
-        &self,
-        topic: &str,
-        payload: &[u8],
-    ) -> Result<Option<MessageId>, String> {
+    pub(super) fn identify(&self, topic: &str, payload: &[u8]) -> Verdict<Option<MessageId>> {
         let found = if payload.is_empty() {
             let mut retained = self.retained.get(topic).into_iter().flatten();
             retained.any(|id| self[*id].content.padding.is_none()).then_some(None)

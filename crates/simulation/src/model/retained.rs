@@ -7,9 +7,8 @@ use mqtt_codec::{QoS, RetainHandling};
 
 use super::message::{Message, Messages};
 use super::session::{Change, Session};
-use super::space::Space;
-use super::{Arrival, MessageId, Moment, Verdict};
-use crate::report::{Count, Report};
+use super::{Arrival, Context, MessageId, Moment, Verdict};
+use crate::report::Count;
 
 pub(super) fn check_arrival(
     session: &mut Session,
@@ -44,44 +43,36 @@ pub(super) fn check_arrival(
     }
 }
 
-pub(super) fn check_nothing_owed(
-    session: &Session,
-    messages: &Messages,
-    space: &Space,
-    report: &mut Report,
-) -> Verdict {
-    for (topic, writes) in &messages.retained {
-        let values = Vec::from_iter(possible_values(writes, messages));
-        let has_value = values.iter().any(|value| value.is_acknowledged)
-            && values
-                .iter()
-                .all(|value| value.content.padding.is_some() && session.has_room_for(value));
-        let is_own = values.iter().any(|value| value.is_from(session.client));
-        let lowest = values.iter().map(|value| value.content.qos).min();
+pub(super) fn check_nothing_owed(session: &Session, cx: &mut Context) -> Verdict {
+    let client = session.client;
+    for (topic, writes) in &cx.messages.retained {
+        let values = Vec::from_iter(possible_values(writes, cx.messages));
+        let can_arrive =
+            |value: &&Message| value.content.padding.is_some() && session.has_room_for(value);
         // With no room for one at QoS 0, the topic may be left with none [MQTT-3.3.1-7].
         let lacked_room = |value: &&Message| {
-            value.content.qos == QoS::AtMostOnce && space.was_short_since(value.sent)
+            value.content.qos == QoS::AtMostOnce && cx.space.was_short_since(value.sent)
         };
-        let has_value = has_value && !values.iter().any(lacked_room);
-        let settled = writes.iter().map(|id| messages[*id].settled).max().unwrap_or_default();
+        let has_value = values.iter().any(|value| value.is_acknowledged)
+            && values.iter().all(can_arrive)
+            && !values.iter().any(lacked_room);
+        let is_own = values.iter().any(|value| value.is_from(client));
+        let lowest = values.iter().map(|value| value.content.qos).min();
+        let settled = writes.iter().map(|id| cx.messages[*id].settled).max().unwrap_or_default();
         for history in session.covering(topic).filter(|_| has_value) {
             // A delivery at QoS 0 may have been lost with a link.
             let is_owed = |change: &&Change| {
-                change
-                    .options
-                    .is_some_and(|options| options.retain_handling == RetainHandling::Always)
+                let handling = change.options.map(|options| options.retain_handling);
+                handling == Some(RetainHandling::Always)
                     && settled < change.sent
                     && change.answered < Moment::MAX
                     && (history.lowest_qos(change.answered, is_own).min(lowest))
                         .is_some_and(|qos| qos > QoS::AtMostOnce || !session.has_resumed)
             };
             let Some(request) = history.0.iter().rfind(is_owed) else { continue };
-            report.count(Count::OwedRetained);
+            cx.report.count(Count::OwedRetained);
             if session.retained.topics.get(topic).is_none_or(|came| *came < request.sent) {
-                return Err(format!(
-                    "{} never got the retained message of {topic}",
-                    session.client
-                ));
+                return Err(format!("{client} never got the retained message of {topic}"));
             }
         }
     }

@@ -6,13 +6,12 @@ use std::rc::Rc;
 
 use mqtt_codec::{QoS, SubscribeOptions};
 
-use super::message::{Cursors, Message, Messages, Source};
-use super::space::Space;
-use super::{ClientId, MessageId, Moment, Verdict, covers};
+use super::message::{Cursors, Message, Source};
+use super::{ClientId, Context, MessageId, Moment, Verdict, covers};
 use crate::plan::{GROUPS, SMALL_PACKET_BYTES};
-use crate::report::{Count, Report};
+use crate::report::Count;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Session {
     pub(super) client: ClientId,
     pub(super) began: Moment,
@@ -69,30 +68,15 @@ impl History {
     /// The lowest QoS that the subscription may have had since `from`. `is_own` says that the
     /// message is the subscriber's own, which No Local excludes.
     pub(super) fn lowest_qos(&self, from: Moment, is_own: bool) -> Option<QoS> {
-        let states = self.states(from, Moment::MAX);
-        states
-            .map(|state| {
-                state.filter(|options| !(is_own && options.no_local)).map(|options| options.qos)
-            })
-            .min()?
+        let qos =
+            |options: SubscribeOptions| (!(is_own && options.no_local)).then_some(options.qos);
+        self.states(from, Moment::MAX).map(|state| state.and_then(qos)).min()?
     }
 }
 
 impl Session {
     pub(super) fn new(client: ClientId, began: Moment, raises_from: Option<QoS>) -> Self {
-        let (filters, arrived, cut, cursors, retained) = Default::default();
-        Self {
-            client,
-            began,
-            has_resumed: false,
-            was_limited: false,
-            raises_from,
-            filters,
-            arrived,
-            cut,
-            cursors,
-            retained,
-        }
+        Self { client, began, raises_from, ..Self::default() }
     }
 
     pub(super) fn resume(&mut self) {
@@ -138,30 +122,23 @@ impl Session {
         unshared.filter(move |(filter, _)| covers(filter, topic)).map(|(_, history)| history)
     }
 
-    pub(super) fn check_arrival(
-        &mut self,
-        id: MessageId,
-        qos: QoS,
-        messages: &Messages,
-        space: &Space,
-        report: &mut Report,
-    ) -> Verdict {
-        let message = &messages[id];
-        self.check_subscribed(id, message, qos, space)?;
+    pub(super) fn check_arrival(&mut self, id: MessageId, qos: QoS, cx: &mut Context) -> Verdict {
+        let message = &cx.messages[id];
+        self.check_subscribed(id, message, qos, cx)?;
         let is_repeat = self.arrived.contains_key(&id);
         let exact_times = self.arrived.entry(id).or_default();
         *exact_times += usize::from(qos == QoS::ExactlyOnce);
         if *exact_times > message.copies() {
             return Err(format!("{id} arrives twice at QoS 2"));
         } else if is_repeat {
-            report.count(Count::RepeatedDeliveries);
+            cx.report.count(Count::RepeatedDeliveries);
         }
         if message.content.retain {
             let newest = self.retained.live.entry(message.content.topic.clone()).or_default();
             *newest = message.sent.max(*newest);
         }
 
-        let Some(earlier) = self.cursors.pass(id, messages) else {
+        let Some(earlier) = self.cursors.pass(id, cx.messages) else {
             // A resent message counts as new, and one that is not guaranteed may be overtaken.
             let may_be_late =
                 message.times_sent > 1 || !self.takes_for_sure(message) || self.cut.contains(&id);
@@ -176,10 +153,10 @@ impl Session {
         // Its publisher sent these first, so they have taken effect, acknowledged or not.
         for &before in earlier.iter().chain([&id]) {
             let is_missing = !self.arrived.contains_key(&before);
-            if is_missing && self.may_have_lost(&messages[before], messages, space) {
+            if is_missing && self.may_have_lost(&cx.messages[before], cx) {
                 self.cut.insert(before);
-            } else if self.is_owed(&messages[before], report.now_ms) {
-                report.count(Count::OwedInOrder);
+            } else if self.is_owed(&cx.messages[before], cx.report.now_ms) {
+                cx.report.count(Count::OwedInOrder);
                 if is_missing {
                     return Err(format!("{id} arrives, and {before} before it has not"));
                 }
@@ -188,49 +165,37 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn check_nothing_owed(
-        &self,
-        messages: &Messages,
-        space: &Space,
-        report: &mut Report,
-    ) -> Verdict {
-        let now_ms = report.now_ms;
-        for (id, message) in
-            messages.promised(now_ms).filter(|(_, message)| self.is_owed(message, now_ms))
-        {
+    pub(super) fn check_nothing_owed(&self, cx: &mut Context) -> Verdict {
+        let now_ms = cx.report.now_ms;
+        let promised = cx.messages.promised(now_ms);
+        for (id, message) in promised.filter(|(_, message)| self.is_owed(message, now_ms)) {
             let is_will = matches!(message.source, Source::Will(_));
-            report.count(if is_will { Count::OwedWills } else { Count::OwedDeliveries });
-            self.demand(id, messages, space, report)?;
+            cx.report.count(if is_will { Count::OwedWills } else { Count::OwedDeliveries });
+            self.demand(id, cx)?;
         }
-        for id in self.kept_at_qos0(messages, space, now_ms) {
-            report.count(Count::OwedToBridges);
-            self.demand(id, messages, space, report)?;
+        for id in self.kept_at_qos0(cx) {
+            cx.report.count(Count::OwedToBridges);
+            self.demand(id, cx)?;
         }
         Ok(())
     }
 
     /// Checks that the message has arrived, unless a backlog cap explains its loss.
-    fn demand(
-        &self,
-        id: MessageId,
-        messages: &Messages,
-        space: &Space,
-        report: &mut Report,
-    ) -> Verdict {
-        let message = &messages[id];
+    fn demand(&self, id: MessageId, cx: &mut Context) -> Verdict {
+        let message = &cx.messages[id];
         if self.arrived.contains_key(&id) {
             Ok(())
-        } else if self.may_have_lost(message, messages, space) {
-            report.count(Count::CutMessages);
+        } else if self.may_have_lost(message, cx) {
+            cx.report.count(Count::CutMessages);
             Ok(())
         } else {
             Err(format!("{} never got {id}, from {:?}", self.client, message.source))
         }
     }
 
-    fn may_have_lost(&self, message: &Message, messages: &Messages, space: &Space) -> bool {
+    fn may_have_lost(&self, message: &Message, cx: &Context) -> bool {
         // A queue that a bridge shares holds QoS 0 too, but no other reader's backlog does.
-        space.may_have_cut(message, messages, |other| {
+        cx.space.may_have_cut(message, cx.messages, |other| {
             self.ceiling(other) > QoS::AtMostOnce
                 && self.covering(&other.content.topic).next().is_some()
         })
@@ -238,20 +203,20 @@ impl Session {
 
     /// The QoS 0 messages that a bridge must get: those followed on their connection by an
     /// acknowledged one.
-    fn kept_at_qos0(&self, messages: &Messages, space: &Space, now_ms: u64) -> Vec<MessageId> {
+    fn kept_at_qos0(&self, cx: &Context) -> Vec<MessageId> {
         if self.raises_from != Some(QoS::AtMostOnce) {
             return Vec::new();
         }
-        let safe = messages.promised(now_ms).map(|(_, message)| message);
+        let now_ms = cx.report.now_ms;
+        let safe = cx.messages.promised(now_ms).map(|(_, message)| message);
         let safe = safe.filter(|message| message.times_sent == 1 && self.is_owed(message, now_ms));
-        let last_safe = BTreeMap::from_iter(
-            safe.filter_map(|message| Some((message.connection?, message.sent))),
-        );
-        let kept = messages.iter().filter(|(_, message)| {
+        let safe = safe.filter_map(|message| Some((message.connection?, message.sent)));
+        let last_safe = BTreeMap::from_iter(safe);
+        let kept = cx.messages.iter().filter(|(_, message)| {
             message.content.qos == QoS::AtMostOnce
                 && message.connection.and_then(|began| last_safe.get(&began)) > Some(&message.sent)
                 && message.can_arrive(now_ms)
-                && !space.was_short_since(message.sent)
+                && !cx.space.was_short_since(message.sent)
                 && self.takes_for_sure(message)
         });
         kept.map(|(id, _)| id).collect()
@@ -263,7 +228,7 @@ impl Session {
         id: MessageId,
         message: &Message,
         qos: QoS,
-        space: &Space,
+        cx: &Context,
     ) -> Verdict {
         let is_own = matches!(message.source, Source::Client { id, .. } if id == self.client);
         let covering = || self.covering(&message.content.topic);
@@ -271,7 +236,7 @@ impl Session {
             |to| covering().flat_map(move |history| history.states(message.sent, to)).flatten();
         // Not even a bridge keeps QoS 0 in a full store.
         let is_unstored =
-            message.content.qos == QoS::AtMostOnce && space.was_short_since(message.sent);
+            message.content.qos == QoS::AtMostOnce && cx.space.was_short_since(message.sent);
         // MQTT leaves open which options apply to a message that waits while they change.
         if states(message.settled).next().is_none() {
             Err(format!("{id} arrives, but was published while it had no such subscription"))
@@ -296,10 +261,9 @@ impl Session {
     }
 
     fn sure_qos(&self, message: &Message) -> Option<QoS> {
-        let (covering, is_own) =
-            (self.covering(&message.content.topic), message.is_from(self.client));
-        let highest =
-            covering.filter_map(|history| history.lowest_qos(message.sent, is_own)).max()?;
+        let lowest =
+            |history: &History| history.lowest_qos(message.sent, message.is_from(self.client));
+        let highest = self.covering(&message.content.topic).filter_map(lowest).max()?;
         Some(highest.min(self.ceiling(message)))
     }
 }

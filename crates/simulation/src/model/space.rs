@@ -12,7 +12,7 @@ use crate::plan::{BOUND_BYTES, Plan};
 /// More than a message's record and its rows in an index add to its payload.
 const OVERHEAD_BYTES: u64 = 160;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Space {
     is_bounded: bool,
     drops_oldest: bool,
@@ -32,10 +32,7 @@ impl Space {
             is_bounded: plan.bound.is_some(),
             drops_oldest: plan.settings.when_full == WhenFull::DropOldest,
             backlog_cap_bytes: plan.settings.max_backlog_bytes,
-            disk_bytes: 0,
-            unwritten_bytes: 0,
-            relieved: 0,
-            counted_cuts: 0,
+            ..Self::default()
         }
     }
 

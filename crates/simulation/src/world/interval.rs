@@ -6,12 +6,12 @@
 
 use super::World;
 use crate::chance::Chance;
-use crate::process::Failure;
+use crate::process::StoreResult;
 use crate::report::{Count, note};
 
 impl World {
     /// Whether clients and consumers may hear from the broker in this step.
-    pub(super) fn may_listen(&mut self) -> Result<bool, Failure> {
+    pub(super) fn may_listen(&mut self) -> StoreResult<bool> {
         let Some(process) = self.process.as_mut().filter(|process| process.is_unsynced) else {
             return Ok(true);
         };
@@ -23,7 +23,7 @@ impl World {
     }
 
     /// Syncs, as when the interval runs out.
-    pub(super) fn sync(&mut self) -> Result<(), Failure> {
+    pub(super) fn sync(&mut self) -> StoreResult<()> {
         if let Some(process) = self.process.as_mut().filter(|process| process.is_unsynced) {
             note!(self.model.report, "disk syncs, as its interval is over");
             process.sync()?;
@@ -34,7 +34,7 @@ impl World {
 
     /// Before the process ends, drops the unread acknowledgements of unsynced batches.
     pub(super) fn lose_early_answers(&mut self, cuts_power: bool) {
-        if !self.process.as_ref().is_some_and(|process| process.is_unsynced) {
+        if !self.process().is_unsynced {
             return;
         }
         if self.is_exposed {

@@ -17,7 +17,7 @@ impl World {
             return Ok(());
         }
         // The first start may have left a fault planned.
-        self.restart(false, true, 0)?;
+        self.restart(false, true)?;
         let publisher = self.add_plain_client()?;
         match self.plan.opening {
             Opening::None => Ok(()),
@@ -30,8 +30,7 @@ impl World {
 
     fn crowd(&mut self, publisher: usize) -> Result<(), Stop> {
         for index in 0..CROWD_TOPICS {
-            let content = Content::new(&format!("$aside/{index}"), QoS::AtLeastOnce, 0);
-            self.clients[publisher].publish(Content { retain: true, ..content }, &mut self.model);
+            self.retain(publisher, &format!("$aside/{index}"), 0);
         }
         self.settle()
     }
@@ -39,18 +38,17 @@ impl World {
     /// The disk stalls while deliveries go on, and power fails before the last are acknowledged.
     fn flood(&mut self, publisher: usize) -> Result<(), Stop> {
         let subscriber = self.add_plain_client()?;
-        let options = SubscribeOptions::new(QoS::AtLeastOnce);
-        self.clients[subscriber].change_subscription("$flood", Some(options), &mut self.model);
+        self.subscribe(subscriber, "$flood", QoS::AtLeastOnce);
         self.settle()?;
-        self.restart(true, false, 0)?;
+        self.restart(true, false)?;
         self.reconnect_and_settle()?;
         for index in 0..FLOOD_MESSAGES {
             self.clients[subscriber].behaviour.is_lazy = index == FLOOD_MESSAGES - 1;
-            self.clients[publisher]
-                .publish(Content::new("$flood", QoS::AtLeastOnce, 0), &mut self.model);
+            let content = Content::new("$flood", QoS::AtLeastOnce, 0);
+            self.clients[publisher].publish(content, &mut self.model);
             while self.run_network() {}
         }
-        self.restart(true, false, 0)?;
+        self.restart(true, false)?;
         self.reconnect_and_settle()?;
         self.clients[subscriber].stop_misbehaving();
         self.settle()
@@ -58,20 +56,16 @@ impl World {
 
     /// Power fails just after the broker has given the delivery up, and the limit is then lifted.
     fn lower_limit(&mut self, publisher: usize) -> Result<(), Stop> {
-        let subscriber = self.add_client(Behaviour {
-            version: Version::V5,
-            is_lazy: true,
-            ..Behaviour::plain()
-        });
+        let lazy = Behaviour { version: Version::V5, is_lazy: true, ..Behaviour::plain() };
+        let subscriber = self.add_client(lazy);
         self.reconnect_and_settle()?;
-        let options = SubscribeOptions::new(QoS::ExactlyOnce);
-        self.clients[subscriber].change_subscription("$large", Some(options), &mut self.model);
+        self.subscribe(subscriber, "$large", QoS::ExactlyOnce);
         self.settle()?;
         let content = Content::new("$large", QoS::ExactlyOnce, SMALL_PACKET_BYTES.get() as usize);
         self.clients[publisher].publish(content, &mut self.model);
         self.settle()?;
 
-        self.restart(true, false, 0)?;
+        self.restart(true, false)?;
         self.settle()?;
         self.clients[subscriber].behaviour.limits_packets_one_in = 1;
         self.reconnect_clients();
@@ -79,20 +73,28 @@ impl World {
         for action in
             [Action::NetworkRuns, Action::CommitGoesOn, Action::FetchGoesOn, Action::NetworkRuns]
         {
-            (0..10).try_for_each(|_| self.step(action)).map_err(|_| self.fail_opening())?;
+            if (0..10).any(|_| self.step(action).is_err()) {
+                self.model.report.fail("the store fails on a sound disk".into());
+                return Err(Stop);
+            }
         }
-        self.restart(true, false, 0)?;
+        self.restart(true, false)?;
         self.clients[subscriber].stop_misbehaving();
         self.reconnect_and_settle()
-    }
-
-    fn fail_opening(&mut self) -> Stop {
-        self.model.report.fail("the store fails on a sound disk".into());
-        Stop
     }
 
     pub(super) fn add_plain_client(&mut self) -> Result<usize, Stop> {
         let index = self.add_client(Behaviour::plain());
         self.reconnect_and_settle().map(|()| index)
+    }
+
+    pub(super) fn subscribe(&mut self, client: usize, filter: &'static str, qos: QoS) {
+        let options = Some(SubscribeOptions::new(qos));
+        self.clients[client].change_subscription(filter, options, &mut self.model);
+    }
+
+    pub(super) fn retain(&mut self, client: usize, topic: &str, padding: usize) {
+        let content = Content { retain: true, ..Content::new(topic, QoS::AtLeastOnce, padding) };
+        self.clients[client].publish(content, &mut self.model);
     }
 }

@@ -1,14 +1,13 @@
 //! Quiescence, the end of a run: faults stop, all guaranteed messages must arrive, and the log must
 //! shrink.
 
-use mqtt_codec::{QoS, SubscribeOptions};
+use mqtt_codec::QoS;
 
-use super::{Stop, World};
+use super::{Stage, Stop, World};
 use crate::client::Client;
 use crate::consumer::Consumers;
-use crate::model::Content;
 use crate::plan::LONGEST_WAIT_SECS;
-use crate::process::Failure;
+use crate::process::StoreResult;
 use crate::report::{Count, note};
 
 /// Far more rounds than any run needs to drain.
@@ -31,12 +30,12 @@ const SESSION_BYTES: u64 = 1000;
 impl World {
     pub(super) fn quiesce(&mut self) -> Result<(), Stop> {
         note!(self.model.report, "==== faults stop");
-        self.is_quiescing = true;
+        self.stage = Stage::Quiescence;
         if self.machine.disk.has_fault_planned() || self.rng.bool() {
             let cuts_power = self.count_crash();
-            self.restart(cuts_power, false, 0)?;
+            self.restart(cuts_power, false)?;
         }
-        for socket in self.process.iter().flat_map(|process| &process.sockets) {
+        for socket in &self.process().sockets {
             socket.link.borrow_mut().to_broker.time_out();
         }
         self.clients.iter_mut().for_each(|client| client.stop_misbehaving());
@@ -56,11 +55,10 @@ impl World {
 
         // What is left of the log must still hold the sessions and the retained messages.
         self.model.report.count(Count::PowerCuts);
-        self.restart(true, false, 0)?;
+        self.restart(true, false)?;
         let checker = self.add_plain_client()?;
         for filter in ["#", "$aside/#"] {
-            let options = SubscribeOptions::new(QoS::AtLeastOnce);
-            self.clients[checker].change_subscription(filter, Some(options), &mut self.model);
+            self.subscribe(checker, filter, QoS::AtLeastOnce);
             self.settle()?;
         }
         self.check_drained()
@@ -97,8 +95,8 @@ impl World {
     }
 
     fn reconnect(&mut self, index: usize) {
-        let Self { clients, plan, rng, model, .. } = self;
-        if let Some(link) = clients[index].reconnect_if_away(plan, rng, model) {
+        if self.clients[index].is_away() {
+            let link = self.clients[index].reconnect(&self.plan, &mut self.rng, &mut self.model);
             self.accept(index, link);
         }
     }
@@ -116,19 +114,19 @@ impl World {
         Err(Stop)
     }
 
-    fn run_round(&mut self) -> Result<bool, Failure> {
+    fn run_round(&mut self) -> StoreResult<bool> {
         self.sync()?;
-        let (now, mut is_busy) = (self.now(), self.run_network());
+        let mut is_busy = self.run_network();
         for client in self.clients.iter_mut().filter(|client| !client.behaviour.is_lazy) {
             is_busy |= client.acknowledge(usize::MAX, &mut self.model);
         }
         if let Some(process) = &mut self.process {
             let report = &mut self.model.report;
             is_busy |= process.step_commit(report)? | process.reclaim(report)?;
-            is_busy |= process.step_fetch(now, &mut self.rng, report)?;
+            is_busy |= process.step_fetch(&mut self.rng, report)?;
         }
         // An opening leaves the dispatchers for the random steps to start.
-        if self.plan.attempts.is_some() && self.is_quiescing {
+        if self.plan.attempts.is_some() && self.stage == Stage::Quiescence {
             is_busy |= self.with_consumers(Consumers::drain)?;
         }
         self.measure_disk();
@@ -139,33 +137,34 @@ impl World {
         self.settle()?;
         for _ in 0..OUTWAIT_SECS * 1000 / STRIDE_MS {
             self.clients.iter_mut().for_each(|client| client.ping(&mut self.model));
-            self.settle()?;
-            self.pass_time(STRIDE_MS..STRIDE_MS + 1)
-                .or_else(|failure| self.check_failure(&failure))?;
+            self.settle_and_pass(STRIDE_MS)?;
         }
         self.settle()
     }
 
+    pub(super) fn settle_and_pass(&mut self, millis: u64) -> Result<(), Stop> {
+        self.settle()?;
+        self.pass_time(millis..millis + 1).or_else(|failure| self.check_failure(&failure))
+    }
+
     fn is_idle_for(&mut self, waits: u32) -> Result<bool, Stop> {
-        let operations = self.machine.operations();
+        let operations = self.machine.disk.inner.operations();
         (0..waits).try_for_each(|_| self.wait())?;
-        Ok(self.machine.operations() == operations)
+        Ok(self.machine.disk.inner.operations() == operations)
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.process.as_ref().is_some_and(|process| process.broker.is_full())
+        self.process().broker.is_full()
     }
 
     fn has_dispatch_backlog(&mut self) -> bool {
-        let now = self.now();
-        self.process
-            .as_mut()
-            .is_some_and(|process| Consumers::has_backlog(&process.broker.queues(now)))
+        let Some(process) = &mut self.process else { return false };
+        Consumers::has_backlog(&process.broker.queues(self.model.report.now()))
     }
 
     fn check_drained(&mut self) -> Result<(), Stop> {
         if let Some(client) = self.clients.iter().find(|client| !client.is_finished()) {
-            self.model.report.fail(format!("{} is left waiting for the broker", client.id()));
+            self.model.report.fail(format!("{} is left waiting for the broker", client.id));
         }
         if self.is_full() {
             self.model.report.fail("the broker stays full".into());
@@ -174,8 +173,7 @@ impl World {
             self.model.report.fail("a dispatcher is left with a backlog".into());
         }
         self.model.drained(self.counted_cuts());
-        if self.process.as_ref().is_some_and(|process| process.broker.stats().messages_inflight > 0)
-        {
+        if self.process().broker.stats().messages_inflight > 0 {
             self.model.report.fail("the broker is left with deliveries in flight".into());
         }
         self.check_no_damage()
@@ -184,7 +182,7 @@ impl World {
     /// The extra space allowed for a snapshot of over a quarter of a segment: three snapshots, and
     /// two gaps of twice that size.
     fn large_state_bytes(&self) -> u64 {
-        let snapshot_bytes = self.process.as_ref().map_or(0, |process| process.snapshot_bytes);
+        let snapshot_bytes = self.process().snapshot_bytes;
         if snapshot_bytes > self.plan.segment_bytes / 4 { 7 * snapshot_bytes } else { 0 }
     }
 
@@ -197,11 +195,9 @@ impl World {
             + SESSION_BYTES * self.clients.len() as u64
             + padding;
         let bound_bytes = 2 * live_bytes + 4 * self.plan.segment_bytes;
-        let content = Content::new("$aside/steady", QoS::AtLeastOnce, padding as usize);
         let (mut rounds_within, mut excess) = (0, (0, 0));
         for _ in 0..8 * bound_bytes / padding + SETTLED_ROUNDS {
-            self.clients[publisher]
-                .publish(Content { retain: true, ..content.clone() }, &mut self.model);
+            self.retain(publisher, "$aside/steady", padding as usize);
             self.settle()?;
             let used_bytes = self.machine.log_bytes();
             let limit_bytes = bound_bytes + self.large_state_bytes();

@@ -1,6 +1,6 @@
 //! Wear: the bytes that reach the disk for a trickle of messages, however full the store is.
 
-use mqtt_codec::{QoS, SubscribeOptions};
+use mqtt_codec::QoS;
 
 use super::{Stop, World};
 use crate::model::Content;
@@ -25,10 +25,8 @@ const MAX_BYTES_PER_MESSAGE: u64 = 1000 + BOUND_BYTES / MESSAGES;
 impl World {
     pub(super) fn trickle_at_every_fill(&mut self, publisher: usize) -> Result<(), Stop> {
         let (stalled, reader) = (self.add_plain_client()?, self.add_plain_client()?);
-        for (client, filter) in [(stalled, "$bulk"), (reader, "$aside/0")] {
-            let options = SubscribeOptions::new(QoS::AtLeastOnce);
-            self.clients[client].change_subscription(filter, Some(options), &mut self.model);
-        }
+        self.subscribe(stalled, "$bulk", QoS::AtLeastOnce);
+        self.subscribe(reader, "$aside/0", QoS::AtLeastOnce);
         self.settle()?;
         self.clients[stalled].behaviour.is_lazy = true;
         for index in 0..RETAINED_TOPICS {
@@ -48,7 +46,7 @@ impl World {
 
     fn fill_to(&mut self, publisher: usize, percent: u64) -> Result<(), Stop> {
         for _ in 0..MAX_FILLERS {
-            if self.used_percent() >= percent || self.is_full() {
+            if self.process().used_percent >= percent || self.is_full() {
                 break;
             }
             let content = Content::new("$bulk", QoS::AtLeastOnce, FILLER_BYTES);
@@ -61,8 +59,8 @@ impl World {
 
     /// Each message replaces a retained one, and a persistent session takes it. A full store refuses.
     fn check_wear(&mut self, publisher: usize) -> Result<(), Stop> {
-        let (percent, was_full) = (self.used_percent(), self.is_full());
-        let before_bytes = self.machine.written_bytes();
+        let (percent, was_full) = (self.process().used_percent, self.is_full());
+        let before_bytes = self.machine.disk.inner.written_bytes();
         for _ in 0..MESSAGES {
             // A refused publisher resends the same message when it reconnects.
             if self.clients[publisher].is_finished() {
@@ -71,7 +69,7 @@ impl World {
             self.reconnect_clients();
             self.pass_period()?;
         }
-        let bytes = (self.machine.written_bytes() - before_bytes) / MESSAGES;
+        let bytes = (self.machine.disk.inner.written_bytes() - before_bytes) / MESSAGES;
         let report = &mut self.model.report;
         note!(report, "{bytes} bytes were written for each message at {percent}% full");
         report.count(match percent {
@@ -85,18 +83,8 @@ impl World {
         self.check()
     }
 
-    fn retain(&mut self, publisher: usize, topic: &str, padding: usize) {
-        let content = Content { retain: true, ..Content::new(topic, QoS::AtLeastOnce, padding) };
-        self.clients[publisher].publish(content, &mut self.model);
-    }
-
     fn pass_period(&mut self) -> Result<(), Stop> {
-        self.settle()?;
-        self.pass_time(PERIOD_MS..PERIOD_MS + 1).or_else(|failure| self.check_failure(&failure))?;
+        self.settle_and_pass(PERIOD_MS)?;
         self.settle()
-    }
-
-    fn used_percent(&self) -> u64 {
-        self.process.as_ref().map_or(0, |process| process.used_percent)
     }
 }
