@@ -20,7 +20,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::gcm::Gcm;
-use crate::key::{Key, Purpose, random};
+use crate::key::{Key, Purpose};
 use crate::{Dictionary, DictionaryId, MAX_TEXT_BYTES, MessageId, TextType, UserName};
 pub(crate) use encoding::Encoded;
 use paper::Paper;
@@ -100,6 +100,8 @@ pub enum Error {
     Malformed,
 }
 
+type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Seals and opens the envelopes of one recipient.
 pub struct Sealer {
     recipient: UserName,
@@ -157,8 +159,8 @@ impl Sealer {
         encode: impl FnOnce() -> Encoded,
     ) -> Vec<u8> {
         match &self.cipher {
-            Cipher::Sealed(gcm) => sealed::seal(gcm, random(), header, &encode()),
-            Cipher::Paper(paper) => paper.seal(random(), &self.recipient, header, text),
+            Cipher::Sealed(gcm) => sealed::seal(gcm, header, &encode()),
+            Cipher::Paper(paper) => paper.seal(&self.recipient, header, text),
         }
     }
 
@@ -168,17 +170,16 @@ impl Sealer {
         if envelope.len() > MAX_ENVELOPE_BYTES {
             return Err(Error::TooLarge);
         }
-        let found = match envelope {
-            [sealed::FORMAT, ..] => Profile::Sealed,
-            _ if envelope.starts_with(&paper::GZIP_MAGIC) => Profile::Paper,
-            _ => return Err(Error::UnknownFormat),
-        };
-        match (&self.cipher, found) {
-            (Cipher::Sealed(gcm), Profile::Sealed) => {
+        let is_sealed = envelope.starts_with(&[sealed::FORMAT]);
+        let is_paper = envelope.starts_with(&paper::GZIP_MAGIC);
+        match &self.cipher {
+            Cipher::Sealed(gcm) if is_sealed => {
                 sealed::open(gcm, envelope, self.dictionary.as_ref())
             }
-            (Cipher::Paper(paper), Profile::Paper) => paper.open(&self.recipient, envelope),
-            _ => Err(Error::WrongProfile { found }),
+            Cipher::Paper(paper) if is_paper => paper.open(&self.recipient, envelope),
+            _ if is_sealed => Err(Error::WrongProfile { found: Profile::Sealed }),
+            _ if is_paper => Err(Error::WrongProfile { found: Profile::Paper }),
+            _ => Err(Error::UnknownFormat),
         }
     }
 }

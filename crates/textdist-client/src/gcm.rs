@@ -6,9 +6,9 @@ use aes_gcm::aead::{Aead, Payload};
 use aes_gcm::{Aes256Gcm, KeyInit};
 
 use crate::UserName;
-use crate::key::{Key, Purpose};
+use crate::key::{Key, Purpose, random};
 
-pub(crate) type Nonce = [u8; 12];
+type Nonce = [u8; 12];
 
 /// What a frame adds to its plaintext.
 pub(crate) const OVERHEAD_BYTES: usize = 1 + size_of::<Nonce>() + 16;
@@ -27,7 +27,9 @@ impl Gcm {
         }
     }
 
-    pub(crate) fn seal(&self, nonce: Nonce, plaintext: &[u8]) -> Vec<u8> {
+    /// Seals `plaintext` under a fresh random nonce.
+    pub(crate) fn seal(&self, plaintext: &[u8]) -> Vec<u8> {
+        let nonce: Nonce = random();
         let payload = Payload { msg: plaintext, aad: &self.associated };
         let sealed = self.cipher.encrypt(&nonce.into(), payload).expect("far below GCM's 64 GiB");
         [&self.associated[..1], &nonce, &sealed].concat()

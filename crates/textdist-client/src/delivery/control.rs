@@ -4,7 +4,7 @@
 use crate::delivery::stream::{Digest, Place};
 use crate::fields::Fields;
 use crate::gcm::Gcm;
-use crate::key::{Key, Purpose, random};
+use crate::key::{Key, Purpose};
 use crate::{DictionaryId, MessageId, Profile, UserName};
 
 /// The first byte: a control message, version 1.
@@ -66,11 +66,11 @@ impl Control {
     }
 
     pub(crate) fn seal_for_receiver(&self, message: ToReceiver) -> Vec<u8> {
-        self.to_receiver.seal(random(), &message.encode())
+        self.to_receiver.seal(&message.encode())
     }
 
     pub(crate) fn seal_for_sender(&self, message: ToSender) -> Vec<u8> {
-        self.to_sender.seal(random(), &message.encode())
+        self.to_sender.seal(&message.encode())
     }
 
     pub(crate) fn open_as_receiver(&self, frame: &[u8]) -> Option<ToReceiver> {

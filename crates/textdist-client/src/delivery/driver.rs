@@ -36,30 +36,24 @@ impl<M: Machine + Send + 'static> Driver<M> {
     pub(crate) fn start(mut machine: M, mut store: Store, options: Options) -> Result<Self, Error> {
         let (requests, mut inbox) = mpsc::channel(QUEUED_CALLS);
         let (announce, status) = watch::channel(Ok(0));
+        let announce_end = announce.clone();
         let work = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let ending =
-                runtime.map_err(|cause| Error::Start(Arc::new(cause))).and_then(|runtime| {
-                    let mut link = Link::new(options, &machine);
-                    let ran = runtime.block_on(run(
-                        &mut machine,
-                        &mut store,
-                        &mut link,
-                        &mut inbox,
-                        &announce,
-                    ));
-                    let closed = ran.and_then(|()| store.close());
-                    if closed.is_ok() {
-                        machine.final_messages().iter().for_each(|message| link.publish(message));
-                        runtime.block_on(link.close());
-                    }
-                    // A name look-up may still be waiting on a dead link.
-                    runtime.shutdown_background();
-                    closed
-                });
-            announce.send_modify(|status| *status = ending.and(Err(Error::Stopped)));
+            let runtime = runtime.map_err(|cause| Error::Start(Arc::new(cause)))?;
+            let mut link = Link::new(options, &machine);
+            let running = run(&mut machine, &mut store, &mut link, &mut inbox, &announce);
+            let closed = runtime.block_on(running).and_then(|()| store.close());
+            if closed.is_ok() {
+                machine.final_messages().iter().for_each(|message| link.publish(message));
+                runtime.block_on(link.close());
+            }
+            // A name look-up may still be waiting on a dead link.
+            runtime.shutdown_background();
+            closed.and(Err(Error::Stopped))
         };
-        let spawned = thread::Builder::new().name("textdist".into()).spawn(work);
+        let spawned = thread::Builder::new()
+            .name("textdist".into())
+            .spawn(move || drop(announce_end.send_replace(work())));
         spawned.map(|_| Self { requests, status }).map_err(|cause| Error::Start(Arc::new(cause)))
     }
 

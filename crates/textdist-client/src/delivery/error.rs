@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use crate::{MessageId, UserName};
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A refused request, or the reason that a sender or receiver has stopped.
 ///
 /// A broker that is out of reach is no error: both ends keep trying.

@@ -107,12 +107,9 @@ impl Link {
             State::Dialling(dialling) => {
                 let mut connection = Box::new(dialling.await?);
                 let filters = machine.filters();
+                let filters = filters.iter().map(FilterBuf::as_filter);
                 connection
-                    .subscribe(
-                        PacketId::FIRST,
-                        filters.iter().map(FilterBuf::as_filter),
-                        QoS::AtMostOnce,
-                    )
+                    .subscribe(PacketId::FIRST, filters, QoS::AtMostOnce)
                     .map_err(|cause| Failure { cause: cause.to_string(), is_refusal: true })?;
                 self.state = State::Open { connection, subscribed_at: None };
             }

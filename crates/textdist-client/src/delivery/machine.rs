@@ -10,7 +10,7 @@ use std::time::Instant;
 use mqtt_client::codec::{FilterBuf, TopicBuf};
 use segment_store::{Batch, Offset, Pins};
 
-use crate::Error;
+use super::error::Result;
 
 /// A message to publish.
 #[derive(Debug, Clone)]
@@ -20,7 +20,7 @@ pub(crate) struct Transmit {
 }
 
 /// Gives the body of a durable record, or `None` if the disk has lost it.
-pub(crate) type ReadRecord<'a> = &'a dyn Fn(Offset) -> Result<Option<Vec<u8>>, Error>;
+pub(crate) type ReadRecord<'a> = &'a dyn Fn(Offset) -> Result<Option<Vec<u8>>>;
 
 pub(crate) trait Machine {
     type Saved: Saved;
@@ -48,11 +48,7 @@ pub(crate) trait Machine {
     }
 
     /// The next message to publish. Called only while connected.
-    fn poll_transmit(
-        &mut self,
-        now: Instant,
-        read: ReadRecord<'_>,
-    ) -> Result<Option<Transmit>, Error>;
+    fn poll_transmit(&mut self, now: Instant, read: ReadRecord<'_>) -> Result<Option<Transmit>>;
 
     /// When to call [`poll_transmit`](Self::poll_transmit) again if nothing else happens.
     fn poll_timeout(&self) -> Option<Instant>;

@@ -127,6 +127,10 @@ impl World {
         self.sender().message(id).unwrap().state
     }
 
+    fn states<const N: usize>(&mut self, ids: [MessageId; N]) -> [State; N] {
+        ids.map(|id| self.state(id))
+    }
+
     fn user(&mut self, ship: usize) -> UserStatus {
         self.sender().status().users.swap_remove(ship)
     }
@@ -139,11 +143,8 @@ impl World {
 
     /// When the sender published each envelope.
     fn envelope_times(&self) -> Vec<Instant> {
-        self.published
-            .iter()
-            .filter(|(_, message)| is_envelope(message))
-            .map(|&(at, _)| at)
-            .collect()
+        let envelopes = self.published.iter().filter(|(_, message)| is_envelope(message));
+        envelopes.map(|&(at, _)| at).collect()
     }
 
     fn intercept(&mut self, interceptor: impl FnMut(Transmit) -> Option<Transmit> + 'static) {
@@ -192,12 +193,9 @@ impl World {
 impl Ship {
     fn assert_single_copies(&self) {
         let sealer = Sealer::new(&self.key, self.name.clone(), self.settings.profile);
-        let ids = self
-            .station
-            .on_its_way()
-            .filter_map(|payload| Some(sealer.open(payload).ok()?.header.id));
         let mut seen = BTreeSet::new();
-        for id in ids {
+        for opened in self.station.on_its_way().flat_map(|payload| sealer.open(payload)) {
+            let id = opened.header.id;
             assert!(seen.insert(id), "{id} is on the link twice");
         }
     }

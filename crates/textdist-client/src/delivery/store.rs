@@ -66,10 +66,10 @@ impl Store {
     pub(crate) fn read(&self, offset: Offset) -> Result<Option<Vec<u8>>, Error> {
         let mut body = None;
         self.log.read(&[TEXTS], offset..offset.next(), |record| {
-            body = record
-                .inspect_err(|lost| error!("{lost}"))
-                .ok()
-                .map(|record| record.body().to_vec());
+            match record {
+                Ok(record) => body = Some(record.body().to_vec()),
+                Err(lost) => error!("{lost}"),
+            }
             ControlFlow::Break(())
         })?;
         Ok(body)

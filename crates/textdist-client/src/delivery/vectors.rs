@@ -50,7 +50,7 @@ fn every_documented_digest_and_control_message_matches() {
     assert_eq!(control.open_as_receiver(&vector("probe")), Some(ToReceiver::Probe(challenge)));
     assert_eq!(control.open_as_receiver(&vector("gap")), Some(ToReceiver::Gap(PLACE, id, digest)));
     let longer = Gcm::new(&key(), Purpose::ControlToReceiver, 0xc1, &"ship-7".parse().unwrap())
-        .seal([0; 12], &[&[1], &challenge.0[..], b"a later field"].concat());
+        .seal(&[&[1], &challenge.0[..], b"a later field"].concat());
     assert_eq!(control.open_as_receiver(&longer), Some(ToReceiver::Probe(challenge)));
     let answer = Answer {
         challenge,

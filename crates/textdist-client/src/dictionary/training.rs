@@ -21,11 +21,8 @@ pub(super) fn recurring_phrases(texts: &[&str], max_bytes: usize) -> String {
     };
 
     let pieces: Vec<&str> = texts.iter().flat_map(|text| pieces(text)).collect();
-    let mut candidates: BinaryHeap<_> = pieces
-        .iter()
-        .enumerate()
-        .map(|(index, piece)| (score(piece, &worth), Reverse(index)))
-        .collect();
+    let scores = pieces.iter().map(|piece| score(piece, &worth));
+    let mut candidates: BinaryHeap<_> = scores.zip((0_usize..).map(Reverse)).collect();
     let (mut chosen, mut room) = (Vec::new(), max_bytes);
     while let Some((earlier_score @ 1.., Reverse(index))) = candidates.pop() {
         let piece = pieces[index];

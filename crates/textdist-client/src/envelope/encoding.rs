@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use brotli::enc::BrotliEncoderParams;
 use flate2::{Compress, Compression, Decompress};
 
-use super::Error;
+use super::{Error, Result};
 use crate::{Dictionary, DictionaryId, MAX_TEXT_BYTES};
 
 /// Brotli's best quality takes seconds on a megabyte, for a few percent, so longer texts get 9.
@@ -36,17 +36,17 @@ pub(crate) struct Encoded {
 impl Encoded {
     /// Never longer than `text`. A tie goes to the simpler encoding.
     pub(crate) fn smallest(text: &[u8], dictionary: Option<&Dictionary>) -> Self {
-        Encoding::ALL
-            .into_iter()
-            .filter_map(|encoding| {
-                Some(Self { encoding, bytes: encoding.encode(text, dictionary)? })
-            })
+        let encode =
+            |encoding: Encoding| Some(Self { encoding, bytes: encoding.encode(text, dictionary)? });
+        let candidates = Encoding::ALL.into_iter().filter_map(encode);
+        candidates
             .min_by_key(|encoded| encoded.bytes.len())
             .expect("`Encoding::None` suits every text")
     }
 }
 
 impl Encoding {
+    /// In the order of their codes.
     pub(super) const ALL: [Self; 6] = [
         Self::None,
         Self::Deflate,
@@ -55,10 +55,6 @@ impl Encoding {
         Self::DictionaryDeflate,
         Self::DictionaryDeflateUtf16,
     ];
-
-    pub(super) fn from_code(code: u8) -> Option<Self> {
-        Self::ALL.get(usize::from(code)).copied()
-    }
 
     /// `None` where the encoding does not apply: it lacks its dictionary, or is UTF-16 for a text
     /// that is ASCII or not UTF-8.
@@ -78,11 +74,7 @@ impl Encoding {
         })
     }
 
-    pub(super) fn decode(
-        self,
-        bytes: &[u8],
-        dictionary: Option<&Dictionary>,
-    ) -> Result<Vec<u8>, Error> {
+    pub(super) fn decode(self, bytes: &[u8], dictionary: Option<&Dictionary>) -> Result<Vec<u8>> {
         let named_dictionary = || {
             let (&id, stream) = bytes.split_first_chunk().ok_or(Error::Malformed)?;
             match (dictionary, DictionaryId(id)) {
@@ -96,11 +88,10 @@ impl Encoding {
             Self::Brotli if bytes.first() == Some(&BROTLI_LARGE_WINDOW) => {
                 return Err(Error::Malformed);
             }
-            Self::Brotli => read_at_most(
-                brotli::Decompressor::new(bytes, 4096),
-                MAX_TEXT_BYTES,
-                Error::Malformed,
-            )?,
+            Self::Brotli => {
+                let decoder = brotli::Decompressor::new(bytes, 4096);
+                read_at_most(decoder, MAX_TEXT_BYTES, Error::Malformed)?
+            }
             Self::DeflateUtf16 => inflate_utf16(bytes, "")?,
             Self::DictionaryDeflate => {
                 let (stream, preset) = named_dictionary()?;
@@ -116,11 +107,7 @@ impl Encoding {
 }
 
 /// Reads a decompressor to its end, but stops one byte past `limit`, against compression bombs.
-pub(super) fn read_at_most(
-    stream: impl Read,
-    limit: usize,
-    if_invalid: Error,
-) -> Result<Vec<u8>, Error> {
+pub(super) fn read_at_most(stream: impl Read, limit: usize, if_invalid: Error) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     stream.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(|_| if_invalid)?;
     if bytes.len() > limit { Err(Error::TooLarge) } else { Ok(bytes) }
@@ -135,17 +122,14 @@ fn deflate(out: Vec<u8>, text: &[u8], preset: &[u8]) -> Vec<u8> {
     encoder.write_all(text).and_then(|()| encoder.finish()).expect("writing to memory cannot fail")
 }
 
-fn inflate(stream: &[u8], preset: &[u8], limit: usize) -> Result<Vec<u8>, Error> {
+fn inflate(stream: &[u8], preset: &[u8], limit: usize) -> Result<Vec<u8>> {
     let mut state = Decompress::new(false);
     state.set_dictionary(preset).expect("a new raw stream takes any dictionary");
-    read_at_most(
-        flate2::bufread::ZlibDecoder::new_with_decompress(stream, state),
-        limit,
-        Error::Malformed,
-    )
+    let decoder = flate2::bufread::ZlibDecoder::new_with_decompress(stream, state);
+    read_at_most(decoder, limit, Error::Malformed)
 }
 
-fn inflate_utf16(stream: &[u8], preset: &str) -> Result<Vec<u8>, Error> {
+fn inflate_utf16(stream: &[u8], preset: &str) -> Result<Vec<u8>> {
     let wide = inflate(stream, &to_utf16(preset), 2 * MAX_TEXT_BYTES)?;
     let text = encoding_rs::UTF_16BE.decode_without_bom_handling_and_without_replacement(&wide);
     Ok(text.ok_or(Error::Malformed)?.into_owned().into_bytes())
@@ -207,11 +191,8 @@ mod tests {
         let (bomb, dictionary) = ("海".repeat(MAX_TEXT_BYTES / 3 + 1), dictionary());
         for encoding in Encoding::ALL {
             let bytes = encoding.encode(bomb.as_bytes(), Some(&dictionary)).unwrap();
-            assert_eq!(
-                encoding.decode(&bytes, Some(&dictionary)),
-                Err(Error::TooLarge),
-                "{encoding:?}"
-            );
+            let decoded = encoding.decode(&bytes, Some(&dictionary));
+            assert_eq!(decoded, Err(Error::TooLarge), "{encoding:?}");
         }
         assert_eq!(read_at_most(std::io::repeat(0), 100, Error::Malformed), Err(Error::TooLarge));
     }

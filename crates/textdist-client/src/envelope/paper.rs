@@ -12,9 +12,9 @@ use flate2::write::GzEncoder;
 use zeroize::Zeroizing;
 
 use super::encoding::read_at_most;
-use super::{Error, Header, MAX_ENVELOPE_BYTES, Opened};
+use super::{Error, Header, MAX_ENVELOPE_BYTES, Opened, Result};
 use crate::fields::{Fields, prefixed};
-use crate::key::{Key, Purpose};
+use crate::key::{Key, Purpose, random};
 use crate::{MAX_TEXT_BYTES, MessageId, UserName};
 
 pub(super) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -32,13 +32,7 @@ impl Paper {
         Self { key: key.derive(Purpose::PaperText) }
     }
 
-    pub(super) fn seal(
-        &self,
-        counter: Counter,
-        recipient: &UserName,
-        header: &Header,
-        text: &[u8],
-    ) -> Vec<u8> {
+    pub(super) fn seal(&self, recipient: &UserName, header: &Header, text: &[u8]) -> Vec<u8> {
         let fields: [&[u8]; _] = [
             &header.id.to_bytes(),
             &header.place,
@@ -46,7 +40,7 @@ impl Paper {
             &prefixed(header.text_type.as_str()),
             text,
         ];
-        let checked = fields.concat();
+        let (checked, counter) = (fields.concat(), random());
         let mut body = [&crc32fast::hash(&checked).to_be_bytes(), &checked[..]].concat();
         self.apply_keystream(counter, &mut body);
 
@@ -56,7 +50,7 @@ impl Paper {
             .expect("writing to memory cannot fail")
     }
 
-    pub(super) fn open(&self, recipient: &UserName, envelope: &[u8]) -> Result<Opened, Error> {
+    pub(super) fn open(&self, recipient: &UserName, envelope: &[u8]) -> Result<Opened> {
         let mut gzip = GzDecoder::new(envelope);
         let mut member = read_at_most(&mut gzip, MAX_ENVELOPE_BYTES, Error::Damaged)?;
         if !gzip.into_inner().is_empty() {

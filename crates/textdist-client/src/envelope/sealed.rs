@@ -4,9 +4,9 @@
 //! Nothing is decompressed until the tag has been checked.
 
 use super::encoding::{Encoded, Encoding};
-use super::{Error, Header, Opened};
+use super::{Error, Header, Opened, Result};
 use crate::fields::Fields;
-use crate::gcm::{self, Gcm, Nonce};
+use crate::gcm::{self, Gcm};
 use crate::{Dictionary, MessageId, TextType};
 
 /// The first byte: `sealed`, version 1.
@@ -15,19 +15,15 @@ pub(super) const OVERHEAD_BYTES: usize = gcm::OVERHEAD_BYTES + 1 + 6 + 4;
 
 const TYPE_LENGTH_BITS: u32 = 5;
 
-pub(super) fn seal(gcm: &Gcm, nonce: Nonce, header: &Header, encoded: &Encoded) -> Vec<u8> {
+pub(super) fn seal(gcm: &Gcm, header: &Header, encoded: &Encoded) -> Vec<u8> {
     let text_type = if header.text_type.is_default() { "" } else { header.text_type.as_str() };
     let layout = (encoded.encoding as u8) << TYPE_LENGTH_BITS | text_type.len() as u8;
     let fields: [&[u8]; _] =
         [&[layout], &header.id.to_bytes(), &header.place, text_type.as_bytes(), &encoded.bytes];
-    gcm.seal(nonce, &fields.concat())
+    gcm.seal(&fields.concat())
 }
 
-pub(super) fn open(
-    gcm: &Gcm,
-    envelope: &[u8],
-    dictionary: Option<&Dictionary>,
-) -> Result<Opened, Error> {
+pub(super) fn open(gcm: &Gcm, envelope: &[u8], dictionary: Option<&Dictionary>) -> Result<Opened> {
     let plaintext = gcm.open(envelope).ok_or(Error::Damaged)?;
     let mut fields = Fields(&plaintext);
     let (encoding, header) = read_header(&mut fields).ok_or(Error::Malformed)?;
@@ -36,7 +32,7 @@ pub(super) fn open(
 
 fn read_header(fields: &mut Fields<'_>) -> Option<(Encoding, Header)> {
     let layout = fields.byte()?;
-    let encoding = Encoding::from_code(layout >> TYPE_LENGTH_BITS)?;
+    let encoding = *Encoding::ALL.get(usize::from(layout >> TYPE_LENGTH_BITS))?;
     let id = MessageId::from_bytes(fields.array()?);
     let place = fields.array()?;
     let text_type = match layout & ((1 << TYPE_LENGTH_BITS) - 1) {

@@ -1,9 +1,9 @@
 //! The JSON that `serve` exchanges with its page and with `send`, `status` and `cancel`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use textdist_client::{MessageId, MessageStatus, State, Status, TextType, UserName};
+use textdist_client::{MessageStatus, State, Status, TextType, UserName, UserStatus};
 
 /// The body of `POST /api/messages`, which has either `to` or `all`.
 #[derive(Serialize, Deserialize)]
@@ -33,13 +33,13 @@ pub(crate) struct Selection {
 pub(crate) struct Overview {
     revision: u64,
     pub(crate) disconnected: Option<String>,
-    pub(crate) key_errors: Vec<String>,
+    pub(crate) key_errors: BTreeSet<String>,
     pub(crate) users: Vec<User>,
     counts: BTreeMap<State, usize>,
     /// This total and `envelope_bytes` cover only the messages that have been sealed.
     text_bytes: usize,
     envelope_bytes: usize,
-    pub(crate) messages: Vec<Message>,
+    pub(crate) messages: Vec<MessageStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,36 +49,8 @@ pub(crate) struct User {
     pub(crate) problem: Option<String>,
 }
 
-/// One text to one user. `--json` prints it as it is.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Message {
-    pub(crate) id: MessageId,
-    pub(crate) to: UserName,
-    pub(crate) state: State,
-    r#type: TextType,
-    pub(crate) preview: String,
-    pub(crate) text_bytes: usize,
-    pub(crate) envelope_bytes: Option<usize>,
-    stored_unix_ms: u64,
-}
-
-impl From<MessageStatus> for Message {
-    fn from(status: MessageStatus) -> Self {
-        Self {
-            id: status.id,
-            to: status.to,
-            state: status.state,
-            r#type: status.text_type,
-            preview: status.preview,
-            text_bytes: status.text_bytes,
-            envelope_bytes: status.envelope_bytes,
-            stored_unix_ms: status.stored_unix_ms,
-        }
-    }
-}
-
 impl Overview {
-    pub(crate) fn new(status: Status, key_errors: Vec<String>, selection: &Selection) -> Self {
+    pub(crate) fn new(status: Status, key_errors: BTreeSet<String>, selection: &Selection) -> Self {
         let Status { revision, disconnected, users, mut messages, .. } = status;
         let (mut counts, mut text_bytes, mut envelope_bytes) = (BTreeMap::new(), 0, 0);
         for message in &messages {
@@ -90,14 +62,12 @@ impl Overview {
         }
         messages.retain(|message| selection.state.is_none_or(|state| state == message.state));
         messages.drain(..messages.len().saturating_sub(selection.limit.unwrap_or(usize::MAX)));
-        let users = users
-            .into_iter()
-            .map(|user| User {
-                name: user.name,
-                online: user.online,
-                problem: user.problem.map(|problem| problem.to_string()),
-            })
-            .collect();
+        let user = |UserStatus { name, online, problem, .. }| User {
+            name,
+            online,
+            problem: problem.map(|problem| problem.to_string()),
+        };
+        let users = users.into_iter().map(user).collect();
         Self {
             revision,
             disconnected,
@@ -106,7 +76,7 @@ impl Overview {
             counts,
             text_bytes,
             envelope_bytes,
-            messages: messages.into_iter().map(Message::from).collect(),
+            messages,
         }
     }
 }

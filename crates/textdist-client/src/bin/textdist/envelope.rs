@@ -83,10 +83,8 @@ impl Seal {
     pub(crate) fn run(self) -> Result<()> {
         let sealer = self.options.sealer()?;
         ensure!(!io::stdout().is_terminal(), "an envelope is binary: add `> FILE`");
-        print(
-            &sealer
-                .seal(&Header::new(self.id, self.text_type), &standard_input(MAX_TEXT_BYTES)?)?,
-        )
+        let text = standard_input(MAX_TEXT_BYTES)?;
+        print(&sealer.seal(&Header::new(self.id, self.text_type), &text)?)
     }
 }
 
@@ -110,11 +108,8 @@ impl Train {
         }
         // Training needs at least two texts, so a single file is split into lines.
         let texts: Vec<&str> = if self.lines || contents.len() == 1 {
-            contents
-                .iter()
-                .flat_map(|text| text.split(['\r', '\n']))
-                .filter(|line| !line.is_empty())
-                .collect()
+            let lines = contents.iter().flat_map(|text| text.split(['\r', '\n']));
+            lines.filter(|line| !line.is_empty()).collect()
         } else {
             contents.iter().map(String::as_str).collect()
         };
@@ -126,12 +121,8 @@ impl Train {
                 .with_context(|| format!("cannot write {}", path.display()))?,
             None => print(&bytes)?,
         }
-        eprintln!(
-            "dictionary {}: {} bytes, from {} texts",
-            dictionary.id(),
-            bytes.len(),
-            texts.len()
-        );
+        let id = dictionary.id();
+        eprintln!("dictionary {id}: {} bytes, from {} texts", bytes.len(), texts.len());
         Ok(())
     }
 
@@ -150,9 +141,8 @@ impl Train {
 }
 
 fn standard_input(limit: usize) -> Result<Vec<u8>> {
-    Ok(input::bytes(io::stdin(), limit)
-        .context("cannot read standard input")?
-        .ok_or(Error::TooLarge)?)
+    let bytes = input::bytes(io::stdin(), limit).context("cannot read standard input")?;
+    Ok(bytes.ok_or(Error::TooLarge)?)
 }
 
 fn print(bytes: &[u8]) -> Result<()> {

@@ -10,23 +10,15 @@ use tracing::{info, warn};
 use crate::input;
 
 pub(crate) struct KeyFolder {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     users: BTreeMap<UserName, Key>,
     /// What is wrong with the files that cannot be used.
-    complaints: BTreeSet<String>,
+    pub(crate) complaints: BTreeSet<String>,
 }
 
 impl KeyFolder {
     pub(crate) fn new(path: PathBuf) -> Self {
         Self { path, users: BTreeMap::new(), complaints: BTreeSet::new() }
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub(crate) fn complaints(&self) -> Vec<String> {
-        self.complaints.iter().cloned().collect()
     }
 
     /// Adds and revokes users. A bad file affects only its own user. If the folder cannot be read,

@@ -8,15 +8,17 @@ use std::time::Duration;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::Html;
 use axum::routing::{delete, get, post};
 use axum::{Json, Router, middleware};
-use textdist_client::{Error, MAX_TEXT_BYTES, MessageId, Sender};
+use textdist_client::{Error, MAX_TEXT_BYTES, MessageId, MessageStatus, Sender};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use crate::api::{Message, NewText, Overview, Selection};
+use crate::api::{NewText, Overview, Selection};
 use crate::keys::KeyFolder;
+
+const INDEX: Html<&str> = Html(include_str!("page/index.html"));
 
 /// JSON may spell one byte as six, and there is the list of recipients besides.
 const MAX_BODY_BYTES: usize = 7 * MAX_TEXT_BYTES;
@@ -36,7 +38,7 @@ pub(crate) fn routes(sender: Sender, keys: Arc<Mutex<KeyFolder>>, token: Option<
     let file =
         |kind: &'static str, body: &'static str| get(async move || ([(CONTENT_TYPE, kind)], body));
     Router::new()
-        .route("/", get(async || index()))
+        .route("/", get(async || INDEX))
         .route("/page.css", file("text/css; charset=utf-8", include_str!("page/page.css")))
         .route("/page.js", file("text/javascript; charset=utf-8", include_str!("page/page.js")))
         .route("/api/status", get(status))
@@ -45,10 +47,6 @@ pub(crate) fn routes(sender: Sender, keys: Arc<Mutex<KeyFolder>>, token: Option<
         .with_state(PageState { sender, keys })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(access::Access::new(token), access::guard))
-}
-
-fn index() -> Response {
-    Html(include_str!("page/index.html")).into_response()
 }
 
 async fn status(
@@ -60,17 +58,18 @@ async fn status(
         let _ = timeout(LONGEST_WAIT, page.sender.changed(seen)).await;
     }
     let status = page.sender.status().await.map_err(refusal)?;
-    Ok(Json(Overview::new(status, page.keys.lock().await.complaints(), &selection)))
+    let key_errors = page.keys.lock().await.complaints.clone();
+    Ok(Json(Overview::new(status, key_errors, &selection)))
 }
 
 async fn send(
     State(page): State<PageState>,
     Json(new): Json<NewText>,
-) -> Result<Json<Vec<Message>>, Refusal> {
+) -> Result<Json<Vec<MessageStatus>>, Refusal> {
     // Reload, so that a key just added or removed counts. `watch_keys` logs any failure.
     let mut keys = page.keys.lock().await;
     let _ = keys.reload(&page.sender).await;
-    let folder = keys.path().to_owned();
+    let folder = keys.path.clone();
     drop(keys);
 
     let sent = match (new.all, new.to.is_empty()) {
@@ -78,14 +77,12 @@ async fn send(
         (false, false) => page.sender.send(&new.to, new.text_type, new.text).await,
         _ => return Err((StatusCode::BAD_REQUEST, "give either `to` or `all`".into())),
     };
-    sent.map(|sent| Json(sent.into_iter().map(Message::from).collect())).map_err(
-        |error| match error {
-            Error::UnknownUser(_) | Error::NoRecipients => {
-                (StatusCode::BAD_REQUEST, format!("{error} in {}", folder.display()))
-            }
-            _ => refusal(error),
-        },
-    )
+    sent.map(Json).map_err(|error| match error {
+        Error::UnknownUser(_) | Error::NoRecipients => {
+            (StatusCode::BAD_REQUEST, format!("{error} in {}", folder.display()))
+        }
+        _ => refusal(error),
+    })
 }
 
 async fn cancel(

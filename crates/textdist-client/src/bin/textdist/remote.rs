@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use textdist_client::{Error, MAX_TEXT_BYTES, MessageId, TextType, UserName};
+use textdist_client::{Error, MAX_TEXT_BYTES, MessageId, MessageStatus, TextType, UserName};
 use ureq::http::{Method, Request};
 
-use crate::api::{Message, NewText, Overview};
+use crate::api::{NewText, Overview};
 use crate::input;
 use crate::listen::printable;
 
@@ -68,9 +68,9 @@ impl Send {
         let text = self.text.map_or_else(standard_input, Ok)?;
         let new = NewText { to: self.to, all: self.all, text_type: self.text_type, text };
         let stored = self.server.request(Method::POST, "messages", serde_json::to_vec(&new)?)?;
-        let messages: Vec<Message> = serde_json::from_slice(&stored).context(NOT_TEXTDIST)?;
+        let messages: Vec<MessageStatus> = serde_json::from_slice(&stored).context(NOT_TEXTDIST)?;
         print(|out| {
-            let line = |message: &Message| match self.json {
+            let line = |message: &MessageStatus| match self.json {
                 true => json_line(out, message),
                 false => writeln!(out, "{} {} {}", message.id, message.to, message.state),
             };
@@ -158,7 +158,7 @@ fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     }
 }
 
-fn json_line(out: &mut dyn Write, message: &Message) -> io::Result<()> {
+fn json_line(out: &mut dyn Write, message: &MessageStatus) -> io::Result<()> {
     writeln!(out, "{}", serde_json::to_string(message)?)
 }
 
@@ -175,20 +175,14 @@ fn table(out: &mut dyn Write, overview: &Overview) -> io::Result<()> {
         let problem = user.problem.as_ref().map(|problem| format!(" ({})", printable(problem)));
         writeln!(out, "{:width$}  {presence}{}", user.name, problem.unwrap_or_default())?;
     }
-    writeln!(
-        out,
-        "\n{:13}  {:width$}  {:9}  {:>7}  {:>7}  TEXT",
-        "ID", "TO", "STATE", "BYTES", "SEALED"
-    )?;
-    for Message { id, to, state, preview, text_bytes, envelope_bytes, .. } in &overview.messages {
+    writeln!(out, "\nID             {:width$}  STATE        BYTES   SEALED  TEXT", "TO")?;
+    for message in &overview.messages {
+        let MessageStatus { id, to, state, preview, text_bytes, envelope_bytes, .. } = message;
         let sealed = envelope_bytes.map_or("-".into(), |bytes| bytes.to_string());
         let start: String =
             preview.lines().next().unwrap_or_default().chars().take(PREVIEW_CHARS).collect();
-        writeln!(
-            out,
-            "{id:13}  {to:width$}  {state:9}  {text_bytes:7}  {sealed:>7}  {}",
-            printable(&start)
-        )?;
+        let start = printable(&start);
+        writeln!(out, "{id:13}  {to:width$}  {state:9}  {text_bytes:7}  {sealed:>7}  {start}")?;
     }
     Ok(())
 }

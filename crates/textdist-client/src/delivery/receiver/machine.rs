@@ -13,11 +13,12 @@ use tracing::{debug, warn};
 use super::taken::Taken;
 use super::{Item, Text};
 use crate::delivery::control::{Answer, Challenge, Control, ToReceiver, ToSender, Visit};
+use crate::delivery::error::Result;
 use crate::delivery::machine::{Machine, ReadRecord, Transmit};
 use crate::delivery::stream::{ContentHash, Digest, Place, WINDOW_BYTES, WINDOW_ITEMS};
 use crate::envelope::{self, Opened, Sealer};
 use crate::key::random;
-use crate::{Dictionary, DictionaryId, Error, Key, Prefix, Settings, UserName};
+use crate::{Dictionary, DictionaryId, Key, Prefix, Settings, UserName};
 
 /// The least time between two receipts, unless the window is half used, and between two tamper
 /// reports. Receipts are cumulative, and the limit keeps forged traffic from running up a bill.
@@ -230,23 +231,17 @@ impl Machine for ReceiverMachine {
         messages.map(|message| self.transmit(message)).collect()
     }
 
-    fn poll_transmit(
-        &mut self,
-        now: Instant,
-        _: ReadRecord<'_>,
-    ) -> Result<Option<Transmit>, Error> {
+    fn poll_transmit(&mut self, now: Instant, _: ReadRecord<'_>) -> Result<Option<Transmit>> {
         if self.warn_at.take_if(|at| *at <= now).is_some() {
             warn!(
                 "no sender has answered the login: it is down, or has another key or prefix for this name"
             );
         }
         let mut message = self.outgoing.pop_front();
-        if message.is_none() && self.receipt_held_until().is_none_or(|until| until <= now) {
-            message = self
-                .owed
-                .take()
-                .map(|owed| owed.receipt)
-                .inspect(|_| self.last_receipt = Some(now));
+        let is_due =
+            message.is_none() && self.receipt_held_until().is_none_or(|until| until <= now);
+        if let Some(owed) = self.owed.take_if(|_| is_due) {
+            (message, self.last_receipt) = (Some(owed.receipt), Some(now));
         }
         Ok(message.map(|message| self.transmit(message)))
     }

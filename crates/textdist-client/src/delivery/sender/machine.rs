@@ -11,15 +11,15 @@ use super::outbox::{Message, Outbox, Stage};
 use super::recipient::{Context, Recipient};
 use super::texts::Texts;
 use super::{MessageStatus, State, Status, UserStatus};
+use crate::delivery::error::Result;
 use crate::delivery::machine::{Machine, ReadRecord, Transmit};
-use crate::{Error, Key, MAX_TEXT_BYTES, MessageId, Prefix, Profile, Settings, TextType, UserName};
+use crate::{Error, Key, MAX_TEXT_BYTES, MessageId, Settings, TextType, UserName};
 
 /// The most that a PUBLISH adds to its topic and payload.
 const PUBLISH_OVERHEAD_BYTES: usize = 8;
 
 pub(crate) struct SenderMachine {
-    prefix: Prefix,
-    profile: Profile,
+    settings: Settings,
     outbox: Outbox,
     texts: Texts,
     users: Users,
@@ -41,10 +41,9 @@ struct Users {
 impl SenderMachine {
     pub(crate) fn new(settings: &Settings, outbox: Outbox) -> Self {
         Self {
-            prefix: settings.prefix.clone(),
-            profile: settings.profile,
+            settings: settings.clone(),
             outbox,
-            texts: Texts::new(settings.dictionary.clone()),
+            texts: Texts::default(),
             users: Users::default(),
             link: Err("connecting".into()),
             revision: 1,
@@ -52,17 +51,16 @@ impl SenderMachine {
     }
 
     pub(crate) fn add_user(&mut self, name: UserName, key: Key) {
-        if self.users.by_name.get(&name).is_none_or(|user| *user.key() != key) {
+        if self.users.by_name.get(&name).is_none_or(|user| user.key != key) {
             self.revoke(&name);
-            self.users
-                .by_name
-                .insert(name.clone(), Recipient::new(name.clone(), key, self.profile));
+            let user = Recipient::new(name.clone(), key, &self.settings);
+            self.users.by_name.insert(name.clone(), user);
             self.users.ready.insert(name);
         }
     }
 
     pub(crate) fn revoke(&mut self, name: &UserName) {
-        if let Some(at) = self.users.by_name.remove(name).and_then(|user| user.wake_at()) {
+        if let Some(at) = self.users.by_name.remove(name).and_then(|user| user.wake_at) {
             self.users.timers.remove(&(at, name.clone()));
         }
         self.revision += 1;
@@ -75,7 +73,7 @@ impl SenderMachine {
         text_type: &TextType,
         text: &str,
         unix_ms: u64,
-    ) -> Result<Vec<MessageStatus>, Error> {
+    ) -> Result<Vec<MessageStatus>> {
         let known = &self.users.by_name;
         let mut seen = BTreeSet::new();
         let recipients: Vec<UserName> = match to {
@@ -97,7 +95,7 @@ impl SenderMachine {
         ids.into_iter().map(|id| self.message(id)).collect()
     }
 
-    pub(crate) fn cancel(&mut self, id: MessageId) -> Result<(), Error> {
+    pub(crate) fn cancel(&mut self, id: MessageId) -> Result<()> {
         let message = self.outbox.get(id).ok_or(Error::UnknownMessage(id))?;
         match message.stage {
             Stage::Delivered => return Err(Error::AlreadyDelivered(id)),
@@ -113,7 +111,7 @@ impl SenderMachine {
         Ok(())
     }
 
-    pub(crate) fn message(&self, id: MessageId) -> Result<MessageStatus, Error> {
+    pub(crate) fn message(&self, id: MessageId) -> Result<MessageStatus> {
         self.outbox.get(id).map(|message| self.describe(message)).ok_or(Error::UnknownMessage(id))
     }
 
@@ -160,7 +158,7 @@ impl Machine for SenderMachine {
     }
 
     fn filters(&self) -> Vec<FilterBuf> {
-        self.prefix.sender_filters()
+        self.settings.prefix.sender_filters()
     }
 
     fn handle_connected(&mut self, max_packet_bytes: usize, _: Instant) {
@@ -177,29 +175,24 @@ impl Machine for SenderMachine {
     }
 
     fn handle_message(&mut self, topic: &str, payload: &[u8], now: Instant) {
-        let Some((name, frame)) = self.prefix.origin(topic, payload) else { return };
-        let handle =
-            |user: &mut Recipient| user.handle_frame(frame, &mut self.outbox, &self.texts, now);
+        let Some((name, frame)) = self.settings.prefix.origin(topic, payload) else { return };
+        let handle = |user: &mut Recipient| user.handle_frame(frame, &mut self.outbox, now);
         match self.users.update(&name, handle) {
             Some(()) => self.revision += 1,
             None => debug!(user = %name, "ignored a message from someone with no key"),
         }
     }
 
-    fn poll_transmit(
-        &mut self,
-        now: Instant,
-        read: ReadRecord<'_>,
-    ) -> Result<Option<Transmit>, Error> {
+    fn poll_transmit(&mut self, now: Instant, read: ReadRecord<'_>) -> Result<Option<Transmit>> {
         let Ok(max_packet_bytes) = self.link else { return Ok(None) };
         while let Some((_, name)) = self.users.timers.first().filter(|(at, _)| *at <= now).cloned()
         {
             self.users.update(&name, |user| user.handle_timeout(&self.outbox));
         }
         while let Some(name) = self.users.next_ready() {
-            let topic = self.prefix.user(&name);
+            let topic = self.settings.prefix.user(&name);
             let overhead_bytes = PUBLISH_OVERHEAD_BYTES + topic.as_str().len();
-            let context = Context {
+            let mut cx = Context {
                 outbox: &mut self.outbox,
                 texts: &mut self.texts,
                 read,
@@ -207,12 +200,8 @@ impl Machine for SenderMachine {
                 now,
             };
             self.revision += 1;
-            match self
-                .users
-                .update(&name, |user| user.poll_transmit(context))
-                .transpose()?
-                .flatten()
-            {
+            let polled = self.users.update(&name, |user| user.poll_transmit(&mut cx));
+            match polled.transpose()?.flatten() {
                 Some(payload) => return Ok(Some(Transmit { topic, payload })),
                 None => self.users.ready.remove(&name),
             };
@@ -237,11 +226,11 @@ impl Users {
         change: impl FnOnce(&mut Recipient) -> T,
     ) -> Option<T> {
         let user = self.by_name.get_mut(name)?;
-        if let Some(at) = user.wake_at() {
+        if let Some(at) = user.wake_at {
             self.timers.remove(&(at, name.clone()));
         }
         let outcome = change(user);
-        self.timers.extend(user.wake_at().map(|at| (at, name.clone())));
+        self.timers.extend(user.wake_at.map(|at| (at, name.clone())));
         self.ready.insert(name.clone());
         Some(outcome)
     }

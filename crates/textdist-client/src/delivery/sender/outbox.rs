@@ -113,11 +113,13 @@ impl Outbox {
         after: Option<MessageId>,
     ) -> impl Iterator<Item = &Message> {
         let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
-        self.queues
-            .get(user)
-            .into_iter()
-            .flat_map(move |ids| ids.range(range))
-            .map(|id| &self.messages[id])
+        let ids = self.queues.get(user).into_iter().flat_map(move |ids| ids.range(range));
+        ids.map(|id| &self.messages[id])
+    }
+
+    /// The user's oldest unconfirmed message.
+    pub(super) fn first(&self, user: &UserName) -> Option<&Message> {
+        self.get(*self.queues.get(user)?.first()?)
     }
 
     pub(super) fn set_stage(&mut self, id: MessageId, stage: Stage) {

@@ -14,11 +14,12 @@ use super::Problem;
 use super::outbox::{Message, Outbox, Stage};
 use super::texts::Texts;
 use crate::delivery::control::{Answer, Challenge, Control, ToReceiver, ToSender, Visit};
+use crate::delivery::error::Result;
 use crate::delivery::machine::ReadRecord;
 use crate::delivery::stream::{Digest, Place, WINDOW_BYTES, WINDOW_ITEMS};
 use crate::envelope::{Header, Sealer};
 use crate::key::random;
-use crate::{DictionaryId, Error, Key, MessageId, Profile, UserName};
+use crate::{Dictionary, Key, MessageId, Profile, Settings, UserName};
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
@@ -27,8 +28,9 @@ const PATIENCE: Duration = Duration::from_secs(8);
 
 pub(super) struct Recipient {
     name: UserName,
-    key: Key,
+    pub(super) key: Key,
     sealer: Sealer,
+    dictionary: Option<Dictionary>,
     control: Control,
     /// The connection that last answered a probe, until its will.
     online: Option<Visit>,
@@ -38,7 +40,7 @@ pub(super) struct Recipient {
     in_flight: VecDeque<Sent>,
     /// Timeouts since the last progress.
     failures: u32,
-    wake_at: Option<Instant>,
+    pub(super) wake_at: Option<Instant>,
     problem: Option<Problem>,
     /// Whether the last message in this name failed to verify.
     unverified: bool,
@@ -47,7 +49,13 @@ pub(super) struct Recipient {
 #[derive(Clone, Copy)]
 enum Phase {
     Probing { challenge: Challenge, due: bool },
-    Flowing { next: Place, use_dictionary: bool },
+    Flowing(Flow),
+}
+
+#[derive(Clone, Copy)]
+struct Flow {
+    next: Place,
+    use_dictionary: bool,
 }
 
 /// An item that has been handed to the link.
@@ -69,9 +77,10 @@ pub(super) struct Context<'a> {
 }
 
 impl Recipient {
-    pub(super) fn new(name: UserName, key: Key, profile: Profile) -> Self {
+    pub(super) fn new(name: UserName, key: Key, settings: &Settings) -> Self {
         Self {
-            sealer: Sealer::new(&key, name.clone(), profile),
+            sealer: Sealer::new(&key, name.clone(), settings.profile),
+            dictionary: settings.dictionary.clone(),
             control: Control::new(&key, &name),
             name,
             key,
@@ -86,10 +95,6 @@ impl Recipient {
         }
     }
 
-    pub(super) fn key(&self) -> &Key {
-        &self.key
-    }
-
     pub(super) fn is_online(&self) -> bool {
         self.online.is_some()
     }
@@ -101,10 +106,6 @@ impl Recipient {
     /// Anyone can send an invalid message, so `WrongKey` is reported only for an offline user.
     pub(super) fn problem(&self) -> Option<Problem> {
         if self.is_online() { self.problem } else { self.unverified.then_some(Problem::WrongKey) }
-    }
-
-    pub(super) fn wake_at(&self) -> Option<Instant> {
-        self.wake_at
     }
 
     /// The sender has lost the broker. The next connection starts by probing every user.
@@ -122,19 +123,13 @@ impl Recipient {
 
     pub(super) fn handle_timeout(&mut self, outbox: &Outbox) {
         self.wake_at = None;
-        if outbox.queue(&self.name, None).next().is_some() {
+        if outbox.first(&self.name).is_some() {
             self.failures = self.failures.saturating_add(1);
             self.probe(None);
         }
     }
 
-    pub(super) fn handle_frame(
-        &mut self,
-        frame: &[u8],
-        outbox: &mut Outbox,
-        texts: &Texts,
-        now: Instant,
-    ) {
+    pub(super) fn handle_frame(&mut self, frame: &[u8], outbox: &mut Outbox, now: Instant) {
         let message = self.control.open_as_sender(frame);
         if message.is_none() && !self.unverified {
             warn!(user = %self.name, "{}", Problem::WrongKey);
@@ -149,18 +144,18 @@ impl Recipient {
                 info!(user = %self.name, "offline");
                 self.online = None;
                 match &mut self.phase {
-                    Phase::Flowing { .. } => self.probe(Some(now + PATIENCE + self.backoff())),
+                    Phase::Flowing(_) => self.probe(Some(now + PATIENCE + self.backoff())),
                     // The connection that ended may have answered this challenge, so use a new one.
                     Phase::Probing { challenge, due } => {
                         (*challenge, *due) = (Challenge(random()), true);
                     }
                 }
             }
-            Some(ToSender::Answer(answer)) => self.handle_answer(answer, outbox, texts),
+            Some(ToSender::Answer(answer)) => self.handle_answer(answer, outbox),
             Some(ToSender::Receipt(place, digest)) => {
                 if self.in_flight.iter().any(|sent| (sent.place, sent.digest) == (place, digest)) {
                     self.confirm(digest, outbox);
-                    if let Phase::Flowing { .. } = self.phase {
+                    if let Phase::Flowing(_) = self.phase {
                         self.wake_at =
                             self.in_flight.front().map(|_| now + PATIENCE + self.backoff());
                     }
@@ -174,22 +169,17 @@ impl Recipient {
     }
 
     /// The next payload for this user's topic.
-    pub(super) fn poll_transmit(
-        &mut self,
-        mut context: Context<'_>,
-    ) -> Result<Option<Vec<u8>>, Error> {
+    pub(super) fn poll_transmit(&mut self, cx: &mut Context) -> Result<Option<Vec<u8>>> {
         let payload = match self.phase {
             Phase::Probing { due: false, .. } => None,
             Phase::Probing { challenge, due: true } => {
                 self.phase = Phase::Probing { challenge, due: false };
                 Some(self.control.seal_for_receiver(ToReceiver::Probe(challenge)))
             }
-            Phase::Flowing { next, use_dictionary } => {
-                self.next_item(next, use_dictionary, &mut context)?
-            }
+            Phase::Flowing(flow) => self.next_item(flow, cx)?,
         };
         if payload.is_some() && self.wake_at.is_none() {
-            self.wake_at = Some(context.now + PATIENCE + self.backoff());
+            self.wake_at = Some(cx.now + PATIENCE + self.backoff());
         }
         Ok(payload)
     }
@@ -199,7 +189,7 @@ impl Recipient {
     fn probe(&mut self, at: Option<Instant>) {
         let challenge = match self.phase {
             Phase::Probing { challenge, .. } => challenge,
-            Phase::Flowing { .. } => Challenge(random()),
+            Phase::Flowing(_) => Challenge(random()),
         };
         (self.phase, self.wake_at) = (Phase::Probing { challenge, due: at.is_none() }, at);
     }
@@ -208,7 +198,7 @@ impl Recipient {
         FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(self.failures)).min(LONGEST_BACKOFF)
     }
 
-    fn handle_answer(&mut self, answer: Answer, outbox: &mut Outbox, texts: &Texts) {
+    fn handle_answer(&mut self, answer: Answer, outbox: &mut Outbox) {
         if !matches!(self.phase, Phase::Probing { challenge, .. } if challenge == answer.challenge)
         {
             return;
@@ -217,10 +207,10 @@ impl Recipient {
             info!(user = %self.name, "online");
         }
         self.confirm(answer.last_taken, outbox);
-        let problem = mismatch(self.sealer.profile(), texts.dictionary_id(), &answer);
+        let problem = self.mismatch(&answer);
         self.set_problem(problem);
         if let Some(next) = answer.next.filter(|_| self.is_reachable()) {
-            self.phase = Phase::Flowing { next, use_dictionary: problem.is_none() };
+            self.phase = Phase::Flowing(Flow { next, use_dictionary: problem.is_none() });
             self.in_flight.clear();
             self.wake_at = None;
         }
@@ -231,7 +221,7 @@ impl Recipient {
             Some(sent) => Some(sent.id),
             // If even probes arrive damaged, mark the first queued text as tampered with.
             None if self.online != Some(visit) && self.logging_in == Some(visit) => {
-                outbox.queue(&self.name, None).next().map(|message| message.id)
+                outbox.first(&self.name).map(|message| message.id)
             }
             None => None,
         };
@@ -240,7 +230,7 @@ impl Recipient {
             warn!(user = %self.name, id = %message.id, "tampered with on its way");
             outbox.set_stage(message.id, Stage::Tampered);
         }
-        if let Phase::Flowing { .. } = self.phase {
+        if let Phase::Flowing(_) = self.phase {
             self.probe(Some(now + self.backoff()));
         }
     }
@@ -252,12 +242,7 @@ impl Recipient {
         let Some(last) = outbox.queue(&self.name, None).find(is_taken).map(|last| last.id) else {
             return;
         };
-        loop {
-            let Some(message) =
-                outbox.queue(&self.name, None).next().filter(|next| next.id <= last)
-            else {
-                break;
-            };
+        while let Some(message) = outbox.first(&self.name).filter(|next| next.id <= last) {
             self.in_flight.pop_front_if(|sent| sent.id == message.id);
             // A text that was cancelled too late has been delivered all the same.
             let delivered = if message.id == last {
@@ -265,75 +250,75 @@ impl Recipient {
             } else {
                 message.stage != Stage::Cancelling
             };
-            outbox
-                .set_stage(message.id, if delivered { Stage::Delivered } else { Stage::Cancelled });
+            let stage = if delivered { Stage::Delivered } else { Stage::Cancelled };
+            outbox.set_stage(message.id, stage);
         }
         self.failures = 0;
     }
 
-    fn next_item(
-        &mut self,
-        place: Place,
-        use_dictionary: bool,
-        context: &mut Context<'_>,
-    ) -> Result<Option<Vec<u8>>, Error> {
+    fn next_item(&mut self, flow: Flow, cx: &mut Context) -> Result<Option<Vec<u8>>> {
         let bytes: usize = self.in_flight.iter().map(|sent| sent.bytes).sum();
         if bytes >= WINDOW_BYTES || self.in_flight.len() >= WINDOW_ITEMS {
             return Ok(None);
         }
         let after = self.in_flight.back().map(|sent| sent.id);
-        let Some(message) = context.outbox.queue(&self.name, after).next().cloned() else {
+        let Some(message) = cx.outbox.queue(&self.name, after).next().cloned() else {
             return Ok(None);
         };
-        let Message { id, stage, .. } = message;
+        let (id, place) = (message.id, flow.next);
         if self.problem == Some(Problem::TooLargeForBroker(id)) {
-            if stage.needs_text() {
+            if message.stage.needs_text() {
                 return Ok(None);
             }
             self.problem = None;
         }
 
-        let (payload, digest) = match self.seal(&message, place, use_dictionary, context)? {
-            Some(envelope) if envelope.len() > context.max_payload_bytes => {
+        let (payload, digest) = match self.seal(&message, flow, cx)? {
+            Some(envelope) if envelope.len() > cx.max_payload_bytes => {
                 self.set_problem(Some(Problem::TooLargeForBroker(id)));
                 return Ok(None);
             }
             Some(envelope) => (envelope, message.digest),
             None => {
                 // Sending has resumed at this message, so any earlier copy of it was lost.
-                context.outbox.set_stage(id, Stage::Cancelling);
+                cx.outbox.set_stage(id, Stage::Cancelling);
                 let gap = ToReceiver::Gap(place, id, message.digest);
                 (self.control.seal_for_receiver(gap), message.digest.gap())
             }
         };
         self.in_flight.push_back(Sent { id, place, digest, bytes: payload.len() });
-        self.phase = Phase::Flowing { next: place.after(digest), use_dictionary };
+        self.phase = Phase::Flowing(Flow { next: place.after(digest), ..flow });
         Ok(Some(payload))
     }
 
     /// The message's envelope, or `None` if it has no text any more.
-    fn seal(
-        &self,
-        message: &Message,
-        place: Place,
-        use_dictionary: bool,
-        context: &mut Context<'_>,
-    ) -> Result<Option<Vec<u8>>, Error> {
+    fn seal(&self, message: &Message, flow: Flow, cx: &mut Context) -> Result<Option<Vec<u8>>> {
         if !message.stage.needs_text() {
             return Ok(None);
         }
-        let header =
-            Header { id: message.id, text_type: message.text_type.clone(), place: place.0 };
-        let offset = message.text_offset();
+        let (id, offset) = (message.id, message.text_offset());
+        let record = (cx.read)(offset)?;
+        let Some(text) = record.as_deref().and_then(Outbox::text_of) else {
+            warn!(user = %self.name, %id, "cancelled, since the disk has lost its text");
+            return Ok(None);
+        };
+        let header = Header { id, text_type: message.text_type.clone(), place: flow.next.0 };
+        let dictionary = self.dictionary.as_ref().filter(|_| flow.use_dictionary);
         let envelope =
-            context.texts.seal(&self.sealer, &header, offset, use_dictionary, context.read)?;
-        match &envelope {
-            Some(envelope) => context.outbox.set_envelope_bytes(message.id, envelope.len()),
-            None => {
-                warn!(user = %self.name, id = %message.id, "cancelled, since the disk has lost its text");
-            }
+            self.sealer.seal_with(&header, text, || cx.texts.encode(offset, text, dictionary));
+        cx.outbox.set_envelope_bytes(id, envelope.len());
+        Ok(Some(envelope))
+    }
+
+    /// Where the receiver's settings differ from the sender's.
+    fn mismatch(&self, answer: &Answer) -> Option<Problem> {
+        let dictionary = self.dictionary.as_ref().map(Dictionary::id);
+        if answer.profile != self.sealer.profile() {
+            return Some(Problem::OtherProfile(answer.profile));
         }
-        Ok(envelope)
+        let is_used = answer.profile == Profile::Sealed && dictionary.is_some();
+        (is_used && dictionary != answer.dictionary)
+            .then_some(Problem::DictionaryMismatch(answer.dictionary))
     }
 
     fn set_problem(&mut self, problem: Option<Problem>) {
@@ -341,21 +326,5 @@ impl Recipient {
             warn!(user = %self.name, "{new}");
         }
         self.problem = problem;
-    }
-}
-
-/// Where the receiver's settings differ from the sender's.
-fn mismatch(
-    profile: Profile,
-    dictionary: Option<DictionaryId>,
-    answer: &Answer,
-) -> Option<Problem> {
-    if answer.profile != profile {
-        Some(Problem::OtherProfile(answer.profile))
-    } else if profile == Profile::Sealed && dictionary.is_some() && dictionary != answer.dictionary
-    {
-        Some(Problem::DictionaryMismatch(answer.dictionary))
-    } else {
-        None
     }
 }

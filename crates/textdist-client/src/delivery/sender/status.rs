@@ -46,8 +46,8 @@ pub enum Problem {
     TooLargeForBroker(MessageId),
 }
 
-/// One text to one user.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// One text to one user. Its JSON is what `textdist status --json` prints.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MessageStatus {
     /// The message id.
@@ -57,6 +57,7 @@ pub struct MessageStatus {
     /// How far it has got.
     pub state: State,
     /// The app's label.
+    #[serde(rename = "type")]
     pub text_type: TextType,
     /// The first 120 characters, which are kept after the text is deleted.
     pub preview: String,

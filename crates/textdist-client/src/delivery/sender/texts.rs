@@ -1,43 +1,21 @@
-//! Turns stored texts into envelopes, compressing a text that goes to many users only once.
+//! Compresses a text that goes to many users only once.
 
 use segment_store::Offset;
 
-use super::outbox::Outbox;
-use crate::delivery::machine::ReadRecord;
-use crate::envelope::{Encoded, Header, Sealer};
-use crate::{Dictionary, DictionaryId, Error};
+use crate::Dictionary;
+use crate::envelope::Encoded;
 
+#[derive(Default)]
 pub(super) struct Texts {
-    dictionary: Option<Dictionary>,
-    /// The last text compressed without the dictionary, and the last with it.
+    /// The last text compressed without a dictionary, and the last with one.
     compressed: [Option<(Offset, Encoded)>; 2],
 }
 
 impl Texts {
-    pub(super) fn new(dictionary: Option<Dictionary>) -> Self {
-        Self { dictionary, compressed: [None, None] }
-    }
-
-    pub(super) fn dictionary_id(&self) -> Option<DictionaryId> {
-        self.dictionary.as_ref().map(Dictionary::id)
-    }
-
-    /// The envelope of the text at `offset`, or `None` if the disk has lost it.
-    pub(super) fn seal(
-        &mut self,
-        sealer: &Sealer,
-        header: &Header,
-        offset: Offset,
-        use_dictionary: bool,
-        read: ReadRecord<'_>,
-    ) -> Result<Option<Vec<u8>>, Error> {
-        let record = read(offset)?;
-        let Some(text) = record.as_deref().and_then(Outbox::text_of) else { return Ok(None) };
-        let dictionary = self.dictionary.as_ref().filter(|_| use_dictionary);
-        let last = &mut self.compressed[usize::from(use_dictionary)];
-        last.take_if(|(compressed, _)| *compressed != offset);
-        let compress =
-            || last.get_or_insert_with(|| (offset, Encoded::smallest(text, dictionary))).1.clone();
-        Ok(Some(sealer.seal_with(header, text, compress)))
+    /// The smallest encoding of `text`, whose record is at `at`.
+    pub(super) fn encode(&mut self, at: Offset, text: &[u8], with: Option<&Dictionary>) -> Encoded {
+        let last = &mut self.compressed[usize::from(with.is_some())];
+        last.take_if(|(compressed, _)| *compressed != at);
+        last.get_or_insert_with(|| (at, Encoded::smallest(text, with))).1.clone()
     }
 }

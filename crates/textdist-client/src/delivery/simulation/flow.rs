@@ -72,13 +72,13 @@ fn nothing_is_confirmed_or_sent_again_while_the_app_is_busy() {
     world.run(HOUR);
     world.reconnect(0);
     world.run(HOUR);
-    assert_eq!(ids.map(|id| world.state(id)), [State::Sent; 2]);
+    assert_eq!(world.states(ids), [State::Sent; 2]);
 
     world.ships[0].attentive = true;
     world.send("c");
     world.run(5 * SECOND);
     assert_eq!((world.shown(0), world.envelope_times().len()), (vec!["a", "b", "c"], 3));
-    assert_eq!(ids.map(|id| world.state(id)), [State::Delivered; 2]);
+    assert_eq!(world.states(ids), [State::Delivered; 2]);
 }
 
 #[test]
@@ -116,10 +116,7 @@ fn a_cancelled_text_leaves_a_gap_and_later_ones_flow() {
     world.run(MINUTE);
     assert_eq!(world.shown(0), ["a", "gap", "c"]);
     assert_eq!(world.ships[0].shown[1], Item::Gap(ids[1]));
-    assert_eq!(
-        ids.map(|id| world.state(id)),
-        [State::Delivered, State::Cancelled, State::Delivered]
-    );
+    assert_eq!(world.states(ids), [State::Delivered, State::Cancelled, State::Delivered]);
     assert!(matches!(world.sender().cancel(ids[0]), Err(Error::AlreadyDelivered(_))));
 }
 
@@ -131,7 +128,7 @@ fn a_text_cancelled_on_its_way_is_delivered_and_says_so() {
     ids.iter().for_each(|&id| world.sender().cancel(id).unwrap());
     world.run(MINUTE);
     assert_eq!(world.shown(0), ["a", "b", "c"]);
-    assert_eq!(ids.map(|id| world.state(id)), [State::Delivered; 3]);
+    assert_eq!(world.states(ids), [State::Delivered; 3]);
 }
 
 #[test]

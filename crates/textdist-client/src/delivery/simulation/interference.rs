@@ -55,7 +55,7 @@ fn only_the_damaged_text_is_marked_and_order_holds() {
     });
     let ids = ["a", "b", "c"].map(|text| world.send(text));
     world.run(SECOND);
-    assert_eq!(ids.map(|id| world.state(id)), [State::Delivered, State::Tampered, State::Sent]);
+    assert_eq!(world.states(ids), [State::Delivered, State::Tampered, State::Sent]);
     world.run(10 * SECOND);
     assert_eq!(world.shown(0), ["a", "b", "c"]);
 }

@@ -88,10 +88,7 @@ fn a_restarted_sender_knows_which_cancellations_came_too_late() {
     world.ships[0].attentive = true;
     world.run(MINUTE);
     assert_eq!(world.shown(0), ["a", "gap", "c"]);
-    assert_eq!(
-        ids.map(|id| world.state(id)),
-        [State::Delivered, State::Cancelled, State::Delivered]
-    );
+    assert_eq!(world.states(ids), [State::Delivered, State::Cancelled, State::Delivered]);
 }
 
 #[test]

@@ -57,7 +57,7 @@ pub(super) async fn guard(
     let response = match (access.check(peer.ip(), request.headers()), request.uri().path()) {
         (Ok(()), _) | (Err(Denial::NoToken), "/page.css" | "/page.js") => next.run(request).await,
         // The page holds no data, and asks for the token.
-        (Err(Denial::NoToken), "/") => locked(super::index()),
+        (Err(Denial::NoToken), "/") => locked(super::INDEX.into_response()),
         (Err(Denial::NoToken), _) => locked("the token is missing or wrong".into_response()),
         (Err(Denial::OtherMachine), _) => forbidden("other machines need `serve --token-file`"),
         (Err(Denial::OtherName), _) => {
@@ -84,13 +84,10 @@ impl Access {
         {
             return Err(Denial::OtherSite);
         }
+        let given = header(AUTHORIZATION.as_str()).and_then(|value| value.strip_prefix("Bearer "));
         match self.token_hash {
-            Some(hash) => match header(AUTHORIZATION.as_str())
-                .and_then(|value| value.strip_prefix("Bearer "))
-            {
-                Some(given) if Sha256::digest(given)[..] == hash => Ok(()),
-                _ => Err(Denial::NoToken),
-            },
+            Some(hash) if given.is_some_and(|given| Sha256::digest(given)[..] == hash) => Ok(()),
+            Some(_) => Err(Denial::NoToken),
             None if !peer.to_canonical().is_loopback() => Err(Denial::OtherMachine),
             None if !names_this_machine(host) => Err(Denial::OtherName),
             None => Ok(()),

@@ -38,11 +38,7 @@ let following = new AbortController();
 
 class Unauthorized extends Error {}
 
-/**
- * @param {string} selector
- * @param {ParentNode} within
- * @returns {HTMLElement}
- */
+/** @type {(selector: string, within?: ParentNode) => HTMLElement} */
 function find(selector, within = document) {
   const element = within.querySelector(selector);
   if (!(element instanceof HTMLElement)) throw new Error(`the page has no ${selector}`);
@@ -51,10 +47,7 @@ function find(selector, within = document) {
 
 /**
  * Sets an element's text, leaving it and any selection in it alone if it is the same.
- * @param {string} selector
- * @param {string} content
- * @param {ParentNode} within
- * @returns {HTMLElement}
+ * @type {(selector: string, content: string, within?: ParentNode) => HTMLElement}
  */
 function write(selector, content, within = document) {
   const element = find(selector, within);
@@ -62,11 +55,7 @@ function write(selector, content, within = document) {
   return element;
 }
 
-/**
- * @param {string} path
- * @param {RequestInit} init
- * @returns {Promise<Response>}
- */
+/** @type {(path: string, init: RequestInit) => Promise<Response>} */
 async function api(path, init) {
   const saved = sessionStorage.getItem("token");
   const headers = { "content-type": "application/json", ...(saved && { authorization: `Bearer ${saved}` }) };
@@ -99,11 +88,7 @@ function reconcile(list, template, items, draw) {
   }
 }
 
-/**
- * @param {HTMLElement} row
- * @param {User} user
- * @returns {void}
- */
+/** @type {(row: HTMLElement, user: User) => void} */
 function drawUser(row, user) {
   find("input", row).setAttribute("value", user.name);
   write(".name", user.name, row);
@@ -111,11 +96,7 @@ function drawUser(row, user) {
   write(".problem", user.problem ?? "", row);
 }
 
-/**
- * @param {HTMLElement} row
- * @param {Message} message
- * @returns {void}
- */
+/** @type {(row: HTMLElement, message: Message) => void} */
 function drawMessage(row, message) {
   const { text_bytes: bytes, envelope_bytes: sealed } = message;
   const saved = sealed === null ? null : bytes - sealed;
@@ -134,10 +115,7 @@ function drawMessage(row, message) {
   find(".cancel", row).hidden = message.state === "delivered" || message.state === "cancelled";
 }
 
-/**
- * @param {Overview} overview
- * @returns {void}
- */
+/** @type {(overview: Overview) => void} */
 function draw({ disconnected, key_errors, users, counts, text_bytes, envelope_bytes, messages }) {
   drawLink(disconnected === null ? null : `No broker: ${disconnected}`);
   reconcile(find("#users"), "#user", new Map(users.map((user) => [user.name, user])), drawUser);
@@ -164,10 +142,7 @@ function draw({ disconnected, key_errors, users, counts, text_bytes, envelope_by
   drawForm();
 }
 
-/**
- * @param {string | null} trouble
- * @returns {void}
- */
+/** @type {(trouble: string | null) => void} */
 function drawLink(trouble) {
   write("#link", trouble ?? "Connected to the broker").dataset.tone = trouble ? "bad" : "good";
 }
@@ -196,8 +171,7 @@ function drawForm() {
 
 /**
  * Whether the user has seen who gets the text. If not all their names are on the screen, this asks.
- * @param {string[]} to
- * @returns {boolean}
+ * @type {(to: string[]) => boolean}
  */
 function hasSeen(to) {
   const { top, bottom } = find("#chosen").getBoundingClientRect();
@@ -206,8 +180,7 @@ function hasSeen(to) {
 
 /**
  * Runs a request, and says how it went.
- * @param {() => Promise<string>} request
- * @returns {Promise<void>}
+ * @type {(request: () => Promise<string>) => Promise<void>}
  */
 async function report(request) {
   try {
