@@ -45,8 +45,7 @@ const POSTS: &str = "posted messages within their retention";
 
 #[derive(Debug, Default)]
 pub(crate) struct Accounting {
-    /// The pass under way, and when it began.
-    pass: Option<(Timestamp, Pass)>,
+    pass: Option<Pass>,
     last: Option<FinishedPass>,
     /// Readers whose oldest messages have been dropped, and whose reads must be restarted.
     pub(crate) moved: Vec<ReaderId>,
@@ -96,12 +95,8 @@ impl Accounting {
         self.freeing.take_if(|ticket| snapshots.has_freed(*ticket));
     }
 
-    pub(crate) fn begin_if_due(
-        &mut self,
-        cx: &mut Context,
-        readers: &mut Readers<'_>,
-        snapshots: &Snapshots,
-    ) {
+    pub(crate) fn begin_if_due(&mut self, readers: &mut Readers<'_>, snapshots: &Snapshots) {
+        let cx = &mut *readers.cx;
         let (now, end) = (cx.clock.now(), cx.journal.durable());
         let (last, is_nearly_full) = (self.last.as_ref(), cx.capacity.is_nearly_full());
         // A cut level would be out of date by the next time that the store fills.
@@ -123,6 +118,7 @@ impl Accounting {
             && self.freeing.is_none();
         let expired_by = if is_enforcing { now } else { Timestamp::default() };
         let plan = PassPlan {
+            began_at: now,
             end,
             growth_from: last.map_or(Offset::MAX, |last| last.end),
             ends_period: now >= self.period_end,
@@ -134,42 +130,36 @@ impl Accounting {
             self.period_end = now.after(TREND_PERIOD);
         }
         cx.capacity.backlogs.begin_count();
-        self.pass = Some((now, Pass::new(plan)));
-        self.handle_scan(cx, readers, snapshots, BacklogScan::default());
+        self.pass = Some(Pass::new(plan));
+        self.handle_scan(readers, snapshots, BacklogScan::default());
     }
 
     /// Continues the pass with a scan that has come back from the driver.
     pub(crate) fn handle_scan(
         &mut self,
-        cx: &mut Context,
         readers: &mut Readers<'_>,
         snapshots: &Snapshots,
         scan: BacklogScan,
     ) {
-        let Some((began_at, mut pass)) = self.pass.take() else { return };
-        let next = pass.step(cx, readers, scan);
+        let Some(mut pass) = self.pass.take() else { return };
+        let next = pass.step(readers, scan);
         self.moved.append(&mut pass.moved);
         match next {
             Some(next) => {
-                cx.fetches.start_scan(next);
-                self.pass = Some((began_at, pass));
+                readers.cx.fetches.start_scan(next);
+                self.pass = Some(pass);
             }
-            None => self.finish(cx, readers, snapshots, began_at, pass),
+            None => self.finish(readers, snapshots, pass),
         }
     }
 
-    fn finish(
-        &mut self,
-        cx: &mut Context,
-        readers: &mut Readers<'_>,
-        snapshots: &Snapshots,
-        began_at: Timestamp,
-        mut pass: Pass,
-    ) {
-        let PassPlan { end, level_bytes, .. } = pass.plan;
-        if let Some((posts, oldest)) = readers.dispatching.cut_retention(level_bytes) {
+    fn finish(&mut self, readers: &mut Readers<'_>, snapshots: &Snapshots, mut pass: Pass) {
+        let PassPlan { began_at, end, level_bytes, .. } = pass.plan;
+        let Readers { cx, dispatching, .. } = readers;
+        if let Some((posts, oldest)) = dispatching.retention.cut(level_bytes) {
             cx.stats.count_drops(|drops| &mut drops.backlog_cut, posts);
-            pass.note_dropped(cx, posts, oldest, || POSTS.into());
+            cx.note_dropped(oldest);
+            pass.dropped.get_or_insert_with(|| (0, POSTS.into())).0 += posts;
         }
         if let Some((messages, first)) = &pass.dropped {
             tracing::warn!(messages, %first, "dropped the oldest messages of backlogs, which had expired or were past a cap");
@@ -179,7 +169,7 @@ impl Accounting {
         }
         cx.capacity.backlogs.finish_count(pass.report.take_accounts());
         if cx.capacity.is_nearly_full() {
-            self.review_largest_backlog(cx, readers, &pass.report);
+            self.review_largest_backlog(cx, dispatching.retention.bytes(), &pass.report);
         }
         self.next_expiry = self.next_expiry.into_iter().chain(pass.next_expiry).min();
         let paused_until =
@@ -188,9 +178,8 @@ impl Accounting {
     }
 
     /// Warns of the largest backlog in a nearly full store, and sets the level for the next cut.
-    fn review_largest_backlog(&mut self, cx: &Context, readers: &mut Readers<'_>, report: &Report) {
+    fn review_largest_backlog(&mut self, cx: &Context, post_bytes: u64, report: &Report) {
         let (capacity, now) = (&cx.capacity, cx.clock.now());
-        let post_bytes = readers.dispatching.retained_post_bytes();
         let (backlog_bytes, largest) = match report.largest.first() {
             Some((reader, stats)) if stats.bytes >= post_bytes => (stats.bytes, reader.to_string()),
             _ if post_bytes > 0 => (post_bytes, POSTS.into()),

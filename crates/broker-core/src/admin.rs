@@ -13,17 +13,16 @@ mod retained;
 use std::fmt;
 use std::sync::Arc;
 
-use mqtt_codec::{Topic, TopicBuf};
+use mqtt_codec::Topic;
 
 pub use self::backlog::{Backlog, Backlogs, Group, Loss};
 pub use self::client::{Client, Session, SessionName, Subscription};
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
 use crate::accounting::Accounting;
-use crate::context::Context;
 pub use crate::delivery::ReaderName as Reader;
-use crate::dispatch::{Queues, Receipt};
+use crate::dispatch::Receipt;
 use crate::ids::{ReaderId, SessionId};
-use crate::mqtt::{self, Cause, Scratch, State};
+use crate::mqtt::{self, Cause, State};
 
 /// The most items on a page.
 const MAX_ITEMS: usize = 256;
@@ -36,7 +35,6 @@ const MAX_LOOKED_AT: usize = 2048;
 /// A change takes effect at once. Report it as done only once its [`Receipt`] is durable.
 pub struct Admin<'a> {
     pub(crate) state: &'a mut State,
-    pub(crate) scratch: &'a mut Scratch,
     pub(crate) accounting: &'a mut Accounting,
 }
 
@@ -116,47 +114,15 @@ impl Admin<'_> {
         Some(list(cursor, all.len(), limit, |index| all.at(index).map(Subscription::new)))
     }
 
-    /// A page of the shared groups. A group that ends between two pages may move another to a page
-    /// that was already read.
-    pub fn groups(&mut self, cursor: u64, limit: usize) -> Listing<Group, u64> {
-        self.are_backlogs_current();
-        list(cursor, self.state.groups.len(), limit, |index| Group::at(self.state, index))
-    }
-
-    /// What waits for a dispatcher, in all its topics.
-    pub fn dispatcher_backlog(&mut self, name: &str) -> Backlog {
-        self.are_backlogs_current();
-        let known = self.accounting.report().zip(self.state.dispatching.find_dispatcher(name));
-        let stats = known.and_then(|(report, id)| report.dispatchers.get(&id));
-        stats.map(|stats| Backlog::new(&self.state.cx, stats)).unwrap_or_default()
-    }
-
-    /// How many messages [`Queues::drop_checkpoints`] would drop: those in the dispatcher's
-    /// suspended topics. This takes time in proportion to the number of topics.
+    /// How many messages [`drop_checkpoints`](crate::dispatch::Queues::drop_checkpoints) would drop:
+    /// those in the dispatcher's suspended topics. This takes time in proportion to the number of
+    /// topics.
     pub fn suspended_messages(&mut self, name: &str) -> u64 {
         self.are_backlogs_current();
         let Some(id) = self.state.dispatching.find_dispatcher(name) else { return 0 };
         let queues = self.state.dispatching.suspended_queues(id).into_iter();
-        queues
-            .map(|queue| {
-                self.state.readers().backlog_stats(ReaderId::Dispatcher(id, queue)).messages
-            })
-            .sum()
-    }
-
-    /// What would be lost if a session ended now, or `None` if there is no such session.
-    pub fn session_loss<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Loss> {
-        self.are_backlogs_current();
-        name.into().find(&self.state.sessions).map(|id| Loss::of(self.state, id))
-    }
-
-    /// The sum of all backlogs, and the largest.
-    pub fn backlogs(&mut self) -> Backlogs {
-        self.are_backlogs_current();
-        self.accounting
-            .report()
-            .map(|report| Backlogs::new(&self.state.cx, report))
-            .unwrap_or_default()
+        let mut readers = self.state.readers();
+        queues.map(|queue| readers.backlog_stats(ReaderId::Dispatcher(id, queue)).messages).sum()
     }
 
     /// Keeps backlog accounting running for two more minutes. Returns false until its first pass
@@ -169,22 +135,6 @@ impl Admin<'_> {
     /// include every message that `receipt` covers.
     pub fn are_backlogs_counted_to(&mut self, receipt: Receipt) -> bool {
         self.are_backlogs_current() && self.accounting.has_counted(receipt.0)
-    }
-
-    /// The topics that have a retained message, in order, from the first past `after`.
-    pub fn retained(
-        &self,
-        topics: Topics<'_>,
-        after: Option<Topic<'_>>,
-        limit: usize,
-    ) -> Listing<TopicBuf, TopicBuf> {
-        topics.list(&self.state.cx, &self.state.retained, after, limit.clamp(1, MAX_ITEMS))
-    }
-
-    /// A read of a topic's retained message, if it has one.
-    pub fn read_retained(&mut self, topic: Topic<'_>) -> Option<RetainedRead> {
-        let receipt = self.receipt();
-        RetainedRead::new(&self.state.cx, &self.state.retained, topic, receipt)
     }
 
     /// The store's space as last measured, or `None` for a store without bounds.
@@ -203,7 +153,7 @@ impl Admin<'_> {
     pub fn disconnect<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
         let connection = self.state.sessions[name.into().find(&self.state.sessions)?].connection?;
         mqtt::close(self.state, connection, Cause::Administrator);
-        Some(self.receipt())
+        Some(Receipt::new(&mut self.state.cx))
     }
 
     /// Ends a session, drops its backlog and disconnects its client. Returns `None` if there is no
@@ -218,32 +168,24 @@ impl Admin<'_> {
         if let Some(id) = self.state.sessions.find(&client) {
             mqtt::end_session(self.state, id);
         }
-        Some(self.receipt())
+        Some(Receipt::new(&mut self.state.cx))
     }
 
     /// Deletes a topic's retained message, even in a full store. Subscribers are sent nothing.
     /// Returns `None` if the topic has no retained message.
     pub fn delete_retained(&mut self, topic: Topic<'_>) -> Option<Receipt> {
         let State { cx, retained, .. } = &mut *self.state;
-        let Context { journal, clock, .. } = cx;
-        let old = retained.get(topic, clock.now())?;
+        let old = retained.get(topic, cx.clock.now())?;
         tracing::info!(topic = ?topic.as_str(), "an administrator is deleting a retained message");
-        retained.delete(journal, topic);
-        self.state.cx.note_released(old.offset);
-        Some(self.receipt())
+        retained.delete(&mut cx.journal, topic);
+        cx.note_released(old.offset);
+        Some(Receipt::new(cx))
     }
 
     fn session_at(&mut self, id: SessionId) -> Session {
         let stats = self.state.readers().backlog_stats(ReaderId::Session(id));
-        Session::new(
-            &self.state.cx.clock,
-            &self.state.sessions[id],
-            Backlog::new(&self.state.cx, &stats),
-        )
-    }
-
-    fn receipt(&mut self) -> Receipt {
-        Queues { state: self.state, scratch: self.scratch }.receipt()
+        let State { cx, sessions, .. } = &*self.state;
+        Session::new(&cx.clock, &sessions[id], Backlog::new(cx, &stats))
     }
 }
 

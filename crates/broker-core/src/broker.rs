@@ -11,7 +11,6 @@ use crate::access::{Authorizer, Login};
 use crate::accounting::Accounting;
 use crate::admin::Admin;
 use crate::connection::{Status, Transmit};
-use crate::context::Context;
 use crate::dispatch::Queues;
 use crate::ids::ConnectionId;
 use crate::log::{Gate, Persistence, PersistenceError, Record};
@@ -85,11 +84,10 @@ impl Broker {
     /// Takes on a new connection. `peer` is for logs, and is none for a client in this process.
     pub fn accept(&mut self, peer: Option<SocketAddr>, now: Instant) -> ConnectionId {
         let State { cx, connections, .. } = &mut self.state;
-        let Context { clock, settings, stats, .. } = cx;
-        clock.advance(now);
-        stats.connections_opened += 1;
-        let id = connections.insert(peer, clock.now());
-        connections.set_deadline(id, Some(clock.now().after(settings.connect_timeout)));
+        cx.clock.advance(now);
+        cx.stats.connections_opened += 1;
+        let id = connections.insert(peer, cx.clock.now());
+        connections.set_deadline(id, Some(cx.clock.now().after(cx.settings.connect_timeout)));
         if self.is_stopped {
             mqtt::close(&mut self.state, id, Cause::Stopping);
         }
@@ -172,16 +170,15 @@ impl Broker {
     /// The next bytes to write. Poll again after each has been sent, until there are none.
     pub fn poll_transmit(&mut self, id: ConnectionId) -> Option<Transmit> {
         let State { cx, connections, .. } = &mut self.state;
-        let Context { journal, fetches, settings, .. } = cx;
-        let transmit = connections.take_transmit(id, journal.durable());
-        connections.read_ahead(id, fetches, settings);
+        let transmit = connections.take_transmit(id, cx.journal.durable());
+        connections.read_ahead(id, &mut cx.fetches, &cx.settings);
         transmit
     }
 
     /// What to do with the socket. Check it after each event on this connection, and whenever
     /// [`poll_ready`](Self::poll_ready) returns the connection.
     pub fn status(&self, id: ConnectionId) -> Status {
-        self.state.connections.status(id, self.state.cx.journal.durable())
+        self.state.connections[id].status(self.state.cx.journal.durable())
     }
 
     /// Whether the disk is so far behind that publishers get backpressure. Everything read before a
@@ -198,25 +195,23 @@ impl Broker {
 
     /// The next group commit: all records appended since the last batch. Commit batches in order.
     pub fn poll_batch(&mut self) -> Option<Batch> {
-        let state = &mut self.state;
         if !self.is_stopped {
-            self.snapshots.step(state);
+            self.snapshots.step(&mut self.state);
         }
-        if !state.cx.journal.has_open_records() {
+        let cx = &mut self.state.cx;
+        if !cx.journal.has_open_records() {
             return None;
         }
-        if state.cx.journal.open_offset() == Offset::ZERO {
-            state.cx.journal.append(&Record::TextChecked);
+        if cx.journal.open_offset() == Offset::ZERO {
+            cx.journal.append(&Record::TextChecked);
         }
-        if let Some(marks) =
-            state.cx.marks.note_batch(state.cx.journal.open_offset(), state.cx.clock.now())
-        {
-            state.cx.journal.append(&Record::Marks(marks));
+        if let Some(marks) = cx.marks.note_batch(cx.journal.open_offset(), cx.clock.now()) {
+            cx.journal.append(&Record::Marks(marks));
         }
-        if state.cx.clock.is_note_stale() {
-            state.cx.journal.append(&Record::Clock(state.cx.clock.note()));
+        if cx.clock.is_note_stale() {
+            cx.record_clock();
         }
-        Some(state.cx.journal.take_batch())
+        Some(cx.journal.take_batch())
     }
 
     /// Reports that a batch has been committed, which releases all output that waited for it.
@@ -245,20 +240,16 @@ impl Broker {
 
     /// Reports the result of a [`Fetch`].
     pub fn handle_fetched(&mut self, fetched: Fetched, now: Instant) {
-        self.state.cx.clock.advance(now);
-        match fetched.into_outcome() {
-            Outcome::Read(read) => mqtt::handle_read(&mut self.state, &mut self.scratch, read),
-            Outcome::Piece(id, ticket, piece) => {
-                mqtt::handle_piece(&mut self.state, id, ticket, piece)
-            }
-            Outcome::TextScan(scan) if !self.is_stopped => {
-                stored_text::handle_run(&mut self.state, *scan)
-            }
+        let state = &mut self.state;
+        state.cx.clock.advance(now);
+        match fetched.0 {
+            Outcome::Read(read, page) => mqtt::handle_read(state, &mut self.scratch, read, page),
+            Outcome::Piece(id, ticket, piece) => mqtt::handle_piece(state, id, ticket, piece),
+            Outcome::TextScan(scan) if !self.is_stopped => stored_text::handle_run(state, *scan),
             Outcome::TextScan(_) => {}
             Outcome::BacklogScan(scan) => {
-                let (cx, mut readers) = self.state.cx_and_readers();
-                self.accounting.handle_scan(cx, &mut readers, &self.snapshots, *scan);
-                resume_moved_readers(&mut self.state, &mut self.accounting);
+                self.accounting.handle_scan(&mut state.readers(), &self.snapshots, *scan);
+                resume_moved_readers(state, &mut self.accounting);
             }
         }
     }
@@ -274,7 +265,7 @@ impl Broker {
         let state = &mut self.state;
         mqtt::handle_space(state, space);
         let backlog_bytes = self.accounting.report().map_or(0, |report| report.total.bytes);
-        let post_bytes = state.dispatching.retained_post_bytes();
+        let post_bytes = state.dispatching.retention.bytes();
         self.snapshots.note_measure(&state.cx, backlog_bytes + post_bytes);
         self.accounting.handle_measure(&self.snapshots);
     }
@@ -294,20 +285,19 @@ impl Broker {
             return;
         }
         if state.cx.clock.observe_wall(wall) {
-            state.cx.journal.append(&Record::Clock(state.cx.clock.note()));
+            state.cx.record_clock();
         }
         self.scratch.trim();
         mqtt::handle_deadlines(state);
         mqtt::enforce_memory_limits(state);
         mqtt::announce_changes(state, &mut self.scratch);
-        let (cx, mut readers) = state.cx_and_readers();
-        self.accounting.begin_if_due(cx, &mut readers, &self.snapshots);
+        self.accounting.begin_if_due(&mut state.readers(), &self.snapshots);
         resume_moved_readers(state, &mut self.accounting);
         if state.cx.clock.now() >= self.progress_due {
             self.progress_due = state.cx.clock.now().after(PROGRESS_INTERVAL);
             state.sessions.record_progress(&mut state.cx.journal);
             state.groups.record_progress(&mut state.cx.journal);
-            state.dispatching.record_progress(&mut state.cx.journal);
+            state.dispatching.topics.record_progress(&mut state.cx.journal);
             state.connections.trim_buffers();
         }
     }
@@ -324,8 +314,8 @@ impl Broker {
             mqtt::close(state, id, Cause::Stopping);
         }
         state.groups.record_progress(&mut state.cx.journal);
-        state.dispatching.record_progress(&mut state.cx.journal);
-        state.cx.journal.append(&Record::Clock(state.cx.clock.note()));
+        state.dispatching.topics.record_progress(&mut state.cx.journal);
+        state.cx.record_clock();
     }
 
     /// The topic queues, dispatchers and dead letters, as of `now`.
@@ -337,11 +327,7 @@ impl Broker {
     /// The clients, sessions, backlogs and retained messages, as of `now`.
     pub fn admin(&mut self, now: Instant) -> Admin<'_> {
         self.state.cx.clock.advance(now);
-        Admin {
-            state: &mut self.state,
-            scratch: &mut self.scratch,
-            accounting: &mut self.accounting,
-        }
+        Admin { state: &mut self.state, accounting: &mut self.accounting }
     }
 
     /// The broker's counters and gauges.

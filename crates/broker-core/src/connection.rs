@@ -45,8 +45,9 @@ const MAX_REPLY_BYTES: usize = 1 << 20;
 /// A connection that has been refused on more topics than this is refused on all.
 const MAX_REFUSED_TOPICS: usize = 4096;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
+    #[default]
     AwaitingConnect,
     Open(SessionId),
     /// The connection has ended for MQTT, but its last output is still being written.
@@ -57,8 +58,9 @@ pub(crate) enum Phase {
 
 /// Which of a connection's publishes are being refused for lack of space. The connection is closed
 /// when there is room again, so that its client resends them in order.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) enum Refused {
+    #[default]
     Nothing,
     /// Publishes on the topics with these hashes, where one would have added to an oversized
     /// backlog or needed memory for a new topic.
@@ -79,7 +81,7 @@ impl Refused {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Connection {
     pub(crate) phase: Phase,
     pub(crate) negotiated: Negotiated,
@@ -114,33 +116,6 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    fn new(peer: Option<SocketAddr>, now: Timestamp) -> Self {
-        Self {
-            phase: Phase::AwaitingConnect,
-            negotiated: Negotiated::BEFORE_CONNECT,
-            peer,
-            login: Login::Unchecked,
-            rights: Rights::default(),
-            has_logged_forbidden: false,
-            opened_at: now,
-            last_heard: now,
-            rate: Rate::default(),
-            paused_until: Gate::OPEN,
-            unreleased: 0,
-            is_blocked: false,
-            refused: Refused::Nothing,
-            has_unannounced_id: false,
-            dropped: 0,
-            client_aliases: None,
-            outbox: Outbox::default(),
-            broker_aliases: None,
-            deadline: None,
-            unfinished_bytes: 0,
-            is_listed_ready: false,
-            is_listed_gated: false,
-        }
-    }
-
     /// Encodes `outgoing` for this client, and returns whether the client accepts a packet of that
     /// size [MQTT5-3.1.2-24]. If so, the packet must be queued next.
     #[inline(always)]
@@ -149,9 +124,8 @@ impl Connection {
         outgoing: &mut Outgoing<'_>,
         options: &DeliveryOptions,
     ) -> bool {
-        self.negotiated
-            .topic_aliases
-            .is_some_and(|most| self.prepare_aliased(outgoing, options, most))
+        let aliases = self.negotiated.topic_aliases;
+        aliases.is_some_and(|most| self.prepare_aliased(outgoing, options, most))
             || self.prepare_unaliased(outgoing, options)
     }
 
@@ -203,7 +177,7 @@ impl Connection {
         }
     }
 
-    fn status(&self, durable: Offset) -> Status {
+    pub(crate) fn status(&self, durable: Offset) -> Status {
         match self.phase {
             Phase::Abandoned => Status::Closed,
             Phase::Closing if self.outbox.is_empty() => Status::Closed,

@@ -2,8 +2,9 @@
 
 use segment_store::Offset;
 
-use crate::log::{Capacity, Gate, Journal, Page, Record, Released, Source};
-use crate::reader::Fetches;
+use crate::ids::ReaderId;
+use crate::log::{Capacity, Gate, Journal, Page, Query, Record, Released, Source, Uncounted};
+use crate::reader::{Fetches, Need, Ticket};
 use crate::settings::Settings;
 use crate::stats::BrokerStats;
 use crate::time::{Clock, Marks};
@@ -32,9 +33,19 @@ impl Context {
             return gate;
         }
         if !self.journal.has_open_records() {
-            self.journal.append(&Record::Clock(self.clock.note()));
+            self.record_clock();
         }
         self.journal.gate()
+    }
+
+    /// Appends a note that ties the broker's time to the wall clock.
+    pub(crate) fn record_clock(&mut self) {
+        self.journal.append(&Record::Clock(self.clock.note()));
+    }
+
+    /// Asks the driver for a page, as soon as all that `query` covers is durable.
+    pub(crate) fn start_read(&mut self, reader: ReaderId, need: Need, query: Query) -> Ticket {
+        self.fetches.start(reader, need, query, self.journal.durable())
     }
 
     /// Whether so much waits for the disk that publishers should get backpressure.
@@ -67,7 +78,7 @@ impl Context {
 
     /// Notes that a backlog of unknown size has been dropped, from `offset` on.
     pub(crate) fn note_dropped(&mut self, offset: Offset) {
-        self.released.add_backlog(offset);
+        self.released.add(offset, Uncounted::Backlog);
     }
 
     /// Notes that one of their readers no longer needs `bytes` of records from `offset` on.
@@ -79,6 +90,6 @@ impl Context {
     /// Notes that one record, of unknown size, is no longer needed.
     #[inline]
     pub(crate) fn note_released(&mut self, offset: Offset) {
-        self.released.add_record(offset);
+        self.released.add(offset, Uncounted::Record);
     }
 }

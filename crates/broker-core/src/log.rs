@@ -15,6 +15,7 @@ pub(crate) use self::page::{LoggedMessage, MAX_PAGE_MESSAGES, Page, Query, reada
 pub(crate) use self::payload::{
     MAX_PIECE_BYTES, MIN_PIECE_BYTES, PayloadPlace, Piece, PieceRead, StoredPayload,
 };
+pub(crate) use self::persistence::Result;
 pub use self::persistence::contract::check_contract;
 pub use self::persistence::memory::MemoryPersistence;
 pub use self::persistence::segment::SegmentPersistence;

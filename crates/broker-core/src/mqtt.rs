@@ -28,10 +28,10 @@ pub(crate) use self::announce::announce_changes;
 pub(crate) use self::close::{Cause, close, end_session};
 pub use self::inbound::{Inbound, Packets};
 pub(crate) use self::memory::enforce_memory_limits;
-pub(crate) use self::publish::{post, replay};
 pub(crate) use self::read::{handle_piece, handle_read, pump, resume_reader};
 pub(crate) use self::room::handle_space;
 use self::route::RouteBuffers;
+pub(crate) use self::route::{Publisher, route};
 pub(crate) use self::state::State;
 pub(crate) use self::timer::handle_deadlines;
 use self::violation::Violation;
@@ -44,7 +44,7 @@ use crate::log::Gate;
 #[derive(Debug, Default)]
 pub(crate) struct Scratch {
     properties: PropertiesBuf,
-    route: RouteBuffers,
+    pub(crate) route: RouteBuffers,
 }
 
 impl Scratch {
@@ -60,10 +60,8 @@ pub(crate) fn handle_packets(
     packets: &Packets<'_>,
 ) {
     state.router.prefetch(&packets.list);
-    let applied = packets
-        .list
-        .iter()
-        .try_for_each(|packet| handle_packet(state, scratch, connection, packet));
+    let mut list = packets.list.iter();
+    let applied = list.try_for_each(|packet| handle_packet(state, scratch, connection, packet));
     match applied.err().or_else(|| packets.error.clone()) {
         Some(violation) => close(state, connection, Cause::Violation(violation)),
         None => pump(state, connection),
@@ -89,23 +87,18 @@ fn handle_packet(
         (Phase::AwaitingConnect, _) => return Err(Violation::BeforeConnect(packet.name())),
         (Phase::Closing | Phase::Abandoned, _) => return Ok(()),
     };
+    let State { cx, connections, sessions, groups, .. } = state;
     match packet {
         Packet::Publish(publish) => publish::handle(state, scratch, client, publish)?,
-        Packet::PubAck(ack) => acknowledge::handle_puback(
-            &mut state.cx,
-            &mut state.sessions,
-            &mut state.groups,
-            client,
-            ack,
-        )?,
+        Packet::PubAck(ack) => acknowledge::handle_puback(cx, sessions, groups, client, ack)?,
         Packet::PubRec(ack) => acknowledge::handle_pubrec(state, client, ack)?,
         Packet::PubRel(ack) => acknowledge::handle_pubrel(state, client, ack),
-        Packet::PubComp(ack) => {
-            acknowledge::handle_pubcomp(&mut state.cx, &mut state.sessions, client, ack)?
-        }
+        Packet::PubComp(ack) => acknowledge::handle_pubcomp(cx, sessions, client, ack)?,
         Packet::Subscribe(request) => subscribe::handle_subscribe(state, scratch, client, request)?,
         Packet::Unsubscribe(request) => subscribe::handle_unsubscribe(state, client, request),
-        Packet::PingReq => state.writer(connection).reply(Gate::OPEN, &Packet::PingResp),
+        Packet::PingReq => {
+            connections.writer(connection, &mut cx.stats).reply(Gate::OPEN, &Packet::PingResp)
+        }
         Packet::Disconnect(disconnect) => close::handle_disconnect(state, client, disconnect)?,
         // [MQTT-3.1.0-2] [MQTT5-4.12.0-7]
         Packet::Connect(_)

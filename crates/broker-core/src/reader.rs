@@ -18,7 +18,7 @@ pub(crate) use self::cursors::{Cursors, Plan};
 pub use self::fetch::{Fetch, Fetched};
 pub(crate) use self::fetch::{Fetches, Need, Outcome, Read, Ticket};
 pub(crate) use self::scan::{BacklogScan, Job, ScanRequest, Span};
-pub(crate) use self::size::{BacklogSize, BacklogStats, Count, Head};
+pub(crate) use self::size::{BacklogStats, Count, Head};
 pub(crate) use self::text_scan::{MAX_NAMED, TextFinding, TextScan};
 use crate::log::{Journal, Query};
 use crate::routing::QueueBacklog;
@@ -32,7 +32,8 @@ const LIVE: Offset = Offset::MAX;
 pub(crate) struct Reader {
     /// The reader has dealt with every record below this offset, and pulls the rest from the log.
     checkpoint: Offset,
-    pub(crate) size: BacklogSize,
+    /// The size of the backlog. Most readers have none, so it is boxed.
+    pub(crate) count: Option<Box<Count>>,
     /// The ticket of the read under way. There is at most one.
     read: Option<Ticket>,
     /// The position in each queue, kept only for a session with many subscriptions.
@@ -41,7 +42,7 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) fn behind(checkpoint: Offset) -> Self {
-        Self { checkpoint, size: BacklogSize::default(), read: None, cursors: None }
+        Self { checkpoint, count: None, read: None, cursors: None }
     }
 
     pub(crate) fn live() -> Self {
@@ -95,7 +96,7 @@ impl Reader {
 
     /// Forgets the backlog's size and cursors, after the set of queues has changed.
     pub(crate) fn forget_backlog(&mut self) {
-        (self.size, self.cursors) = Default::default();
+        (self.count, self.cursors) = Default::default();
     }
 
     /// The query for the next `limit` messages of a stretch below `end`, if there are any.
@@ -122,6 +123,15 @@ impl Reader {
         self.fall_behind(offset);
         if let Some(cursors) = &mut self.cursors {
             cursors.note_waiting(subscriptions, queues, offset);
+        }
+    }
+
+    /// Subtracts from the count the record at `offset`, which the reader has moved past.
+    pub(crate) fn count_out(&mut self, offset: Offset, bytes: usize) {
+        let Some(count) = &mut self.count else { return };
+        count.head = Head::Unknown;
+        if offset < count.end {
+            count.add(-1, -(bytes as i64));
         }
     }
 

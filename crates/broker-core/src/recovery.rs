@@ -13,8 +13,8 @@ use crate::context::Context;
 use crate::delivery::{Dispatching, Session, Sessions, SharedGroups};
 use crate::ids::{SessionId, SessionNumber};
 use crate::log::{
-    Gate, Journal, Origin, Persistence, PersistenceError, Presence, Record, Released,
-    SessionChange, StoredMessage, WillChange,
+    BridgeChange, Gate, Journal, Origin, Persistence, PersistenceError, Presence, Record, Released,
+    Result, SessionChange, StoredMessage, WillChange,
 };
 use crate::mqtt::State;
 use crate::routing::{Retained, Wills};
@@ -33,7 +33,7 @@ pub(crate) fn recover(
     settings: Settings,
     now: Instant,
     wall: SystemTime,
-) -> Result<(State, Snapshots), PersistenceError> {
+) -> Result<(State, Snapshots)> {
     let end = replay.end;
     if let Some(offset) = replay.unknown {
         return Err(PersistenceError::UnknownRecord { offset });
@@ -108,10 +108,7 @@ impl Replay {
     }
 
     /// Reads the whole log of `persistence`.
-    pub fn read(
-        persistence: &dyn Persistence,
-        settings: &Settings,
-    ) -> Result<Self, PersistenceError> {
+    pub fn read(persistence: &dyn Persistence, settings: &Settings) -> Result<Self> {
         let mut replay = Self::new(settings);
         let end = persistence.replay(&mut |result| replay.visit(result))?;
         Ok(replay.ending_at(end))
@@ -151,8 +148,13 @@ impl Replay {
                 self.dispatching.replay_message(raw, &stored, self.retention);
             }
             Record::Dispatch(change) => self.dispatching.replay(raw, change),
-            Record::Bridge(change) => self.dispatching.replay_bridge(raw, change),
-            Record::DeadLetterQueue(name) => self.dispatching.replay_queue_name(name),
+            Record::Bridge(BridgeChange::DeadLetter(..)) => {
+                self.dispatching.dead_letters.add(raw.queues(), raw.offset())
+            }
+            Record::Bridge(change) => self.dispatching.bridges.apply(change),
+            Record::DeadLetterQueue(name) => {
+                _ = self.dispatching.dead_letters.apply_queue_name(name)
+            }
             Record::SessionOpened(number, client_id, owner) => {
                 self.open_session(number, client_id, owner)
             }
@@ -169,7 +171,7 @@ impl Replay {
             Record::WillByClientId(client_id, change) => {
                 self.wills.apply_by_client_id(client_id, &change)
             }
-            Record::Forbidden(change) => self.dispatching.replay_forbidden(raw.offset(), &change),
+            Record::Forbidden(change) => self.dispatching.forbidden.apply(raw.offset(), &change),
             Record::TextChecked => self.is_text_checked = true,
             Record::Group(progress) => self.groups.apply(&progress),
             Record::GroupHandover(queue, offset) => self.groups.apply_handover(queue, offset),
@@ -201,20 +203,15 @@ impl Replay {
         let client = ClientKey { client_id: client_id.into(), owner };
         // Only damage can have hidden the end of an earlier session of the same client.
         let earlier = self.sessions.find(&client).and_then(|id| self.sessions[id].number);
-        earlier
-            .into_iter()
-            .filter(|earlier| *earlier != number)
-            .for_each(|earlier| self.end_session(earlier));
+        if let Some(earlier) = earlier.filter(|earlier| *earlier != number) {
+            self.end_session(earlier);
+        }
         match self.numbers.get(&number) {
             Some(&id) if self.sessions[id].owner == client.owner => {}
             Some(&id) => self.sessions.set_owner(id, client.owner),
             None => {
-                let id = self.sessions.insert(Session::new(
-                    client.client_id,
-                    client.owner,
-                    Some(number),
-                ));
-                self.numbers.insert(number, id);
+                let session = Session::new(client.client_id, client.owner, Some(number));
+                self.numbers.insert(number, self.sessions.insert(session));
             }
         }
     }
@@ -233,10 +230,9 @@ impl Replay {
 fn resume_service(state: &mut State) {
     let State { cx, sessions, router, wills, groups, dispatching, .. } = state;
     let Context { settings, clock, journal, .. } = cx;
-    dispatching
-        .dispatchers
-        .iter()
-        .for_each(|dispatcher| router.dispatchers.insert(&dispatcher.definition));
+    for dispatcher in dispatching.dispatchers.iter() {
+        router.dispatchers.insert(&dispatcher.definition);
+    }
     let (now, end) = (clock.now(), journal.next_offset());
     for id in sessions.ids() {
         let session = &mut sessions[id];
@@ -253,12 +249,8 @@ fn resume_service(state: &mut State) {
             session.change(journal, SessionChange::Presence(presence));
         }
         for (queue, subscription) in session.subscriptions().iter() {
-            router.add_subscription(
-                subscription,
-                session.subscriptions().narrowing(queue),
-                true,
-                end,
-            );
+            let feeds = session.subscriptions().narrowing(queue);
+            router.add_subscription(subscription, feeds, true, end);
             if subscription.is_shared() {
                 router.members.join(queue, id, Rights::Open);
                 // The group already exists, unless damage destroyed its records.

@@ -15,7 +15,7 @@ use segment_store::{Offset, Pins, Snapshot};
 use self::schedule::{ROUND_SNAPSHOTS, Reason, Schedule};
 use crate::access::ClientKey;
 use crate::context::Context;
-use crate::log::{Record, Released};
+use crate::log::{Record, Released, Uncounted};
 use crate::mqtt::State;
 
 /// The items written in one batch, which bounds a step's time under the broker's lock.
@@ -44,7 +44,7 @@ struct Walk {
     oldest: Offset,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Snapshots {
     schedule: Schedule,
     /// The offset at which the latest snapshot began. `size_bytes` is its footprint so far.
@@ -60,15 +60,8 @@ pub(crate) struct Snapshots {
 impl Snapshots {
     /// The more bytes recovery has replayed, the sooner the first snapshot is due.
     pub(crate) fn new(cx: &Context, interval_bytes: u64, replayed_bytes: u64) -> Self {
-        Self {
-            schedule: Schedule::new(cx, interval_bytes, replayed_bytes),
-            start: cx.journal.next_offset(),
-            size_bytes: 0,
-            is_reclaiming: false,
-            walk: None,
-            begun: 0,
-            finished: None,
-        }
+        let schedule = Schedule::new(cx, interval_bytes, replayed_bytes);
+        Self { schedule, start: cx.journal.next_offset(), ..Self::default() }
     }
 
     #[inline]
@@ -79,7 +72,7 @@ impl Snapshots {
     /// Requests a round of snapshots to free all released records. They are taken only while the
     /// store is nearly full.
     pub(crate) fn start_freeing(&self, released: &mut Released) -> FreeingTicket {
-        released.demand_freeing();
+        released.add(Offset::ZERO, Uncounted::Demanded);
         FreeingTicket(self.begun + u64::from(ROUND_SNAPSHOTS))
     }
 
@@ -93,10 +86,9 @@ impl Snapshots {
     pub(crate) fn step(&mut self, state: &mut State) {
         self.schedule.observe(&state.cx);
         let before_bytes = state.cx.journal.footprint_bytes();
-        let begin = |snapshots: &mut Self, state: &mut State| {
-            snapshots.due(&state.cx).map(|reason| snapshots.begin(state, reason))
-        };
-        let Some(mut walk) = self.walk.take().or_else(|| begin(self, state)) else { return };
+        let walk = self.walk.take();
+        let begin = || self.due(&state.cx).map(|reason| self.begin(state, reason));
+        let Some(mut walk) = walk.or_else(begin) else { return };
         let is_finished = walk.step(state);
         if is_finished {
             state.cx.journal.append(&Record::Marks(state.cx.marks.write_snapshot(walk.oldest)));
@@ -135,7 +127,7 @@ impl Snapshots {
         self.begun += 1;
         self.schedule.begin(&mut state.cx, reason);
         (self.start, self.size_bytes) = (state.cx.journal.next_offset(), 0);
-        state.cx.journal.append(&Record::Clock(state.cx.clock.note()));
+        state.cx.record_clock();
         if state.is_text_checked {
             state.cx.journal.append(&Record::TextChecked);
         }
@@ -143,7 +135,7 @@ impl Snapshots {
         let mut pins = Pins::with_capacity(0, state.retained.len());
         let below = state.dispatching.begin_snapshot(&mut state.cx.journal, &mut pins);
         // A new dispatcher may start at any message that a topic queue has kept.
-        let oldest = if state.dispatching.topic_count() > 0 { Offset::ZERO } else { self.start };
+        let oldest = if state.dispatching.topics.len() > 0 { Offset::ZERO } else { self.start };
         Walk { next: Next::TopicQueues { below }, pins, oldest }
     }
 }
@@ -151,11 +143,8 @@ impl Snapshots {
 impl Walk {
     /// Returns whether the walk has reached its end. A small state takes one step.
     fn step(&mut self, state: &mut State) -> bool {
-        let State {
-            cx, retained, wills, groups, sessions, router, dispatching, connections, ..
-        } = state;
-        let Context { journal, clock, .. } = cx;
-        let pins = &mut self.pins;
+        let State { cx, retained, wills, groups, sessions, dispatching, .. } = state;
+        let (now, journal, pins) = (cx.clock.now(), &mut cx.journal, &mut self.pins);
         if let Next::TopicQueues { below } = &mut self.next {
             step_down(below).for_each(|index| dispatching.write_snapshot(index, journal, pins));
             if *below == 0 {
@@ -163,8 +152,7 @@ impl Walk {
             }
         }
         if let Next::Retained { after } = &mut self.next {
-            *after =
-                retained.write_snapshot(after.as_ref(), ITEMS_PER_STEP, clock.now(), journal, pins);
+            *after = retained.write_snapshot(after.as_ref(), ITEMS_PER_STEP, now, journal, pins);
             if after.is_none() {
                 self.next = Next::Wills { after: None };
             }
@@ -192,14 +180,16 @@ impl Walk {
             items += session.subscriptions().len().saturating_sub(1) + session.inflight.len() / 16;
             session.write_snapshot(journal);
             session.inflight.unreceived().for_each(|(queue, offset)| pins.keep(queue, offset));
-            let sending =
-                session.connection.iter().flat_map(|id| connections[*id].outbox.pinned_records());
+            let sending = session
+                .connection
+                .iter()
+                .flat_map(|id| state.connections[*id].outbox.pinned_records());
             sending.for_each(|(queue, offset)| pins.keep(queue, offset));
             let sent = session.inflight.iter().filter_map(|delivery| delivery.source.location());
             self.oldest = sent.map(|(_, offset)| offset).fold(self.oldest, Offset::min);
             let Some(checkpoint) = session.reader.behind_at() else { continue };
             for feed in session.subscriptions().feeds() {
-                if let Some(backlog) = router.backlog(&feed, checkpoint) {
+                if let Some(backlog) = state.router.backlog(&feed, checkpoint) {
                     pins.keep_range(feed.queue, backlog.start..feed.span.end);
                     self.oldest = self.oldest.min(backlog.start);
                 }

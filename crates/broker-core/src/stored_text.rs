@@ -31,16 +31,12 @@ pub(crate) fn start(state: &mut State) {
     for id in readers.ids() {
         let checkpoint =
             readers.get(id).and_then(|reader| reader.behind_at()).unwrap_or(Offset::MAX);
-        readers
-            .backlogs(id, checkpoint)
-            .iter()
-            .for_each(|backlog| add(backlog.queue, backlog.start));
-        scan.unread.extend(
-            readers
-                .unacknowledged(id)
-                .into_iter()
-                .map(|(queue, offset)| (queue, offset..offset.next())),
-        );
+        for backlog in readers.backlogs(id, checkpoint) {
+            add(backlog.queue, backlog.start);
+        }
+        for (queue, offset) in readers.unacknowledged(id) {
+            scan.unread.push((queue, offset..offset.next()));
+        }
     }
     scan.retained.extend(state.retained.iter().map(|(_, message)| message.offset));
     scan.retained.sort_unstable();

@@ -6,7 +6,6 @@
 use segment_store::Offset;
 
 use super::Report;
-use crate::context::Context;
 use crate::delivery::{ListPosition, Readers};
 use crate::ids::ReaderId;
 use crate::reader::{BacklogScan, Count, Head, Job, ScanRequest};
@@ -21,6 +20,7 @@ const REQUESTS_PER_SCAN: usize = 1 << 16;
 /// What a pass is to do besides counting.
 #[derive(Debug)]
 pub(super) struct PassPlan {
+    pub(super) began_at: Timestamp,
     /// Counting stops at this offset, or the count of a busy reader would never finish.
     pub(super) end: Offset,
     /// Messages from this offset on arrived after the last pass, and so count as growth.
@@ -61,12 +61,11 @@ impl Pass {
     /// over. Even a scan with nothing to read goes to the driver, which frees the lock.
     pub(super) fn step(
         &mut self,
-        cx: &mut Context,
         readers: &mut Readers<'_>,
         mut scan: BacklogScan,
     ) -> Option<BacklogScan> {
         for damage in scan.damage.drain(..) {
-            report_damage(&mut cx.stats, &damage, "a message at the head of a backlog");
+            report_damage(&mut readers.cx.stats, &damage, "a message at the head of a backlog");
         }
         if scan.is_closed() {
             let Some(answers) = scan.take_answers() else { return Some(scan) };
@@ -76,8 +75,8 @@ impl Pass {
         while weight < WEIGHT_PER_STEP {
             if let Some(answer) = self.answered.pop() {
                 weight += 2 * readers.weight(answer.id);
-                let seeks_head = self.apply(cx, readers, &answer);
-                self.visit(cx, readers, &mut scan, answer.id, seeks_head);
+                let seeks_head = self.apply(readers, &answer);
+                self.visit(readers, &mut scan, answer.id, seeks_head);
             } else if let Some(id) = self.listed.pop() {
                 let reader_weight = readers.weight(id);
                 (weight, self.weight) = (weight + reader_weight, self.weight + reader_weight);
@@ -86,7 +85,7 @@ impl Pass {
                     Head::Expiring => self.plan.has_expiries,
                     Head::NeverExpires => false,
                 });
-                self.visit(cx, readers, &mut scan, id, seeks_head);
+                self.visit(readers, &mut scan, id, seeks_head);
             } else if scan.len() < REQUESTS_PER_SCAN && !matches!(self.next, ListPosition::End) {
                 self.next = self.next.list(readers, &mut self.listed);
                 weight += usize::from(self.listed.is_empty());
@@ -101,54 +100,52 @@ impl Pass {
     /// Adds a reader's next request to `scan`, or if it has none, adds the reader to the report.
     fn visit(
         &mut self,
-        cx: &mut Context,
         readers: &mut Readers<'_>,
         scan: &mut BacklogScan,
         id: ReaderId,
         seeks_head: bool,
     ) {
-        if let Some(request) = self.next_request(cx, readers, id, seeks_head) {
+        if let Some(request) = self.next_request(readers, id, seeks_head) {
             return scan.add(request);
         }
         let Some(reader) = readers.get(id) else { return };
-        let (is_live, size) = (reader.is_live(), &mut reader.size);
-        let growth = size.count.as_ref().map_or(0, |count| count.growth.into());
-        size.count.take_if(|count| is_live || count.messages <= 0);
-        if let Some(count) = &mut size.count {
+        let is_live = reader.is_live();
+        let growth = reader.count.as_ref().map_or(0, |count| count.growth.into());
+        reader.count.take_if(|count| is_live || count.messages <= 0);
+        if let Some(count) = &mut reader.count {
             count.settle(self.plan.end, self.plan.ends_period);
         }
         let mut stats = readers.backlog_stats(id);
         if stats.messages > 0 {
             stats.growth = growth;
         }
-        self.report.add(cx, readers, id, stats);
+        self.report.add(readers, id, stats);
     }
 
     fn next_request(
         &self,
-        cx: &Context,
         readers: &mut Readers<'_>,
         id: ReaderId,
         seeks_head: bool,
     ) -> Option<ScanRequest> {
         let reader = readers.get(id)?;
-        let (checkpoint, size) = (reader.behind_at()?, &mut reader.size);
-        let counted_to = size.count.as_mut().map_or(checkpoint, |count| {
+        let checkpoint = reader.behind_at()?;
+        let counted_to = reader.count.as_mut().map_or(checkpoint, |count| {
             count.keep_up(checkpoint);
             count.end
         });
         if seeks_head {
             let span = readers.span(id, checkpoint..self.plan.end)?;
-            readers.get(id)?.size.count_or_zero().head = Head::Sought;
+            readers.get(id)?.count.get_or_insert_default().head = Head::Sought;
             return Some(ScanRequest::new(id, Job::Head, span));
         }
         if let Some(span) = readers.span(id, counted_to..self.plan.end) {
-            readers.get(id)?.size.count_or_zero().end = span.range.end;
+            readers.get(id)?.count.get_or_insert_default().end = span.range.end;
             return Some(ScanRequest::new(id, Job::Count, span));
         }
         let cap_bytes = match id {
-            ReaderId::Session(_) => cx.settings.max_backlog_bytes,
-            ReaderId::Group(_) => cx.settings.max_group_backlog_bytes,
+            ReaderId::Session(_) => readers.cx.settings.max_backlog_bytes,
+            ReaderId::Group(_) => readers.cx.settings.max_group_backlog_bytes,
             ReaderId::Dispatcher(..) => None,
         };
         let allowed_bytes = cap_bytes.unwrap_or(u64::MAX).min(self.plan.level_bytes);
@@ -162,10 +159,10 @@ impl Pass {
     }
 
     /// Applies an answer to its reader. Returns whether the reader's head must still be found.
-    fn apply(&mut self, cx: &mut Context, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
+    fn apply(&mut self, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
         let (messages, bytes) = (answer.messages.cast_signed(), answer.bytes.cast_signed());
         match (answer.job, readers.count(answer.id)) {
-            (Job::Head, _) => return self.apply_head(cx, readers, answer),
+            (Job::Head, _) => return self.apply_head(readers, answer),
             (Job::Count, Some((_, count))) => {
                 let growth = count.growth;
                 count.add(messages, bytes);
@@ -181,7 +178,7 @@ impl Pass {
                 let bytes = bytes - (had_bytes - count.bytes).clamp(0, bytes);
                 count.add(-messages, -bytes);
                 count.head = Head::Unknown;
-                self.drop_below(cx, readers, answer, messages.cast_unsigned());
+                self.drop_below(readers, answer, messages.cast_unsigned());
                 return true;
             }
             // The reader has caught up, unsubscribed or ended meanwhile.
@@ -190,12 +187,7 @@ impl Pass {
         false
     }
 
-    fn apply_head(
-        &mut self,
-        cx: &mut Context,
-        readers: &mut Readers<'_>,
-        answer: &ScanRequest,
-    ) -> bool {
+    fn apply_head(&mut self, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
         let ScanRequest { id, span, end, .. } = answer;
         // A reader that has moved meanwhile is draining, and skips expired messages itself.
         let Some((_, count)) = readers.count(*id).filter(|(_, count)| count.head == Head::Sought)
@@ -214,36 +206,20 @@ impl Pass {
         self.next_expiry = self.next_expiry.into_iter().chain(answer.expires_at).min();
         match answer.messages {
             0 => readers.get(*id).into_iter().for_each(|reader| reader.advance_to(*end)),
-            expired => self.drop_below(cx, readers, answer, expired),
+            expired => self.drop_below(readers, answer, expired),
         }
         !is_found
     }
 
-    fn drop_below(
-        &mut self,
-        cx: &mut Context,
-        readers: &mut Readers<'_>,
-        answer: &ScanRequest,
-        messages: u64,
-    ) {
+    fn drop_below(&mut self, readers: &mut Readers<'_>, answer: &ScanRequest, messages: u64) {
         let (id, oldest) = (answer.id, answer.span.range.start);
         match answer.job {
-            Job::Head => cx.stats.count_drops(|drops| &mut drops.expired, messages),
-            _ => cx.stats.count_drops(|drops| &mut drops.backlog_cut, messages),
+            Job::Head => readers.cx.stats.count_drops(|drops| &mut drops.expired, messages),
+            _ => readers.cx.stats.count_drops(|drops| &mut drops.backlog_cut, messages),
         }
-        self.note_dropped(cx, messages, oldest, || readers.name(id).to_string());
-        readers.skip_to(id, answer.end, &mut cx.journal);
+        readers.cx.note_dropped(oldest);
+        self.dropped.get_or_insert_with(|| (0, readers.name(id).to_string())).0 += messages;
+        readers.skip_to(id, answer.end);
         self.moved.push(id);
-    }
-
-    pub(super) fn note_dropped(
-        &mut self,
-        cx: &mut Context,
-        messages: u64,
-        oldest: Offset,
-        describe: impl FnOnce() -> String,
-    ) {
-        cx.note_dropped(oldest);
-        self.dropped.get_or_insert_with(|| (0, describe())).0 += messages;
     }
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use crate::context::Context;
 use crate::delivery::{ReaderName, Readers};
 use crate::ids::{DispatcherId, ReaderId};
 use crate::log::Account;
@@ -36,13 +35,7 @@ impl Report {
         accounts
     }
 
-    pub(super) fn add(
-        &mut self,
-        cx: &Context,
-        readers: &mut Readers<'_>,
-        id: ReaderId,
-        stats: BacklogStats,
-    ) {
+    pub(super) fn add(&mut self, readers: &mut Readers<'_>, id: ReaderId, stats: BacklogStats) {
         self.total += stats;
         if stats.messages == 0 {
             return;
@@ -51,7 +44,7 @@ impl Report {
         if let ReaderId::Dispatcher(id, _) = id {
             *self.dispatchers.entry(id).or_default() += stats;
         }
-        if cx.capacity.may_become_oversized(stats.footprint_bytes()) {
+        if readers.cx.capacity.may_become_oversized(stats.footprint_bytes()) {
             for account in readers.open_queues(id).into_iter().map(Account::Queue) {
                 let largest_bytes = self.large_queues.entry(account).or_default();
                 *largest_bytes = stats.footprint_bytes().max(*largest_bytes);

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use mqtt_codec::FilterBuf;
 
-use crate::accounting::Report;
+use super::{Admin, Listing, SessionName, list};
 use crate::context::Context;
 use crate::delivery::ReaderName;
-use crate::ids::{ReaderId, SessionId};
-use crate::mqtt::State;
+use crate::ids::ReaderId;
 use crate::reader::BacklogStats;
 
 /// The messages that wait for one reader, or for several. Each counts once per reader.
@@ -65,19 +64,6 @@ pub struct Loss {
     pub follows_disconnect: bool,
 }
 
-impl Loss {
-    pub(super) fn of(state: &mut State, id: SessionId) -> Self {
-        let session = &state.sessions[id];
-        let follows_disconnect = session.presence().expiry_secs == 0;
-        let is_last = |queue: &_| state.router.members.count(*queue) == 1;
-        let groups = Vec::from_iter(session.subscriptions().groups().filter(is_last));
-        let readers = groups.iter().copied().map(ReaderId::Group).chain([ReaderId::Session(id)]);
-        let sizes = readers.map(|reader| state.readers().backlog_stats(reader));
-        let messages = sizes.map(|size| size.messages + size.in_flight).sum();
-        Self { messages, groups: groups.len() as u64, follows_disconnect }
-    }
-}
-
 impl Backlog {
     pub(super) fn new(cx: &Context, stats: &BacklogStats) -> Self {
         let now = cx.clock.now();
@@ -94,30 +80,51 @@ impl Backlog {
     }
 }
 
-impl Backlogs {
-    pub(super) fn new(cx: &Context, report: &Report) -> Self {
-        let largest = report.largest.iter();
-        Self {
-            total: Backlog::new(cx, &report.total),
-            readers: report.readers,
-            largest: largest
-                .map(|(reader, stats)| (reader.clone(), Backlog::new(cx, stats)))
-                .collect(),
-        }
-    }
-}
-
-impl Group {
-    pub(super) fn at(state: &mut State, index: usize) -> Option<Self> {
-        let queue = state.groups.queue_at(index)?;
-        let stats = state.readers().backlog_stats(ReaderId::Group(queue));
-        let filter = state.groups.get(queue)?.filter.clone();
-        let members =
-            state.router.find(&filter).map_or(0, |route| state.router[route].online().len());
-        Some(Self {
-            filter,
-            members_connected: members as u64,
-            backlog: Backlog::new(&state.cx, &stats),
+impl Admin<'_> {
+    /// A page of the shared groups. A group that ends between two pages may move another to a page
+    /// that was already read.
+    pub fn groups(&mut self, cursor: u64, limit: usize) -> Listing<Group, u64> {
+        self.are_backlogs_current();
+        let state = &mut *self.state;
+        list(cursor, state.groups.len(), limit, |index| {
+            let queue = state.groups.queue_at(index)?;
+            let stats = state.readers().backlog_stats(ReaderId::Group(queue));
+            let filter = state.groups.get(queue)?.filter.clone();
+            let online = state.router.find(&filter).map(|route| state.router[route].online());
+            let members_connected = online.unwrap_or_default().len() as u64;
+            Some(Group { filter, members_connected, backlog: Backlog::new(&state.cx, &stats) })
         })
+    }
+
+    /// What waits for a dispatcher, in all its topics.
+    pub fn dispatcher_backlog(&mut self, name: &str) -> Backlog {
+        self.are_backlogs_current();
+        let known = self.accounting.report().zip(self.state.dispatching.find_dispatcher(name));
+        let stats = known.and_then(|(report, id)| report.dispatchers.get(&id));
+        stats.map(|stats| Backlog::new(&self.state.cx, stats)).unwrap_or_default()
+    }
+
+    /// What would be lost if a session ended now, or `None` if there is no such session.
+    pub fn session_loss<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Loss> {
+        self.are_backlogs_current();
+        let id = name.into().find(&self.state.sessions)?;
+        let session = &self.state.sessions[id];
+        let follows_disconnect = session.presence().expiry_secs == 0;
+        let is_last = |queue: &_| self.state.router.members.count(*queue) == 1;
+        let groups = Vec::from_iter(session.subscriptions().groups().filter(is_last));
+        let readers = groups.iter().copied().map(ReaderId::Group).chain([ReaderId::Session(id)]);
+        let sizes = readers.map(|reader| self.state.readers().backlog_stats(reader));
+        let messages = sizes.map(|size| size.messages + size.in_flight).sum();
+        Some(Loss { messages, groups: groups.len() as u64, follows_disconnect })
+    }
+
+    /// The sum of all backlogs, and the largest.
+    pub fn backlogs(&mut self) -> Backlogs {
+        self.are_backlogs_current();
+        let Some(report) = self.accounting.report() else { return Backlogs::default() };
+        let describe = |stats| Backlog::new(&self.state.cx, stats);
+        let largest = report.largest.iter().map(|(name, stats)| (name.clone(), describe(stats)));
+        let (total, largest) = (describe(&report.total), largest.collect());
+        Backlogs { total, readers: report.readers, largest }
     }
 }

@@ -152,11 +152,7 @@ impl Session {
 }
 
 impl Subscription {
-    pub(super) fn new(subscription: &crate::subscription::Subscription) -> Self {
-        Self {
-            filter: subscription.filter.clone(),
-            options: subscription.options,
-            id: subscription.id,
-        }
+    pub(super) fn new(stored: &crate::subscription::Subscription) -> Self {
+        Self { filter: stored.filter.clone(), options: stored.options, id: stored.id }
     }
 }

@@ -5,12 +5,11 @@ use std::time::SystemTime;
 use mqtt_codec::{Filter, PropertiesBuf, QoS, Topic, TopicBuf};
 use segment_store::Offset;
 
-use super::Listing;
-use crate::context::Context;
+use super::{Admin, Listing, MAX_ITEMS};
 use crate::dispatch::Receipt;
 use crate::ids::RETAINED_QUEUE;
-use crate::log::{Persistence, PersistenceError, Query};
-use crate::routing::Retained;
+use crate::log::{Persistence, Query, Result};
+use crate::mqtt::State;
 use crate::subscription::RetainedCursor;
 
 /// Which topics to list.
@@ -23,7 +22,7 @@ pub enum Topics<'a> {
     StartingWith(&'a str),
 }
 
-/// A read of one retained message, from [`Admin::read_retained`](super::Admin::read_retained).
+/// A read of one retained message, from [`Admin::read_retained`].
 #[derive(Debug, Clone)]
 pub struct RetainedRead {
     offset: Offset,
@@ -45,40 +44,42 @@ pub struct RetainedMessage {
     pub expires_at: Option<SystemTime>,
 }
 
-impl Topics<'_> {
-    pub(super) fn list(
-        self,
-        cx: &Context,
-        retained: &Retained,
+impl Admin<'_> {
+    /// The topics that have a retained message, in order, from the first past `after`.
+    pub fn retained(
+        &self,
+        topics: Topics<'_>,
         after: Option<Topic<'_>>,
         limit: usize,
     ) -> Listing<TopicBuf, TopicBuf> {
+        let State { cx, retained, .. } = &*self.state;
         let (after, now) = (after.map(Topic::to_buf), cx.clock.now());
-        let step = match self {
-            Self::Matching(filter) => {
+        let limit = limit.clamp(1, MAX_ITEMS);
+        let step = match topics {
+            Topics::Matching(filter) => {
                 let filter = filter.shared().map_or(filter, |(_, inner)| inner);
                 let cursor = RetainedCursor { as_of: Offset::MAX, after };
                 retained.step(filter, &cursor, limit, now)
             }
-            Self::StartingWith(prefix) => retained.step_within(prefix, after.as_ref(), limit, now),
+            Topics::StartingWith(prefix) => {
+                retained.step_within(prefix, after.as_ref(), limit, now)
+            }
         };
         let items = step.messages.into_iter().map(|(topic, _)| topic).collect();
         Listing { items, next: step.resume_after }
     }
+
+    /// A read of a topic's retained message, if it has one.
+    pub fn read_retained(&mut self, topic: Topic<'_>) -> Option<RetainedRead> {
+        let State { cx, retained, .. } = &mut *self.state;
+        let receipt = Receipt::new(cx);
+        let message = retained.get(topic, cx.clock.now())?;
+        let expires_at = message.expires_at.map(|at| cx.clock.wall_at(at));
+        Some(RetainedRead { offset: message.offset, expires_at, receipt })
+    }
 }
 
 impl RetainedRead {
-    pub(super) fn new(
-        cx: &Context,
-        retained: &Retained,
-        topic: Topic<'_>,
-        receipt: Receipt,
-    ) -> Option<Self> {
-        let message = retained.get(topic, cx.clock.now())?;
-        let expires_at = message.expires_at.map(|at| cx.clock.wall_at(at));
-        Some(Self { offset: message.offset, expires_at, receipt })
-    }
-
     /// A number that differs for each message that the topic has had.
     pub fn id(&self) -> u64 {
         self.offset.get()
@@ -91,10 +92,7 @@ impl RetainedRead {
 
     /// Does the read, which may wait for the disk. Returns `None` if the message is damaged, or has
     /// been replaced and reclaimed meanwhile.
-    pub fn run(
-        self,
-        persistence: &dyn Persistence,
-    ) -> Result<Option<RetainedMessage>, PersistenceError> {
+    pub fn run(self, persistence: &dyn Persistence) -> Result<Option<RetainedMessage>> {
         let page = Query::Each(vec![(RETAINED_QUEUE, self.offset)]).run(persistence)?;
         Ok(page.messages().find_map(|(_, logged)| logged).map(|logged| {
             let (message, mut properties) = (logged.stored.message, PropertiesBuf::new());

@@ -11,7 +11,6 @@ use crate::settings::Settings;
 /// An upper bound on the size of a packet with a reason string, not counting the text.
 const EXPLAINED_PACKET_BYTES: usize = 16;
 
-/// The negotiated limits and options of one connection.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Negotiated {
     pub(crate) version: Version,
@@ -26,30 +25,29 @@ pub(crate) struct Negotiated {
     wants_problems: bool,
 }
 
-impl Negotiated {
-    /// The values for a connection that has not sent its CONNECT.
-    pub(crate) const BEFORE_CONNECT: Self = Self {
-        version: Version::V3_1_1,
-        bridge: false,
-        wants_problems: true,
-        window: 0,
-        max_packet_bytes: u32::MAX,
-        topic_aliases: None,
-        keep_alive_secs: 0,
-    };
+/// The values for a connection that has not sent its CONNECT.
+impl Default for Negotiated {
+    fn default() -> Self {
+        Self {
+            version: Version::V3_1_1,
+            bridge: false,
+            wants_problems: true,
+            window: 0,
+            max_packet_bytes: u32::MAX,
+            topic_aliases: None,
+            keep_alive_secs: 0,
+        }
+    }
+}
 
+impl Negotiated {
     pub(crate) fn new(connect: &Connect<'_>, login: &Login, settings: &Settings) -> Self {
+        let Connect { version, bridge, keep_alive_secs, .. } = *connect;
         let window = match login {
             Login::Bridge(bridge) => bridge.window,
             _ => settings.max_inflight.get(),
         };
-        let mut negotiated = Self {
-            version: connect.version,
-            bridge: connect.bridge,
-            window,
-            keep_alive_secs: connect.keep_alive_secs,
-            ..Self::BEFORE_CONNECT
-        };
+        let mut negotiated = Self { version, bridge, window, keep_alive_secs, ..Self::default() };
         for property in connect.properties.iter() {
             match property {
                 Property::ReceiveMaximum(most) => {

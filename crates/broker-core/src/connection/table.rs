@@ -46,7 +46,8 @@ pub(crate) struct Connections {
 
 impl Connections {
     pub(crate) fn insert(&mut self, peer: Option<SocketAddr>, now: Timestamp) -> ConnectionId {
-        let index = self.slots.insert(Connection::new(peer, now));
+        let new = Connection { peer, opened_at: now, last_heard: now, ..Connection::default() };
+        let index = self.slots.insert(new);
         ConnectionId(index.try_into().expect("fewer than 2^32 connections"))
     }
 
@@ -181,11 +182,8 @@ impl Connections {
     pub(crate) fn end_throttles(&mut self, now: Timestamp) {
         let mut throttled = std::mem::take(&mut self.throttled);
         throttled.retain(|&id| {
-            let Some(connection) =
-                self.get_mut(id).filter(|connection| connection.rate.is_throttled)
-            else {
-                return false;
-            };
+            let listed = self.get_mut(id).filter(|connection| connection.rate.is_throttled);
+            let Some(connection) = listed else { return false };
             // Time spent throttled does not count against the keep-alive.
             connection.last_heard = now;
             let is_throttled = connection.rate.is_ahead(now);
@@ -227,10 +225,8 @@ impl Connections {
     pub(crate) fn pop_ready(&mut self) -> Option<ConnectionId> {
         loop {
             let id = self.ready.pop_front()?;
-            if self
-                .get_mut(id)
-                .is_some_and(|connection| std::mem::take(&mut connection.is_listed_ready))
-            {
+            let Some(connection) = self.get_mut(id) else { continue };
+            if std::mem::take(&mut connection.is_listed_ready) {
                 return Some(id);
             }
         }
@@ -253,10 +249,6 @@ impl Connections {
         connection.outbox.sent(transmit, &mut self.pool)
     }
 
-    pub(crate) fn status(&self, id: ConnectionId, durable: Offset) -> Status {
-        self[id].status(durable)
-    }
-
     pub(crate) fn mark_gated(&mut self, id: ConnectionId) {
         if !std::mem::replace(&mut self[id].is_listed_gated, true) {
             self.gated.push(id);
@@ -268,10 +260,8 @@ impl Connections {
     pub(crate) fn open_gates(&mut self, durable: Offset) {
         let mut gated = std::mem::take(&mut self.gated);
         gated.retain(|&id| {
-            let Some(connection) = self.get_mut(id).filter(|connection| connection.is_listed_gated)
-            else {
-                return false;
-            };
+            let listed = self.get_mut(id).filter(|connection| connection.is_listed_gated);
+            let Some(connection) = listed else { return false };
             let is_paused = !connection.paused_until.is_open(durable);
             connection.is_listed_gated = is_paused;
             self.mark_ready(id);

@@ -22,12 +22,8 @@ use self::forbidden::Forbidden;
 use self::import::Imports;
 use self::topic_queue::{Activity, TopicQueues};
 use crate::ids::DispatcherId;
-use crate::log::{
-    BridgeChange, DispatchChange, ForbiddenChange, Journal, Origin, Record, Retention,
-    StoredMessage,
-};
+use crate::log::{DispatchChange, Journal, Origin, Record, Retention, StoredMessage};
 use crate::reader::Reader;
-use crate::time::Timestamp;
 
 /// Something that has happened to a topic queue, and is durable.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -53,17 +49,8 @@ pub(crate) struct Dispatching {
 }
 
 impl Dispatching {
-    pub(crate) fn topic_count(&self) -> usize {
-        self.topics.len()
-    }
-
     pub(crate) fn has_queue(&self, topic: Topic<'_>) -> bool {
         self.topics.get(topic_queue::queue_of(topic)).is_some()
-    }
-
-    /// The estimated heap size of the topic queues.
-    pub(crate) fn memory_bytes(&self) -> usize {
-        self.topics.memory_bytes()
     }
 
     pub(crate) fn dispatcher_name(&self, id: DispatcherId) -> &str {
@@ -80,9 +67,8 @@ impl Dispatching {
         let queue = topic_queue::queue_of(topic);
         if self.topics.get(queue).is_none() {
             let topic = topic.to_buf();
-            let readers = matching
-                .iter()
-                .map(|id| (*id, self.dispatchers.get(*id).is_some_and(Dispatcher::is_running)));
+            let is_running = |id| self.dispatchers.get(id).is_some_and(Dispatcher::is_running);
+            let readers = matching.iter().map(|&id| (id, is_running(id)));
             self.topics.open(journal, queue, Some(topic.clone()), readers);
             self.announce(journal.next_offset(), Event::TopicQueueInitialized(topic));
         }
@@ -128,7 +114,7 @@ impl Dispatching {
 
     pub(crate) fn replay(&mut self, raw: segment_store::Record<'_>, change: DispatchChange<'_>) {
         match change {
-            DispatchChange::Topic(progress) => self.topics.apply(progress),
+            DispatchChange::Topic(progress) => _ = self.topics.insert(progress),
             DispatchChange::TopicEnded(queue) => self.topics.apply_end(queue),
             DispatchChange::Dispatcher(definition) => self.dispatchers.apply(definition),
             DispatchChange::DispatcherEnded(id) => self.apply_dispatcher_end(id),
@@ -137,47 +123,6 @@ impl Dispatching {
             DispatchChange::Retention(retention) => self.retention = retention,
             DispatchChange::Imported(topic, mark) => self.imports.apply(topic, mark),
         }
-    }
-
-    pub(crate) fn replay_queue_name(&mut self, name: &str) {
-        self.dead_letters.apply_queue_name(name);
-    }
-
-    pub(crate) fn replay_forbidden(&mut self, offset: Offset, change: &ForbiddenChange<'_>) {
-        self.forbidden.apply(offset, change);
-    }
-
-    pub(crate) fn replay_bridge(
-        &mut self,
-        raw: segment_store::Record<'_>,
-        change: BridgeChange<'_>,
-    ) {
-        match change {
-            BridgeChange::DeadLetter(..) => self.dead_letters.add(raw.queues(), raw.offset()),
-            change => self.bridges.apply(change),
-        }
-    }
-
-    /// Expires the posts older than `retention`. Returns their count and starting offset.
-    pub(crate) fn expire(
-        &mut self,
-        now: Timestamp,
-        retention: Option<Duration>,
-    ) -> Option<(u64, Offset)> {
-        self.retention.expire(now, retention?)
-    }
-
-    /// As [`Self::expire`], for all but the newest `max_bytes` of posts.
-    pub(crate) fn cut_retention(&mut self, max_bytes: u64) -> Option<(u64, Offset)> {
-        self.retention.cut(max_bytes)
-    }
-
-    pub(crate) fn retained_post_bytes(&self) -> u64 {
-        self.retention.bytes()
-    }
-
-    pub(crate) fn topic_end(&self, queue: QueueId) -> Option<Offset> {
-        self.topics.get(queue).map(|topic| topic.end())
     }
 
     /// The dispatchers that read the topic queue at `index`.
@@ -210,19 +155,6 @@ impl Dispatching {
         suspended.collect()
     }
 
-    /// A reader's dispatcher, and its topic unless it reads replayed dead letters.
-    pub(crate) fn name_reader(
-        &self,
-        id: DispatcherId,
-        queue: QueueId,
-    ) -> (&str, Option<&TopicBuf>) {
-        (self.dispatcher_name(id), self.topics.get(queue).and_then(|topic| topic.name()))
-    }
-
-    pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
-        self.topics.record_progress(journal);
-    }
-
     /// Writes the small tables to a snapshot. Returns how many indices remain for
     /// [`Self::write_snapshot`].
     pub(crate) fn begin_snapshot(&self, journal: &mut Journal, pins: &mut Pins) -> usize {
@@ -230,7 +162,7 @@ impl Dispatching {
         self.bridges.write_snapshot(journal);
         self.dead_letters.write_snapshot(journal, pins);
         self.forbidden.write_snapshot(journal, pins);
-        if !self.retention.is_unused() {
+        if self.retention != Retention::default() {
             record(journal, DispatchChange::Retention(self.retention.clone()));
         }
         self.topics.len().max(self.imports.len())

@@ -156,11 +156,6 @@ impl SharedGroups {
         self.by_queue.insert(QueueId::named(progress.filter.as_str()), group);
     }
 
-    pub(crate) fn end(&mut self, journal: &mut Journal, queue: QueueId) -> Option<SharedGroup> {
-        journal.append(&Record::GroupEnded(queue));
-        self.apply_end(queue)
-    }
-
     pub(crate) fn apply_end(&mut self, queue: QueueId) -> Option<SharedGroup> {
         self.by_queue.swap_remove(&queue)
     }
@@ -240,11 +235,8 @@ impl SharedGroups {
     }
 
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
-        let queues = std::mem::take(&mut self.with_unrecorded_progress);
-        queues
-            .into_iter()
-            .filter_map(|queue| self.get(queue))
-            .for_each(|group| group.record(journal));
+        let queues = std::mem::take(&mut self.with_unrecorded_progress).into_iter();
+        queues.filter_map(|queue| self.get(queue)).for_each(|group| group.record(journal));
     }
 
     /// Writes and pins the group at `index` for a snapshot. Returns its lowest pinned offset.

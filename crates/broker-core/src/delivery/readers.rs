@@ -8,8 +8,9 @@ use mqtt_codec::{FilterBuf, TopicBuf};
 use segment_store::{Offset, QueueId};
 
 use super::{Dispatching, Sessions, SharedGroups};
+use crate::context::Context;
 use crate::ids::ReaderId;
-use crate::log::{Journal, Source, Stage};
+use crate::log::{Source, Stage};
 use crate::reader::{BacklogStats, Count, Reader, Span, Stretch};
 use crate::routing::{QueueBacklog, Router};
 
@@ -38,7 +39,7 @@ impl ListPosition {
                 Self::Sessions { from: from + 1 }
             }
             Self::Sessions { .. } => Self::Groups { below: readers.groups.len() },
-            Self::Groups { below: 0 } => Self::Topics { below: readers.dispatching.topic_count() },
+            Self::Groups { below: 0 } => Self::Topics { below: readers.dispatching.topics.len() },
             Self::Groups { below } => {
                 ids.extend(readers.groups.queue_at(below - 1).map(ReaderId::Group));
                 Self::Groups { below: below - 1 }
@@ -90,6 +91,7 @@ impl fmt::Display for ReaderName {
 
 /// Every reader, whatever its kind.
 pub(crate) struct Readers<'a> {
+    pub(crate) cx: &'a mut Context,
     pub(crate) sessions: &'a mut Sessions,
     pub(crate) groups: &'a mut SharedGroups,
     pub(crate) dispatching: &'a mut Dispatching,
@@ -125,8 +127,9 @@ impl Readers<'_> {
                 ReaderName::Group(self.groups.get(queue).expect("the group exists").filter.clone())
             }
             ReaderId::Dispatcher(id, queue) => {
-                let (name, topic) = self.dispatching.name_reader(id, queue);
-                ReaderName::Dispatcher { name: name.into(), topic: topic.cloned() }
+                let topic = self.dispatching.topics.get(queue).and_then(|topic| topic.name());
+                let name = self.dispatching.dispatcher_name(id).into();
+                ReaderName::Dispatcher { name, topic: topic.cloned() }
             }
         }
     }
@@ -142,7 +145,9 @@ impl Readers<'_> {
                     self.groups.get(queue).and_then(|group| self.router.find(&group.filter));
                 (queue, route.map(|route| self.router[route].end))
             }
-            ReaderId::Dispatcher(_, queue) => (queue, self.dispatching.topic_end(queue)),
+            ReaderId::Dispatcher(_, queue) => {
+                (queue, self.dispatching.topics.get(queue).map(|topic| topic.end()))
+            }
         };
         Vec::from_iter(QueueBacklog::within(queue, start..end.unwrap_or(start)))
     }
@@ -164,7 +169,7 @@ impl Readers<'_> {
     /// A reader's checkpoint and the count of its backlog, if it is behind and has been counted.
     pub(crate) fn count(&mut self, id: ReaderId) -> Option<(Offset, &mut Count)> {
         let reader = self.get(id)?;
-        Some((reader.behind_at()?, reader.size.count.as_mut()?))
+        Some((reader.behind_at()?, reader.count.as_mut()?))
     }
 
     /// A reader's backlog as last counted, less what it has taken since.
@@ -197,10 +202,8 @@ impl Readers<'_> {
         match (id, self.get(id).and_then(|reader| reader.behind_at())) {
             (ReaderId::Group(queue), _) => vec![queue],
             (ReaderId::Session(_), Some(checkpoint)) => {
-                let open = self
-                    .backlogs(id, checkpoint)
-                    .into_iter()
-                    .filter(|backlog| backlog.closed_at == Offset::MAX);
+                let backlogs = self.backlogs(id, checkpoint).into_iter();
+                let open = backlogs.filter(|backlog| backlog.closed_at == Offset::MAX);
                 open.map(|backlog| backlog.queue).collect()
             }
             _ => Vec::new(),
@@ -230,10 +233,10 @@ impl Readers<'_> {
     }
 
     /// Drops a reader's messages below `end`. The caller must then restart the reader's reads.
-    pub(crate) fn skip_to(&mut self, id: ReaderId, end: Offset, journal: &mut Journal) {
+    pub(crate) fn skip_to(&mut self, id: ReaderId, end: Offset) {
         self.get(id).into_iter().for_each(|reader| reader.skip_to(end));
         match id {
-            ReaderId::Session(id) => self.sessions[id].record_progress(journal),
+            ReaderId::Session(id) => self.sessions[id].record_progress(&mut self.cx.journal),
             ReaderId::Group(queue) => self.groups.pass_below(queue, end),
             ReaderId::Dispatcher(id, queue) => self.dispatching.note_skipped(id, queue),
         }
@@ -243,14 +246,10 @@ impl Readers<'_> {
         let mut stats = BacklogStats::default();
         match id {
             ReaderId::Session(id) => {
-                let deliveries = self
-                    .sessions
-                    .get_mut(id)
-                    .into_iter()
-                    .flat_map(|session| session.inflight.iter());
-                for delivery in
-                    deliveries.filter(|sent| sent.stage != Stage::Released && sent.loan().is_none())
-                {
+                let session = self.sessions.get_mut(id).into_iter();
+                let sent = session.flat_map(|session| session.inflight.iter());
+                let unreceived = sent.filter(|delivery| delivery.stage != Stage::Released);
+                for delivery in unreceived.filter(|delivery| delivery.loan().is_none()) {
                     let oldest = match delivery.source {
                         Source::Subscription(_, offset) | Source::Group(_, offset) => Some(offset),
                         Source::Unstored | Source::Retained(_) => None,

@@ -23,7 +23,7 @@ use crate::log::{
     StoredMessage,
 };
 use crate::message::{DeliveryOptions, Sender};
-use crate::reader::{BacklogSize, Reader};
+use crate::reader::Reader;
 use crate::subscription::Subscriptions;
 use crate::time::Timestamp;
 
@@ -165,7 +165,7 @@ impl Session {
             SessionChange::Subscribed(new) => self.subscriptions.insert(new.clone()),
             SessionChange::Unsubscribed(queue) => {
                 self.subscriptions.remove(*queue);
-                self.reader.size = BacklogSize::default();
+                self.reader.count = None;
             }
             SessionChange::Narrowed(queue, feeds) => {
                 self.subscriptions.set_feeds(*queue, feeds.clone());
@@ -238,16 +238,12 @@ impl Session {
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
         self.has_unrecorded_progress = false;
         let Some(number) = self.number else { return };
+        let kept = self.inflight.iter().filter(|delivery| delivery.loan().is_none());
         let progress = Progress {
             checkpoint: self.reader.checkpoint(journal),
             qos2_end: self.qos2_end,
             next_sequence: self.inflight.next_sequence(),
-            deliveries: self
-                .inflight
-                .iter()
-                .filter(|delivery| delivery.loan().is_none())
-                .cloned()
-                .collect(),
+            deliveries: kept.cloned().collect(),
         };
         journal.append(&Record::Session(number, SessionChange::Progress(progress)));
     }

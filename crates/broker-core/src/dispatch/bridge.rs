@@ -6,11 +6,11 @@ use segment_store::{Offset, QueueId};
 use super::queues::QueueError;
 use crate::access::{ClientKey, Owner};
 use crate::context::Context;
-use crate::delivery::{Letters, StoredBridge, bridge_client_id};
+use crate::delivery::{StoredBridge, bridge_client_id};
 use crate::ids::{Sequence, SessionId};
 use crate::log::{
-    BridgeChange, FarSession, Markers, Origin, Prefixes, Record, SessionChange, Stage,
-    StoredLetter, StoredMessage,
+    BridgeChange, FarSession, Markers, Prefixes, Record, SessionChange, Stage, StoredLetter,
+    StoredMessage,
 };
 use crate::message::Message;
 use crate::mqtt::{self, State};
@@ -141,13 +141,12 @@ impl<'a> BridgeSession<'a> {
     /// the oldest id in use, or one message that is never acknowledged would block all others.
     pub fn skip_sequences(&mut self, random: u64) {
         let State { cx, sessions, .. } = &mut *self.state;
-        let journal = &mut cx.journal;
         if let Some(session) = self.id.map(|id| &mut sessions[id]) {
             let next = session.inflight.next_sequence();
             let oldest = session.inflight.iter().next().map_or(next, |first| first.sequence);
             let room = MAX_SKIPPED_SPAN.saturating_sub(next.0 - oldest.0);
             session.inflight.skip_sequences(random.checked_rem(room).unwrap_or(0));
-            session.reserve_sequences(journal);
+            session.reserve_sequences(&mut cx.journal);
         }
     }
 
@@ -182,17 +181,15 @@ impl<'a> BridgeSession<'a> {
         let Some(session) = self.id.map(|id| &mut sessions[id]) else { return Vec::new() };
         let (now, checkpoint) = (journal.next_offset(), session.reader.checkpoint(journal));
         let mut drained = Vec::new();
-        for old in Vec::from_iter(
-            session.subscriptions().iter().map(|(_, subscription)| subscription.clone()),
-        ) {
+        let subscriptions = session.subscriptions().iter().map(|(_, old)| old.clone());
+        for old in Vec::from_iter(subscriptions) {
             let is_wanted = wanted.contains(&old.filter);
             let end = if is_wanted { Offset::MAX } else { old.span.end.min(now) };
             let new = Subscription { span: old.span.start..end, ..old.clone() };
             if !is_wanted {
-                session
-                    .connection
-                    .into_iter()
-                    .for_each(|connection| router.detach(connection, &old));
+                if let Some(connection) = session.connection {
+                    router.detach(connection, &old);
+                }
                 if new.owed(checkpoint).is_empty() && new.retained.is_none() {
                     drained.push(new.filter.clone());
                 }
@@ -219,13 +216,8 @@ impl<'a> BridgeSession<'a> {
         }
         let (dispatcher, unix_ms) = (self.client_id.as_str(), clock.unix_ms());
         let letter = StoredLetter { dispatcher, cause, attempts, unix_ms, topic, payload };
-        let lists = queues.iter().map(|name| Letters::Queue(name));
         let record = Record::Bridge(BridgeChange::DeadLetter(letter, properties));
-        dispatching.dead_letters.append(
-            journal,
-            lists.chain([Letters::Dispatcher(dispatcher)]),
-            &record,
-        );
+        dispatching.dead_letters.append(journal, dispatcher, queues, &record);
         Ok(())
     }
 
@@ -249,17 +241,16 @@ impl<'a> BridgeSession<'a> {
     /// loses the message nor leaves it in both places. The bridge must still ack it.
     pub fn let_go(&mut self, packet_id: PacketId) {
         let State { cx, sessions, .. } = &mut *self.state;
-        let Context { journal, stats, .. } = cx;
         let Some(session) = self.id.map(|id| &mut sessions[id]) else { return };
         let Some(delivery) = session.inflight.find(packet_id).cloned() else { return };
         if delivery.options.qos == QoS::ExactlyOnce {
-            session.change(journal, SessionChange::Released(delivery.sequence));
+            session.change(&mut cx.journal, SessionChange::Released(delivery.sequence));
         } else {
             session.inflight.remove(delivery.sequence);
-            session.record_progress(journal);
-            stats.messages_inflight -= 1;
+            session.record_progress(&mut cx.journal);
+            cx.stats.messages_inflight -= 1;
         }
-        self.state.cx.note_delivered(delivery.source);
+        cx.note_delivered(delivery.source);
     }
 
     /// Whether the bridge subscribes to its replay topic, which [`Self::replay`] needs.
@@ -286,7 +277,7 @@ impl<'a> BridgeSession<'a> {
         properties.extend_from(original);
         let (qos, properties) = (QoS::ExactlyOnce, properties.as_properties());
         let message = Message { qos, properties, ..Message::plain(topic, letter.payload) };
-        let stored = StoredMessage { origin: Origin::Plain, publisher: None, message };
+        let stored = StoredMessage::plain(message);
         let offset = journal.append_to(&[router[route].queue], &Record::Message(stored));
         router[route].end = offset.next();
         let (reader, subscriptions) = sessions[id].reader_and_subscriptions();

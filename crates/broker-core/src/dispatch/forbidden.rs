@@ -2,11 +2,10 @@
 
 use super::queues::QueueError;
 use crate::access::Owner;
-use crate::context::Context;
 use crate::delivery::LettersPage;
 use crate::log::{ForbiddenChange, ForbiddenLetter, Record, StoredLetter};
 use crate::message::Message;
-use crate::mqtt::{self, Scratch, State};
+use crate::mqtt::{self, Publisher, Scratch, State};
 
 /// Publishes the letters of `page` that the ACL now allows, and removes them from the list. The
 /// others stay. Returns how many were published.
@@ -33,23 +32,23 @@ pub(super) fn replay(
         }
         // A replay must not undo a later change to the topic's retained message.
         let changed_at = state.retained.last_change(topic);
-        let published_at =
-            match state.dispatching.forbidden.replayed_as_retained.get(topic.as_str()) {
-                Some(&(replayed, letter)) if replayed == changed_at => letter,
-                _ => changed_at,
-            };
+        let replayed = state.dispatching.forbidden.replayed_as_retained.get(topic.as_str());
+        let published_at = match replayed {
+            Some(&(replayed, letter)) if replayed == changed_at => letter,
+            _ => changed_at,
+        };
         let retain = retain && published_at < offset;
         let message = Message { qos, retain, ..Message::plain(topic, payload) };
-        if mqtt::replay(state, scratch, message, sender).is_err() {
+        if mqtt::route(state, &mut scratch.route, message, Publisher::Replay(sender)).is_err() {
             return if count > 0 { Ok(count) } else { Err(QueueError::Full) };
         }
-        let State { cx: Context { journal, .. }, dispatching, retained, .. } = state;
+        let State { cx, dispatching, retained, .. } = state;
         if retain {
             let replayed = retained.last_change(topic);
             dispatching.forbidden.replayed_as_retained.insert(topic.to_buf(), (replayed, offset));
         }
-        count += dispatching.forbidden.remove(journal, [offset].into_iter());
-        state.cx.note_released(offset);
+        count += dispatching.forbidden.remove(&mut cx.journal, [offset].into_iter());
+        cx.note_released(offset);
     }
     Ok(count)
 }

@@ -4,21 +4,22 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use mqtt_codec::{DisallowedCharacter, Topic, check_text};
+use mqtt_codec::{DisallowedCharacter, Topic, TopicBuf, check_text};
 use segment_store::Offset;
 
 use super::bridge::BridgeSession;
 use super::forbidden;
 use crate::access::{BRIDGE_PREFIX, is_reserved};
+use crate::context::Context;
 use crate::delivery::{
     Activity, Answer, DispatcherSettings, DispatcherStatus, Dispatching, Event, FORBIDDEN, Import,
     Lease, Letter, LetterQueueStatus, Letters, LettersPage, LettersRead, Start, Turn,
     bridge_client_id,
 };
 use crate::ids::DispatcherId;
-use crate::log::{DispatchChange, Gate, ImportMark, Origin, Record, StoredMessage};
+use crate::log::{DispatchChange, Gate, ImportMark, Record, StoredMessage};
 use crate::message::Message;
-use crate::mqtt::{self, Scratch, State};
+use crate::mqtt::{self, Publisher, Scratch, State};
 use crate::stats::report_damage;
 
 /// A broker's topic queues, dispatchers and dead letters, from [`crate::Broker::queues`].
@@ -33,6 +34,12 @@ pub struct Queues<'a> {
 /// A token for all changes made before it was taken. Check it with [`Queues::is_durable`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Receipt(pub(crate) Gate);
+
+impl Receipt {
+    pub(crate) fn new(cx: &mut Context) -> Self {
+        Self(cx.acknowledgement_gate(cx.journal.gate()))
+    }
+}
 
 /// Why a request was refused. A refused request has changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -77,8 +84,13 @@ impl Queues<'_> {
             return Err(QueueError::ReservedTopic);
         }
         check_text(topic.as_str()).map_err(QueueError::Text)?;
-        mqtt::post(self.state, self.scratch, Message::plain(topic, payload))
-            .map_err(|_| QueueError::Full)?;
+        mqtt::route(
+            self.state,
+            &mut self.scratch.route,
+            Message::plain(topic, payload),
+            Publisher::Post,
+        )
+        .map_err(|_| QueueError::Full)?;
         self.state.cx.stats.posts_stored += 1;
         Ok(self.receipt())
     }
@@ -87,7 +99,7 @@ impl Queues<'_> {
     /// [`acknowledges_only_by_commit`](crate::Settings::acknowledges_only_by_commit) it also waits
     /// for a commit that has not begun yet.
     pub fn receipt(&mut self) -> Receipt {
-        Receipt(self.state.cx.acknowledgement_gate(self.state.cx.journal.gate()))
+        Receipt::new(&mut self.state.cx)
     }
 
     /// Whether all that `receipt` covers has been committed, so that it may be reported as done.
@@ -119,10 +131,8 @@ impl Queues<'_> {
 
         let (id, replay_queue) = (definition.id, definition.replay_queue());
         for (queue, topic) in topics.iter_mut() {
-            if !topic
-                .name()
-                .map_or(queue == replay_queue, |name| definition.matches(name.as_topic()))
-            {
+            let name = topic.name().map(TopicBuf::as_topic);
+            if !name.map_or(queue == replay_queue, |name| definition.matches(name)) {
                 continue;
             }
             if let Some(reader) = topic.reader(id) {
@@ -196,10 +206,9 @@ impl Queues<'_> {
             let name = dispatcher.definition.name.clone();
             let dead_letters = dead_letters.count(Letters::Dispatcher(&name));
             let is_running = dispatcher.is_running();
-            all.insert(
-                dispatcher.id(),
-                DispatcherStatus { name, is_running, dead_letters, ..dispatcher.status.clone() },
-            );
+            let counted = dispatcher.status.clone();
+            let status = DispatcherStatus { name, is_running, dead_letters, ..counted };
+            all.insert(dispatcher.id(), status);
         }
         for topic in topics.iter() {
             for (id, reader) in topic.readers() {
@@ -318,10 +327,8 @@ impl Queues<'_> {
             return Err(QueueError::Full);
         }
         let letters = self.take_letters(page);
-        self.state
-            .dispatching
-            .dead_letters
-            .remove_from_owners(&mut self.state.cx.journal, &letters);
+        let State { cx, dispatching, .. } = &mut *self.state;
+        dispatching.dead_letters.remove_from_owners(&mut cx.journal, &letters);
         for (_, (letter, properties)) in &letters {
             if let Some(name) = letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
                 self.bridge(name).replay(letter, *properties);
@@ -337,7 +344,7 @@ impl Queues<'_> {
                 dispatching.topics.open(journal, queue, None, [reader].into_iter());
             }
             let message = Message::plain(letter.topic, letter.payload);
-            let stored = StoredMessage { origin: Origin::Plain, publisher: None, message };
+            let stored = StoredMessage::plain(message);
             let offset = journal.append_to(&[queue], &Record::Message(stored));
             dispatching.add_message(queue, offset, &stored, None);
         }
@@ -370,10 +377,9 @@ impl Queues<'_> {
     }
 
     fn take_letters<'p>(&mut self, page: &'p LettersPage) -> Vec<(Offset, Letter<'p>)> {
-        page.page
-            .damage
-            .iter()
-            .for_each(|damage| report_damage(&mut self.state.cx.stats, damage, "a dead letter"));
+        for damage in &page.page.damage {
+            report_damage(&mut self.state.cx.stats, damage, "a dead letter");
+        }
         self.state.cx.note_passed(&page.page);
         self.state.dispatching.dead_letters.remove(&mut self.state.cx.journal, page)
     }

@@ -57,10 +57,8 @@ pub fn explain_losses(log: &Inspection, losses: &[Loss]) -> Result<Vec<Vec<Strin
         lost.all(|lost| lost.end <= snapshot.start || snapshot.end <= lost.start)
     });
     let superseded_below = whole_snapshot.map_or(Offset::ZERO, |snapshot| snapshot.start);
-    Ok(losses
-        .iter()
-        .map(|loss| owners.explain(loss, log.replay_start(), superseded_below))
-        .collect())
+    let explain = |loss| owners.explain(loss, log.replay_start(), superseded_below);
+    Ok(losses.iter().map(explain).collect())
 }
 
 impl Owners {
@@ -90,10 +88,9 @@ impl Owners {
                 }
             }
             Record::Session(number, SessionChange::Narrowed(_, Some(feeds))) => {
-                for (queue, scope) in
-                    feeds.iter().filter_map(|feed| Some((feed.queue, feed.scope.as_ref()?)))
-                {
-                    self.learn_queue(queue, scope.filter.as_str(), Some(*number));
+                for feed in feeds {
+                    let Some(scope) = &feed.scope else { continue };
+                    self.learn_queue(feed.queue, scope.filter.as_str(), Some(*number));
                 }
             }
             Record::Group(group) => self.learn_filter(group.filter.as_str(), None),
@@ -170,10 +167,8 @@ impl Owners {
                     sessions.iter().filter_map(|n| self.client_ids.get(&SessionNumber(*n)));
                 let sessions =
                     list(client_ids).map(|names| format!(", to which {names} subscribed"));
-                Some(format!(
-                    "{messages} for the filter {filter:?}{}",
-                    sessions.unwrap_or_default()
-                ))
+                let sessions = sessions.unwrap_or_default();
+                Some(format!("{messages} for the filter {filter:?}{sessions}"))
             }
             Owner::Topic(topic) => Some(format!("{messages} in the queue of the topic {topic:?}")),
             Owner::DeadLetters => Some(format!("{messages} among the dead letters")),

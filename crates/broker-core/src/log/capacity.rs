@@ -66,11 +66,8 @@ impl Capacity {
     /// The oversized backlogs: those for which a message has been refused, or would be as last counted.
     pub(crate) fn oversized_count(&self) -> usize {
         let room_bytes = self.space.map_or(u64::MAX, |space| space.room_bytes);
-        let counted = self
-            .backlogs
-            .counted
-            .values()
-            .filter(|bytes| self.is_oversized_in(**bytes, room_bytes));
+        let sizes = self.backlogs.counted.values();
+        let counted = sizes.filter(|bytes| self.is_oversized_in(**bytes, room_bytes));
         counted.count().max(self.backlogs.oversized_count())
     }
 

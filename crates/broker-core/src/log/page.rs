@@ -4,9 +4,7 @@ use std::ops::{ControlFlow, Range};
 
 use segment_store::{Corruption, Offset, QueueId};
 
-use super::{
-    Journal, MAX_PIECE_BYTES, PayloadPlace, Persistence, PersistenceError, Record, StoredMessage,
-};
+use super::{Journal, MAX_PIECE_BYTES, PayloadPlace, Persistence, Record, Result, StoredMessage};
 
 /// A read ends at the first record that takes it past this size.
 const MAX_PAGE_BYTES: usize = 256 << 10;
@@ -35,15 +33,12 @@ impl Query {
     }
 
     /// Reads whole records, however large.
-    pub(crate) fn run(self, persistence: &dyn Persistence) -> Result<Page, PersistenceError> {
+    pub(crate) fn run(self, persistence: &dyn Persistence) -> Result<Page> {
         self.fill(Page::default(), persistence)
     }
 
     /// As [`Self::run`], but leaves large payloads in the log. See [`LoggedMessage::left_in_log`].
-    pub(crate) fn run_without_large_payloads(
-        self,
-        persistence: &dyn Persistence,
-    ) -> Result<Page, PersistenceError> {
+    pub(crate) fn run_without_large_payloads(self, persistence: &dyn Persistence) -> Result<Page> {
         self.fill(Page { leaves_large_payloads: true, ..Page::default() }, persistence)
     }
 
@@ -53,11 +48,11 @@ impl Query {
         self,
         max_bytes: usize,
         persistence: &dyn Persistence,
-    ) -> Result<Page, PersistenceError> {
+    ) -> Result<Page> {
         self.fill(Page { max_bytes: Some(max_bytes), ..Page::default() }, persistence)
     }
 
-    fn fill(self, mut page: Page, persistence: &dyn Persistence) -> Result<Page, PersistenceError> {
+    fn fill(self, mut page: Page, persistence: &dyn Persistence) -> Result<Page> {
         match self {
             Self::Scan { queues, range, limit } => {
                 page.scanned_to = Some(range.end);
@@ -161,7 +156,7 @@ impl<'a> LoggedMessage<'a> {
 
     /// The size of the record in the log, with any payload that was left there.
     pub(crate) fn record_bytes(&self) -> usize {
-        self.left_in_log.map_or(self.record.as_bytes().len(), PayloadPlace::record_bytes)
+        self.left_in_log.map_or(self.record.as_bytes().len(), |place| place.record_bytes)
     }
 }
 
@@ -173,12 +168,8 @@ impl Page {
         self.slots().map(|(offset, record)| {
             let left_in_log =
                 self.left_in_log.filter(|(at, _)| *at == offset).map(|(_, place)| place);
-            (
-                offset,
-                record
-                    .and_then(LoggedMessage::new)
-                    .map(|logged| LoggedMessage { left_in_log, ..logged }),
-            )
+            let logged = record.and_then(LoggedMessage::new);
+            (offset, logged.map(|logged| LoggedMessage { left_in_log, ..logged }))
         })
     }
 

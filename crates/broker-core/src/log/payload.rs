@@ -8,7 +8,7 @@ use std::ops::{ControlFlow, Range};
 
 use segment_store::{Offset, QueueId, Record};
 
-use super::{Persistence, PersistenceError};
+use super::{Persistence, Result};
 
 /// A payload above this size never enters a page. It is also the largest piece.
 pub(crate) const MAX_PIECE_BYTES: usize = 256 << 10;
@@ -18,7 +18,7 @@ pub(crate) const MIN_PIECE_BYTES: usize = 4 << 10;
 /// Where a payload lies in its record, and its checksum.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PayloadPlace {
-    record_bytes: usize,
+    pub(crate) record_bytes: usize,
     pub(crate) len_bytes: usize,
     checksum: u32,
 }
@@ -28,10 +28,6 @@ impl PayloadPlace {
     pub(crate) fn new(record: Record<'_>, payload: &[u8]) -> Self {
         let record_bytes = record.as_bytes().len();
         Self { record_bytes, len_bytes: payload.len(), checksum: crc32c::crc32c(payload) }
-    }
-
-    pub(crate) fn record_bytes(self) -> usize {
-        self.record_bytes
     }
 }
 
@@ -74,7 +70,7 @@ pub(crate) struct Piece {
 }
 
 impl PieceRead {
-    pub(crate) fn run(self, persistence: &dyn Persistence) -> Result<Piece, PersistenceError> {
+    pub(crate) fn run(self, persistence: &dyn Persistence) -> Result<Piece> {
         let Self { payload: mut rest, len_bytes, checks_record } = self;
         let (queue, offset) = rest.location;
         let part = rest.unread.start..rest.unread.start + len_bytes;
@@ -98,7 +94,7 @@ pub(crate) fn read_checked_part(
     queue: QueueId,
     offset: Offset,
     part: Range<usize>,
-) -> Result<Option<Vec<u8>>, PersistenceError> {
+) -> Result<Option<Vec<u8>>> {
     let mut bytes = None;
     persistence.read(&[queue], offset..offset.next(), &mut |result| {
         bytes = result.ok().and_then(|record| record.as_bytes().get(part.clone()).map(Vec::from));

@@ -13,6 +13,12 @@ use segment_store::{Backup, Batch, Corruption, Offset, QueueId, Record, Snapshot
 use super::payload::read_checked_part;
 use crate::time::Outage;
 
+/// The result of a call to the store.
+pub(crate) type Result<T, E = PersistenceError> = std::result::Result<T, E>;
+
+/// What a read calls with each record, or with the damage that it meets.
+type Visitor<'a> = &'a mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>;
+
 /// A write-ahead log of opaque records, each of which names the queues that it belongs to.
 ///
 /// One thread commits, while others read and reclaim. Any error but [`PersistenceError::Full`]
@@ -23,22 +29,14 @@ pub trait Persistence: Send + Sync + 'static {
     ///
     /// Replay must start where some snapshot given to [`reclaim`](Self::reclaim) starts, or at the
     /// first record ever committed, and skip nothing. It is called once, before any other method.
-    fn replay(
-        &self,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
-    ) -> Result<Offset, PersistenceError>;
+    fn replay(&self, visit: &mut dyn FnMut(Result<Record<'_>, Corruption>)) -> Result<Offset>;
 
     /// Appends a batch atomically, as one group commit. Returns once it is durable and readable.
-    fn commit(&self, batch: &Batch) -> Result<(), PersistenceError>;
+    fn commit(&self, batch: &Batch) -> Result<()>;
 
     /// Visits the committed records in `range` that name any of `queues`, in order and once each,
     /// until `visit` breaks.
-    fn read(
-        &self,
-        queues: &[QueueId],
-        range: Range<Offset>,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
-    ) -> Result<(), PersistenceError>;
+    fn read(&self, queues: &[QueueId], range: Range<Offset>, visit: Visitor<'_>) -> Result<()>;
 
     /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset`, which names `queue`,
     /// unless that record is gone or damaged. A large message is sent this way, a piece at a time.
@@ -50,20 +48,20 @@ pub trait Persistence: Send + Sync + 'static {
         queue: QueueId,
         offset: Offset,
         part: Range<usize>,
-    ) -> Result<Option<Vec<u8>>, PersistenceError> {
+    ) -> Result<Option<Vec<u8>>> {
         read_checked_part(self, queue, offset, part)
     }
 
     /// Allows the records before a committed snapshot to be deleted, except that each pinned record
     /// must stay readable through the queue that pins it.
-    fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError>;
+    fn reclaim(&self, snapshot: &Snapshot) -> Result<()>;
 
     /// Does any upkeep, and returns the store's space, or `None` if it has no bounds. The broker
     /// calls this a few times a second, from the thread that reclaims.
     ///
     /// The broker refuses messages past the room that is reported. Commits go on, to record that
     /// subscribers are draining it, so the store must keep a reserve beyond that room.
-    fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
+    fn maintain(&self) -> Result<Option<Space>> {
         self.inner().map_or(Ok(None), Persistence::maintain)
     }
 
@@ -71,12 +69,12 @@ pub trait Persistence: Send + Sync + 'static {
     ///
     /// Any thread may call this, and other calls continue while the backup is read. An error fails
     /// only the backup.
-    fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
+    fn backup(&self) -> Result<Option<Backup>> {
         self.inner().map_or(Ok(None), Persistence::backup)
     }
 
     /// Called when the broker has stopped cleanly. No further call follows.
-    fn close(&self) -> Result<(), PersistenceError> {
+    fn close(&self) -> Result<()> {
         self.inner().map_or(Ok(()), Persistence::close)
     }
 
@@ -103,23 +101,15 @@ pub trait Persistence: Send + Sync + 'static {
 
 /// Lets a store be chosen at run time.
 impl Persistence for Box<dyn Persistence> {
-    fn replay(
-        &self,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
-    ) -> Result<Offset, PersistenceError> {
+    fn replay(&self, visit: &mut dyn FnMut(Result<Record<'_>, Corruption>)) -> Result<Offset> {
         (**self).replay(visit)
     }
 
-    fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {
+    fn commit(&self, batch: &Batch) -> Result<()> {
         (**self).commit(batch)
     }
 
-    fn read(
-        &self,
-        queues: &[QueueId],
-        range: Range<Offset>,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
-    ) -> Result<(), PersistenceError> {
+    fn read(&self, queues: &[QueueId], range: Range<Offset>, visit: Visitor<'_>) -> Result<()> {
         (**self).read(queues, range, visit)
     }
 
@@ -128,11 +118,11 @@ impl Persistence for Box<dyn Persistence> {
         queue: QueueId,
         offset: Offset,
         part: Range<usize>,
-    ) -> Result<Option<Vec<u8>>, PersistenceError> {
+    ) -> Result<Option<Vec<u8>>> {
         (**self).read_part(queue, offset, part)
     }
 
-    fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {
+    fn reclaim(&self, snapshot: &Snapshot) -> Result<()> {
         (**self).reclaim(snapshot)
     }
 

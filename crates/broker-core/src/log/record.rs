@@ -68,6 +68,13 @@ pub(crate) struct StoredMessage<'a> {
     pub(crate) message: Message<'a>,
 }
 
+impl<'a> StoredMessage<'a> {
+    /// A message with no publisher to remember, and no change of state.
+    pub(crate) fn plain(message: Message<'a>) -> Self {
+        Self { origin: Origin::Plain, publisher: None, message }
+    }
+}
+
 /// A change of state that is stored in a message's record, and so is atomic with the message.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Origin<'a> {

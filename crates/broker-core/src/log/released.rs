@@ -46,23 +46,9 @@ impl Released {
         (self.bytes, self.latest_at) = (self.bytes.saturating_add(bytes), now);
     }
 
-    /// Adds the release of one record of unknown size.
+    /// Adds a release from `oldest` on, without its size.
     #[inline]
-    pub(crate) fn add_record(&mut self, offset: Offset) {
-        self.add(offset, Uncounted::Record);
-    }
-
-    /// Adds the release of a backlog of unknown size, from `oldest` on.
-    pub(crate) fn add_backlog(&mut self, oldest: Offset) {
-        self.add(oldest, Uncounted::Backlog);
-    }
-
-    pub(crate) fn demand_freeing(&mut self) {
-        self.add(Offset::ZERO, Uncounted::Demanded);
-    }
-
-    #[inline]
-    fn add(&mut self, oldest: Offset, kind: Uncounted) {
+    pub(crate) fn add(&mut self, oldest: Offset, kind: Uncounted) {
         (self.oldest, self.newest) = (self.oldest.min(oldest), self.newest.max(oldest));
         self.uncounted = self.uncounted.max(kind);
     }

@@ -6,9 +6,9 @@ use mqtt_codec::Topic;
 
 use super::{Cause, State, close, pump};
 use crate::access::{Authorizer, Login, Refusal};
-use crate::connection::{Connections, Phase};
+use crate::connection::{Connection, Phase};
 use crate::context::Context;
-use crate::delivery::{Client, Sessions};
+use crate::delivery::{Client, Session};
 
 pub(crate) fn set_authorizer(state: &mut State, authorizer: Option<Arc<dyn Authorizer>>) {
     state.rules.authorizer = authorizer;
@@ -48,29 +48,18 @@ pub(crate) fn disconnect_logins(
 pub(super) fn check_publish(state: &mut State, client: Client, topic: Topic<'_>) -> bool {
     let is_allowed = state.connections[client.connection].rights.may_publish(topic);
     if !is_allowed {
-        report_forbidden(
-            &mut state.cx,
-            &mut state.connections,
-            &state.sessions,
-            client,
-            topic.as_str(),
-        );
+        let State { cx, connections, sessions, .. } = state;
+        let connection = &mut connections[client.connection];
+        report_forbidden(cx, connection, &sessions[client.session], topic.as_str());
     }
     is_allowed
 }
 
 #[cold]
-fn report_forbidden(
-    cx: &mut Context,
-    connections: &mut Connections,
-    sessions: &Sessions,
-    client: Client,
-    topic: &str,
-) {
+fn report_forbidden(cx: &mut Context, connection: &mut Connection, session: &Session, topic: &str) {
     cx.stats.publishes_forbidden += 1;
-    let session = &sessions[client.session];
     let (client_id, user) = (&session.client_id, session.user().map(tracing::field::debug));
-    if std::mem::replace(&mut connections[client.connection].has_logged_forbidden, true) {
+    if std::mem::replace(&mut connection.has_logged_forbidden, true) {
         tracing::debug!(?client_id, user, ?topic, "the ACL forbids a publish");
     } else {
         tracing::warn!(?client_id, user, ?topic, "the ACL forbids a publish");

@@ -55,10 +55,8 @@ pub(super) fn handle_pubrec(
         }
     }
     if !ack.reason.is_error() {
-        let gate = session.gate();
-        state
-            .recipient(client)
-            .acknowledge(gate, &Packet::PubRel(answer(ack.packet_id, source.is_some())));
+        let (gate, pubrel) = (session.gate(), answer(ack.packet_id, source.is_some()));
+        state.recipient(client).acknowledge(gate, &Packet::PubRel(pubrel));
     }
     source.into_iter().for_each(|source| state.cx.note_delivered(source));
     Ok(())

@@ -25,11 +25,8 @@ pub(super) fn announce_assigned_id(state: &mut State, client: Client, qos: QoS) 
     let qos = if can_await { qos.min(QoS::AtLeastOnce) } else { QoS::AtMostOnce };
     let (client_id, mut buffers) = (session.client_id.clone(), EncodeBuffers::default());
     let topic = Topic::new(SESSION_IDENTIFIER).expect("it has no wildcards");
-    let outgoing = &mut Outgoing::new(
-        Message::plain(topic, client_id.as_bytes()),
-        &mut buffers,
-        state.cx.clock.now(),
-    );
+    let message = Message::plain(topic, client_id.as_bytes());
+    let outgoing = &mut Outgoing::new(message, &mut buffers, state.cx.clock.now());
     let options =
         DeliveryOptions { qos, retain: false, subscription_ids: [].into_iter().collect() };
     state.recipient(client).send(outgoing, options, Source::Unstored, Gate::OPEN);

@@ -7,9 +7,9 @@ use mqtt_codec::{ConnAck, Disconnect, Packet, PropertiesBuf, ReasonCode, Version
 use super::connect::asked_expiry_secs;
 use super::violation::Violation;
 use super::{State, publish, subscribe};
-use crate::connection::{Connections, Peer, Phase};
+use crate::connection::{Connection, Connections, Peer, Phase};
 use crate::context::Context;
-use crate::delivery::{Client, Sessions};
+use crate::delivery::{Client, Session};
 use crate::ids::{ConnectionId, SessionId};
 use crate::log::{Gate, Presence, SessionChange, WillChange};
 
@@ -94,7 +94,7 @@ pub(crate) fn close(state: &mut State, id: ConnectionId, cause: Cause) {
     };
     connection.phase = Phase::Closing;
     state.connections.drop_deferred(id);
-    log(&state.connections, &state.sessions, id, session, &cause);
+    log(&state.connections[id], session.map(|session| &state.sessions[session]), &cause);
     send_last_packet(&mut state.cx, &mut state.connections, id, session.is_some(), &cause);
     state.connections.set_deadline(id, Some(state.cx.clock.now().after(LINGER)));
     state.connections.mark_ready(id);
@@ -108,17 +108,11 @@ pub(crate) fn close(state: &mut State, id: ConnectionId, cause: Cause) {
     affected.into_iter().for_each(|queue| state.group_reader().pump(queue));
 }
 
-fn log(
-    connections: &Connections,
-    sessions: &Sessions,
-    id: ConnectionId,
-    session: Option<SessionId>,
-    cause: &Cause,
-) {
-    let peer = Peer(connections[id].peer);
-    let client_id = session.map(|session| tracing::field::debug(&sessions[session].client_id));
-    let user = session.and_then(|session| sessions[session].user()).map(tracing::field::debug);
-    let dropped = Some(connections[id].dropped).filter(|count| *count > 0);
+fn log(connection: &Connection, session: Option<&Session>, cause: &Cause) {
+    let peer = Peer(connection.peer);
+    let client_id = session.map(|session| tracing::field::debug(&session.client_id));
+    let user = session.and_then(Session::user).map(tracing::field::debug);
+    let dropped = Some(connection.dropped).filter(|count| *count > 0);
     match cause {
         // The refusal has been logged already, with the user name that was tried.
         Cause::Violation(Violation::Login(_) | Violation::ReservedClientId) => {}
@@ -156,8 +150,7 @@ fn send_last_packet(
 
 /// Takes a session offline. Returns the groups that have lost it as a member or got messages back.
 fn detach(state: &mut State, client: Client) -> Vec<segment_store::QueueId> {
-    let State { cx, sessions, router, groups, .. } = state;
-    let Context { journal, stats, .. } = cx;
+    let State { cx: Context { journal, stats, .. }, sessions, router, groups, .. } = state;
     let session = &mut sessions[client.session];
     session.connection = None;
     session.reader.suspend(journal);
@@ -191,12 +184,8 @@ fn leave(state: &mut State, id: SessionId, cause: &Cause) {
     let delay = Duration::from_secs(if expiry_secs == 0 { 0 } else { will.delay_secs.into() });
     let delay = match cause {
         Cause::Disconnected { keeps_will: false } => {
-            return publish::withdraw_will(
-                &mut state.cx,
-                &mut state.sessions,
-                &mut state.wills,
-                &client,
-            );
+            let State { cx, sessions, wills, .. } = state;
+            return publish::withdraw_will(cx, sessions, wills, &client);
         }
         // The client is not at fault and will be back, so its will waits for `will_grace`.
         Cause::RelayLost
@@ -219,11 +208,7 @@ pub(crate) fn end_session(state: &mut State, id: SessionId) {
         state.cx.note_state_shrunk();
     }
     for (queue, subscription) in session.subscriptions().iter() {
-        if let Some(checkpoint) =
-            subscribe::backlog_start(&state.cx, &state.router, &session, queue)
-        {
-            state.cx.note_dropped(checkpoint);
-        }
+        subscribe::release_backlog(&mut state.cx, &state.router, &session, queue);
         let feeds = session.subscriptions().narrowing(queue);
         subscribe::forget(state, id, subscription, feeds, session.is_persistent());
     }

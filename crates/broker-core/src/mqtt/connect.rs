@@ -11,7 +11,7 @@ use mqtt_codec::{
 use super::violation::{TextField, Violation};
 use super::{Cause, State, announce, close, end_session, publish, pump, room};
 use crate::access::{BRIDGE_PREFIX, ClientKey, Login, Owner, Refusal};
-use crate::connection::{Connections, Negotiated, Peer, Phase};
+use crate::connection::{Connection, Negotiated, Peer, Phase, Writer};
 use crate::context::Context;
 use crate::delivery::{Client, NEVER_EXPIRES, Session, Sessions};
 use crate::ids::{ConnectionId, SessionId};
@@ -34,12 +34,10 @@ pub(super) fn handle(
     let negotiated =
         Negotiated::new(connect, &state.connections[connection].login, &state.cx.settings);
     state.connections[connection].negotiated = negotiated;
-    let owner = admit(&mut state.cx, &state.connections, connection, connect)?;
+    let owner = admit(&mut state.cx, &state.connections[connection], connect)?;
     check(connect, &state.cx.settings)?;
-    let assigned = connect
-        .client_id
-        .is_empty()
-        .then(|| assign_client_id(&state.cx, &mut state.sessions, &state.wills));
+    let needs_id = connect.client_id.is_empty();
+    let assigned = needs_id.then(|| assign_client_id(&state.cx, &mut state.sessions, &state.wills));
     let client_id = assigned.as_deref().unwrap_or(connect.client_id);
     let expiry_secs = session_expiry_secs(connect);
     let properties = connack_properties(&state.cx.settings, expiry_secs, assigned.as_deref());
@@ -49,8 +47,8 @@ pub(super) fn handle(
     }
 
     let key = ClientKey { client_id: client_id.into(), owner: owner.clone() };
-    let previous =
-        find_previous(&state.connections, &state.sessions, &state.wills, connection, &key);
+    let login = &state.connections[connection].login;
+    let previous = find_previous(&state.sessions, &state.wills, login, &key);
     check_strings(connect, previous.as_ref())?;
     let existing = previous.as_ref().and_then(|previous| state.sessions.find(previous));
     let will = connect.will.as_ref().map(|will| Will::new(will, owner.clone()));
@@ -72,23 +70,18 @@ pub(super) fn handle(
     state.connections[connection].has_unannounced_id = assigned.is_some();
     let client = Client { connection, session };
     attach(state, client, expiry_secs);
-    state.sessions[session].apply_rules(
-        session,
-        &state.rules,
-        &mut state.router,
-        &mut state.cx.journal,
-    );
+    let State { cx, sessions, rules, router, wills, .. } = state;
+    sessions[session].apply_rules(session, rules, router, &mut cx.journal);
     // A client that returns in time cancels its delayed will [MQTT5-3.1.3-9].
     if let Some(previous) = previous.filter(|previous| will.is_none() || *previous != key) {
-        publish::withdraw_will(&mut state.cx, &mut state.sessions, &mut state.wills, &previous);
+        publish::withdraw_will(cx, sessions, wills, &previous);
     }
     if let Some(will) = will {
-        state.wills.change(&mut state.cx.journal, &key, WillChange::Set(Arc::new(will)));
+        wills.change(&mut cx.journal, &key, WillChange::Set(Arc::new(will)));
     }
 
-    let has_recorded = state.cx.journal.next_offset() > first_record;
-    let gate =
-        if has_recorded { state.cx.journal.gate() } else { state.sessions.ending_gate(client_id) };
+    let has_recorded = cx.journal.next_offset() > first_record;
+    let gate = if has_recorded { cx.journal.gate() } else { sessions.ending_gate(client_id) };
     let session_present = resumed.is_some();
     let connack = ConnAck { session_present, reason: ReasonCode::SUCCESS, properties };
     state.recipient(client).acknowledge(gate, &Packet::ConnAck(connack));
@@ -96,7 +89,8 @@ pub(super) fn handle(
     let user = owner.user().map(tracing::field::debug);
     tracing::info!(%peer, ?client_id, user, version = %negotiated.version, session_present, "connected");
 
-    resend_pubrels(&mut state.cx, &mut state.connections, &state.sessions, client);
+    let writer = state.connections.writer(connection, &mut state.cx.stats);
+    resend_pubrels(writer, &state.sessions[session]);
     if state.cx.settings.announces_assigned_ids && negotiated.version != Version::V5 {
         announce::announce_assigned_id(state, client, QoS::AtLeastOnce);
     }
@@ -107,11 +101,10 @@ pub(super) fn handle(
 /// Checks the login and returns the owner. It runs first, so a refused client learns nothing.
 fn admit(
     cx: &mut Context,
-    connections: &Connections,
-    connection: ConnectionId,
+    connection: &Connection,
     connect: &Connect<'_>,
 ) -> Result<Owner, Violation> {
-    let (login, client_id) = (&connections[connection].login, connect.client_id);
+    let (login, client_id) = (&connection.login, connect.client_id);
     let violation = match login {
         // This refusal is not logged, since a whole fleet gets it at once.
         Login::Refused(Refusal::Unavailable) => return Err(Violation::Login(Refusal::Unavailable)),
@@ -122,7 +115,7 @@ fn admit(
         _ => return Ok(login.owner(connect.username)),
     };
     cx.stats.logins_refused += 1;
-    let (peer, user) = (Peer(connections[connection].peer), connect.username);
+    let (peer, user) = (Peer(connection.peer), connect.username);
     let user = user.map(tracing::field::debug);
     tracing::warn!(%peer, ?client_id, user, cause = %violation, "refusing a login");
     Err(violation)
@@ -131,14 +124,12 @@ fn admit(
 /// The key of the session that a client returns to: its own, or else one that its login inherits.
 /// After a restart, only the session's will may be left.
 fn find_previous(
-    connections: &Connections,
     sessions: &Sessions,
     wills: &Wills,
-    connection: ConnectionId,
+    login: &Login,
     key: &ClientKey,
 ) -> Option<ClientKey> {
     let exists = |key: &ClientKey| sessions.find(key).is_some() || wills.get(key).is_some();
-    let login = &connections[connection].login;
     if exists(key) {
         Some(key.clone())
     } else if *login == Login::Unchecked {
@@ -197,13 +188,10 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
         Version::V3_1_1 => connect.clean_start,
         _ => true,
     };
+    let is_method = |property| matches!(property, Property::AuthenticationMethod(_));
     if connect.client_id.is_empty() && !can_assign_id {
         Err(Violation::EmptyClientId)
-    } else if connect
-        .properties
-        .iter()
-        .any(|property| matches!(property, Property::AuthenticationMethod(_)))
-    {
+    } else if connect.properties.iter().any(is_method) {
         // [MQTT5-4.12.0-1]
         Err(Violation::AuthenticationMethod)
     } else if connect.will.is_some_and(|will| settings.is_too_deep(will.topic.as_str())) {
@@ -228,11 +216,10 @@ fn admit_will(
         room::report_no_memory(&mut state.cx, "a large will");
         return Err(Violation::NoMemory);
     }
-    let State { cx, sessions, .. } = state;
-    let Context { capacity, journal, .. } = cx;
+    let Context { capacity, journal, .. } = &mut state.cx;
     let subscribes =
         |session: &Session| session.is_persistent() && session.subscriptions().len() > 0;
-    let may_borrow = || resumed.is_some_and(|id| subscribes(&sessions[id]));
+    let may_borrow = || resumed.is_some_and(|id| subscribes(&state.sessions[id]));
     let fits = bytes <= SMALL_WILL_BYTES
         || capacity.has_room(journal, bytes)
         || (may_borrow() && capacity.admit(journal, bytes));
@@ -305,8 +292,7 @@ fn claim(state: &mut State, client: &ClientKey, clean_start: bool) -> Option<Ses
 
 fn attach(state: &mut State, client: Client, expiry_secs: u32) {
     let now = state.cx.clock.now();
-    let State { cx, connections, sessions, router, .. } = state;
-    let Context { journal, stats, .. } = cx;
+    let State { cx: Context { journal, stats, .. }, connections, sessions, router, .. } = state;
     let session = &mut sessions[client.session];
     session.connection = Some(client.connection);
     session.change(journal, SessionChange::Presence(Presence { expiry_secs, closed_at: None }));
@@ -329,14 +315,8 @@ fn attach(state: &mut State, client: Client, expiry_secs: u32) {
 }
 
 /// Resends PUBRELs [MQTT-4.4.0-1]. The PUBLISH packets follow once they are read from the log.
-fn resend_pubrels(
-    cx: &mut Context,
-    connections: &mut Connections,
-    sessions: &Sessions,
-    client: Client,
-) {
-    let mut writer = connections.writer(client.connection, &mut cx.stats);
-    for delivery in sessions[client.session].inflight.iter() {
+fn resend_pubrels(mut writer: Writer<'_>, session: &Session) {
+    for delivery in session.inflight.iter() {
         if delivery.stage == Stage::Released {
             // No gate is needed, since the CONNACK ahead of it holds back all later output.
             writer.reply(Gate::OPEN, &Packet::PubRel(Ack::new(delivery.sequence.packet_id())));

@@ -37,12 +37,8 @@ impl Inbound {
 
     /// A decoder for a new connection.
     pub fn new(settings: &Settings) -> Self {
-        Self {
-            unfinished: Vec::new(),
-            version: None,
-            max_packet_bytes: settings.max_packet_bytes,
-            failed: false,
-        }
+        let max_packet_bytes = settings.max_packet_bytes;
+        Self { unfinished: Vec::new(), version: None, max_packet_bytes, failed: false }
     }
 
     /// Calls `handle` with the packets that `bytes` complete. Bytes after a bad packet are ignored.

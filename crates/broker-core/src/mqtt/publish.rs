@@ -1,4 +1,4 @@
-//! Where messages come from: PUBLISH with its acknowledgement, wills, and posts.
+//! Where messages come from: PUBLISH with its acknowledgement, and wills.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::access::{ClientKey, Login};
 use crate::connection::Connections;
 use crate::context::Context;
 use crate::delivery::{Client, Sessions};
-use crate::log::{Gate, WillChange};
+use crate::log::WillChange;
 use crate::message::{Message, Sender};
 use crate::routing::Wills;
 
@@ -98,26 +98,9 @@ pub(super) fn handle(
     let reason = if is_unheard { ReasonCode::NO_MATCHING_SUBSCRIBERS } else { ReasonCode::SUCCESS };
     let ack = Ack { reason, ..Ack::new(packet_id) };
     // `route` has already passed this gate through `acknowledgement_gate`.
-    state.writer(client.connection).reply(gate, &answer(message.qos, ack));
+    let mut writer = state.connections.writer(client.connection, &mut state.cx.stats);
+    writer.reply(gate, &answer(message.qos, ack));
     Ok(())
-}
-
-pub(crate) fn post(
-    state: &mut State,
-    scratch: &mut Scratch,
-    message: Message<'_>,
-) -> Result<Gate, NoRoom> {
-    route(state, &mut scratch.route, message, Publisher::Post)
-}
-
-/// Publishes a message that `sender` had no right to when it was sent.
-pub(crate) fn replay(
-    state: &mut State,
-    scratch: &mut Scratch,
-    message: Message<'_>,
-    sender: Sender<'_>,
-) -> Result<Gate, NoRoom> {
-    route(state, &mut scratch.route, message, Publisher::Replay(sender))
 }
 
 /// Publishes the will of `client` and clears it, in one batch, as soon as there is room.

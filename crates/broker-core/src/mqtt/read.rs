@@ -9,7 +9,7 @@ use super::{Cause, Scratch, State, close};
 use crate::connection::{Phase, Refused};
 use crate::delivery::{Client, Sessions, SharedGroups};
 use crate::ids::{ConnectionId, ReaderId, SessionId};
-use crate::log::Piece;
+use crate::log::{Page, Piece};
 use crate::reader::{Need, Read, Ticket};
 use crate::stats::report_damage;
 
@@ -31,22 +31,19 @@ pub(crate) fn pump(state: &mut State, id: ConnectionId) {
 }
 
 fn is_drained(sessions: &Sessions, groups: &SharedGroups, id: SessionId) -> bool {
-    let (session, subscriptions) = (&sessions[id], sessions[id].subscriptions());
+    let session = &sessions[id];
+    let mut groups = session.subscriptions().groups().filter_map(|queue| groups.get(queue));
     session.reader.is_live()
         && session.inflight.len() == 0
-        && subscriptions
-            .groups()
-            .filter_map(|queue| groups.get(queue))
-            .all(|group| group.is_caught_up())
+        && groups.all(|group| group.is_caught_up())
 }
 
 /// Restarts a reader's reads after its checkpoint has moved.
 pub(crate) fn resume_reader(state: &mut State, reader: ReaderId) {
     match reader {
         ReaderId::Session(id) => {
-            if let Some(connection) =
-                state.sessions.get_mut(id).and_then(|session| session.connection)
-            {
+            let session = state.sessions.get_mut(id);
+            if let Some(connection) = session.and_then(|session| session.connection) {
                 pump(state, connection);
             }
         }
@@ -56,8 +53,8 @@ pub(crate) fn resume_reader(state: &mut State, reader: ReaderId) {
     }
 }
 
-pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read) {
-    let Read { ticket, reader, need, page } = read;
+pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read, page: Page) {
+    let Read { ticket, reader, need } = read;
     let is_awaited = state.readers().get(reader).is_some_and(|reader| reader.finish_read(ticket));
     for damage in &page.damage {
         let cost = match need {
@@ -86,11 +83,10 @@ pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read) 
 
 /// Goes on with a large message whose next piece has been read.
 pub(crate) fn handle_piece(state: &mut State, id: ConnectionId, ticket: Ticket, piece: Piece) {
-    let connection = state.connections.get_mut(id);
-    let Some(connection) = connection.filter(|connection| connection.outbox.awaits_piece(ticket))
-    else {
+    let Some(connection) = state.connections.get_mut(id) else { return };
+    if !connection.outbox.awaits_piece(ticket) {
         return;
-    };
+    }
     if let Some(bytes) = piece.bytes {
         connection.outbox.add_piece(bytes, piece.rest);
         return state.connections.mark_ready(id);

@@ -32,14 +32,14 @@ pub(super) type Accounts = SmallVec<[(Account, Option<RouteId>); 4]>;
 
 /// Applies a measurement of the store, and closes the refused connections that may now retry.
 pub(crate) fn handle_space(state: &mut State, space: Space) {
-    state.cx.capacity.backlogs.post_bytes = state.dispatching.retained_post_bytes();
+    state.cx.capacity.backlogs.post_bytes = state.dispatching.retention.bytes();
     let refused = state.cx.capacity.update(space, &state.cx.journal);
     close_refused(state, refused);
 }
 
 /// Closes the connections that were refused a new topic, once there is memory for one.
 pub(super) fn check_memory(state: &mut State) {
-    let topic_bytes = state.retained.memory_bytes().max(state.dispatching.memory_bytes());
+    let topic_bytes = state.retained.memory_bytes().max(state.dispatching.topics.memory_bytes());
     if !state.awaiting_memory.is_empty() && topic_bytes / 4 < state.free_memory_bytes() {
         let refused = std::mem::take(&mut state.awaiting_memory);
         close_refused(state, refused);
@@ -49,11 +49,8 @@ pub(super) fn check_memory(state: &mut State) {
 /// Closes connections so that their clients reconnect and resend what was refused.
 fn close_refused(state: &mut State, refused: BTreeSet<ConnectionId>) {
     for id in refused {
-        if state
-            .connections
-            .get_mut(id)
-            .is_some_and(|connection| connection.refused != Refused::Nothing)
-        {
+        let connection = state.connections.get_mut(id);
+        if connection.is_some_and(|connection| connection.refused != Refused::Nothing) {
             close(state, id, Cause::RoomReturned);
         }
     }
@@ -67,7 +64,7 @@ pub(super) fn find_oversized(
     accounts: &Accounts,
 ) -> Option<Account> {
     let Context { capacity, journal, .. } = cx;
-    capacity.backlogs.post_bytes = dispatching.retained_post_bytes();
+    capacity.backlogs.post_bytes = dispatching.retention.bytes();
     let &(account, route) = accounts.iter().find(|(account, _)| {
         capacity.backlogs.is_oversized(*account)
             || capacity.is_oversized(journal, capacity.backlogs.size_bytes(*account), 0)
@@ -78,7 +75,7 @@ pub(super) fn find_oversized(
             (Account::Dispatcher(id), _) => {
                 format!("dispatcher {:?}", dispatching.dispatcher_name(id))
             }
-            (_, Some(route)) => format!("filter {:?}", router[route].filter().as_str()),
+            (_, Some(route)) => format!("filter {:?}", router[route].filter.as_str()),
             (_, None) => "posted messages within their retention".into(),
         };
         tracing::error!(%backlog, "storage is full for an oversized backlog: only messages that would add to it are refused");
@@ -112,7 +109,8 @@ pub(super) fn lacks_memory_to_retain(state: &State, topic: Topic<'_>) -> bool {
 #[inline]
 pub(super) fn lacks_memory_to_queue(state: &State, topic: Topic<'_>) -> bool {
     let dispatching = &state.dispatching;
-    dispatching.memory_bytes() / 4 >= state.free_memory_bytes() && !dispatching.has_queue(topic)
+    dispatching.topics.memory_bytes() / 4 >= state.free_memory_bytes()
+        && !dispatching.has_queue(topic)
 }
 
 /// Counts a refusal for lack of memory, and logs it when the count is a power of two.

@@ -13,7 +13,7 @@ use crate::message::{DeliveryOptions, Message, Sender};
 use crate::routing::{Matches, Route, Router, Subscriber};
 
 #[derive(Debug, Default)]
-pub(super) struct RouteBuffers {
+pub(crate) struct RouteBuffers {
     matches: Matches,
     queues: Vec<QueueId>,
     is_queued: bool,
@@ -28,7 +28,7 @@ impl RouteBuffers {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Publisher<'a> {
+pub(crate) enum Publisher<'a> {
     /// A client, with the packet id if the message came at QoS 2.
     Client(SessionId, Option<PacketId>),
     /// The broker, publishing the will of this client.
@@ -52,7 +52,7 @@ impl Publisher<'_> {
 /// Stores and delivers a message, and returns the gate for its acknowledgement. On an error nothing
 /// has been done. QoS 0 is never refused: without room it still goes to online clients.
 #[inline]
-pub(super) fn route(
+pub(crate) fn route(
     state: &mut State,
     buffers: &mut RouteBuffers,
     message: Message<'_>,
@@ -108,13 +108,10 @@ pub(super) fn would_add_to_oversized(state: &mut State, message: &Message<'_>) -
     }
     let mut matches = Matches::default();
     state.router.find_matches(message.topic, &mut matches);
-    let queues = matches
-        .routes
-        .iter()
-        .map(|&route| (Account::Queue(state.router[route].queue), Some(route)));
-    let accounts = queues
-        .chain(matches.dispatchers.iter().map(|id| (Account::Dispatcher(*id), None)))
-        .collect();
+    let Matches { routes, dispatchers, .. } = matches;
+    let queues = routes.iter().map(|&id| (Account::Queue(state.router[id].queue), Some(id)));
+    let dispatchers = dispatchers.iter().map(|&id| (Account::Dispatcher(id), None));
+    let accounts = queues.chain(dispatchers).collect();
     room::find_oversized(&mut state.cx, &state.router, &state.dispatching, &accounts).is_some()
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::system::System;
 use crate::access::Rules;
-use crate::connection::{Connections, Writer};
+use crate::connection::Connections;
 use crate::context::Context;
 use crate::delivery::{
     Client, Dispatching, GroupReader, Readers, Recipient, SessionReader, Sessions, SharedGroups,
@@ -32,11 +32,6 @@ pub(crate) struct State {
 }
 
 impl State {
-    #[inline]
-    pub(crate) fn writer(&mut self, connection: ConnectionId) -> Writer<'_> {
-        self.connections.writer(connection, &mut self.cx.stats)
-    }
-
     #[inline(always)]
     pub(crate) fn recipient(&mut self, client: Client) -> Recipient<'_> {
         Recipient::new(&mut self.cx, &mut self.connections, &mut self.sessions, client)
@@ -60,12 +55,8 @@ impl State {
     }
 
     pub(crate) fn readers(&mut self) -> Readers<'_> {
-        self.cx_and_readers().1
-    }
-
-    pub(crate) fn cx_and_readers(&mut self) -> (&mut Context, Readers<'_>) {
         let Self { cx, sessions, groups, dispatching, router, .. } = self;
-        (cx, Readers { sessions, groups, dispatching, router })
+        Readers { cx, sessions, groups, dispatching, router }
     }
 
     /// What is left of `max_total_state_bytes`.
@@ -75,21 +66,13 @@ impl State {
             + self.router.memory_bytes()
             + self.wills.memory_bytes()
             + self.retained.memory_bytes()
-            + self.dispatching.memory_bytes();
+            + self.dispatching.topics.memory_bytes();
         self.cx.settings.max_total_state_bytes.saturating_sub(used_bytes)
     }
 
     pub(crate) fn stats(&self) -> BrokerStats {
-        let Self {
-            cx: Context { stats, .. },
-            connections,
-            sessions,
-            retained,
-            router,
-            groups,
-            dispatching,
-            ..
-        } = self;
+        let Self { cx, connections, sessions, retained, router, groups, dispatching, .. } = self;
+        let stats = &cx.stats;
         debug_assert_eq!(stats.messages_inflight, sessions.inflight_count() as u64);
         let clients_total = sessions.len() as u64;
         BrokerStats {
@@ -99,8 +82,8 @@ impl State {
             clients_disconnected: clients_total - stats.clients_connected,
             retained_messages: retained.len() as u64,
             subscriptions: router.subscription_count() - groups.in_grace_count() as u64,
-            topic_queues: dispatching.topic_count() as u64,
-            uptime: self.cx.clock.uptime(),
+            topic_queues: dispatching.topics.len() as u64,
+            uptime: cx.clock.uptime(),
             ..stats.clone()
         }
     }

@@ -16,7 +16,7 @@ use super::violation::Violation;
 use super::{Scratch, State, announce, pump, room};
 use crate::connection::Phase;
 use crate::context::Context;
-use crate::delivery::{Client, Session, Sessions};
+use crate::delivery::{Client, Session};
 use crate::ids::SessionId;
 use crate::log::SessionChange;
 use crate::routing::{Retained, Router};
@@ -44,7 +44,7 @@ pub(super) fn handle_subscribe(
         let queue = QueueId::named(filter.as_str());
         let wants_sys_values = filter.as_str().starts_with("$SYS/")
             && wants_retained(options, state.sessions[client.session].subscriptions().get(queue));
-        let reason = match check_filter(&state.cx, &state.sessions, client, filter) {
+        let reason = match check_filter(&state.cx, &state.sessions[client.session], filter) {
             Ok(()) => subscribe(state, client, filter, options, id, &mut new_feed_bytes),
             Err(cause) => {
                 let client_id = &state.sessions[client.session].client_id;
@@ -59,12 +59,8 @@ pub(super) fn handle_subscribe(
         reasons.push(reason);
     }
     let (granted, rights) = (Vec::from_iter(granted), &state.connections[client.connection].rights);
-    state.sessions[client.session].narrow(
-        &granted,
-        rights,
-        &mut state.router,
-        &mut state.cx.journal,
-    );
+    let session = &mut state.sessions[client.session];
+    session.narrow(&granted, rights, &mut state.router, &mut state.cx.journal);
     let negotiated = state.connections[client.connection].negotiated;
     let properties = problem
         .map_or(PropertiesBuf::new(), |text| negotiated.explain_problem(&text, reasons.len()));
@@ -85,18 +81,14 @@ pub(super) fn handle_subscribe(
 }
 
 /// Checks a filter's depth, and its characters unless an earlier release stored it for the session.
-fn check_filter(
-    cx: &Context,
-    sessions: &Sessions,
-    client: Client,
-    filter: Filter<'_>,
-) -> Result<(), String> {
+fn check_filter(cx: &Context, session: &Session, filter: Filter<'_>) -> Result<(), String> {
     if cx.settings.is_too_deep(filter.as_str()) {
         return Err(TOO_DEEP.into());
     }
-    let subscriptions = sessions[client.session].subscriptions();
     match check_text(filter.as_str()) {
-        Err(character) if subscriptions.get(QueueId::named(filter.as_str())).is_none() => {
+        Err(character)
+            if session.subscriptions().get(QueueId::named(filter.as_str())).is_none() =>
+        {
             Err(format!("cannot use the filter: {character}"))
         }
         _ => Ok(()),
@@ -128,16 +120,13 @@ pub(super) fn forget(
     }
 }
 
-/// The session's checkpoint, if messages may wait for its subscription to `queue`.
-pub(super) fn backlog_start(
-    cx: &Context,
-    router: &Router,
-    session: &Session,
-    queue: QueueId,
-) -> Option<Offset> {
+/// Notes that any messages waiting for the session's subscription to queue `id` are dropped.
+pub(super) fn release_backlog(cx: &mut Context, router: &Router, session: &Session, id: QueueId) {
     let checkpoint = session.reader.checkpoint(&cx.journal);
-    let mut feeds = session.subscriptions().feeds_of(queue);
-    feeds.any(|feed| router.backlog(&feed, checkpoint).is_some()).then_some(checkpoint)
+    let mut feeds = session.subscriptions().feeds_of(id);
+    if feeds.any(|feed| router.backlog(&feed, checkpoint).is_some()) {
+        cx.note_dropped(checkpoint);
+    }
 }
 
 fn reply(state: &mut State, client: Client, packet: &Packet<'_>) {
@@ -266,9 +255,7 @@ fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonC
     };
     let (feeds, is_persistent) =
         (session.subscriptions().narrowing(queue).map(Vec::from), session.is_persistent());
-    if let Some(checkpoint) = backlog_start(&state.cx, &state.router, session, queue) {
-        state.cx.note_dropped(checkpoint);
-    }
+    release_backlog(&mut state.cx, &state.router, session, queue);
     state.sessions[client.session]
         .change(&mut state.cx.journal, SessionChange::Unsubscribed(queue));
     state.router.detach(client.connection, &old);

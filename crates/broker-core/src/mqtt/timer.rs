@@ -31,7 +31,9 @@ pub(crate) fn handle_deadlines(state: &mut State) {
         state.cx.stats.sessions_expired += 1;
         end_session(state, session);
     }
-    if let Some((posts, oldest)) = state.dispatching.expire(now, state.cx.settings.retention) {
+    if let Some(retention) = state.cx.settings.retention
+        && let Some((posts, oldest)) = state.dispatching.retention.expire(now, retention)
+    {
         tracing::info!(posts, "posts have passed their retention, and stay only for dispatchers");
         state.cx.stats.posts_expired += posts;
         state.cx.note_dropped(oldest);
@@ -61,11 +63,8 @@ fn check_connection(state: &mut State, id: ConnectionId) {
                     connection.paused_until = Gate::OPEN;
                 }
             }
-            match connection
-                .negotiated
-                .max_silence()
-                .map(|silence| connection.last_heard.after(silence))
-            {
+            let max_silence = connection.negotiated.max_silence();
+            match max_silence.map(|silence| connection.last_heard.after(silence)) {
                 Some(deadline) if deadline <= now => close(state, id, Cause::KeepAliveTimeout),
                 deadline => state.connections.set_deadline(id, deadline),
             }

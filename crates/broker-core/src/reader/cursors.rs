@@ -14,7 +14,7 @@ use segment_store::{Offset, QueueId};
 
 use super::Stretch;
 use crate::log::Page;
-use crate::routing::Router;
+use crate::routing::{QueueBacklog, Router};
 use crate::subscription::Subscriptions;
 
 /// Up to this many queues are read together, whether or not each has anything for the page.
@@ -51,16 +51,13 @@ impl Cursors {
         subscriptions: &Subscriptions,
         checkpoint: Offset,
     ) -> Option<Box<Self>> {
-        (subscriptions.len() > FEW_QUEUES).then(|| {
-            let backlogs = router.backlogs(subscriptions, checkpoint);
-            let listed = backlogs.iter().map(|backlog| backlog.queue).collect();
-            let entries = (backlogs.iter()).map(|backlog| Entry {
-                at: backlog.start,
-                is_guess: true,
-                queue: backlog.queue,
-            });
-            Box::new(Self { order: entries.collect(), listed })
-        })
+        if subscriptions.len() <= FEW_QUEUES {
+            return None;
+        }
+        let backlogs = router.backlogs(subscriptions, checkpoint);
+        let listed = backlogs.iter().map(|backlog| backlog.queue).collect();
+        let guess = |&QueueBacklog { queue, start, .. }| Entry { at: start, is_guess: true, queue };
+        Some(Box::new(Self { order: backlogs.iter().map(guess).collect(), listed }))
     }
 
     /// Notes that the message at `at`, which names `queues`, was left in the log for the session.

@@ -38,49 +38,39 @@ pub struct Fetch(Request);
 
 #[derive(Debug)]
 enum Request {
-    Read(PendingRead),
+    Read(Read, Query),
     Piece(ConnectionId, Ticket, PieceRead),
     BacklogScan(Box<BacklogScan>),
     TextScan(Box<TextScan>),
 }
 
-#[derive(Debug)]
-struct PendingRead {
-    ticket: Ticket,
-    reader: ReaderId,
-    need: Need,
-    query: Query,
-}
-
 /// The result of a [`Fetch`], for [`Broker::handle_fetched`](crate::Broker::handle_fetched).
 #[derive(Debug)]
-pub struct Fetched(Outcome);
+pub struct Fetched(pub(crate) Outcome);
 
 /// The result of each kind of fetch.
 #[derive(Debug)]
 pub(crate) enum Outcome {
-    Read(Read),
+    Read(Read, Page),
     Piece(ConnectionId, Ticket, Piece),
     BacklogScan(Box<BacklogScan>),
     TextScan(Box<TextScan>),
 }
 
-/// Records that were read for a session or a group.
+/// Which session or group a page is read for, and why.
 #[derive(Debug)]
 pub(crate) struct Read {
     pub(crate) ticket: Ticket,
     pub(crate) reader: ReaderId,
     pub(crate) need: Need,
-    pub(crate) page: Page,
 }
 
 impl Fetch {
     /// Does the read, which may wait for the disk.
     pub fn run(self, persistence: &dyn Persistence) -> Result<Fetched, PersistenceError> {
         Ok(Fetched(match self.0 {
-            Request::Read(PendingRead { ticket, reader, need, query }) => {
-                let page = query.run_without_large_payloads(persistence)?;
-                Outcome::Read(Read { ticket, reader, need, page })
+            Request::Read(read, query) => {
+                Outcome::Read(read, query.run_without_large_payloads(persistence)?)
             }
             Request::Piece(connection, ticket, read) => {
                 Outcome::Piece(connection, ticket, read.run(persistence)?)
@@ -101,14 +91,10 @@ impl Fetched {
     /// The size of the records that were read.
     pub fn len_bytes(&self) -> usize {
         match &self.0 {
-            Outcome::Read(read) => read.page.len_bytes(),
+            Outcome::Read(_, page) => page.len_bytes(),
             Outcome::Piece(_, _, piece) => piece.bytes.as_ref().map_or(0, Vec::len),
             Outcome::BacklogScan(_) | Outcome::TextScan(_) => 0,
         }
-    }
-
-    pub(crate) fn into_outcome(self) -> Outcome {
-        self.0
     }
 }
 
@@ -117,7 +103,7 @@ impl Fetched {
 pub(crate) struct Fetches {
     ready: VecDeque<Fetch>,
     /// Reads that must wait, because they cover records that are not durable yet.
-    gated: Vec<PendingRead>,
+    gated: Vec<(Read, Query)>,
     started: u64,
     /// Records with a piece that failed its checksum. They are read whole from then on, because
     /// only that makes a replicated store repair them.
@@ -133,11 +119,11 @@ impl Fetches {
         durable: Offset,
     ) -> Ticket {
         let ticket = self.next_ticket();
-        let read = PendingRead { ticket, reader, need, query };
-        if read.query.end() <= durable {
-            self.ready.push_back(Fetch(Request::Read(read)));
+        let read = Read { ticket, reader, need };
+        if query.end() <= durable {
+            self.ready.push_back(Fetch(Request::Read(read, query)));
         } else {
-            self.gated.push(read);
+            self.gated.push((read, query));
         }
         ticket
     }
@@ -171,8 +157,8 @@ impl Fetches {
     }
 
     pub(crate) fn open_gates(&mut self, durable: Offset) {
-        let opened = self.gated.extract_if(.., |read| read.query.end() <= durable);
-        self.ready.extend(opened.map(Request::Read).map(Fetch));
+        let opened = self.gated.extract_if(.., |(_, query)| query.end() <= durable);
+        self.ready.extend(opened.map(|(read, query)| Fetch(Request::Read(read, query))));
     }
 
     pub(crate) fn has_ready(&self) -> bool {

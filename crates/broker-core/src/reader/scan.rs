@@ -83,16 +83,15 @@ impl ScanRequest {
         let end = reached.min(self.span.range.end);
         let stop = match self.job {
             Job::Head => {
-                share.first_unexpired(start).filter(|(at, _)| *at < end).map(|(at, expiry)| {
-                    self.expires_at = expiry;
-                    at
-                })
+                let head = share.first_unexpired(start).filter(|(at, _)| *at < end);
+                self.expires_at = head.and_then(|(_, expiry)| expiry);
+                head.map(|(at, _)| at)
             }
             Job::Count => None,
-            Job::Cut { excess_bytes, .. } => share
-                .reaching(start, excess_bytes - self.bytes)
-                .filter(|at| *at < end)
-                .map(Offset::next),
+            Job::Cut { excess_bytes, .. } => {
+                let last = share.reaching(start, excess_bytes - self.bytes);
+                last.filter(|at| *at < end).map(Offset::next)
+            }
         };
         self.end = stop.unwrap_or(end);
         let (messages, bytes) = share.size(start..self.end);

@@ -10,12 +10,6 @@ use segment_store::Offset;
 
 use crate::log::RECORD_OVERHEAD_BYTES;
 
-/// The count of a reader's backlog. Most readers have none, so it is boxed.
-#[derive(Debug, Default)]
-pub(crate) struct BacklogSize {
-    pub(crate) count: Option<Box<Count>>,
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Count {
     /// The count covers the records below this offset. It moves when a scan is requested, so
@@ -40,22 +34,6 @@ pub(crate) enum Head {
     Expiring,
     /// The head is at the checkpoint, and never expires.
     NeverExpires,
-}
-
-impl BacklogSize {
-    /// Subtracts the record at `offset`, of size `bytes`, which the reader has moved past.
-    pub(crate) fn pass(&mut self, offset: Offset, bytes: usize) {
-        let Some(count) = &mut self.count else { return };
-        count.head = Head::Unknown;
-        if offset < count.end {
-            count.add(-1, -(bytes as i64));
-        }
-    }
-
-    /// The count, which starts at zero if there was none.
-    pub(crate) fn count_or_zero(&mut self) -> &mut Count {
-        self.count.get_or_insert_default()
-    }
 }
 
 impl Count {

@@ -46,9 +46,9 @@ impl TextScan {
             persistence.read(&[queue], range.clone(), &mut |result| {
                 // The reader that needs a damaged record reports it.
                 let Ok(record) = result else { return ControlFlow::Continue(()) };
-                LoggedMessage::new(record)
-                    .into_iter()
-                    .for_each(|logged| self.look_at(queue, logged));
+                if let Some(logged) = LoggedMessage::new(record) {
+                    self.look_at(queue, logged);
+                }
                 bytes += record.as_bytes().len();
                 if bytes < BYTES_PER_RUN {
                     return ControlFlow::Continue(());
@@ -68,10 +68,8 @@ impl TextScan {
             return;
         }
         if self.named.len() < MAX_NAMED {
-            self.named.insert(
-                offset,
-                TextFinding { topic: message.topic.as_str().into(), cause, is_retained },
-            );
+            let topic = message.topic.as_str().into();
+            self.named.insert(offset, TextFinding { topic, cause, is_retained });
         } else {
             self.unnamed += 1;
         }

@@ -11,7 +11,7 @@ use mqtt_codec::{Filter, QoS, Topic, TopicBuf};
 use segment_store::{Offset, Pins, QueueId};
 
 use crate::ids::RETAINED_QUEUE;
-use crate::log::{Journal, Origin, Record, RetainedMessage, StoredMessage};
+use crate::log::{Journal, Record, RetainedMessage, StoredMessage};
 use crate::message::Message;
 use crate::subscription::RetainedCursor;
 use crate::time::Timestamp;
@@ -97,7 +97,7 @@ impl Retained {
     /// Clears a topic with an empty message that is in no subscriber's queue.
     pub(crate) fn delete(&mut self, journal: &mut Journal, topic: Topic<'_>) {
         let message = Message { qos: QoS::AtMostOnce, retain: true, ..Message::plain(topic, &[]) };
-        let stored = StoredMessage { origin: Origin::Plain, publisher: None, message };
+        let stored = StoredMessage::plain(message);
         self.apply(journal.append_to(&[RETAINED_QUEUE], &Record::Message(stored)), &message);
     }
 
@@ -156,10 +156,8 @@ impl Retained {
         let page: Vec<_> = topics.by_ref().take(limit).collect();
         let resume_after = topics.next().and(page.last()).map(|(topic, _)| (*topic).clone());
         let unexpired = page.into_iter().filter(|(_, message)| !message.has_expired(now));
-        Step {
-            messages: unexpired.map(|(topic, message)| (topic.clone(), message.offset)).collect(),
-            resume_after,
-        }
+        let messages = unexpired.map(|(topic, message)| (topic.clone(), message.offset)).collect();
+        Step { messages, resume_after }
     }
 
     /// Writes and pins up to `limit` topics for a snapshot, and forgets the expired among them.

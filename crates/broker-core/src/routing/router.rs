@@ -43,7 +43,7 @@ pub(crate) struct Subscriber {
 
 #[derive(Debug)]
 pub(crate) struct Route {
-    filter: FilterBuf,
+    pub(crate) filter: FilterBuf,
     pub(crate) queue: QueueId,
     /// No record at or past this offset names the queue, durable or not.
     pub(crate) end: Offset,
@@ -73,10 +73,6 @@ impl Route {
             durable_subscriptions: 0,
             qos0_subscriptions: 0,
         }
-    }
-
-    pub(crate) fn filter(&self) -> &FilterBuf {
-        &self.filter
     }
 
     fn count_in(&mut self, keeps: Keeps) {

@@ -62,7 +62,7 @@ pub(super) enum Reason {
     FollowUp,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Schedule {
     interval_bytes: u64,
     /// The offset at which the last snapshot began. The next two fields are its time and size.
@@ -96,17 +96,11 @@ impl Schedule {
             interval_bytes,
             start: cx.journal.durable().next(),
             started_at: cx.clock.now(),
-            size_bytes: 0,
             end_bytes,
             due_bytes: end_bytes.saturating_add(gap_bytes),
             first_release_bytes: end_bytes,
-            round_start: Offset::ZERO,
-            follow_ups: 0,
-            unpaid: 0,
-            was_full: false,
             may_hold_waste: true,
-            backlog_bytes: 0,
-            peak_backlog_bytes: 0,
+            ..Self::default()
         }
     }
 
@@ -139,7 +133,7 @@ impl Schedule {
             Some(Reason::Interval)
         } else if !cx.capacity.is_nearly_full() {
             (cx.released.oldest < self.start).then(|| self.due_with_room(cx))?
-        } else if is_reclaiming || !self.has_waited(cx, self.delay(URGENT_PACE)) {
+        } else if is_reclaiming || !self.has_waited(cx, URGENT_PACE.delay(self.size_bytes)) {
             // Snapshots are written to the store's reserve, so they must not outrun a slow reclaim.
             None
         } else if cx.released.uncounted == Uncounted::Demanded {
@@ -155,7 +149,9 @@ impl Schedule {
 
     fn due_with_room(&self, cx: &Context) -> Option<Reason> {
         if cx.released.bytes >= self.size_bytes {
-            return self.has_waited(cx, self.delay(BACKLOG_PACE)).then_some(Reason::Paid);
+            return self
+                .has_waited(cx, BACKLOG_PACE.delay(self.size_bytes))
+                .then_some(Reason::Paid);
         }
         self.speculate_with_room(cx)
     }
@@ -194,7 +190,8 @@ impl Schedule {
         let is_counted = released.uncounted == Uncounted::Nothing && !self.may_hold_waste;
         let since =
             if is_counted { released.latest_at.max(self.started_at) } else { self.started_at };
-        let is_due = cx.clock.now().since(since) >= self.backed_off(cx, self.delay(URGENT_PACE))
+        let is_due = cx.clock.now().since(since)
+            >= self.backed_off(cx, URGENT_PACE.delay(self.size_bytes))
             || self.has_waited(cx, RETRY_PACE.delay(cost_bytes));
         is_due.then_some(Reason::Speculative)
     }
@@ -255,10 +252,6 @@ impl Schedule {
 
     fn backed_off(&self, cx: &Context, delay: Duration) -> Duration {
         delay.saturating_mul(4_u32.pow(self.unpaid(cx).into()))
-    }
-
-    fn delay(&self, pace: Pace) -> Duration {
-        pace.delay(self.size_bytes)
     }
 
     fn has_waited(&self, cx: &Context, delay: Duration) -> bool {

@@ -143,6 +143,11 @@ impl Subscriptions {
         Some((subscription, subscription.retained.as_deref()?))
     }
 
+    /// The offset from which messages wait behind retained ones, or `Offset::MAX` if none is owed.
+    pub(crate) fn retained_from(&self) -> Offset {
+        self.next_cursor().map_or(Offset::MAX, |(_, cursor)| cursor.as_of)
+    }
+
     /// Adds a subscription. If it replaces another, it takes over that one's feeds.
     pub(crate) fn insert(&mut self, subscription: Subscription) {
         let queue = subscription.queue();

@@ -42,15 +42,13 @@ impl Bridges {
 
     pub(crate) fn write_snapshot(&self, journal: &mut Journal) {
         for (name, StoredBridge { remote, markers, prefixes }) in &self.0 {
-            let changes = [
-                Some(BridgeChange::FarSession(name, remote.clone())),
-                (*markers != Markers::default())
-                    .then(|| BridgeChange::Markers(name, markers.clone())),
-                (*prefixes != Prefixes::default())
-                    .then(|| BridgeChange::Prefixes(name, prefixes.clone())),
-            ];
-            for change in changes.into_iter().flatten() {
-                journal.append(&Record::Bridge(change));
+            let mut record = |change| journal.append(&Record::Bridge(change));
+            record(BridgeChange::FarSession(name, remote.clone()));
+            if *markers != Markers::default() {
+                record(BridgeChange::Markers(name, markers.clone()));
+            }
+            if *prefixes != Prefixes::default() {
+                record(BridgeChange::Prefixes(name, prefixes.clone()));
             }
         }
     }

@@ -111,20 +111,11 @@ impl LettersRead {
         limit: usize,
         durable: Offset,
     ) -> Self {
-        let (range, limit) = (
-            Offset::new(ids.start)..durable.min(Offset::new(ids.end)),
-            limit.clamp(1, MAX_PAGE_MESSAGES),
-        );
+        let range = Offset::new(ids.start)..durable.min(Offset::new(ids.end));
+        let (queue, limit) = (forbidden::queue(), limit.clamp(1, MAX_PAGE_MESSAGES));
         // One more than is read, to tell whether the page is the last.
         let listed = Some(list.offsets(range.clone()).take(limit + 1).collect());
-        Self {
-            queue: forbidden::queue(),
-            range,
-            limit,
-            removed: Vec::new(),
-            listed,
-            is_to_end: true,
-        }
+        Self { queue, range, limit, removed: Vec::new(), listed, is_to_end: true }
     }
 
     /// Does the read, which may wait for the disk.
@@ -170,10 +161,8 @@ impl LettersPage {
     }
 
     pub(crate) fn stored(&self) -> impl Iterator<Item = (Offset, Letter<'_>)> {
-        let kept = self
-            .page
-            .records()
-            .filter(|raw| self.read.removed.binary_search(&raw.offset()).is_err());
+        let records = self.page.records();
+        let kept = records.filter(|raw| self.read.removed.binary_search(&raw.offset()).is_err());
         kept.filter_map(|raw| match Record::decode(raw.body())? {
             Record::Dispatch(DispatchChange::DeadLetter(letter)) => {
                 Some((raw.offset(), (letter, Properties::EMPTY)))
@@ -250,20 +239,18 @@ impl DeadLetters {
         }
     }
 
-    pub(crate) fn append<'a>(
+    /// Appends a letter to the list of its `owner`, and to each `attached` dead-letter queue.
+    pub(crate) fn append(
         &mut self,
         journal: &mut Journal,
-        lists: impl Iterator<Item = Letters<'a>>,
+        owner: &str,
+        attached: &[String],
         letter: &Record<'_>,
     ) {
-        let mut queues = BTreeSet::new();
-        for list in lists {
-            if let Letters::Queue(name) = list {
-                self.record_queue_name(journal, name);
-            }
-            queues.insert(list.queue());
-        }
-        let queues = Vec::from_iter(queues);
+        attached.iter().for_each(|name| self.record_queue_name(journal, name));
+        let lists = attached.iter().map(|name| Letters::Queue(name));
+        let queues = lists.chain([Letters::Dispatcher(owner)]).map(Letters::queue);
+        let queues = Vec::from_iter(BTreeSet::from_iter(queues));
         let offset = journal.append_to(&queues, letter);
         self.add(queues.into_iter(), offset);
     }
@@ -292,14 +279,8 @@ impl DeadLetters {
         let mut removed: Vec<_> = removed.copied().take(MAX_PAGE_MESSAGES + 1).collect();
         // Only a page's worth of removed offsets is copied, so the read must stop there too.
         let cut = removed.split_off(removed.len().min(MAX_PAGE_MESSAGES)).pop();
-        LettersRead {
-            queue,
-            range: start..cut.unwrap_or(end),
-            limit,
-            removed,
-            listed: None,
-            is_to_end: cut.is_none(),
-        }
+        let range = start..cut.unwrap_or(end);
+        LettersRead { queue, range, limit, removed, listed: None, is_to_end: cut.is_none() }
     }
 
     /// Takes a page's letters out of its list, and returns those that were still in it.

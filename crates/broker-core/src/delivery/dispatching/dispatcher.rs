@@ -195,9 +195,8 @@ impl Dispatchers {
     /// The definition of the dispatcher called `name`, or a new one that is not yet recorded.
     pub(crate) fn definition(&self, name: &str, seed: u64, journal: &Journal) -> Definition {
         self.find(name).map(|known| known.definition.clone()).unwrap_or_else(|| {
-            let (id, patterns, filters) =
-                (DispatcherId(journal.next_offset()), Vec::new(), Vec::new());
-            Definition { id, name: name.into(), seed, patterns, filters }
+            let id = DispatcherId(journal.next_offset());
+            Definition { id, name: name.into(), seed, patterns: Vec::new(), filters: Vec::new() }
         })
     }
 

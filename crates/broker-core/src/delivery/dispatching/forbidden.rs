@@ -96,16 +96,9 @@ impl Forbidden {
                      and run `admin dead-letters replay --forbidden`"
                 );
             }
-            let (Message { topic, qos, retain, payload, .. }, unix_ms) =
-                (*message, clock.unix_ms());
-            let letter = StoredLetter {
-                dispatcher: FORBIDDEN,
-                cause: &cause,
-                attempts: 1,
-                unix_ms,
-                topic,
-                payload,
-            };
+            let Message { topic, qos, retain, payload, .. } = *message;
+            let (dispatcher, cause, unix_ms) = (FORBIDDEN, cause.as_str(), clock.unix_ms());
+            let letter = StoredLetter { dispatcher, cause, attempts: 1, unix_ms, topic, payload };
             let change = ForbiddenChange::Letter(ForbiddenLetter { letter, sender, qos, retain });
             let offset = journal.append_to(&[queue()], &Record::Forbidden(change.clone()));
             self.apply(offset, &change);
@@ -162,10 +155,8 @@ impl Forbidden {
             ForbiddenChange::Letter(ForbiddenLetter { letter, sender, .. }) => {
                 let record_bytes =
                     letter.topic.as_str().len() + letter.payload.len() + 2 * letter.cause.len();
-                self.list(
-                    sender.named_user().map(Arc::from),
-                    ListedLetter { offset, bytes: weight(record_bytes) },
-                );
+                let listed = ListedLetter { offset, bytes: weight(record_bytes) };
+                self.list(sender.named_user().map(Arc::from), listed);
             }
             ForbiddenChange::Removed(offsets) => {
                 offsets.iter().for_each(|offset| _ = self.unlist(*offset))
@@ -181,14 +172,9 @@ impl Forbidden {
         let queue = queue();
         for (user, share) in &self.by_user {
             share.letters.iter().for_each(|offset| pins.keep(queue, *offset));
-            let letters = share
-                .letters
-                .iter()
-                .map(|&offset| ListedLetter { offset, bytes: self.letters[&offset].1 });
-            journal.append(&Record::Forbidden(ForbiddenChange::Listed(
-                user.as_deref(),
-                letters.collect(),
-            )));
+            let listed = |&offset| ListedLetter { offset, bytes: self.letters[&offset].1 };
+            let letters = share.letters.iter().map(listed).collect();
+            journal.append(&Record::Forbidden(ForbiddenChange::Listed(user.as_deref(), letters)));
         }
     }
 

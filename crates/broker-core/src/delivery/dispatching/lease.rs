@@ -14,7 +14,7 @@ use super::dead_letter::DeadLetters;
 use super::dispatcher::Dispatcher;
 use super::topic_queue::TopicReader;
 use crate::context::Context;
-use crate::delivery::{Activity, DispatcherSettings, DispatcherStatus, Letters};
+use crate::delivery::{Activity, DispatcherSettings, DispatcherStatus};
 use crate::ids::DispatcherId;
 use crate::log::{
     DispatchChange, LoggedMessage, MAX_PAGE_MESSAGES, Page, Persistence, PersistenceError, Query,
@@ -95,9 +95,8 @@ impl Lease {
     ) -> Result<usize, PersistenceError> {
         let size = |record: segment_store::Record<'_>| {
             let message = LoggedMessage::new(record).map(|logged| logged.stored.message);
-            record.as_bytes().len()
-                + message
-                    .map_or(0, |message| request_bytes(message.topic.as_str(), message.payload))
+            let request = message.map(|sent| request_bytes(sent.topic.as_str(), sent.payload));
+            record.as_bytes().len() + request.unwrap_or(0)
         };
         let Some(Query::Scan { queues, range, .. }) = &self.query else {
             return Ok(self.turn.record().map_or(0, size));
@@ -127,11 +126,8 @@ impl Turn {
         let checksum = crc32c::crc32c_append(crc32c::crc32c(topic.as_bytes()), payload);
         let idempotency_key =
             format!("{:016x}-{:x}-{checksum:08x}", self.seed, record.offset().get());
-        (!stored.message.has_expired(self.now)).then_some(Dispatch {
-            topic,
-            payload,
-            idempotency_key,
-        })
+        let dispatch = Dispatch { topic, payload, idempotency_key };
+        (!stored.message.has_expired(self.now)).then_some(dispatch)
     }
 
     fn record(&self) -> Option<segment_store::Record<'_>> {
@@ -162,15 +158,13 @@ impl Dispatching {
         let limit =
             if is_retry || schedule.is_crowded(concurrency) { 1 } else { MAX_PAGE_MESSAGES };
         let stretch = Stretch { queues: vec![queue], range: checkpoint..Offset::MAX };
-        let query = page
-            .is_none()
-            .then(|| topic.reader.next_page(stretch, durable, limit, &cx.journal))
-            .flatten();
+        let query = match page {
+            Some(_) => None,
+            None => topic.reader.next_page(stretch, durable, limit, &cx.journal),
+        };
         let (page, seed) = (page.unwrap_or_default(), definition.seed);
-        Some(Lease {
-            turn: Turn { dispatcher: id, queue, checkpoint, page, is_retry, seed, now },
-            query,
-        })
+        let turn = Turn { dispatcher: id, queue, checkpoint, page, is_retry, seed, now };
+        Some(Lease { turn, query })
     }
 
     pub(crate) fn finish(&mut self, cx: &mut Context, mut turn: Turn, answer: Answer) {
@@ -185,11 +179,8 @@ impl Dispatching {
         let Some(reader) = topic.reader(id) else { return };
         schedule.end_lease(turn.is_retry);
         for damage in turn.page.damage.drain(..) {
-            report_damage(
-                &mut cx.stats,
-                &damage,
-                format_args!("a message for dispatcher {:?}", settings.name),
-            );
+            let cost = format!("a message for dispatcher {:?}", settings.name);
+            report_damage(&mut cx.stats, &damage, cost);
         }
         if let Answer::Paused(_, pause) = answer {
             schedule.pause(cx.clock.now().after(pause));
@@ -216,23 +207,20 @@ impl Dispatching {
             }
             Disposition::Passed | Disposition::DeadLetter => {
                 if let Some(record) = record {
-                    reader.reader.size.pass(record.offset(), record.as_bytes().len());
+                    reader.reader.count_out(record.offset(), record.as_bytes().len());
                     cx.note_released_bytes(record.offset(), record.as_bytes().len() as u64);
                 }
                 let next =
                     turn.record().and_then(|record| turn.page.record_from(record.offset().next()));
-                reader.reader.advance_to(
-                    next.map(|next| next.offset()).or(turn.page.scanned_to).unwrap_or_default(),
-                );
+                let next = next.map(|next| next.offset()).or(turn.page.scanned_to);
+                reader.reader.advance_to(next.unwrap_or_default());
                 (reader.nacks, reader.failures) = (0, 0);
                 if reader.checkpoint() >= end {
                     reader.activity = Activity::CaughtUp;
                 } else {
                     // The next turn can come at once if its message is durable, or else at `end`.
-                    schedule.push(
-                        queue,
-                        if reader.checkpoint() < cx.journal.durable() { Offset::ZERO } else { end },
-                    );
+                    let is_durable = reader.checkpoint() < cx.journal.durable();
+                    schedule.push(queue, if is_durable { Offset::ZERO } else { end });
                 }
             }
         }
@@ -275,13 +263,8 @@ fn apply_answer(
             let (attempts, unix_ms) = (settings.attempts.get(), cx.clock.unix_ms());
             let letter =
                 StoredLetter { dispatcher: name, cause: &cause, attempts, unix_ms, topic, payload };
-            let attached = settings.dead_letters.iter().map(|name| Letters::Queue(name));
             let letter = Record::Dispatch(DispatchChange::DeadLetter(letter));
-            dead_letters.append(
-                &mut cx.journal,
-                attached.chain([Letters::Dispatcher(name)]),
-                &letter,
-            );
+            dead_letters.append(&mut cx.journal, name, &settings.dead_letters, &letter);
             return Disposition::DeadLetter;
         }
         Answer::Nack(_) => "storage has no room for a dead letter".into(),

@@ -17,10 +17,6 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(3600);
 const PERIOD_BYTES: u64 = 4 << 20;
 
 impl Retention {
-    pub(crate) fn is_unused(&self) -> bool {
-        *self == Self::default()
-    }
-
     pub(crate) fn bytes(&self) -> u64 {
         self.periods.iter().map(|period| period.bytes).sum()
     }
@@ -48,10 +44,8 @@ impl Retention {
 
     /// Expires whole periods. Returns how many posts they held, if any, and the previous horizon.
     pub(crate) fn expire(&mut self, now: Timestamp, retention: Duration) -> Option<(u64, Offset)> {
-        let periods = self.periods.iter();
-        self.drop_oldest(
-            periods.take_while(|period| period.ends_at.after(retention) <= now).count(),
-        )
+        let has_expired = |period: &&Period| period.ends_at.after(retention) <= now;
+        self.drop_oldest(self.periods.iter().take_while(has_expired).count())
     }
 
     /// As [`Self::expire`], for all but the newest `max_bytes`.

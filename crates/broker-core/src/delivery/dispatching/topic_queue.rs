@@ -100,13 +100,8 @@ impl TopicQueue {
         checkpoint: Offset,
         activity: Activity,
     ) {
-        self.readers.push(TopicReader {
-            dispatcher,
-            reader: Reader::behind(checkpoint),
-            activity,
-            nacks: 0,
-            failures: 0,
-        });
+        let reader = Reader::behind(checkpoint);
+        self.readers.push(TopicReader { dispatcher, reader, activity, nacks: 0, failures: 0 });
     }
 
     pub(crate) fn remove_reader(&mut self, dispatcher: DispatcherId) {
@@ -128,21 +123,13 @@ impl TopicQueue {
     pub(crate) fn record(&mut self, queue: QueueId, journal: &mut Journal) {
         self.has_unrecorded_progress = false;
         let Self { start, end, posted_end, .. } = *self;
+        let name = self.name.clone();
         let checkpoints = self
             .readers()
-            .map(|(dispatcher, reader)| Checkpoint { dispatcher, offset: reader.checkpoint() });
-        let (name, checkpoints) = (self.name.clone(), checkpoints.collect());
-        record(
-            journal,
-            DispatchChange::Topic(TopicProgress {
-                queue,
-                name,
-                start,
-                end,
-                posted_end,
-                checkpoints,
-            }),
-        );
+            .map(|(dispatcher, reader)| Checkpoint { dispatcher, offset: reader.checkpoint() })
+            .collect();
+        let progress = TopicProgress { queue, name, start, end, posted_end, checkpoints };
+        record(journal, DispatchChange::Topic(progress));
     }
 }
 
@@ -190,27 +177,14 @@ impl TopicQueues {
         name: Option<TopicBuf>,
         readers: impl Iterator<Item = (DispatcherId, bool)>,
     ) {
-        let (start, posted_end) = (journal.next_offset(), Offset::ZERO);
-        let topic = self.insert(TopicProgress {
-            queue,
-            name,
-            start,
-            end: start,
-            posted_end,
-            checkpoints: Vec::new(),
-        });
+        let (start, posted_end, checkpoints) = (journal.next_offset(), Offset::ZERO, Vec::new());
+        let empty = TopicProgress { queue, name, start, end: start, posted_end, checkpoints };
+        let topic = self.insert(empty);
         for (dispatcher, is_running) in readers {
-            topic.add_reader(
-                dispatcher,
-                start,
-                if is_running { Activity::CaughtUp } else { Activity::Suspended },
-            );
+            let activity = if is_running { Activity::CaughtUp } else { Activity::Suspended };
+            topic.add_reader(dispatcher, start, activity);
         }
         topic.record(queue, journal);
-    }
-
-    pub(crate) fn apply(&mut self, progress: TopicProgress) {
-        self.insert(progress);
     }
 
     pub(crate) fn apply_end(&mut self, queue: QueueId) {
@@ -226,9 +200,8 @@ impl TopicQueues {
 
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
         for queue in self.with_unrecorded_progress.drain(..) {
-            if let Some(topic) =
-                self.by_queue.get_mut(&queue).filter(|topic| topic.has_unrecorded_progress)
-            {
+            let Some(topic) = self.by_queue.get_mut(&queue) else { continue };
+            if topic.has_unrecorded_progress {
                 topic.record(queue, journal);
             }
         }
@@ -255,7 +228,7 @@ impl TopicQueues {
         }
     }
 
-    fn insert(&mut self, progress: TopicProgress) -> &mut TopicQueue {
+    pub(crate) fn insert(&mut self, progress: TopicProgress) -> &mut TopicQueue {
         let TopicProgress { queue, name, start, end, posted_end, checkpoints } = progress;
         let readers = SmallVec::new();
         let mut topic =

@@ -10,7 +10,7 @@ use crate::connection::{Connections, EncodeBuffers, Outgoing};
 use crate::context::Context;
 use crate::delivery::{Client, Recipient, Sessions};
 use crate::ids::ReaderId;
-use crate::log::{Gate, MAX_PAGE_MESSAGES, Origin, Page, Query, Record, Source, StoredMessage};
+use crate::log::{Gate, MAX_PAGE_MESSAGES, Page, Query, Record, Source, StoredMessage};
 use crate::message::DeliveryOptions;
 use crate::reader::{Need, Stretch};
 use crate::routing::{QueueBacklog, RouteId, Router, Subscriber};
@@ -112,13 +112,7 @@ impl GroupReader<'_> {
             Some(Query::Each(returned))
         };
         let Some(query) = query else { return };
-        let durable = self.cx.journal.durable();
-        group.reader.start_read(self.cx.fetches.start(
-            ReaderId::Group(queue),
-            Need::Backlog,
-            query,
-            durable,
-        ));
+        group.reader.start_read(self.cx.start_read(ReaderId::Group(queue), Need::Backlog, query));
     }
 
     pub(crate) fn handle_page(&mut self, buffers: &mut EncodeBuffers, queue: QueueId, page: &Page) {
@@ -135,18 +129,13 @@ impl GroupReader<'_> {
             let is_owed =
                 self.groups.get(queue).is_some_and(|group| !group.was_handed_over(offset));
             // A queue id is only a hash, so the topic must be matched too.
-            match logged
-                .filter(|logged| is_owed && filter.as_filter().matches(logged.stored.message.topic))
-            {
+            let matches = |topic| filter.as_filter().matches(topic);
+            match logged.filter(|logged| is_owed && matches(logged.stored.message.topic)) {
                 Some(logged) if logged.stored.message.has_expired(now) => expired += 1,
                 Some(logged) => {
-                    let outgoing = &mut Outgoing::from_log(
-                        logged,
-                        queue,
-                        self.connections.piece_bytes(&self.cx.settings),
-                        buffers,
-                        self.cx.clock.now(),
-                    );
+                    let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
+                    let outgoing =
+                        &mut Outgoing::from_log(logged, queue, piece_bytes, buffers, now);
                     if !self.offer(route, outgoing, offset, Gate::OPEN) {
                         return false;
                     }
@@ -156,7 +145,7 @@ impl GroupReader<'_> {
             if let (Some(logged), Some(group), Some(_)) =
                 (logged, self.groups.get_mut(queue), page.scanned_to)
             {
-                group.reader.size.pass(offset, logged.record_bytes());
+                group.reader.count_out(offset, logged.record_bytes());
             }
             self.groups.pass(queue, offset);
             true
@@ -169,10 +158,9 @@ impl GroupReader<'_> {
 
     /// Ends a group that no session subscribes to any more, with whatever waits for it.
     pub(crate) fn end(&mut self, filter: &FilterBuf) {
-        let Some(group) = self.groups.end(&mut self.cx.journal, QueueId::named(filter.as_str()))
-        else {
-            return;
-        };
+        let queue = QueueId::named(filter.as_str());
+        self.cx.journal.append(&Record::GroupEnded(queue));
+        let Some(group) = self.groups.apply_end(queue) else { return };
         if !group.is_caught_up() {
             tracing::warn!(filter = ?filter.as_str(), "dropping the backlog of a group with no member left");
             self.cx.stats.groups_abandoned += 1;
@@ -204,10 +192,8 @@ impl GroupReader<'_> {
             }
             let options = DeliveryOptions::new(&outgoing.message, [member.wanted]);
             if !self.connections[client.connection].prepare(outgoing, &options) {
-                too_small = too_small
-                    .into_iter()
-                    .chain([member])
-                    .max_by_key(|member| self.max_packet_bytes(member));
+                let candidates = too_small.into_iter().chain([member]);
+                too_small = candidates.max_by_key(|member| self.max_packet_bytes(member));
                 continue;
             }
             self.set_too_small_bytes(queue, 0);
@@ -219,12 +205,8 @@ impl GroupReader<'_> {
                     gate = self.cx.journal.gate();
                 }
             }
-            self.recipient(client).send_prepared(
-                outgoing,
-                options,
-                Source::Group(queue, offset),
-                gate,
-            );
+            let source = Source::Group(queue, offset);
+            self.recipient(client).send_prepared(outgoing, options, source, gate);
             return true;
         }
         if is_restricted {
@@ -281,12 +263,9 @@ impl GroupReader<'_> {
             return self.recipient(Client::from(&member)).drop_for_slowness();
         }
         let mut record = Vec::new();
-        Record::Message(StoredMessage { origin: Origin::Plain, publisher: None, message })
-            .encode(&mut record);
-        group.defer(DeferredMessage {
-            mark: router[route].end,
-            record: connections.keep_pending(&record),
-        });
+        Record::Message(StoredMessage::plain(message)).encode(&mut record);
+        let record = connections.keep_pending(&record);
+        group.defer(DeferredMessage { mark: router[route].end, record });
         self.release_deferred(queue);
     }
 
@@ -303,18 +282,13 @@ impl GroupReader<'_> {
             Some(_) => return,
             None => group.reader.checkpoint(&self.cx.journal),
         };
-        let mut buffers = EncodeBuffers::default();
-        while let Some(due) =
-            self.groups.get_mut(queue).and_then(|group| group.pop_deferred(reached))
+        let (mut buffers, now) = (EncodeBuffers::default(), self.cx.clock.now());
+        while let Some(group) = self.groups.get_mut(queue)
+            && let Some(due) = group.pop_deferred(reached)
         {
-            if let Some(Record::Message(StoredMessage { message, .. })) =
-                Record::decode(&due.record.bytes)
-            {
-                self.offer_droppable(
-                    route,
-                    &mut Outgoing::new(message, &mut buffers, self.cx.clock.now()),
-                    Gate::OPEN,
-                );
+            if let Some(Record::Message(stored)) = Record::decode(&due.record.bytes) {
+                let outgoing = &mut Outgoing::new(stored.message, &mut buffers, now);
+                self.offer_droppable(route, outgoing, Gate::OPEN);
             }
         }
     }

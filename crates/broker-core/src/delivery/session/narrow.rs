@@ -52,10 +52,8 @@ impl Session {
             let is_shut = |feeds: Option<&[Feed]>| {
                 feeds.is_some_and(|feeds| !feeds.iter().any(Feed::is_open))
             };
-            if is_persistent
-                && is_shut(feeds.as_deref())
-                && !is_shut(self.subscriptions.narrowing(queue))
-            {
+            let old = self.subscriptions.narrowing(queue);
+            if is_persistent && is_shut(feeds.as_deref()) && !is_shut(old) {
                 let (client_id, filter) = (&self.client_id, subscription.filter.as_str());
                 tracing::warn!(
                     ?client_id,
@@ -64,11 +62,7 @@ impl Session {
                 );
             }
             router.add_subscription(subscription, feeds.as_deref(), is_persistent, Offset::ZERO);
-            router.remove_subscription(
-                subscription,
-                self.subscriptions.narrowing(queue),
-                is_persistent,
-            );
+            router.remove_subscription(subscription, old, is_persistent);
             self.change(journal, SessionChange::Narrowed(queue, feeds));
         }
     }
@@ -111,10 +105,6 @@ fn plan(
 
 /// A feed for each of `scopes`, in order, or without scopes one feed for the whole filter.
 fn open_feeds(filter: &FilterBuf, scopes: Option<Vec<Scope>>, start: Offset) -> Vec<Feed> {
-    match scopes {
-        Some(scopes) => {
-            scopes.into_iter().map(|scope| Feed::new(filter, Some(scope), start)).collect()
-        }
-        None => vec![Feed::new(filter, None, start)],
-    }
+    let Some(scopes) = scopes else { return vec![Feed::new(filter, None, start)] };
+    scopes.into_iter().map(|scope| Feed::new(filter, Some(scope), start)).collect()
 }

@@ -9,7 +9,7 @@
 
 use itertools::Itertools;
 use mqtt_codec::{Ack, Packet, QoS};
-use segment_store::{Offset, QueueId};
+use segment_store::QueueId;
 use smallvec::SmallVec;
 
 use super::Session;
@@ -36,6 +36,11 @@ pub(crate) struct SessionReader<'a> {
 }
 
 impl SessionReader<'_> {
+    #[inline]
+    fn session(&self) -> &Session {
+        &self.sessions[self.client.session]
+    }
+
     fn recipient(&mut self) -> Recipient<'_> {
         Recipient::new(self.cx, self.connections, self.sessions, self.client)
     }
@@ -48,13 +53,11 @@ impl SessionReader<'_> {
     /// Starts the session's next read, if it needs one and has room, and sends the QoS 0 that is due.
     #[inline]
     pub(crate) fn advance(&mut self) {
-        if !self.sessions[self.client.session].reader.is_reading()
+        if !self.session().reader.is_reading()
             && let Some((need, query)) = self.next_read()
         {
-            let (id, durable) = (ReaderId::Session(self.client.session), self.cx.journal.durable());
-            self.sessions[self.client.session]
-                .reader
-                .start_read(self.cx.fetches.start(id, need, query, durable));
+            let ticket = self.cx.start_read(ReaderId::Session(self.client.session), need, query);
+            self.sessions[self.client.session].reader.start_read(ticket);
         }
         self.release_deferred();
     }
@@ -69,11 +72,9 @@ impl SessionReader<'_> {
             return;
         }
         let checkpoint = session.reader.checkpoint(&self.cx.journal);
-        let retained_from =
-            session.subscriptions().next_cursor().map_or(Offset::MAX, |(_, cursor)| cursor.as_of);
-        self.connections.release_deferred(self.client.connection, |mark| {
-            mark <= checkpoint && mark < retained_from
-        });
+        let retained_from = session.subscriptions().retained_from();
+        let is_due = |mark| mark <= checkpoint && mark < retained_from;
+        self.connections.release_deferred(self.client.connection, is_due);
     }
 
     pub(crate) fn handle_page(&mut self, buffers: &mut EncodeBuffers, need: Need, page: &Page) {
@@ -87,9 +88,8 @@ impl SessionReader<'_> {
             }
             Need::Retained(queue, cursor, step) => {
                 // The client may have subscribed again or unsubscribed meanwhile.
-                let current = self.sessions[self.client.session].subscriptions().get(queue);
-                if let Some(subscription) =
-                    current.filter(|subscription| subscription.retained.as_deref() == Some(&cursor))
+                if let Some(subscription) = self.session().subscriptions().get(queue)
+                    && subscription.retained.as_deref() == Some(&cursor)
                 {
                     self.send_retained(buffers, subscription.clone(), cursor, step, page);
                 }
@@ -98,7 +98,7 @@ impl SessionReader<'_> {
     }
 
     fn next_read(&mut self) -> Option<(Need, Query)> {
-        if self.sessions[self.client.session].inflight.has_resends() {
+        if self.session().inflight.has_resends() {
             return self.resend_read();
         }
         let room = self.room();
@@ -109,18 +109,15 @@ impl SessionReader<'_> {
     }
 
     fn resend_room(&self) -> usize {
-        let connection = &self.connections[self.client.connection];
-        let room =
-            self.sessions[self.client.session].inflight.resend_room(connection.negotiated.window);
-        if self.connections.has_paced_room(self.client.connection, &self.cx.settings) {
-            room
-        } else {
-            0
+        if !self.connections.has_paced_room(self.client.connection, &self.cx.settings) {
+            return 0;
         }
+        let window = self.connections[self.client.connection].negotiated.window;
+        self.session().inflight.resend_room(window)
     }
 
     fn resend_read(&self) -> Option<(Need, Query)> {
-        let inflight = self.sessions[self.client.session].inflight.iter();
+        let inflight = self.session().inflight.iter();
         let (sequences, locations): (Vec<_>, _) = inflight
             .filter(|delivery| delivery.stage == Stage::ToResend)
             .filter_map(|delivery| Some((delivery.sequence, delivery.source.location()?)))
@@ -131,16 +128,14 @@ impl SessionReader<'_> {
 
     /// Resends keep their order and their packet ids [MQTT-4.4.0-1] [MQTT-4.6.0-1].
     fn resend(&mut self, buffers: &mut EncodeBuffers, sequences: &[Sequence], page: &Page) {
+        let now = self.cx.clock.now();
         for (&sequence, (_, logged)) in sequences.iter().zip(page.messages()) {
             if self.resend_room() == 0 {
                 return;
             }
-            let delivery = self.sessions[self.client.session].inflight.get(sequence);
-            let Some(delivery) =
-                delivery.filter(|delivery| delivery.stage == Stage::ToResend).cloned()
-            else {
-                continue;
-            };
+            let delivery = self.session().inflight.get(sequence);
+            let delivery = delivery.filter(|delivery| delivery.stage == Stage::ToResend);
+            let Some(delivery) = delivery.cloned() else { continue };
             let (Some(logged), Some((queue, _))) = (logged, delivery.source.location()) else {
                 self.cx.stats.count_drops(|drops| &mut drops.damaged, 1);
                 self.give_up(sequence);
@@ -150,22 +145,14 @@ impl SessionReader<'_> {
                 self.give_up(sequence);
                 continue;
             }
-            let mut outgoing = Outgoing::from_log(
-                logged,
-                queue,
-                self.connections.piece_bytes(&self.cx.settings),
-                buffers,
-                self.cx.clock.now(),
-            )
-            .duplicate();
+            let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
+            let mut outgoing =
+                Outgoing::from_log(logged, queue, piece_bytes, buffers, now).duplicate();
             if self.connections[self.client.connection].prepare(&mut outgoing, &delivery.options) {
                 self.sessions[self.client.session].inflight.set_stage(sequence, Stage::Published);
-                let packet_id = Some(sequence.packet_id());
-                self.connections.writer(self.client.connection, &mut self.cx.stats).publish_paced(
-                    Gate::OPEN,
-                    &mut outgoing,
-                    packet_id,
-                );
+                let mut writer =
+                    self.connections.writer(self.client.connection, &mut self.cx.stats);
+                writer.publish_paced(Gate::OPEN, &mut outgoing, Some(sequence.packet_id()));
             } else {
                 self.recipient().drop_too_large(&outgoing);
                 self.give_up(sequence);
@@ -175,13 +162,10 @@ impl SessionReader<'_> {
 
     /// Ends a delivery that cannot be resent. At QoS 2 it sends PUBREL, to free the client's id.
     fn give_up(&mut self, sequence: Sequence) {
-        let Some(delivery) = self.sessions[self.client.session].inflight.get(sequence) else {
-            return;
-        };
-        let qos = delivery.options.qos;
-        self.cx.note_delivered(delivery.source);
         let session = &mut self.sessions[self.client.session];
-        if qos == QoS::ExactlyOnce {
+        let Some(delivery) = session.inflight.get(sequence) else { return };
+        self.cx.note_delivered(delivery.source);
+        if delivery.options.qos == QoS::ExactlyOnce {
             session.change(&mut self.cx.journal, SessionChange::Released(sequence));
             let (gate, pubrel) = (session.gate(), Packet::PubRel(Ack::new(sequence.packet_id())));
             self.recipient().acknowledge(gate, &pubrel);
@@ -195,8 +179,7 @@ impl SessionReader<'_> {
     fn backlog_read(&mut self, room: usize) -> Option<(Need, Query)> {
         let (reader, subscriptions) = self.sessions[self.client.session].reader_and_subscriptions();
         let checkpoint = reader.behind_at()?;
-        let retained_from =
-            subscriptions.next_cursor().map_or(Offset::MAX, |(_, cursor)| cursor.as_of);
+        let retained_from = subscriptions.retained_from();
         if checkpoint >= retained_from {
             return None;
         }
@@ -234,12 +217,8 @@ impl SessionReader<'_> {
         }
         // Narrowing again forgets the closed feeds, which are empty now.
         let closing = Vec::from_iter(session.subscriptions().closing());
-        session.narrow(
-            &closing,
-            &self.connections[self.client.connection].rights,
-            self.router,
-            journal,
-        );
+        let rights = &self.connections[self.client.connection].rights;
+        session.narrow(&closing, rights, self.router, journal);
     }
 
     fn send_backlog(&mut self, buffers: &mut EncodeBuffers, page: &Page) {
@@ -254,7 +233,7 @@ impl SessionReader<'_> {
             session.reader.advance_to(offset.next());
             let Some(logged) = logged else { return true };
             if session.subscriptions().is_waiting(logged.record, logged.stored.message.qos) {
-                session.reader.size.pass(offset, logged.record_bytes());
+                session.reader.count_out(offset, logged.record_bytes());
             }
             match owed_options(session, logged) {
                 Some(_) if logged.stored.message.has_expired(now) => expired += 1,
@@ -262,13 +241,9 @@ impl SessionReader<'_> {
                     forbidden += 1
                 }
                 Some((queue, options)) => {
-                    let outgoing = &mut Outgoing::from_log(
-                        logged,
-                        queue,
-                        self.connections.piece_bytes(&self.cx.settings),
-                        buffers,
-                        self.cx.clock.now(),
-                    );
+                    let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
+                    let outgoing =
+                        &mut Outgoing::from_log(logged, queue, piece_bytes, buffers, now);
                     let source = Source::Subscription(queue, offset);
                     self.recipient().send(outgoing, options, source, Gate::OPEN);
                 }
@@ -293,8 +268,7 @@ impl SessionReader<'_> {
     }
 
     fn retained_read(&self, room: usize) -> Option<(Need, Query)> {
-        let (subscription, cursor) =
-            self.sessions[self.client.session].subscriptions().next_cursor()?;
+        let (subscription, cursor) = self.session().subscriptions().next_cursor()?;
         let limit =
             if subscription.options.qos == QoS::AtMostOnce { MAX_PAGE_MESSAGES } else { room };
         let step =
@@ -313,7 +287,7 @@ impl SessionReader<'_> {
     ) {
         let now = self.cx.clock.now();
         // Wait until the cursor's move is durable, or a crash would repeat these, even at QoS 0.
-        let is_persistent = self.sessions[self.client.session].is_persistent();
+        let is_persistent = self.session().is_persistent();
         let gate = if is_persistent { self.cx.journal.gate_ahead() } else { Gate::OPEN };
         let mut left = step.messages.len();
         for ((topic, offset), (_, logged)) in step.messages.into_iter().zip(page.messages()) {
@@ -323,21 +297,16 @@ impl SessionReader<'_> {
             if let Some(logged @ LoggedMessage { stored, .. }) = logged
                 && self.retained.is_current(&topic, offset)
                 && !stored.message.has_expired(now)
-                && !(subscription.options.no_local
-                    && self.sessions[self.client.session].has_published(&stored))
+                && !(subscription.options.no_local && self.session().has_published(&stored))
                 && self.recipient().check_read(stored.message.topic)
             {
                 let options = DeliveryOptions::new(&stored.message, [subscription.wanted()]);
                 // A retained message sent for a new subscription has the retain flag
                 // [MQTT-3.3.1-8].
                 let options = DeliveryOptions { retain: true, ..options };
-                let outgoing = &mut Outgoing::from_log(
-                    logged,
-                    RETAINED_QUEUE,
-                    self.connections.piece_bytes(&self.cx.settings),
-                    buffers,
-                    self.cx.clock.now(),
-                );
+                let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
+                let outgoing =
+                    &mut Outgoing::from_log(logged, RETAINED_QUEUE, piece_bytes, buffers, now);
                 self.recipient().send(outgoing, options, Source::Retained(offset), gate);
             }
             cursor.after = Some(topic);
@@ -354,6 +323,7 @@ impl SessionReader<'_> {
         session.record_progress(&mut self.cx.journal);
     }
 }
+
 /// If `session` is owed a stored message: a queue that it comes through, and its delivery options.
 fn owed_options(
     session: &Session,

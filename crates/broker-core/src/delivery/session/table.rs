@@ -45,11 +45,8 @@ impl Sessions {
 
     pub(crate) fn find(&self, client: &ClientKey) -> Option<SessionId> {
         let first = *self.by_client_id.get(&client.client_id)?;
-        if self[first].owner == client.owner {
-            Some(first)
-        } else {
-            self.namesakes.get(client).copied()
-        }
+        let is_first = self[first].owner == client.owner;
+        if is_first { Some(first) } else { self.namesakes.get(client).copied() }
     }
 
     /// The sessions of every owner that has one under `client_id`.

@@ -1,7 +1,7 @@
 //! The log in memory, for brokers that need not survive their process.
 
 use std::collections::VecDeque;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -9,7 +9,7 @@ use itertools::Itertools;
 use parking_lot::RwLock;
 use segment_store::{Batch, Corruption, Offset, QueueId, Record, Snapshot};
 
-use super::{Persistence, PersistenceError};
+use super::{Persistence, Result, Visitor};
 
 /// Keeps a broker in memory, so an acknowledgement promises nothing past the end of the process.
 ///
@@ -45,16 +45,13 @@ impl MemoryPersistence {
 }
 
 impl Persistence for MemoryPersistence {
-    fn replay(
-        &self,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
-    ) -> Result<Offset, PersistenceError> {
+    fn replay(&self, visit: &mut dyn FnMut(Result<Record<'_>, Corruption>)) -> Result<Offset> {
         let log = self.0.read();
         log.since_snapshot.iter().for_each(|entry| visit(Ok(entry.record())));
         Ok(log.next)
     }
 
-    fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {
+    fn commit(&self, batch: &Batch) -> Result<()> {
         let mut log = self.0.write();
         for record in batch.records() {
             let entry = Entry { offset: record.offset(), bytes: record.as_bytes().into() };
@@ -67,12 +64,7 @@ impl Persistence for MemoryPersistence {
         Ok(())
     }
 
-    fn read(
-        &self,
-        queues: &[QueueId],
-        range: Range<Offset>,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
-    ) -> Result<(), PersistenceError> {
+    fn read(&self, queues: &[QueueId], range: Range<Offset>, visit: Visitor<'_>) -> Result<()> {
         let log = self.0.read();
         let _ = (queues.iter().filter_map(|queue| log.queues.get(queue)))
             .map(|entries| entries.range(count_below(entries, range.start)..))
@@ -83,7 +75,7 @@ impl Persistence for MemoryPersistence {
         Ok(())
     }
 
-    fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {
+    fn reclaim(&self, snapshot: &Snapshot) -> Result<()> {
         let (start, pins) = (snapshot.records().start, snapshot.pins());
         let mut log = self.0.write();
         let replaced = count_below(&log.since_snapshot, start);

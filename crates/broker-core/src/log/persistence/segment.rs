@@ -1,13 +1,13 @@
 //! The log on disk, in segment files.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::path::Path;
 
 use segment_store::{
     Backup, Batch, Corruption, Log, Offset, Options, QueueId, Record, Snapshot, Space,
 };
 
-use super::{Persistence, PersistenceError};
+use super::{Persistence, PersistenceError, Result, Visitor};
 
 /// Keeps a broker in a folder. A commit returns once `fdatasync` has covered it.
 #[derive(Debug)]
@@ -17,12 +17,12 @@ pub struct SegmentPersistence {
 
 impl SegmentPersistence {
     /// Opens or creates the folder `dir`, locks it, and recovers it from any crash.
-    pub fn open(dir: impl AsRef<Path>) -> Result<Self, PersistenceError> {
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(dir, Options::default())
     }
 
     /// As [`open`](Self::open), with options other than the defaults.
-    pub fn open_with(dir: impl AsRef<Path>, options: Options) -> Result<Self, PersistenceError> {
+    pub fn open_with(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         Log::open(dir, options).map(Self::from).map_err(PersistenceError::store)
     }
 
@@ -40,27 +40,19 @@ impl From<Log> for SegmentPersistence {
 }
 
 impl Persistence for SegmentPersistence {
-    fn replay(
-        &self,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
-    ) -> Result<Offset, PersistenceError> {
+    fn replay(&self, visit: &mut dyn FnMut(Result<Record<'_>, Corruption>)) -> Result<Offset> {
         self.log.replay(visit).map_err(PersistenceError::store)?;
         Ok(self.log.next_offset())
     }
 
-    fn commit(&self, batch: &Batch) -> Result<(), PersistenceError> {
+    fn commit(&self, batch: &Batch) -> Result<()> {
         self.log.append(batch).map_err(|error| match error {
             segment_store::Error::Full { .. } => PersistenceError::Full,
             other => PersistenceError::store(other),
         })
     }
 
-    fn read(
-        &self,
-        queues: &[QueueId],
-        range: Range<Offset>,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
-    ) -> Result<(), PersistenceError> {
+    fn read(&self, queues: &[QueueId], range: Range<Offset>, visit: Visitor<'_>) -> Result<()> {
         self.log.read(queues, range, visit).map_err(PersistenceError::store)
     }
 
@@ -69,23 +61,23 @@ impl Persistence for SegmentPersistence {
         queue: QueueId,
         offset: Offset,
         part: Range<usize>,
-    ) -> Result<Option<Vec<u8>>, PersistenceError> {
+    ) -> Result<Option<Vec<u8>>> {
         self.log.read_part(queue, offset, part).map_err(PersistenceError::store)
     }
 
-    fn reclaim(&self, snapshot: &Snapshot) -> Result<(), PersistenceError> {
+    fn reclaim(&self, snapshot: &Snapshot) -> Result<()> {
         self.log.reclaim(snapshot).map_err(PersistenceError::store)
     }
 
-    fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
+    fn maintain(&self) -> Result<Option<Space>> {
         self.log.maintain().map(Some).map_err(PersistenceError::store)
     }
 
-    fn backup(&self) -> Result<Option<Backup>, PersistenceError> {
+    fn backup(&self) -> Result<Option<Backup>> {
         self.log.backup().map(Some).map_err(PersistenceError::store)
     }
 
-    fn close(&self) -> Result<(), PersistenceError> {
+    fn close(&self) -> Result<()> {
         self.log.close().map_err(PersistenceError::store)
     }
 

@@ -14,9 +14,11 @@ use mqtt_codec::{
 };
 use segment_store::{Offset, QueueId};
 
+use super::will::Will;
 use crate::ids::{DispatcherId, Sequence, SessionNumber};
 use crate::message::{Sender, SubscriptionIds};
 use crate::pattern::Pattern;
+use crate::subscription::RetainedCursor;
 use crate::time::Timestamp;
 
 pub(super) trait Field<'a>: Sized {
@@ -113,6 +115,8 @@ converted! {
     Box<[u8]> as &[u8]: |bytes| (&bytes[..]), |raw| Some(raw.into());
     &'a str as &[u8]: |text| text.as_bytes(), |raw| str::from_utf8(raw).ok();
     String as &str: |text| text.as_str(), |raw| Some(raw.into());
+    Box<RetainedCursor> as RetainedCursor: |cursor| (**cursor), |raw| Some(raw.into());
+    Arc<Will> as Will: |will| (**will), |raw| Some(raw.into());
     Arc<str> as &str: |text| (&**text), |raw| Some(raw.into());
     Pattern as &str: |pattern| pattern.as_str(), |raw| Some(Pattern::new(raw));
     Topic<'a> as &str: |topic| topic.as_str(), |raw| Topic::new(raw).ok();
@@ -228,26 +232,6 @@ lists! {
     Vec<T>: T, T;
     BTreeSet<Offset>: Offset;
     SubscriptionIds: NonZeroU32;
-}
-
-impl<'a, T: Field<'a>> Field<'a> for Box<T> {
-    fn put(&self, out: &mut Vec<u8>) {
-        T::put(self, out);
-    }
-
-    fn take(input: &mut &'a [u8]) -> Option<Self> {
-        T::take(input).map(Box::new)
-    }
-}
-
-impl<'a, T: Field<'a>> Field<'a> for Arc<T> {
-    fn put(&self, out: &mut Vec<u8>) {
-        T::put(self, out);
-    }
-
-    fn take(input: &mut &'a [u8]) -> Option<Self> {
-        T::take(input).map(Arc::new)
-    }
 }
 
 #[inline]

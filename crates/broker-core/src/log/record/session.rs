@@ -58,12 +58,8 @@ impl Delivery {
     /// The message's location if it is a *loan*: a QoS 1 message of a shared group, which returns
     /// to the group if this member leaves without acknowledging it.
     pub(crate) fn loan(&self) -> Option<(QueueId, Offset)> {
-        match self.source {
-            Source::Group(queue, offset) if self.options.qos == QoS::AtLeastOnce => {
-                Some((queue, offset))
-            }
-            _ => None,
-        }
+        let Source::Group(queue, offset) = self.source else { return None };
+        (self.options.qos == QoS::AtLeastOnce).then_some((queue, offset))
     }
 }
 

@@ -84,10 +84,8 @@ impl Block {
     pub(super) fn share(&self, span: &Span) -> Share<'_> {
         let levels: &[bool] = if span.takes_qos0 { &[false, true] } else { &[false] };
         let present = || {
-            let parts = span
-                .queues
-                .iter()
-                .flat_map(|&queue| levels.iter().map(move |&is_qos0| Part { queue, is_qos0 }));
+            let parts_of = |&queue| levels.iter().map(move |&is_qos0| Part { queue, is_qos0 });
+            let parts = span.queues.iter().flat_map(parts_of);
             parts.filter_map(|part| self.queues.get_key_value(&part))
         };
         let mut lists = SmallVec::new();
@@ -120,9 +118,8 @@ impl Share<'_> {
     /// The first message from `start` on that has not expired, and when it will.
     pub(super) fn first_unexpired(&self, start: Offset) -> Option<(Offset, Option<Timestamp>)> {
         let first = |list: &&List| {
-            list.unexpired
-                .get(list.unexpired.partition_point(|(offset, _)| *offset < start))
-                .copied()
+            let index = list.unexpired.partition_point(|(offset, _)| *offset < start);
+            list.unexpired.get(index).copied()
         };
         self.lists.iter().filter_map(first).min()
     }

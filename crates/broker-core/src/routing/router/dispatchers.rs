@@ -36,10 +36,9 @@ struct PatternSearch {
 
 impl DispatcherIndex {
     pub(crate) fn insert(&mut self, dispatcher: &Definition) {
-        dispatcher
-            .filters
-            .iter()
-            .for_each(|filter| self.filters.insert(unshared(filter), dispatcher.id));
+        for filter in &dispatcher.filters {
+            self.filters.insert(unshared(filter), dispatcher.id);
+        }
         for pattern in &dispatcher.patterns {
             self.patterns.entry(pattern.clone()).or_default().push(dispatcher.id);
         }
@@ -47,10 +46,9 @@ impl DispatcherIndex {
     }
 
     pub(crate) fn remove(&mut self, dispatcher: &Definition) {
-        dispatcher
-            .filters
-            .iter()
-            .for_each(|filter| self.filters.remove(unshared(filter), dispatcher.id));
+        for filter in &dispatcher.filters {
+            self.filters.remove(unshared(filter), dispatcher.id);
+        }
         self.patterns.retain(|_, ids| {
             ids.retain(|id| *id != dispatcher.id);
             !ids.is_empty()
