@@ -1,7 +1,6 @@
 //! A node's settings, and the timeouts that follow from them.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,7 +42,8 @@ pub struct Config {
 }
 
 /// A cluster's shared secret.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Secret(..)")]
 pub struct Secret(pub(crate) hmac::Key);
 
 /// TLS between nodes, as rustls 0.23 configurations. A certificate must name its node's host.
@@ -138,12 +138,6 @@ impl Secret {
             return Err(Error::InvalidConfig { reason });
         }
         Ok(Self(hmac::Key::new(hmac::HMAC_SHA256, bytes)))
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret(..)")
     }
 }
 

@@ -4,7 +4,6 @@ pub(crate) mod damage;
 pub(crate) mod epoch;
 pub(crate) mod standby;
 
-use std::fmt;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
@@ -19,7 +18,7 @@ use segment_store::{
 use tokio::time::sleep;
 use tracing::info;
 
-use self::damage::Reader;
+use self::damage::{Reader, Visit};
 use self::epoch::{LeaderEpoch, OUTVOTED};
 use self::standby::Standby;
 use crate::Error;
@@ -37,6 +36,8 @@ const HANDOVER_SEGMENTS: u64 = 3;
 /// The cluster's log, for one leader epoch. A commit returns once a majority has synced it.
 ///
 /// When the epoch ends, every call fails. Dropping this ends it.
+#[derive(derive_more::Debug)]
+#[debug("LeaderLog({epoch:?})")]
 pub struct LeaderLog {
     epoch: LeaderEpoch,
     raft: Raft,
@@ -78,7 +79,7 @@ impl LeaderLog {
             let (store, expected) = (storage.replica.next_offset(), Offset::new(next));
             if store != expected {
                 // That is no fault if a later leader's batches are arriving already.
-                if storage.replica.applied().office == Some(id.index) {
+                if storage.replica.applied().epoch == Some(id.index) {
                     return Err(storage.fail(Error::Diverged { store, expected }));
                 }
                 continue;
@@ -106,7 +107,7 @@ impl LeaderLog {
             loop {
                 let part = bytes.split_to(PART_BYTES.min(bytes.len()));
                 let is_last = bytes.is_empty();
-                let part = Command::Part { office: self.epoch.0.number, is_last, bytes: part };
+                let part = Command::Part { epoch: self.epoch.0.number, is_last, bytes: part };
                 // One at a time, since openraft sends no heartbeat while it has parts to sync.
                 match self.raft.client_write(part).await.map(|reply| reply.data) {
                     Ok(Outcome::Applied { .. }) if is_last => return Ok(()),
@@ -136,7 +137,7 @@ impl LeaderLog {
     }
 
     fn check(&self) -> Result<(), Error> {
-        if self.reader.storage.replica.applied().office != Some(self.epoch.0.number) {
+        if self.reader.storage.replica.applied().epoch != Some(self.epoch.0.number) {
             self.epoch.end(OUTVOTED);
         }
         self.epoch.0.ended.get().map_or(Ok(()), |reason| Err(Error::Deposed { reason }))
@@ -206,7 +207,7 @@ impl Persistence for LeaderLog {
         &self,
         queues: &[QueueId],
         range: Range<Offset>,
-        visit: &mut dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()>,
+        visit: &mut Visit<'_>,
     ) -> Result<(), PersistenceError> {
         Ok(self.read_store(|reader| reader.read(queues, range, visit))?)
     }
@@ -250,11 +251,5 @@ impl Drop for LeaderLog {
 impl From<Error> for PersistenceError {
     fn from(error: Error) -> Self {
         Self::store(error)
-    }
-}
-
-impl fmt::Debug for LeaderLog {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("LeaderLog").field(&self.epoch).finish()
     }
 }

@@ -1,10 +1,10 @@
 //! One node: it builds all the parts, and runs them on threads of its own.
 
 use std::net::TcpListener;
+use std::panic;
 use std::path::{self, Path};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::{fmt, panic};
 
 use segment_store::disk::Disk;
 use tokio::runtime;
@@ -34,7 +34,8 @@ pub struct Node {
 }
 
 /// A handle to a node, and through it to its cluster. Its futures run on any executor.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Cluster {{ node: {}, .. }}", self.0.view.config.node)]
 pub struct Cluster(Arc<Parts>);
 
 struct Parts {
@@ -244,11 +245,5 @@ impl Cluster {
             cause = self.stopped() => Err(cause),
             Some(done) = task.join_next() => done.map_err(Error::engine),
         }
-    }
-}
-
-impl fmt::Debug for Cluster {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cluster").field("node", &self.0.view.config.node).finish_non_exhaustive()
     }
 }

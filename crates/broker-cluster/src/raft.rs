@@ -23,6 +23,7 @@ pub(crate) type Entry = openraft::Entry<Types>;
 pub(crate) type LogId = openraft::LogId<NodeId>;
 pub(crate) type Vote = openraft::Vote<NodeId>;
 pub(crate) type Membership = openraft::StoredMembership<NodeId, Member>;
+pub(crate) type Metrics = openraft::metrics::RaftServerMetrics<NodeId, Member>;
 pub(crate) type StorageError = openraft::StorageError<NodeId>;
 
 /// The largest entry, and about the largest request. No heartbeat is sent while a request is under
@@ -41,8 +42,8 @@ pub(crate) struct Member {
 pub(crate) enum Command {
     /// Ends any leader epoch and opens another, whose number is this entry's index.
     Open,
-    /// A piece of a write. It is void unless `office` is the number of the open leader epoch.
-    Part { office: u64, is_last: bool, bytes: Bytes },
+    /// A piece of a write. It is void unless `epoch` is the number of the open leader epoch.
+    Part { epoch: u64, is_last: bool, bytes: Bytes },
 }
 
 /// The result of applying an entry.
@@ -60,7 +61,7 @@ pub(crate) struct Checkpoint {
     pub(crate) last: Option<LogId>,
     pub(crate) membership: Membership,
     /// The number of the open leader epoch.
-    pub(crate) office: Option<u64>,
+    pub(crate) epoch: Option<u64>,
     /// The offset at which the next batch must start.
     pub(crate) next: u64,
 }

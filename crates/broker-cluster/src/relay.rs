@@ -7,8 +7,8 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
+use std::io;
 use std::sync::Arc;
-use std::{fmt, io};
 
 use futures_util::TryFutureExt;
 use tokio::sync::watch;
@@ -48,7 +48,8 @@ impl LinkLost {
 }
 
 /// A follower's link to the leader.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Relay {{ .. }}")]
 pub struct Relay(Arc<Mux>);
 
 pub(crate) type CurrentRelay = watch::Sender<Option<Relay>>;
@@ -66,12 +67,6 @@ impl Relay {
     /// The leader's latest answer to [`Relayed::is_ready`].
     pub fn is_ready(&self) -> bool {
         self.0.is_peer_ready()
-    }
-}
-
-impl fmt::Debug for Relay {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Relay").finish_non_exhaustive()
     }
 }
 

@@ -24,6 +24,7 @@ use crate::view::View;
 const MAX_UNAPPLIED_BYTES: u64 = 32 << 20;
 
 type CallError = RPCError<NodeId, Member, RaftError<NodeId>>;
+type Append = AppendEntriesRequest<Types>;
 type Response = AppendEntriesResponse<NodeId>;
 type Exchange = BoxFuture<'static, io::Result<(Link, Response)>>;
 
@@ -58,9 +59,8 @@ impl RaftNetworkFactory<Types> for Network {
 }
 
 impl Peer {
-    async fn append(&mut self, request: AppendEntriesRequest<Types>) -> io::Result<Response> {
-        let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
-        let span = Span { vote: request.vote, previous: request.prev_log_id, last };
+    async fn append(&mut self, request: Append) -> io::Result<Response> {
+        let span = Span::of(&request);
         if let Some((earlier, response)) = self.finish().await?
             && let Some(response) = earlier.answer_for(span, response)
         {
@@ -90,7 +90,7 @@ async fn exchange(
     view: Arc<View>,
     target: Target,
     link: Option<Link>,
-    request: AppendEntriesRequest<Types>,
+    request: Append,
 ) -> io::Result<(Link, Response)> {
     let config = &view.config;
     let mut link = match link {
@@ -108,6 +108,11 @@ async fn exchange(
 }
 
 impl Span {
+    fn of(request: &Append) -> Self {
+        let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
+        Self { vote: request.vote, previous: request.prev_log_id, last }
+    }
+
     /// The response to a `later` request that follows from the `response` to this one, if any.
     fn answer_for(self, later: Self, response: Response) -> Option<Response> {
         if (self.vote, self.previous) != (later.vote, later.previous) {
@@ -127,7 +132,7 @@ impl Span {
 impl RaftNetwork<Types> for Peer {
     async fn append_entries(
         &mut self,
-        request: AppendEntriesRequest<Types>,
+        request: Append,
         _: RPCOption,
     ) -> Result<Response, CallError> {
         self.append(request).await.map_err(|cause| self.unreachable(&cause).into())
@@ -168,10 +173,9 @@ pub(crate) async fn handle_append(
     peers: &Peers,
     storage: &Storage,
     raft: &Raft,
-    request: AppendEntriesRequest<Types>,
+    request: Append,
 ) -> io::Result<Appended> {
-    let last = request.entries.last().map(|entry| entry.log_id).or(request.prev_log_id);
-    let committed = request.leader_commit.min(last).map(|id| id.index);
+    let committed = request.leader_commit.min(Span::of(&request).last).map(|id| id.index);
     let (has_entries, term) = (!request.entries.is_empty(), request.vote.leader_id().term);
     let response = raft.append_entries(request).await.map_err(io::Error::other)?;
     if !matches!(response, Response::HigherVote(_)) {

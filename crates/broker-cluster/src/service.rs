@@ -17,7 +17,7 @@ use tracing::{debug, warn};
 use crate::leader::damage;
 use crate::leader::epoch::CurrentEpoch;
 use crate::membership::Changes;
-use crate::net::{self, Caller, Link, Purpose, Reading, Request, within};
+use crate::net::{self, Caller, Link, Purpose, Request, within};
 use crate::replication::{handle_append, snapshot};
 use crate::status::{self, clock};
 use crate::storage::Storage;
@@ -107,10 +107,7 @@ impl Service {
         loop {
             match within(limit, link.receive()).await? {
                 Request::Report => within(limit, link.send(&status::report(view, storage))).await?,
-                Request::Clock => {
-                    let (unix_ms, first_term) = (clock::unix_ms(), view.peers.first_term());
-                    within(limit, link.send(&Reading { unix_ms, first_term })).await?;
-                }
+                Request::Clock => within(limit, link.send(&clock::reading(view))).await?,
                 Request::Vote(request) => {
                     let voted = raft().await?.vote(request).await.map_err(io::Error::other)?;
                     within(limit, link.send(&voted)).await?;

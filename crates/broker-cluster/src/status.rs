@@ -65,8 +65,7 @@ pub struct Progress {
 }
 
 pub(crate) fn report(view: &View, storage: &Storage) -> Report {
-    let membership = view.membership();
-    let metrics = view.raft.get().map(|raft| raft.server_metrics().borrow().clone());
+    let (membership, metrics) = (view.membership(), view.metrics());
     let (is_blank, hears_leader) = (storage.is_blank(), view.hears_leader());
     let role = match metrics.as_ref().map(|metrics| metrics.state) {
         _ if is_blank && view.is_wiped.load(Ordering::Relaxed) => Role::Wiped,

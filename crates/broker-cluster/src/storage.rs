@@ -42,7 +42,7 @@ pub(crate) struct Storage {
     pub(crate) folder: FolderId,
     pub(crate) log: RaftLog,
     pub(crate) replica: Replica,
-    /// Closable from the first byte of a snapshot until it is installed or given up.
+    /// Locked from the first byte of a snapshot until it is installed or given up.
     receiving: Arc<tokio::sync::Mutex<()>>,
     /// Has a receiver for each snapshot that is being sent, so that compaction keeps the log.
     pub(crate) sending: watch::Sender<()>,
@@ -53,7 +53,8 @@ pub(crate) struct Storage {
     pub(crate) failure: SetOnce<Error>,
 }
 
-type OpenLog = dyn Fn(&Path, Options) -> Result<Log, segment_store::Error> + Send + Sync;
+type StoreResult<T> = Result<T, segment_store::Error>;
+type OpenLog = dyn Fn(&Path, Options) -> StoreResult<Log> + Send + Sync;
 
 /// A data folder, on a real or a simulated disk.
 pub(crate) struct Volume {
@@ -118,7 +119,7 @@ impl Storage {
     /// so every other node is sent a copy.
     pub(crate) fn bootstrap(&self, membership: Membership) -> Result<(), Error> {
         let (last, next) = (*membership.log_id(), self.replica.next_offset().get());
-        let checkpoint = Checkpoint { last, membership, office: None, next };
+        let checkpoint = Checkpoint { last, membership, epoch: None, next };
         self.log.change(|state| (state.checkpoint, state.purged) = (checkpoint.clone(), last))?;
         self.replica.set_applied(checkpoint);
         self.checkpointed.send_replace(last);
@@ -204,8 +205,8 @@ impl Storage {
             self.log.closable.with(Log::close)
         };
         let closed = if is_clean { close() } else { Ok(()) };
-        self.replica.closable.set(None);
-        self.log.closable.set(None);
+        *self.replica.closable.0.write() = None;
+        *self.log.closable.0.write() = None;
         closed
     }
 }
@@ -224,14 +225,7 @@ impl Volume {
 }
 
 impl Closable {
-    fn with<T>(
-        &self,
-        work: impl FnOnce(&Log) -> Result<T, segment_store::Error>,
-    ) -> Result<T, Error> {
+    fn with<T>(&self, work: impl FnOnce(&Log) -> StoreResult<T>) -> Result<T, Error> {
         Ok(work(self.0.read().as_ref().ok_or(Error::Stopped)?)?)
-    }
-
-    fn set(&self, log: Option<Log>) {
-        *self.0.write() = log;
     }
 }

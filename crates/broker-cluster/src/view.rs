@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use crate::net::{Peers, Target};
-use crate::raft::{self, Membership, Raft};
+use crate::raft::{self, Membership, Metrics, Raft};
 use crate::storage::Storage;
 use crate::{Config, NodeId};
 
@@ -34,10 +34,14 @@ impl View {
         Self { config, peers, raft, is_wiped, is_removed, stepped_down, storage }
     }
 
+    /// openraft's vote, role and members, once this node is in a cluster.
+    pub(crate) fn metrics(&self) -> Option<Metrics> {
+        Some(self.raft.get()?.server_metrics().borrow().clone())
+    }
+
     /// The members as of the newest entry, committed or not.
     pub(crate) fn membership(&self) -> Arc<Membership> {
-        let of = |raft: &Raft| Arc::clone(&raft.server_metrics().borrow().membership_config);
-        self.raft.get().map(of).unwrap_or_default()
+        self.metrics().map(|now| now.membership_config).unwrap_or_default()
     }
 
     /// The members of `membership` other than this node.
@@ -54,8 +58,7 @@ impl View {
 
     /// Whether openraft takes this node for the leader, as it does even without a majority.
     pub(crate) fn is_elected(&self) -> bool {
-        let is_leader = |raft: &Raft| raft.server_metrics().borrow().state == ServerState::Leader;
-        self.raft.get().is_some_and(is_leader)
+        self.metrics().is_some_and(|now| now.state == ServerState::Leader)
     }
 
     /// Whether this node is the leader, with a majority behind it.
@@ -70,8 +73,7 @@ impl View {
     }
 
     pub(crate) fn leader(&self) -> Option<NodeId> {
-        let known = self.raft.get()?.server_metrics().borrow().current_leader;
-        known.filter(|_| self.hears_leader())
+        self.metrics()?.current_leader.filter(|_| self.hears_leader())
     }
 
     /// Stops leading for long enough that another node can be elected.

@@ -28,6 +28,7 @@ pub use self::mapping::{check_prefix, filter};
 pub use broker_core::admin::Backlog;
 pub use mqtt_codec::Version;
 
+use self::local::Local;
 pub use self::settings::{Bridge, BridgeProtocol, without_query};
 use self::status::SharedStatus;
 pub use self::status::{BridgeState, BridgeStatus};
@@ -51,9 +52,9 @@ impl Bridges {
         let work = self.tasks.work(&bridge.name).ok_or_else(taken)?;
         let status = SharedStatus::new(&plan.options);
         self.statuses.lock().insert(bridge.name.clone(), status.clone());
-        let task = Task::new(engine.clone(), plan, status);
-        let local = pollster::block_on(task.open_local());
+        let local = pollster::block_on(Local::open(engine, &plan));
         let local = local.inspect_err(|_| drop(self.statuses.lock().remove(&bridge.name)))?;
+        let task = Task::new(engine.clone(), plan, status);
         engine.spawn(async move { task.run(local, work.ending()).await });
         Ok(())
     }
@@ -78,12 +79,8 @@ impl Bridges {
                     None if backlog.is_some() || dead_letters > 0 => BridgeStatus::default(),
                     None => return None,
                 };
-                Some(BridgeStatus {
-                    name,
-                    backlog: backlog.unwrap_or_default(),
-                    dead_letters,
-                    ..status
-                })
+                let backlog = backlog.unwrap_or_default();
+                Some(BridgeStatus { name, backlog, dead_letters, ..status })
             });
             statuses.collect()
         })

@@ -22,7 +22,7 @@ use crate::view::View;
 /// An answer ends with the first record that takes it past this size.
 const LOAN_BYTES: usize = 256 << 10;
 
-type Visit<'a> = dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()> + 'a;
+pub(super) type Visit<'a> = dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()> + 'a;
 
 /// Reads the store on the calling thread, which blocks while other nodes are asked.
 pub(crate) struct Reader {

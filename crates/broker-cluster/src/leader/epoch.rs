@@ -5,22 +5,23 @@
 //! broker's memory runs ahead of the log and only a replay can make them agree again. So one Raft
 //! term can hold several epochs.
 
+use std::io;
 use std::sync::Arc;
-use std::{fmt, io};
 
 use openraft::ServerState;
 use tokio::sync::{SetOnce, watch};
 use tokio::time::sleep;
 
 use crate::net::{Link, within};
-use crate::raft::{Raft, Vote};
+use crate::raft::{Metrics, Raft, Vote};
 use crate::view::View;
 use crate::{Error, NodeId, Relayed, relay};
 
 pub(super) const OUTVOTED: &str = "another node has stood for election, or this one was removed";
 
 /// A handle to a leader epoch, for code that does not hold its `LeaderLog`.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("LeaderEpoch {{ number: {}, ended: {:?} }}", self.0.number, self.0.ended.get())]
 pub struct LeaderEpoch(pub(super) Arc<State>);
 
 pub(super) struct State {
@@ -58,12 +59,10 @@ impl LeaderEpoch {
 
     /// Ends the epoch if this node no longer leads, and returns whether it goes on.
     fn recheck(&self, view: &View) -> bool {
-        let metrics = view.raft.get().map(|raft| raft.server_metrics().borrow().clone());
-        let is_elected =
-            metrics.is_some_and(|now| now.vote == self.0.vote && now.state == ServerState::Leader);
+        let leads = |now: Metrics| now.vote == self.0.vote && now.state == ServerState::Leader;
         if let Some(reason) = view.reason_to_step_down() {
             self.end(reason);
-        } else if !is_elected {
+        } else if !view.metrics().is_some_and(leads) {
             self.end(OUTVOTED);
         } else if !view.leads() {
             self.end("it has lost touch with the majority");
@@ -127,12 +126,5 @@ impl CurrentEpoch {
         let epoch = within(view.config.election_timeout, serving).await?;
         let relayed = &**epoch.0.relayed.wait().await;
         relay::serve(view, link, from, relayed, epoch.ended(), || epoch.recheck(view)).await
-    }
-}
-
-impl fmt::Debug for LeaderEpoch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let State { number, ended, .. } = &*self.0;
-        f.debug_struct("LeaderEpoch").field("number", number).field("ended", &ended.get()).finish()
     }
 }

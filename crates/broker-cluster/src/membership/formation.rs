@@ -62,6 +62,7 @@ pub(crate) async fn form(
 
 async fn wait_to_found(view: &View, storage: &Storage) -> BTreeMap<NodeId, Member> {
     let config = &view.config;
+    let member = |(id, folder)| (id, Member { address: config.peers[&id].clone(), folder });
     let mut reported = None;
     if config.peers.len() < 3 {
         // This may be a wiped member of a cluster that has outgrown `peers`. Give it time to call.
@@ -75,10 +76,7 @@ async fn wait_to_found(view: &View, storage: &Storage) -> BTreeMap<NodeId, Membe
         let judged = judge(config.node, storage.folder, reports.await);
         let is_wiped = view.is_wiped.fetch_or(judged == Err(Obstacle::Wiped), Ordering::Relaxed);
         match judged.and_then(|all| if is_wiped { Err(Obstacle::Wiped) } else { Ok(all) }) {
-            Ok(folders) => {
-                let member = |id, folder| Member { address: config.peers[&id].clone(), folder };
-                return folders.into_iter().map(|(id, folder)| (id, member(id, folder))).collect();
-            }
+            Ok(folders) => return folders.into_iter().map(member).collect(),
             Err(cause) if reported.as_ref() == Some(&cause) => {}
             Err(cause) => {
                 match cause {

@@ -101,11 +101,8 @@ impl Reader {
         }
         let frame = &mut self.buffer[..len_bytes];
         self.stream.read_exact(frame).await.map_err(shorten)?;
-        if crc32c::crc32c(frame) == checksum {
-            Ok(frame)
-        } else {
-            Err(invalid("a frame is damaged"))
-        }
+        let is_intact = crc32c::crc32c(frame) == checksum;
+        if is_intact { Ok(frame) } else { Err(invalid("a frame is damaged")) }
     }
 }
 

@@ -16,7 +16,8 @@ use crate::{Config, NodeId};
 #[derive(Default)]
 pub(crate) struct Peers {
     leader_heard: Mutex<Option<Instant>>,
-    first_term: OnceLock<u64>,
+    /// The first term that had a leader, since this node started and as far as it has seen.
+    pub(crate) first_term: OnceLock<u64>,
     /// When each follower last answered, and the room in its store.
     followers: Mutex<BTreeMap<NodeId, (Instant, u64)>>,
     /// The last error from each unreachable node, so that it is logged once.
@@ -41,11 +42,6 @@ impl Peers {
     /// Records that this node has led in `term`, or has heard from that term's leader.
     pub(crate) fn note_term(&self, term: u64) {
         self.first_term.get_or_init(|| term);
-    }
-
-    /// The first term that had a leader, since this node started and as far as it has seen.
-    pub(crate) fn first_term(&self) -> Option<u64> {
-        self.first_term.get().copied()
     }
 
     /// Records that `id` has accepted this node as its leader.

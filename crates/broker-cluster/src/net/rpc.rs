@@ -114,10 +114,13 @@ pub(crate) enum Piece {
     End,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, derive_more::Display, Serialize, Deserialize)]
 pub(crate) enum Change {
+    #[display("add {node}")]
     Add { node: NodeId, address: String },
+    #[display("remove {node}")]
     Remove { node: NodeId },
+    #[display("replace {old} by {node}")]
     Replace { old: NodeId, node: NodeId, address: String },
 }
 
@@ -168,16 +171,6 @@ pub(crate) struct Reading {
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
-    }
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Add { node, .. } => write!(f, "add {node}"),
-            Self::Remove { node } => write!(f, "remove {node}"),
-            Self::Replace { old, node, .. } => write!(f, "replace {old} by {node}"),
-        }
     }
 }
 

@@ -133,7 +133,7 @@ impl Mux {
             }
             for (id, header) in opened {
                 let Some(relayed) = relayed else { return invalid("the leader opened a stream") };
-                relayed.accept(header, Stream::new(Arc::clone(self), id));
+                relayed.accept(header, Stream { mux: Arc::clone(self), id });
             }
         }
     }
@@ -178,7 +178,7 @@ impl Mux {
         let id = state.opened;
         state.streams.insert(id, StreamState::default());
         self.push(state, OPEN, id, header.len(), header);
-        Ok(Stream::new(Arc::clone(self), id))
+        Ok(Stream { mux: Arc::clone(self), id })
     }
 
     /// Takes up to `max_bytes` of received data. An empty result is the end of the stream.

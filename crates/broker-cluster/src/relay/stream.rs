@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::future::poll_fn;
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
-use std::{fmt, io};
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -27,9 +27,11 @@ thread_local! {
 
 /// A stream of bytes between a follower and the leader. Dropping it closes it, after what has been
 /// written.
+#[derive(derive_more::Debug)]
 pub struct Stream {
-    mux: Arc<Mux>,
-    id: u64,
+    #[debug(skip)]
+    pub(super) mux: Arc<Mux>,
+    pub(super) id: u64,
 }
 
 struct Carrier<S> {
@@ -42,10 +44,6 @@ struct Carrier<S> {
 }
 
 impl Stream {
-    pub(super) fn new(mux: Arc<Mux>, id: u64) -> Self {
-        Self { mux, id }
-    }
-
     /// Copies both ways between this and `socket`, until the other end closes the stream or the link
     /// is lost. It holds no buffer while idle, and needs a tokio runtime.
     pub fn carry<S: AsyncRead + AsyncWrite + Unpin>(self, socket: S) -> impl Future<Output = ()> {
@@ -156,11 +154,5 @@ impl AsyncWrite for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.mux.close(self.id);
-    }
-}
-
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").field("id", &self.id).finish_non_exhaustive()
     }
 }

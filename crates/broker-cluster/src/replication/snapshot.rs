@@ -125,13 +125,11 @@ pub(crate) async fn receive(
         return within(limit, link.send(&Consent::NoRoom)).await;
     }
     within(limit, link.send(&Consent::Given)).await?;
+    let discard = || storage.run(|storage| storage.replica.discard_incoming());
     let deposed = metrics.wait_for(|metrics| metrics.vote > vote).map(drop);
     if let Err(cause) = write(view, link, incoming, deposed).await {
         warn!(%cause, "cannot receive a snapshot");
-        storage
-            .run(|storage| storage.replica.discard_incoming())
-            .await
-            .map_err(io::Error::other)?;
+        discard().await.map_err(io::Error::other)?;
         return Err(cause);
     }
     let snapshot = checkpoint.into_snapshot(Files::Received(lock));
@@ -140,7 +138,7 @@ pub(crate) async fn receive(
     info!(next_offset = %storage.replica.next_offset(), "received a snapshot");
     // openraft ignores a snapshot that it does not need, which would leave the files behind.
     let _lock = storage.lock_incoming().await;
-    storage.run(|storage| storage.replica.discard_incoming()).await.map_err(io::Error::other)?;
+    discard().await.map_err(io::Error::other)?;
     within(limit, link.send(&installed)).await
 }
 

@@ -35,7 +35,7 @@ async fn ask(config: &Config, target: &Target) -> Option<(i64, Option<u64>)> {
 /// only the time since this node's store last changed counts. Otherwise the whole cluster has been
 /// down, and the slowest clock among those nodes says for how long.
 pub(crate) async fn outage(view: &View, replica: &Replica, term: u64) -> Outage {
-    if view.peers.first_term().is_some() {
+    if view.peers.first_term.get().is_some() {
         return Outage::Measured(replica.quiet_for());
     }
     let (config, others) = (&view.config, view.others(&view.membership()));
@@ -49,7 +49,12 @@ pub(crate) async fn outage(view: &View, replica: &Replica, term: u64) -> Outage 
     Outage::ByWallClock { skew: Duration::from_millis(slowest_ms.unsigned_abs()) }
 }
 
-pub(crate) fn unix_ms() -> i64 {
+/// Answers a [`Request::Clock`].
+pub(crate) fn reading(view: &View) -> Reading {
+    Reading { unix_ms: unix_ms(), first_term: view.peers.first_term.get().copied() }
+}
+
+fn unix_ms() -> i64 {
     let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     since_epoch.as_millis().try_into().unwrap_or(i64::MAX)
 }

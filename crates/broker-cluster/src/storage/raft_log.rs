@@ -56,6 +56,9 @@ struct Slot {
     position: u64,
 }
 
+/// Entries, or as `Err` their offsets if they are not cached.
+type Found = Result<Vec<Entry>, Vec<Offset>>;
+
 /// openraft's handle to the Raft log.
 #[derive(Clone)]
 pub(crate) struct LogStore(pub(crate) Arc<Storage>);
@@ -70,17 +73,12 @@ impl RaftLog {
         if let Some(vote) = &mut index.state.vote {
             vote.committed &= vote.leader_id().voted_for() != Some(node);
         }
-        scan(
-            &log,
-            Offset::new(index.state.live_offset)..Offset::MAX,
-            |raw, record| match record {
-                Record::Entry(entry) => {
-                    index.push(entry.into_owned(), raw.offset(), raw.body().len())
-                }
-                Record::Truncated(from) => index.truncate(from),
-                Record::State(_) => {}
-            },
-        )?;
+        let live = Offset::new(index.state.live_offset)..Offset::MAX;
+        scan(&log, live, |raw, record| match record {
+            Record::Entry(entry) => index.push(entry.into_owned(), raw),
+            Record::Truncated(from) => index.truncate(from),
+            Record::State(_) => {}
+        })?;
         let (closable, writer) =
             (Closable(RwLock::new(Some(log))), Mutex::new(Batch::new(Offset::ZERO)));
         let log = Self { closable, writer, index: Mutex::new(index), room_bytes: u64::MAX.into() };
@@ -134,7 +132,7 @@ impl RaftLog {
         self.closable.with(|log| log.append(batch))?;
         let mut index = self.index.lock();
         for (entry, raw) in entries.into_iter().zip(batch.records()) {
-            index.push(entry, raw.offset(), raw.body().len());
+            index.push(entry, raw);
         }
         Ok(())
     }
@@ -153,12 +151,8 @@ impl RaftLog {
         Ok(batch)
     }
 
-    /// About `max_bytes` of the entries in `range`, or as `Err` their offsets if they are not cached.
-    fn find(
-        &self,
-        range: impl RangeBounds<u64>,
-        max_bytes: u64,
-    ) -> Result<Vec<Entry>, Vec<Offset>> {
+    /// About `max_bytes` of the entries in `range`.
+    fn find(&self, range: impl RangeBounds<u64>, max_bytes: u64) -> Found {
         let index = self.index.lock();
         let slots = index.slots.range((range.start_bound(), std::ops::Bound::Unbounded));
         let mut slots =
@@ -179,8 +173,8 @@ impl RaftLog {
         let mut entries = Vec::with_capacity(offsets.len());
         self.closable.with(|log| {
             Ok(scan(log, *first..last.next(), |raw, record| {
-                if let (Record::Entry(entry), Ok(_)) =
-                    (record, offsets.binary_search(&raw.offset()))
+                if let Record::Entry(entry) = record
+                    && offsets.binary_search(&raw.offset()).is_ok()
                 {
                     entries.push(entry.into_owned());
                 }
@@ -248,13 +242,13 @@ fn scan(
 }
 
 impl Index {
-    fn push(&mut self, entry: Entry, offset: Offset, len_bytes: usize) {
+    fn push(&mut self, entry: Entry, raw: segment_store::Record<'_>) {
         let (id, position) = (entry.log_id, self.total_bytes);
         if self.slots.last_key_value().is_some_and(|(last, _)| *last >= id.index) {
             self.truncate(id.index);
         }
-        self.slots.insert(id.index, Slot { id, offset, position });
-        self.total_bytes += MIN_ENTRY_BYTES.max(len_bytes as u64);
+        self.slots.insert(id.index, Slot { id, offset: raw.offset(), position });
+        self.total_bytes += MIN_ENTRY_BYTES.max(raw.body().len() as u64);
         self.recent.push_back(entry);
         while let Some(oldest) = self.recent.front()
             && (self.recent.len() > RECENT_ENTRIES
@@ -271,7 +265,7 @@ impl Index {
 }
 
 impl LogStore {
-    async fn entries(&self, found: Result<Vec<Entry>, Vec<Offset>>) -> Result<Vec<Entry>, Error> {
+    async fn entries(&self, found: Found) -> Result<Vec<Entry>, Error> {
         match found {
             Ok(entries) => Ok(entries),
             Err(offsets) => self.0.run(move |storage| storage.log.read(&offsets)).await,
@@ -318,14 +312,11 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     /// openraft does nothing until the callback, so returning before the sync would gain nothing.
-    async fn append<I>(
+    async fn append<I: IntoIterator<Item = Entry> + Send>(
         &mut self,
         entries: I,
         flushed: LogFlushed<Types>,
-    ) -> Result<(), StorageError>
-    where
-        I: IntoIterator<Item = Entry> + Send,
-    {
+    ) -> Result<(), StorageError> {
         let entries = Vec::from_iter(entries);
         self.0.run(move |storage| storage.log.append(entries)).await?;
         flushed.log_io_completed(Ok(()));

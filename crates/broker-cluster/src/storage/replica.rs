@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use segment_store::disk::{Disk, File};
 use segment_store::{Backup, Batch, Log, Offset, Options, Snapshot, Space};
 
-use super::{Closable, FOLDER, Volume};
+use super::{Closable, FOLDER, StoreResult, Volume};
 use crate::Error;
 use crate::raft::Checkpoint;
 
@@ -85,10 +85,7 @@ impl Replica {
         Ok(())
     }
 
-    pub(crate) fn with<T>(
-        &self,
-        work: impl FnOnce(&Log) -> Result<T, segment_store::Error>,
-    ) -> Result<T, Error> {
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&Log) -> StoreResult<T>) -> Result<T, Error> {
         self.closable.with(work)
     }
 

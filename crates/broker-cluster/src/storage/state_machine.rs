@@ -37,8 +37,6 @@ struct Applier {
     voided: Option<u64>,
 }
 
-pub(crate) struct Checkpointer(Arc<Storage>);
-
 impl StateMachine {
     pub(crate) fn new(storage: Arc<Storage>) -> Self {
         let applier = Applier { applied: storage.replica.applied(), ..Applier::default() };
@@ -55,8 +53,8 @@ impl Applier {
             EntryPayload::Membership(members) => {
                 self.applied.membership = Membership::new(Some(entry.log_id), members);
             }
-            EntryPayload::Normal(Command::Part { office: epoch, is_last, bytes }) => {
-                if self.applied.office != Some(epoch) {
+            EntryPayload::Normal(Command::Part { epoch, is_last, bytes }) => {
+                if self.applied.epoch != Some(epoch) {
                     counts = false;
                 } else if is_last && self.parts.is_empty() {
                     counts = self.write(storage, &bytes)?;
@@ -80,7 +78,7 @@ impl Applier {
     }
 
     fn open(&mut self, epoch: Option<u64>) {
-        (self.applied.office, self.parts) = (epoch, Vec::new());
+        (self.applied.epoch, self.parts) = (epoch, Vec::new());
     }
 
     /// Returns false if the write is void.
@@ -109,7 +107,7 @@ fn snapshot_of(storage: &Arc<Storage>, checkpoint: Checkpoint) -> Snapshot<Types
 }
 
 impl RaftStateMachine<Types> for StateMachine {
-    type SnapshotBuilder = Checkpointer;
+    type SnapshotBuilder = Arc<Storage>;
 
     async fn applied_state(&mut self) -> Result<(Option<LogId>, Membership), StorageError> {
         Ok((self.applier.applied.last, self.applier.applied.membership.clone()))
@@ -129,8 +127,8 @@ impl RaftStateMachine<Types> for StateMachine {
         Ok(outcomes)
     }
 
-    async fn get_snapshot_builder(&mut self) -> Checkpointer {
-        Checkpointer(Arc::clone(&self.storage))
+    async fn get_snapshot_builder(&mut self) -> Arc<Storage> {
+        Arc::clone(&self.storage)
     }
 
     /// Only openraft's tests call this. A real transfer must not wait for entries to be applied.
@@ -166,9 +164,8 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 }
 
-impl RaftSnapshotBuilder<Types> for Checkpointer {
+impl RaftSnapshotBuilder<Types> for Arc<Storage> {
     async fn build_snapshot(&mut self) -> Result<Snapshot<Types>, StorageError> {
-        let checkpoint = self.0.run(Storage::checkpoint).await?;
-        Ok(snapshot_of(&self.0, checkpoint))
+        Ok(snapshot_of(self, self.run(Storage::checkpoint).await?))
     }
 }

@@ -42,7 +42,7 @@ fn batch(offsets: Range<u64>, fill: u8) -> Bytes {
 }
 
 fn part(index: u64, epoch: u64, is_last: bool, bytes: Bytes) -> Entry {
-    entry(index, Command::Part { office: epoch, is_last, bytes })
+    entry(index, Command::Part { epoch, is_last, bytes })
 }
 
 /// Entry 0 opens a leader epoch, and each after it holds one record.
@@ -116,13 +116,13 @@ fn the_format_stays_as_it_is() {
         vote: Some(Vote::new_committed(7, 2)),
         purged: Some(id(2, 4)),
         live_offset: 300,
-        checkpoint: Checkpoint { last: Some(id(2, 5)), membership, office: Some(4), next: 9 },
+        checkpoint: Checkpoint { last: Some(id(2, 5)), membership, epoch: Some(4), next: 9 },
         is_installing: true,
     };
     let (aa, bb) = ("aa".repeat(16), "bb".repeat(16));
     let members_hex = format!("010101 0101 03613a31{bb}");
     let payload = |payload| encoded(Record::Entry(Cow::Owned(Entry { log_id: id(2, 6), payload })));
-    let part = Command::Part { office: 4, is_last: true, bytes: "hi".into() };
+    let part = Command::Part { epoch: 4, is_last: true, bytes: "hi".into() };
     let mut records = Batch::new(Offset::new(9));
     records.push(&[], |body| body.push(0xcc));
     let mut pins = Pins::default();

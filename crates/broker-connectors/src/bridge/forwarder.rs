@@ -125,7 +125,7 @@ impl<'a> Forwarder<'a> {
                 inbound.handle_replay(cx, publish)
             }
             Packet::Publish(publish) => outbound.handle_publish(cx, publish, now),
-            Packet::PubRel(ack) => outbound.handle_pubrel(ack.packet_id),
+            Packet::PubRel(ack) => outbound.releases.push(ack.packet_id),
             Packet::PubAck(ack) | Packet::PubRec(ack) => inbound.handle_answer(cx, ack),
             Packet::PubComp(ack) => inbound.handle_pubcomp(ack.packet_id),
             _ => {}
@@ -165,7 +165,8 @@ impl<'a> Forwarder<'a> {
     /// When to pump even if nothing has happened.
     pub(super) fn deadline(&self) -> Option<Instant> {
         let Self { handshake, filters, outbound, inbound, .. } = self;
-        let all = [handshake.deadline, filters.deadline(), outbound.deadline(), inbound.deadline()];
+        let all =
+            [handshake.deadline, filters.ping_at, outbound.deadline(), inbound.refused.retry_at];
         all.into_iter().flatten().min()
     }
 

@@ -22,7 +22,7 @@ use super::settings::Plan;
 pub(super) struct Local {
     link: Link,
     /// What the core has sent and the bridge has not read. A packet may come in pieces.
-    input: Input,
+    pub(super) input: Input,
     /// PUBRELs from the core that came while there was no remote connection to forward them to.
     pub(super) releases: Vec<PacketId>,
     /// Whether opening this connection generated the client id for the remote broker.
@@ -44,19 +44,18 @@ impl Local {
         let mut local = Self { link, input: Input::default(), releases: Vec::new(), has_new_id };
         let mut properties = PropertiesBuf::new();
         properties.push(Property::SessionExpiryInterval(u32::MAX)).expect("any number fits");
-        local
-            .request(&Packet::Connect(Box::new(Connect {
-                version: Version::V5,
-                bridge: false,
-                clean_start: false,
-                keep_alive_secs: 0,
-                client_id: &client_id,
-                will: None,
-                username: None,
-                password: None,
-                properties: properties.as_properties(),
-            })))
-            .await?;
+        let connect = Connect {
+            version: Version::V5,
+            bridge: false,
+            clean_start: false,
+            keep_alive_secs: 0,
+            client_id: &client_id,
+            will: None,
+            username: None,
+            password: None,
+            properties: properties.as_properties(),
+        };
+        local.request(&Packet::Connect(Box::new(connect))).await?;
 
         // Replayed dead letters arrive on a topic named after the bridge's client id.
         let mut wanted = plan.mapping.local_filters.clone();
@@ -65,9 +64,8 @@ impl Local {
         let (packet_id, properties) = (PacketId::FIRST, Properties::EMPTY);
         if !drained.is_empty() {
             let filters = drained.iter().map(FilterBuf::as_filter).collect();
-            local
-                .request(&Packet::Unsubscribe(Unsubscribe { packet_id, properties, filters }))
-                .await?;
+            let unsubscribe = Unsubscribe { packet_id, properties, filters };
+            local.request(&Packet::Unsubscribe(unsubscribe)).await?;
         }
         let options = subscription_options(plan.bridge.qos, Version::V5);
         let filters = wanted.iter().map(|filter| (filter.as_filter(), options)).collect();
@@ -95,10 +93,6 @@ impl Local {
         .await
     }
 
-    pub(super) fn read(&mut self, handle: impl FnMut(Packet<'_>)) {
-        self.input.read(handle);
-    }
-
     /// Sends the core the last acknowledgements, and disconnects.
     pub(super) async fn close(&mut self, mut to_core: ToCore) {
         to_core.push(&Packet::Disconnect(Default::default()));
@@ -116,18 +110,15 @@ impl Local {
     async fn request(&mut self, packet: &Packet<'_>) -> Result<(), Error> {
         let mut to_core = ToCore::default();
         to_core.push(packet);
-        loop {
-            if !self.exchange(&mut to_core).await {
-                return Err(Error::Stopped);
-            }
-            let outcome = self.read_answer();
-            match outcome.map(|reasons| reasons.into_iter().find(|reason| reason.is_error())) {
-                None => {}
-                Some(None) => return Ok(()),
-                Some(Some(ReasonCode::QUOTA_EXCEEDED)) => return Err(Error::Full),
-                Some(Some(reason)) => return Err(Error::refused(reason)),
-            }
+        while self.exchange(&mut to_core).await {
+            let Some(reasons) = self.read_answer() else { continue };
+            return match reasons.into_iter().find(|reason| reason.is_error()) {
+                None => Ok(()),
+                Some(ReasonCode::QUOTA_EXCEEDED) => Err(Error::Full),
+                Some(reason) => Err(Error::refused(reason)),
+            };
         }
+        Err(Error::Stopped)
     }
 
     /// Saves any PUBRELs, and returns the reason codes of a CONNACK, SUBACK or UNSUBACK.

@@ -33,14 +33,8 @@ impl Dialer {
         let receive_maximum = Property::ReceiveMaximum(settings.receive_maximum);
         options.properties.push(receive_maximum).expect("any number fits");
         options.max_packet_bytes = read_limit_bytes(settings);
-        let bridge = plan.bridge.clone();
-        Self {
-            bridge,
-            options,
-            protocol: None,
-            may_have_lost_connack: true,
-            has_stale_secrets: true,
-        }
+        let (bridge, protocol) = (plan.bridge.clone(), None);
+        Self { bridge, options, protocol, may_have_lost_connack: true, has_stale_secrets: true }
     }
 
     pub(super) async fn connect(

@@ -1,6 +1,5 @@
 //! A bridge's settings, and their validation.
 
-use std::fmt;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,8 +13,9 @@ use crate::dispatcher::check_name;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 
 /// A link to another broker. Start from [`new`](Self::new), and give it to
-/// `Broker::add_bridge`.
-#[derive(Clone, PartialEq, Eq)]
+/// `Broker::add_bridge`. `Debug` leaves out the URL and the credentials.
+#[derive(Clone, derive_more::Debug, PartialEq, Eq)]
+#[debug("Bridge {{ name: {name:?}, outbound: {outbound:?}, inbound: {inbound:?}, .. }}")]
 #[non_exhaustive]
 pub struct Bridge {
     /// The key of its backlog and dead letters: letters, digits, `.`, `_` and `-`.
@@ -81,7 +81,6 @@ pub enum BridgeProtocol {
 }
 
 /// A bridge's validated settings, with the topic mapping and client options derived from them.
-#[derive(Clone)]
 pub(super) struct Plan {
     pub(super) bridge: Bridge,
     pub(super) mapping: Mapping,
@@ -227,14 +226,4 @@ fn check_text(key: &str, text: &str) -> Result<(), String> {
         return Err(format!("{key} must be 1 to 65,535 bytes, with no null"));
     }
     Ok(())
-}
-
-/// Leaves out the URL and the credentials.
-impl fmt::Debug for Bridge {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Bridge").field("name", &self.name))
-            .field("outbound", &self.outbound)
-            .field("inbound", &self.inbound)
-            .finish_non_exhaustive()
-    }
 }

@@ -95,10 +95,8 @@ impl SharedStatus {
     pub(super) fn new(options: &Options) -> Self {
         let (url, state) = (Some(super::without_query(&options.url)), BridgeState::Connecting);
         let status = BridgeStatus { url, state, ..BridgeStatus::default() };
-        Self {
-            status: Arc::new(Mutex::new((status, Instant::now()))),
-            traffic: options.traffic.clone(),
-        }
+        let status = Arc::new(Mutex::new((status, Instant::now())));
+        Self { status, traffic: options.traffic.clone() }
     }
 
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut BridgeStatus) -> T) -> T {

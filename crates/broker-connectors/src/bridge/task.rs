@@ -1,11 +1,10 @@
 //! A bridge's task: connect, forward until either connection ends, wait, and connect again.
 
 use std::collections::VecDeque;
-use std::future::pending;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use broker_core::dispatch::{BridgeSession, Receipt};
+use broker_core::dispatch::BridgeSession;
 use broker_runtime::Error;
 use broker_runtime::engine::Engine;
 use mqtt_client::{Backoff, Connection, Event};
@@ -49,10 +48,6 @@ impl Task {
     pub(super) fn new(engine: Engine, plan: Plan, status: SharedStatus) -> Self {
         let (dialer, run) = (Dialer::new(&plan, engine.settings()), RunState::default());
         Self { backoff: plan.backoff(), engine, plan, status, dialer, run, has_skipped_ids: false }
-    }
-
-    pub(super) async fn open_local(&self) -> Result<Local, Error> {
-        Local::open(&self.engine, &self.plan).await
     }
 
     pub(super) async fn run(mut self, local: Local, ending: impl Future<Output = ()>) {
@@ -109,7 +104,7 @@ impl Task {
     ) -> Result<(Local, Connection, Negotiated), String> {
         let opened = match kept.take() {
             Some(local) => Ok(local),
-            None => self.open_local().await,
+            None => Local::open(&self.engine, &self.plan).await,
         };
         let client_id = self.session(|session| session.far_session().client_id);
         let (mut local, client_id) = match opened.and_then(|local| Ok((local, client_id?))) {
@@ -185,11 +180,16 @@ impl Task {
             }
             let (deadline, has_room) = (forwarder.deadline(), forwarder.has_room());
             let receipt = io.commits.front().copied();
+            let durable = async { engine.durable(receipt?).await.ok() };
+            let due = async {
+                sleep_until(deadline?.into()).await;
+                Some(())
+            };
             // The order is biased so that all packets of one socket read reach the core together.
             tokio::select! {
                 biased;
                 () = &mut ending => break End::Stopping,
-                Ok(()) = durable(engine, receipt) => {
+                Some(()) = durable => {
                     io.commits.pop_front();
                     io.committed += 1;
                 }
@@ -204,19 +204,19 @@ impl Task {
                         break End::Local;
                     }
                     let now = Instant::now();
-                    local.read(|packet| forwarder.handle_core(&packet, now));
+                    local.input.read(|packet| forwarder.handle_core(&packet, now));
                 }
-                () = wait_until(deadline) => {}
+                Some(()) = due => {}
             }
         };
 
         // With the window open, the last acknowledgements could start deliveries with stale ids.
         io.set_window(0);
-        if let End::Remote(cause) = &end {
-            forwarder.handle_end(cause, &mut io, Instant::now());
-        }
         let cause = match &end {
-            End::Remote(cause) => cause.to_string(),
+            End::Remote(cause) => {
+                forwarder.handle_end(cause, &mut io, Instant::now());
+                cause.to_string()
+            }
             End::Local => "this broker ended the connection".into(),
             End::Resend => "reconnecting so that the remote broker resends its messages".into(),
             End::Stopping => "the bridge is stopping".into(),
@@ -242,19 +242,5 @@ impl Task {
 
     fn session<T>(&self, action: impl FnOnce(&mut BridgeSession<'_>) -> T) -> Result<T, Error> {
         self.engine.queues(|queues| action(&mut queues.bridge(&self.plan.bridge.name)))
-    }
-}
-
-async fn durable(engine: &Engine, receipt: Option<Receipt>) -> Result<(), Error> {
-    match receipt {
-        Some(receipt) => engine.durable(receipt).await,
-        None => pending().await,
-    }
-}
-
-async fn wait_until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline.into()).await,
-        None => pending().await,
     }
 }

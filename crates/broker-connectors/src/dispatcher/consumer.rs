@@ -53,10 +53,8 @@ impl RequestBody {
         // Allocated exactly, since a buffer that doubles would exceed its reservation.
         let mut body = Vec::with_capacity(envelope::json_len(&message));
         envelope::write_json(&mut body, &message);
-        Self {
-            json: body.into(),
-            idempotency_key: dispatch.idempotency_key.try_into().expect("a key is ASCII"),
-        }
+        let idempotency_key = dispatch.idempotency_key.try_into().expect("a key is ASCII");
+        Self { json: body.into(), idempotency_key }
     }
 }
 

@@ -24,9 +24,7 @@ pub(super) struct Allowance {
 }
 
 /// Memory reserved for one request, and released on drop.
-pub(super) struct Reservation {
-    _permits: [OwnedSemaphorePermit; 2],
-}
+pub(super) type Reservation = [OwnedSemaphorePermit; 2];
 
 #[derive(Clone)]
 struct Pool {
@@ -47,7 +45,7 @@ impl MemoryBudget {
 impl Allowance {
     /// Waits for room, first come first served.
     pub(super) async fn reserve(&self, bytes: usize) -> Reservation {
-        Reservation { _permits: [self.dispatcher.take(bytes).await, self.total.take(bytes).await] }
+        [self.dispatcher.take(bytes).await, self.total.take(bytes).await]
     }
 }
 

@@ -1,6 +1,5 @@
 //! A dispatcher's settings, and their validation.
 
-use std::fmt;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,8 +15,9 @@ use super::endpoint::Endpoint;
 const MAX_NAME_BYTES: usize = 200;
 
 /// What to send to an HTTP consumer, and how. Start from [`new`](Self::new), and give it to
-/// `Broker::add_dispatcher`.
-#[derive(Clone, PartialEq, Eq)]
+/// `Broker::add_dispatcher`. `Debug` leaves out the URL and the headers, which may hold secrets.
+#[derive(Clone, derive_more::Debug, PartialEq, Eq)]
+#[debug("Dispatcher {{ name: {name:?}, patterns: {patterns:?}, filters: {filters:?}, .. }}")]
 #[non_exhaustive]
 pub struct Dispatcher {
     /// The key of its checkpoints and dead letters: letters, digits, `.`, `_` and `-`.
@@ -106,16 +106,6 @@ impl Dispatcher {
         (settings.start, settings.attempts) = (self.start, self.attempts);
         settings.concurrency = self.concurrency;
         Ok((settings, Consumer::new(self)?))
-    }
-}
-
-/// Leaves out the URL and the headers, which may hold secrets.
-impl fmt::Debug for Dispatcher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Dispatcher").field("name", &self.name))
-            .field("patterns", &self.patterns)
-            .field("filters", &self.filters)
-            .finish_non_exhaustive()
     }
 }
 

@@ -22,10 +22,6 @@ pub(super) struct Echoes {
 }
 
 impl Echoes {
-    pub(super) fn clear(&mut self) {
-        *self = Self::default();
-    }
-
     pub(super) fn expect(&mut self, remote_topic: &str, payload: &[u8], max_bytes: usize) {
         let hash = self.hasher.hash_one((remote_topic, payload));
         self.by_hash.entry(hash).or_default().push_back(self.next_serial);

@@ -32,7 +32,7 @@ pub(super) struct Filters {
     has_begun: bool,
     stage: Stage,
     quiet_rounds: u32,
-    ping_at: Option<Instant>,
+    pub(super) ping_at: Option<Instant>,
     /// While a ping is unanswered, whether all has been quiet since it was sent.
     ping: Option<bool>,
     /// How many incoming messages had been answered at the last pump.
@@ -52,10 +52,6 @@ enum Stage {
 }
 
 impl Filters {
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.ping_at
-    }
-
     /// Subscribes once per connection, if the remote session may lack a filter.
     pub(super) fn begin(&mut self, cx: &mut Context<'_>, io: &mut impl Io) {
         if std::mem::replace(&mut self.has_begun, true) {

@@ -98,15 +98,8 @@ impl Handshake {
                 "the remote broker disconnects on subscriptions under _holdfast/; allow them",
             );
         }
-        let (is_raised, is_open, deadline) = Default::default();
-        Self {
-            step: Step::Start,
-            uses_markers,
-            is_raised,
-            is_open,
-            token_birth: (now, 0),
-            deadline,
-        }
+        let (step, token_birth) = (Step::Start, (now, 0));
+        Self { step, uses_markers, is_raised: false, is_open: false, token_birth, deadline: None }
     }
 
     pub(super) fn pump(
@@ -163,7 +156,7 @@ impl Handshake {
                 "the remote broker refuses filters under _holdfast/: {reason}"
             ));
         }
-        cx.run.stale.note_token_placed();
+        cx.run.stale.recent.clear();
         cx.is_unrecorded = true;
         claim_ids(cx);
     }
@@ -222,7 +215,7 @@ impl Handshake {
             self.uses_markers = false;
             // No new token will be placed, so the existing ones must not be trusted later.
             marker::invalidate(&mut cx.markers.tokens);
-            cx.run.stale.note_token_placed();
+            cx.run.stale.recent.clear();
         } else if finding != Finding::Intact {
             marker::raise_generation(&mut cx.markers, generation, random_seed());
             self.is_raised = true;
@@ -300,7 +293,7 @@ fn reset_session(cx: &mut Context<'_>, inbound: &mut Inbound) {
     inbound.forget_receipts(cx);
     cx.session.filters.clone_from(&cx.plan.mapping.remote_filters);
     (cx.session.has_own_ids, cx.markers) = (true, Markers::default());
-    cx.run.echoes.clear();
+    cx.run.echoes = Default::default();
     cx.is_unrecorded = true;
 }
 

@@ -25,7 +25,7 @@ pub(super) struct Inbound {
     /// Messages that the core has yet to answer, with their positions. Kept in case it refuses one.
     at_core: VecDeque<(usize, Incoming)>,
     pub(super) at_core_bytes: usize,
-    refused: Refused,
+    pub(super) refused: Refused,
     completed: Vec<PacketId>,
     /// Receipts from earlier connections that the remote broker has not mentioned on this one.
     unclaimed: BTreeSet<PacketId>,
@@ -77,10 +77,6 @@ impl Inbound {
         self.receipts == Receipts::Misused
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.refused.deadline()
-    }
-
     /// Whether the remote broker has sent a message since the last call, or awaits an answer.
     pub(super) fn take_is_busy(&mut self) -> bool {
         let is_waiting = !self.pending.is_empty() || !self.releases.is_empty();
@@ -119,12 +115,8 @@ impl Inbound {
             if !is_echo {
                 self.refused.count_drop(cx, remote, "it has a topic alias, and none is allowed");
             }
-            let due = Some(Commit::NONE);
-            return self.pending.extend(is_answered.then_some(PendingAck {
-                delivery,
-                is_replay,
-                due,
-            }));
+            let pending = PendingAck { delivery, is_replay, due: Some(Commit::NONE) };
+            return self.pending.extend(is_answered.then_some(pending));
         };
         match delivery.qos() {
             _ if !publish.dup => {}

@@ -49,7 +49,8 @@ pub(super) struct Outbound {
     awaiting_ping: VecDeque<usize>,
     /// Messages sent at QoS 0 since the last ping.
     unpinged: usize,
-    releases: Vec<PacketId>,
+    /// The core's PUBRELs that have yet to be forwarded.
+    pub(super) releases: Vec<PacketId>,
     /// QoS 2 deliveries between PUBREC and PUBCOMP.
     releasing: usize,
     parked: Parked,
@@ -131,13 +132,9 @@ impl Outbound {
         self.messages.push_back(message);
     }
 
-    pub(super) fn handle_pubrel(&mut self, id: PacketId) {
-        self.releases.push(id);
-    }
-
     pub(super) fn handle_pubcomp(&mut self, cx: &mut Context<'_>, id: PacketId) {
         if !cx.releaser.handle_pubcomp(id) {
-            cx.run.stale.note_released(id);
+            cx.run.stale.recent.insert(id);
             self.complete(cx, id);
         }
     }

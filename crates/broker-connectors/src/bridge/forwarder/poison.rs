@@ -143,11 +143,10 @@ impl PoisonDetector {
         }
         let last_delay = std::mem::replace(&mut suspect.last_delay, hangup.delay);
         let is_alike = hangup.delay.abs_diff(last_delay) <= JITTER.max(last_delay / 4);
-        (suspect.hangups, suspect.next_trial_at) = if is_alike {
-            (suspect.hangups + 1, suspect.next_trial_at)
-        } else {
-            (1, HANGUPS_BEFORE_TRIAL)
-        };
+        if !is_alike {
+            (suspect.hangups, suspect.next_trial_at) = (0, HANGUPS_BEFORE_TRIAL);
+        }
+        suspect.hangups += 1;
         if blame == Blame::TheMessage || (suspect.has_canary_passed && is_alike) {
             return Some(suspect.hangups);
         }

@@ -23,7 +23,7 @@ pub(super) struct Incoming {
 pub(super) struct Refused {
     waiting: VecDeque<(usize, Incoming, String)>,
     bytes: usize,
-    retry_at: Option<Instant>,
+    pub(super) retry_at: Option<Instant>,
     dropped: u64,
     kept: u64,
 }
@@ -46,10 +46,6 @@ impl Incoming {
 }
 
 impl Refused {
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.retry_at
-    }
-
     /// Queues a message for [`Self::next_done`]. Drops it and returns false if there is no room.
     pub(super) fn push(
         &mut self,

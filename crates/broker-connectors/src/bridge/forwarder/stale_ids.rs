@@ -28,7 +28,7 @@ pub(super) struct StaleIds {
     is_releasing_all: bool,
     /// Ids released since the token was placed. A backup taken since then passes the token check,
     /// and may still hold any of them.
-    recent: BTreeSet<PacketId>,
+    pub(super) recent: BTreeSet<PacketId>,
 }
 
 /// Sends one connection's PUBRELs for stale ids.
@@ -42,16 +42,6 @@ pub(super) struct IdReleaser {
     asked_until: u64,
     due: Vec<PacketId>,
     unanswered: BTreeSet<PacketId>,
-}
-
-impl StaleIds {
-    pub(super) fn note_released(&mut self, id: PacketId) {
-        self.recent.insert(id);
-    }
-
-    pub(super) fn note_token_placed(&mut self) {
-        self.recent.clear();
-    }
 }
 
 impl IdReleaser {

@@ -68,8 +68,8 @@ impl Window {
     }
 
     pub(super) fn on_acked(&mut self, flight: Flight, now: Instant) {
-        (self.in_flight, self.in_flight_bytes) =
-            (self.in_flight - 1, self.in_flight_bytes - flight.bytes);
+        self.in_flight -= 1;
+        self.in_flight_bytes -= flight.bytes;
         self.delivered_bytes += flight.bytes as u64;
         let elapsed = now.saturating_duration_since(flight.began).max(Duration::from_micros(1));
         let known =
