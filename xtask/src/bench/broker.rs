@@ -13,7 +13,7 @@ use clap::ValueEnum;
 
 use super::host::Host;
 use super::load::Dialect;
-use super::{access, lock};
+use super::{access, dispatchers, lock};
 use crate::server::{self, Server};
 use crate::workspace;
 
@@ -51,10 +51,13 @@ pub(super) struct Setup {
     /// What its one listener must speak.
     pub(super) dialect: Dialect,
     pub(super) all_cores: bool,
+    /// How many dispatchers Holdfast has. None of them matches a message.
+    pub(super) dispatchers: usize,
 }
 
 impl Setup {
-    pub(super) const PLAIN: Self = Self { dialect: Dialect::Plain, all_cores: false };
+    pub(super) const PLAIN: Self =
+        Self { dialect: Dialect::Plain, all_cores: false, dispatchers: 0 };
 }
 
 /// A broker that is installed here.
@@ -136,7 +139,7 @@ impl Broker {
         &self,
         folder: &Path,
         address: SocketAddr,
-        Setup { dialect, all_cores }: Setup,
+        Setup { dialect, all_cores, dispatchers }: Setup,
         threads: usize,
     ) -> Result<Command> {
         let (file, settings) = match self.kind {
@@ -149,6 +152,8 @@ impl Broker {
                 }
                 if dialect == Dialect::LoggedIn {
                     command.arg("--config").arg(access::configure(&self.program, folder)?);
+                } else if dispatchers > 0 {
+                    command.arg("--config").arg(dispatchers::configure(folder, dispatchers)?);
                 }
                 return Ok(command);
             }

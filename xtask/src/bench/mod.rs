@@ -6,6 +6,7 @@ mod access;
 mod broker;
 mod chart;
 mod cluster;
+mod dispatchers;
 mod host;
 mod limits;
 mod load;
@@ -37,8 +38,8 @@ use crate::workspace::{self, Profile};
 pub(crate) struct Options {
     /// What to run: scenarios, or groups of them. `rates` is the nine from pairs-0 to ping-1, and
     /// posts. `v5`, `ws`, `16b`, `64k` and `cores` vary the nine. `costs` sets pairs-1 with ACLs
-    /// beside the open broker, and ping-1 beside the disk. `latency`, `scale` and `memory` are
-    /// slow, and the last needs 7 GiB of disk. `cluster` measures three nodes
+    /// or dispatchers beside the plain broker, and ping-1 beside the disk. `latency`, `scale` and
+    /// `memory` are slow, and the last needs 7 GiB of disk. `cluster` measures three nodes
     #[arg(long, value_delimiter = ',', default_value = Variant::Base.group(), value_parser = scenario_names())]
     scenarios: Vec<String>,
     /// The brokers to run [default: Holdfast, and each peer found on PATH]

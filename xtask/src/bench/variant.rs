@@ -61,6 +61,9 @@ impl Variant {
                 Workload { shape, window, payload_bytes: 64 << 10, ..base }
             }
         };
-        (workload, Setup { dialect: workload.dialect, all_cores: self == Self::AllCores })
+        (
+            workload,
+            Setup { dialect: workload.dialect, all_cores: self == Self::AllCores, ..Setup::PLAIN },
+        )
     }
 }

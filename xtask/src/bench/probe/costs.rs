@@ -11,12 +11,18 @@ use crate::bench::load::{Dialect, Workload};
 use crate::bench::throughput::{PAIRS_1, PING_1, Run};
 use crate::workspace;
 
-pub(super) const PROBES: [Probe; 2] = [
+pub(super) const PROBES: [Probe; 3] = [
     Probe {
         name: "acl",
         title: "pairs-1, open and with a password and three ACL lines for each of 20,000 users",
         runs: |kind| kind == Kind::Holdfast,
         measure: acl,
+    },
+    Probe {
+        name: "dispatchers",
+        title: "pairs-1, with no dispatcher and with 500 that match none of its messages",
+        runs: |kind| kind == Kind::Holdfast,
+        measure: dispatchers,
     },
     Probe {
         name: "one-at-a-time",
@@ -39,6 +45,17 @@ fn acl(trial: Trial) -> Result<Vec<Reading>> {
     ])
 }
 
+fn dispatchers(trial: Trial) -> Result<Vec<Reading>> {
+    let none = run(trial, PAIRS_1)?;
+    let many = run_as(trial, PAIRS_1, Setup { dispatchers: 500, ..Setup::PLAIN })?;
+    Ok(vec![
+        PerSecond.reading("Deliveries a second, with none", none.rate),
+        PerSecond.reading("With 500", many.rate),
+        Times.reading("Time for a delivery, to that with none", none.rate / many.rate),
+        Times.reading("The same in broker CPU", none.per_cpu_second() / many.per_cpu_second()),
+    ])
+}
+
 /// A sync is quicker from the core that takes the disk's interrupts, so both are given.
 fn one_at_a_time(trial: Trial) -> Result<Vec<Reading>> {
     let folder = workspace::scratch()?;
@@ -53,7 +70,10 @@ fn one_at_a_time(trial: Trial) -> Result<Vec<Reading>> {
 }
 
 fn run(trial: Trial, workload: Workload) -> Result<Run> {
-    let setup = Setup { dialect: workload.dialect, ..Setup::PLAIN };
+    run_as(trial, workload, Setup { dialect: workload.dialect, ..Setup::PLAIN })
+}
+
+fn run_as(trial: Trial, workload: Workload, setup: Setup) -> Result<Run> {
     trial.broker.serve_as(trial.host, setup, |server, at, _| {
         Run::of_workload(server.pid(), at, &workload, trial.duration)
     })

@@ -21,7 +21,7 @@ const BACKLOG: Workload = Workload::new(Shape::Pairs(100), 1, 256, 64);
 
 /// Each group's name, the title of its table, and its scenarios.
 pub(super) const GROUPS: [(&str, &str, &[Probe]); 4] = [
-    ("costs", "What access control and syncing cost", &costs::PROBES),
+    ("costs", "What access control, dispatchers and syncing cost", &costs::PROBES),
     ("latency", "Latency at a fixed rate, from when each message was due", &latency::PROBES),
     ("scale", "Many subscriptions, clients and messages", &scale::PROBES),
     ("memory", "Anonymous resident memory, and restart", &footprint::PROBES),
