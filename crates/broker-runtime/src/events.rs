@@ -77,7 +77,7 @@ impl fmt::Debug for Events {
     }
 }
 
-/// An engine's observers. Events cost nothing until the first one comes.
+/// An engine's observers. Events cost nothing until the first observer is added.
 #[derive(Default)]
 pub struct Observers(OnceLock<WeakSender<dispatch::Event>>);
 

@@ -43,7 +43,7 @@ pub enum Error {
         least_bytes: u64,
     },
     /// The folder is open already.
-    #[error("{path:?} is in use by another process, or by another log in this one")]
+    #[error("{path:?} is in use by another process, or is already open in this one")]
     #[non_exhaustive]
     Locked {
         /// The folder.

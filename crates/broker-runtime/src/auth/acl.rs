@@ -31,7 +31,7 @@ pub(super) struct Acl {
 
 impl Acl {
     pub(super) fn read(path: &Path) -> Result<Self, Error> {
-        lines::read(path, Self::parse)
+        lines::read(path, "acl_file", Self::parse)
     }
 
     fn parse(text: &[u8]) -> Result<Self, BadLine> {

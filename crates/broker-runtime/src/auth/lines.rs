@@ -21,8 +21,14 @@ impl BadLine {
     }
 }
 
-pub(super) fn read<T>(path: &Path, parse: fn(&[u8]) -> Result<T, BadLine>) -> Result<T, Error> {
-    let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
+/// Reads the file that the setting `key` names.
+pub(super) fn read<T>(
+    path: &Path,
+    key: &str,
+    parse: fn(&[u8]) -> Result<T, BadLine>,
+) -> Result<T, Error> {
+    let bytes =
+        fs::read(path).map_err(|cause| Error::file(path, format!("{cause}; it is the {key}")))?;
     if text::decode_lossy(&bytes).0.split(['\r', '\n']).all(|line| entry(line).is_none()) {
         warn!(file = %path.display(), "this file has no entries, so it allows nothing");
     }

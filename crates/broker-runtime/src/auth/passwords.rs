@@ -42,7 +42,7 @@ pub(super) struct Attempt {
 
 impl Passwords {
     pub(super) fn read(path: &Path) -> Result<Self, Error> {
-        lines::read(path, Self::parse)
+        lines::read(path, "password_file", Self::parse)
     }
 
     /// Reads a password file's text.

@@ -86,3 +86,20 @@ impl ListenerSettings {
         self.client_ca.is_some() && !self.client_cert_optional
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transport_is_refused_exactly_when_its_feature_is_off() {
+        for (url, feature, is_built) in [
+            ("tls://localhost", "tls", cfg!(feature = "tls")),
+            ("ws://localhost", "websocket", cfg!(feature = "websocket")),
+        ] {
+            let outcome = ListenerSettings::default().tls_files(&url.parse().unwrap());
+            let cause = format!("built without the {feature} feature");
+            assert_eq!(outcome.is_err_and(|error| error.to_string().contains(&cause)), !is_built);
+        }
+    }
+}

@@ -91,9 +91,9 @@ pub(super) fn run(
     });
     let stepped_down = server.step_down();
     // The node stops before its ports, so that the leader sees a node go and not each of its clients.
-    node.stop().context("this node has left the cluster")?;
+    let stopped = node.stop().context("this node has left the cluster");
     http::stop(server.http.as_slice());
-    served.and(stepped_down)
+    stopped.and(served).and(stepped_down)
 }
 
 impl Server<'_> {

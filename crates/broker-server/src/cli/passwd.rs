@@ -1,7 +1,7 @@
 //! `broker-server passwd`: sets or removes one user in a password file.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufRead, ErrorKind, IsTerminal, Read, Write};
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::num::NonZeroU32;
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{self, Path, PathBuf};
@@ -84,12 +84,18 @@ fn read_password() -> anyhow::Result<Vec<u8>> {
         ensure!(password == again, "the two passwords differ");
         password.into_bytes()
     } else {
-        let mut line = Vec::new();
-        let mut input = io::stdin().lock().take(2 * MAX_PASSWORD_BYTES as u64);
-        input.read_until(b'\n', &mut line).context(unreadable)?;
-        let line = text::decode(&line).map_err(|_| anyhow!("the password is not UTF-8 text"))?;
-        let line = line.strip_suffix('\n').unwrap_or(&line);
-        line.strip_suffix('\r').unwrap_or(line).into()
+        let mut input = Vec::new();
+        let max_bytes = 4 * MAX_PASSWORD_BYTES as u64;
+        io::stdin().take(max_bytes).read_to_end(&mut input).context(unreadable)?;
+        // An MQTT password may be any bytes, so input that is not text is taken as it is.
+        let text = text::decode(&input);
+        let input = text.as_deref().map_or(&*input, str::as_bytes);
+        let line = input.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        ensure!(
+            !line.contains(&0),
+            "the password has a null byte, as UTF-16 does; give it as UTF-8"
+        );
+        line.strip_suffix(b"\r").unwrap_or(line).into()
     };
     ensure!(!password.is_empty(), "the password is empty");
     ensure!(

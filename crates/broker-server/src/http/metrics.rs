@@ -94,8 +94,8 @@ const DISPATCHER: &[Metric<Dispatcher>] = &[
 const BRIDGE: &[Metric<Bridge>] = &[
     ("connected", Gauge, "Whether it has its link", |bridge| bridge.connected.into()),
     ("connections", Counter, "Times that it has connected", |bridge| bridge.connections),
-    ("messages_sent", Counter, "Messages sent to the far end", |bridge| bridge.messages_sent),
-    ("messages_received", Counter, "Messages from the far end", |bridge| bridge.messages_received),
+    ("messages_sent", Counter, "Messages sent to the remote broker", |bridge| bridge.messages_sent),
+    ("messages_received", Counter, "Messages from the remote broker", |bridge| bridge.messages_received),
     ("messages_dropped", Counter, "Messages given up", |bridge| bridge.messages_dropped),
     ("possible_repeats", Counter, "Messages that may have crossed twice", |bridge| bridge.possible_repeats),
     ("restores_noticed", Counter, "Times that its remote session was lost or changed", |bridge| bridge.restores_noticed),

@@ -109,9 +109,9 @@ fn with_users(users: &[&str]) -> Folder {
     folder
 }
 
-fn passwd(folder: &Folder, arguments: &str, input: &str) -> Ended {
+fn passwd(folder: &Folder, arguments: &str, input: impl AsRef<[u8]>) -> Ended {
     let (reader, mut writer) = std::io::pipe().unwrap();
-    writer.write_all(input.as_bytes()).unwrap();
+    writer.write_all(input.as_ref()).unwrap();
     drop(writer);
     Process::spawn(folder.command(&format!("passwd {arguments}")).stdin(Stdio::from(reader)))
         .finish()

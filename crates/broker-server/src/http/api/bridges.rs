@@ -31,6 +31,7 @@ pub(in crate::http) struct Bridge {
     pub backlog: Backlog,
     pub messages_sent: u64,
     pub messages_received: u64,
+    /// Messages dropped in either direction without a dead letter, such as those that expired.
     pub messages_dropped: u64,
     /// Messages sent or accepted when it was not known whether they had crossed already.
     pub possible_repeats: u64,

@@ -39,6 +39,7 @@ pub(super) struct DropQuery {
 #[derive(Serialize, ToSchema)]
 pub(super) struct DroppedCheckpoints {
     dropped: u64,
+    /// Whether the dispatcher is still in the configuration.
     running: bool,
 }
 

@@ -109,5 +109,6 @@ struct Progress {
 /// The change is committed.
 #[derive(serde::Serialize, ToSchema)]
 pub(super) struct Changed {
+    /// Always true: a change that fails is an error.
     pub(super) changed: bool,
 }

@@ -47,6 +47,7 @@ pub(in crate::http) struct Stats {
     pub publishes_received: u64,
     pub publishes_sent: u64,
     pub posts_stored: u64,
+    /// Posted messages that have passed their retention.
     pub posts_expired: u64,
     /// Topic queues now.
     pub topic_queues: u64,

@@ -33,6 +33,23 @@ fn the_password_is_the_first_line_with_its_spaces() {
 }
 
 #[test]
+fn a_password_may_be_piped_as_utf_16_or_as_bytes_that_are_no_text() {
+    let folder = Folder::new();
+    // In UTF-16 the first letter has the byte of a line feed.
+    let wide = "\u{feff}上海\r\n".encode_utf16().flat_map(u16::to_le_bytes);
+    passwd(&folder, "passwords alice", Vec::from_iter(wide)).succeeded();
+    passwd(&folder, "passwords bob", b"caf\xe9\n").succeeded();
+    let site = Site::start(folder, &[PASSWORDS, TCP]);
+    Login::clean(Version::V5, "ship").as_user("alice", "上海").open(site.address);
+
+    let mut bob = std::net::TcpStream::connect(site.address).unwrap();
+    bob.write_all(b"\x10\x17\0\x04MQTT\x04\xc2\0\0\0\0\0\x03bob\0\x04caf\xe9").unwrap();
+    let mut connack = [0; 4];
+    std::io::Read::read_exact(&mut bob, &mut connack).unwrap();
+    assert_eq!(connack, *b"\x20\x02\0\0");
+}
+
+#[test]
 fn commands_that_run_at_once_lose_no_user() {
     let folder = &Folder::new();
     thread::scope(|scope| {
@@ -49,7 +66,7 @@ fn a_mistake_changes_nothing() {
     folder.write("broker.toml", TCP);
     for (arguments, input, cause) in [
         ("passwords bob", "\n", "the password is empty"),
-        ("passwords bob", "x\0y\0", "the password is not UTF-8"),
+        ("passwords bob", "x\0y\0", "the password has a null byte"),
         ("passwords a:b", "x", "it has a colon"),
         ("passwords #bob", "x", "as a comment does"),
         ("passwords bob --delete", "", "passwords has no user \"bob\""),
