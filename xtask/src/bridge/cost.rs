@@ -8,7 +8,7 @@ use mqtt_client::codec::QoS;
 
 use super::SATELLITE;
 use super::client::{Client, Message};
-use super::station::{Far, PREFIX, Station, Yard};
+use super::station::{PREFIX, Remote, Station, Yard};
 use super::telemetry::Telemetry;
 use crate::slow_link::SlowLink;
 
@@ -18,12 +18,12 @@ const DEFAULT_RECEIVE_MAXIMUM: f64 = 20.0;
 const MOST_BYTES_RATIO: f64 = 0.25;
 
 /// Drains a backlog of about a minute. The time counts from CONNECT, so it includes the ramp.
-pub(super) fn link_use(yard: &Yard, far: Far, qos: QoS, protocol: &str) -> Result<String> {
-    let count = if far == Far::Holdfast { 36_000 } else { 4000 };
+pub(super) fn link_use(yard: &Yard, remote: Remote, qos: QoS, protocol: &str) -> Result<String> {
+    let count = if remote == Remote::Holdfast { 36_000 } else { 4000 };
     let more = format!("protocol = '{protocol}'");
     let messages: Vec<_> = Telemetry::new(yard.seed).take(count).collect();
     let link = carry(
-        yard.shore(far)?,
+        yard.shore(remote)?,
         |link| yard.ship(link.address(), qos, &more),
         &messages,
         None,
@@ -31,7 +31,7 @@ pub(super) fn link_use(yard: &Yard, far: Far, qos: QoS, protocol: &str) -> Resul
     )?;
     let (share, (up, _)) = (link.share_used(), link.bytes());
     let result = format!("{:.1}% of the link, {count} messages in {up} bytes", 100.0 * share);
-    let is_capped = (far, protocol) == (Far::DefaultMosquitto, "5");
+    let is_capped = (remote, protocol) == (Remote::DefaultMosquitto, "5");
     let most_per_sec = DEFAULT_RECEIVE_MAXIMUM / SATELLITE.round_trip.as_secs_f64();
     let cap = most_per_sec * (8 * up) as f64 / count as f64 / f64::from(SATELLITE.bits_per_sec);
     ensure!(share >= LEAST_SHARE * if is_capped { cap } else { 1.0 }, "{result}");
@@ -50,12 +50,12 @@ pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<S
         let theirs = scope.spawn(|| {
             let ship =
                 |link: &_| Station::mosquitto_ship(link, &["ship/# out"], "notifications false");
-            carry(yard.shore(Far::Mosquitto)?, ship, &messages, per_sec, true)
+            carry(yard.shore(Remote::Mosquitto)?, ship, &messages, per_sec, true)
                 .context("Mosquitto's bridge")
         });
         let ship = |link: &SlowLink| yard.ship(link.address(), QoS::AtLeastOnce, "");
         let ours = yard
-            .shore(Far::Holdfast)
+            .shore(Remote::Holdfast)
             .and_then(|shore| carry(shore, ship, &messages, per_sec, false));
         (ours, theirs.join().expect("a check reports its failure"))
     });

@@ -13,7 +13,7 @@ use std::{process, thread};
 use anyhow::Result;
 use mqtt_client::codec::QoS;
 
-use self::station::{Far, Yard};
+use self::station::{Remote, Yard};
 use crate::slow_link::Shape;
 use crate::workspace::{self, Profile};
 
@@ -77,20 +77,20 @@ fn run_together(checks: Vec<Check<'_>>) -> usize {
 
 fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
     let mut checks: Vec<Check<'_>> = Vec::new();
-    for far in [Far::Holdfast, Far::Mosquitto] {
+    for remote in [Remote::Holdfast, Remote::Mosquitto] {
         for qos in [QoS::AtLeastOnce, QoS::ExactlyOnce] {
             let (to, rounds) =
-                (format!("{far:?} at QoS {}", qos.level()), if is_short { 1 } else { 4 });
+                (format!("{remote:?} at QoS {}", qos.level()), if is_short { 1 } else { 4 });
             checks.push((
                 format!("faults, {to}"),
-                Box::new(move || voyage::run(yard, far, qos, "5", rounds)),
+                Box::new(move || voyage::run(yard, remote, qos, "5", rounds)),
             ));
             if !is_short {
-                let check = move || voyage::run(yard, far, qos, "3.1.1", 1);
+                let check = move || voyage::run(yard, remote, qos, "3.1.1", 1);
                 checks.push((format!("faults, {to} and 3.1.1"), Box::new(check)));
                 checks.push((
                     format!("link use, {to}"),
-                    Box::new(move || cost::link_use(yard, far, qos, "5")),
+                    Box::new(move || cost::link_use(yard, remote, qos, "5")),
                 ));
             }
         }
@@ -100,7 +100,7 @@ fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
     if !is_short {
         for protocol in ["5", "3.1.1"] {
             let check =
-                move || cost::link_use(yard, Far::DefaultMosquitto, QoS::AtLeastOnce, protocol);
+                move || cost::link_use(yard, Remote::DefaultMosquitto, QoS::AtLeastOnce, protocol);
             checks.push((format!("link use, a default Mosquitto at {protocol}"), Box::new(check)));
         }
         for (rate, count) in [(20, 1200), (2, 240)] {

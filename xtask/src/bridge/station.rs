@@ -30,7 +30,7 @@ pub(super) struct Yard {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Far {
+pub(super) enum Remote {
     Holdfast,
     /// With room for as many messages in flight as Holdfast.
     Mosquitto,
@@ -43,11 +43,11 @@ pub(super) enum Station {
 }
 
 impl Yard {
-    pub(super) fn shore(&self, far: Far) -> Result<Station> {
-        match far {
-            Far::Holdfast => self.holdfast(""),
-            Far::Mosquitto => Station::mosquitto("max_inflight_messages 1024"),
-            Far::DefaultMosquitto => Station::mosquitto(""),
+    pub(super) fn shore(&self, remote: Remote) -> Result<Station> {
+        match remote {
+            Remote::Holdfast => self.holdfast(""),
+            Remote::Mosquitto => Station::mosquitto("max_inflight_messages 1024"),
+            Remote::DefaultMosquitto => Station::mosquitto(""),
         }
     }
 

@@ -9,7 +9,7 @@ use mqtt_client::codec::QoS;
 
 use super::SATELLITE;
 use super::client::{Client, Message};
-use super::station::{Far, PREFIX, Station, Yard};
+use super::station::{PREFIX, Remote, Station, Yard};
 use super::telemetry::Telemetry;
 use crate::slow_link::SlowLink;
 
@@ -35,13 +35,13 @@ enum Fault {
 /// Publishes at both ends, and strikes while each batch is crossing.
 pub(super) fn run(
     yard: &Yard,
-    far: Far,
+    remote: Remote,
     qos: QoS,
     protocol: &str,
     rounds: usize,
 ) -> Result<String> {
     use Fault::{Cut, Darkness, HalfCut, KillShip, KillShore, Stall};
-    let mut shore = yard.shore(far)?;
+    let mut shore = yard.shore(remote)?;
     let link = SlowLink::to(shore.address(), SATELLITE)?;
     let mut ship =
         yard.ship(link.address(), qos, &format!("{IMPATIENT}\nprotocol = '{protocol}'"))?;
@@ -51,9 +51,9 @@ pub(super) fn run(
 
     // Mosquitto loses what it has acknowledged when it is killed.
     let faults = [Cut, KillShip, Stall, Darkness, HalfCut, KillShore];
-    let faults = if far == Far::Holdfast { &faults[..] } else { &faults[..5] };
+    let faults = if remote == Remote::Holdfast { &faults[..] } else { &faults[..5] };
     // About two seconds of the link, which only two Holdfasts at MQTT 5 compress.
-    let batch = if (far, protocol) == (Far::Holdfast, "5") { 800 } else { 120 };
+    let batch = if (remote, protocol) == (Remote::Holdfast, "5") { 800 } else { 120 };
     let (mut telemetry, mut random) = (Telemetry::new(yard.seed), Rng::with_seed(yard.seed));
     let (mut sent, mut orders) = (Vec::new(), Vec::new());
     for fault in faults.repeat(rounds) {
@@ -106,7 +106,7 @@ pub(super) fn run(
 /// A Mosquitto on the ship, whose bridge carries the same filter both ways, at each version.
 pub(super) fn mosquitto_bridge(yard: &Yard) -> Result<String> {
     for version in ["mqttv311", "mqttv50"] {
-        let shore = yard.shore(Far::Holdfast)?;
+        let shore = yard.shore(Remote::Holdfast)?;
         let mut office =
             Client::open(shore.address(), "office")?.subscribed("fleet/#", QoS::AtLeastOnce)?;
         let link = SlowLink::to(shore.address(), SATELLITE)?;

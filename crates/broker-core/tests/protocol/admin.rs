@@ -78,7 +78,9 @@ fn an_absent_session_is_shown_with_its_subscriptions_and_its_expiry() {
     let page =
         |at: Option<u64>| admin(&rig, |admin| admin.subscriptions("away", at.unwrap_or(0), 1));
     let (all, count) = pages(|at| page(at).unwrap());
-    let all = all.iter().map(|own| (own.filter.as_str(), own.options.qos, own.id));
+    let all = all.iter().map(|subscription| {
+        (subscription.filter.as_str(), subscription.options.qos, subscription.id)
+    });
     let expected = [("a/#", QoS::ExactlyOnce, None), ("b", QoS::AtLeastOnce, Some(nonzero(7)))];
     assert_eq!((Vec::from_iter(all), count), (expected.into(), 2));
 }
@@ -96,7 +98,9 @@ fn pages_are_bounded_and_give_each_lasting_session_once() {
         page
     });
     assert!(
-        all.iter().map(|own| own.client_id.to_string()).eq((0..5000).map(|id| format!("d{id}")))
+        all.iter()
+            .map(|session| session.client_id.to_string())
+            .eq((0..5000).map(|id| format!("d{id}")))
     );
 
     let search =

@@ -167,8 +167,9 @@ impl World {
             94..97 => device.client.read_again(),
             97 => {
                 // Subscribing again must disturb nothing.
-                let own =
-                    index.checked_sub(PUBLISHERS).and_then(|own| rng.choice(*READERS.get(own)?));
+                let own = index
+                    .checked_sub(PUBLISHERS)
+                    .and_then(|reader| rng.choice(*READERS.get(reader)?));
                 own.inspect(|&&(text, qos)| device.send(Subscribe(1, vec![filter(text, qos)])));
             }
             _ => match rng.u8(..8) {

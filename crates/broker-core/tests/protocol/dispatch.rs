@@ -129,7 +129,9 @@ fn letters(rig: &Rig, list: Letters<'_>) -> (Vec<u64>, Vec<String>) {
     let (mut all, mut next_id) = (Vec::new(), Some(0));
     while let Some(id) = next_id {
         let page = page(rig, list, id..u64::MAX, 100);
-        all.extend(page.letters().map(|own| (own.id, String::from_utf8(own.payload).unwrap())));
+        all.extend(
+            page.letters().map(|letter| (letter.id, String::from_utf8(letter.payload).unwrap())),
+        );
         next_id = page.next_id();
     }
     all.into_iter().unzip()

@@ -72,7 +72,7 @@ struct Busy {
     /// Of the dispatcher `orders`, which has four dead letters, and one message that is unanswered.
     _consumer: Consumer,
     /// Where the bridge `shore` fails to connect.
-    _far_end: ClosedPort,
+    _remote_broker: ClosedPort,
     /// The client `panel`.
     _client: Connection,
 }
@@ -80,8 +80,9 @@ struct Busy {
 impl Busy {
     /// The session `pump` has three messages of 1,000 bytes waiting, the group two, the bridge one.
     fn start() -> Self {
-        let (folder, consumer, far_end) = (Folder::new(), Consumer::start(), ClosedPort::new());
-        let url = far_end.url().replace("http", "tcp");
+        let (folder, consumer, remote_broker) =
+            (Folder::new(), Consumer::start(), ClosedPort::new());
+        let url = remote_broker.url().replace("http", "tcp");
         let queue = "[[dead_letter]]\nname = 'filed'\ndir = 'dlq'\ncount = 9";
         let bridge = format!(
             "attempts = 1\n{queue}\n[[bridge]]\nname = 'shore'\nurl = '{url}'\nout = ['ship/#']"
@@ -102,6 +103,6 @@ impl Busy {
         let client = Login::clean(Version::V3_1_1, "panel").open(server.mqtt);
         let client = client.subscribed("alarm", QoS::AtMostOnce);
         server.backlogs_when(|readers| readers.len() == 4);
-        Self { server, folder, _consumer: consumer, _far_end: far_end, _client: client }
+        Self { server, folder, _consumer: consumer, _remote_broker: remote_broker, _client: client }
     }
 }

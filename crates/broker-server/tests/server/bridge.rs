@@ -78,12 +78,12 @@ fn status(broker: &Broker, is_wanted: impl Fn(&BridgeStatus) -> bool) -> BridgeS
     until(|| Some(broker.bridges().unwrap().remove(0)).filter(&is_wanted))
 }
 
-/// Waits for the far end to have read all that the bridge has sent it, and so its SUBSCRIBE.
+/// Waits for the remote broker to have read all that the bridge has sent it, and so its SUBSCRIBE.
 #[track_caller]
 fn settle(ship: &Broker) {
-    let sent = status(ship, |own| own.state == BridgeState::Connected).messages_sent;
+    let sent = status(ship, |now| now.state == BridgeState::Connected).messages_sent;
     ship.publish(&Message::new("ship/settled", "")).unwrap();
-    status(ship, |own| own.messages_sent > sent && own.backlog.in_flight == 0);
+    status(ship, |now| now.messages_sent > sent && now.backlog.in_flight == 0);
 }
 
 fn publish_numbers(broker: &Broker, topic: &str, numbers: Range<u32>) {

@@ -91,12 +91,12 @@ fn a_clean_stop_tells_mqtt_5_publishes_no_will_and_repeats_nothing_acknowledged(
     let _tender = testator(Login::persistent(V3_1_1, "tender")).open(address);
     for qos in [ExactlyOnce, AtLeastOnce].repeat(10) {
         ship.publish(&Publication::new("ship/log", "settled", qos));
-        connections.iter_mut().for_each(|own| drop(own.receive()));
+        connections.iter_mut().for_each(|client| drop(client.receive()));
     }
     // The first reply follows the last PUBREL, and the second shows that its PUBCOMP has arrived.
-    connections.iter_mut().for_each(|own| (0..2).for_each(|_| own.ping()));
+    connections.iter_mut().for_each(|client| (0..2).for_each(|_| client.ping()));
     ship.publish(&Publication::new("ship/log", "unsettled", AtLeastOnce));
-    connections.iter_mut().for_each(|own| assert!(matches!(own.next(), Event::Publish(_))));
+    connections.iter_mut().for_each(|client| assert!(matches!(client.next(), Event::Publish(_))));
 
     server.signal(Signal::TERM);
     for (mut connection, (login, _)) in connections.into_iter().zip(&readers) {

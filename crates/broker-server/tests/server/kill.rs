@@ -111,16 +111,17 @@ impl Fleet {
     }
 
     fn attend(&mut self, round: &Round, address: SocketAddr, is_last: bool) {
-        let publishers = self.publishers.iter_mut().map(|own| own as &mut dyn Client);
-        let subscribers = self.subscribers.iter_mut().filter_map(|own| {
-            (is_last || own.attends(round.number)).then_some(own as &mut dyn Client)
+        let publishers = self.publishers.iter_mut().map(|publisher| publisher as &mut dyn Client);
+        let subscribers = self.subscribers.iter_mut().filter_map(|subscriber| {
+            (is_last || subscriber.attends(round.number)).then_some(subscriber as &mut dyn Client)
         });
         // All dial before any can end the process, whose port may then go to another test.
         let dial = |client: &dyn Client| {
             let count = if is_last || client.login().will.is_some() { 1 } else { 3 };
             (0..count).map(|_| client.login().dial(address)).collect()
         };
-        let clients: Vec<_> = subscribers.chain(publishers).map(|own| (dial(own), own)).collect();
+        let clients: Vec<_> =
+            subscribers.chain(publishers).map(|client| (dial(client), client)).collect();
         thread::scope(|scope| {
             for (connections, client) in clients {
                 let rng = self.rng.fork();
@@ -132,7 +133,7 @@ impl Fleet {
     /// A last round, which ends when every message is acknowledged and has reached every inbox.
     fn drain(&mut self, number: u64, server: Process, address: SocketAddr) {
         let unacknowledged: u64 =
-            self.publishers.iter_mut().map(|own| own.wind_down(LAST_MESSAGES)).sum();
+            self.publishers.iter_mut().map(|publisher| publisher.wind_down(LAST_MESSAGES)).sum();
         let missing = self.missing().len() as u64;
         let logins = (self.publishers.len() + self.subscribers.len()) as u64;
         let round =
@@ -144,7 +145,7 @@ impl Fleet {
 
     fn missing(&self) -> BTreeSet<String> {
         let totals = || self.publishers.iter().flat_map(Publisher::totals);
-        self.subscribers.iter().flat_map(|own| own.missing(totals())).collect()
+        self.subscribers.iter().flat_map(|subscriber| subscriber.missing(totals())).collect()
     }
 
     /// Each retained topic holds the last message that was acknowledged, or a later one.
@@ -159,7 +160,8 @@ impl Fleet {
             let message = auditor.receive();
             assert!(message.retain, "{message:?}");
             let (stream, number) = Stream::identify(&message);
-            for (_, acknowledged) in owed.extract_if(.., |(own, _)| *own == stream) {
+            for (_, acknowledged) in owed.extract_if(.., |(owed_stream, _)| *owed_stream == stream)
+            {
                 assert!(number >= acknowledged, "{stream:?} retains {number}, not {acknowledged}");
             }
         }

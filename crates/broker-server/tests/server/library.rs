@@ -77,7 +77,9 @@ fn many_threads_publish_at_once_and_each_keeps_its_order() {
         messages.for_each(|message| broker.publish(&message).unwrap());
     };
     thread::scope(|scope| {
-        subscriptions.into_iter().for_each(|own| drop(scope.spawn(move || read_all(own))));
+        subscriptions
+            .into_iter()
+            .for_each(|subscription| drop(scope.spawn(move || read_all(subscription))));
         (0..THREADS).for_each(|thread| drop(scope.spawn(move || publish_all(thread))));
     });
     unread.into_iter().for_each(read_all);

@@ -204,7 +204,9 @@ impl From<Packet<'_>> for Event {
             // After a crash these may rightly say that the id is not known.
             Packet::PubRel(ack) => Self::PubRel(ack.packet_id),
             Packet::PubComp(ack) => Self::PubComp(ack.packet_id),
-            Packet::SubAck(ack) if !ack.reasons.iter().any(|own| own.is_error()) => Self::SubAck,
+            Packet::SubAck(ack) if !ack.reasons.iter().any(|reason| reason.is_error()) => {
+                Self::SubAck
+            }
             Packet::UnsubAck(_) => Self::UnsubAck,
             Packet::PingResp => Self::PingResp,
             Packet::Disconnect(disconnect) => Self::Disconnect(disconnect.reason),

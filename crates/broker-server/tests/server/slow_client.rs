@@ -43,7 +43,8 @@ impl Flood {
             _folder: folder,
         };
         for first in (0..flood.messages).step_by(BURST) {
-            let burst: Vec<_> = (first..first + BURST).map(|own| flood.message(own)).collect();
+            let burst: Vec<_> =
+                (first..first + BURST).map(|number| flood.message(number)).collect();
             burst.iter().for_each(|message| flood.publisher.send(&message.packet()));
             for message in burst {
                 assert!(flood.reader.receive().payload == message.payload);

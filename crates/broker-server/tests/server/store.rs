@@ -28,7 +28,7 @@ type Files = BTreeMap<String, Vec<u8>>;
 fn read_files(dir: &Path) -> Files {
     let entries = fs::read_dir(dir).unwrap().map(Result::unwrap);
     entries
-        .map(|own| (own.file_name().into_string().unwrap(), fs::read(own.path()).unwrap()))
+        .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()))
         .collect()
 }
 

@@ -91,7 +91,8 @@ fn left_open(last_body: &[u8]) -> SimDisk {
 fn a_store_of_format_1_is_read_as_a_power_cut_left_it() {
     let store = Store::open_on(left_open(&body(3, &[], b"early")), DIR, options(4096)).unwrap();
     let topic = store.topic("t");
-    let checkpoints = topic.checkpoints().into_iter().map(|own| (own.name, own.next.get()));
+    let checkpoints =
+        topic.checkpoints().into_iter().map(|checkpoint| (checkpoint.name, checkpoint.next.get()));
     assert_eq!(Vec::from_iter(checkpoints), [("c".into(), 1)]);
 
     let read = topic.messages("c").unwrap().map(|message| match message {

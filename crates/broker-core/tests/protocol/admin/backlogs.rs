@@ -114,7 +114,7 @@ fn sizes_and_cuts_are_those_of_a_plain_count_whatever_the_filters_and_places() {
             if rng.u8(..8) == 0 {
                 let client = rig.connect(v3(&sessions.len().to_string()).persistent());
                 let filters = BTreeSet::from_iter((0..3).filter_map(|_| rng.choice(FILTERS)));
-                filters.iter().for_each(|own| client.subscribe(own, 1));
+                filters.iter().for_each(|filter| client.subscribe(filter, 1));
                 client.disconnect();
                 sessions.push((filters, Vec::new()));
             }

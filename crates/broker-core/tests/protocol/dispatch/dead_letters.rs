@@ -10,9 +10,9 @@ use crate::harness::*;
 const QUEUES: [Letters<'_>; 2] = [Letters::Queue("file"), Letters::Queue(NAME)];
 
 fn start(rig: &Rig) -> Consumer {
-    Consumer::with(rig, |own| {
-        (own.attempts, own.patterns) = (nonzero(1u32), vec![Pattern::new("a")]);
-        own.dead_letters = vec!["file".into(), NAME.into(), "file".into()];
+    Consumer::with(rig, |settings| {
+        (settings.attempts, settings.patterns) = (nonzero(1u32), vec![Pattern::new("a")]);
+        settings.dead_letters = vec!["file".into(), NAME.into(), "file".into()];
     })
 }
 
@@ -92,8 +92,8 @@ fn a_replayed_letter_goes_once_to_its_own_dispatcher_alone_even_if_that_is_away(
     post(&rig, "a", "bad");
     let key = consumer.expect("bad").nack();
     rig.restart();
-    let other = Consumer::with(&rig, |own| {
-        (own.name, own.patterns) = ("other".into(), vec![Pattern::new("a")]);
+    let other = Consumer::with(&rig, |settings| {
+        (settings.name, settings.patterns) = ("other".into(), vec![Pattern::new("a")]);
     });
     assert_eq!(other.drain(), ["bad"]);
     let subscriber = rig.subscriber(v3(""), "a", 1);

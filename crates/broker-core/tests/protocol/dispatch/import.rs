@@ -24,7 +24,7 @@ fn position(rig: &Rig, topic: &str) -> Option<u64> {
 }
 
 fn drain(rig: &Rig) -> Vec<String> {
-    Consumer::with(rig, |own| own.patterns = vec![Pattern::new("a")]).drain()
+    Consumer::with(rig, |settings| settings.patterns = vec![Pattern::new("a")]).drain()
 }
 
 #[test]

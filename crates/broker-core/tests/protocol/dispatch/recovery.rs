@@ -8,7 +8,7 @@ use super::{Consumer, NAME, OWN, Request, churn, letters, post, post_numbers, st
 use crate::harness::*;
 
 fn matching(rig: &Rig, pattern: &str) -> Consumer {
-    Consumer::with(rig, |own| own.patterns = vec![Pattern::new(pattern)])
+    Consumer::with(rig, |settings| settings.patterns = vec![Pattern::new(pattern)])
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn a_crash_repeats_only_the_last_moments_under_the_same_keys_and_a_stop_nothing(
     let key = consumer.expect("1").ack();
     rig.crash();
 
-    let consumer = Consumer::with(&rig, |own| own.start = Start::Latest);
+    let consumer = Consumer::with(&rig, |settings| settings.start = Start::Latest);
     assert_eq!(consumer.expect("1").ack(), key);
     let key = consumer.expect("2").key;
     rig.restart();
@@ -126,8 +126,8 @@ fn whatever_happens_each_durable_message_ends_acknowledged_or_as_one_dead_letter
         let mut rng = fastrand::Rng::with_seed(seed);
         let rig = if seed % 10 == 0 { Rig::on_disk() } else { Rig::with_snapshots() };
         let start = || {
-            Consumer::with(&rig, |own| {
-                (own.attempts, own.concurrency) = (nonzero(2u32), nonzero(3usize));
+            Consumer::with(&rig, |settings| {
+                (settings.attempts, settings.concurrency) = (nonzero(2u32), nonzero(3usize));
             })
         };
         let (mut consumer, mut under_way) = (start(), Vec::<Request>::new());

@@ -8,8 +8,10 @@ use crate::harness::*;
 const DAY: u64 = 24 * 3600;
 
 fn latecomer(rig: &Rig, name: &str) -> Vec<String> {
-    Consumer::with(rig, |own| (own.name, own.patterns) = (name.into(), vec![Pattern::new("a")]))
-        .drain()
+    Consumer::with(rig, |settings| {
+        (settings.name, settings.patterns) = (name.into(), vec![Pattern::new("a")])
+    })
+    .drain()
 }
 
 #[test]
@@ -45,7 +47,7 @@ fn an_idle_broker_lets_expired_posts_go() {
 #[test]
 fn what_a_dispatcher_needs_outlasts_the_retention_and_goes_once_it_is_acknowledged() {
     let rig = Rig::with_snapshots();
-    let start = || Consumer::with(&rig, |own| own.patterns = vec![Pattern::new("a")]);
+    let start = || Consumer::with(&rig, |settings| settings.patterns = vec![Pattern::new("a")]);
     start();
     post(&rig, "a", "needed");
     rig.advance(secs(400 * DAY));
@@ -63,7 +65,7 @@ fn what_a_dispatcher_needs_outlasts_the_retention_and_goes_once_it_is_acknowledg
 #[test]
 fn an_mqtt_message_is_kept_only_until_its_dispatchers_have_it() {
     let rig = Rig::with_snapshots();
-    let consumer = Consumer::with(&rig, |own| own.patterns = vec![Pattern::new("a")]);
+    let consumer = Consumer::with(&rig, |settings| settings.patterns = vec![Pattern::new("a")]);
     rig.publish(qos1("a", "published"));
     assert_eq!(consumer.drain(), ["published"]);
     churn(&rig);

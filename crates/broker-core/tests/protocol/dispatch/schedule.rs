@@ -17,7 +17,7 @@ fn a_post_is_receipted_announced_and_dispatched_only_once_it_is_durable() {
     let first = rig.queues(|queues| queues.post(topic, b"1")).unwrap();
     rig.start_sync();
     let second = rig.queues(|queues| queues.post(topic, b"2")).unwrap();
-    let durable = || rig.queues(|queues| [first, second].map(|own| queues.is_durable(own)));
+    let durable = || rig.queues(|queues| [first, second].map(|receipt| queues.is_durable(receipt)));
     let events = || rig.queues(|queues| Vec::from_iter(std::iter::from_fn(|| queues.poll_event())));
     assert_eq!((durable(), events()), ([false, false], vec![]));
     consumer.expect_nothing();
@@ -35,9 +35,9 @@ fn a_post_is_receipted_announced_and_dispatched_only_once_it_is_durable() {
 #[test]
 fn posts_reach_subscribers_and_only_the_mqtt_messages_that_match_are_queued() {
     let rig = Rig::new();
-    let consumer = Consumer::with(&rig, |own| {
-        own.patterns = vec![Pattern::new("order.*")];
-        own.filters = vec![Filter::new("plant/+").unwrap().to_buf()];
+    let consumer = Consumer::with(&rig, |settings| {
+        settings.patterns = vec![Pattern::new("order.*")];
+        settings.filters = vec![Filter::new("plant/+").unwrap().to_buf()];
     });
     let away = rig.subscriber(v3("away").persistent(), "order.new", 1);
     away.disconnect();
@@ -64,7 +64,7 @@ fn a_puback_waits_for_the_sync_when_only_a_dispatcher_wants_the_message() {
 #[test]
 fn each_topic_has_one_message_under_way_and_topics_take_turns() {
     let rig = Rig::new();
-    let consumer = Consumer::with(&rig, |own| own.concurrency = nonzero(2usize));
+    let consumer = Consumer::with(&rig, |settings| settings.concurrency = nonzero(2usize));
     post_numbers(&rig, "long", 0..4);
     let first = consumer.expect("0");
     consumer.expect_nothing();
@@ -141,7 +141,7 @@ fn nacks_are_retried_at_once_and_a_failure_or_the_next_message_starts_their_coun
 #[test]
 fn failing_topics_take_half_the_places_at_most_and_none_is_starved() {
     let rig = Rig::new();
-    let consumer = Consumer::with(&rig, |own| own.concurrency = nonzero(4usize));
+    let consumer = Consumer::with(&rig, |settings| settings.concurrency = nonzero(4usize));
     for number in 0..50 {
         post(&rig, &format!("stuck.{number}"), "stuck");
         consumer.expect("stuck").fail();
@@ -167,7 +167,9 @@ fn dispatchers_keep_their_own_places_and_keys_and_start_earliest_or_latest() {
     let rig = Rig::new();
     post(&rig, "a", "old");
     let earliest = Consumer::start(&rig);
-    let latest = Consumer::with(&rig, |own| (own.name, own.start) = ("b".into(), Start::Latest));
+    let latest = Consumer::with(&rig, |settings| {
+        (settings.name, settings.start) = ("b".into(), Start::Latest)
+    });
     post(&rig, "a", "new");
     let (stuck, key) = (earliest.expect("old"), latest.expect("new").ack());
     post(&rig, "b", "first of its topic");

@@ -35,9 +35,11 @@ impl Permissions for Prefix {
     fn readable(&self, filter: Filter<'_>) -> Vec<Scope> {
         let own = match self.0.as_deref() {
             Some("") => Some(filter.to_buf()),
-            own => own.and_then(|own| Filter::new(&format!("{own}/#")).ok()?.intersection(filter)),
+            own => {
+                own.and_then(|name| Filter::new(&format!("{name}/#")).ok()?.intersection(filter))
+            }
         };
-        Vec::from_iter(own.map(|own| Scope::new(own, Vec::new())))
+        Vec::from_iter(own.map(|part| Scope::new(part, Vec::new())))
     }
 }
 

@@ -102,8 +102,9 @@ fn pages_hold_every_item_once_however_long_its_name() {
     let topics = [&ids[..100], &long, &ids[100..]].concat();
     topics.iter().for_each(|topic| clients[0].publish(&message(topic, "x").retained()));
     let subscriber = clients.pop().unwrap();
-    let _subscriber =
-        ids.iter().fold(subscriber, |own, id| own.subscribed(&format!("x/{id}"), QoS::AtMostOnce));
+    let _subscriber = ids
+        .iter()
+        .fold(subscriber, |client, id| client.subscribed(&format!("x/{id}"), QoS::AtMostOnce));
 
     for limit in [1, 70, 1000] {
         let mut list = |path: &str| server.http.list(&format!("{path}limit={limit}"));

@@ -107,7 +107,7 @@ fn an_archive_that_is_cut_short_or_strays_leaves_nothing_behind() {
     stream.write_all(b"GET /api/v1/backup HTTP/1.0\r\n\r\n").unwrap();
     stream.read_to_end(&mut reply).unwrap();
     let (head, archive) =
-        reply.split_at(reply.windows(4).position(|own| own == b"\r\n\r\n").unwrap() + 4);
+        reply.split_at(reply.windows(4).position(|window| window == b"\r\n\r\n").unwrap() + 4);
     assert!(str::from_utf8(head).unwrap().contains("content-type: application/x-tar"));
 
     // A reply with no length ends wherever its connection does, which is the worst case.
@@ -140,7 +140,7 @@ fn an_archive_that_is_cut_short_or_strays_leaves_nothing_behind() {
     // Damage is another matter, since there may be no better copy.
     fs::remove_dir_all(folder.path("out")).unwrap();
     let mut damaged = archive.to_vec();
-    damaged[archive.windows(1000).position(|own| own == [b' '; 1000]).unwrap()] = b'x';
+    damaged[archive.windows(1000).position(|window| window == [b' '; 1000]).unwrap()] = b'x';
     back_up_from_mock(&folder, "", &damaged).failed_with(&["is damaged, and is kept", "out/copy"]);
     folder.run("store verify --data-dir out/copy").failed_with(&["the store is damaged"]);
 }

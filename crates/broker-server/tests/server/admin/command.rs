@@ -60,7 +60,7 @@ fn each_list_is_a_table_or_the_apis_own_items() {
 
     let status = server.admin(folder, &["status"]).succeeded().stdout;
     for row in [["ready", "yes"], ["dead letters", "4"], ["dropped", "none"], ["session", "pump"]] {
-        assert!(rows(&status).iter().any(|own| own.starts_with(&row)), "{row:?} in\n{status}");
+        assert!(rows(&status).iter().any(|line| line.starts_with(&row)), "{row:?} in\n{status}");
     }
     assert!(!status.contains(", -") && status.contains("5 posted"), "{status}");
     assert_eq!(

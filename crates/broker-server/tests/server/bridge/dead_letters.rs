@@ -1,4 +1,4 @@
-//! Messages that the far end will never take.
+//! Messages that the remote broker will never take.
 
 use std::net::SocketAddr;
 
@@ -34,13 +34,13 @@ fn an_incoming_message_past_max_packet_bytes_is_a_dead_letter_at_either_version(
         shore.publish(&Message::new("orders/chart", vec![0; 100_000])).unwrap();
         publish_numbers(&shore, "orders/route", 0..3);
         expect_numbers(&mut crew, 0..3);
-        let end = status(&ship, |own| own.dead_letters == 1);
+        let end = status(&ship, |now| now.dead_letters == 1);
         assert_eq!(end.messages_dropped, 0);
     }
 }
 
 #[test]
-fn what_the_far_end_will_never_take_is_set_aside_and_the_rest_arrives() {
+fn what_the_remote_broker_will_never_take_is_set_aside_and_the_rest_arrives() {
     for protocol in [BridgeProtocol::V5, BridgeProtocol::V3_1_1] {
         let (shore, address) = strict_shore();
         let mut office = shore.subscribe("ship/#").unwrap();
@@ -52,7 +52,7 @@ fn what_the_far_end_will_never_take_is_set_aside_and_the_rest_arrives() {
         ship.publish(&Message::new("ship/far/too/deep", "")).unwrap();
         publish_numbers(&ship, "ship/log", 20..40);
         expect_numbers(&mut office, 0..40);
-        assert_eq!(status(&ship, |own| own.messages_sent == 40).dead_letters, 2);
+        assert_eq!(status(&ship, |now| now.messages_sent == 40).dead_letters, 2);
     }
 }
 

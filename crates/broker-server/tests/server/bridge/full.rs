@@ -24,7 +24,7 @@ fn flood(broker: &Broker, topic: &str) {
 }
 
 #[test]
-fn a_full_far_end_is_waited_for_at_either_version() {
+fn a_full_remote_broker_is_waited_for_at_either_version() {
     for protocol in [BridgeProtocol::V5, BridgeProtocol::V3_1_1] {
         let folder = Folder::new();
         let (shore, address) = serve(small_store(&folder));
@@ -34,16 +34,16 @@ fn a_full_far_end_is_waited_for_at_either_version() {
         let (ship, _) = ship(MemoryPersistence::new(), &bridge);
         flood(&ship, "ship/log");
         assert!(
-            status(&ship, |own| own.state == BridgeState::FarEndFull).messages_sent
+            status(&ship, |now| now.state == BridgeState::FarEndFull).messages_sent
                 < u64::from(COUNT)
         );
         expect_numbers(&mut shore.subscribe_as("office", "ship/#").unwrap(), 0..COUNT);
-        assert_eq!(status(&ship, |own| own.state == BridgeState::Connected).dead_letters, 0);
+        assert_eq!(status(&ship, |now| now.state == BridgeState::Connected).dead_letters, 0);
     }
 }
 
 #[test]
-fn a_message_larger_than_the_far_ends_whole_store_is_set_aside_and_holds_up_no_other() {
+fn a_message_larger_than_the_remote_brokers_whole_store_is_set_aside_and_holds_up_no_other() {
     for qos in [QoS::AtLeastOnce, QoS::ExactlyOnce] {
         let folder = Folder::new();
         let (shore, address) = serve(small_store(&folder));
@@ -56,7 +56,7 @@ fn a_message_larger_than_the_far_ends_whole_store_is_set_aside_and_holds_up_no_o
         publish_numbers(&ship, "ship/log", 20..40);
 
         expect_numbers(&mut office, 0..40);
-        let end = status(&ship, |own| own.dead_letters == 1 && own.backlog.in_flight == 0);
+        let end = status(&ship, |now| now.dead_letters == 1 && now.backlog.in_flight == 0);
         assert_eq!(end.state, BridgeState::Connected);
         let cause = end.last_error.unwrap();
         assert!(cause.contains("Implementation specific error"), "{cause}");
@@ -64,7 +64,7 @@ fn a_message_larger_than_the_far_ends_whole_store_is_set_aside_and_holds_up_no_o
 }
 
 #[test]
-fn while_this_end_is_full_messages_wait_at_the_far_end() {
+fn while_this_end_is_full_messages_wait_at_the_remote_broker() {
     let ((shore, address), folder) = (serve(MemoryPersistence::new()), Folder::new());
     let mut bridge = bridge(address);
     bridge.compress = false;
@@ -72,6 +72,8 @@ fn while_this_end_is_full_messages_wait_at_the_far_end() {
     drop(ship.subscribe_as("crew", "orders/#").unwrap());
     settle(&ship);
     flood(&shore, "orders/route");
-    status(&ship, |own| own.last_error.as_ref().is_some_and(|own| own.contains("storage is full")));
+    status(&ship, |now| {
+        now.last_error.as_ref().is_some_and(|error| error.contains("storage is full"))
+    });
     expect_numbers(&mut ship.subscribe_as("crew", "orders/#").unwrap(), 0..COUNT);
 }

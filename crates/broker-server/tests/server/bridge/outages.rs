@@ -50,7 +50,7 @@ fn a_link_that_goes_silent_in_mid_drain_loses_nothing_whether_or_not_its_connect
         link.stall_after(2000, address);
         link.resume(survives);
         expect_numbers(&mut office, 0..2000);
-        let status = status(&ship, |own| own.messages_sent >= 2000);
+        let status = status(&ship, |now| now.messages_sent >= 2000);
         assert_eq!(status.connections == 1, survives, "{status:?}");
     }
 }
@@ -60,7 +60,7 @@ fn the_status_tells_of_the_backlog_and_then_of_the_link() {
     let ((_shore, address), link) = (serve(MemoryPersistence::new()), Proxy::new(None));
     let (ship, _) = ship(MemoryPersistence::new(), &bridge(link.address));
     publish_numbers(&ship, "ship/log", 0..50);
-    let down = status(&ship, |own| own.backlog.messages == 50 && own.last_error.is_some());
+    let down = status(&ship, |now| now.backlog.messages == 50 && now.last_error.is_some());
     assert_eq!(
         (down.state, down.connections, down.backlog.in_flight),
         (BridgeState::Connecting, 0, 0)
@@ -68,7 +68,7 @@ fn the_status_tells_of_the_backlog_and_then_of_the_link() {
     assert!(down.backlog.oldest_age.is_some() && down.backlog.bytes > 0, "{down:?}");
 
     link.cut(Some(address));
-    let up = status(&ship, |own| own.messages_sent == 50 && own.backlog.oldest_age.is_none());
+    let up = status(&ship, |now| now.messages_sent == 50 && now.backlog.oldest_age.is_none());
     assert_eq!((up.state, up.version, up.is_compressed), (BridgeState::Connected, Some(V5), true));
     assert!(up.link_bytes_sent > down.link_bytes_sent && up.link_bytes_received > 0, "{up:?}");
 }
@@ -85,7 +85,7 @@ fn qos_0_waits_out_an_outage_unless_the_bridge_is_told_otherwise() {
             |text: &str| ship.publish(&Message::new("ship/log", text).with_qos(QoS::AtMostOnce));
         publish("while down").unwrap();
         let attempts = status(&ship, |_| true).link_bytes_sent;
-        status(&ship, |own| own.link_bytes_sent > attempts);
+        status(&ship, |now| now.link_bytes_sent > attempts);
         link.cut(Some(address));
         settle(&ship);
         publish("while up").unwrap();

@@ -36,7 +36,7 @@ impl Proxy {
                 let mut state = shared.0.lock();
                 let Some(Ok(far)) = state.server.map(TcpStream::connect) else { continue };
                 for (from, to, is_up) in [(&near, &far, true), (&far, &near, false)] {
-                    let [from, to, kept] = [from, to, to].map(|own| own.try_clone().unwrap());
+                    let [from, to, kept] = [from, to, to].map(|stream| stream.try_clone().unwrap());
                     to.set_nodelay(true).unwrap();
                     state.sockets.push(kept);
                     let (shared, era) = (shared.clone(), state.era);

@@ -1,4 +1,4 @@
-//! What changes between runs, or between connections: the filters, the store, the far end.
+//! What changes between runs, or between connections: the filters, the store, the remote broker.
 
 use broker_server::bridge::{Bridge, BridgeState};
 use broker_server::{MemoryPersistence, Message, QoS, SegmentPersistence};
@@ -15,7 +15,7 @@ use crate::process::{Folder, LOOPBACK};
 const MARKERS: u64 = 4;
 
 fn with_filters(mut bridge: Bridge, outbound: &[&str], inbound: &str) -> Bridge {
-    bridge.outbound = outbound.iter().map(|own| own.to_string()).collect();
+    bridge.outbound = outbound.iter().map(|filter| filter.to_string()).collect();
     bridge.inbound = vec![inbound.into()];
     bridge
 }
@@ -50,7 +50,7 @@ fn a_filter_that_is_removed_delivers_its_backlog_and_takes_nothing_new() {
 }
 
 #[test]
-fn the_far_session_keeps_its_name_through_snapshots_and_loses_a_removed_filter() {
+fn the_remote_session_keeps_its_name_through_snapshots_and_loses_a_removed_filter() {
     let ((shore, address), store) = (serve(MemoryPersistence::new()), FaultyStore::default());
     let (first, _) = ship(store.clone(), &with_filters(bridge(address), &["ship/#"], "old/#"));
     settle(&first);
@@ -81,7 +81,7 @@ fn a_bridge_that_is_taken_out_of_the_file_is_warned_of_and_goes_on_collecting() 
         assert_eq!(ship.stop().stderr.contains("this bridge is not configured"), flags.is_empty());
     }
     let (ship, _) = serve(SegmentPersistence::open(folder.path("data")).unwrap());
-    assert_eq!(status(&ship, |own| own.backlog.messages == 2).state, BridgeState::Removed);
+    assert_eq!(status(&ship, |now| now.backlog.messages == 2).state, BridgeState::Removed);
     ship.add_bridge(&bridge(address)).unwrap();
     assert_eq!(expect_numbers(&mut office, 0..2), 0);
 }
@@ -107,7 +107,7 @@ fn a_new_store_loses_nothing_to_the_session_that_the_old_one_left() {
 }
 
 #[test]
-fn a_far_end_that_has_lost_its_session_is_subscribed_to_again_and_has_nothing_swallowed() {
+fn a_remote_broker_that_has_lost_its_session_is_subscribed_to_again_and_has_nothing_swallowed() {
     let ((old, address), (new, new_address)) =
         (serve(MemoryPersistence::new()), serve(MemoryPersistence::new()));
     let link = Proxy::new(Some(address));
@@ -130,7 +130,7 @@ fn a_far_end_that_has_lost_its_session_is_subscribed_to_again_and_has_nothing_sw
 }
 
 #[test]
-fn a_far_end_that_is_gone_back_to_holds_no_packet_id_from_before() {
+fn a_remote_broker_that_is_gone_back_to_holds_no_packet_id_from_before() {
     let [(main, main_address), (_standby, standby_address)] =
         [(); 2].map(|()| serve(MemoryPersistence::new()));
     let (ship, _) = serve(MemoryPersistence::new());

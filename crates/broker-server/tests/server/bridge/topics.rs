@@ -64,7 +64,7 @@ fn retained_messages_cross_with_their_flag_and_not_again_at_a_reconnection() {
             settle(&ship);
             let connections = status(&ship, |_| true).connections;
             link.cut(Some(address));
-            status(&ship, |own| own.connections > connections);
+            status(&ship, |now| now.connections > connections);
             settle(&ship);
         }
     }

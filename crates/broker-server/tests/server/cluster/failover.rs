@@ -222,7 +222,7 @@ fn a_new_leader_serves_without_the_files_of_its_outlets_and_uses_them_once_they_
         shore.mqtt
     );
     let cluster = Cluster::new(&orders(&consumer.url, &outlets));
-    cluster.folders.iter().for_each(|own| own.write("password", "secret"));
+    cluster.folders.iter().for_each(|folder| folder.write("password", "secret"));
     let mut cluster = cluster.started();
     let [old, ..] = cluster.leader();
     for own in &cluster.folders {

@@ -170,7 +170,10 @@ fn the_lists_of_several_dispatchers_are_paged_as_one() {
     }
     assert_eq!(contents(&server.http.list("dead-letters?dispatcher=refunds&limit=2")), [0, 4, 8]);
     let dispatchers = server.http.list("dispatchers?limit=1");
-    assert_eq!(Vec::from_iter(dispatchers.iter().map(|own| &own["name"])), ["orders", "refunds"]);
+    assert_eq!(
+        Vec::from_iter(dispatchers.iter().map(|dispatcher| &dispatcher["name"])),
+        ["orders", "refunds"]
+    );
 }
 
 #[test]

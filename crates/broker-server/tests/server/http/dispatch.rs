@@ -72,7 +72,7 @@ fn every_reply_but_ack_and_nack_is_retried_under_the_same_key() {
     // A topic for each, so that their delays run side by side.
     (0..8).for_each(|index| server.http.post(&format!("order.{index}"), index));
     let mut first: BTreeMap<_, _> =
-        (0..8).map(|_| consumer.next()).map(|own| (own.content(), own)).collect();
+        (0..8).map(|_| consumer.next()).map(|request| (request.content(), request)).collect();
     let mut keys = BTreeMap::new();
     for (index, (fail, cause)) in (0..).zip(failures) {
         keys.insert(index, fail(first.remove(&index).unwrap()));
@@ -80,7 +80,7 @@ fn every_reply_but_ack_and_nack_is_retried_under_the_same_key() {
         assert!(status["last_failure"].as_str().unwrap().contains(cause), "{status}");
     }
 
-    let again = (0..8).map(|_| consumer.next()).map(|own| (own.content(), own.ack()));
+    let again = (0..8).map(|_| consumer.next()).map(|request| (request.content(), request.ack()));
     assert_eq!(BTreeMap::from_iter(again), keys);
     assert_eq!(server.http.status_at("acknowledged", 8)["dead_letters"], 0);
     assert!(elsewhere.is_unused());
@@ -139,9 +139,9 @@ fn a_plain_webhook_answers_by_its_status() {
         request.answer(&status, &NACK.repeat(10_000));
     }
 
-    let retried = BTreeSet::from_iter((0..10).map(|_| consumer.next()).map(|own| {
-        let content = own.content();
-        own.answer("204 No Content", "");
+    let retried = BTreeSet::from_iter((0..10).map(|_| consumer.next()).map(|request| {
+        let content = request.content();
+        request.answer("204 No Content", "");
         content
     }));
     assert!(retried.iter().eq(&statuses[4..]), "{retried:?}");

@@ -192,12 +192,15 @@ fn what_cannot_be_added_is_refused_by_name_and_cause() {
     dispatch_all(&broker, &consumer);
     for (text, cause) in [
         (refusal(|_| {}), "\"all\": a dispatcher of that name is already running"),
-        (refusal(|own| own.name = "a/b".into()), "a name is 1 to 200"),
+        (refusal(|dispatcher| dispatcher.name = "a/b".into()), "a name is 1 to 200"),
         (
-            refusal(|own| own.dead_letters.push("lost".into())),
+            refusal(|dispatcher| dispatcher.dead_letters.push("lost".into())),
             "no dead-letter queue called \"lost\"",
         ),
-        (refusal(|own| own.headers.push(("Key".into(), "s3cret\r\nA: b".into()))), "line break"),
+        (
+            refusal(|dispatcher| dispatcher.headers.push(("Key".into(), "s3cret\r\nA: b".into()))),
+            "line break",
+        ),
     ] {
         assert!(text.contains(cause) && !text.contains("s3cret"), "{text}");
     }

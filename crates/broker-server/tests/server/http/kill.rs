@@ -142,18 +142,20 @@ fn kills_at_any_instant_lose_no_acknowledged_post_and_reorder_none() {
         };
         let kill_at = numbers.load(Ordering::Relaxed) + rng.u64(20..200);
         thread::scope(|scope| {
-            let producers = clients.into_iter().zip(0..).map(|own| scope.spawn(|| produce(own)));
+            let producers =
+                clients.into_iter().zip(0..).map(|client| scope.spawn(|| produce(client)));
             let producers = Vec::from_iter(producers);
             wait_until(|| numbers.load(Ordering::Relaxed) >= kill_at);
             server.kill();
-            acknowledged.extend(producers.into_iter().flat_map(|own| own.join().unwrap()));
+            acknowledged
+                .extend(producers.into_iter().flat_map(|producer| producer.join().unwrap()));
         });
     }
 
     let mut server = Server::start(&folder, &configuration);
     (0..TOPICS).for_each(|topic| server.http.post(&format!("order.{topic}"), END));
     let seen = consuming.join().unwrap();
-    assert!(seen.values().all(|own| own.is_sorted()), "{seen:?}");
+    assert!(seen.values().all(|numbers| numbers.is_sorted()), "{seen:?}");
     let seen = BTreeSet::from_iter(seen.into_values().flatten().map(|(number, _)| number));
     assert!(acknowledged.len() > 200 && seen.is_superset(&acknowledged));
 

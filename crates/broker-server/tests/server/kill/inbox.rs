@@ -33,7 +33,7 @@ impl Inbox {
     pub(super) fn missing(&self, totals: impl Iterator<Item = (Stream, u32)>) -> Vec<String> {
         let all = totals.flat_map(|(stream, total)| (0..total).map(move |number| (stream, number)));
         all.filter(|(stream, number)| {
-            !self.received.get(stream).is_some_and(|own| own.contains(number))
+            !self.received.get(stream).is_some_and(|numbers| numbers.contains(number))
         })
         .map(|(stream, number)| format!("{}: {stream:?} {number}", self.name))
         .collect()

@@ -67,12 +67,13 @@ impl Publisher {
 
     fn fill_window(&mut self, connection: &mut Connection) {
         while self.inflight.len() < WINDOW {
-            let open = self.streams().filter(|own| self.sent[own.kind] < self.totals[own.kind]);
+            let open =
+                self.streams().filter(|stream| self.sent[stream.kind] < self.totals[stream.kind]);
             let open: Vec<_> = open.collect();
             let Some(stream) = self.rng.choice(open) else { return };
             // The lowest free id, so that one whose release the broker forgot swallows a message.
             let mut ids = (1..).filter_map(PacketId::new);
-            let id = ids.find(|id| self.inflight.iter().all(|own| own.id != *id)).unwrap();
+            let id = ids.find(|id| self.inflight.iter().all(|sent| sent.id != *id)).unwrap();
             let next = Inflight { id, stream, number: self.sent[stream.kind], is_released: false };
             self.sent[stream.kind] += 1;
             next.queue(connection, false);
@@ -82,7 +83,7 @@ impl Publisher {
 
     fn position(&self, id: PacketId, qos: QoS, is_released: bool) -> usize {
         let awaits = |own: &Inflight| (own.id, own.stream.qos(), own.is_released);
-        let found = self.inflight.iter().position(|own| awaits(own) == (id, qos, is_released));
+        let found = self.inflight.iter().position(|sent| awaits(sent) == (id, qos, is_released));
         found.unwrap_or_else(|| panic!("{} awaits no such reply to {id}", self.login.client_id))
     }
 
@@ -100,7 +101,7 @@ impl Client for Publisher {
     }
 
     fn resume(&mut self, connection: &mut Connection) {
-        self.inflight.iter().for_each(|own| own.queue(connection, true));
+        self.inflight.iter().for_each(|sent| sent.queue(connection, true));
         self.fill_window(connection);
     }
 

@@ -37,13 +37,13 @@ fn authenticate_by_hand(broker: &Broker) -> (mpsc::Receiver<()>, mpsc::Sender<Ve
 #[test]
 fn an_authenticators_verdict_becomes_the_connack() {
     let (broker, address) = serve(MemoryPersistence::new());
-    authenticate(&broker, |own| {
-        assert!(own.client_id == "ship" && own.peer.ip().is_loopback());
+    authenticate(&broker, |credentials| {
+        assert!(credentials.client_id == "ship" && credentials.peer.ip().is_loopback());
         assert!(
-            own.password == password(&own.user).as_bytes()
-                && !format!("{own:?}").contains("hunter2")
+            credentials.password == password(&credentials.user).as_bytes()
+                && !format!("{credentials:?}").contains("hunter2")
         );
-        match &*own.user {
+        match &*credentials.user {
             "alice" => Verdict::Accepted,
             "bob" => Verdict::Refused,
             _ => panic!("the database is away"),

@@ -79,8 +79,10 @@ fn a_crowd_that_logs_in_at_once_all_gets_through() {
     passwd(&folder, "passwords alice --iterations 100", &password("alice")).succeeded();
     let line = fs::read_to_string(folder.path("passwords")).unwrap();
     let users = Vec::from_iter((0..100).map(|number| format!("ship-{number}")));
-    folder
-        .write("passwords", String::from_iter(users.iter().map(|own| line.replace("alice", own))));
+    folder.write(
+        "passwords",
+        String::from_iter(users.iter().map(|user| line.replace("alice", user))),
+    );
     let site = Site::start(folder, &[PASSWORDS, TCP]);
     let crowd = Vec::from_iter(users.iter().map(|user| {
         let login = Login::clean(Version::V5, user).as_user(user, &password("alice"));

@@ -242,7 +242,7 @@ fn admin_knows_its_broker_by_a_version_1_certificate() {
     let (folder, authority) = (Folder::new(), Authority::new("first"));
     let mut identity = authority.issue("server");
     let mut der = CertificateDer::from_pem_slice(identity.cert.as_bytes()).unwrap().to_vec();
-    let version = der.windows(5).position(|own| own == [0xa0, 3, 2, 1, 2]).unwrap() + 4;
+    let version = der.windows(5).position(|window| window == [0xa0, 3, 2, 1, 2]).unwrap() + 4;
     der[version] = 0;
     let body = BASE64_STANDARD.encode(der);
     identity.cert = format!("-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n");

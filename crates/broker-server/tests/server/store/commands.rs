@@ -51,7 +51,7 @@ fn a_dump_gives_payloads_as_text_or_base64() {
     let lines = dump(&unpack(&history::files()));
     let message = |topic: &str| {
         let mut records = lines.iter().map(|line| &line["record"]);
-        records.find(|own| own["kind"] == "message" && own["topic"] == topic).unwrap()
+        records.find(|record| record["kind"] == "message" && record["topic"] == topic).unwrap()
     };
     assert_eq!(message("odd/text")["payload"], history::AWKWARD);
     assert_eq!(message("odd/bytes")["payload_base64"], "/wD+");

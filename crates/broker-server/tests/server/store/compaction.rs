@@ -16,7 +16,10 @@ const ABSENT: [&str; 3] = ["ship-1", "ship-2", "ship-3"];
 /// The reserve holds nothing, and is counted apart.
 fn disk_bytes(dir: &Path) -> u64 {
     let files = fs::read_dir(dir).unwrap().map(Result::unwrap);
-    files.filter(|own| own.file_name() != "reserve").map(|own| own.metadata().unwrap().len()).sum()
+    files
+        .filter(|file| file.file_name() != "reserve")
+        .map(|file| file.metadata().unwrap().len())
+        .sum()
 }
 
 #[test]

@@ -76,8 +76,9 @@ fn its_sessions_backlogs_and_retained_messages_are_served() {
 fn its_posts_dispatchers_and_dead_letters_are_there() {
     on_each(|_, folder| {
         let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
-        let names =
-            BTreeSet::from_iter(driver.queues().dispatchers().into_iter().map(|own| own.name));
+        let names = BTreeSet::from_iter(
+            driver.queues().dispatchers().into_iter().map(|dispatcher| dispatcher.name),
+        );
         assert!(names.iter().eq(["alarms", "orders", "retries"]), "{names:?}");
         assert_eq!(driver.queues().import_mark(Topic::new("legacy").unwrap()), Some(history::MARK));
 
@@ -140,7 +141,7 @@ fn its_shared_group_has_its_backlog_and_its_delayed_will_falls_due() {
     on_each(|_, folder| {
         let mut driver = Driver::open(&folder.path("data"), history::SEGMENT_BYTES);
         let payloads =
-            |packets: Vec<Packet>| Vec::from_iter(packets.iter().map(|own| own.delivery().1));
+            |packets: Vec<Packet>| Vec::from_iter(packets.iter().map(|packet| packet.delivery().1));
         assert_eq!(payloads(resume(&mut driver, "deckhand")), [history::CHORE]);
         assert_eq!(payloads(resume(&mut driver, "watcher")), ["gone"]);
         driver.pass(Duration::from_secs(200));

@@ -174,10 +174,11 @@ fn leave_a_restricted_user(driver: &mut Driver, sender: ConnectionId) {
 }
 
 pub(super) fn far_session() -> FarSession {
-    let mut far = FarSession::default();
-    (far.url, far.client_id, far.has_own_ids) = ("tls://shore:8883".into(), "ship-7".into(), true);
-    far.filters.push("orders/#".parse().unwrap());
-    far
+    let mut remote = FarSession::default();
+    (remote.url, remote.client_id, remote.has_own_ids) =
+        ("tls://shore:8883".into(), "ship-7".into(), true);
+    remote.filters.push("orders/#".parse().unwrap());
+    remote
 }
 
 pub(super) fn register(driver: &mut Driver, name: &str, pattern: &str) -> DispatcherId {
