@@ -12,7 +12,6 @@ pub mod passwords;
 mod policy;
 mod source;
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,7 +27,7 @@ pub(crate) use self::source::Source;
 
 /// How clients are checked. Start from the default, which lets this machine's clients do anything and
 /// refuses all others, and give it to `Broker::set_auth`.
-#[derive(Clone, Default)]
+#[derive(derive_more::Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct AuthSettings {
     /// A file of users and their password hashes, in Mosquitto's format.
@@ -42,11 +41,14 @@ pub struct AuthSettings {
     /// `:ANYTHING`. Anybody may leave the choice to the broker.
     pub bind_client_ids: bool,
     /// Takes the place of the password file.
+    #[debug(skip)]
     pub authenticator: Option<Arc<dyn Authenticator>>,
     /// Takes the place of the ACL file.
+    #[debug(skip)]
     pub authorizer: Option<Arc<dyn Authorizer>>,
     /// The users from Hrotti's file. Their passwords apply unless `password_file` or `authenticator` is
     /// set, and their topics unless `acl_file` or `authorizer` is.
+    #[debug(skip)]
     pub listed: Option<Vec<ListedUser>>,
 }
 
@@ -77,12 +79,13 @@ impl<F: Fn(&Credentials) -> Verdict + Send + Sync + 'static> Authenticator for F
 }
 
 /// The user and password that a client sent. `Debug` hides the password.
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
 #[non_exhaustive]
 pub struct Credentials {
     /// The user that it claims to be.
     pub user: String,
     /// Empty if it sent none.
+    #[debug(skip)]
     pub password: Vec<u8>,
     /// Empty for a post, and for a client that leaves the choice to the broker.
     pub client_id: String,
@@ -121,24 +124,5 @@ impl AuthSettings {
     /// Whether other machines and other sites' pages may connect as nobody.
     pub fn is_open(&self) -> bool {
         self.allow_anonymous == Some(true)
-    }
-}
-
-impl fmt::Debug for AuthSettings {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("AuthSettings").field("password_file", &self.password_file))
-            .field("acl_file", &self.acl_file)
-            .field("allow_anonymous", &self.allow_anonymous)
-            .field("bind_client_ids", &self.bind_client_ids)
-            .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Credentials").field("user", &self.user))
-            .field("client_id", &self.client_id)
-            .field("peer", &self.peer)
-            .finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! Tells observers in this process what happens to topic queues. The broker waits for none of them.
 
+use std::iter;
 use std::sync::OnceLock;
-use std::{fmt, iter};
 
 use broker_core::dispatch::{self, Queues};
 use tokio::sync::broadcast::error::RecvError;
@@ -37,6 +37,8 @@ pub enum Event {
 
 /// Events in the order that they happened, as an iterator that waits for each and ends with the
 /// broker. From `Broker::events`.
+#[derive(derive_more::Debug)]
+#[debug("Events {{ .. }}")]
 pub struct Events(Receiver<dispatch::Event>);
 
 impl Events {
@@ -68,12 +70,6 @@ impl Iterator for Events {
 
     fn next(&mut self) -> Option<Event> {
         self.recv().ok()
-    }
-}
-
-impl fmt::Debug for Events {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Events").finish_non_exhaustive()
     }
 }
 

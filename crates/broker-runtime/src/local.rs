@@ -5,7 +5,6 @@
 
 mod connection;
 
-use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -136,6 +135,8 @@ pub async fn end_session(engine: &Engine, client_id: &str) -> Result<(), Error> 
 ///
 /// A message is acknowledged when the next is asked for, or by [`acknowledge`](Self::acknowledge).
 /// So in a persistent session, a message that the program was handling when it died comes again.
+#[derive(derive_more::Debug)]
+#[debug("Subscription {{ .. }}")]
 pub struct Subscription {
     connection: LocalConnection,
     unacknowledged: Option<PacketId>,
@@ -198,12 +199,6 @@ impl Iterator for Subscription {
 
     fn next(&mut self) -> Option<Message> {
         self.recv().ok()
-    }
-}
-
-impl fmt::Debug for Subscription {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscription").finish_non_exhaustive()
     }
 }
 
