@@ -70,6 +70,11 @@ pub(crate) enum Refused {
 }
 
 impl Refused {
+    /// Whether refusing one more topic would refuse them all.
+    pub(crate) fn is_at_limit(&self) -> bool {
+        matches!(self, Self::Topics(topics) if topics.len() >= MAX_REFUSED_TOPICS)
+    }
+
     /// Whether a publish on `topic` would overtake one that was refused.
     #[inline]
     pub(crate) fn covers(&self, topic: Topic<'_>) -> bool {

@@ -131,9 +131,6 @@ impl Replay {
             Ok(raw) => raw,
             Err(damage) => return report_damage(&mut self.stats, &damage, REPLAY_COST),
         };
-        if self.bytes == 0 {
-            self.retained.clears_known_from = raw.offset();
-        }
         self.bytes += raw.as_bytes().len() as u64;
         match Record::decode(raw.body()) {
             Some(record) => self.apply(raw, record),

@@ -189,7 +189,8 @@ impl Pass {
 
     fn apply_head(&mut self, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
         let ScanRequest { id, span, end, .. } = answer;
-        // A reader that has moved meanwhile is draining, and skips expired messages itself.
+        // Ignore the scan if the reader has advanced since it was requested. Such a reader is being
+        // read, and drops expired messages as it comes to them.
         let Some((_, count)) = readers.count(*id).filter(|(_, count)| count.head == Head::Sought)
         else {
             return false;

@@ -57,14 +57,13 @@ impl Query {
             Self::Scan { queues, range, limit } => {
                 page.scanned_to = Some(range.end);
                 persistence.read(&queues, range, &mut |result| {
-                    if let Ok(record) = &result
-                        && !page.has_room_for(record)
-                    {
-                        page.scanned_to = Some(record.offset());
+                    if let Some(end) = page.ends_before(&result) {
+                        page.scanned_to = Some(end);
                         return ControlFlow::Break(());
                     }
                     let Some(offset) = page.push(result) else { return ControlFlow::Continue(()) };
-                    if page.entries.len() < limit && page.len_bytes() < MAX_PAGE_BYTES {
+                    let max_bytes = page.max_bytes.unwrap_or(MAX_PAGE_BYTES);
+                    if page.entries.len() < limit && page.len_bytes() < max_bytes {
                         return ControlFlow::Continue(());
                     }
                     page.scanned_to = Some(offset.next());
@@ -189,9 +188,15 @@ impl Page {
         self.slots().filter_map(|(_, record)| record)
     }
 
-    fn has_room_for(&self, record: &segment_store::Record<'_>) -> bool {
-        self.entries.is_empty()
-            || self.max_bytes.is_none_or(|max| self.bytes.len() + record.as_bytes().len() <= max)
+    /// Where a page with `max_bytes` ends, if it must end before `next`. Such a page may be read
+    /// again from any record, so it ends before damage too, which is then counted only once.
+    fn ends_before(&self, next: &Result<segment_store::Record<'_>, Corruption>) -> Option<Offset> {
+        let (max_bytes, (last, _)) = self.max_bytes.zip(self.entries.last())?;
+        match next {
+            Ok(record) if self.bytes.len() + record.as_bytes().len() <= max_bytes => None,
+            Ok(record) => Some(record.offset()),
+            Err(_) => Some(last.next()),
+        }
     }
 
     fn slots(&self) -> impl ExactSizeIterator<Item = (Offset, Option<segment_store::Record<'_>>)> {

@@ -7,6 +7,7 @@ use mqtt_codec::{ConnAck, Disconnect, Packet, PropertiesBuf, ReasonCode, Version
 use super::connect::asked_expiry_secs;
 use super::violation::Violation;
 use super::{State, publish, subscribe};
+use crate::access::Login;
 use crate::connection::{Connection, Connections, Peer, Phase};
 use crate::context::Context;
 use crate::delivery::{Client, Session};
@@ -121,6 +122,7 @@ fn log(connection: &Connection, session: Option<&Session>, cause: &Cause) {
         }
         // A connection lost before CONNECT is often just a load balancer's health check.
         Cause::Lost if session.is_none() => tracing::debug!(%peer, %cause, "closed"),
+        _ if matches!(connection.login, Login::Bridge(_)) => {}
         _ => tracing::info!(%peer, client_id, user, dropped, %cause, "closed"),
     }
 }

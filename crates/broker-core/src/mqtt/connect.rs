@@ -87,7 +87,10 @@ pub(super) fn handle(
     state.recipient(client).acknowledge(gate, &Packet::ConnAck(connack));
     let peer = Peer(state.connections[connection].peer);
     let user = owner.user().map(tracing::field::debug);
-    tracing::info!(%peer, ?client_id, user, version = %negotiated.version, session_present, "connected");
+    // A bridge logs the state of its link. Its local side would only be mistaken for that.
+    if !matches!(state.connections[connection].login, Login::Bridge(_)) {
+        tracing::info!(%peer, ?client_id, user, version = %negotiated.version, session_present, "connected");
+    }
 
     let writer = state.connections.writer(connection, &mut state.cx.stats);
     resend_pubrels(writer, &state.sessions[session]);
@@ -116,8 +119,10 @@ fn admit(
     };
     cx.stats.logins_refused += 1;
     let (peer, user) = (Peer(connection.peer), connect.username);
-    let user = user.map(tracing::field::debug);
-    tracing::warn!(%peer, ?client_id, user, cause = %violation, "refusing a login");
+    let is_nameless = user.is_none() && matches!(login, Login::Refused(Refusal::NotAuthorized));
+    let (user, hint) =
+        (user.map(tracing::field::debug), is_nameless.then_some("it gave no user name"));
+    tracing::warn!(%peer, ?client_id, user, cause = %violation, hint, "refusing a login");
     Err(violation)
 }
 

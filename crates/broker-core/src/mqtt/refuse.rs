@@ -98,10 +98,13 @@ pub(super) fn for_room(
     let connection = &mut state.connections[client.connection];
     let never_fits = !capacity.is_full() && message.len_bytes() as u64 > capacity.size_bytes();
     let (reason, text) = match cause {
-        NoRoom::Memory if !is_told => return Err(Violation::NoMemory),
-        NoRoom::Memory => {
-            state.awaiting_memory.insert(client.connection);
-            connection.refuse_topic(message.topic);
+        NoRoom::Memory(_) if !is_told => return Err(Violation::NoMemory),
+        NoRoom::Memory(table) => {
+            state.awaiting_memory.entry(table).or_default().insert(client.connection);
+            // However many new topics are refused, the topics that exist must go on.
+            if !connection.refused.is_at_limit() {
+                connection.refuse_topic(message.topic);
+            }
             (ReasonCode::QUOTA_EXCEEDED, Violation::NoMemory.to_string())
         }
         NoRoom::AfterRefusal => (ReasonCode::QUOTA_EXCEEDED, Violation::StorageFull.to_string()),

@@ -22,9 +22,28 @@ pub(crate) enum NoRoom {
     /// The message would add to an oversized backlog.
     Backlog(Account),
     /// The message's topic is new, and would exceed `max_total_state_bytes`.
-    Memory,
+    Memory(TopicTable),
     /// The message would overtake one that was refused, and that its client will send again.
     AfterRefusal,
+}
+
+/// A table that takes memory for each of its topics.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum TopicTable {
+    Retained,
+    Queues,
+}
+
+impl TopicTable {
+    /// The free memory at which the table takes no new topic. It stops at four fifths of what it
+    /// could take, so that sessions still fit afterwards.
+    #[inline]
+    fn reserve_bytes(self, state: &State) -> usize {
+        match self {
+            Self::Retained => state.retained.memory_bytes() / 4,
+            Self::Queues => state.dispatching.topics.memory_bytes() / 4,
+        }
+    }
 }
 
 /// The backlogs that a message would add to, each with the route of its queue if it has one.
@@ -37,12 +56,15 @@ pub(crate) fn handle_space(state: &mut State, space: Space) {
     close_refused(state, refused);
 }
 
-/// Closes the connections that were refused a new topic, once there is memory for one.
+/// Closes the connections that were refused a new topic, once there is memory for one. It asks for
+/// an eighth more than that, so that one client's coming and going does not close them each time.
 pub(super) fn check_memory(state: &mut State) {
-    let topic_bytes = state.retained.memory_bytes().max(state.dispatching.topics.memory_bytes());
-    if !state.awaiting_memory.is_empty() && topic_bytes / 4 < state.free_memory_bytes() {
-        let refused = std::mem::take(&mut state.awaiting_memory);
-        close_refused(state, refused);
+    for table in [TopicTable::Retained, TopicTable::Queues] {
+        if table.reserve_bytes(state) / 8 * 9 < state.free_memory_bytes()
+            && let Some(refused) = state.awaiting_memory.remove(&table)
+        {
+            close_refused(state, refused);
+        }
     }
 }
 
@@ -98,19 +120,17 @@ pub(super) fn charge(cx: &mut Context, accounts: &Accounts, bytes: usize) {
 }
 
 /// Whether `topic` has no retained message yet, and there is no memory for another topic's.
-///
-/// Retained topics stop at four fifths of what is free, so that sessions still fit afterwards.
 #[inline]
 pub(super) fn lacks_memory_to_retain(state: &State, topic: Topic<'_>) -> bool {
-    state.retained.memory_bytes() / 4 >= state.free_memory_bytes() && !state.retained.has(topic)
+    TopicTable::Retained.reserve_bytes(state) >= state.free_memory_bytes()
+        && !state.retained.has(topic)
 }
 
 /// Whether `topic` has no topic queue yet, and there is no memory for another.
 #[inline]
 pub(super) fn lacks_memory_to_queue(state: &State, topic: Topic<'_>) -> bool {
-    let dispatching = &state.dispatching;
-    dispatching.topics.memory_bytes() / 4 >= state.free_memory_bytes()
-        && !dispatching.has_queue(topic)
+    TopicTable::Queues.reserve_bytes(state) >= state.free_memory_bytes()
+        && !state.dispatching.has_queue(topic)
 }
 
 /// Counts a refusal for lack of memory, and logs it when the count is a power of two.

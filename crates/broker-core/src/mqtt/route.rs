@@ -3,7 +3,7 @@
 use mqtt_codec::{PacketId, Properties, QoS};
 use segment_store::{Offset, QueueId};
 
-use super::room::{self, Accounts, NoRoom};
+use super::room::{self, Accounts, NoRoom, TopicTable};
 use super::{State, access};
 use crate::connection::{EncodeBuffers, Outgoing};
 use crate::delivery::{Client, Sessions};
@@ -262,7 +262,8 @@ impl RoutedMessage<'_> {
             room::report_no_memory(&mut state.cx, "a message on a new topic");
             state.cx.stats.publishes_refused += 1;
             if qos > QoS::AtMostOnce {
-                return Err(NoRoom::Memory);
+                let table = if cannot_retain { TopicTable::Retained } else { TopicTable::Queues };
+                return Err(NoRoom::Memory(table));
             }
             (self.may_retain, self.is_queued) = (!cannot_retain, self.is_queued && !cannot_queue);
         }

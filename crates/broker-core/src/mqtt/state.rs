@@ -1,8 +1,9 @@
 //! All the parts of a broker. A packet may touch any of them, so its handler is given them all. The
 //! layers below are lent only those that they use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::room::TopicTable;
 use super::system::System;
 use crate::access::Rules;
 use crate::connection::Connections;
@@ -26,7 +27,7 @@ pub(crate) struct State {
     pub(crate) dispatching: Dispatching,
     pub(crate) system: System,
     /// The connections whose publishes have been refused for `max_total_state_bytes`.
-    pub(crate) awaiting_memory: BTreeSet<ConnectionId>,
+    pub(crate) awaiting_memory: BTreeMap<TopicTable, BTreeSet<ConnectionId>>,
     /// Whether the log is known to hold no message with characters that are now refused.
     pub(crate) is_text_checked: bool,
 }

@@ -39,8 +39,6 @@ pub(crate) struct Retained {
     name_bytes: usize,
     /// The offset at which each recently cleared topic was cleared, by a hash of its name.
     cleared_at: HashMap<QueueId, Offset>,
-    /// `cleared_at` has every topic that was cleared from this offset on.
-    pub(crate) clears_known_from: Offset,
     /// No retained message expires before this. Once it has passed, the next snapshot rebuilds it.
     next_expiry: Option<Timestamp>,
 }
@@ -67,11 +65,11 @@ impl Retained {
         self.by_topic.get(topic.as_str()).copied().filter(|message| !message.has_expired(now))
     }
 
-    /// An offset past which `topic` has been neither given a message nor cleared.
+    /// When `topic` was last given a message or cleared. An old clearing may have been forgotten.
     pub(crate) fn last_change(&self, topic: Topic<'_>) -> Offset {
         let cleared_at = || self.cleared_at.get(&QueueId::named(topic.as_str())).copied();
         let set_at = self.by_topic.get(topic.as_str()).map(|message| message.offset);
-        set_at.or_else(cleared_at).unwrap_or(self.clears_known_from)
+        set_at.or_else(cleared_at).unwrap_or(Offset::ZERO)
     }
 
     pub(crate) fn is_current(&self, topic: &TopicBuf, offset: Offset) -> bool {
@@ -174,7 +172,7 @@ impl Retained {
             self.after(after).take(limit).map(|(topic, at)| (topic.clone(), *at)).collect();
         for (topic, message) in &page {
             if message.has_expired(now) {
-                self.remove(topic.as_topic(), journal.next_offset());
+                self.remove(topic.as_topic(), message.offset);
             } else {
                 journal.append(&Record::Retained(topic.as_topic(), *message));
                 pins.keep(RETAINED_QUEUE, message.offset);
@@ -191,12 +189,11 @@ impl Retained {
         old
     }
 
-    fn remove(&mut self, topic: Topic<'_>, now: Offset) -> Option<RetainedMessage> {
+    fn remove(&mut self, topic: Topic<'_>, changed_at: Offset) -> Option<RetainedMessage> {
         if self.cleared_at.len() == MAX_CLEARS {
             self.cleared_at.clear();
-            self.clears_known_from = now;
         }
-        self.cleared_at.insert(QueueId::named(topic.as_str()), now);
+        self.cleared_at.insert(QueueId::named(topic.as_str()), changed_at);
         self.by_topic.remove(topic.as_str()).inspect(|_| self.name_bytes -= topic.as_str().len())
     }
 

@@ -246,7 +246,8 @@ impl Router {
         self.remove(&subscription.filter, scopes::keeps_in_own_queue(feeds, keeps))
     }
 
-    /// Counts one more user of a filter's route. A newly created route has records up to `end`.
+    /// Counts one more user of a filter's route. If the route is new, its queue has no record at or
+    /// past `end`.
     pub(crate) fn add(&mut self, filter: &FilterBuf, keeps: Keeps, end: Offset) {
         let id = self.find(filter).unwrap_or_else(|| {
             let route = Route { end, ..Route::new(filter, QueueId::named(filter.as_str())) };

@@ -125,6 +125,25 @@ fn a_replay_does_not_bring_back_a_retained_value_that_has_been_cleared_since() {
 }
 
 #[test]
+fn a_replay_retains_its_value_after_a_restart_and_after_an_older_value_has_expired() {
+    let rig = Rig::with_snapshots();
+    enforce(&rig);
+    let expiring = qos1("ann/mode", "old").retained().with(MessageExpiryInterval(5));
+    log_in(&rig, "ann", v5("other")).publish(expiring);
+    revoke(&rig, "ann");
+    let ann = log_in(&rig, "ann", v3("device"));
+    ann.publish_all(["ann/alarm", "ann/mode"].map(|topic| qos1(topic, topic).retained()));
+    rig.force_snapshot();
+    rig.crash();
+    rig.advance(secs(10));
+    rig.force_snapshot();
+    enforce(&rig);
+    assert_eq!(replay(&rig), 2);
+    let retained = reader(&rig, "admin", v5(""), "ann/#", 1).drain_payloads();
+    assert_eq!(retained, ["ann/alarm", "ann/mode"]);
+}
+
+#[test]
 fn one_that_is_larger_than_the_whole_list_is_not_acknowledged() {
     let rig = Rig::with(|settings| settings.max_forbidden_bytes = 10 << 10);
     enforce(&rig);

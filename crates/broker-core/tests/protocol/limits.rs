@@ -203,11 +203,27 @@ fn nothing_overtakes_a_publish_refused_for_memory_and_its_client_is_told_when_th
         device.send(message);
         device.expect(PubAck(1, Reason::QUOTA_EXCEEDED));
     }
+    // Room for a topic or two is not yet worth a reconnection.
+    rig.publish_all((0..2).map(|number| qos0(&topic(number), "").retained()));
     rig.advance(secs(1));
     device.ping();
-    rig.publish_all((0..10).map(|number| qos0(&topic(number), "").retained()));
+    rig.publish_all((2..10).map(|number| qos0(&topic(number), "").retained()));
     rig.advance(secs(1));
     device.expect_disconnect(Reason::QUOTA_EXCEEDED);
+}
+
+#[test]
+fn topics_that_exist_go_on_however_many_new_ones_are_refused_for_memory() {
+    let rig = Rig::with(|settings| settings.max_total_state_bytes = 100 * KIB);
+    let gateway = rig.connect(v5("gateway").with(RequestProblemInformation(false)));
+    gateway.publish(qos1("old", "first").retained());
+    rig.publish_all((0..200).map(|number| qos0(&format!("{number:400}"), "m").retained()));
+    for number in 0..4100 {
+        gateway.send(qos1(&format!("new/{number}"), "m").retained());
+        gateway.expect(PubAck(1, Reason::QUOTA_EXCEEDED));
+    }
+    gateway.publish(qos1("old", "second").retained());
+    assert_eq!(rig.retained("old"), ["second"]);
 }
 
 #[test]

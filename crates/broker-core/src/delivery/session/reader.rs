@@ -50,7 +50,8 @@ impl SessionReader<'_> {
         self.client.room(self.connections, self.sessions, &self.cx.settings)
     }
 
-    /// Starts the session's next read, if it needs one and has room, and sends the QoS 0 that is due.
+    /// Starts the session's next read, if it needs one and has room, and sends the deferred QoS 0
+    /// messages that no stored message is still ahead of.
     #[inline]
     pub(crate) fn advance(&mut self) {
         if !self.session().reader.is_reading()

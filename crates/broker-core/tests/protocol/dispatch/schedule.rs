@@ -183,6 +183,18 @@ fn dispatchers_keep_their_own_places_and_keys_and_start_earliest_or_latest() {
 }
 
 #[test]
+fn damage_is_counted_once_however_often_the_message_before_it_is_retried() {
+    let rig = Rig::new();
+    let consumer = Consumer::start(&rig);
+    ["sound", "rotten", "last"].into_iter().for_each(|payload| post(&rig, "a", payload));
+    rig.damage("rotten");
+    consumer.expect("sound").fail();
+    rig.advance(secs(60));
+    assert_eq!(consumer.drain(), ["sound", "last"]);
+    assert_eq!(rig.stats().corrupt_records, 1);
+}
+
+#[test]
 fn an_expired_or_damaged_message_is_passed_over_and_counted() {
     let rig = Rig::new();
     let consumer = Consumer::start(&rig);
