@@ -37,8 +37,8 @@ const HANDOVER_SEGMENTS: u64 = 3;
 ///
 /// When the epoch ends, every call fails. Dropping this ends it.
 #[derive(derive_more::Debug)]
-#[debug("LeaderLog({epoch:?})")]
-pub struct LeaderLog {
+#[debug("Term({epoch:?})")]
+pub struct Term {
     epoch: LeaderEpoch,
     raft: Raft,
     reader: Arc<Reader>,
@@ -51,7 +51,7 @@ pub struct LeaderLog {
     low_disk_since: Mutex<Option<Instant>>,
 }
 
-impl LeaderLog {
+impl Term {
     /// Waits until this node leads and has applied all that is committed, and opens an epoch.
     pub(crate) async fn open(reader: Arc<Reader>, standby: Arc<Standby>) -> Result<Self, Error> {
         let Reader { view, storage, epoch: current, .. } = &*reader;
@@ -173,7 +173,7 @@ impl LeaderLog {
     }
 }
 
-impl Persistence for LeaderLog {
+impl Persistence for Term {
     fn replay(
         &self,
         visit: &mut dyn FnMut(Result<Record<'_>, Corruption>),
@@ -242,7 +242,7 @@ impl Persistence for LeaderLog {
     }
 }
 
-impl Drop for LeaderLog {
+impl Drop for Term {
     fn drop(&mut self) {
         self.epoch.end("its broker has stopped");
     }

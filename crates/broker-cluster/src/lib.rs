@@ -19,7 +19,7 @@ mod view;
 pub use config::{Config, Secret, Tls};
 pub use error::Error;
 pub use ids::NodeId;
-pub use leader::LeaderLog;
+pub use leader::Term;
 pub use leader::epoch::LeaderEpoch;
 pub use net::{ChangeError, Role};
 pub use node::{Cluster, Node};

@@ -21,7 +21,7 @@ use crate::replication::{Network, compaction};
 use crate::service::Service;
 use crate::storage::{LogStore, StateMachine, Storage, Volume};
 use crate::view::View;
-use crate::{ChangeError, Config, Error, LeaderLog, NodeId, Relay, Status, status};
+use crate::{ChangeError, Config, Error, NodeId, Relay, Status, Term, status};
 
 /// Two, so that relayed clients do not delay heartbeats.
 const WORKERS: usize = 2;
@@ -180,8 +180,8 @@ impl Cluster {
     /// earlier leader epoch.
     ///
     /// Call it again whenever an epoch has ended: an elected node serves nobody until then.
-    pub async fn lead(&self) -> Result<LeaderLog, Error> {
-        self.run(async |parts| LeaderLog::open(parts.reader.clone(), parts.standby.clone()).await)
+    pub async fn lead(&self) -> Result<Term, Error> {
+        self.run(async |parts| Term::open(parts.reader.clone(), parts.standby.clone()).await)
             .await?
     }
 

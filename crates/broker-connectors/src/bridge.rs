@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use broker_core::dispatch::{Letters, bridge_client_id};
 use broker_runtime::Error;
 use broker_runtime::engine::Engine;
-use broker_runtime::shutdown::Roster;
+use broker_runtime::shutdown::NamedTasks;
 use parking_lot::Mutex;
 
 pub use self::mapping::{check_prefix, filter};
@@ -39,7 +39,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Bridges {
-    pub(crate) tasks: Roster,
+    pub(crate) tasks: NamedTasks,
     statuses: Mutex<BTreeMap<String, SharedStatus>>,
 }
 

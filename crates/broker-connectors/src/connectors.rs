@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use broker_runtime::Error;
 use broker_runtime::engine::Engine;
-use broker_runtime::shutdown::Roster;
+use broker_runtime::shutdown::NamedTasks;
 
 use crate::bridge::{Bridge, BridgeStatus, Bridges};
 use crate::dead_letter::{self, DeadLetterHandler, DeadLetterQueue, Workers};
@@ -19,7 +19,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The dispatchers, bridges and dead-letter queues that run on one engine.
 pub struct Connectors {
     engine: Engine,
-    dispatchers: Roster,
+    dispatchers: NamedTasks,
     dispatch_memory: MemoryBudget,
     bridges: Bridges,
     letter_workers: Workers,

@@ -14,7 +14,7 @@ use broker_core::dispatch::QueueError;
 use broker_runtime::Error;
 use broker_runtime::engine::Engine;
 use broker_runtime::listener::Reserved;
-use broker_runtime::shutdown::Roster;
+use broker_runtime::shutdown::NamedTasks;
 use tracing::{info, warn};
 
 pub(crate) use self::memory::MemoryBudget;
@@ -24,7 +24,7 @@ pub use self::settings::{AckBy, Dispatcher, check_name, filter, pattern};
 pub(crate) fn start(
     engine: &Engine,
     dispatcher: &Dispatcher,
-    tasks: &Roster,
+    tasks: &NamedTasks,
     memory: &MemoryBudget,
 ) -> Result<(), Error> {
     let invalid = |reason| Error::invalid_dispatcher(&dispatcher.name, reason);

@@ -32,7 +32,7 @@ pub enum Login {
     /// The local side of one of this broker's bridges, with the same rights as `Embedded`. No
     /// client can take over its session, which never expires. Its subscriptions get each message at
     /// the subscription's QoS, even if the message was published at a lower one.
-    Bridge(BridgeTerms),
+    Bridge(BridgeOptions),
 }
 
 /// Why a client may not connect.
@@ -68,14 +68,14 @@ pub enum Refusal {
 /// The options of a bridge's local connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct BridgeTerms {
+pub struct BridgeOptions {
     /// Whether QoS 0 messages are stored for its subscriptions too. If not, they stay at QoS 0.
     pub keeps_qos0: bool,
     /// The bridge's `max_inflight`. A lower Receive Maximum still applies.
     pub window: u16,
 }
 
-impl BridgeTerms {
+impl BridgeOptions {
     /// Options with this `window`, under which QoS 0 messages are stored too.
     pub fn new(window: u16) -> Self {
         Self { keeps_qos0: true, window }

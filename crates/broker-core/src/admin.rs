@@ -19,7 +19,7 @@ pub use self::backlog::{Backlog, Backlogs, Group, Loss};
 pub use self::client::{Client, Session, SessionName, Subscription};
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
 use crate::accounting::Accounting;
-pub use crate::delivery::ReaderName as Reader;
+pub use crate::delivery::ReaderName;
 use crate::dispatch::Receipt;
 use crate::ids::{ReaderId, SessionId};
 use crate::mqtt::{self, Cause, State};

@@ -24,5 +24,5 @@ pub use crate::delivery::{
     Lease, LetterQueueStatus, Letters, LettersPage, LettersRead, Start, Turn, bridge_client_id,
 };
 pub use crate::ids::DispatcherId;
-pub use crate::log::{FarSession, ImportMark, Markers, Prefixes, Token};
+pub use crate::log::{ImportMark, Markers, Prefixes, RemoteSession, Token};
 pub use crate::pattern::Pattern;

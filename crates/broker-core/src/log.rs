@@ -21,7 +21,7 @@ pub use self::persistence::memory::MemoryPersistence;
 pub use self::persistence::segment::SegmentPersistence;
 pub use self::persistence::{Persistence, PersistenceError};
 pub(crate) use self::record::bridge::BridgeChange;
-pub use self::record::bridge::{FarSession, Markers, Prefixes, Token};
+pub use self::record::bridge::{Markers, Prefixes, RemoteSession, Token};
 pub use self::record::dispatch::ImportMark;
 pub(crate) use self::record::dispatch::{
     Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, LetterList,

@@ -16,7 +16,7 @@ pub struct Work(Arc<Shared>);
 
 /// Named pieces of work, which can be told to finish one by one or all at once.
 #[derive(Default)]
-pub struct Roster(Mutex<BTreeMap<String, Shutdown>>);
+pub struct NamedTasks(Mutex<BTreeMap<String, Shutdown>>);
 
 #[derive(Default)]
 struct Shared {
@@ -52,7 +52,7 @@ impl Shutdown {
     }
 }
 
-impl Roster {
+impl NamedTasks {
     /// Registers work under `name`. Gives `None` while other work has that name.
     pub fn work(&self, name: &str) -> Option<Work> {
         let (mut all, group) = (self.0.lock(), Shutdown::default());

@@ -6,7 +6,7 @@
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
-use broker_core::access::{BridgeTerms, Login};
+use broker_core::access::{BridgeOptions, Login};
 use broker_core::{Settings, WhenFull};
 use fastrand::Rng;
 use mqtt_codec::{QoS, Version};
@@ -307,10 +307,10 @@ impl Behaviour {
 
     /// The local end of a bridge, which gets every message at the QoS that it subscribed at.
     fn bridge(rng: &mut Rng) -> Self {
-        let mut terms = BridgeTerms::new(rng.pick(&[1, 3, 128]));
-        terms.keeps_qos0 = !rng.one_in(3);
+        let mut options = BridgeOptions::new(rng.pick(&[1, 3, 128]));
+        options.keeps_qos0 = !rng.one_in(3);
         Self {
-            login: Login::Bridge(terms),
+            login: Login::Bridge(options),
             expiries_secs: &[NEVER],
             starts_clean_one_in: 0,
             subscribe_levels: rng.pick(&[&LEVELS[1..2], &LEVELS[2..]]),
@@ -320,8 +320,8 @@ impl Behaviour {
 
     /// For a bridge: messages of this QoS or higher are raised to the subscription's QoS.
     pub(crate) fn raises_from(&self) -> Option<QoS> {
-        let Login::Bridge(terms) = &self.login else { return None };
-        Some(if terms.keeps_qos0 { QoS::AtMostOnce } else { QoS::AtLeastOnce })
+        let Login::Bridge(options) = &self.login else { return None };
+        Some(if options.keeps_qos0 { QoS::AtMostOnce } else { QoS::AtLeastOnce })
     }
 
     fn keep_session(&mut self) {

@@ -19,7 +19,7 @@ use crate::{Error, NodeId, Relayed, relay};
 
 pub(super) const OUTVOTED: &str = "another node has stood for election, or this one was removed";
 
-/// A handle to a leader epoch, for code that does not hold its `LeaderLog`.
+/// A handle to a leader epoch, for code that does not hold its `Term`.
 #[derive(Clone, derive_more::Debug)]
 #[debug("LeaderEpoch {{ number: {}, ended: {:?} }}", self.0.number, self.0.ended.get())]
 pub struct LeaderEpoch(pub(super) Arc<State>);

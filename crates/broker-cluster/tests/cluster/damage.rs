@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use broker_cluster::{LeaderLog, NodeId};
+use broker_cluster::{NodeId, Term};
 use broker_core::Persistence;
 use segment_store::disk::Disk;
 use segment_store::{Corruption, Log, Offset, Pins, Record, Snapshot};
@@ -36,7 +36,7 @@ fn spoil(rig: &mut Rig, id: NodeId, flipped: &[u8], removed: &[u8]) {
 }
 
 /// Checks that a replay and a read each give every record in order, but for those that are `lost`.
-fn check(log: &LeaderLog, lost: &[u8]) {
+fn check(log: &Term, lost: &[u8]) {
     let note = |seen: &mut Vec<_>, found: Result<Record<'_>, Corruption>| match found {
         Ok(record) => seen.push(Ok(record.body() == body(record.offset().get() as u8))),
         Err(damage) => seen.push(Err(damage.offsets())),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use broker_cluster::{Cluster, Config, LeaderLog, Node, NodeId, NodeStatus, Role, Secret, Status};
+use broker_cluster::{Cluster, Config, Node, NodeId, NodeStatus, Role, Secret, Status, Term};
 use broker_core::Persistence;
 use parking_lot::Mutex;
 use segment_store::disk::{Disk, SimDisk};
@@ -37,7 +37,7 @@ pub(crate) struct Rig {
 #[derive(Default)]
 pub(crate) struct Ledger {
     /// The log of each node's latest leader epoch.
-    pub(crate) logs: Mutex<BTreeMap<NodeId, Arc<LeaderLog>>>,
+    pub(crate) logs: Mutex<BTreeMap<NodeId, Arc<Term>>>,
     /// The bodies of the records in `QUEUE` whose commit returned.
     pub(crate) committed: Mutex<BTreeMap<Offset, Vec<u8>>>,
 }
@@ -167,7 +167,7 @@ impl Rig {
     }
 
     /// Deposes leaders until `id` is elected.
-    pub(crate) fn elect(&self, id: NodeId) -> Arc<LeaderLog> {
+    pub(crate) fn elect(&self, id: NodeId) -> Arc<Term> {
         loop {
             self.settle();
             let (leader, log) = self.leader();
@@ -206,7 +206,7 @@ impl Rig {
         self.status(asked).nodes.into_iter().find(|node| node.id == id).unwrap()
     }
 
-    pub(crate) fn leader(&self) -> (NodeId, Arc<LeaderLog>) {
+    pub(crate) fn leader(&self) -> (NodeId, Arc<Term>) {
         eventually("a leader", || self.ledger.serving().pop())
     }
 
@@ -272,18 +272,13 @@ impl Rig {
 
 impl Ledger {
     /// The logs whose epochs have not ended. A leader that is cut off may not know it yet.
-    pub(crate) fn serving(&self) -> Vec<(NodeId, Arc<LeaderLog>)> {
+    pub(crate) fn serving(&self) -> Vec<(NodeId, Arc<Term>)> {
         let logs = self.logs.lock().clone();
         logs.into_iter().filter(|(_, log)| !log.epoch().has_ended()).collect()
     }
 
     /// Returns the next offset.
-    pub(crate) fn commit(
-        &self,
-        log: &LeaderLog,
-        first: Offset,
-        bodies: &[Vec<u8>],
-    ) -> Option<Offset> {
+    pub(crate) fn commit(&self, log: &Term, first: Offset, bodies: &[Vec<u8>]) -> Option<Offset> {
         let batch = batch_of(first, bodies);
         log.commit(&batch).ok()?;
         for record in batch.records() {
@@ -294,7 +289,7 @@ impl Ledger {
     }
 
     /// Commits `len_bytes` of filler, and reclaims every record that is not in `QUEUE`.
-    pub(crate) fn churn(&self, log: &LeaderLog, first: Offset, len_bytes: usize) -> Option<Offset> {
+    pub(crate) fn churn(&self, log: &Term, first: Offset, len_bytes: usize) -> Option<Offset> {
         let (mut batch, mut pins) = (Batch::new(first), Pins::default());
         batch.push(&[], |body| body.resize(body.len() + len_bytes, 0));
         pins.keep_from(QUEUE, Offset::ZERO);

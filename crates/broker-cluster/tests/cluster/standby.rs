@@ -2,20 +2,20 @@
 
 use std::time::{Instant, SystemTime};
 
-use broker_cluster::LeaderLog;
+use broker_cluster::Term;
 use broker_core::{Broker, Persistence, Replay, Settings};
 use mqtt_codec::Topic;
 
 use crate::rig::{Rig, eventually};
 
-fn recover(log: &LeaderLog) -> Broker {
+fn recover(log: &Term) -> Broker {
     let (settings, ready) = (Settings::default(), log.take_replay().unwrap());
     let replay = ready.unwrap_or_else(|| Replay::read(log, &settings).unwrap());
     Broker::resume(replay, log, settings, Instant::now(), SystemTime::now()).unwrap()
 }
 
 /// Posts to a topic for each of `numbers`, and does the broker's commits and reclaims.
-fn post(log: &LeaderLog, numbers: std::ops::Range<u32>) {
+fn post(log: &Term, numbers: std::ops::Range<u32>) {
     let mut broker = recover(log);
     for number in numbers {
         let topic = format!("topic/{number}");

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use broker_core::dispatch::{
-    BridgeSession, FarSession, Letters, Markers, Receipt, Rejection, bridge_client_id,
+    BridgeSession, Letters, Markers, Receipt, Rejection, RemoteSession, bridge_client_id,
 };
 use broker_runtime::engine::Engine;
 use mqtt_client::{Connection, SendError};
@@ -52,9 +52,9 @@ impl Io for EngineIo<'_> {
             .unwrap_or([0, 1, 2, 3].map(BridgeSession::packet_id))
     }
 
-    fn record(&mut self, remote: &FarSession, markers: &Markers) {
+    fn record(&mut self, remote: &RemoteSession, markers: &Markers) {
         self.session(|session| {
-            session.set_far_session(remote);
+            session.set_remote_session(remote);
             session.set_markers(markers);
         });
     }
@@ -95,7 +95,7 @@ impl Io for EngineIo<'_> {
     fn dead_letter(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool {
         let kept = self.session(|session| {
             let kept = session.set_aside(rejection, &self.plan.bridge.dead_letters);
-            kept.map(|()| delivery.map(|id| session.let_go(id)))
+            kept.map(|()| delivery.map(|id| session.give_up(id)))
         });
         matches!(kept, Some(Ok(_)))
     }

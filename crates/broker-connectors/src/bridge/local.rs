@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use broker_core::Status;
-use broker_core::access::{BridgeTerms, Login};
+use broker_core::access::{BridgeOptions, Login};
 use broker_core::dispatch::bridge_client_id;
 use broker_runtime::Error;
 use broker_runtime::engine::{Engine, Link};
@@ -38,9 +38,9 @@ impl Local {
             record_settings(&mut queues.bridge(name), plan, &random_id) == random_id
         })?;
 
-        let mut terms = BridgeTerms::new(0);
-        terms.keeps_qos0 = plan.bridge.keep_qos0;
-        let link = engine.link(None, Login::Bridge(terms));
+        let mut options = BridgeOptions::new(0);
+        options.keeps_qos0 = plan.bridge.keep_qos0;
+        let link = engine.link(None, Login::Bridge(options));
         let mut local = Self { link, input: Input::default(), releases: Vec::new(), has_new_id };
         let mut properties = PropertiesBuf::new();
         properties.push(Property::SessionExpiryInterval(u32::MAX)).expect("any number fits");

@@ -14,7 +14,7 @@ pub(super) fn record_settings(
     plan: &Plan,
     random_id: &str,
 ) -> String {
-    let old = session.far_session();
+    let old = session.remote_session();
     let kept = Some(old.client_id.as_str()).filter(|id| !id.is_empty());
     let mut new = old.clone();
     new.client_id = plan.bridge.client_id.as_deref().or(kept).unwrap_or(random_id).into();
@@ -47,7 +47,7 @@ pub(super) fn record_settings(
         invalidate(&mut markers.tokens);
         session.set_markers(&markers);
     }
-    session.set_far_session(&new);
+    session.set_remote_session(&new);
     let mut prefixes = session.prefixes();
     remember(&mut prefixes.local, &plan.bridge.local_prefix);
     remember(&mut prefixes.remote, &plan.bridge.remote_prefix);

@@ -106,7 +106,7 @@ impl Task {
             Some(local) => Ok(local),
             None => Local::open(&self.engine, &self.plan).await,
         };
-        let client_id = self.session(|session| session.far_session().client_id);
+        let client_id = self.session(|session| session.remote_session().client_id);
         let (mut local, client_id) = match opened.and_then(|local| Ok((local, client_id?))) {
             Ok(both) => both,
             Err(cause) => {
@@ -150,7 +150,7 @@ impl Task {
             let _ = self.session(|session| session.skip_sequences(random_seed()));
         }
         let stored = self.session(|session| StoredState {
-            session: session.far_session(),
+            session: session.remote_session(),
             markers: session.markers(),
             prefixes: session.prefixes(),
             receipts: session.receipts(),

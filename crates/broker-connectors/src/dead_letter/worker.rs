@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use broker_core::dispatch::Letters;
 use broker_runtime::Error;
 use broker_runtime::engine::Engine;
-use broker_runtime::shutdown::{Roster, Work};
+use broker_runtime::shutdown::{NamedTasks, Work};
 use tracing::{error, warn};
 
 use super::{DeadLetterHandler, DeadLetterQueue, HandlerError, list};
@@ -19,7 +19,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Workers(Roster);
+pub(crate) struct Workers(NamedTasks);
 
 impl Workers {
     pub(crate) fn add(

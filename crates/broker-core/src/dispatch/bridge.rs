@@ -9,7 +9,7 @@ use crate::context::Context;
 use crate::delivery::{StoredBridge, bridge_client_id};
 use crate::ids::{Sequence, SessionId};
 use crate::log::{
-    BridgeChange, FarSession, Markers, Prefixes, Record, SessionChange, Stage, StoredLetter,
+    BridgeChange, Markers, Prefixes, Record, RemoteSession, SessionChange, Stage, StoredLetter,
     StoredMessage,
 };
 use crate::message::Message;
@@ -61,14 +61,14 @@ impl<'a> BridgeSession<'a> {
     }
 
     /// What was last recorded about the bridge's session on the remote broker.
-    pub fn far_session(&self) -> FarSession {
+    pub fn remote_session(&self) -> RemoteSession {
         self.stored().map(|bridge| bridge.remote.clone()).unwrap_or_default()
     }
 
     /// Records the state of the remote session, unless that would change nothing.
-    pub fn set_far_session(&mut self, remote: &FarSession) {
+    pub fn set_remote_session(&mut self, remote: &RemoteSession) {
         if self.stored().is_none_or(|bridge| bridge.remote != *remote) {
-            self.record(BridgeChange::FarSession(self.name, remote.clone()));
+            self.record(BridgeChange::RemoteSession(self.name, remote.clone()));
         }
     }
 
@@ -201,7 +201,7 @@ impl<'a> BridgeSession<'a> {
         drained
     }
 
-    /// Stores a dead letter in the bridge's list and each of `queues`. Call [`Self::let_go`] next.
+    /// Stores a dead letter in the bridge's list and each of `queues`. Call [`Self::give_up`] next.
     pub fn set_aside(
         &mut self,
         rejection: Rejection<'_>,
@@ -239,7 +239,7 @@ impl<'a> BridgeSession<'a> {
 
     /// Records a delivery as finished in the same batch as its dead letter, so that a crash neither
     /// loses the message nor leaves it in both places. The bridge must still ack it.
-    pub fn let_go(&mut self, packet_id: PacketId) {
+    pub fn give_up(&mut self, packet_id: PacketId) {
         let State { cx, sessions, .. } = &mut *self.state;
         let Some(session) = self.id.map(|id| &mut sessions[id]) else { return };
         let Some(delivery) = session.inflight.find(packet_id).cloned() else { return };

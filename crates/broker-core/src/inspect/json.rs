@@ -50,7 +50,7 @@ pub(super) fn record(record: &Record<'_>) -> Value {
                 marks.iter().map(|mark| json!({"offset": mark.offset.get(), "at": mark.at.0}));
             json!({"kind": "marks", "marks": Value::from_iter(marks)})
         }
-        Record::Bridge(BridgeChange::FarSession(name, remote)) => json!({
+        Record::Bridge(BridgeChange::RemoteSession(name, remote)) => json!({
             "kind": "far_session", "bridge": name, "url": remote.url, "client_id": remote.client_id,
             "has_own_ids": remote.has_own_ids,
             "filters": Value::from_iter(remote.filters.iter().map(|filter| filter.as_str())),

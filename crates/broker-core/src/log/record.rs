@@ -15,7 +15,7 @@ mod tests;
 use mqtt_codec::{PacketId, Topic};
 use segment_store::{Offset, QueueId};
 
-use self::bridge::{BridgeChange, FarSession, Markers, Prefixes, Token};
+use self::bridge::{BridgeChange, Markers, Prefixes, RemoteSession, Token};
 use self::dispatch::{
     Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, ImportMark,
     LetterList, ListedLetter, Period, Retention, StoredLetter, TopicProgress,
@@ -155,7 +155,7 @@ tagged! {
     Stage { 0 => ToResend, 1 => Published, 2 => Released, }
     WillChange { 0 => Cleared, 1 => Set(will), 2 => DueAt(due), }
     BridgeChange<'a> {
-        1 => FarSession(name, remote),
+        1 => RemoteSession(name, remote),
         2 => DeadLetter(letter, properties),
         3 => Markers(name, markers),
         4 => Prefixes(name, prefixes),
@@ -198,7 +198,7 @@ untagged! {
     LetterList { range, count, removed }
     Retention { horizon, periods }
     Period { ends_at, end, posts, bytes }
-    FarSession { url, client_id, has_own_ids, filters }
+    RemoteSession { url, client_id, has_own_ids, filters }
     Markers { tokens, generation, probes }
     Token { value, reads_left, is_placed }
     Prefixes { local, remote }

@@ -1,6 +1,6 @@
 //! The session through which a bridge reads its own broker's log.
 
-use broker_core::access::{BridgeTerms, Login as Who};
+use broker_core::access::{BridgeOptions, Login as Who};
 use broker_core::dispatch::{Letters, Rejection};
 use mqtt_codec::{Properties, Topic};
 
@@ -9,9 +9,9 @@ use crate::harness::*;
 const ID: &str = "$bridge/shore";
 
 fn connect(rig: &Rig, keeps_qos0: bool) -> Client {
-    let mut terms = BridgeTerms::new(1000);
-    terms.keeps_qos0 = keeps_qos0;
-    rig.dial_as(Who::Bridge(terms), v5(ID).persistent()).accepted()
+    let mut options = BridgeOptions::new(1000);
+    options.keeps_qos0 = keeps_qos0;
+    rig.dial_as(Who::Bridge(options), v5(ID).persistent()).accepted()
 }
 
 fn levels(client: &Client) -> Vec<(String, u8)> {

@@ -133,6 +133,7 @@ fn a_replay_retains_its_value_after_a_restart_and_after_an_older_value_has_expir
     revoke(&rig, "ann");
     let ann = log_in(&rig, "ann", v3("device"));
     ann.publish_all(["ann/alarm", "ann/mode"].map(|topic| qos1(topic, topic).retained()));
+    rig.crash();
     rig.force_snapshot();
     rig.crash();
     rig.advance(secs(10));

@@ -217,7 +217,7 @@ fn topics_that_exist_go_on_however_many_new_ones_are_refused_for_memory() {
     let rig = Rig::with(|settings| settings.max_total_state_bytes = 100 * KIB);
     let gateway = rig.connect(v5("gateway").with(RequestProblemInformation(false)));
     gateway.publish(qos1("old", "first").retained());
-    rig.publish_all((0..200).map(|number| qos0(&format!("{number:400}"), "m").retained()));
+    gateway.publish_all((0..200).map(|number| qos0(&format!("{number:400}"), "m").retained()));
     for number in 0..4100 {
         gateway.send(qos1(&format!("new/{number}"), "m").retained());
         gateway.expect(PubAck(1, Reason::QUOTA_EXCEEDED));

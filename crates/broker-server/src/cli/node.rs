@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use broker_cluster::{LeaderEpoch, LeaderLog};
+use broker_cluster::{LeaderEpoch, Term};
 use broker_connectors::Connectors;
 use broker_core::{PersistenceError, Settings};
 use broker_runtime::Error;
@@ -52,7 +52,7 @@ struct Leading {
 enum Event {
     Reload,
     Stop,
-    Elected(LeaderLog),
+    Elected(Term),
     EpochEnded,
     Retry,
 }
@@ -116,7 +116,7 @@ impl Server<'_> {
     }
 
     /// Starts an engine on `log`. Clients are let in last, after the access rules and the connectors.
-    fn lead(&mut self, log: LeaderLog) -> anyhow::Result<()> {
+    fn lead(&mut self, log: Term) -> anyhow::Result<()> {
         let epoch = log.epoch();
         let leadership = log.take_replay().map(|replay| Leadership { replay, is_deposed });
         let start = |leadership| Engine::start(log, self.settings.clone(), Some(leadership));

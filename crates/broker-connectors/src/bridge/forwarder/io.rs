@@ -1,6 +1,6 @@
 //! The forwarder's outputs.
 
-use broker_core::dispatch::{FarSession, Markers, Rejection};
+use broker_core::dispatch::{Markers, Rejection, RemoteSession};
 use mqtt_client::SendError;
 use mqtt_codec::{Packet, PacketId, Version};
 use segment_store::Offset;
@@ -19,7 +19,7 @@ pub(crate) trait Io {
     fn spare_ids(&mut self) -> [PacketId; 4];
 
     /// Stores the remote session's record and its markers.
-    fn record(&mut self, remote: &FarSession, markers: &Markers);
+    fn record(&mut self, remote: &RemoteSession, markers: &Markers);
 
     /// Requests a call of `Forwarder::pump` once everything stored so far is durable.
     fn commit(&mut self) -> Commit;

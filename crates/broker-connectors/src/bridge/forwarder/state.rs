@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use broker_core::Settings;
-use broker_core::dispatch::{FarSession, Markers, Prefixes};
+use broker_core::dispatch::{Markers, Prefixes, RemoteSession};
 use mqtt_codec::{PacketId, QoS, Version};
 use segment_store::Offset;
 
@@ -38,7 +38,7 @@ pub(crate) struct Negotiated {
 /// What the core has stored from earlier connections.
 #[derive(Default)]
 pub(crate) struct StoredState {
-    pub(crate) session: FarSession,
+    pub(crate) session: RemoteSession,
     pub(crate) markers: Markers,
     pub(crate) prefixes: Prefixes,
     pub(crate) receipts: Vec<PacketId>,
@@ -72,7 +72,7 @@ pub(super) struct Context<'a> {
     pub(super) settings: &'a Settings,
     pub(super) remote: Negotiated,
     pub(super) run: &'a mut RunState,
-    pub(super) session: FarSession,
+    pub(super) session: RemoteSession,
     pub(super) markers: Markers,
     /// Whether `session` or `markers` has changed since it was last stored.
     pub(super) is_unrecorded: bool,

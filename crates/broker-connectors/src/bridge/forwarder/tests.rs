@@ -10,7 +10,7 @@ mod hangups;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use broker_core::dispatch::{FarSession, Markers, Rejection};
+use broker_core::dispatch::{Markers, Rejection, RemoteSession};
 use mqtt_client::{Error, SendError};
 use mqtt_codec::QoS::{AtLeastOnce, ExactlyOnce};
 use mqtt_codec::{Ack, Delivery, PacketId, Property, ReasonCode, SubAck};
@@ -73,7 +73,7 @@ struct Recorder {
     /// The QoS, retain flag and expiry of the last PUBLISH sent.
     last_publish: Option<(QoS, bool, Option<u32>)>,
     window: u16,
-    recorded: Option<FarSession>,
+    recorded: Option<RemoteSession>,
     /// The number and attempts of each outgoing dead letter.
     letters: Vec<(u8, u32)>,
     too_large: Option<u8>,
@@ -321,7 +321,7 @@ impl Io for Recorder {
         [255, 254, 253, 252].map(id)
     }
 
-    fn record(&mut self, remote: &FarSession, markers: &Markers) {
+    fn record(&mut self, remote: &RemoteSession, markers: &Markers) {
         (self.recorded, self.world.markers) = (Some(remote.clone()), markers.clone());
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::access::BRIDGE_PREFIX;
-use crate::log::{BridgeChange, FarSession, Journal, Markers, Prefixes, Record};
+use crate::log::{BridgeChange, Journal, Markers, Prefixes, Record, RemoteSession};
 
 /// The client id of the bridge called `name`, under which its session and dead letters are kept.
 pub fn bridge_client_id(name: &str) -> String {
@@ -16,7 +16,7 @@ pub(crate) struct Bridges(BTreeMap<String, StoredBridge>);
 
 #[derive(Debug, Default)]
 pub(crate) struct StoredBridge {
-    pub(crate) remote: FarSession,
+    pub(crate) remote: RemoteSession,
     pub(crate) markers: Markers,
     pub(crate) prefixes: Prefixes,
 }
@@ -33,7 +33,7 @@ impl Bridges {
     /// Applies a change. A dead letter is ignored here, since its list is kept elsewhere.
     pub(crate) fn apply(&mut self, change: BridgeChange<'_>) {
         match change {
-            BridgeChange::FarSession(name, remote) => self.entry(name).remote = remote,
+            BridgeChange::RemoteSession(name, remote) => self.entry(name).remote = remote,
             BridgeChange::Markers(name, markers) => self.entry(name).markers = markers,
             BridgeChange::Prefixes(name, prefixes) => self.entry(name).prefixes = prefixes,
             BridgeChange::DeadLetter(..) => {}
@@ -43,7 +43,7 @@ impl Bridges {
     pub(crate) fn write_snapshot(&self, journal: &mut Journal) {
         for (name, StoredBridge { remote, markers, prefixes }) in &self.0 {
             let mut record = |change| journal.append(&Record::Bridge(change));
-            record(BridgeChange::FarSession(name, remote.clone()));
+            record(BridgeChange::RemoteSession(name, remote.clone()));
             if *markers != Markers::default() {
                 record(BridgeChange::Markers(name, markers.clone()));
             }

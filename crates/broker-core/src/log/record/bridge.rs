@@ -7,7 +7,7 @@ use crate::log::StoredLetter;
 /// What bridges write to the log, besides their sessions.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum BridgeChange<'a> {
-    FarSession(&'a str, FarSession),
+    RemoteSession(&'a str, RemoteSession),
     /// A dead letter, which enters its bridge's list and that of each attached dead-letter queue.
     DeadLetter(StoredLetter<'a>, Properties<'a>),
     Markers(&'a str, Markers),
@@ -17,7 +17,7 @@ pub(crate) enum BridgeChange<'a> {
 /// What is known of a bridge's session on the remote broker.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct FarSession {
+pub struct RemoteSession {
     /// The remote broker's URL, without credentials or query.
     pub url: String,
     /// The bridge's client id on the remote broker.

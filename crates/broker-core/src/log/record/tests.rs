@@ -176,7 +176,7 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     };
     let (patterns, filters) = (vec![Pattern::new("a.*")], vec!["#".parse().unwrap()]);
     let definition = Definition { id, name: "d".into(), seed: 7, patterns, filters };
-    let remote = FarSession {
+    let remote = RemoteSession {
         url: "u".into(),
         client_id: "c".into(),
         has_own_ids: true,
@@ -237,7 +237,7 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
         ),
         (post, b"\x01\x03\x03\0\x01\0\0\x03a.b\0\x02hi"),
         (
-            Record::Bridge(BridgeChange::FarSession("b", remote)),
+            Record::Bridge(BridgeChange::RemoteSession("b", remote)),
             b"\x0d\x01\x01b\x01u\x01c\x01\x01\x01#",
         ),
         (

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use broker_core::access::{self, BridgeTerms};
-use broker_core::admin::{Backlog, Backlogs, Reader};
+use broker_core::access::{self, BridgeOptions};
+use broker_core::admin::{Backlog, Backlogs, ReaderName};
 use broker_core::dispatch::{DispatcherSettings, Pattern};
 
 use super::{admin, topic};
@@ -48,10 +48,10 @@ fn every_kind_of_reader_is_sized_and_ranked() {
     assert_eq!((total.messages, readers, total.oldest_age), (100, 4, Some(millis(1100))));
     assert!((100_000..105_000).contains(&total.bytes), "{total:?}");
     let orders =
-        |name| Reader::Dispatcher { name: "orders".into(), topic: Some(topic(name).to_buf()) };
+        |name| ReaderName::Dispatcher { name: "orders".into(), topic: Some(topic(name).to_buf()) };
     let expected = [
-        (Reader::Group("$share/g/b".parse().unwrap()), 40),
-        (Reader::Session("away".into(), None), 30),
+        (ReaderName::Group("$share/g/b".parse().unwrap()), 40),
+        (ReaderName::Session("away".into(), None), 30),
         (orders("order.new"), 20),
         (orders("order.paid"), 10),
     ];
@@ -227,7 +227,7 @@ fn a_crash_makes_an_age_ten_seconds_too_high_at_most() {
 fn qos_0_that_waits_for_a_bridge_is_no_part_of_another_backlog_on_the_same_filter() {
     let rig = Rig::new();
     let login = v5("$bridge/shore").persistent();
-    let bridge = rig.dial_as(access::Login::Bridge(BridgeTerms::new(10)), login).accepted();
+    let bridge = rig.dial_as(access::Login::Bridge(BridgeOptions::new(10)), login).accepted();
     bridge.subscribe("a", 1);
     bridge.disconnect();
     let slow = rig.subscriber(v5("slow").with(receive_maximum(1)), "a", 1);

@@ -111,19 +111,19 @@ impl Reader {
             |name: &str| dispatchers.iter().any(|status| status.name == name && status.is_running);
         let describe = |admin: &mut Admin<'_>, reader, backlog: admin::Backlog| {
             let user = match &reader {
-                admin::Reader::Session(_, user) => user.as_deref().map(String::from),
+                admin::ReaderName::Session(_, user) => user.as_deref().map(String::from),
                 _ => None,
             };
             let (kind, name, topic, online) = match reader {
-                admin::Reader::Session(id, _) => match id.strip_prefix(BRIDGE_PREFIX) {
+                admin::ReaderName::Session(id, _) => match id.strip_prefix(BRIDGE_PREFIX) {
                     Some(name) => ("bridge", name.into(), None, None),
                     None => {
                         let client = admin.client(SessionName::exact(&id, user.as_deref()));
                         ("session", id.to_string(), None, Some(client.is_some()))
                     }
                 },
-                admin::Reader::Group(filter) => ("group", filter.as_str().into(), None, None),
-                admin::Reader::Dispatcher { name, topic } => {
+                admin::ReaderName::Group(filter) => ("group", filter.as_str().into(), None, None),
+                admin::ReaderName::Dispatcher { name, topic } => {
                     let online = Some(is_running(&name));
                     ("dispatcher", name, topic.map(|topic| topic.as_str().into()), online)
                 }

@@ -168,7 +168,7 @@ fn its_sessions_go_to_their_owners_alone_and_its_bridge_gets_what_it_kept() {
             payloads.extend(replies[1..].iter().map(|packet| packet.delivery().1));
         }
         assert_eq!(payloads, [history::RAISED]);
-        assert_eq!(driver.queues().bridge("shore").far_session(), history::far_session());
+        assert_eq!(driver.queues().bridge("shore").remote_session(), history::remote_session());
         let is_bridges_letter = |line: &Value| {
             line["record"]["kind"] == "dead_letter" && line["record"]["properties"].is_array()
         };

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use broker_core::ConnectionId;
-use broker_core::access::{Authorizer, BridgeTerms, Identity, Login, Permissions, Scope};
+use broker_core::access::{Authorizer, BridgeOptions, Identity, Login, Permissions, Scope};
 use broker_core::dispatch::{
-    Answer, DispatcherId, DispatcherSettings, FORBIDDEN, FarSession, Import, ImportMark, Letters,
-    Markers, Pattern, Prefixes, Rejection, bridge_client_id,
+    Answer, DispatcherId, DispatcherSettings, FORBIDDEN, Import, ImportMark, Letters, Markers,
+    Pattern, Prefixes, Rejection, RemoteSession, bridge_client_id,
 };
 use mqtt_codec::{Filter, PropertiesBuf, Property, Topic};
 
@@ -97,7 +97,7 @@ pub(super) fn owners() -> [(Login, String); 3] {
     [
         (Login::User("alice".into()), "hers".into()),
         (Login::Embedded, "program".into()),
-        (Login::Bridge(BridgeTerms::new(8)), bridge_client_id("shore")),
+        (Login::Bridge(BridgeOptions::new(8)), bridge_client_id("shore")),
     ]
 }
 
@@ -120,7 +120,7 @@ fn leave_owned_sessions(driver: &mut Driver, sender: ConnectionId) {
         attempts: 1,
     };
     driver.queues().bridge("shore").set_aside(rejection, &[]).unwrap();
-    driver.queues().bridge("shore").set_far_session(&far_session());
+    driver.queues().bridge("shore").set_remote_session(&remote_session());
     let (markers, prefixes) = bridge_state();
     driver.queues().bridge("shore").set_markers(&markers);
     driver.queues().bridge("shore").set_prefixes(&prefixes);
@@ -173,8 +173,8 @@ fn leave_a_restricted_user(driver: &mut Driver, sender: ConnectionId) {
     driver.send(sender, &publish("carol/1", 1, 1, "hers"));
 }
 
-pub(super) fn far_session() -> FarSession {
-    let mut remote = FarSession::default();
+pub(super) fn remote_session() -> RemoteSession {
+    let mut remote = RemoteSession::default();
     (remote.url, remote.client_id, remote.has_own_ids) =
         ("tls://shore:8883".into(), "ship-7".into(), true);
     remote.filters.push("orders/#".parse().unwrap());
