@@ -104,7 +104,7 @@ fn signed(login: Login, user: &str) -> Login {
 fn with_users(users: &[&str]) -> Folder {
     let folder = Folder::new();
     for user in users {
-        passwd(&folder, &format!("passwords {user}"), &password(user)).succeeded();
+        passwd(&folder, &format!("passwords {user}"), password(user)).succeeded();
     }
     folder
 }

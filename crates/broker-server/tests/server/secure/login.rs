@@ -76,7 +76,7 @@ fn a_connect_may_come_a_byte_at_a_time_and_a_wrong_one_is_still_explained() {
 #[test]
 fn a_crowd_that_logs_in_at_once_all_gets_through() {
     let folder = Folder::new();
-    passwd(&folder, "passwords alice --iterations 100", &password("alice")).succeeded();
+    passwd(&folder, "passwords alice --iterations 100", password("alice")).succeeded();
     let line = fs::read_to_string(folder.path("passwords")).unwrap();
     let users = Vec::from_iter((0..100).map(|number| format!("ship-{number}")));
     folder.write(

@@ -8,7 +8,7 @@ fn a_removed_user_and_a_changed_password_are_disconnected_and_nobody_else() {
     let [mut alice, bob, carol] = ["alice", "bob", "carol"].map(|user| site.connect(user));
     passwd(&site.folder, "--delete passwords bob", "").succeeded();
     passwd(&site.folder, "passwords carol", "changed").succeeded();
-    passwd(&site.folder, "passwords dave", &password("dave")).succeeded();
+    passwd(&site.folder, "passwords dave", password("dave")).succeeded();
     site.reload();
 
     [bob, carol].into_iter().for_each(assert_thrown_out);
