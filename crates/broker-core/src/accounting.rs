@@ -24,7 +24,7 @@ use crate::settings::WhenFull;
 use crate::snapshot::{FreeingTicket, Snapshots};
 use crate::time::Timestamp;
 
-/// The usage at which `DropOldest` starts: early enough to free space before any refusal.
+/// How full the store is when `DropOldest` starts: early enough to free space before any refusal.
 const DROP_PERCENT: u64 = 90;
 /// Backlogs are not cut if together they take less than this share of the store.
 const WORTH_DROPPING_PERCENT: u64 = 5;
@@ -38,7 +38,7 @@ const TREND_PERIOD: Duration = Duration::from_secs(30);
 const ENFORCING_PAUSE: Duration = Duration::from_millis(250);
 /// The pause between passes that only count.
 const COUNTING_PAUSE: Duration = Duration::from_secs(1);
-/// What each unit of reader weight in a pass adds to the pause after it.
+/// Added to the pause after a pass, for each unit of `Readers::weight` that the pass visited.
 const PAUSE_PER_WEIGHT: Duration = Duration::from_micros(5);
 
 const POSTS: &str = "posted messages within their retention";
@@ -62,18 +62,17 @@ pub(crate) struct Accounting {
     warned: Option<(Timestamp, bool)>,
 }
 
-/// The results of a completed pass.
 #[derive(Debug)]
 struct FinishedPass {
     began_at: Timestamp,
-    /// The end of the extra pause that the pass earned by the weight of its readers.
+    /// When the pass ended, plus its `PAUSE_PER_WEIGHT`. The usual pause starts here.
     paused_until: Timestamp,
     end: Offset,
     report: Report,
 }
 
 impl Accounting {
-    /// Notes that sizes are wanted. Returns whether the last pass began during this watch.
+    /// Notes that sizes are wanted. Returns whether the last pass began within `watched`.
     pub(crate) fn watch(&mut self, now: Timestamp) -> bool {
         let since = if self.watched.contains(&now) { self.watched.start } else { now };
         self.watched = since..now.after(WATCH_DURATION);
@@ -85,12 +84,11 @@ impl Accounting {
         self.last.as_ref().is_some_and(|last| gate.is_open(last.end))
     }
 
-    /// The report of the last completed pass.
     pub(crate) fn report(&self) -> Option<&Report> {
         self.last.as_ref().map(|last| &last.report)
     }
 
-    /// After a measurement of the store, allows the next cut if the last one has been reclaimed.
+    /// Allows the next cut if the store's new measurement includes what the last cut freed.
     pub(crate) fn handle_measure(&mut self, snapshots: &Snapshots) {
         self.freeing.take_if(|ticket| snapshots.has_freed(*ticket));
     }
@@ -99,7 +97,7 @@ impl Accounting {
         let cx = &mut *readers.cx;
         let (now, end) = (cx.clock.now(), cx.journal.durable());
         let (last, is_nearly_full) = (self.last.as_ref(), cx.capacity.is_nearly_full());
-        // A cut level would be out of date by the next time that the store fills.
+        // The size to cut to would be out of date by the next time that the store fills.
         self.level_bytes.take_if(|_| !is_nearly_full);
         let has_cap_to_check =
             cx.settings.max_backlog_bytes.or(cx.settings.max_group_backlog_bytes).is_some()
@@ -177,7 +175,7 @@ impl Accounting {
         self.last = Some(FinishedPass { began_at, paused_until, end, report: pass.report });
     }
 
-    /// Warns of the largest backlog in a nearly full store, and sets the level for the next cut.
+    /// Warns of the largest backlog in a nearly full store, and sets `level_bytes` to 3/4 of it.
     fn review_largest_backlog(&mut self, cx: &Context, post_bytes: u64, report: &Report) {
         let (capacity, now) = (&cx.capacity, cx.clock.now());
         let (backlog_bytes, largest) = match report.largest.first() {

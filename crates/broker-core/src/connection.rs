@@ -62,8 +62,8 @@ pub(crate) enum Phase {
 pub(crate) enum Refused {
     #[default]
     Nothing,
-    /// Publishes on the topics with these hashes, where one would have added to an oversized
-    /// backlog or needed memory for a new topic.
+    /// Publishes on the topics with these hashes. An earlier one on each would have added to a
+    /// backlog too large for the store, or needed memory for a new topic.
     Topics(BTreeSet<QueueId>),
     /// Every publish, since any later one would overtake the one that was refused.
     All,
@@ -94,7 +94,6 @@ pub(crate) struct Connection {
     pub(crate) peer: Option<SocketAddr>,
     pub(crate) login: Login,
     pub(crate) rights: Rights,
-    /// Whether a forbidden publish of this connection has been logged as a warning.
     pub(crate) has_logged_forbidden: bool,
     pub(crate) opened_at: Timestamp,
     pub(crate) last_heard: Timestamp,
@@ -103,7 +102,7 @@ pub(crate) struct Connection {
     pub(crate) paused_until: Gate,
     /// QoS 2 publishes on this connection that await their PUBREL.
     pub(crate) unreleased: u32,
-    /// The socket would not take all of the current transmit.
+    /// The socket's send buffer filled before the current `Transmit` was all written.
     pub(crate) is_blocked: bool,
     pub(crate) refused: Refused,
     /// The broker assigned the client id, and has not yet sent it on `$SYS/session_identifier`.
@@ -253,7 +252,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Queues a prepared message that could have waited in the log. The client must have room.
+    /// Queues a prepared message that is never dropped for slowness. The client must have room.
     #[inline(always)]
     pub(crate) fn publish_paced(
         &mut self,
@@ -315,7 +314,6 @@ impl Writer<'_> {
     }
 }
 
-/// A client's address, formatted for log lines.
 pub(crate) struct Peer(pub(crate) Option<SocketAddr>);
 
 impl std::fmt::Display for Peer {

@@ -9,7 +9,7 @@ use crate::settings::Settings;
 use crate::stats::BrokerStats;
 use crate::time::{Clock, Marks};
 
-/// About what a session or a subscription takes in the snapshots that a store keeps.
+/// The estimated bytes that one session or subscription adds to the stored snapshots.
 const STATE_ITEM_BYTES: u64 = 256;
 
 /// The parts of a broker that belong to no client, reader or topic.
@@ -26,7 +26,7 @@ pub(crate) struct Context {
 
 impl Context {
     /// The gate for an acknowledgement that depends on `gate`. With `acknowledges_only_by_commit`
-    /// it also waits for the next batch, and appends a record if that batch would be empty.
+    /// it waits for the next batch, and a record is appended if that batch would be empty.
     #[inline]
     pub(crate) fn acknowledgement_gate(&mut self, gate: Gate) -> Gate {
         if !self.settings.acknowledges_only_by_commit {
@@ -48,7 +48,7 @@ impl Context {
         self.fetches.start(reader, need, query, self.journal.durable())
     }
 
-    /// Whether so much waits for the disk that publishers should get backpressure.
+    /// Whether so much is unsynced that publishers should get backpressure.
     #[inline]
     pub(crate) fn is_disk_behind(&self) -> bool {
         self.journal.unsynced_bytes() > self.settings.max_unsynced_bytes()
@@ -59,7 +59,7 @@ impl Context {
     pub(crate) fn note_delivered(&mut self, source: Source) {
         // A retained message is still needed, or was released when it was replaced.
         if let Source::Subscription(_, offset) | Source::Group(_, offset) = source {
-            // The bytes were counted when the message was read from the log, or else as traffic.
+            // Zero, since its bytes were counted when it was read from the log, or else written.
             self.note_released_bytes(offset, 0);
         }
     }
@@ -81,7 +81,7 @@ impl Context {
         self.released.add(offset, Uncounted::Backlog);
     }
 
-    /// Notes that one of their readers no longer needs `bytes` of records from `offset` on.
+    /// Notes that a reader no longer needs `bytes` of records from `offset` on.
     #[inline]
     pub(crate) fn note_released_bytes(&mut self, offset: Offset, bytes: u64) {
         self.released.add_counted(offset, bytes, self.clock.now());

@@ -55,7 +55,6 @@ impl Reader {
         self.checkpoint == LIVE
     }
 
-    /// The checkpoint, or `None` if the reader is live.
     #[inline]
     pub(crate) fn behind_at(&self) -> Option<Offset> {
         (!self.is_live()).then_some(self.checkpoint)
@@ -99,7 +98,7 @@ impl Reader {
         (self.count, self.cursors) = Default::default();
     }
 
-    /// The query for the next `limit` messages of a stretch below `end`, if there are any.
+    /// The query for a stretch's next `limit` messages below `end`. Skips to the stretch's start.
     pub(crate) fn next_page(
         &mut self,
         Stretch { queues, range }: Stretch,
@@ -126,7 +125,7 @@ impl Reader {
         }
     }
 
-    /// Subtracts from the count the record at `offset`, which the reader has moved past.
+    /// Subtracts from the backlog's size the record at `offset`, which the reader has moved past.
     pub(crate) fn count_out(&mut self, offset: Offset, bytes: usize) {
         let Some(count) = &mut self.count else { return };
         count.head = Head::Unknown;

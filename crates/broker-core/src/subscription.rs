@@ -62,7 +62,7 @@ impl Subscription {
         }
     }
 
-    /// The offsets from `checkpoint` on that this subscription takes, if it is not narrowed.
+    /// The offsets from `checkpoint` on that this subscription takes, unless the ACL narrows it.
     pub(crate) fn owed(&self, checkpoint: Offset) -> Range<Offset> {
         FeedView::whole(self, self.queue()).owed(checkpoint)
     }
@@ -84,11 +84,11 @@ pub(crate) enum Keeps {
     Everything,
 }
 
-/// How far a subscription has come through the retained messages.
+/// A new subscription's progress through the retained messages, in topic order.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct RetainedCursor {
     /// The log's end when the subscription was made. Later values arrive as ordinary messages.
     pub(crate) as_of: Offset,
-    /// The last topic dealt with.
+    /// The last topic that was sent or skipped.
     pub(crate) after: Option<TopicBuf>,
 }

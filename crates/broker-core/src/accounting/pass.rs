@@ -28,7 +28,7 @@ pub(super) struct PassPlan {
     pub(super) ends_period: bool,
     /// Messages at the head of a backlog are dropped if they had expired by this time.
     pub(super) expired_by: Timestamp,
-    /// Whether a head that an earlier pass found may have expired by now.
+    /// Whether some backlog's first message, as found by an earlier pass, may have expired by now.
     pub(super) has_expiries: bool,
     /// Every backlog is cut down to this size, to free the store.
     pub(super) level_bytes: u64,
@@ -40,7 +40,7 @@ pub(super) struct Pass {
     pub(super) report: Report,
     /// The total [weight](Readers::weight) of the readers visited so far.
     pub(super) weight: usize,
-    /// The earliest expiry among the heads that this pass has found.
+    /// The earliest expiry among the backlogs' first messages that this pass has found.
     pub(super) next_expiry: Option<Timestamp>,
     /// How many messages this pass has dropped, and the first reader that lost any.
     pub(super) dropped: Option<(u64, String)>,
@@ -58,7 +58,7 @@ impl Pass {
     }
 
     /// Applies a scan's answers and visits more readers. Returns the next scan, unless the pass is
-    /// over. Even a scan with nothing to read goes to the driver, which frees the lock.
+    /// over. Even an empty scan goes to the driver, so that the lock is released between steps.
     pub(super) fn step(
         &mut self,
         readers: &mut Readers<'_>,
@@ -158,7 +158,7 @@ impl Pass {
         Some(ScanRequest::new(id, Job::Cut { excess_bytes, messages, bytes }, span))
     }
 
-    /// Applies an answer to its reader. Returns whether the reader's head must still be found.
+    /// Applies an answer to its reader. Returns whether its first message must still be found.
     fn apply(&mut self, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
         let (messages, bytes) = (answer.messages.cast_signed(), answer.bytes.cast_signed());
         match (answer.job, readers.count(answer.id)) {

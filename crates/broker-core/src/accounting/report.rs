@@ -9,7 +9,6 @@ use crate::ids::{DispatcherId, ReaderId};
 use crate::log::Account;
 use crate::reader::BacklogStats;
 
-/// How many of the largest backlogs are named.
 const LARGEST: usize = 20;
 
 #[derive(Debug, Default)]
@@ -21,12 +20,12 @@ pub(crate) struct Report {
     pub(crate) largest: Vec<(ReaderName, BacklogStats)>,
     /// Each dispatcher's backlog, summed over its topics.
     pub(crate) dispatchers: BTreeMap<DispatcherId, BacklogStats>,
-    /// For each queue that feeds a large backlog, the footprint of the largest such backlog.
+    /// For each queue that feeds a large backlog, the store space that the largest one takes.
     large_queues: HashMap<Account, u64>,
 }
 
 impl Report {
-    /// Takes out the footprint of every backlog that is large enough to become oversized.
+    /// Takes the store space used by each dispatcher's backlog and each of `large_queues`.
     pub(super) fn take_accounts(&mut self) -> HashMap<Account, u64> {
         let mut accounts = std::mem::take(&mut self.large_queues);
         for (id, stats) in &self.dispatchers {

@@ -29,7 +29,7 @@ impl ClientAliases {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Naming {
     Topic,
-    /// By topic, and the client is to remember the alias.
+    /// By topic, along with an alias for the client to remember.
     NewAlias(NonZeroU16),
     Alias(NonZeroU16),
 }

@@ -9,8 +9,7 @@ use segment_store::Offset;
 
 use super::transmit::{RUN_BYTES, Run};
 
-/// The estimated heap size of a run besides its bytes. With traffic that alternates between QoS 0
-/// and 1, each small message has a run to itself.
+/// The heap overhead of a `Run`. If QoS 0 and 1 alternate, each QoS 0 message has its own run.
 const RUN_OVERHEAD_BYTES: usize = 128;
 
 #[derive(Debug)]
@@ -29,7 +28,6 @@ impl Deferred {
         self.runs.len() * RUN_OVERHEAD_BYTES
     }
 
-    /// The run to append the next message to.
     pub(super) fn last_run(&mut self) -> &mut Run {
         let has_room = |(mark, run): &mut (Offset, Run)| {
             *mark == self.mark && run.shared.is_none() && run.bytes.len() < RUN_BYTES
@@ -39,7 +37,6 @@ impl Deferred {
         &mut self.runs.back_mut().expect("one has just been pushed").1
     }
 
-    /// Takes out the oldest run, if its mark `is_due`.
     pub(super) fn pop_due(&mut self, is_due: impl Fn(Offset) -> bool) -> Option<Run> {
         self.runs.pop_front_if(|(mark, _)| is_due(*mark)).map(|(_, run)| run)
     }

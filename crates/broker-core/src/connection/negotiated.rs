@@ -18,7 +18,6 @@ pub(crate) struct Negotiated {
     pub(crate) bridge: bool,
     /// Unacknowledged deliveries allowed at once.
     pub(crate) window: u16,
-    /// The largest packet that the client accepts.
     pub(crate) max_packet_bytes: u32,
     pub(crate) topic_aliases: Option<NonZeroU16>,
     pub(crate) keep_alive_secs: u16,
@@ -69,8 +68,8 @@ impl Negotiated {
         packet_bytes <= self.max_packet_bytes as usize
     }
 
-    /// Properties with `text` as their reason string, unless that would make a packet with
-    /// `more_bytes` of reason codes too large [MQTT5-3.2.2-19] [MQTT5-3.14.2-3].
+    /// Properties with `text` as their reason string. They are empty if the packet, with its
+    /// `more_bytes` of reason codes, would then be too large [MQTT5-3.2.2-19] [MQTT5-3.14.2-3].
     pub(crate) fn explain(&self, text: &str, more_bytes: usize) -> PropertiesBuf {
         let mut properties = PropertiesBuf::new();
         if self.accepts(EXPLAINED_PACKET_BYTES + text.len() + more_bytes) {

@@ -15,7 +15,7 @@ use super::{Outgoing, SharedPayload, Transmit};
 use crate::log::{Gate, StoredPayload};
 use crate::reader::Ticket;
 
-/// A transmit ends at this size, so that a slow client regains room in small steps.
+/// A `Transmit` ends at this size, so that a slow client's outbox frees room in small steps.
 const TRANSMIT_BYTES: usize = 256 << 10;
 const MAX_TRANSMIT_RUNS: usize = 16;
 
@@ -30,7 +30,7 @@ enum Queued {
 #[derive(Debug)]
 struct PayloadInLog {
     rest: StoredPayload,
-    /// The read of the next piece, if one is under way. Its memory is counted from the request on.
+    /// The read of the next piece, if under way. The piece already counts as buffered output.
     reading: Option<Ticket>,
 }
 
@@ -235,8 +235,8 @@ impl Outbox {
         self.count_in(added_bytes, pool);
     }
 
-    /// Queues the deferred messages whose mark `is_due`, and stops deferring if the current mark is
-    /// due too. Returns whether it queued any.
+    /// Queues the deferred messages whose mark `is_due`, and stops deferring if the mark for new
+    /// messages is due too. Returns whether it queued any.
     pub(super) fn release_deferred(
         &mut self,
         is_due: impl Fn(Offset) -> bool,
@@ -270,8 +270,8 @@ impl Outbox {
         self.payloads_in_log().map(|payload| payload.location)
     }
 
-    /// Whether the next bytes to leave are in the log, and are not being read yet. So a connection
-    /// has two pieces in memory at most: the one that is being written, and the next.
+    /// Whether the next bytes to send are in the log, with no read under way. Reading only then
+    /// keeps at most two pieces in memory: the one being written, and the next.
     #[inline]
     pub(super) fn needs_piece(&self) -> bool {
         matches!(self.closed.front(), Some(Queued::InLog(payload)) if payload.reading.is_none())

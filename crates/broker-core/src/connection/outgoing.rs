@@ -125,7 +125,7 @@ impl<'a> Outgoing<'a> {
         Self { dup: true, ..self }
     }
 
-    /// Makes the packet ready for one recipient, and returns whether MQTT can carry it.
+    /// Encodes the packet for one recipient, and returns whether that succeeded.
     #[inline(always)]
     pub(super) fn encode(
         &mut self,

@@ -9,7 +9,7 @@ use super::transmit::RUN_BYTES;
 #[derive(Debug, Default)]
 pub(crate) struct BufferPool {
     buffers: Vec<Vec<u8>>,
-    /// How many buffers nobody has taken since the last trim.
+    /// How many buffers have stayed in the pool since the last trim.
     unused: usize,
     /// The bytes of output in the buffers that outboxes hold.
     pub(super) buffered_bytes: usize,

@@ -7,15 +7,15 @@ use crate::time::Timestamp;
 
 /// A client that is further ahead of its rate than this is not read.
 const BURST: Duration = Duration::from_secs(1);
-/// A client that one large read takes this far ahead is closed. It would otherwise go unread so
-/// long that its pings and acknowledgements would seem lost.
+/// A client whose publishes in one socket read put it this far ahead is closed. Throttling it for
+/// so long would make its pings and acknowledgements seem lost.
 const MAX_LEAD: Duration = Duration::from_secs(10);
 
 const NANOS_PER_MILLI: u64 = 1_000_000;
 
 #[derive(Debug, Default)]
 pub(crate) struct Rate {
-    /// The time by which the rate allows all publishes so far, in nanoseconds on the timeline.
+    /// When the publishes so far would end if sent at exactly the rate, in nanoseconds.
     paid_at: u64,
     pub(super) is_throttled: bool,
 }

@@ -73,14 +73,13 @@ impl Connections {
         self.slots[id.index()].outbox.drop_deferred(&mut self.pool);
     }
 
-    /// Queues a connection's deferred QoS 0 messages whose mark `is_due`.
     pub(crate) fn release_deferred(&mut self, id: ConnectionId, is_due: impl Fn(Offset) -> bool) {
         if self.slots[id.index()].outbox.release_deferred(is_due, &mut self.pool) {
             self.mark_ready(id);
         }
     }
 
-    /// Starts the read of a payload's next piece, if a connection's output has come to one.
+    /// If a connection's next output is a payload in the log, starts reading its next piece.
     #[inline]
     pub(crate) fn read_ahead(
         &mut self,
@@ -152,7 +151,7 @@ impl Connections {
         (self.allowance(settings) / 2).clamp(MIN_PIECE_BYTES, MAX_PIECE_BYTES)
     }
 
-    /// Whether a new payload of `bytes` is sent from the log, even to clients that have room now.
+    /// Whether a new payload of `bytes` must be sent from the log, even to clients that have room.
     #[inline]
     pub(crate) fn is_too_large_to_hold(&self, bytes: usize, settings: &Settings) -> bool {
         bytes > MIN_PIECE_BYTES

@@ -12,7 +12,7 @@ use crate::log::Gate;
 /// A run is closed at this size, so that buffers stay small enough to reuse.
 pub(super) const RUN_BYTES: usize = 56 << 10;
 
-/// How much output there is, by the limit that it counts against.
+/// The size of some output, split by the limit that each part counts against.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Load {
     /// Live QoS 0 messages, which are dropped past their limit.

@@ -29,7 +29,7 @@ use crate::reader::Reader;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// A topic got a queue, with its first message or its first since the queue ran empty.
+    /// A topic's queue was created, for its first message or its first since the queue ran empty.
     TopicQueueInitialized(TopicBuf),
     /// A message entered a topic's queue.
     MessageArrived(TopicBuf),
@@ -104,7 +104,7 @@ impl Dispatching {
         stored: &StoredMessage<'_>,
         retention: Option<Duration>,
     ) {
-        // A topic queue is the record's last queue. An unknown one comes later in the snapshot.
+        // A record lists its topic queue last. If that is unknown, the snapshot has it further on.
         let is_known = |queue: &QueueId| self.topics.get(*queue).is_some();
         let is_posted = matches!(stored.origin, Origin::Posted(_));
         if let Some(queue) = raw.queues().last().filter(|queue| is_posted || is_known(queue)) {
@@ -125,7 +125,6 @@ impl Dispatching {
         }
     }
 
-    /// The dispatchers that read the topic queue at `index`.
     pub(crate) fn readers_at(&self, index: usize) -> impl Iterator<Item = (DispatcherId, QueueId)> {
         let topic = self.topics.at(index).into_iter();
         topic.flat_map(|(queue, topic)| topic.readers().map(move |(id, _)| (id, queue)))
@@ -155,8 +154,8 @@ impl Dispatching {
         suspended.collect()
     }
 
-    /// Writes the small tables to a snapshot. Returns how many indices remain for
-    /// [`Self::write_snapshot`].
+    /// Writes all but the topic queues and import marks to a snapshot. Returns the number of
+    /// indices to pass to [`Self::write_snapshot`] for those.
     pub(crate) fn begin_snapshot(&self, journal: &mut Journal, pins: &mut Pins) -> usize {
         self.dispatchers.write_snapshot(journal);
         self.bridges.write_snapshot(journal);

@@ -20,7 +20,7 @@ use crate::log::{GroupProgress, Journal, Record};
 use crate::reader::Reader;
 use crate::time::Timestamp;
 
-/// A live QoS 0 message that waits in memory, until its group has been offered all below `mark`.
+/// A live QoS 0 message, held in memory until its group has taken the stored ones below `mark`.
 #[derive(Debug)]
 pub(crate) struct DeferredMessage {
     pub(crate) mark: Offset,
@@ -44,7 +44,7 @@ pub(crate) struct SharedGroup {
     pub(crate) too_small_bytes: u32,
     lent: BTreeSet<Offset>,
     returned: BTreeSet<Offset>,
-    /// Messages past the checkpoint that were handed over. A crash can move the checkpoint back.
+    /// QoS 2 messages past the checkpoint that a member already has. A crash can rewind it.
     handed_over: BTreeSet<Offset>,
     deferred: VecDeque<DeferredMessage>,
     deferred_bytes: usize,
@@ -110,7 +110,7 @@ impl SharedGroup {
 pub(crate) struct SharedGroups {
     by_queue: IndexMap<QueueId, SharedGroup, RandomState>,
     with_unrecorded_progress: BTreeSet<QueueId>,
-    /// Groups kept alive until `grace_end` after a restart, by an extra count in the router.
+    /// Groups kept until `grace_end` after a restart, by an extra subscription count in the router.
     in_grace: Vec<FilterBuf>,
     grace_end: Timestamp,
 }
@@ -132,7 +132,7 @@ impl SharedGroups {
         self.by_queue.get_mut(&queue)
     }
 
-    /// Begins a group that reads from `start`, unless it exists.
+    /// Creates a group that reads from `start`, unless it exists.
     pub(crate) fn open(&mut self, journal: &mut Journal, filter: &FilterBuf, start: Offset) {
         if self.get(QueueId::named(filter.as_str())).is_none() {
             let (filter, unsettled, handed_over) = (filter.clone(), Vec::new(), Vec::new());
@@ -171,7 +171,6 @@ impl SharedGroups {
         self.in_grace.len()
     }
 
-    /// The filters of the groups whose grace is over.
     pub(crate) fn end_grace(&mut self, now: Timestamp) -> Vec<FilterBuf> {
         if now >= self.grace_end { std::mem::take(&mut self.in_grace) } else { Vec::new() }
     }

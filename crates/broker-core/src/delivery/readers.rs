@@ -14,8 +14,8 @@ use crate::log::{Source, Stage};
 use crate::reader::{BacklogStats, Count, Reader, Span, Stretch};
 use crate::routing::{QueueBacklog, Router};
 
-/// Each stretch of a session's backlog costs a look at all its subscriptions. A backlog with more
-/// stretches than this is measured as one span instead, in a read of its own.
+/// Finding each `Stretch` of a session's backlog scans all its subscriptions. A backlog with more
+/// stretches than this is measured as one `Span` instead, in a read of its own.
 const MAX_STRETCHES: usize = 16;
 
 /// A position in the list of all readers. Groups and topic queues are walked backwards, because
@@ -89,7 +89,6 @@ impl fmt::Display for ReaderName {
     }
 }
 
-/// Every reader, whatever its kind.
 pub(crate) struct Readers<'a> {
     pub(crate) cx: &'a mut Context,
     pub(crate) sessions: &'a mut Sessions,
@@ -107,7 +106,6 @@ impl Readers<'_> {
         ids
     }
 
-    /// The reader, or `None` if it no longer exists.
     pub(crate) fn get(&mut self, id: ReaderId) -> Option<&mut Reader> {
         match id {
             ReaderId::Session(id) => Some(&mut self.sessions.get_mut(id)?.reader),
@@ -197,7 +195,7 @@ impl Readers<'_> {
         session.map_or(1, |session| 1 + session.subscriptions().len() + session.inflight.len() / 16)
     }
 
-    /// The queues through which new messages add to the backlog of a session or a group.
+    /// The queues in which the backlog of a session or group can still grow.
     pub(crate) fn open_queues(&mut self, id: ReaderId) -> Vec<QueueId> {
         match (id, self.get(id).and_then(|reader| reader.behind_at())) {
             (ReaderId::Group(queue), _) => vec![queue],

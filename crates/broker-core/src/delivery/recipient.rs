@@ -26,7 +26,7 @@ impl From<&Subscriber> for Client {
 }
 
 impl Client {
-    /// How many more *paced* messages, which could wait in the log, the client can take now.
+    /// How many more messages the client can take now, of those that can wait in the log.
     #[inline(always)]
     pub(crate) fn room(
         self,

@@ -30,16 +30,16 @@ use crate::time::Timestamp;
 /// The session expiry interval that means "never" in MQTT 5.
 pub(crate) const NEVER_EXPIRES: u32 = u32::MAX;
 
-/// Progress is recorded at least once in this many deliveries, and a delivery waits if it is twice
-/// this many past durable progress. So recovery can skip every packet id that may be in use, and a
-/// late PUBACK from before a crash acknowledges nothing by mistake.
+/// Progress is recorded at least once in this many deliveries, and a delivery waits rather than get
+/// twice this far ahead of the durable record. So recovery can skip every packet id that may be in
+/// use, and a late PUBACK from before a crash acknowledges nothing by mistake.
 const SEQUENCES_PER_RESERVATION: u64 = 8192;
 
 #[derive(Debug)]
 pub(crate) struct Session {
     pub(crate) client_id: Arc<str>,
     pub(crate) owner: Owner,
-    /// The session's name in the log, or `None` if it ends with its connection.
+    /// The session's id in the log, or `None` if it ends with its connection.
     pub(crate) number: Option<SessionNumber>,
     pub(crate) connection: Option<ConnectionId>,
     pub(crate) reader: Reader,
@@ -191,7 +191,7 @@ impl Session {
         }
     }
 
-    /// Holds a QoS 2 packet id that was recorded along with its message, behind `gate`.
+    /// Notes an incoming QoS 2 packet id that is stored in its message's record, durable at `gate`.
     pub(crate) fn hold_receipt(&mut self, packet_id: PacketId, gate: Gate) {
         self.apply(&SessionChange::ReceiptHeld(packet_id));
         self.gate = self.gate.max(gate);
@@ -223,14 +223,14 @@ impl Session {
         (sequence.packet_id(), gate)
     }
 
-    /// Records progress as the point from which packet ids are reserved.
+    /// Records progress, which reserves the packet ids that follow.
     pub(crate) fn reserve_sequences(&mut self, journal: &mut Journal) {
         self.record_progress(journal);
         let gate = if self.is_persistent() { journal.gate() } else { Gate::OPEN };
         self.reservation = (self.inflight.next_sequence(), gate);
     }
 
-    /// Passes over every packet id that may have been sent and not recorded before a crash.
+    /// Skips every packet id that may have been sent and not recorded before a crash.
     pub(crate) fn skip_reserved_sequences(&mut self) {
         self.inflight.skip_sequences(2 * SEQUENCES_PER_RESERVATION + 2);
     }
@@ -248,14 +248,13 @@ impl Session {
         journal.append(&Record::Session(number, SessionChange::Progress(progress)));
     }
 
-    /// Writes `SessionOpened` twice: without it, replay would ignore all the session's records.
+    /// Writes `SessionOpened` twice: if the only copy were damaged, replay would lose the session.
     fn record_opening(&self, journal: &mut Journal) {
         for number in [self.number; 2].into_iter().flatten() {
             journal.append(&Record::SessionOpened(number, &self.client_id, self.owner.clone()));
         }
     }
 
-    /// Writes the whole session to the log, for a snapshot.
     pub(crate) fn write_snapshot(&mut self, journal: &mut Journal) {
         let Some(number) = self.number else { return };
         self.record_opening(journal);

@@ -21,7 +21,7 @@ const INCOMING_CAUSE: &str = "incoming: ";
 /// The key of the user property that carries an outgoing replayed letter's topic.
 const OUTGOING_LABEL: &str = "";
 const INCOMING_LABEL: &str = "in";
-/// How far a skip may take the next delivery number past the oldest one in use.
+/// How far `skip_sequences` may move the next sequence number past the oldest one in use.
 const MAX_SKIPPED_SPAN: u64 = 48 << 10;
 
 /// One bridge's local session and stored state, from [`Queues::bridge`](super::Queues::bridge).
@@ -72,7 +72,7 @@ impl<'a> BridgeSession<'a> {
         }
     }
 
-    /// What was last recorded about the markers in the remote session.
+    /// The recorded marker subscriptions, by which the bridge recognises its remote session.
     pub fn markers(&self) -> Markers {
         self.stored().map(|bridge| bridge.markers.clone()).unwrap_or_default()
     }
@@ -84,7 +84,7 @@ impl<'a> BridgeSession<'a> {
         }
     }
 
-    /// The prefixes that were last recorded.
+    /// The recorded topic prefixes, under which messages may still wait.
     pub fn prefixes(&self) -> Prefixes {
         self.stored().map(|bridge| bridge.prefixes.clone()).unwrap_or_default()
     }
@@ -171,8 +171,8 @@ impl<'a> BridgeSession<'a> {
         location.is_some_and(|(_, offset)| offset < end)
     }
 
-    /// Lets only the subscriptions to `wanted` take new messages. The others keep their backlogs,
-    /// which unsubscribing would drop. Returns the filters of the others that have none left.
+    /// Stops new messages for each subscription not in `wanted`, but keeps its backlog, which
+    /// unsubscribing would drop. Returns the filters of those whose backlog is empty.
     ///
     /// Call this on each connection, before [`set_window`](Self::set_window) opens the window.
     pub fn take_only(&mut self, wanted: &[FilterBuf]) -> Vec<FilterBuf> {

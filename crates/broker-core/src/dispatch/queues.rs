@@ -69,7 +69,7 @@ pub enum QueueError {
     /// A dead-letter queue has outlived the dispatcher that one of its letters was for.
     #[error("the dispatcher {0:?} has been dropped; configure it again to replay its letters")]
     DroppedDispatcher(String),
-    /// The dispatcher has dead letters, which are never dropped along with it.
+    /// The dispatcher cannot be dropped while it has dead letters.
     #[error("the dispatcher has {0} dead letters, which must be purged first")]
     HasDeadLetters(u64),
 }
@@ -227,7 +227,7 @@ impl Queues<'_> {
         self.state.dispatching.poll_lease(&self.state.cx, dispatcher)
     }
 
-    /// Ends a topic's turn with the consumer's answer, which advances, retries or dead-letters.
+    /// Ends a topic's turn. By `answer`, its message is finished, retried or made a dead letter.
     pub fn finish(&mut self, turn: Turn, answer: Answer) {
         self.state.dispatching.finish(&mut self.state.cx, turn, answer);
     }
@@ -265,7 +265,7 @@ impl Queues<'_> {
         self.state.dispatching.dead_letters.queues(&self.letter_owners())
     }
 
-    /// An id that no letter now in a list exceeds, and every later one will. `None` if empty.
+    /// An upper bound on the ids now in a list, below every future id. `None` if the list is empty.
     pub fn last_letter_id(&self, letters: Letters<'_>) -> Option<u64> {
         match letters {
             Letters::Dispatcher(FORBIDDEN) => self.state.dispatching.forbidden.last_id(),
@@ -281,8 +281,8 @@ impl Queues<'_> {
         }
     }
 
-    /// A read of the first durable letters of a list that have `ids`: `limit` of them at most, and
-    /// fewer if they are large.
+    /// A read of a list's first durable letters whose ids are in `ids`: at most `limit`, and fewer
+    /// if they are large.
     pub fn read_letters(&self, letters: Letters<'_>, ids: Range<u64>, limit: usize) -> LettersRead {
         let (dispatching, durable) = (&self.state.dispatching, self.state.cx.journal.durable());
         match letters {
@@ -356,8 +356,8 @@ impl Queues<'_> {
         self.state.dispatching.imports.get(topic)
     }
 
-    /// Adds another system's messages to a topic queue, all or nothing with their checkpoints and
-    /// their mark. `seed` must be random.
+    /// Adds another system's messages to a topic queue, atomically with their checkpoints and
+    /// import mark. `seed` must be random.
     pub fn import(&mut self, import: &Import<'_>, seed: u64) {
         let (State { cx, dispatching, router, .. }, mut matching) = (&mut *self.state, Vec::new());
         router.dispatchers.collect(import.topic, &mut matching);

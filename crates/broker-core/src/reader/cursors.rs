@@ -36,7 +36,6 @@ struct Entry {
     queue: QueueId,
 }
 
-/// What to read next.
 #[derive(Debug)]
 pub(crate) enum Plan {
     Scan(Stretch),
@@ -109,7 +108,7 @@ impl Cursors {
         };
         let queues = front.iter().take(count).map(|(entry, _)| entry.queue).take_while(has_started);
         let queues: Vec<_> = queues.collect();
-        // An omitted queue may also be at `start`. The scan still covers that one record.
+        // If an omitted queue's cursor is also at `start`, still read that one record.
         let end =
             front.get(queues.len()).map_or(Offset::MAX, |(entry, _)| entry.at.max(start.next()));
         Some(Plan::Scan(Stretch { queues, range: start..end }))

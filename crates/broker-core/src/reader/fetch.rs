@@ -48,7 +48,6 @@ enum Request {
 #[derive(Debug)]
 pub struct Fetched(pub(crate) Outcome);
 
-/// The result of each kind of fetch.
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Read(Read, Page),
@@ -146,7 +145,7 @@ impl Fetches {
         self.suspect_records.insert(record);
     }
 
-    /// Queues a text scan. It needs no gate, since it covers only records from before the start.
+    /// Queues a text scan. It needs no gate, since it covers only records from before startup.
     pub(crate) fn start_text_scan(&mut self, scan: TextScan) {
         self.ready.push_back(Fetch(Request::TextScan(scan.into())));
     }

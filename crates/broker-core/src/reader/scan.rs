@@ -28,8 +28,8 @@ pub(crate) enum Job {
     /// Find the *head*: the first message that has not expired.
     Head,
     Count,
-    /// Find where to cut to drop `excess_bytes`. The other fields are the count at the time of
-    /// asking, which later shows how much the reader has taken meanwhile.
+    /// Find where to cut to drop `excess_bytes`. The other fields are the backlog's size when this
+    /// was requested, to tell how much the reader has taken since.
     Cut {
         excess_bytes: u64,
         messages: i64,
@@ -65,9 +65,9 @@ pub(crate) struct ScanRequest {
 /// Identifies the requests that are read together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Group {
-    /// The requests whose most shared queue is this one.
+    /// The requests that share this queue more widely than any of their others.
     Queue(QueueId),
-    /// The request at this index, which has late queues and so is read alone.
+    /// The request at this index, which is read alone because its span has `late` queues.
     Alone(usize),
 }
 
@@ -100,8 +100,8 @@ impl ScanRequest {
     }
 }
 
-/// A set of requests that are answered together. The scan travels between the broker and the
-/// driver, first to collect requests, so that its list grows outside the lock, and then to read.
+/// Requests that are answered together. The scan goes back and forth between broker and driver:
+/// first while it collects requests, so that `requests` grows outside the lock, and then to read.
 #[derive(Debug, Default)]
 pub(crate) struct BacklogScan {
     requests: Vec<ScanRequest>,
@@ -111,9 +111,9 @@ pub(crate) struct BacklogScan {
     /// The requests below this index have been started. `active` lists the unanswered among them.
     begun: usize,
     active: Vec<usize>,
-    /// The most records in the next block, unless counting. It doubles, as most searches end early.
+    /// The next block's record limit, unless counting. It doubles from 1: most searches end early.
     stride: usize,
-    /// Damage met while looking for a head, which the reader may skip and so never report.
+    /// Damage met while seeking a head. The reader may skip those records, and so never report it.
     pub(crate) damage: Vec<Corruption>,
 }
 
@@ -183,8 +183,8 @@ impl BacklogScan {
         self.stride = if self.active.is_empty() { 1 } else { RECORDS_PER_RUN.min(2 * self.stride) };
         self.begin_below(group, start.next());
 
-        // The read stops where a request would join whose queues it does not cover. To keep reads
-        // few, it also covers some coming requests: half as many as are active.
+        // Stop the read at the start of the first request whose queues it does not include. To keep
+        // reads few, include the queues of some upcoming requests: half as many as are active.
         let active = || self.active.iter().map(|index| &self.requests[*index]);
         let coming =
             || self.requests[self.begun..].iter().take_while(|request| request.group == group);

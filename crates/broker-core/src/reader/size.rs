@@ -52,8 +52,8 @@ impl Count {
         }
     }
 
-    /// Notes that everything below `end` is counted, and updates `is_growing`. A backlog with no
-    /// net change keeps its old value until the trend period ends.
+    /// Notes that everything below `end` is counted, and updates `is_growing`. With no net growth,
+    /// `is_growing` stays as it was until the trend period ends.
     pub(crate) fn settle(&mut self, end: Offset, ends_period: bool) {
         self.end = self.end.max(end);
         self.is_growing = match self.growth.cmp(&0) {
@@ -81,7 +81,7 @@ pub(crate) struct BacklogStats {
 }
 
 impl BacklogStats {
-    /// What the messages take in the store.
+    /// The store space that the messages take.
     pub(crate) fn footprint_bytes(&self) -> u64 {
         self.bytes + self.messages * RECORD_OVERHEAD_BYTES
     }

@@ -18,7 +18,7 @@ const BYTES_PER_READ: usize = 4 << 10;
 /// The most messages that get a warning each. The rest are only counted.
 pub(crate) const MAX_NAMED: usize = 100;
 
-/// A search of the messages that waited in the log at the start.
+/// A search of the messages that were waiting in the log at startup.
 #[derive(Debug, Default)]
 pub(crate) struct TextScan {
     pub(crate) unread: Vec<(QueueId, Range<Offset>)>,

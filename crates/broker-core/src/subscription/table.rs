@@ -11,7 +11,6 @@ use super::{
     Feed, FeedView, RetainedCursor, Subscription, scope_memory_bytes, subscription_memory_bytes,
 };
 
-/// One session's subscriptions, by queue.
 #[derive(Debug, Default)]
 pub(crate) struct Subscriptions {
     by_queue: IndexMap<QueueId, Subscription, RandomState>,
@@ -32,7 +31,7 @@ struct Indexes {
     feeds: BTreeMap<QueueId, Vec<Feed>>,
     /// Maps a feed's queue to its subscription's queue and its index in `feeds`.
     feed_owners: BTreeMap<QueueId, (QueueId, usize)>,
-    /// The subscriptions that have a closed feed.
+    /// The subscriptions with a feed that a change of rights has closed, and that has yet to drain.
     closing: BTreeSet<QueueId>,
 }
 
@@ -53,12 +52,10 @@ impl Subscriptions {
         self.by_queue.iter().map(|(queue, subscription)| (*queue, subscription))
     }
 
-    /// The estimated heap size of the subscriptions.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.memory_bytes
     }
 
-    /// The feed that reads `queue`, if there is one.
     #[inline]
     pub(crate) fn feed(&self, queue: QueueId) -> Option<FeedView<'_>> {
         if let Some(indexes) = &self.indexes {
@@ -72,12 +69,10 @@ impl Subscriptions {
         Some(FeedView::whole(self.get(queue)?, queue))
     }
 
-    /// The feeds of every subscription.
     pub(crate) fn feeds(&self) -> impl Iterator<Item = FeedView<'_>> {
         self.iter().flat_map(|(queue, subscription)| self.views(queue, subscription))
     }
 
-    /// The feeds of the subscription to `queue`.
     pub(crate) fn feeds_of(&self, queue: QueueId) -> impl Iterator<Item = FeedView<'_>> {
         self.get(queue).into_iter().flat_map(move |subscription| self.views(queue, subscription))
     }
@@ -104,7 +99,6 @@ impl Subscriptions {
         all.map(|(queue, feeds)| (*queue, feeds.as_slice()))
     }
 
-    /// The subscriptions that have a closed feed.
     pub(crate) fn closing(&self) -> impl Iterator<Item = QueueId> {
         self.indexes.iter().flat_map(|indexes| &indexes.closing).copied()
     }

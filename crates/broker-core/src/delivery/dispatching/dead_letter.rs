@@ -22,8 +22,8 @@ use crate::log::{
     Persistence, PersistenceError, Query, Record, StoredLetter,
 };
 
-/// With a list's id appended, names a dead-letter queue whose real name is not in the log, as in a
-/// store of format version 1. No real name has a colon.
+/// The prefix of the stand-in name for a dead-letter queue whose name is not in the log, as in
+/// format version 1. The list's id follows. No real name has a colon.
 const UNNAMED: &str = "unnamed:";
 
 /// A message that a consumer turned down too often.
@@ -104,7 +104,7 @@ pub struct LettersPage {
 }
 
 impl LettersRead {
-    /// A read of the first durable letters of `list` that have `ids`.
+    /// A read of the first `limit` durable letters of `list` whose ids are in `ids`.
     pub(crate) fn of_forbidden(
         list: &Forbidden,
         ids: Range<u64>,
@@ -208,7 +208,7 @@ impl DeadLetters {
         self.running_queues.remove(&Letters::Queue(name).queue());
     }
 
-    /// The dead-letter queues, sorted by name. Any list that is not one of `owners`' counts as one.
+    /// The dead-letter queues, sorted by name. Every list that none of `owners` owns is a queue.
     pub(crate) fn queues(&self, owners: &[String]) -> Vec<LetterQueueStatus> {
         let mut ids = BTreeSet::from_iter(self.lists.keys().chain(self.running_queues.keys()));
         for owner in owners {
@@ -298,7 +298,7 @@ impl DeadLetters {
             range.start = range.start.max(page.end());
             removed.clear();
         }
-        // Damaged letters are counted and never read, so only the range tells that none is left.
+        // `count` includes damaged letters, which are never read, so an empty range overrides it.
         let count =
             if range.is_empty() { 0 } else { list.count.saturating_sub(letters.len() as u64) };
         if (&range, count) != (&list.range, list.count) {
@@ -309,8 +309,8 @@ impl DeadLetters {
         letters
     }
 
-    /// Takes letters that have left a dead-letter queue out of their owners' lists too. For a
-    /// replay, after which the owner's list would otherwise offer each of them a second time.
+    /// Removes letters replayed from a dead-letter queue from their owners' lists too, so that they
+    /// cannot be replayed a second time from there.
     pub(crate) fn remove_from_owners(
         &mut self,
         journal: &mut Journal,

@@ -108,7 +108,7 @@ impl Dispatcher {
     }
 }
 
-/// The busy topics of one dispatcher.
+/// One dispatcher's topics that have messages to send.
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
     /// The topics that wait for a turn, each with the offset that must be durable first.
@@ -200,7 +200,6 @@ impl Dispatchers {
         })
     }
 
-    /// Applies and records a definition, unless it changes nothing.
     pub(crate) fn define(&mut self, journal: &mut Journal, definition: &Definition) {
         if self.0.get(&definition.id).is_none_or(|known| known.definition != *definition) {
             self.apply(definition.clone());

@@ -22,7 +22,7 @@ use crate::message::{Message, Sender};
 /// The owner name under which forbidden publishes are listed. No dispatcher or bridge can have it.
 pub const FORBIDDEN: &str = "$forbidden";
 
-/// A letter counts as this at least, which bounds the memory that the list takes.
+/// Each letter counts as at least this size, which bounds the memory that the list takes.
 const MIN_LETTER_BYTES: u64 = 1 << 10;
 /// The list takes no more than this share of a small store.
 const STORE_PERCENT: u64 = 2;
@@ -45,7 +45,7 @@ pub(crate) struct Forbidden {
     /// The total bytes of each user's letters, in ascending order.
     by_size: BTreeSet<(u64, User)>,
     total_bytes: u64,
-    /// For each topic where a replay set the retained message: its offset, and the letter's.
+    /// For each retained message that a replay set: its offset and its letter's offset, by topic.
     pub(crate) replayed_as_retained: HashMap<TopicBuf, (Offset, Offset)>,
 }
 
@@ -149,7 +149,6 @@ impl Forbidden {
         count
     }
 
-    /// Applies the record at `offset`.
     pub(crate) fn apply(&mut self, offset: Offset, change: &ForbiddenChange<'_>) {
         match change {
             ForbiddenChange::Letter(ForbiddenLetter { letter, sender, .. }) => {
@@ -178,7 +177,7 @@ impl Forbidden {
         }
     }
 
-    /// Drops the oldest letters of the largest users down to `max_bytes`, and returns how many.
+    /// Drops the largest user's oldest letter until all fit `max_bytes`. Returns the count.
     fn shrink_to(&mut self, journal: &mut Journal, max_bytes: u64) -> u64 {
         let mut dropped = 0;
         while self.total_bytes > max_bytes

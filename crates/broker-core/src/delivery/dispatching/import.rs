@@ -101,7 +101,7 @@ impl Dispatching {
                 {
                     reader.reader = Reader::behind(checkpoint);
                 }
-                // The dispatcher is owed older messages, so it gets these again too.
+                // The dispatcher is active or still owed older messages, so it gets all of these.
                 Some(_) => {}
             }
         }

@@ -86,8 +86,8 @@ impl Lease {
         self.query.is_some()
     }
 
-    /// The memory that this turn's message will need: the size of its record, and what
-    /// `request_bytes` says of its topic and payload. This copies nothing.
+    /// The memory that this turn's message will need: the size of its record, plus
+    /// `request_bytes(topic, payload)`. This copies nothing.
     pub fn measure(
         &self,
         persistence: &dyn Persistence,
@@ -218,7 +218,7 @@ impl Dispatching {
                 if reader.checkpoint() >= end {
                     reader.activity = Activity::CaughtUp;
                 } else {
-                    // The next turn can come at once if its message is durable, or else at `end`.
+                    // The next turn waits for `end` to be durable, unless its message already is.
                     let is_durable = reader.checkpoint() < cx.journal.durable();
                     schedule.push(queue, if is_durable { Offset::ZERO } else { end });
                 }
@@ -238,7 +238,7 @@ impl Dispatching {
     }
 }
 
-/// Counts the consumer's `answer` to a message, and keeps the dead letter if it has become one.
+/// Counts the consumer's `answer`, and stores the message as a dead letter on the last NACK.
 fn apply_answer(
     cx: &mut Context,
     logged: LoggedMessage<'_>,
@@ -270,7 +270,7 @@ fn apply_answer(
         Answer::Nack(_) => "storage has no room for a dead letter".into(),
         Answer::Failed(cause) | Answer::Paused(cause, _) => cause,
     };
-    // With many topics and a dead consumer, one line for each would drown the log.
+    // Log sparingly: a dead consumer would otherwise cause a warning for each topic.
     if status.last_failure.as_ref() != Some(&cause) || (status.failures + 1).is_power_of_two() {
         tracing::warn!(dispatcher = ?name, topic = ?topic.as_str(), ?cause, "cannot dispatch, and will try again");
     }

@@ -13,7 +13,7 @@ use crate::time::Timestamp;
 const PERIODS_PER_RETENTION: u32 = 100;
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 const LONGEST_PERIOD: Duration = Duration::from_secs(3600);
-/// A period also ends at this size, so that a full store can give up its oldest posts alone.
+/// A period also ends at this size, so that a full store can drop its oldest posts in small steps.
 const PERIOD_BYTES: u64 = 4 << 20;
 
 impl Retention {
@@ -42,7 +42,7 @@ impl Retention {
         }
     }
 
-    /// Expires whole periods. Returns how many posts they held, if any, and the previous horizon.
+    /// Expires whole periods. Returns how many posts they held, if any, and the old `horizon`.
     pub(crate) fn expire(&mut self, now: Timestamp, retention: Duration) -> Option<(u64, Offset)> {
         let has_expired = |period: &&Period| period.ends_at.after(retention) <= now;
         self.drop_oldest(self.periods.iter().take_while(has_expired).count())

@@ -17,7 +17,7 @@ use crate::reader::Reader;
 /// The estimated heap size of a topic queue with one reader, besides its name.
 const QUEUE_MEMORY_BYTES: usize = 200;
 
-/// The id of a topic's queue, which unlike the same filter's queue holds QoS 0 messages too.
+/// The id of a topic's queue. It differs from the equal filter's, since it holds QoS 0 too.
 pub(crate) fn queue_of(topic: Topic<'_>) -> QueueId {
     QueueId::new(!QueueId::named(topic.as_str()).get())
 }
@@ -72,7 +72,7 @@ impl TopicQueue {
         self.end
     }
 
-    /// The lowest offset still kept, either for a reader or for an unexpired post past `horizon`.
+    /// The lowest offset that a reader or an unexpired post needs. Posts below `horizon` expired.
     pub(crate) fn earliest(&self, horizon: Offset) -> Offset {
         let posts = (self.posted_end > horizon).then_some(horizon);
         let needed = self.readers.iter().map(|reader| reader.checkpoint()).chain(posts);

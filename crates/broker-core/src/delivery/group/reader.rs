@@ -89,7 +89,7 @@ impl GroupReader<'_> {
         let (too_small_bytes, has_returned) =
             (group.too_small_bytes, group.returned().next().is_some());
 
-        // If every member that could take the next message has left, read it again to drop it.
+        // Wait for a member that may read the next message. If none is left, reread it to drop it.
         let restricted = self.router.members.restricted(queue);
         let topic = (restricted.filter(|(offset, _)| has_returned || *offset >= checkpoint))
             .map(|(_, topic)| topic.as_topic())
@@ -244,7 +244,7 @@ impl GroupReader<'_> {
                 break;
             }
         }
-        // If none had room, this counts the drop.
+        // If no member had room, `send_droppable` counts the drop.
         if let Some((client, options)) = chosen {
             self.recipient(client).send_droppable(outgoing, &options, gate, false);
         }
@@ -269,7 +269,7 @@ impl GroupReader<'_> {
         self.release_deferred(queue);
     }
 
-    /// Offers the deferred QoS 0 messages that are due. With no member online, drops them all.
+    /// Sends deferred QoS 0 messages with no stored one ahead, or drops all if no member is online.
     #[inline]
     fn release_deferred(&mut self, queue: QueueId) {
         let Some(group) = self.groups.get(queue).filter(|group| group.has_deferred()) else {

@@ -110,7 +110,7 @@ impl Inflight {
         self.to_resend -= usize::from(removed.is_some_and(|old| old.stage == Stage::ToResend));
     }
 
-    /// On disconnect, passes shared groups' loans to `give_back` and marks the rest to resend.
+    /// On disconnect, passes groups' QoS 1 messages to `give_back` and marks the rest to resend.
     pub(crate) fn suspend(&mut self, mut give_back: impl FnMut(QueueId, Offset)) {
         self.to_resend = 0;
         self.deliveries.retain_mut(|delivery| {
@@ -127,7 +127,6 @@ impl Inflight {
         self.deliveries.shrink_to_fit();
     }
 
-    /// Frees the list's allocation if no delivery is in flight.
     pub(crate) fn shrink_if_empty(&mut self) {
         if self.deliveries.is_empty() {
             self.deliveries = VecDeque::new();

@@ -78,7 +78,7 @@ fn plan(
 ) -> Option<(QueueId, Option<Vec<Feed>>)> {
     let subscription =
         session.subscriptions().get(queue).filter(|subscription| !subscription.is_shared())?;
-    // Nothing waits in the log for a subscription that is not paced.
+    // A subscription that reads nothing from the log needs no narrowing.
     let scopes = subscription.is_paced().then(|| rights.narrow(&subscription.filter)).flatten();
     let current = session.subscriptions().narrowing(queue);
     if scopes.is_none() && current.is_none() {

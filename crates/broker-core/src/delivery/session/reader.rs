@@ -287,7 +287,7 @@ impl SessionReader<'_> {
         page: &Page,
     ) {
         let now = self.cx.clock.now();
-        // Wait until the cursor's move is durable, or a crash would repeat these, even at QoS 0.
+        // Send only once the cursor's move is durable, or a crash would repeat even QoS 0 messages.
         let is_persistent = self.session().is_persistent();
         let gate = if is_persistent { self.cx.journal.gate_ahead() } else { Gate::OPEN };
         let mut left = step.messages.len();

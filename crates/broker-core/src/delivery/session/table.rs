@@ -28,7 +28,7 @@ pub(crate) struct Sessions {
     name_bytes: usize,
     expiries: Deadlines<SessionId>,
     with_unrecorded_progress: Vec<SessionId>,
-    /// Client ids whose session or will has ended in memory, with the gate that makes that durable.
+    /// Client ids whose session or will has ended, with the gate that opens once that is durable.
     ending: HashMap<Arc<str>, Gate>,
     serial: u64,
 }
@@ -85,7 +85,7 @@ impl Sessions {
         self.slots.get_mut(id.0 as usize)
     }
 
-    /// Begins a session for a client that has none.
+    /// Creates a session for a client that has none.
     pub(crate) fn open(
         &mut self,
         journal: &mut Journal,
@@ -126,7 +126,7 @@ impl Sessions {
         if self[id].owner == *owner {
             return;
         }
-        // An anonymous client could leave QoS 2 ids to make the user's messages look like repeats.
+        // An anonymous client's QoS 2 ids could make the new owner's publishes look like repeats.
         if self[id].owner == Owner::Anybody {
             self[id].release_receipts(journal);
         }
@@ -181,7 +181,7 @@ impl Sessions {
         }
     }
 
-    /// Schedules or cancels a session's expiry, by its presence and the broker's `cap`.
+    /// Schedules or cancels a session's expiry, by its disconnect time, its interval and `cap`.
     pub(crate) fn schedule_expiry(&mut self, id: SessionId, cap: Option<Duration>) {
         let session = &mut self.slots[id.0 as usize];
         let cap = cap.filter(|_| session.owner != Owner::Bridge);

@@ -52,7 +52,6 @@ impl Block {
         self.offsets.len()
     }
 
-    /// Adds the next record of a read, under each of `queues`.
     pub(super) fn push(
         &mut self,
         record: Record<'_>,
