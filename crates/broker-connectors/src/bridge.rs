@@ -65,7 +65,7 @@ impl Bridges {
         self.tasks.finish(name, STOP_TIMEOUT);
     }
 
-    /// Every bridge's status, by name, with removed ones that have left a session or dead letters.
+    /// Sorted by name. Includes removed bridges that have left a session or dead letters.
     pub(crate) fn statuses(&self, engine: &Engine) -> Result<Vec<BridgeStatus>, Error> {
         let (now, running) = (Instant::now(), self.statuses.lock().clone());
         engine.core(|core| {

@@ -46,7 +46,7 @@ impl Connectors {
     }
 
     /// Starts a bridge that has passed [`Bridge::check`], and waits for its subscriptions to be on
-    /// disk. If its files have gone since the check, it collects messages and keeps trying.
+    /// disk. If a password or TLS file has gone since, it collects messages and keeps trying.
     pub fn add_bridge(&self, bridge: &Bridge) -> Result<(), Error> {
         let invalid = |reason| Error::invalid_bridge(&bridge.name, reason);
         self.letter_workers.check(&bridge.dead_letters).map_err(invalid)?;
@@ -58,7 +58,7 @@ impl Connectors {
         self.bridges.stop(name);
     }
 
-    /// Every bridge, by name, with those of earlier runs that still collect messages.
+    /// Every bridge's status, sorted by name, including removed ones that still hold messages.
     pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
         self.bridges.statuses(&self.engine)
     }

@@ -46,7 +46,7 @@ impl<F: FnMut(&[DeadLetter]) -> Result<(), HandlerError> + Send + 'static> DeadL
     }
 }
 
-/// Hands over once it holds this many letters.
+/// Passes the dead letters to its handler once this many are waiting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[expect(clippy::exhaustive_structs, reason = "another rule is another queue")]
 pub struct CounterQueue(pub u64);
@@ -57,7 +57,7 @@ impl DeadLetterQueue for CounterQueue {
     }
 }
 
-/// Hands over at this interval, and at a clean stop.
+/// Passes the waiting dead letters to its handler at this interval, and at a clean stop.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[expect(clippy::exhaustive_structs, reason = "another rule is another queue")]
 pub struct TimerQueue(pub Duration);

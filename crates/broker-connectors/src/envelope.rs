@@ -71,7 +71,7 @@ fn even_if_null<'a, D: Deserializer<'a>>(json: D) -> Result<Option<&'a RawValue>
     Deserialize::deserialize(json).map(Some)
 }
 
-/// A message for a consumer. A payload that is not JSON becomes a string, of base64 if need be.
+/// A message for a consumer. A payload that is not JSON becomes a string: base64, if not UTF-8.
 #[derive(Serialize)]
 pub(crate) struct Outgoing<'a> {
     topic: Name<'a>,

@@ -25,7 +25,7 @@ impl Backoff {
     }
 
     /// Starts again from the first delay. Call it once a connection has lasted, not when it opens,
-    /// or a broker that accepts and then hangs up is called in a tight loop.
+    /// or a broker that accepts and then hangs up is redialled in a tight loop.
     pub fn reset(&mut self) {
         self.next = self.first;
     }

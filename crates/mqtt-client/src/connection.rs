@@ -76,8 +76,8 @@ impl Connection {
         .await
     }
 
-    /// As [`open`](Self::open), over whatever `dial` gives in place of a TCP socket. It is called
-    /// again for each version that is refused.
+    /// As [`open`](Self::open), over the stream that `dial` returns. `dial` is called again after
+    /// each refused protocol version.
     pub async fn open_with<S, F>(
         options: &Options,
         mut dial: impl FnMut() -> F,
@@ -116,7 +116,7 @@ impl Connection {
         self.is_compressed
     }
 
-    /// What the broker will take.
+    /// The limits in the broker's CONNACK.
     pub fn limits(&self) -> Limits {
         self.limits
     }
@@ -126,8 +126,8 @@ impl Connection {
         self.properties.as_properties()
     }
 
-    /// Bytes queued and not yet written. The queue has no bound of its own: when it is long
-    /// enough, wait for [`Event::Drained`].
+    /// Bytes queued and not yet written. The queue is unbounded: to limit it, wait for
+    /// [`Event::Drained`].
     pub fn queued_bytes(&self) -> usize {
         self.transport.outgoing.unused().len()
     }
@@ -152,7 +152,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Queues a first, unretained PUBLISH with no properties.
+    /// Queues a PUBLISH with no DUP, retain flag or properties.
     pub fn publish(
         &mut self,
         topic: Topic<'_>,
@@ -176,8 +176,8 @@ impl Connection {
         self.send(&Packet::Subscribe(subscribe))
     }
 
-    /// Queues a ping, whose answer comes as [`Event::Confirmed`]. That is the only receipt that a
-    /// message at QoS 0 can have.
+    /// Queues a ping, whose answer comes as [`Event::Confirmed`]. That is the only way to confirm a
+    /// QoS 0 message.
     pub fn confirm(&mut self) {
         self.ping(Instant::now(), true);
     }
@@ -187,7 +187,7 @@ impl Connection {
     /// It is cancel safe, so it can be one arm of a `select!`.
     pub async fn next(&mut self) -> Result<Event<'_>, Error> {
         Ok(match poll_fn(|cx| self.poll_next(cx)).await? {
-            // Decoded a second time, since a borrow cannot leave the loop that also fills the buffer.
+            // Decoded again, since a borrow cannot leave the loop that fills the buffer.
             Polled::Packet(bytes) => Event::Packet(self.take_packet(bytes)?),
             Polled::Other(event) => event,
         })

@@ -44,7 +44,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Includes a reset, which is what a broker causes by closing with part of CONNECT unread.
+    /// A TCP reset counts, since a broker causes one by closing with part of CONNECT unread.
     pub(crate) fn may_mean_wrong_version(&self) -> bool {
         match self {
             Self::Refused(reason) => *reason == ReasonCode::UNSUPPORTED_PROTOCOL_VERSION,
@@ -58,7 +58,7 @@ impl Error {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum SendError {
-    /// The packet has no encoding.
+    /// The packet cannot be encoded.
     #[error(transparent)]
     Encode(#[from] EncodeError),
     /// The packet is past the broker's Maximum Packet Size.

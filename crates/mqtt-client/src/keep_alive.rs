@@ -17,7 +17,7 @@ use crate::Options;
 /// QoS 0 stream would extend the timeout by hours.
 const MAX_STRETCH_BYTES: usize = 16 << 10;
 
-/// The kind of answer that a packet asks for, or is.
+/// The kind of response that a packet needs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Answer {
     Ack,
@@ -34,7 +34,7 @@ pub(crate) struct KeepAlive {
     last_heard: Instant,
     /// When the current wait for answers began.
     asked: Instant,
-    /// When the oldest unanswered ping was queued, or the one before it answered.
+    /// When the wait for the next PINGRESP began: at its PINGREQ, or at the previous PINGRESP.
     pinged: Option<Instant>,
     unanswered: VecDeque<(Answer, usize)>,
     open_stretch_bytes: usize,
@@ -78,20 +78,19 @@ impl KeepAlive {
         let position = |unanswered: &VecDeque<_>| unanswered.iter().position(|&(a, _)| a == answer);
         let Some(index) = position(&self.unanswered) else { return };
         self.unanswered.remove(index);
-        // What was sent earlier has arrived too, even if its own answer is held back.
+        // Earlier stretches have arrived too, even if unanswered, so they need no more time.
         self.unanswered.range_mut(..index).for_each(|(_, bytes)| *bytes = 0);
         if answer == Answer::Pong {
             self.pinged = position(&self.unanswered).map(|_| self.last_heard);
         }
     }
 
-    /// Whether a ping must follow what was just sent.
     pub(crate) fn stretch_is_full(&self) -> bool {
         !self.interval.is_zero() && self.open_stretch_bytes >= MAX_STRETCH_BYTES
     }
 
-    /// When to ping. The broker wants one per interval `[MQTT-3.1.2-23]`, even while its answers
-    /// to earlier ones are stuck behind a large message.
+    /// When to ping. The broker needs a packet every interval `[MQTT-3.1.2-23]`, even while earlier
+    /// PINGRESPs are stuck behind a large message.
     pub(crate) fn ping_at(&self) -> Option<Instant> {
         let quiet_since = match self.pinged {
             Some(_) => self.last_sent,

@@ -42,8 +42,8 @@ pub struct Options {
     pub properties: PropertiesBuf,
     /// Whom to trust, for `tls://` and `wss://`. The default is the system's authorities.
     pub tls: Option<Tls>,
-    /// The longest packet to accept: 64 MiB by default. At MQTT 5 the broker is told so, and a
-    /// Maximum Packet Size among `properties` takes its place.
+    /// The longest packet to accept: 64 MiB by default. At MQTT 5 it is sent as Maximum Packet
+    /// Size, unless `properties` has one, which overrides it.
     pub max_packet_bytes: usize,
     /// How long either direction may be quiet before a ping: 60 by default. With 0 there are no
     /// pings, and a dead link goes unnoticed.
@@ -59,7 +59,6 @@ pub struct Options {
     pub traffic: Traffic,
 }
 
-/// What a CONNECT gives as its protocol level.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ProtocolLevel {
     pub(crate) version: Version,
@@ -115,7 +114,6 @@ impl Options {
         }
     }
 
-    /// The protocol levels to try, in order.
     pub(crate) fn levels(&self) -> impl Iterator<Item = ProtocolLevel> + use<> {
         let (first, last) = self.version.map_or((Version::V5, Version::V3_1_1), |set| (set, set));
         let plain = |version| ProtocolLevel { version, bridge: false };

@@ -30,7 +30,6 @@ impl Traffic {
         self.0.received.load(Relaxed)
     }
 
-    /// Wraps `stream`, so that what passes through it is counted here.
     pub(crate) fn meter<S: Stream>(&self, stream: S) -> impl Stream + use<S> {
         let (reads, writes) = (Arc::clone(&self.0), Arc::clone(&self.0));
         let stream = InspectReader::new(stream, move |bytes| {

@@ -36,7 +36,6 @@ pub(crate) struct Buffer {
 }
 
 impl Transport {
-    /// Puts whichever of TLS and WebSocket the URL asks for on top of `socket`.
     pub(crate) async fn over(socket: impl Stream, options: &Options) -> Result<Self, Error> {
         let traffic = Traffic::default();
         let mut stream: Box<dyn Stream> = Box::new(traffic.meter(options.traffic.meter(socket)));
@@ -93,8 +92,8 @@ impl Transport {
         })
     }
 
-    /// Says that nothing more will be written, and waits for the broker to hang up. Closing a
-    /// socket with unread bytes resets it, which can cost the last bytes written.
+    /// Shuts down writing, and waits for the broker to hang up. Closing a socket with unread bytes
+    /// resets it, which can lose the last bytes written.
     pub(crate) async fn shut_down(&mut self) -> io::Result<()> {
         self.stream.shutdown().await?;
         let _ = tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await;
@@ -107,7 +106,7 @@ impl Buffer {
         &self.bytes[self.used..]
     }
 
-    /// Marks the next `count` bytes as used, and lends them.
+    /// Consumes and returns the next `count` bytes.
     pub(crate) fn take(&mut self, count: usize) -> &[u8] {
         self.used += count;
         &self.bytes[self.used - count..self.used]

@@ -27,7 +27,7 @@ pub struct BrokerUrl {
     pub(crate) credentials: Option<Credentials>,
 }
 
-/// Why a string is not a [`BrokerUrl`]. No variant repeats it, since it may hold a password.
+/// Why a string is not a [`BrokerUrl`]. No variant quotes the string, which may hold a password.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum UrlError {

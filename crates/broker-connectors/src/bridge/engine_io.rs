@@ -24,7 +24,6 @@ pub(super) struct EngineIo<'a> {
     pub(super) remote: &'a mut Connection,
     /// The commits that are not durable yet, oldest first.
     pub(super) commits: VecDeque<Receipt>,
-    /// How many commits are durable.
     pub(super) committed: usize,
 }
 

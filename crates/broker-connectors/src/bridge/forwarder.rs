@@ -143,7 +143,7 @@ impl<'a> Forwarder<'a> {
         self.outbound.handle_end(&mut self.cx, cause, io, now);
     }
 
-    /// Sends and stores whatever the packets so far, or the passing of time, have made due.
+    /// Sends and stores whatever is now due.
     pub(super) fn pump(&mut self, io: &mut impl Io, now: Instant) {
         let Self { cx, handshake, filters, outbound, inbound } = self;
         handshake.pump(cx, inbound, io, now);
@@ -156,7 +156,7 @@ impl<'a> Forwarder<'a> {
                 outbound.acknowledge(cx, replay);
             }
             outbound.pump(cx, io, now);
-            // The messages just forwarded may have made a new token due.
+            // Forwarding may have made the session's token (see `marker`) due for renewal.
             handshake.pump(cx, inbound, io, now);
         }
         cx.record(io);
@@ -170,7 +170,6 @@ impl<'a> Forwarder<'a> {
         all.into_iter().flatten().min()
     }
 
-    /// Whether more may be read from the remote broker.
     pub(super) fn has_room(&self) -> bool {
         self.cx.to_core.0.len() < MAX_UNREAD_BYTES
             && self.inbound.at_core_bytes < self.cx.held_bytes()
@@ -185,7 +184,7 @@ impl<'a> Forwarder<'a> {
         &mut self.cx.to_core
     }
 
-    /// Whether to reset the backoff. Clones do not, so that they take over the session less often.
+    /// Whether to reset the backoff. Not if a clone shares the session, so takeovers slow down.
     pub(super) fn has_worked(&self) -> bool {
         self.cx.has_progressed && !self.cx.is_cloned
     }
@@ -215,7 +214,7 @@ impl<'a> Forwarder<'a> {
     }
 }
 
-/// Asks for no echo, retain flags as published, and retained messages only for a new filter.
+/// Asks for No Local, Retain As Published, and retained messages only for a new filter.
 pub(super) fn subscription_options(qos: QoS, version: Version) -> SubscribeOptions {
     if version < Version::V5 {
         return SubscribeOptions::new(qos);

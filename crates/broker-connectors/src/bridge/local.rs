@@ -25,7 +25,7 @@ pub(super) struct Local {
     pub(super) input: Input,
     /// PUBRELs from the core that came while there was no remote connection to forward them to.
     pub(super) releases: Vec<PacketId>,
-    /// Whether opening this connection generated the client id for the remote broker.
+    /// Whether `open` generated the client id for the remote broker.
     pub(super) has_new_id: bool,
 }
 
@@ -93,7 +93,6 @@ impl Local {
         .await
     }
 
-    /// Sends the core the last acknowledgements, and disconnects.
     pub(super) async fn close(&mut self, mut to_core: ToCore) {
         to_core.push(&Packet::Disconnect(Default::default()));
         while !to_core.0.is_empty() && self.exchange(&mut to_core).await {}
@@ -139,7 +138,6 @@ impl Local {
 pub(super) struct Input(pub(super) Vec<u8>);
 
 impl Input {
-    /// Calls `handle` with each complete packet, and keeps any incomplete rest.
     pub(super) fn read(&mut self, mut handle: impl FnMut(Packet<'_>)) {
         let mut rest = &self.0[..];
         while let Some((packet, length)) =
@@ -148,7 +146,7 @@ impl Input {
             handle(packet);
             rest = &rest[length..];
         }
-        // Copy only after a packet was read: a long one then grows in place, and is freed here.
+        // Copy only once a packet is consumed, so that a long one is not recopied for each piece.
         if rest.len() < self.0.len() {
             self.0 = rest.to_vec();
         }

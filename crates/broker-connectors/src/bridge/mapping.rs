@@ -11,9 +11,7 @@ use super::Bridge;
 pub(super) struct Mapping {
     local_prefix: String,
     remote_prefix: String,
-    /// The subscriptions on this broker.
     pub(super) local_filters: Vec<FilterBuf>,
-    /// The subscriptions on the remote broker.
     pub(super) remote_filters: Vec<FilterBuf>,
     inbound: Vec<FilterBuf>,
 }
@@ -52,8 +50,8 @@ impl Mapping {
         is_wanted.then(|| [&self.local_prefix, rest.as_str()].concat())
     }
 
-    /// The local name of a topic that matches one of the earlier remote `filters`, which have one
-    /// of the earlier remote `prefixes`.
+    /// The local name of a remote topic that matches a filter since removed from the settings.
+    /// `filters` and `prefixes` are the remote ones that earlier runs stored.
     pub(super) fn to_local_as_before(
         &self,
         topic: Topic<'_>,
@@ -72,7 +70,7 @@ fn longest_prefix<'a>(name: &str, prefixes: &'a [String]) -> Option<&'a str> {
     matching.max_by_key(|prefix| prefix.len())
 }
 
-/// Reads one of a bridge's filters.
+/// Parses one of a bridge's filters.
 pub fn filter(text: &str) -> Result<FilterBuf, String> {
     mqtt_codec::check_text(text).map_err(|cause| format!("{text:?} is not a filter: {cause}"))?;
     match Filter::new(text) {

@@ -92,7 +92,7 @@ impl Dialer {
         };
         Connection::open_with(&self.options, dial).await.map_err(|cause| {
             if has_reached.load(Relaxed) {
-                // Secrets are not reread for a dead link, since rereading prevents TLS resumption.
+                // Reread secrets only if the broker was reached: rereading prevents TLS resumption.
                 self.has_stale_secrets = true;
                 self.may_have_lost_connack |= !matches!(cause, Error::Refused(_) | Error::Tls(_));
             }
@@ -105,8 +105,8 @@ fn protocol(connection: &Connection) -> (Version, bool) {
     (connection.version(), connection.is_bridge())
 }
 
-/// The longest packet to read. A broker silently discards packets over the limit that it is told
-/// [MQTT5-3.1.2-25], so the bridge reads more than the core accepts and makes dead letters of them.
+/// A broker silently discards packets over the client's Maximum Packet Size [MQTT5-3.1.2-25]. So
+/// the bridge reads longer ones than the core accepts, and makes dead letters of them.
 fn read_limit_bytes(settings: &Settings) -> usize {
     let oversize = settings.max_packet_bytes.saturating_mul(OVERSIZE_FACTOR);
     oversize.clamp(DEFAULT_MAX_REMAINING_BYTES, MAX_REMAINING_BYTES) + HEADER_BYTES

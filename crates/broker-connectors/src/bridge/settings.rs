@@ -18,7 +18,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 #[debug("Bridge {{ name: {name:?}, outbound: {outbound:?}, inbound: {inbound:?}, .. }}")]
 #[non_exhaustive]
 pub struct Bridge {
-    /// The key of its backlog and dead letters: letters, digits, `.`, `_` and `-`.
+    /// Identifies its backlog and dead letters. Letters, digits, `.`, `_` and `-` only.
     pub name: String,
     /// The remote broker's `tcp://`, `tls://`, `ws://` or `wss://` URL, with any user and password.
     pub url: String,
@@ -80,7 +80,7 @@ pub enum BridgeProtocol {
     V3_1_1Plain,
 }
 
-/// A bridge's validated settings, with the topic mapping and client options derived from them.
+/// A bridge's validated settings, and what is derived from them.
 pub(super) struct Plan {
     pub(super) bridge: Bridge,
     pub(super) mapping: Mapping,
@@ -156,7 +156,6 @@ impl Bridge {
         Ok(Plan { bridge: self.clone(), mapping: Mapping::new(self)?, options })
     }
 
-    /// Reads the password, certificate and key files.
     pub(super) fn read_secrets(
         &self,
         url: &BrokerUrl,

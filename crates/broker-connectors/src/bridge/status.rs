@@ -61,7 +61,7 @@ pub enum BridgeState {
     Connected,
     /// The remote broker is reachable but accepts no messages, so the bridge waits.
     FarEndFull,
-    /// It ran on this store before, and has not been started.
+    /// It is not running, but has left a session or dead letters.
     #[default]
     Removed,
 }

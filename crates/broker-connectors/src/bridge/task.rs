@@ -20,7 +20,6 @@ use super::settings::{Plan, without_query};
 use super::status::{BridgeState, SharedStatus};
 use crate::dispatcher::random_seed;
 
-/// How long a stop waits to send DISCONNECT to the remote broker.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_millis(200);
 /// A connection that lasts this long resets the backoff, even if it forwarded nothing.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
@@ -37,7 +36,7 @@ pub(super) struct Task {
 
 enum End {
     Remote(mqtt_client::Error),
-    /// The core closed it: storage has room again, or an operator asked.
+    /// The core disconnected: storage has room again, or an operator asked.
     Local,
     /// The bridge disconnects so that the remote broker resends its unacknowledged messages.
     Resend,
@@ -71,7 +70,6 @@ impl Task {
         running.instrument(span).await;
     }
 
-    /// Waits for `delay`, and then retries until both connections are open.
     async fn connect(
         &mut self,
         mut local: Option<Local>,
@@ -145,7 +143,7 @@ impl Task {
         mut ending: impl Future<Output = ()> + Unpin,
     ) -> Option<Duration> {
         let releases = std::mem::take(&mut local.releases);
-        // MQTT 3 cannot detect clones, so each run at least starts at a random packet id.
+        // MQTT 3 cannot detect clones, so start at a random packet id to make clashes unlikely.
         if negotiated.version < Version::V5 && !std::mem::replace(&mut self.has_skipped_ids, true) {
             let _ = self.session(|session| session.skip_sequences(random_seed()));
         }

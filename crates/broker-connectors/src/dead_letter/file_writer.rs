@@ -20,7 +20,7 @@ const LINE_OPENING: &[u8] = br#"{"id":"#;
 
 /// A handler that appends to `DIR/dead-letters-NAME.json`, and syncs it.
 ///
-/// The file is opened for each hand-over, so it may be moved away between them.
+/// The file is reopened for each batch, so it may be rotated.
 #[derive(Debug)]
 pub struct FileWriter {
     dir: PathBuf,

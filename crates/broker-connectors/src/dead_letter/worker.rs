@@ -15,7 +15,6 @@ use crate::dispatcher::check_name;
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
-/// How long a stop waits for handlers.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -46,7 +45,6 @@ impl Workers {
         })
     }
 
-    /// Stops a queue's worker, and returns whether it was running.
     pub(crate) fn remove(&self, engine: &Engine, name: &str) -> bool {
         let was_running = self.0.finish(name, STOP_TIMEOUT).map(warn_if_busy).is_some();
         // An error means that the engine has stopped, which is reported elsewhere.
@@ -59,7 +57,6 @@ impl Workers {
     }
 }
 
-/// Warns of each queue that holds letters but has no handler.
 pub(crate) fn warn_of_removed(engine: &Engine) -> Result<(), Error> {
     let queues = engine.queues(|queues| queues.letter_queues())?;
     for status in queues.iter().filter(|status| !status.is_running) {

@@ -32,11 +32,9 @@ pub(super) struct Consumer {
     headers: HeaderMap,
     ack: AckBy,
     timeout: Duration,
-    /// Whether the endpoint's `later_uri` is the one to try first.
     prefers_later_uri: AtomicBool,
 }
 
-/// A message encoded as a request body, with its idempotency key.
 pub(super) struct RequestBody {
     json: Bytes,
     idempotency_key: HeaderValue,
@@ -50,7 +48,7 @@ impl RequestBody {
 
     pub(super) fn new(dispatch: Dispatch<'_>) -> Self {
         let message = Outgoing::new(dispatch.topic, dispatch.payload);
-        // Allocated exactly, since a buffer that doubles would exceed its reservation.
+        // Sized exactly: a buffer that doubles would exceed the memory reserved for it.
         let mut body = Vec::with_capacity(envelope::json_len(&message));
         envelope::write_json(&mut body, &message);
         let idempotency_key = dispatch.idempotency_key.try_into().expect("a key is ASCII");
@@ -124,7 +122,7 @@ impl Consumer {
         answer
     }
 
-    /// Makes one request. Also returns the reply's status, if a reply came.
+    /// Also returns the reply's status, if a reply came.
     async fn post(&self, uri: &Uri, body: &RequestBody) -> (Answer, Option<StatusCode>) {
         let mut request = Request::new(Full::new(body.json.clone()));
         *request.method_mut() = Method::POST;

@@ -27,7 +27,7 @@ pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempote
 pub struct Endpoint {
     /// The URL without its user and password.
     pub(super) uri: Uri,
-    /// Set if the URL has no path: `uri` then has mmmq's original path, and this the later one.
+    /// For a URL with no path, `uri` gets `/messages`, and this gets newer mmmq's `/mmmq/messages`.
     pub(super) later_uri: Option<Uri>,
     pub(super) authorization: Option<HeaderValue>,
 }

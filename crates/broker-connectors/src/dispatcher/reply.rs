@@ -14,7 +14,6 @@ use serde_json::Value;
 
 use super::AckBy;
 
-/// How much of a consumer's reason for a NACK is kept.
 const MAX_REASON_CHARS: usize = 200;
 /// Caps `Retry-After`, so that a mistaken one does not stop a dispatcher for good.
 const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 3600);

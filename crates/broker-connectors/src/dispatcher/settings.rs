@@ -20,7 +20,7 @@ const MAX_NAME_BYTES: usize = 200;
 #[debug("Dispatcher {{ name: {name:?}, patterns: {patterns:?}, filters: {filters:?}, .. }}")]
 #[non_exhaustive]
 pub struct Dispatcher {
-    /// The key of its checkpoints and dead letters: letters, digits, `.`, `_` and `-`.
+    /// Identifies its checkpoints and dead letters. Letters, digits, `.`, `_` and `-` only.
     pub name: String,
     /// The consumer's `http://` or `https://` URL. The default path is `/messages`, with a fallback
     /// to `/mmmq/messages` under [`AckBy::Body`]. A user and password in the URL are sent as Basic
@@ -118,7 +118,7 @@ pub fn check_name(name: &str) -> Result<(), String> {
     Err(format!("a name is 1 to {MAX_NAME_BYTES} of the characters A-Z, a-z, 0-9, ., _ and -"))
 }
 
-/// Reads an Ant pattern, and refuses one that would silently match less than its writer meant.
+/// Parses an Ant pattern, and refuses one that would silently match less than was meant.
 pub fn pattern(text: &str) -> Result<Pattern, String> {
     let fault = match text {
         "" => "is empty",
@@ -129,7 +129,7 @@ pub fn pattern(text: &str) -> Result<Pattern, String> {
     Err(format!("the pattern {text:?} {fault}"))
 }
 
-/// Reads a dispatcher's MQTT filter.
+/// Parses a dispatcher's MQTT filter.
 pub fn filter(text: &str) -> Result<FilterBuf, String> {
     match Filter::new(text) {
         Ok(filter) if filter.shared().is_none() => Ok(filter.to_buf()),

@@ -87,7 +87,7 @@ enum Next {
 struct Answered {
     turn: Turn,
     answer: Answer,
-    /// Released no sooner than the turn, which holds the message.
+    /// Must outlive `turn`, which holds the message.
     reservation: Option<Reservation>,
 }
 

@@ -1,7 +1,9 @@
-//! Recognises a bridge's own messages when a remote broker without No Local sends them back.
+//! Recognises a bridge's own messages when the remote broker sends them back. This is only the
+//! fallback for MQTT 3.1.1 without the bridge bit: at MQTT 5, `subscription_options` in
+//! `forwarder.rs` asks for No Local.
 //!
-//! Each message sent cancels one incoming message with the same topic and payload. A message that
-//! is evicted from here, or is sent twice, comes back as a duplicate but is not forwarded again.
+//! Each message sent cancels one incoming message with the same topic and payload. An echo that is
+//! missed (evicted, or of a resend) is a local duplicate, but is not forwarded again.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -9,7 +11,6 @@ use std::hash::{BuildHasher, RandomState};
 
 /// Far more messages than a broker has in flight or queued for one client.
 const MAX_AWAITED: usize = 1 << 16;
-/// The approximate memory for each awaited echo.
 const ENTRY_BYTES: usize = 128;
 
 #[derive(Default)]

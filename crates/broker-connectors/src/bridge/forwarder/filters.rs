@@ -13,8 +13,8 @@ use super::inbound::Inbound;
 use super::requests::Request;
 use super::{Context, Io, Ping, subscription_options};
 
-/// The remote broker is quiet after this many rounds of a pause and a ping with no message. The
-/// first ping proves that it has every acknowledgement, and so is free to send more.
+/// The remote broker is *quiet* after this many pause-then-ping rounds with no message. The first
+/// PINGRESP proves that it has every acknowledgement, and so is free to send more.
 const QUIET_ROUNDS: u32 = 2;
 const PAUSE: Duration = Duration::from_secs(1);
 /// A wait for quiet is abandoned after this many seconds in which messages came.
@@ -37,11 +37,10 @@ pub(super) struct Filters {
     ping: Option<bool>,
     /// How many incoming messages had been answered at the last pump.
     answered: usize,
-    /// The end of the last second that was counted as busy.
+    /// Messages before this time add nothing to `busy_secs`, so each second counts once.
     busy_until: Option<Instant>,
 }
 
-/// The step that this connection has reached in unsubscribing removed filters.
 #[derive(Default, PartialEq, Eq)]
 enum Stage {
     #[default]

@@ -16,8 +16,8 @@ use super::requests::Request;
 use super::{Commit, Context, Io};
 use crate::dispatcher::random_seed;
 
-/// The token is replaced after this many messages, or at `TOKEN_AGE` if there were any. A restore
-/// of a backup that has the current token goes unnoticed.
+/// The token is replaced after this many messages, or at `TOKEN_AGE` if any were forwarded. A
+/// restore of a backup that has the current token goes unnoticed.
 pub(super) const TOKEN_MESSAGES: u64 = 256;
 pub(super) const TOKEN_AGE: Duration = Duration::from_secs(60);
 /// Some brokers disconnect on a forbidden subscription. After this many disconnects with no marker
@@ -38,12 +38,12 @@ pub(super) struct Handshake {
 
 enum Step {
     Start,
-    /// The probe waits for its record to be durable.
+    /// The probe is sent once the updated markers are durable.
     Recording(Probe, Commit),
     Probing(Probe),
     /// The check is done, but the core may still be releasing packet ids.
     Checked,
-    /// The new token waits for its record to be durable.
+    /// The new token is subscribed once it is durable.
     NewToken(Commit),
     Placed,
 }
@@ -58,7 +58,6 @@ enum Change {
     Unverifiable,
 }
 
-/// What this run has learned of whether the remote broker supports markers.
 #[derive(Default)]
 pub(super) struct MarkerSupport {
     is_proven: bool,
@@ -278,7 +277,7 @@ fn claim_ids(cx: &mut Context<'_>) {
     cx.is_unrecorded |= !std::mem::replace(&mut cx.session.has_own_ids, true);
 }
 
-/// Resets the bridge's state because the remote broker has no session for it.
+/// Starts afresh, because the remote broker has no session for the bridge.
 fn reset_session(cx: &mut Context<'_>, inbound: &mut Inbound) {
     if cx.session.has_own_ids {
         cx.counters.restores += 1;
@@ -299,8 +298,8 @@ fn reset_session(cx: &mut Context<'_>, inbound: &mut Inbound) {
 
 /// Gives up exactly-once for the messages in flight in both directions, and logs why.
 fn distrust(cx: &mut Context<'_>, inbound: &mut Inbound, change: Change) {
-    // A compressed link means Holdfast, which delivers a message without waiting for its PUBREL. A
-    // clone releases its own ids. Neither needs every id released at once.
+    // No need to release all ids at once for Holdfast (the only broker that compresses), which
+    // delivers without waiting for PUBREL, or after a clone, which releases its own.
     let release_all = !cx.remote.is_compressed
         && change != Change::Cloned
         && !cx.plan.mapping.local_filters.is_empty();

@@ -29,23 +29,23 @@ pub(super) struct Inbound {
     completed: Vec<PacketId>,
     /// Receipts from earlier connections that the remote broker has not mentioned on this one.
     unclaimed: BTreeSet<PacketId>,
-    /// Receipts of this connection's messages that have not been released yet.
+    /// This connection's unreleased receipts.
     held: BTreeSet<PacketId>,
-    /// For each PUBREL that the core has yet to answer, whether the bridge itself made it.
+    /// For each PUBREL awaiting the core's PUBCOMP, true if the bridge originated it.
     releases: VecDeque<bool>,
     forgetting: usize,
     /// Whether the core has refused a message for lack of room. Later ones then go unanswered too.
     /// The core disconnects once it has room, and the remote broker resends them all in order.
     is_full: bool,
     receipts: Receipts,
-    /// QoS 2 messages that came marked as resends while the receipts were trusted.
+    /// QoS 2 messages with DUP set. They count as repeats only if the old receipts are forgotten.
     resends: u64,
     has_heard: bool,
 }
 
 struct PendingAck {
     delivery: Delivery,
-    /// Whether it is a replayed dead letter, which came from the core and is acknowledged to it.
+    /// A replayed dead letter comes from the core, and is acknowledged to it.
     is_replay: bool,
     /// The commit that the acknowledgement waits for. None until the message is stored or refused.
     due: Option<Commit>,
@@ -59,8 +59,8 @@ enum Receipts {
     /// The core has dropped a message as a duplicate because of one of them.
     Used,
     Forgotten,
-    /// They were used, and then proved to belong to another session. Nothing more is acknowledged,
-    /// so the remote broker resends it all on the next connection.
+    /// `Used`, and then found to belong to another session. Nothing more is acknowledged, so the
+    /// remote broker resends the dropped messages on the next connection.
     Misused,
 }
 
@@ -127,7 +127,7 @@ impl Inbound {
         self.offer(cx, topic, publish, publish.properties.iter(), pending);
     }
 
-    /// Offers the core a dead letter again, under the bridge's present settings.
+    /// Publishes a replayed incoming dead letter to the core, under the current settings.
     pub(super) fn handle_replay(&mut self, cx: &mut Context<'_>, replay: &Publish<'_>) {
         let (Some((topic, properties)), Some(id)) =
             (open_replay(replay.properties), replay.delivery.packet_id())
@@ -175,7 +175,7 @@ impl Inbound {
         }
     }
 
-    /// Sends the answers that are due, and returns the deliveries of the replays that are done.
+    /// Sends the acknowledgements that are due. Returns those for replays, which go to the core.
     pub(super) fn pump(
         &mut self,
         cx: &mut Context<'_>,
@@ -287,8 +287,8 @@ fn refusal_cause(reason: ReasonCode) -> String {
     }
 }
 
-/// Encodes a message for the core. Fails if the core would disconnect on it, which would have it
-/// resent for ever, or would silently drop it at QoS 0.
+/// Encodes a message for the core. Fails if the core would drop it silently (at QoS 0) or
+/// disconnect, which would make the remote broker resend it for ever.
 fn encode_for_core(
     cx: &mut Context<'_>,
     remote: Topic<'_>,

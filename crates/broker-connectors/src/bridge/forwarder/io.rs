@@ -18,7 +18,6 @@ pub(crate) trait Io {
     /// Packet ids for SUBSCRIBE and UNSUBSCRIBE, which no delivery has or will soon have.
     fn spare_ids(&mut self) -> [PacketId; 4];
 
-    /// Stores the remote session's record and its markers.
     fn record(&mut self, remote: &RemoteSession, markers: &Markers);
 
     /// Requests a call of `Forwarder::pump` once everything stored so far is durable.
@@ -26,7 +25,7 @@ pub(crate) trait Io {
 
     fn is_committed(&self, commit: Commit) -> bool;
 
-    /// Stores a dead letter, ends its `delivery` with it, and returns whether there was room.
+    /// Stores a dead letter and ends `delivery`, atomically. Returns whether there was room.
     fn dead_letter(&mut self, rejection: Rejection<'_>, delivery: Option<PacketId>) -> bool;
 
     fn dead_letter_incoming(&mut self, rejection: Rejection<'_>) -> Result<(), LetterError>;
@@ -44,7 +43,6 @@ impl Commit {
     pub(super) const NONE: Self = Self(0);
 }
 
-/// Why an incoming message has not become a dead letter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum LetterError {
     #[error("storage has no room for a dead letter")]

@@ -19,9 +19,9 @@ const NAMESPACE: &str = "_holdfast";
 /// After this many probes in a row whose answers are lost, the session cannot be recognised.
 pub(super) const COPIES: u32 = 4;
 const GENERATION_BITS: u32 = 8;
-/// One bit is always clear, which exposes a broker that calls every subscription present.
+/// One bit is always clear, to expose a broker whose UNSUBACK says that every filter existed.
 const LAST_GENERATION: u32 = (1 << GENERATION_BITS) - 2;
-/// Tokens pile up only while connections are cut between the probe and the next answer.
+/// Tokens pile up only while connections are cut between a probe and the new token's SUBACK.
 const MAX_TOKENS: usize = 8;
 
 /// What the answer to a probe says of the session.
@@ -33,7 +33,7 @@ pub(super) enum Finding {
     Missing,
     /// Another bridge has changed the generation.
     Overwritten,
-    /// No copy of the token was left to read.
+    /// Earlier probes have used up every copy of the token.
     Spent,
     /// No token is known to have been placed.
     Unmarked,
@@ -60,7 +60,6 @@ impl Probe {
         Self { copy, sought, has_spent_token: spent.iter().any(|token| token.is_placed) }
     }
 
-    /// The markers that this probe reads.
     pub(super) fn filters(&self) -> Vec<FilterBuf> {
         let bits = (0..GENERATION_BITS).map(|bit| bit_filter(bit, self.copy));
         bits.chain(self.sought.iter().map(|token| token_filter(token, self.copy))).collect()
@@ -159,7 +158,7 @@ fn bit_copies(bits: u32) -> impl Iterator<Item = FilterBuf> {
     set.flat_map(|bit| (0..COPIES).map(move |copy| bit_filter(bit, copy)))
 }
 
-// No name starts with `$`: Mosquitto 2.0 calls a filter present if it has never seen its `$` level.
+// No `$` prefix: Mosquitto 2.0's UNSUBACK says that a filter under an unknown `$` level existed.
 fn token_filter(token: &Token, copy: u32) -> FilterBuf {
     format!("{NAMESPACE}/{:08x}{copy}", token.value).parse().expect("it has no wildcard")
 }

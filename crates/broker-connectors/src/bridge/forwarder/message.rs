@@ -23,7 +23,7 @@ pub(super) struct Message {
     pub(super) payload: Vec<u8>,
     pub(super) topic: TopicBuf,
     retain: bool,
-    /// Its properties, except for the expiry.
+    /// Without the expiry.
     properties: PropertiesBuf,
     expires_at: Option<Instant>,
 }

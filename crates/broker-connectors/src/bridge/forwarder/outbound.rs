@@ -25,7 +25,7 @@ const ATTEMPTS: u32 = 3;
 /// On a compressed link, a smaller burst waits up to half a round trip for more messages.
 const BURST_BYTES: usize = 8 << 10;
 const SHORTEST_LINGER: Duration = Duration::from_millis(5);
-/// How long a trial waits, once it has the suspect, for the core to deliver possible canaries.
+/// How long a poison trial waits for the core to deliver a canary (see `poison`) to send first.
 const CANARY_WAIT: Duration = Duration::from_millis(500);
 /// The largest accepted message that is kept for use as a canary.
 const MAX_CANARY_BYTES: usize = 64 << 10;
@@ -47,9 +47,9 @@ pub(super) struct Outbound {
     deadline: Option<Instant>,
     /// For each unanswered ping, how many messages sent at QoS 0 its response acknowledges.
     awaiting_ping: VecDeque<usize>,
-    /// Messages sent at QoS 0 since the last ping.
+    /// QoS 0 messages sent since the last ping.
     unpinged: usize,
-    /// The core's PUBRELs that have yet to be forwarded.
+    /// The core's PUBRELs, not yet forwarded.
     pub(super) releases: Vec<PacketId>,
     /// QoS 2 deliveries between PUBREC and PUBCOMP.
     releasing: usize,
@@ -159,7 +159,6 @@ impl Outbound {
         cx.to_core.push(&Packet::PubComp(Ack::new(id)));
     }
 
-    /// Handles PUBACK or PUBREC.
     pub(super) fn handle_answer(&mut self, cx: &mut Context<'_>, ack: &Ack<'_>, now: Instant) {
         let id = Some(ack.packet_id);
         let is_answered =
@@ -272,7 +271,7 @@ impl Outbound {
         }
         message.stage = match reason {
             _ if message.is_copy => Stage::Accepted,
-            // It overtook an earlier message, so repeat it after that one: the newest must be last.
+            // It overtook an earlier message, so resend it after that one, to end on the newest.
             _ if is_accepted && has_overtaken && qos == QoS::AtLeastOnce => Stage::Unsent,
             _ if is_accepted => Stage::Accepted,
             ReasonCode::QUOTA_EXCEEDED | ReasonCode::PACKET_IDENTIFIER_IN_USE => Stage::Unsent,

@@ -20,7 +20,7 @@ pub(super) struct Parked {
     retry_at: Option<Instant>,
 }
 
-/// The stage and refusals of each parked message, so that a later connection does not send it again.
+/// Remembers each parked message's rejection, so that a later connection does not resend it.
 #[derive(Default)]
 pub(super) struct ParkedStages(HashMap<PacketId, (Stage, u32)>);
 

@@ -65,13 +65,12 @@ impl PoisonDetector {
         self.suspect.iter_mut().for_each(|suspect| suspect.has_canary_passed = false);
     }
 
-    /// Whether the connection is to start with one message at a time.
     pub(super) fn sends_alone(&self) -> bool {
         self.suspect.is_some_and(|suspect| suspect.is_sent_alone)
     }
 
-    /// How long to wait before sending the suspect. Every other connection waits, so that a link
-    /// which cuts each connection at a fixed age does not show equal delays.
+    /// How long to wait before sending the suspect. Alternate connections wait, so that a link that
+    /// cuts each connection at a fixed age gives unequal delays and the message is not blamed.
     pub(super) fn pause(&self) -> Option<Duration> {
         let is_due = |suspect: &Suspect| {
             suspect.is_sent_alone && suspect.hangups % 2 == 1 && suspect.last_delay > 2 * JITTER
@@ -90,7 +89,7 @@ impl PoisonDetector {
         Some((suspect.id, suspect.failed_trials))
     }
 
-    /// Postpones a trial that has no canary by two disconnects, so that a backoff comes between.
+    /// With no canary, postpones the trial by two disconnects, so that reconnecting backs off.
     pub(super) fn put_off_trial(&mut self) {
         if let Some(suspect) = &mut self.suspect {
             (suspect.is_trial_due, suspect.next_trial_at) = (false, suspect.hangups + 2);

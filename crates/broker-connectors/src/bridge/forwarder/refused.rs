@@ -10,7 +10,6 @@ use super::{Commit, Context, Io, LetterError};
 
 const RETRY: Duration = Duration::from_secs(1);
 
-/// What a dead letter keeps of an incoming message.
 pub(super) struct Incoming {
     /// The topic on the remote broker.
     topic: TopicBuf,
@@ -18,7 +17,7 @@ pub(super) struct Incoming {
     payload: Vec<u8>,
 }
 
-/// The refused messages that await a dead letter, each with its position among the incoming ones.
+/// The messages that await a dead letter, each with its position in arrival order and its cause.
 #[derive(Default)]
 pub(super) struct Refused {
     waiting: VecDeque<(usize, Incoming, String)>,

@@ -7,7 +7,7 @@ use mqtt_codec::{
 
 use super::Io;
 
-/// What a request is for. At most four are unanswered at once, since a probe goes alone.
+/// At most four are unanswered at once, since `Probe` is sent alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Request {
     Probe,

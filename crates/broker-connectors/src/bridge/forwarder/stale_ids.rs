@@ -1,8 +1,8 @@
 //! Releases *stale* QoS 2 packet ids: those that the remote broker may hold for another message.
 //!
-//! A broker treats a PUBLISH with a held id as a duplicate: it acknowledges it and drops it. So the
-//! bridge first sends PUBREL for each stale id, and lets the core use the id only after the
-//! PUBCOMP. A resend therefore never needs a release first, and stays exactly-once.
+//! A broker acknowledges and drops a PUBLISH whose id it holds, as a duplicate. So the bridge sends
+//! PUBREL for each stale id, and lets the core use the id only after the PUBCOMP. A resend in the
+//! same session then needs no PUBREL first, which would cost it exactly-once.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,30 +13,29 @@ use mqtt_codec::{Ack, Packet, PacketId};
 use super::Io;
 
 const PACKET_IDS: u64 = u16::MAX as u64;
-/// Ids are released ahead this many at a time.
+/// Stale ids are released in batches of this many.
 const BATCH: u64 = 32;
-/// How many PUBRELs are in flight at once while every id is being released.
+/// How many PUBRELs are in flight at once under `is_releasing_all`.
 const RELEASE_ALL_WINDOW: u64 = 1024;
 
 /// Which ids are stale. Kept from one connection to the next.
 #[derive(Default)]
 pub(super) struct StaleIds {
-    /// The sequence numbers of the coming deliveries whose ids are stale. None after a restart,
-    /// when it is unknown which ids were released.
+    /// The future deliveries whose ids are stale, by sequence number (the core's count of its
+    /// deliveries, which determines the id). None after a restart, when this is unknown.
     sequences: Option<Range<u64>>,
     /// Whether to release every id now, and not as each is needed.
     is_releasing_all: bool,
-    /// Ids released since the token was placed. A backup taken since then passes the token check,
-    /// and may still hold any of them.
+    /// Ids whose exchange ended since the token (see `marker`) was placed. A remote broker restored
+    /// from a backup of that period has the right token, and may still hold these ids.
     pub(super) recent: BTreeSet<PacketId>,
 }
 
-/// Sends one connection's PUBRELs for stale ids.
 pub(super) struct IdReleaser {
     /// Whether new deliveries travel at QoS 2.
     is_needed: bool,
     first_sequence: u64,
-    /// The deliveries from earlier connections, and whether each is to be resent at QoS 2.
+    /// The unfinished deliveries of earlier connections, and whether each is resent at QoS 2.
     resumed: Vec<(PacketId, bool)>,
     in_use: BTreeSet<PacketId>,
     asked_until: u64,
@@ -61,28 +60,28 @@ impl IdReleaser {
         self.resumed.iter().filter(|(_, is_resent)| *is_resent).count() as u64
     }
 
-    /// For a new session, which holds no id.
+    /// Treats no id as stale, because the remote session is new.
     pub(super) fn mark_none(&self, stale: &mut StaleIds) {
         *stale = StaleIds { sequences: Some(0..0), ..StaleIds::default() };
     }
 
-    /// For a session with this store's token: only the recently released ids may be stale.
+    /// Adds only the `recent` ids to the stale ones, because the remote session has our token.
     pub(super) fn mark_recent(&mut self, stale: &mut StaleIds) {
         self.due.extend(stale.recent.difference(&self.in_use));
-        // If the last connection did not use QoS 2, the core has moved past the stale range.
+        // Start over after a restart, or if a link without QoS 2 used ids without releasing them.
         let is_passed = |ahead: &Range<u64>| !ahead.is_empty() && ahead.start < self.first_sequence;
         if stale.sequences.as_ref().is_none_or(is_passed) {
             self.mark_unused(stale);
         }
     }
 
-    /// For a session that may hold any id, but holds those in use for the right messages.
+    /// Treats every id as stale, except those of unfinished deliveries.
     pub(super) fn mark_unused(&self, stale: &mut StaleIds) {
         stale.sequences = Some(self.first_sequence..self.first_sequence + PACKET_IDS);
     }
 
-    /// For a session that may hold any id for any message. `release_all` is for brokers such as
-    /// Mosquitto that deliver a message only at its PUBREL, which nobody else would ever send.
+    /// Treats every id as stale, because the remote session is not recognised. `release_all` is for
+    /// brokers such as Mosquitto, which would withhold a message until its id is released.
     pub(super) fn mark_all(&mut self, stale: &mut StaleIds, release_all: bool) {
         self.mark_unused(stale);
         stale.is_releasing_all |= release_all;
@@ -106,8 +105,8 @@ impl IdReleaser {
         self.unanswered.remove(&id)
     }
 
-    /// Releases ids ahead for a window of `wanted` deliveries, and returns the largest window in
-    /// which the core can reach no stale id. `finished` counts this connection's ended deliveries.
+    /// Releases the next deliveries' stale ids. Returns the `wanted` window, cut so that the core
+    /// reaches no stale id. `finished` deliveries ended on this connection.
     pub(super) fn limit_window(
         &mut self,
         stale: &mut StaleIds,
@@ -117,13 +116,13 @@ impl IdReleaser {
     ) -> u16 {
         let is_open = |ahead: &&mut Range<u64>| self.is_needed && !Range::is_empty(ahead);
         let Some(range) = stale.sequences.as_mut().filter(is_open) else { return wanted };
-        // Twice the window, so that the answers are back before the ids are needed.
+        // Release two windows ahead, so that each PUBCOMP is back before its id is needed.
         let needed = self.first_sequence + finished + 2 * u64::from(wanted);
         self.pass_released(range);
         let all_until = if stale.is_releasing_all { range.start + RELEASE_ALL_WINDOW } else { 0 };
         let until = needed.max(all_until).next_multiple_of(BATCH).min(range.end);
         for id in (self.asked_until.max(range.start)..until).map(BridgeSession::packet_id) {
-            // A delivery that has the id will release it itself.
+            // An unfinished delivery's id is released by that delivery's own PUBREL.
             if !self.in_use.contains(&id) && !self.unanswered.contains(&id) {
                 self.release(id, io);
             }

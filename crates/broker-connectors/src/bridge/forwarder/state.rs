@@ -1,4 +1,4 @@
-//! What a forwarder starts from, and what its parts share.
+//! A forwarder's initial and shared state.
 
 use std::collections::VecDeque;
 
@@ -17,10 +17,9 @@ use super::stale_ids::{IdReleaser, StaleIds};
 use super::{Io, ToCore};
 use crate::bridge::settings::Plan;
 
-/// A bridge holds at most this fraction of `max_total_pending_bytes` in each direction.
+/// A bridge holds at most `max_total_pending_bytes` divided by this in each direction.
 pub(super) const MEMORY_SHARE: usize = 16;
 
-/// What CONNECT and CONNACK have settled with the remote broker.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Negotiated {
     pub(crate) version: Version,
@@ -66,7 +65,6 @@ pub(crate) struct RunState {
     pub(super) echoes: Echoes,
 }
 
-/// The state that a forwarder's parts share.
 pub(super) struct Context<'a> {
     pub(super) plan: &'a Plan,
     pub(super) settings: &'a Settings,
@@ -96,7 +94,7 @@ pub(super) enum Ping {
     Filters,
 }
 
-/// What is yet to be added to the bridge's status.
+/// Counts not yet added to the bridge's status.
 #[derive(Default)]
 pub(super) struct Counters {
     pub(super) sent: u64,
@@ -109,7 +107,6 @@ pub(super) struct Counters {
 }
 
 impl Context<'_> {
-    /// Logs a warning, and keeps it as the bridge's last error.
     pub(super) fn warn(&mut self, what: String) {
         tracing::warn!("{what}");
         self.counters.error = Some(what);

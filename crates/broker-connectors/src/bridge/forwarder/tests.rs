@@ -1,7 +1,7 @@
 //! A test rig for the forwarder. A message's first byte is its number and its packet id, and
 //! packets are compared as short texts, such as `PUBACK 1`.
 //!
-//! The rig itself answers markers and releases of stale ids, and leaves them out of the texts.
+//! The rig answers marker requests and PUBRELs for stale ids itself, and does not list them.
 
 mod continuity;
 mod forwarding;

@@ -14,7 +14,7 @@ const LEAST_BYTES: usize = 4 << 10;
 const MOST_BYTES: usize = 16 << 20;
 /// Allows for the remote broker's disk syncs on a link whose round trip is almost zero.
 const SLACK: Duration = Duration::from_millis(50);
-/// Round trips between measurements. Each idles the link for one round trip, so this costs 1%.
+/// The round trip is remeasured after this many. That idles the link for one, so it costs 1%.
 const ROUND_TRIPS_TRUSTED: u32 = 100;
 
 #[derive(Default)]
@@ -28,7 +28,7 @@ pub(super) struct Window {
     is_emptying: bool,
 }
 
-/// What is recorded about a message in flight, to measure the link when it is acknowledged.
+/// A message in flight, whose acknowledgement will measure the link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Flight {
     pub(super) began: Instant,
@@ -82,7 +82,7 @@ impl Window {
             (2 * shortest + SLACK, self.delivered_bytes - flight.delivered_before);
         // At most double, since a very quick answer says little about the rate.
         let wanted = (delivered as f64 * target.div_duration_f64(elapsed).min(2.0)) as usize;
-        // A quick answer with little delivered only means that there was little to send.
+        // Never shrink on a quick answer: there may just have been little to send.
         let limit = if elapsed < target { wanted.max(self.limit_bytes) } else { wanted };
         self.limit_bytes = limit.clamp(LEAST_BYTES, MOST_BYTES);
     }

@@ -8,18 +8,17 @@ use super::{AHEAD_BYTES, BURST_BYTES, Context, Io, Outbound};
 
 /// How many messages to prefetch from the core beyond those in flight, up to `AHEAD_BYTES`.
 const AHEAD: usize = 128;
-/// MQTT 3 has no Receive Maximum, and past this many at QoS 2 a default Mosquitto drops them.
+/// MQTT 3 has no Receive Maximum, and a default Mosquitto drops QoS 2 messages past this many.
 const UNSTATED_QOS2_WINDOW: u16 = 20;
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
 const LONG_ROUND_TRIP: Duration = Duration::from_millis(100);
 
 impl Outbound {
-    /// Whether there is memory for more messages from the core.
     fn has_memory(&self, cx: &Context<'_>, is_trial_due: bool) -> bool {
         let (limit, parked) = (cx.held_bytes(), self.parked.len_bytes());
         let fits = self.unsent_bytes + self.window.in_flight_bytes + parked < limit;
         if is_trial_due {
-            // A trial needs a canary, however large its suspect is.
+            // A poison trial needs a second message, however large the first is.
             fits || (self.messages.len() < 2 && parked < limit)
         } else {
             fits && self.unsent_bytes < AHEAD_BYTES

@@ -18,7 +18,7 @@ fn half_done() -> StoredState {
     StoredState { deliveries: vec![(id(1), true)], receipts: vec![id(2)], ..stored_state() }
 }
 
-/// Connects. Returns whether both half-done exchanges were given up, and the restores and clones.
+/// Connects. Returns whether `half_done`'s ids were released, and the restore and clone counts.
 fn check(rig: &mut Rig) -> (bool, u64, u64) {
     // Without compression a restore releases all 65,535 ids, which makes these tests far slower.
     let mut link = rig.open(Negotiated { is_compressed: true, ..V5 }, half_done());
