@@ -157,7 +157,7 @@ impl Login {
         }
     }
 
-    /// Whether this login may take over `owner`'s session, if it has none under that client id.
+    /// Whether this login may take over `owner`'s session, for want of its own with that id.
     pub(crate) fn inherits_from(&self, owner: &Owner) -> bool {
         match self {
             Self::Unchecked => *owner != Owner::Bridge,
@@ -202,13 +202,12 @@ pub(crate) struct ClientKey {
 }
 
 impl ClientKey {
-    /// The key that sorts before every other of `client_id`.
+    /// The lowest key with this `client_id`.
     pub(crate) fn first_of(client_id: Arc<str>) -> Self {
         Self { client_id, owner: Owner::Anybody }
     }
 }
 
-/// The access rules in force.
 #[derive(Default)]
 pub(crate) struct Rules {
     /// Without an authorizer, all topics are open.
@@ -230,7 +229,6 @@ impl Rules {
     }
 }
 
-/// What one client may do.
 #[derive(Default)]
 pub(crate) enum Rights {
     Unbounded,
@@ -244,7 +242,7 @@ impl Rights {
     #[inline]
     pub(crate) fn may_publish(&self, topic: Topic<'_>) -> bool {
         match self {
-            // A bridge would mistake such a message for one of its replayed dead letters.
+            // A bridge would mistake a `$bridge/` message for one of its replayed dead letters.
             Self::Unbounded => !topic.as_str().starts_with(BRIDGE_PREFIX),
             _ if is_reserved(topic) && !is_mosquitto_bridge_state(topic) => false,
             Self::Open => true,

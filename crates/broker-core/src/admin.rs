@@ -24,7 +24,6 @@ use crate::dispatch::Receipt;
 use crate::ids::{ReaderId, SessionId};
 use crate::mqtt::{self, Cause, State};
 
-/// The most items on a page.
 const MAX_ITEMS: usize = 256;
 /// The most entries that are looked at for one page, whether or not they are on it.
 const MAX_LOOKED_AT: usize = 2048;
@@ -65,8 +64,8 @@ pub struct Storage {
 }
 
 impl Admin<'_> {
-    /// The connected clients whose ids start with `prefix`. One that stays connected while the pages
-    /// are read is on exactly one of them.
+    /// The connected clients whose ids start with `prefix`. A client that stays connected
+    /// throughout the listing appears exactly once.
     pub fn clients(&self, prefix: &str, cursor: u64, limit: usize) -> Listing<Client, u64> {
         let connections = &self.state.connections;
         list(cursor, connections.slot_count(), limit, |index| {
@@ -86,8 +85,8 @@ impl Admin<'_> {
         Client::new(self.state, &self.state.connections[connection], "")
     }
 
-    /// The sessions, connected or not, whose client ids start with `prefix`. One that lasts while the
-    /// pages are read is on exactly one of them.
+    /// The sessions, connected or not, whose client ids start with `prefix`. A session that exists
+    /// throughout the listing appears exactly once.
     pub fn sessions(&mut self, prefix: &str, cursor: u64, limit: usize) -> Listing<Session, u64> {
         self.are_backlogs_current();
         list(cursor, self.state.sessions.slot_count(), limit, |index| {
@@ -114,9 +113,8 @@ impl Admin<'_> {
         Some(list(cursor, all.len(), limit, |index| all.at(index).map(Subscription::new)))
     }
 
-    /// How many messages [`drop_checkpoints`](crate::dispatch::Queues::drop_checkpoints) would drop:
-    /// those in the dispatcher's suspended topics. This takes time in proportion to the number of
-    /// topics.
+    /// How many messages [`drop_checkpoints`](crate::dispatch::Queues::drop_checkpoints) would drop
+    /// from the dispatcher's suspended topics. Takes time linear in the number of topics.
     pub fn suspended_messages(&mut self, name: &str) -> u64 {
         self.are_backlogs_current();
         let Some(id) = self.state.dispatching.find_dispatcher(name) else { return 0 };
@@ -126,7 +124,7 @@ impl Admin<'_> {
     }
 
     /// Keeps backlog accounting running for two more minutes. Returns false until its first pass
-    /// has finished, while sizes are missing or left over from an earlier request.
+    /// has finished: until then, sizes are missing or stale.
     pub fn are_backlogs_current(&mut self) -> bool {
         self.accounting.watch(self.state.cx.clock.now())
     }

@@ -26,7 +26,7 @@ use crate::time::Timestamp;
 /// How often QoS 1 progress is recorded. A crash repeats about this much traffic.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
-/// While the disk is behind, a client that has sent this much of one packet is paused.
+/// While the disk is behind, a client is paused once its unfinished packet is this large.
 const LARGE_PACKET_BYTES: usize = 256 << 10;
 
 /// An MQTT broker that does no I/O and reads no clock.
@@ -68,7 +68,7 @@ impl Broker {
         Self::resume(Replay::read(persistence, &settings)?, persistence, settings, now, wall)
     }
 
-    /// As [`recover`](Self::recover), from a replay of `persistence` that has been made already.
+    /// As [`recover`](Self::recover), from a finished replay of `persistence`.
     pub fn resume(
         replay: Replay,
         persistence: &dyn Persistence,
@@ -81,7 +81,7 @@ impl Broker {
         Ok(Self { state, scratch, snapshots, accounting, progress_due, is_stopped: false })
     }
 
-    /// Takes on a new connection. `peer` is for logs, and is none for a client in this process.
+    /// Adds a connection. `peer` is for logs, and is `None` for a client in this process.
     pub fn accept(&mut self, peer: Option<SocketAddr>, now: Instant) -> ConnectionId {
         let State { cx, connections, .. } = &mut self.state;
         cx.clock.advance(now);
@@ -114,7 +114,7 @@ impl Broker {
         let state = &mut self.state;
         state.cx.clock.advance(now);
         state.cx.stats.bytes_received += packets.read_bytes as u64;
-        // Any bytes count: on a slow link one packet may take longer than the keep-alive.
+        // Any bytes restart the keep-alive, since on a slow link one packet may outlast it.
         state.connections[id].last_heard = state.cx.clock.now();
         let first_record = state.cx.journal.next_offset();
         mqtt::handle_packets(state, &mut self.scratch, id, packets);
@@ -145,7 +145,7 @@ impl Broker {
         mqtt::close(&mut self.state, id, Cause::RelayLost);
     }
 
-    /// The socket would not take all of a transmit.
+    /// Reports that the socket took only part of a transmit.
     pub fn handle_blocked(&mut self, id: ConnectionId) {
         self.state.connections[id].is_blocked = true;
     }

@@ -5,7 +5,6 @@ use segment_store::{Offset, QueueId};
 
 /// The queue that every retained message is in. No filter's name hashes to it, in practice.
 pub(crate) const RETAINED_QUEUE: QueueId = QueueId::new(0);
-/// How many packet ids MQTT has.
 pub(crate) const PACKET_IDS: u64 = u16::MAX as u64;
 
 /// Names a connection from [`Broker::accept`](crate::Broker::accept) until
@@ -52,7 +51,7 @@ pub(crate) enum ReaderId {
     Dispatcher(DispatcherId, QueueId),
 }
 
-/// The id of an internal queue. It is named with nulls, which no filter or topic may contain.
+/// The id of an internal queue. Its name has nulls, so no filter or topic shares it.
 pub(crate) fn private_queue(kind: &str, name: &str) -> QueueId {
     QueueId::named(&format!("\0{kind}\0{name}"))
 }

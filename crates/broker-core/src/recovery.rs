@@ -79,7 +79,7 @@ pub(crate) fn recover(
     Ok((state, snapshots))
 }
 
-/// A broker's state, as far as its log has been read, for [`Broker::resume`](crate::Broker::resume).
+/// A broker's state as replayed so far, for [`Broker::resume`](crate::Broker::resume).
 ///
 /// A cluster's followers each keep one up to date, so a new leader need not reread its log.
 #[derive(Default)]
@@ -195,7 +195,7 @@ impl Replay {
         }
     }
 
-    /// A known session keeps its state, in case damage has destroyed part of the snapshot.
+    /// A session that replay has already met keeps its state, in case the snapshot is damaged.
     fn open_session(&mut self, number: SessionNumber, client_id: &str, owner: Owner) {
         let client = ClientKey { client_id: client_id.into(), owner };
         // Only damage can have hidden the end of an earlier session of the same client.

@@ -22,7 +22,7 @@ pub struct Settings {
     /// Bytes of messages that wait in memory for one slow client. Past this limit QoS 0 is dropped,
     /// and QoS 1 and 2 wait in the log. One message always fits.
     pub max_pending_bytes: usize,
-    /// QoS 0 messages that wait for a client whose socket is full.
+    /// The most QoS 0 messages that may wait for a client whose socket is full.
     pub max_queue_depth: Option<NonZeroUsize>,
     /// Bytes that wait in memory for all clients together. Past half of this limit each client gets
     /// an equal share of the rest. Past all of it, the clients that hold the most are closed.
@@ -36,12 +36,12 @@ pub struct Settings {
     /// Bytes of dead letters kept for MQTT 3 publishes that an ACL forbids, each counted as at
     /// least 1 KiB. Past this limit the user with the most bytes loses their oldest letter.
     pub max_forbidden_bytes: u64,
-    /// Subscriptions in one session.
+    /// The most subscriptions in one session.
     pub max_subscriptions: usize,
-    /// Publishes a second on one connection, with a second's worth allowed at once. A client that
-    /// is faster is read more slowly, and one that gets ten seconds ahead is closed.
+    /// Publishes per second on one connection, in bursts of up to a second's worth. A faster client
+    /// is throttled, and is closed if it gets ten seconds ahead.
     pub max_publish_rate: Option<NonZeroU32>,
-    /// Levels in a topic or filter.
+    /// The most levels in a topic or filter.
     pub max_topic_levels: NonZeroUsize,
     /// Topic aliases on each MQTT 5 connection, in each direction.
     pub topic_alias_maximum: u16,
@@ -76,8 +76,8 @@ pub struct Settings {
 pub enum WhenFull {
     /// New messages are refused until there is room.
     Refuse,
-    /// The largest backlogs lose their oldest messages. Sessions, retained messages and dead letters
-    /// never do, and if they fill the store new messages are refused after all.
+    /// The largest backlogs lose their oldest messages. Sessions, retained messages and dead
+    /// letters are never dropped, so if they fill the store, new messages are refused.
     DropOldest,
 }
 
@@ -99,7 +99,7 @@ impl Settings {
         let share =
             |divisor: usize, most_mib: usize| (bytes / divisor / MIB).clamp(1, most_mib) * MIB;
         Self {
-            // A packet is in memory up to three times: as it arrives, in its batch, and on its way out.
+            // A packet is in memory up to three times: as input, in its batch, and as output.
             max_packet_bytes: share(12, 64),
             max_inflight: const { NonZeroU16::new(128).unwrap() },
             receive_maximum: const { NonZeroU16::new(1024).unwrap() },
@@ -137,7 +137,6 @@ impl Settings {
         self.session_expiry?.as_secs().try_into().ok()
     }
 
-    /// Whether a topic or filter has more levels than allowed.
     pub(crate) fn is_too_deep(&self, name: &str) -> bool {
         let max = self.max_topic_levels.get();
         // A name needs `max` separators to be too deep, so short ones are not scanned.

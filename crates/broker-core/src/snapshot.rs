@@ -4,8 +4,8 @@
 //! changes to any item that it has not met yet, because the snapshot has that whole item further
 //! on. The snapshot *pins* the older records that are still needed, so that the store keeps them.
 //!
-//! A message that is needed can pass from the retained table or a group to a session, and never the
-//! other way. Sessions are walked last, so a message that changes hands meanwhile is still pinned.
+//! A message can pass from the retained table or a group to a session, never the other way.
+//! Sessions are written last, so a message that moves during the snapshot is still pinned.
 
 mod schedule;
 
@@ -21,7 +21,7 @@ use crate::mqtt::State;
 /// The items written in one batch, which bounds a step's time under the broker's lock.
 const ITEMS_PER_STEP: usize = 1024;
 
-/// A ticket for space being freed: the number of snapshots that the store must have by then.
+/// The number of snapshots that the store must be handed before the space is free.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct FreeingTicket(u64);
 
@@ -40,7 +40,7 @@ enum Next {
 struct Walk {
     next: Next,
     pins: Pins,
-    /// The lowest offset that any reader so far needs. Time marks below it can be forgotten.
+    /// The lowest offset needed by the readers written so far. Older time marks are dropped.
     oldest: Offset,
 }
 
@@ -69,8 +69,7 @@ impl Snapshots {
         self.walk.is_some() || self.due(cx).is_some()
     }
 
-    /// Requests a round of snapshots to free all released records. They are taken only while the
-    /// store is nearly full.
+    /// Requests snapshots to free all released records. They wait until the store is nearly full.
     pub(crate) fn start_freeing(&self, released: &mut Released) -> FreeingTicket {
         released.add(Offset::ZERO, Uncounted::Demanded);
         FreeingTicket(self.begun + u64::from(ROUND_SNAPSHOTS))
@@ -131,7 +130,7 @@ impl Snapshots {
         if state.is_text_checked {
             state.cx.journal.append(&Record::TextChecked);
         }
-        // Sized ahead, since growing a table of a million would hold the lock for long.
+        // Preallocated, since growing to a million pins would hold the lock for long.
         let mut pins = Pins::with_capacity(0, state.retained.len());
         let below = state.dispatching.begin_snapshot(&mut state.cx.journal, &mut pins);
         // A new dispatcher may start at any message that a topic queue has kept.

@@ -71,7 +71,7 @@ pub struct BrokerStats {
     pub publishes_forbidden: u64,
     /// Messages that matched a subscription of a client with no right to read them.
     pub deliveries_forbidden: u64,
-    /// Subscriptions refused for a limit.
+    /// Subscriptions refused for a limit or an invalid filter.
     pub subscriptions_refused: u64,
     /// Topics with a retained message.
     pub retained_messages: u64,

@@ -1,8 +1,8 @@
 //! Warning about stored messages whose topic or properties make subscribers disconnect.
 //!
 //! Such text is now refused, but format version 1 stored it. Those messages were acknowledged, so
-//! they are kept and delivered. Each start scans the waiting messages in the background, and warns
-//! of any that it finds. Once a scan finds none, a `TextChecked` record ends the scans.
+//! they are kept and delivered. Each start scans the waiting messages in the background, until a
+//! scan finds none and writes a `TextChecked` record.
 
 use std::collections::BTreeMap;
 

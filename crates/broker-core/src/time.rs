@@ -16,8 +16,8 @@ pub(crate) use self::marks::{Mark, Marks};
 
 /// A wall clock that moves by more than this against the timeline has been stepped.
 const STEP_MS: i64 = 1_000;
-/// The longest outage that counts. Clocks with no battery are off by years, and a smaller error
-/// that does count still cannot use up a lifetime of a month.
+/// The longest outage that counts. A clock with no battery is off by years, and an error within
+/// this limit cannot expire anything that has a month left.
 const MAX_OUTAGE_MS: i64 = 28 * 86_400_000;
 /// A wall clock that has been set back is believed once it has stayed there this long.
 const SETTLING: Duration = Duration::from_secs(600);
@@ -25,7 +25,7 @@ const SETTLING: Duration = Duration::from_secs(600);
 const SKEW_WARNING_MS: i64 = 60_000;
 /// How old the log's last [`ClockNote`] may get while other records are being written.
 const NOTE_INTERVAL: Duration = Duration::from_secs(60);
-/// How old that note may get in an idle broker. After a crash, its age counts as outage.
+/// How old the last note may get in an idle broker. After a crash, its age counts as outage.
 const IDLE_NOTE_INTERVAL: Duration = Duration::from_secs(86_400);
 
 /// How a starting broker measures the time since the last record in its log.
@@ -34,7 +34,7 @@ const IDLE_NOTE_INTERVAL: Duration = Duration::from_secs(86_400);
 pub enum Outage {
     /// By the wall clock, if the result is plausible.
     ByWallClock {
-        /// How far the wall clock may be ahead of the one that the log was written by.
+        /// How far this wall clock may be ahead of the log writer's.
         skew: Duration,
     },
     /// A monotonic clock shows that at least this much has passed. The wall clock is ignored.
@@ -123,7 +123,7 @@ impl Clock {
         self.now
     }
 
-    /// The wall clock, as far as it is known.
+    /// The wall clock, as last observed and advanced since.
     pub(crate) fn unix_ms(&self) -> u64 {
         self.now.0.saturating_add_signed(self.wall_ahead_ms)
     }
@@ -138,7 +138,7 @@ impl Clock {
         self.now.since(self.started)
     }
 
-    /// Never moves back: threads read the clock before they take the lock, so instants come late.
+    /// Never moves back. Threads read the clock before locking, so instants come out of order.
     pub(crate) fn advance(&mut self, instant: Instant) {
         self.now = self.now.max(self.started.after(instant.duration_since(self.origin)));
     }
@@ -160,7 +160,7 @@ impl Clock {
 
     fn follow_wall(&mut self, ahead_ms: i64) {
         let from_ahead_ms = self.noted_ahead_ms();
-        // Correcting a step above `MAX_OUTAGE_MS` looks like an outage too long to count.
+        // A larger step is harmless: undoing it looks like an outage too long to count.
         let needs_care = (1..=MAX_OUTAGE_MS).contains(&from_ahead_ms.saturating_sub(ahead_ms));
         self.set_back = needs_care.then_some(SetBack { since: self.now, from_ahead_ms });
         self.wall_ahead_ms = ahead_ms;
@@ -234,7 +234,7 @@ impl<K> Default for Deadlines<K> {
 }
 
 impl<K: Ord + Clone> Deadlines<K> {
-    /// Moves `key` from the time in `current` to `new`, and leaves `new` in `current`.
+    /// Reschedules `key` from `current` to `new`, and updates `current`.
     pub(crate) fn set(&mut self, key: K, current: &mut Option<Timestamp>, new: Option<Timestamp>) {
         if let Some(old) = std::mem::replace(current, new) {
             self.0.remove(&(old, key.clone()));

@@ -14,8 +14,8 @@ use crate::reader::BacklogStats;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Backlog {
-    /// Messages in the log that have yet to be sent, or that a dispatcher's consumer has yet to take.
-    /// One that has expired counts until the reader comes to it, or its space is needed.
+    /// Messages in the log that are unsent, or that a dispatcher's consumer has yet to take. An
+    /// expired message counts until the reader reaches it, or its space is needed.
     pub messages: u64,
     /// The size of their records, which is what `max_backlog_bytes` caps.
     pub bytes: u64,
@@ -24,7 +24,7 @@ pub struct Backlog {
     /// The age of the oldest waiting or in-flight message, including downtime. It may be too high
     /// by a fiftieth or by a second, and by ten seconds for a message from before a restart.
     pub oldest_age: Option<Duration>,
-    /// Whether more messages have arrived than left recently, over at most a minute.
+    /// Whether more messages arrived than left, over the last minute or less.
     pub is_growing: bool,
 }
 

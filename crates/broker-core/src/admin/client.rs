@@ -91,7 +91,7 @@ pub struct Session {
     pub is_persistent: bool,
     /// Whether the session belongs to one of this broker's bridges.
     pub is_bridge: bool,
-    /// When the client disconnected. If the broker's stop cut it off, the time of the restart.
+    /// When the client disconnected, or the restart time if the broker stopped first.
     pub disconnected_at: Option<SystemTime>,
     /// When the session will end, unless its client returns.
     pub expires_at: Option<SystemTime>,

@@ -21,7 +21,7 @@ const STATE: &str = "changes to sessions, subscriptions, QoS 2 exchanges, wills,
 const SUPERSEDED: &str = "changes of state that a later snapshot supersedes: at worst a session, \
                         subscription, will or retained message that they ended is back";
 
-/// Who the queues that have lost records belong to.
+/// The owners of the queues that lost records.
 #[derive(Default)]
 struct Owners {
     queues: HashMap<QueueId, Owner>,
@@ -172,7 +172,7 @@ impl Owners {
             }
             Owner::Topic(topic) => Some(format!("{messages} in the queue of the topic {topic:?}")),
             Owner::DeadLetters => Some(format!("{messages} among the dead letters")),
-            // A reader that needed a record from before the snapshot would be in the snapshot.
+            // Before the snapshot, a queue with no known owner had no reader, so nothing is lost.
             Owner::Unknown => is_replayed.then(|| format!("{messages} in the queue {queue}")),
         }
     }

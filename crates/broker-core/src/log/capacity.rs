@@ -58,12 +58,12 @@ impl Capacity {
         self.is_full
     }
 
-    /// Whether any messages are being refused: all that need storing, or those of an oversized backlog.
+    /// Whether the store is full, or any backlog is oversized.
     pub(crate) fn is_refusing(&self) -> bool {
         self.is_full || self.oversized_count() > 0
     }
 
-    /// The oversized backlogs: those for which a message has been refused, or would be as last counted.
+    /// Counts the backlogs that are marked oversized, or were oversized at the last count.
     pub(crate) fn oversized_count(&self) -> usize {
         let room_bytes = self.space.map_or(u64::MAX, |space| space.room_bytes);
         let sizes = self.backlogs.counted.values();
@@ -81,7 +81,7 @@ impl Capacity {
         self.half_bytes.is_some_and(|half_bytes| journal.footprint_bytes() >= half_bytes)
     }
 
-    /// Whether a backlog of `backlog_bytes` is oversized, once `more_bytes` of the room are spent too.
+    /// Whether a backlog would be oversized with `more_bytes` less room in the store.
     pub(crate) fn is_oversized(
         &self,
         journal: &Journal,
@@ -94,8 +94,8 @@ impl Capacity {
         self.is_oversized_in(backlog_bytes, room_bytes)
     }
 
-    /// Whether a message would take over a quarter of the room and leave its backlog oversized. A
-    /// smaller message is let in, and the next one is refused.
+    /// Whether a message would take more than a quarter of the room and leave its backlog
+    /// oversized. A smaller one is accepted, and the next is refused.
     pub(crate) fn would_overshoot(
         &self,
         journal: &Journal,
@@ -113,7 +113,6 @@ impl Capacity {
         self.is_nearly_full() && self.space.is_some_and(|space| backlog_bytes >= least_bytes(space))
     }
 
-    /// The store's total size: its used bytes and its room.
     pub(crate) fn size_bytes(&self) -> u64 {
         self.space.map_or(u64::MAX, |space| space.used_bytes.saturating_add(space.room_bytes))
     }
@@ -133,7 +132,7 @@ impl Capacity {
             .is_none_or(|limit| !self.is_full && journal.footprint_bytes() + bytes as u64 <= limit)
     }
 
-    /// Whether a record of `bytes` fits in the room, or else in the overdraft, which it then draws on.
+    /// Whether a record fits in the room, or else can borrow its `bytes` from the reserve.
     pub(crate) fn admit(&mut self, journal: &Journal, bytes: usize) -> bool {
         if self.has_room(journal, bytes) {
             return true;
@@ -154,7 +153,7 @@ impl Capacity {
         self.limit_bytes = self.limit_bytes.map(|limit| limit.saturating_add(bytes));
     }
 
-    /// Marks the store full after a message did not fit, unless that message was just very large.
+    /// Marks the store full after a refusal, unless it has room for smaller messages.
     pub(crate) fn note_no_space(&mut self, journal: &Journal) {
         if !self.has_room(journal, self.resume_bytes() as usize) {
             self.set_full(true);
@@ -194,7 +193,7 @@ impl Capacity {
         (self.size_bytes() / OVERSIZE_RATIO).min(AMPLE_ROOM_BYTES)
     }
 
-    /// The room needed to stop being full. It is far less while a backlog is oversized.
+    /// The room at which a full store accepts messages again. An oversized backlog lowers it.
     fn resume_bytes(&self) -> u64 {
         let bytes = (self.size_bytes() / 100 * RESUME_PERCENT).min(RESUME_BYTES);
         (if self.backlogs.oversized_count() > 0 { bytes / 8 } else { bytes }).max(1)

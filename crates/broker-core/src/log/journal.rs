@@ -35,7 +35,7 @@ pub(crate) struct Journal {
     trimmed_at: Offset,
     committing_bytes: usize,
     taken_bytes: u64,
-    /// The index bytes of all queues but the first, summed over every record appended.
+    /// The total of `ROW_BYTES` over all records appended: one for each queue after the first.
     row_bytes: u64,
     /// The footprint at the end of each batch that is being committed, oldest first.
     committing_footprints: VecDeque<u64>,
@@ -79,12 +79,10 @@ impl Journal {
         Gate(self.open.first_offset().next())
     }
 
-    /// The offset at which the open batch starts.
     pub(crate) fn open_offset(&self) -> Offset {
         self.open.first_offset()
     }
 
-    /// The offset that the next record will get.
     pub(crate) fn next_offset(&self) -> Offset {
         self.open.next_offset()
     }
@@ -98,12 +96,11 @@ impl Journal {
         !self.open.is_empty()
     }
 
-    /// The bytes that have been appended and are not yet durable.
     pub(crate) fn unsynced_bytes(&self) -> usize {
         self.open.len_bytes() + self.committing_bytes
     }
 
-    /// Bytes appended since the start.
+    /// Bytes appended in this run.
     pub(crate) fn appended_bytes(&self) -> u64 {
         self.taken_bytes + self.open.len_bytes() as u64
     }

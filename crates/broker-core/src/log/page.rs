@@ -42,8 +42,7 @@ impl Query {
         self.fill(Page { leaves_large_payloads: true, ..Page::default() }, persistence)
     }
 
-    /// As [`Self::run`], but ends the page before any record after the first that would take it past
-    /// `max_bytes`.
+    /// As [`Self::run`], but the page stays within `max_bytes`, unless its first record is larger.
     pub(crate) fn run_within(
         self,
         max_bytes: usize,
@@ -78,7 +77,7 @@ impl Query {
                             first = record.offset();
                             ControlFlow::Break(())
                         }
-                        // Damage whose queue is unknown is reported once for each queue read.
+                        // Each queue's read repeats damage whose queue is unknown, so deduplicate.
                         Err(damage) => {
                             page.damage.extend((!page.damage.contains(&damage)).then_some(damage));
                             ControlFlow::Continue(())
@@ -145,7 +144,7 @@ pub(crate) struct LoggedMessage<'a> {
 }
 
 impl<'a> LoggedMessage<'a> {
-    /// Decodes `record`, or returns `None` if it is not a message.
+    /// Returns `None` if `record` is not a message.
     pub(crate) fn new(record: segment_store::Record<'a>) -> Option<Self> {
         match Record::decode(record.body())? {
             Record::Message(stored) => Some(Self { record, stored, left_in_log: None }),
@@ -188,8 +187,8 @@ impl Page {
         self.slots().filter_map(|(_, record)| record)
     }
 
-    /// Where a page with `max_bytes` ends, if it must end before `next`. Such a page may be read
-    /// again from any record, so it ends before damage too, which is then counted only once.
+    /// The page's end, if `next` would exceed `max_bytes` or is damage. Such a page may be reread
+    /// from any record, so damage is left to the next page and is counted only once.
     fn ends_before(&self, next: &Result<segment_store::Record<'_>, Corruption>) -> Option<Offset> {
         let (max_bytes, (last, _)) = self.max_bytes.zip(self.entries.last())?;
         match next {

@@ -52,7 +52,6 @@ impl StoredPayload {
     }
 }
 
-/// A read of the next piece of a payload.
 #[derive(Debug)]
 pub(crate) struct PieceRead {
     pub(crate) payload: StoredPayload,
@@ -61,7 +60,6 @@ pub(crate) struct PieceRead {
     pub(crate) checks_record: bool,
 }
 
-/// The result of a [`PieceRead`].
 #[derive(Debug)]
 pub(crate) struct Piece {
     /// The piece, or `None` if the record is gone or damaged.

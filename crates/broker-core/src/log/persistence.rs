@@ -13,7 +13,6 @@ use segment_store::{Backup, Batch, Corruption, Offset, QueueId, Record, Snapshot
 use super::payload::read_checked_part;
 use crate::time::Outage;
 
-/// The result of a call to the store.
 pub(crate) type Result<T, E = PersistenceError> = std::result::Result<T, E>;
 
 /// What a read calls with each record, or with the damage that it meets.
@@ -38,8 +37,8 @@ pub trait Persistence: Send + Sync + 'static {
     /// until `visit` breaks.
     fn read(&self, queues: &[QueueId], range: Range<Offset>, visit: Visitor<'_>) -> Result<()>;
 
-    /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset`, which names `queue`,
-    /// unless that record is gone or damaged. A large message is sent this way, a piece at a time.
+    /// Copies `part` of the [bytes](Record::as_bytes) of the record at `offset` in `queue`, unless
+    /// that record is gone or damaged. A large message is sent this way, a piece at a time.
     ///
     /// The default reads the whole record for each piece, and does not delegate to
     /// [`inner`](Self::inner). An override need not verify the record, because the broker does.
@@ -92,8 +91,8 @@ pub trait Persistence: Send + Sync + 'static {
 
     /// The store that this one wraps, if any.
     ///
-    /// Every default method except `read_part` delegates to this store. So a wrapper implements
-    /// only what it must or changes, and also passes on any method that a later release adds.
+    /// Every default method except `read_part` delegates to this store. So a wrapper need only
+    /// implement the required methods and those it changes, even if a release adds more.
     fn inner(&self) -> Option<&dyn Persistence> {
         None
     }

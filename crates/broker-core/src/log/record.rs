@@ -52,9 +52,9 @@ pub(crate) enum Record<'a> {
     /// A change to the will of this client id and owner.
     Will(&'a str, Owner, WillChange),
     Forbidden(ForbiddenChange<'a>),
-    /// No message in the log has characters that are now refused, so no start need scan for them.
+    /// No stored topic or property has a disallowed character, so recovery skips the text scan.
     TextChecked,
-    /// The name of a dead-letter queue that holds letters. It is forgotten when they have all left.
+    /// The name of a dead-letter queue that holds letters. It is forgotten once empty.
     DeadLetterQueue(&'a str),
 }
 

@@ -14,7 +14,7 @@ pub(crate) struct Released {
     pub(crate) latest_at: Timestamp,
     /// The total size of the releases whose size is known.
     pub(crate) bytes: u64,
-    /// The largest kind of release whose size is not known.
+    /// The greatest kind among the releases of unknown size.
     pub(crate) uncounted: Uncounted,
 }
 

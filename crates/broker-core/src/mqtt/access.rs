@@ -20,7 +20,7 @@ pub(crate) fn set_authorizer(state: &mut State, authorizer: Option<Arc<dyn Autho
         }
     }
     apply_rules(state);
-    // A group may have waited for a member with the right to its next message.
+    // A shared group may have been waiting for a member that may read its next message.
     ids.into_iter().for_each(|id| pump(state, id));
 }
 
@@ -66,8 +66,8 @@ fn report_forbidden(cx: &mut Context, connection: &mut Connection, session: &Ses
     }
 }
 
-/// Brings every session's subscriptions in line with the rules in force. It cannot be spread over
-/// time, since a message that came in between would not be kept for a client that may now read it.
+/// Narrows every session's subscriptions to the current rules, all at once. Otherwise a message
+/// that came meanwhile would not be stored for a client that may now read it.
 #[cold]
 pub(super) fn apply_rules(state: &mut State) {
     state.rules.are_applied = true;

@@ -14,7 +14,7 @@ use crate::delivery::{Client, Session};
 use crate::ids::{ConnectionId, SessionId};
 use crate::log::{Gate, Presence, SessionChange, WillChange};
 
-/// How long a connection's last output may take to leave.
+/// How long a closing connection has to write its queued output.
 const LINGER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -46,7 +46,6 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
-    /// The reason code to send the client, if any.
     fn reason(&self) -> Option<ReasonCode> {
         match self {
             Self::Disconnected { .. }
@@ -85,7 +84,7 @@ pub(super) fn handle_disconnect(
     Ok(())
 }
 
-/// Ends a connection's part in MQTT. The driver still writes the output that is queued.
+/// Stops handling a connection's packets. The driver still writes its queued output.
 pub(crate) fn close(state: &mut State, id: ConnectionId, cause: Cause) {
     let connection = &mut state.connections[id];
     let session = match connection.phase {
@@ -170,7 +169,7 @@ fn detach(state: &mut State, client: Client) -> Vec<segment_store::QueueId> {
     affected
 }
 
-/// Starts the countdowns of a session whose connection has closed, and of its will.
+/// After a connection closes, starts its session's expiry and its will's delay.
 fn leave(state: &mut State, id: SessionId, cause: &Cause) {
     let (now, session) = (state.cx.clock.now(), &mut state.sessions[id]);
     let (client, expiry_secs) = (session.key(), session.presence().expiry_secs);
@@ -203,7 +202,7 @@ fn leave(state: &mut State, id: SessionId, cause: &Cause) {
     }
 }
 
-/// Ends a session that is offline, with all that waits for it.
+/// Ends an offline session, and drops its backlog.
 pub(crate) fn end_session(state: &mut State, id: SessionId) {
     let session = state.sessions.end(&mut state.cx.journal, id);
     if session.is_persistent() {
@@ -216,7 +215,7 @@ pub(crate) fn end_session(state: &mut State, id: SessionId) {
     }
     session.inflight.iter().for_each(|delivery| state.cx.note_delivered(delivery.source));
     state.cx.stats.messages_inflight -= session.inflight.len() as u64;
-    // A group may have been waiting for this very member.
+    // A group's next message may have been held for this member alone.
     session.subscriptions().groups().for_each(|queue| state.group_reader().pump(queue));
     // A will's delay ends with its session [MQTT5-3.1.2-8].
     if state.wills.is_delayed(&session.key()) {

@@ -19,11 +19,11 @@ use crate::log::{Gate, Presence, SessionChange, Stage, Will, WillChange};
 use crate::routing::Wills;
 use crate::settings::Settings;
 
-/// The size of a CONNACK without its properties, whose length always fits in one byte.
+/// The size of a CONNACK without its properties. They are short, so both lengths take one byte.
 const CONNACK_BYTES: usize = 5;
 /// About what a persistent session takes in the store, besides its name and subscriptions.
 const SESSION_BYTES: usize = 128;
-/// A will up to this size is stored even in a full store, so its client can connect and drain.
+/// A will this small is stored even in a full store, so its client can drain its backlog.
 const SMALL_WILL_BYTES: usize = 1024;
 
 pub(super) fn handle(
@@ -87,7 +87,7 @@ pub(super) fn handle(
     state.recipient(client).acknowledge(gate, &Packet::ConnAck(connack));
     let peer = Peer(state.connections[connection].peer);
     let user = owner.user().map(tracing::field::debug);
-    // A bridge logs the state of its link. Its local side would only be mistaken for that.
+    // A bridge logs its remote link, and a line for its local side would be mistaken for that.
     if !matches!(state.connections[connection].login, Login::Bridge(_)) {
         tracing::info!(%peer, ?client_id, user, version = %negotiated.version, session_present, "connected");
     }
@@ -206,9 +206,9 @@ fn check(connect: &Connect<'_>, settings: &Settings) -> Result<(), Violation> {
     }
 }
 
-/// Refuses a large will that does not fit. It may use the store's overdraft only if its client
-/// resumes a subscription, whose backlog may be what fills the store. Otherwise a refused publisher
-/// would spend the overdraft by reconnecting again and again.
+/// Refuses a large will that does not fit. It may borrow from the store's reserve only if its
+/// client resumes a subscription, whose backlog may be what fills the store. Otherwise a refused
+/// publisher would use up the reserve by reconnecting.
 fn admit_will(
     state: &mut State,
     client_id: &str,
@@ -261,7 +261,7 @@ fn connack_properties(
     expiry_secs: u32,
     assigned: Option<&str>,
 ) -> PropertiesBuf {
-    // The setting bounds the remaining length, and the property the whole packet.
+    // `max_packet_bytes` is a remaining length, but Maximum Packet Size includes the header.
     let remaining_bytes = settings.max_packet_bytes.clamp(1, MAX_REMAINING_BYTES) as u32;
     let header_bytes = 2 + remaining_bytes.ilog(128);
     let cap_secs = settings.session_expiry_secs();
@@ -279,7 +279,7 @@ fn connack_properties(
     list
 }
 
-/// Frees the session of `client` for a new connection, and returns it if it is to be resumed.
+/// Takes over the session of `client`, and returns it if it is to be resumed.
 fn claim(state: &mut State, client: &ClientKey, clean_start: bool) -> Option<SessionId> {
     // [MQTT-3.1.4-2] [MQTT5-3.1.4-3]
     if let Some(old) = state.sessions[state.sessions.find(client)?].connection {

@@ -5,7 +5,7 @@ use mqtt_codec::{Packet, Version};
 use super::violation::Violation;
 use crate::settings::Settings;
 
-/// The most filters in one SUBSCRIBE or UNSUBSCRIBE, which is applied while all others wait.
+/// The most filters in one SUBSCRIBE or UNSUBSCRIBE, which bounds its time under the lock.
 const MAX_FILTERS: usize = 65_535;
 
 /// Frames and validates what one connection sends.

@@ -39,7 +39,7 @@ fn shed_unfinished(state: &mut State) {
 
 #[cold]
 fn shed_pending(state: &mut State) {
-    // Output that only waits for its gate or for the driver will soon leave, and is not counted.
+    // Count only slow clients. Output that waits for a sync or the driver will soon leave.
     let candidates = largest_first(&state.connections, |connection| {
         usize::from(connection.is_blocked || connection.outbox.is_deferring())
             * connection.outbox.bytes_in_memory()

@@ -103,7 +103,7 @@ pub(super) fn handle(
     Ok(())
 }
 
-/// Publishes the will of `client` and clears it, in one batch, as soon as there is room.
+/// Publishes and clears a will in one batch, or schedules a retry if there is no room.
 pub(super) fn publish_will(state: &mut State, client: &ClientKey) {
     let Some(will) = state.wills.get(client).cloned() else { return };
     let (now, message) = (state.cx.clock.now(), will.message(state.cx.clock.now()));
@@ -137,7 +137,7 @@ pub(super) fn withdraw_will(
     }
 }
 
-/// A publish's properties, split into those for the broker and those for subscribers.
+/// A publish's properties, split into the broker's and the subscribers'.
 #[derive(Default)]
 struct Sorted<'a> {
     alias: Option<NonZeroU16>,
@@ -211,7 +211,7 @@ fn check_quota(cx: &Context, connections: &Connections, client: Client) -> Resul
     let connection = &connections[client.connection];
     if connection.negotiated.version == Version::V5
         && connection.unreleased >= cx.settings.receive_maximum.get().into()
-        // A bridge passes on all that the remote broker sends, which packet ids already bound.
+        // A bridge relays whatever the remote broker sends, bounded only by packet ids.
         && !matches!(connection.login, Login::Bridge(_))
     {
         return Err(Violation::ReceiveMaximumExceeded);

@@ -81,7 +81,7 @@ pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read, 
     resume_reader(state, reader);
 }
 
-/// Goes on with a large message whose next piece has been read.
+/// Queues the next piece of a large payload, or closes the connection if it was unreadable.
 pub(crate) fn handle_piece(state: &mut State, id: ConnectionId, ticket: Ticket, piece: Piece) {
     let Some(connection) = state.connections.get_mut(id) else { return };
     if !connection.outbox.awaits_piece(ticket) {

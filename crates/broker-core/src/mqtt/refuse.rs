@@ -1,7 +1,7 @@
 //! Refusing a PUBLISH.
 //!
-//! An MQTT 5 client is told why. MQTT 3 has no refusal, so a message is either left unacknowledged
-//! on a connection that closes, or kept and acknowledged.
+//! An MQTT 5 client is told why. MQTT 3 has no negative acknowledgement, so the broker either
+//! closes the connection, or keeps the message and acknowledges it.
 
 use mqtt_codec::{Ack, Packet, PacketId, QoS, ReasonCode, Version};
 
@@ -31,7 +31,7 @@ pub(super) fn for_text(
     violation: Violation,
 ) -> Result<(), Violation> {
     let (topic, connection) = (message.topic, &state.connections[client.connection]);
-    // A client may still clear such a topic if an earlier release retained it. Nobody is told.
+    // A client may clear such a topic if an earlier release retained it. No subscriber is told.
     let is_clearing =
         message.retain && message.payload.is_empty() && connection.rights.may_publish(topic);
     if is_clearing && let Some(old) = state.retained.get(topic, state.cx.clock.now()) {
@@ -101,7 +101,7 @@ pub(super) fn for_room(
         NoRoom::Memory(_) if !is_told => return Err(Violation::NoMemory),
         NoRoom::Memory(table) => {
             state.awaiting_memory.entry(table).or_default().insert(client.connection);
-            // However many new topics are refused, the topics that exist must go on.
+            // Past the limit all topics would be refused, but existing ones must keep working.
             if !connection.refused.is_at_limit() {
                 connection.refuse_topic(message.topic);
             }
@@ -131,7 +131,7 @@ pub(super) fn for_room(
     Ok(())
 }
 
-/// Acknowledges a message that was not routed, once what has just been recorded of it is durable.
+/// Acknowledges an unrouted message, once the records just appended are durable.
 fn accept(state: &mut State, client: Client, qos: QoS, packet_id: PacketId) {
     if qos == QoS::ExactlyOnce {
         state.sessions[client.session]

@@ -17,7 +17,6 @@ use crate::routing::{RouteId, Router};
 /// Why a message cannot be stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum NoRoom {
-    /// The store has no room for the message.
     Store,
     /// The message would add to an oversized backlog.
     Backlog(Account),
@@ -35,8 +34,8 @@ pub(crate) enum TopicTable {
 }
 
 impl TopicTable {
-    /// The free memory at which the table takes no new topic. It stops at four fifths of what it
-    /// could take, so that sessions still fit afterwards.
+    /// The table takes no new topic once free memory falls to this. So it stops at four fifths of
+    /// the memory open to it, and leaves the rest for sessions.
     #[inline]
     fn reserve_bytes(self, state: &State) -> usize {
         match self {
@@ -56,8 +55,8 @@ pub(crate) fn handle_space(state: &mut State, space: Space) {
     close_refused(state, refused);
 }
 
-/// Closes the connections that were refused a new topic, once there is memory for one. It asks for
-/// an eighth more than that, so that one client's coming and going does not close them each time.
+/// Closes the connections that were refused a new topic, once there is memory for one. A margin of
+/// an eighth keeps one client's reconnects from closing them each time.
 pub(super) fn check_memory(state: &mut State) {
     for table in [TopicTable::Retained, TopicTable::Queues] {
         if table.reserve_bytes(state) / 8 * 9 < state.free_memory_bytes()
@@ -78,7 +77,7 @@ fn close_refused(state: &mut State, refused: BTreeSet<ConnectionId>) {
     }
 }
 
-/// The first of `accounts` that is oversized.
+/// Finds the first oversized backlog, and marks and logs it if it is newly so.
 pub(super) fn find_oversized(
     cx: &mut Context,
     router: &Router,
@@ -112,14 +111,13 @@ pub(super) fn would_overshoot(cx: &Context, accounts: &Accounts, bytes: usize) -
     sizes.any(|size_bytes| capacity.would_overshoot(journal, size_bytes, bytes))
 }
 
-/// Adds a stored message of `bytes` to each of `accounts`.
 pub(super) fn charge(cx: &mut Context, accounts: &Accounts, bytes: usize) {
     for (account, _) in accounts {
         cx.capacity.backlogs.add(*account, bytes as u64 + RECORD_OVERHEAD_BYTES);
     }
 }
 
-/// Whether `topic` has no retained message yet, and there is no memory for another topic's.
+/// Whether `topic` has no retained message, and there is no memory to add one.
 #[inline]
 pub(super) fn lacks_memory_to_retain(state: &State, topic: Topic<'_>) -> bool {
     TopicTable::Retained.reserve_bytes(state) >= state.free_memory_bytes()
@@ -133,7 +131,6 @@ pub(super) fn lacks_memory_to_queue(state: &State, topic: Topic<'_>) -> bool {
         && !state.dispatching.has_queue(topic)
 }
 
-/// Counts a refusal for lack of memory, and logs it when the count is a power of two.
 #[cold]
 pub(super) fn report_no_memory(cx: &mut Context, refused: &str) {
     cx.stats.refused_for_memory += 1;

@@ -158,13 +158,13 @@ struct RoutedMessage<'a> {
     message: Message<'a>,
     publisher: Publisher<'a>,
     matches: &'a Matches,
-    /// Whether the message enters its topic queue.
+    /// Whether the message enters its topic queue, as a post or for a dispatcher.
     is_queued: bool,
     /// Whether the message may become its topic's retained message, if it has the retain flag.
     may_retain: bool,
     /// Whether the message may enter the queues of filters, to wait for subscribers.
     may_wait: bool,
-    /// Whether paced subscribers read the message from the log, so that no copy waits in memory.
+    /// Whether QoS 1 and 2 subscribers read the payload from the log, to save memory.
     is_large: bool,
     queues: &'a mut Vec<QueueId>,
     offset: Option<Offset>,
@@ -188,7 +188,7 @@ impl RoutedMessage<'_> {
         for subscribers in matches.by_session() {
             match subscribers {
                 [only] if publisher.is_echo(only) => {}
-                // Spelled out, so that the usual case compiles to no loops.
+                // One subscription has its own arm, so that the usual case compiles to no loops.
                 [only] => self.offer(state, &mut outgoing, std::iter::once(only), gate),
                 _ => {
                     let others =
@@ -197,7 +197,7 @@ impl RoutedMessage<'_> {
                 }
             }
         }
-        // Groups come second: a delivery may record its session's progress as past this message.
+        // Groups go last, as their delivery may record a session's checkpoint past this message.
         for &route in &matches.routes {
             if state.router[route].is_shared {
                 state.group_reader().offer_live(
@@ -250,8 +250,8 @@ impl RoutedMessage<'_> {
         }
     }
 
-    /// Refuses a message whose topic there is no memory to retain or to queue. A QoS 0 message is
-    /// only delivered live instead. A will is exempt, since publishing it frees memory.
+    /// Refuses to retain or queue a new topic when memory is short. A QoS 0 message is still
+    /// delivered live. A will is exempt, since publishing it frees memory.
     #[inline]
     fn admit_to_memory(&mut self, state: &mut State) -> Result<(), NoRoom> {
         let Message { topic, qos, retain, payload, .. } = self.message;
@@ -315,8 +315,8 @@ impl RoutedMessage<'_> {
         Ok(false)
     }
 
-    /// Whether the message will be stored, and may be refused. A will has been admitted already,
-    /// and clearing a retained message frees space.
+    /// Whether to check the store's room for this message. A will has been checked already, and
+    /// clearing a retained message frees space.
     fn needs_room(&self, state: &State) -> bool {
         let Self { message, publisher, .. } = *self;
         let is_clearing =
@@ -336,7 +336,6 @@ impl RoutedMessage<'_> {
             && rights.may_read(self.message.topic)
     }
 
-    /// The backlogs that the message would add to.
     fn accounts(&self, router: &Router) -> Accounts {
         let routes = self.matches.routes.iter().filter(|route| self.enters(&router[**route]));
         let queues = routes.map(|&route| (Account::Queue(router[route].queue), Some(route)));
@@ -353,7 +352,7 @@ impl RoutedMessage<'_> {
         self.may_wait && (self.message.qos > QoS::AtMostOnce || route.keeps(self.message.qos))
     }
 
-    /// Where a QoS 1 or 2 delivery finds the message again.
+    /// Where a QoS 1 or 2 delivery rereads the message to resend it.
     #[inline]
     fn source(&self) -> Source {
         self.offset.map_or(Source::Unstored, |offset| Source::Subscription(self.queues[0], offset))

@@ -1,5 +1,5 @@
-//! All the parts of a broker. A packet may touch any of them, so its handler is given them all. The
-//! layers below are lent only those that they use.
+//! The broker's whole state. A packet's handler gets all of it, and lends the lower layers only the
+//! parts that they use.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,7 +28,7 @@ pub(crate) struct State {
     pub(crate) system: System,
     /// The connections whose publishes have been refused for `max_total_state_bytes`.
     pub(crate) awaiting_memory: BTreeMap<TopicTable, BTreeSet<ConnectionId>>,
-    /// Whether the log is known to hold no message with characters that are now refused.
+    /// Whether no stored topic or property can have a disallowed character.
     pub(crate) is_text_checked: bool,
 }
 

@@ -103,7 +103,7 @@ pub(super) fn handle_unsubscribe(state: &mut State, client: Client, request: &Un
     reply(state, client, &Packet::UnsubAck(unsuback));
 }
 
-/// Takes out of the router a subscription that has ended, and ends its group if it was the last.
+/// Removes a subscription from the router, and ends its group if it was the last member.
 pub(super) fn forget(
     state: &mut State,
     session: SessionId,
@@ -196,7 +196,7 @@ fn subscribe(
         retained: retained_cursor(&state.cx, &state.retained, filter, options, old.as_ref()),
     };
 
-    // The new one is counted first, so that replacing a subscription never ends its route.
+    // Add before removing, so that replacing a subscription never ends its route.
     let is_persistent = session.is_persistent();
     let feeds = session.subscriptions().narrowing(new.queue()).map(Vec::from);
     let group_rights =
@@ -218,7 +218,7 @@ fn subscribe(
     ReasonCode::granted(options.qos)
 }
 
-/// The retained messages that a new or replaced subscription is owed, if there may be any.
+/// A cursor over the retained messages to send a subscription, if there may be any.
 fn retained_cursor(
     cx: &Context,
     retained: &Retained,
@@ -263,7 +263,7 @@ fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonC
     if is_persistent {
         state.cx.note_state_shrunk();
     }
-    // A group may have been waiting for this very member.
+    // The group's next message may have been held for this member alone.
     state.group_reader().pump(queue);
     ReasonCode::SUCCESS
 }

@@ -1,6 +1,6 @@
 //! The statistics under `$SYS`, with Mosquitto's names and formats.
 //!
-//! The values act as retained QoS 0 messages but are never stored, so an idle broker writes nothing.
+//! The values act as retained QoS 0 messages but are not stored, so an idle broker writes nothing.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -50,7 +50,7 @@ pub(crate) fn handle_deadlines(state: &mut State) {
     }
 }
 
-/// Handles a connection's deadline. Packets do not move it, so an early one is rescheduled here.
+/// Handles a connection's deadline. Packets do not postpone it, so it may need rescheduling.
 fn check_connection(state: &mut State, id: ConnectionId) {
     let (now, connection) = (state.cx.clock.now(), &mut state.connections[id]);
     match connection.phase {

@@ -22,10 +22,9 @@ const TOPICS_PER_STEP: usize = 1024;
 /// The estimated heap size of a retained topic, besides its name.
 const TOPIC_MEMORY_BYTES: usize = 120;
 
-/// How many cleared topics are remembered.
+/// The most entries in `cleared_at`, which is emptied when full.
 const MAX_CLEARS: usize = 4096;
 
-/// The retained messages that one step of a cursor has found.
 #[derive(Debug)]
 pub(crate) struct Step {
     pub(crate) messages: Vec<(TopicBuf, Offset)>,
@@ -39,7 +38,7 @@ pub(crate) struct Retained {
     name_bytes: usize,
     /// The offset at which each recently cleared topic was cleared, by a hash of its name.
     cleared_at: HashMap<QueueId, Offset>,
-    /// No retained message expires before this. Once it has passed, the next snapshot rebuilds it.
+    /// No retained message expires before this. Once it has passed, a snapshot recomputes it.
     next_expiry: Option<Timestamp>,
 }
 
@@ -48,7 +47,6 @@ impl Retained {
         self.by_topic.len()
     }
 
-    /// The estimated heap size of the table.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.len() * TOPIC_MEMORY_BYTES + self.name_bytes
     }
@@ -65,7 +63,7 @@ impl Retained {
         self.by_topic.get(topic.as_str()).copied().filter(|message| !message.has_expired(now))
     }
 
-    /// When `topic` was last given a message or cleared. An old clearing may have been forgotten.
+    /// The offset at which `topic` was last set or cleared, or zero if unknown or forgotten.
     pub(crate) fn last_change(&self, topic: Topic<'_>) -> Offset {
         let cleared_at = || self.cleared_at.get(&QueueId::named(topic.as_str())).copied();
         let set_at = self.by_topic.get(topic.as_str()).map(|message| message.offset);
@@ -77,7 +75,7 @@ impl Retained {
     }
 
     /// Applies a message that has the retain flag, and returns the offset of the one it replaces.
-    /// An empty one only clears [MQTT-3.3.1-10].
+    /// An empty payload clears the topic [MQTT-3.3.1-10].
     pub(crate) fn apply(&mut self, offset: Offset, message: &Message<'_>) -> Option<Offset> {
         let (topic, new) =
             (message.topic, RetainedMessage { offset, expires_at: message.expires_at });

@@ -1,8 +1,8 @@
 //! Finds the subscribers, shared groups and dispatchers that match a topic.
 //!
-//! There is a route for each filter that any session has. It lists the subscribers that are online
-//! and only counts the rest, so a message costs nothing for the sessions that are away. Each scope
-//! of a narrowed subscription has a route too, which lists nobody and only fills a queue.
+//! There is a route for each filter that any session has. It lists the online subscribers and only
+//! counts the rest, so offline sessions cost nothing per message. A subscription narrowed by an ACL
+//! also has a route for each scope, which only fills a queue.
 
 pub(super) mod backlog;
 mod dispatchers;
@@ -36,7 +36,6 @@ pub(crate) struct RouteId(u32);
 pub(crate) struct Subscriber {
     pub(crate) connection: ConnectionId,
     pub(crate) session: SessionId,
-    /// The options that the subscription asked for.
     pub(crate) wanted: SubscriptionOptions,
     pub(crate) is_paced: bool,
 }
@@ -81,7 +80,7 @@ impl Route {
         self.qos0_subscriptions += u16::from(keeps == Keeps::Everything);
     }
 
-    /// Uncounts one subscription, and returns whether it was the last.
+    /// Returns whether the subscription was the last.
     fn count_out(&mut self, keeps: Keeps) -> bool {
         self.subscriptions -= 1;
         self.durable_subscriptions -= u32::from(keeps != Keeps::Nothing);
@@ -89,8 +88,7 @@ impl Route {
         self.subscriptions == 0
     }
 
-    /// Whether a message at `qos` on this route must be stored, and be on disk before any
-    /// acknowledgement.
+    /// Whether a message at `qos` on this route must be durable before it is acknowledged.
     #[inline]
     pub(crate) fn keeps(&self, qos: QoS) -> bool {
         match qos {
@@ -116,7 +114,6 @@ impl Route {
     }
 }
 
-/// Everything that matches one topic.
 #[derive(Debug, Default)]
 pub(crate) struct Matches {
     pub(crate) routes: Vec<RouteId>,
@@ -277,7 +274,7 @@ impl Router {
         true
     }
 
-    /// Lists a counted subscription as online.
+    /// Lists a subscription as online. It must have been added.
     pub(crate) fn attach(
         &mut self,
         connection: ConnectionId,

@@ -1,7 +1,7 @@
 //! Wills, from CONNECT until they are published or withdrawn.
 //!
-//! Every will is in the log, whether or not its session is, so that a restart announces the devices
-//! that did not come back and no others.
+//! Every will is in the log, even if its session is not. So after a restart the broker publishes
+//! the wills of exactly those clients that do not return.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -32,7 +32,6 @@ pub(crate) struct Wills {
 }
 
 impl Wills {
-    /// The estimated heap size of all wills.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.memory_bytes
     }
@@ -78,7 +77,7 @@ impl Wills {
         }
     }
 
-    /// Applies a record of format version 1, which names no owner: a client id had one will at most.
+    /// Applies a format version 1 record, which has no owner: a client id had one will at most.
     pub(crate) fn apply_by_client_id(&mut self, client_id: &str, change: &WillChange) {
         let client_id = Arc::from(client_id);
         let client = self.with_client_id(&client_id).next().cloned();

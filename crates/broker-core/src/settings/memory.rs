@@ -39,8 +39,8 @@ fn resource_limit() -> Option<u64> {
     None
 }
 
-/// The lowest memory limit of the groups in `groups`, the text of `/proc/self/cgroup`, and of their
-/// ancestors under `mount`. A container may show its own group as the root, which is among those.
+/// The lowest memory limit of the cgroups in `groups`, the text of `/proc/self/cgroup`, and of
+/// their ancestors up to `mount`, where a container may show its own cgroup.
 fn cgroup_limit(groups: &str, mount: &Path) -> Option<u64> {
     let files = groups.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(':')?;

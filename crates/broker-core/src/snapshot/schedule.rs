@@ -27,7 +27,7 @@ const RECORD_PACE: Pace = Pace { least: Duration::from_secs(10), bytes_per_sec: 
 /// However many speculative rounds have failed to make room, a full store tries again this soon.
 const RETRY_PACE: Pace = Pace { least: Duration::from_secs(300), bytes_per_sec: 1 << 10 };
 
-/// A nearly full store also starts a new segment for each snapshot. That is estimated to cost the
+/// A nearly full store also starts a new segment for each snapshot. The estimated cost is the
 /// store's size divided by this, up to [`MAX_ROTATION_BYTES`].
 const ROTATION_DIVISOR: u64 = 128;
 const MAX_ROTATION_BYTES: u64 = 256 << 10;
@@ -69,7 +69,7 @@ pub(super) struct Schedule {
     start: Offset,
     started_at: Timestamp,
     size_bytes: u64,
-    /// The log's footprint after the last snapshot. The next is due by interval at `due_bytes`.
+    /// The log's footprint after the last snapshot. The next is due when it reaches `due_bytes`.
     end_bytes: u64,
     due_bytes: u64,
     /// The journal's footprint when something was first released after the last snapshot.
@@ -80,7 +80,7 @@ pub(super) struct Schedule {
     /// Speculative snapshots that traffic has not paid for.
     unpaid: u8,
     was_full: bool,
-    /// Whether records may have gone out of date since the last round, though none was released.
+    /// Whether records may have been superseded since the last round, without being released.
     may_hold_waste: bool,
     /// The sum of all backlogs. The next field is its peak since the last snapshot. Both are
     /// tracked only while the store is nearly full.
@@ -117,7 +117,7 @@ impl Schedule {
         }
     }
 
-    /// Tracks the sum of all backlogs, whose fall gives the size of uncounted releases.
+    /// Tracks the sum of all backlogs. Its drop estimates the releases of unknown size.
     pub(super) fn note_backlogs(&mut self, cx: &Context, backlog_bytes: u64) {
         (self.backlog_bytes, self.peak_backlog_bytes) = if cx.capacity.is_nearly_full() {
             (backlog_bytes, self.peak_backlog_bytes.max(backlog_bytes))
@@ -186,7 +186,7 @@ impl Schedule {
         if self.released_bytes(cx) >= cost_bytes.min(cx.capacity.size_bytes() / FULL_DIVISOR) {
             return Some(Reason::Paid);
         }
-        // A reader that is still draining will pay for a round in the end, so wait until it pauses.
+        // A draining reader will release enough to pay for a round, so wait until it pauses.
         let is_counted = released.uncounted == Uncounted::Nothing && !self.may_hold_waste;
         let since =
             if is_counted { released.latest_at.max(self.started_at) } else { self.started_at };
@@ -224,16 +224,15 @@ impl Schedule {
 
     pub(super) fn finish(&mut self, cx: &Context, size_bytes: u64) {
         (self.size_bytes, self.end_bytes) = (size_bytes, cx.journal.footprint_bytes());
-        // The store sizes its reserve by this gap, which bounds how much the state can grow.
+        // The state's growth between snapshots is bounded by this gap, which sizes the reserve.
         self.due_bytes = self.end_bytes.saturating_add(self.interval_bytes.max(2 * size_bytes));
     }
 
-    /// What has been appended since the last snapshot.
     fn traffic_bytes(&self, cx: &Context) -> u64 {
         cx.journal.footprint_bytes() - self.end_bytes
     }
 
-    /// About how much has been released since the last snapshot. The two measures overlap.
+    /// Estimates the bytes released since the last snapshot, as the larger of two measures.
     fn released_bytes(&self, cx: &Context) -> u64 {
         cx.released.bytes.max(self.peak_backlog_bytes - self.backlog_bytes)
     }

@@ -2,8 +2,8 @@
 //!
 //! Messages carry no time. A *mark* pairs an offset with a time: a batch gets one if the last is a
 //! second old, and a record is as old as the mark before it. Marks are thinned as they age, so an
-//! age may be too high by a second or by a fiftieth of itself. The log gets one new mark every ten
-//! seconds, so after a restart the error may be ten seconds.
+//! age may be too high by a second or by 2%. A mark is written to the log only every ten seconds,
+//! so after a restart the error may be ten seconds.
 
 use std::time::Duration;
 
@@ -78,7 +78,7 @@ impl Marks {
         self.list.partition_point(|mark| mark.offset <= offset).saturating_sub(1)
     }
 
-    /// Drops each mark whose neighbours are close enough together to do without it.
+    /// Drops each mark whose neighbours are close together for their age.
     fn thin(&mut self) {
         let Some(&last) = self.list.last() else { return };
         let mut kept: Vec<Mark> = Vec::with_capacity(self.list.len());

@@ -17,7 +17,7 @@ use crate::ids::{ConnectionId, DispatcherId};
 /// A backlog is oversized at this many times the room that is left.
 pub(super) const OVERSIZE_RATIO: u64 = 16;
 
-/// Between a start and the first count, bytes added to a backlog are multiplied by this. So a
+/// Until the first count after a restart, bytes added to a backlog are multiplied by this. So a
 /// backlog that the last run left oversized takes at most a fifth of the room.
 const UNCOUNTED_WEIGHT: u64 = 4 * OVERSIZE_RATIO;
 
@@ -35,7 +35,7 @@ pub(crate) enum Account {
 #[derive(Debug, Default)]
 pub(crate) struct Backlogs {
     pub(super) counted: HashMap<Account, u64>,
-    /// What was added between the starts of the last count and of the one under way.
+    /// Bytes added after the last count began, and before the running count did.
     being_counted: HashMap<Account, u64>,
     added: HashMap<Account, u64>,
     /// The broker has started on a nearly full store, and its first count has not finished.

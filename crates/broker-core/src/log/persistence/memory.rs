@@ -17,7 +17,7 @@ use super::{Persistence, Result, Visitor};
 #[derive(Debug, Clone, Default)]
 pub struct MemoryPersistence(Arc<RwLock<MemoryLog>>);
 
-/// The lists share each record's bytes, which are freed when no list has the record any more.
+/// `since_snapshot` and `queues` share a record's bytes, and free them when all have dropped it.
 #[derive(Debug, Default)]
 struct MemoryLog {
     since_snapshot: VecDeque<Entry>,

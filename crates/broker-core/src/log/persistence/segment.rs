@@ -81,7 +81,7 @@ impl Persistence for SegmentPersistence {
         self.log.close().map_err(PersistenceError::store)
     }
 
-    /// Space is freed a segment at a time. With a snapshot in each, a replay covers three at most.
+    /// Puts a snapshot in each segment, the unit of freeing, so a replay covers three at most.
     fn snapshot_interval_bytes(&self) -> u64 {
         self.log.segment_max_bytes() / 4 * 3
     }

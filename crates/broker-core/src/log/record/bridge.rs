@@ -4,7 +4,6 @@ use mqtt_codec::{FilterBuf, Properties};
 
 use crate::log::StoredLetter;
 
-/// What bridges write to the log, besides their sessions.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum BridgeChange<'a> {
     RemoteSession(&'a str, RemoteSession),
@@ -34,7 +33,7 @@ pub struct RemoteSession {
 pub struct Markers {
     /// Every token that may be in the session, oldest first.
     pub tokens: Vec<Token>,
-    /// The number that the bridge last left in the session, for anyone else who uses it to find.
+    /// A number kept in the markers. Changing it tells another bridge that they share the session.
     pub generation: u32,
     /// How many times the bridge has begun to check the markers.
     pub probes: u32,

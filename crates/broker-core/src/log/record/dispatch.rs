@@ -11,7 +11,6 @@ use crate::message::Sender;
 use crate::pattern::Pattern;
 use crate::time::Timestamp;
 
-/// A change to the topic queues, the dispatchers or their dead letters.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum DispatchChange<'a> {
     Topic(TopicProgress),
@@ -20,14 +19,13 @@ pub(crate) enum DispatchChange<'a> {
     DispatcherEnded(DispatcherId),
     /// A dead letter, in its dispatcher's list and that of each attached dead-letter queue.
     DeadLetter(StoredLetter<'a>),
-    /// What remains of a dead-letter list. Its `removed` offsets add to those already known.
+    /// The letters still in a dead-letter list. Its `removed` offsets add to those known.
     Letters(QueueId, LetterList),
     /// The ages of all posts. Only a snapshot has this, since each post's record has its own time.
     Retention(Retention),
     Imported(Topic<'a>, ImportMark),
 }
 
-/// A topic queue as the log has it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct TopicProgress {
     pub(crate) queue: QueueId,
@@ -47,7 +45,6 @@ pub(crate) struct Checkpoint {
     pub(crate) offset: Offset,
 }
 
-/// A dispatcher as the log has it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Definition {
     pub(crate) id: DispatcherId,
@@ -121,7 +118,7 @@ pub struct ImportMark {
     pub fingerprint: u64,
 }
 
-/// A change to the list of forbidden publishes.
+/// A change to the dead letters kept for publishes that the ACL forbade.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum ForbiddenChange<'a> {
     Letter(ForbiddenLetter<'a>),

@@ -22,21 +22,20 @@ pub(crate) enum SessionChange {
     Completed(Sequence),
     /// The client published at QoS 2 with this id. Usually the message's record says so instead.
     ReceiptHeld(PacketId),
-    /// The client's PUBREL came.
+    /// The client sent PUBREL for this id.
     ReceiptReleased(PacketId),
-    /// The subscription to this queue now reads these feeds, or if `None`, its filter's queue.
+    /// Sets the feeds of the subscription with this queue id. `None` ends its narrowing.
     Narrowed(QueueId, Option<Vec<Feed>>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Presence {
-    /// The expiry that the client asked for. The broker's cap is applied later, so it can change.
+    /// The expiry that the client asked for, uncapped, since the broker's cap may change.
     pub(crate) expiry_secs: u32,
     /// When the connection closed. `None` if it is open, or was when the broker stopped.
     pub(crate) closed_at: Option<Timestamp>,
 }
 
-/// How far a session has come as a reader.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Progress {
     pub(crate) checkpoint: Offset,
@@ -93,7 +92,6 @@ pub(crate) enum Stage {
     Released,
 }
 
-/// A shared group as the log has it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct GroupProgress {
     pub(crate) filter: FilterBuf,

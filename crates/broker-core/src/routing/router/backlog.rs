@@ -12,19 +12,18 @@ use crate::subscription::{FeedView, Subscriptions};
 pub(crate) struct QueueBacklog {
     pub(crate) queue: QueueId,
     pub(crate) start: Offset,
-    /// The reader needs nothing of the queue from here on. It is [`Offset::MAX`] for an open feed.
+    /// The reader needs nothing from this offset on. [`Offset::MAX`] while it takes new messages.
     pub(crate) closed_at: Offset,
 }
 
 impl QueueBacklog {
-    /// The backlog of `queue` over `range`, or `None` if the range is empty.
     pub(crate) fn within(queue: QueueId, range: Range<Offset>) -> Option<Self> {
         (!range.is_empty()).then_some(Self { queue, start: range.start, closed_at: range.end })
     }
 }
 
 impl Router {
-    /// Where the log may hold messages that `feed` takes from `checkpoint` on.
+    /// The offsets from `checkpoint` on at which messages may wait for `feed`.
     pub(crate) fn backlog(&self, feed: &FeedView<'_>, checkpoint: Offset) -> Option<Range<Offset>> {
         let owed = Some(feed.owed(checkpoint)).filter(|owed| !owed.is_empty())?;
         let route = match feed.is_scoped {
@@ -34,7 +33,6 @@ impl Router {
         Some(owed.start..owed.end.min(self[route].end)).filter(|range| !range.is_empty())
     }
 
-    /// Each of a session's queues that has a backlog.
     pub(crate) fn backlogs(
         &self,
         subscriptions: &Subscriptions,

@@ -1,4 +1,4 @@
-//! Finds the dispatchers that match a topic, at a cost that does not grow with the others.
+//! Finds the dispatchers that match a topic, without trying each one.
 //!
 //! MQTT filters are kept in a trie. An Ant-style pattern may start with a wildcard, so it is
 //! indexed by a run of its literal text instead, and tried only on topics that contain that text.
@@ -19,7 +19,6 @@ use crate::pattern::Pattern;
 #[derive(Debug, Default)]
 pub(crate) struct DispatcherIndex {
     filters: Trie<DispatcherId>,
-    /// Each pattern, with the dispatchers that have it.
     patterns: BTreeMap<Pattern, Vec<DispatcherId>>,
     /// The index of `patterns`, built when it is first needed after a change.
     search: Option<PatternSearch>,

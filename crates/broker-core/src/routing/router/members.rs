@@ -1,6 +1,6 @@
 //! The sessions in each shared group, online or not.
 //!
-//! If no online member may read a message, it waits as long as an offline member may, and is
+//! A message that no online member may read waits if an offline member may read it, and is
 //! otherwise skipped. If it were always skipped, anybody could empty a group by joining it.
 
 use std::collections::BTreeMap;

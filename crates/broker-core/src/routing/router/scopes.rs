@@ -1,4 +1,4 @@
-//! The routes of the scopes that narrowed subscriptions read.
+//! Routes for scopes: the parts of a filter that a subscriber's ACL lets it read.
 //!
 //! These routes are in the trie like any other, but are looked up by queue instead of by filter.
 

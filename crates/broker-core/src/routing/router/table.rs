@@ -51,8 +51,8 @@ impl Routes {
 
     /// Brings into the cache what finding each of `filters` will touch.
     ///
-    /// In a large table a look-up waits for memory three times in a row: for the id, the route and
-    /// its text. Here each step is taken for all filters before the next, so that those waits overlap.
+    /// In a large table a look-up misses the cache three times in a row: for the id, the route and
+    /// its text. Taking each step for all filters before the next makes those misses overlap.
     #[inline]
     pub(super) fn prefetch<'a>(&mut self, filters: impl Iterator<Item = &'a str>) {
         if self.slots.len() <= CACHED_ROUTES {

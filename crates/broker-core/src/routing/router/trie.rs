@@ -1,4 +1,4 @@
-//! Filters arranged by level, so that matching costs a topic's depth and its matches.
+//! Filters by level, so that matching time depends on a topic's depth and its matches.
 
 use foldhash::HashMap;
 use mqtt_codec::{Filter, Topic};
