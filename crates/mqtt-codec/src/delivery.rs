@@ -66,7 +66,7 @@ impl PacketId {
     }
 }
 
-/// The QoS of a PUBLISH, with the packet id that it has at QoS 1 and 2 alone `[MQTT-2.3.1-5]`.
+/// The QoS of a PUBLISH, with its packet id, which only QoS 1 and 2 have `[MQTT-2.3.1-5]`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Delivery {
     /// QoS 0.

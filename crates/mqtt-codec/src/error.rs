@@ -6,7 +6,7 @@ use crate::{MAX_REMAINING_BYTES, PacketType, PropertyId, ReasonCode, TopicError}
 
 /// The rule that a peer's bytes broke. The stream cannot be read any further.
 ///
-/// No message quotes the peer's text, so each is safe to log.
+/// No error message quotes the peer's text, so each is safe to log.
 #[derive(Debug, Clone, PartialEq, Eq, Error)]
 #[non_exhaustive]
 pub enum DecodeError {
@@ -130,7 +130,7 @@ pub enum DecodeError {
     /// A topic alias is 0.
     #[error("the topic alias is 0")]
     TopicAliasZero,
-    /// A CONNECT has Authentication Data alone.
+    /// A CONNECT has Authentication Data but no Authentication Method.
     #[error("authentication data is given without a method")]
     AuthenticationDataWithoutMethod,
 }

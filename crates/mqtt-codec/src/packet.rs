@@ -95,7 +95,7 @@ impl<'a> Packet<'a> {
         Ok(Some((packet, input.len() - rest.len())))
     }
 
-    /// The one arm of [`decode_body`](Self::decode_body) that is worth inlining into a read loop.
+    /// The PUBLISH arm of `decode_body`, the only one worth inlining into a read loop.
     #[inline]
     fn decode_publish(
         header: FixedHeader,

@@ -23,7 +23,7 @@ impl<'a> Properties<'a> {
     /// No properties.
     pub const EMPTY: Self = Self(&[]);
 
-    /// Takes back what [`as_bytes`](Self::as_bytes) gave, such as from storage.
+    /// Parses the output of [`as_bytes`](Self::as_bytes), such as from storage.
     ///
     /// Each property must be well formed. Which of them appear, and how often, is not checked.
     #[inline]
@@ -57,8 +57,8 @@ impl<'a> Properties<'a> {
         })
     }
 
-    /// Each property as a list of one, in wire order. No value is decoded, so this is the quick
-    /// way to pick some out or to pass some on.
+    /// Each property as a one-item list, in wire order. Common values are not decoded, so this is
+    /// the quick way to filter or forward properties.
     #[inline]
     pub fn split(self) -> impl Iterator<Item = (PropertyId, Self)> + Clone {
         let mut rest = self.0;
@@ -156,7 +156,7 @@ impl fmt::Debug for Properties<'_> {
 
 /// An owned list of properties, built one at a time.
 ///
-/// It is for the caller to push only what the packet may carry, and no duplicates.
+/// The caller must push only what the packet may carry, and no duplicates.
 ///
 /// ```
 /// use mqtt_codec::{PropertiesBuf, Property};

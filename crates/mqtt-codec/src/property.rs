@@ -211,7 +211,7 @@ fn legal<'a, T, U>(
     parser.map_res(move |raw| narrow(raw).ok_or(DecodeError::InvalidPropertyValue(id)))
 }
 
-/// Alias 0 `[MQTT5-3.3.2-8]` has a reason code of its own, and so an error of its own.
+/// Alias 0 `[MQTT5-3.3.2-8]` gets a separate error, since it has its own reason code.
 fn topic_alias(input: &[u8]) -> Parsed<'_, NonZeroU16> {
     let (input, alias) = be_u16(input)?;
     Ok((input, NonZeroU16::new(alias).ok_or(DecodeError::TopicAliasZero)?))

@@ -55,14 +55,14 @@ fn check_each_character(text: &str) -> Result<(), DisallowedCharacter> {
 #[inline]
 fn is_printable_ascii(text: &[u8]) -> bool {
     const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    // A byte's top bit ends up set if it is below 0x20, is 0x7f, or is above that. A carry or a
-    // borrow starts only at such a byte, so neither spoils a word that has none.
+    // A byte's top bit ends up set if the byte is below 0x20 or above 0x7e. Only such a byte starts
+    // a carry or a borrow, so a printable word is never misjudged.
     let is_printable = |word: &[u8; 8]| {
         let word = u64::from_ne_bytes(*word);
         (word.wrapping_sub(0x20 * ONES) | word.wrapping_add(ONES) | word) & (0x80 * ONES) == 0
     };
     match text.last_chunk() {
-        // The last word overlaps the whole ones, and covers whatever they leave.
+        // The last eight bytes cover the tail that `as_chunks` leaves.
         Some(last) => is_printable(last) && text.as_chunks().0.iter().all(is_printable),
         None => text.iter().all(|byte| matches!(byte, 0x20..0x7f)),
     }

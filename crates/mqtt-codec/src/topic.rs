@@ -123,7 +123,7 @@ impl<'a> Filter<'a> {
         levels.next().is_none()
     }
 
-    /// The filter that matches just the topics that both match, unless there are no such topics.
+    /// The filter for exactly the topics that both filters match, or `None` if there are none.
     ///
     /// ```
     /// # use mqtt_codec::Filter;
@@ -262,7 +262,7 @@ fn has_null_or_wildcard(text: &[u8]) -> bool {
         has_zero_byte(word) | has_zero_byte((word | repeated(b'+' ^ b'#')) ^ repeated(b'+'))
     };
     match text.last_chunk() {
-        // The last word overlaps the whole ones, and covers whatever they leave.
+        // The last eight bytes cover the tail that `as_chunks` leaves.
         Some(last) => in_word(last) || text.as_chunks().0.iter().any(in_word),
         None => text.iter().any(|byte| matches!(byte, 0 | b'+' | b'#')),
     }

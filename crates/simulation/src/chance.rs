@@ -10,7 +10,6 @@ pub(crate) trait Chance {
 
     fn pick_weighted<T: Copy>(&mut self, choices: &[(T, u32)]) -> T;
 
-    /// Removes any one item.
     fn take_any<T>(&mut self, items: &mut Vec<T>) -> Option<T>;
 }
 

@@ -31,7 +31,7 @@ pub(crate) struct Client {
     connection: Option<Connection>,
     /// The link of an unanswered CONNECT, which may still reach the broker.
     unanswered: Option<SharedLink>,
-    /// Its publishes that are not finished, oldest first.
+    /// Publishes still awaiting PUBACK, PUBREC or PUBCOMP, oldest first.
     outbox: VecDeque<Outgoing>,
     inbox: Inbox,
     /// The filters that it has yet to subscribe to in this session.
@@ -167,7 +167,6 @@ impl Client {
         true
     }
 
-    /// The network breaks its link.
     pub(crate) fn lose_link(&mut self, rng: &mut Rng, model: &mut Model) {
         let Some(connection) = &self.connection else { return };
         note!(model.report, "{}'s link is cut", self.id);
@@ -176,7 +175,7 @@ impl Client {
         connection.link.borrow_mut().cut(rng);
     }
 
-    /// The network loses all that the broker has written to it, and that it has not read.
+    /// Resets the link, losing what the broker wrote and this client has not read.
     pub(crate) fn lose_unread(&self) {
         self.connection
             .iter()
@@ -276,7 +275,7 @@ impl Client {
         true
     }
 
-    /// A PUBACK or PUBREC, which is for a message at `qos`.
+    /// Handles a PUBACK (`qos` 1) or a PUBREC (`qos` 2). Returns whether it was expected.
     fn handle_ack(&mut self, ack: &Ack<'_>, qos: QoS, model: &mut Model) -> bool {
         // [MQTT-4.6.0-2] [MQTT-4.6.0-3]
         let awaits = |sent: &Outgoing| !sent.is_received && model.content(sent.message).qos == qos;

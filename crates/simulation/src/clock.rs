@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 
-/// What the wall clock shows when a run begins, if it is right.
+/// The correct Unix time at the start of a run.
 const START_MS: i64 = 1_800_000_000_000;
 const YEAR_MS: i64 = 365 * 86_400_000;
 
@@ -47,7 +47,6 @@ impl WallClock {
         !matches!(self.setting, Setting::Right)
     }
 
-    /// Sets it right, to 1970, or years ahead.
     pub(crate) fn set(&mut self, now_ms: u64, rng: &mut Rng) {
         self.setting = match rng.u8(..4) {
             0 => Setting::Unset { since_ms: now_ms },
@@ -56,7 +55,6 @@ impl WallClock {
         };
     }
 
-    /// An unset clock is left as it is.
     pub(crate) fn step(&mut self, secs: i64) {
         if !matches!(self.setting, Setting::Unset { .. }) {
             self.stepped_ms += secs * 1000;

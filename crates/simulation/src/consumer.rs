@@ -36,7 +36,6 @@ enum Request {
     Registration(usize),
 }
 
-/// All that a step works on.
 pub(crate) struct Context<'a> {
     pub(crate) queues: Queues<'a>,
     pub(crate) store: &'a dyn Persistence,
@@ -46,7 +45,6 @@ pub(crate) struct Context<'a> {
 }
 
 impl Consumers {
-    /// Does one thing, at random.
     pub(crate) fn act(&mut self, cx: &mut Context<'_>) -> ReadResult<()> {
         let index = cx.rng.usize(..DISPATCHERS.len());
         match cx.rng.u8(..20) {
@@ -65,7 +63,6 @@ impl Consumers {
         Ok(())
     }
 
-    /// Whether any dispatcher has work or dead letters left.
     pub(crate) fn has_backlog(queues: &Queues<'_>) -> bool {
         queues.count_letters(Letters::Queue(DEAD_LETTER_QUEUE)) > 0
             || queues
@@ -74,8 +71,7 @@ impl Consumers {
                 .any(|status| status.topics_behind + status.dead_letters > 0)
     }
 
-    /// Works towards an empty broker, with consumers that take everything. Returns whether there
-    /// was anything to do.
+    /// One round of draining, with consumers that ACK everything. Returns whether there was work.
     pub(crate) fn drain(&mut self, cx: &mut Context<'_>) -> ReadResult<bool> {
         let mut is_busy = self.dispatch(cx, Answer::Ack)? | self.finish(cx);
         for (index, dispatcher) in DISPATCHERS.iter().enumerate() {
@@ -132,7 +128,7 @@ impl Consumers {
         }
     }
 
-    /// Takes every lease there is, and sends the message of any one.
+    /// Collects all available leases, and dispatches a random one.
     fn dispatch(&mut self, cx: &mut Context<'_>, answer: Answer) -> ReadResult<bool> {
         for (index, id) in self.running.iter().enumerate() {
             let leases = std::iter::from_fn(|| cx.queues.poll_lease((*id)?));
@@ -165,8 +161,8 @@ impl Consumers {
         Ok(())
     }
 
-    /// The queue's handler has taken a page, or an operator replays one. Returns whether any letter
-    /// left its list.
+    /// Removes a page of the dead-letter queue, or replays a page of a dispatcher's dead letters.
+    /// Returns whether any letter left its list.
     fn take_letters(&mut self, cx: &mut Context<'_>) -> bool {
         let Some((list, page)) = cx.rng.take_any(&mut self.pages) else { return false };
         let count = match list {

@@ -48,7 +48,6 @@ impl FaultyDisk {
         self.plan.lock().is_some()
     }
 
-    /// The planned fault, if it has struck.
     pub(crate) fn struck(&self) -> Option<Fault> {
         match (*self.plan.lock())? {
             Planned::Set { fault, operation } if operation < self.inner.operations() => Some(fault),

@@ -1,7 +1,7 @@
 //! The real core and the real store, in one thread, on a disk and a network that fail.
 //!
-//! A seed decides everything: the settings, the clients, the order of events and every fault. A
-//! model that sees only what the clients see checks the promise. `docs/internals/simulation.md` has the rest.
+//! A seed decides the settings, the clients, the order of events and every fault. A model that sees
+//! only what clients see checks the broker's guarantees. See `docs/internals/simulation.md`.
 //!
 //! ```
 //! let report = simulation::run(7);

@@ -19,8 +19,8 @@ pub(crate) struct Machine {
     history: Option<History>,
 }
 
-/// Every record ever committed. A cluster's follower may have replayed far more than its store
-/// still has, so some runs recover from this.
+/// Every record ever committed. Some runs recover from this, like a cluster follower that has
+/// replayed far more than its store still holds.
 #[derive(Clone, Default)]
 struct History(Arc<Mutex<Vec<Vec<u8>>>>);
 
@@ -40,7 +40,7 @@ impl Machine {
         self.disk.inner.used_bytes() - self.disk.inner.file_bytes("data/reserve".as_ref())
     }
 
-    /// Ends the process, and with a power cut all that it had not synced is at risk.
+    /// Ends the process. A power cut may also lose whatever was not synced.
     pub(crate) fn end_process(&mut self, cuts_power: bool) {
         let old = &self.disk.inner;
         self.disk = FaultyDisk::new(if cuts_power { old.cut_power() } else { old.kill() });

@@ -1,4 +1,4 @@
-//! What the clients have seen, and what the promise and MQTT let the broker do after that.
+//! What the clients have seen, and what MQTT and the broker's guarantees then allow.
 //!
 //! The model knows nothing of logs, offsets or gates, and shares no code with the broker. A request
 //! takes effect at some moment between its sending and its answer. One that got no answer may or may
@@ -40,7 +40,6 @@ type Verdict<T = ()> = Result<T, String>;
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ClientId(usize);
 
-/// What every check judges by, and the report that it counts in.
 struct Context<'a> {
     messages: &'a Messages,
     space: &'a Space,
@@ -62,7 +61,7 @@ pub(crate) struct Arrival<'a> {
 pub(crate) struct Model {
     pub(crate) report: Report,
     moment: Moment,
-    /// How often the broker has started.
+    /// The number of broker restarts so far.
     pub(crate) life: u32,
     will_grace_ms: u64,
     space: Space,
@@ -89,7 +88,6 @@ impl Model {
         id
     }
 
-    /// The store's files have been measured.
     pub(crate) fn measured(&mut self, disk_bytes: u64, is_all_written: bool) {
         let now = self.tick();
         self.space.measure(disk_bytes, is_all_written, now);
@@ -131,7 +129,7 @@ impl Model {
         self.clients[client.0].0.is_session_in_doubt(self.report.now_ms)
     }
 
-    /// Returns the will's message.
+    /// Records a CONNECT. Returns the id of its will, if any.
     pub(crate) fn connecting(&mut self, client: ClientId, login: &Login) -> Option<MessageId> {
         let (now, now_ms) = (self.tick(), self.report.now_ms);
         let will = login.will.as_ref().map(|will| {
@@ -148,7 +146,7 @@ impl Model {
         will
     }
 
-    /// Returns whether the client's session goes on.
+    /// Checks a CONNACK. Returns whether the client's session was resumed.
     pub(crate) fn connected(&mut self, client: ClientId, session_present: bool) -> bool {
         let now = self.tick();
         let (connections, session) = &mut self.clients[client.0];
@@ -171,7 +169,7 @@ impl Model {
         is_resumed
     }
 
-    /// The broker has answered something that was sent at `sent_ms`.
+    /// The broker has answered a packet sent at `sent_ms`, so the keep-alive runs from then.
     pub(crate) fn heard(&mut self, client: ClientId, sent_ms: u64) {
         self.clients[client.0].0.current().heard_ms = sent_ms;
     }
@@ -405,7 +403,6 @@ impl fmt::Display for ClientId {
     }
 }
 
-/// Whether a filter, shared or not, covers a topic.
 fn covers(filter: &str, topic: &str) -> bool {
     let shared = filter.strip_prefix("$share/").and_then(|rest| rest.split_once('/'));
     let filter = shared.map_or(filter, |(_, inner)| inner);

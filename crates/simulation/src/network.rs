@@ -17,7 +17,6 @@ pub(crate) struct Link {
     pub(crate) to_client: Stream,
 }
 
-/// One direction of a link.
 #[derive(Debug)]
 pub(crate) struct Stream {
     bytes: VecDeque<u8>,
@@ -41,7 +40,7 @@ impl Link {
         Rc::new(RefCell::new(Self { to_broker, to_client }))
     }
 
-    /// Some of what is under way still arrives. The client will notice, and the broker may not.
+    /// Cuts the link. Some bytes in flight may still arrive. Only the client is sure to notice.
     pub(crate) fn cut(&mut self, rng: &mut Rng) {
         self.to_broker.sever(rng, false);
         self.to_client.sever(rng, true);
@@ -65,7 +64,6 @@ impl Stream {
         self.has_bytes() || self.end.is_some()
     }
 
-    /// Returns how many of `bytes` were taken.
     pub(crate) fn write(&mut self, bytes: &[u8]) -> usize {
         if self.is_severed {
             return bytes.len();
@@ -75,7 +73,7 @@ impl Stream {
         taken
     }
 
-    /// All that has arrived, which is mostly all that was written.
+    /// Reads all pending bytes or, one time in four, a random prefix.
     pub(crate) fn read(&mut self, rng: &mut Rng) -> Result<Vec<u8>, End> {
         match self.bytes.len() {
             0 => self.end.map_or(Ok(Vec::new()), Err),

@@ -1,7 +1,7 @@
 //! What a seed decides before its run begins.
 //!
-//! Runs differ widely, and each leaves some things out altogether: a bug that needs a quiet
-//! subscriber or a slow disk would hardly ever show in an even mix of everything.
+//! Each run omits some features altogether (swarm testing): a bug that needs a quiet subscriber or
+//! a slow disk would rarely show in an even mix of everything.
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
@@ -72,7 +72,7 @@ pub(crate) enum Bound {
     SmallDisk,
 }
 
-/// What happens before the random steps, to reach limits that they never would.
+/// A scripted start, to reach limits that random steps never would.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Opening {
     None,
@@ -80,13 +80,12 @@ pub(crate) enum Opening {
     Crowd,
     /// So many deliveries during one stall of the disk that the reserved packet ids run out.
     Flood,
-    /// A QoS 2 delivery that its client has seen, and that is too large to send again.
+    /// A client lowers its Maximum Packet Size below an unfinished QoS 2 delivery.
     LoweredLimit,
     /// A backlog fills the store in stages, with a trickle of messages at each.
     Trickle,
 }
 
-/// One step of a run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Action {
     ClientActs,
@@ -106,7 +105,7 @@ pub(crate) enum Action {
     WallClockAdvances,
     /// To 1970, years ahead, or right.
     WallClockIsSet,
-    /// The broker is given other access rules, which last until it restarts.
+    /// New access rules, which last until the broker restarts.
     RulesChange,
     Crash,
     DiskFault,
@@ -136,13 +135,13 @@ pub(crate) struct Behaviour {
     pub(crate) stops_reading_one_in: u32,
     pub(crate) leaves_one_in: u32,
     pub(crate) returns_one_in: u32,
-    /// It acknowledges some time after it has read, and may do so on its next connection.
+    /// The client delays its acknowledgements, perhaps until its next connection.
     pub(crate) is_lazy: bool,
 }
 
 impl Plan {
     pub(crate) fn new(rng: &mut Rng) -> Self {
-        // Not this machine's, so that a seed replays on any.
+        // A fixed memory size, so that a seed replays on any machine.
         let mut settings = Settings::for_memory(16 << 30);
         settings.max_inflight = nonzero(rng.pick(&[1, 2, 5, 128]));
         settings.receive_maximum = nonzero(rng.pick(&[2, 8, 1024]));
@@ -199,7 +198,7 @@ impl Plan {
         plan
     }
 
-    /// A clean subscriber at QoS 0 that is for ever being sent retained messages.
+    /// Uses a clean QoS 0 subscriber that keeps resubscribing, and so getting retained messages.
     fn with_dashboard(mut self) -> Self {
         self.clients[0] = Behaviour {
             expiries_secs: &[0],

@@ -23,7 +23,6 @@ pub(crate) struct Process {
     pub(crate) is_heard_early: bool,
     /// The size of the last snapshot that the store was given.
     pub(crate) snapshot_bytes: u64,
-    /// How full the store was when it was last measured.
     pub(crate) used_percent: u64,
     has_sync_interval: bool,
     commit: Option<Commit>,
@@ -41,7 +40,6 @@ enum Commit {
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) error: PersistenceError,
-    /// What the store was doing.
     pub(crate) during: Count,
 }
 
@@ -52,7 +50,7 @@ impl Failure {
         move |error| Self { error, during }
     }
 
-    /// Tells the parts of a commit or a reclaim apart, by whether it failed to write a segment.
+    /// Counts a failed write, sync or growth of a segment as `in_segment`, else as `elsewhere`.
     fn by_file(in_segment: Count, elsewhere: Count) -> impl Fn(PersistenceError) -> Self {
         move |error| {
             let is_in_segment = matches!(&error, PersistenceError::Store(cause) if matches!(
@@ -110,7 +108,7 @@ impl Process {
         self.commit.is_some()
     }
 
-    /// Takes a batch, or writes it, or reports it durable. Returns whether there was any to do.
+    /// Takes a batch, writes it, or reports it durable. Returns whether there was work.
     pub(crate) fn step_commit(&mut self, report: &mut Report) -> StoreResult<bool> {
         self.commit = match self.commit.take() {
             None => {
@@ -143,7 +141,7 @@ impl Process {
         Ok(true)
     }
 
-    /// Runs any one read, or reports any one result. Returns whether there was any to do.
+    /// Runs a random pending read, or reports a result. Returns whether there was work.
     pub(crate) fn step_fetch(&mut self, rng: &mut Rng, report: &mut Report) -> StoreResult<bool> {
         self.fetches.extend(std::iter::from_fn(|| self.broker.poll_fetch()));
         if (self.fetches.is_empty() || rng.bool())
@@ -166,7 +164,7 @@ impl Process {
         self.snapshot.is_some()
     }
 
-    /// Returns whether there was a snapshot to reclaim behind.
+    /// Frees the log before the newest snapshot. Returns whether a snapshot was waiting.
     pub(crate) fn reclaim(&mut self, report: &mut Report) -> StoreResult<bool> {
         let Some(snapshot) = self.broker.poll_snapshot().or(self.snapshot.take()) else {
             return Ok(false);
@@ -189,7 +187,7 @@ impl Process {
         Ok(())
     }
 
-    /// Gives the socket at `index` a turn. Returns whether it had any use for one.
+    /// Runs the socket at `index`. Returns whether it had work.
     pub(crate) fn turn_socket(&mut self, index: usize, rng: &mut Rng, report: &mut Report) -> bool {
         while let Some(ready) = self.broker.poll_ready() {
             self.sockets.iter_mut().for_each(|socket| socket.is_woken |= socket.id == ready);

@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// Adds a line to a report's trace. The arguments are formatted only if there is one.
+/// Adds a line to a report's trace. The arguments are formatted only when tracing.
 macro_rules! note {
     ($report:expr, $($text:tt)+) => { $report.note(format_args!($($text)+)) };
 }
@@ -124,7 +124,7 @@ pub struct Report {
     counts: Counts,
     trace: Option<String>,
     violation: Option<String>,
-    /// The true time, which no clock of the broker's need agree with.
+    /// The true simulated time, which the broker's clocks need not agree with.
     pub(crate) now_ms: u64,
 }
 
@@ -134,7 +134,7 @@ impl Report {
         &self.counts
     }
 
-    /// The first promise that the broker broke.
+    /// The first guarantee that the broker broke.
     pub fn violation(&self) -> Option<&str> {
         self.violation.as_deref()
     }

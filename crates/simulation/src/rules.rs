@@ -1,12 +1,12 @@
 //! Access rules that forbid nothing, and yet split each subscription into two scopes.
 //!
-//! So the broker narrows subscriptions, closes their old feeds and pins ranges, while the model can
-//! go on demanding every message.
+//! This exercises the broker's narrowing of subscriptions when rules change, while the model can
+//! still demand every message.
 
 use broker_core::access::{Authorizer, Identity, Permissions, Scope};
 use mqtt_codec::{Filter, Topic};
 
-/// Parts each filter into the topics that this one matches, and the rest.
+/// Splits each filter into the topics that this one matches, and the rest.
 #[derive(Clone, Copy)]
 pub(crate) struct SplitAt(pub(crate) &'static str);
 

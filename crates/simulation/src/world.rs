@@ -129,7 +129,7 @@ impl World {
             Action::CommitGoesOn => drop(process.step_commit(report)?),
             Action::FetchGoesOn => drop(process.step_fetch(rng, report)?),
             Action::Reclaim => {
-                // Reclaims make few of the disk's operations, so aim extra faults at them.
+                // Few disk operations belong to reclaims, so aim extra faults at them.
                 if process.has_snapshot() && rng.one_in(4) {
                     plan_fault(machine, rng, &[Cue::Now, Cue::NewSegment]);
                 }
@@ -187,7 +187,6 @@ impl World {
         self.process().broker.stats().drops.backlog_cut
     }
 
-    /// How often the plan's `crash_after` event has happened.
     fn trigger_count(&self) -> u64 {
         self.plan.crash_after.map_or(0, |count| self.model.report.counts().get(count))
     }
@@ -209,7 +208,7 @@ impl World {
         process.sockets.push(Socket::new(id, client, link, &self.plan));
     }
 
-    /// Gives every socket and every client a turn. Returns whether any had a use for it.
+    /// Runs every socket and client once. Returns whether any had work.
     fn run_network(&mut self) -> bool {
         let Self { rng, model, process: Some(process), clients, .. } = self else { return false };
         let is_busy = process.turn_sockets(rng, &mut model.report);
@@ -234,7 +233,7 @@ impl World {
         report.now_ms += self.rng.u64(range_ms);
         note!(report, "broker ticks");
         process.broker.handle_tick(report.now(), self.machine.clock.at(report.now_ms));
-        // As in the server, the store is measured only when there is no snapshot to reclaim behind.
+        // As in the server, the store is measured only when no reclaim is pending.
         match process.has_snapshot() {
             false => process.maintain(report),
             true if self.rng.bool() => process.reclaim(report).map(drop),
@@ -249,8 +248,8 @@ impl World {
         report.count(Count::ClockSteps);
     }
 
-    /// Steps the wall clock forward by up to three days. The step stands only once the broker has
-    /// seen it and its disk has caught up, since before that it looks just like an outage.
+    /// Steps the wall clock forward by up to three days. The step is undone unless the broker
+    /// commits it, since an unrecorded step looks just like an outage.
     fn advance_wall_clock(&mut self) -> StoreResult<()> {
         self.pass_time(0..1)?;
         let secs = self.rng.i64(2..3 * 86_400);
@@ -265,7 +264,7 @@ impl World {
         is_noted.map(drop)
     }
 
-    /// Returns whether the disk had room for it all.
+    /// Commits and syncs every batch. Returns whether the disk had room.
     fn commit_all(&mut self) -> StoreResult<bool> {
         let Some(process) = &mut self.process else { return Ok(false) };
         while process.step_commit(&mut self.model.report)? {}
@@ -317,7 +316,7 @@ impl World {
         (self.process, self.consumers, self.stall_steps) = Default::default();
     }
 
-    /// Starts the broker, as often as it takes.
+    /// Starts the broker, retrying after each fault during recovery.
     fn start(&mut self) -> Result<(), Stop> {
         let strikes_one_in =
             if self.stage == Stage::Random { self.plan.strikes_recovery_one_in } else { 0 };
@@ -371,7 +370,6 @@ impl World {
     }
 }
 
-/// What cuts a step short.
 enum Interruption {
     Stop,
     Failure(Failure),

@@ -1,7 +1,7 @@
 //! Getting envelopes from a sender to its receivers, once and in order.
 //!
-//! The protocol is in `stream`, `control` and the two machines, none of which does I/O. `driver`
-//! gives a machine a thread, a `link` to the broker and a `store` on disk.
+//! The protocol is in `stream`, `control` and the sender's and receiver's state machines, all free
+//! of I/O. `driver` gives a machine a thread, a `link` to the broker and a `store` on disk.
 
 mod control;
 mod driver;

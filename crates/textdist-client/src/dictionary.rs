@@ -111,7 +111,7 @@ impl Dictionary {
         [MAGIC, &[VERSION], &self.id.0, self.text.as_bytes()].concat()
     }
 
-    /// The id that envelopes and logins name it by.
+    /// The id that envelopes and control messages name it by.
     pub fn id(&self) -> DictionaryId {
         self.id
     }

@@ -25,8 +25,8 @@ use crate::{Dictionary, DictionaryId, MAX_TEXT_BYTES, MessageId, TextType, UserN
 pub(crate) use encoding::Encoded;
 use paper::Paper;
 
-/// The most that a `sealed` envelope of the default type is longer than its text. Another type
-/// adds its own length.
+/// The most bytes that a `sealed` envelope adds to a text of the default type. Any other type also
+/// adds the length of its name.
 pub const SEALED_OVERHEAD_BYTES: usize = sealed::OVERHEAD_BYTES;
 
 /// No envelope of either profile is longer than this.
@@ -39,8 +39,8 @@ pub enum Profile {
     /// Compress, then AES-GCM. For real links.
     #[default]
     Sealed,
-    /// CRC32, AES-128-CTR, gzip, as published. It saves no bytes, and catches noise but not a
-    /// deliberate change.
+    /// The published pipeline: CRC32, AES-128-CTR, then gzip. It saves no bytes, and detects noise
+    /// but not tampering.
     Paper,
 }
 
@@ -74,7 +74,7 @@ pub enum Error {
     /// The text is, or would expand to, more than [`MAX_TEXT_BYTES`].
     #[error("the text is longer than the limit of 1 MiB")]
     TooLarge,
-    /// The bytes do not start as an envelope of a known version does.
+    /// The first bytes match no known envelope version.
     #[error("this is not an envelope, or its version is unknown")]
     UnknownFormat,
     /// The envelope is of the other profile.
@@ -151,7 +151,7 @@ impl Sealer {
         Ok(self.seal_with(header, text, || Encoded::smallest(text, self.dictionary.as_ref())))
     }
 
-    /// Seals a text within the limit, leaving compression to a caller that may have done it before.
+    /// Seals a text of checked length. `encode` compresses it, so that the caller can cache that.
     pub(crate) fn seal_with(
         &self,
         header: &Header,

@@ -14,7 +14,6 @@ impl<'a> Fields<'a> {
         self.0.split_off(..BYTES)?.try_into().ok()
     }
 
-    /// A label of `bytes` bytes.
     pub(crate) fn label<T: FromStr>(&mut self, bytes: u8) -> Option<T> {
         str::from_utf8(self.0.split_off(..usize::from(bytes))?).ok()?.parse().ok()
     }

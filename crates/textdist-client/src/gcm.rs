@@ -27,7 +27,6 @@ impl Gcm {
         }
     }
 
-    /// Seals `plaintext` under a fresh random nonce.
     pub(crate) fn seal(&self, plaintext: &[u8]) -> Vec<u8> {
         let nonce: Nonce = random();
         let payload = Payload { msg: plaintext, aad: &self.associated };

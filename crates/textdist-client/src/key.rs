@@ -19,7 +19,7 @@ const MAX_FILE_BYTES: u64 = 4096;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Key(Zeroizing<[u8; KEY_BYTES]>);
 
-/// Why a key could not be read. No variant repeats any of the key.
+/// Why a key could not be read. No variant quotes any of the key.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum KeyError {
@@ -44,7 +44,6 @@ pub enum KeyError {
     NotAKey,
 }
 
-/// What a derived key is for.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "delivery"), expect(dead_code, reason = "only delivery has controls"))]
 pub(crate) enum Purpose {

@@ -27,8 +27,8 @@ impl<'a> Ack<'a> {
         Self { packet_id, reason: ReasonCode::SUCCESS, properties: Properties::EMPTY }
     }
 
-    /// Recognises the four-byte form, which is the same at every version. Anything else, valid or
-    /// not, is for the general decoder.
+    /// Fast path for the four-byte form, which is the same at every version. Returns `None` for
+    /// anything else, valid or not.
     #[inline]
     pub(super) fn decode_plain(input: &[u8]) -> Option<Packet<'a>> {
         const PUBACK: u8 = PacketType::PubAck.first_byte();

@@ -27,7 +27,7 @@ pub struct ConnAck<'a> {
 impl<'a> ConnAck<'a> {
     pub(super) fn decode(input: &'a [u8], version: Version) -> Parsed<'a, Self> {
         let (input, (flags, code)) = (u8, u8).parse_complete(input)?;
-        // A server that lacks version 5 refuses it in the only form that it knows [MQTT-3.1.2-2].
+        // A server without version 5 refuses it with a 3.1.1 CONNACK [MQTT-3.1.2-2].
         let version = match (version, code, input) {
             (Version::V5, 1, []) => Version::V3_1_1,
             _ => version,

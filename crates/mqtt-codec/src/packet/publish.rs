@@ -19,9 +19,9 @@ pub struct Publish<'a> {
     pub delivery: Delivery,
     /// Whether it may have been sent before. Never sent at QoS 0 `[MQTT-3.3.1-2]`.
     pub dup: bool,
-    /// To the server: keep this for later subscribers. From it: this was kept.
+    /// RETAIN: asks the server to retain the message, or tells a client that it was retained.
     pub retain: bool,
-    /// The properties. It is for a server to refuse a subscription identifier that a client sends
+    /// The properties. A server must itself refuse a client's subscription identifier
     /// `[MQTT5-3.3.4-6]`.
     pub properties: Properties<'a>,
     /// The application's bytes.

@@ -8,7 +8,7 @@ use crate::wire::read::{self, Parsed};
 use crate::wire::write::{self, Written};
 use crate::{DecodeError, PacketId, PacketType, Properties, ReasonCode, Version};
 
-/// The one failure that a SUBACK has below version 5 `[MQTT-3.9.3-2]`.
+/// The only SUBACK failure code below version 5 `[MQTT-3.9.3-2]`.
 const FAILURE: ReasonCode = ReasonCode::UNSPECIFIED_ERROR;
 
 /// The server's answer to SUBSCRIBE or UNSUBSCRIBE.

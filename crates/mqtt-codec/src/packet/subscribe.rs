@@ -92,7 +92,7 @@ impl<'a> Subscribe<'a> {
 }
 
 impl SubscribeOptions {
-    /// The options that behave as a subscription at `qos` does below version 5.
+    /// The options that match MQTT 3's behaviour, at `qos`.
     #[inline]
     pub const fn new(qos: QoS) -> Self {
         Self {

@@ -15,7 +15,7 @@ pub(crate) type Parsed<'a, T> = IResult<&'a [u8], T, Fault>;
 pub(crate) struct Fault(DecodeError);
 
 impl ParseError<&[u8]> for Fault {
-    /// The `nom` parsers in use fail by themselves in one way only: by running out of input.
+    /// The built-in `nom` parsers used here fail only by running out of input.
     #[inline]
     fn from_error_kind(_: &[u8], _: ErrorKind) -> Self {
         Self(DecodeError::Truncated)
@@ -77,7 +77,7 @@ pub(crate) fn list<'a, T>(
     Ok((input, items))
 }
 
-/// A variable byte integer. It streams, as the fixed header needs.
+/// A variable byte integer. Short input yields `Incomplete`, as the fixed header needs.
 #[inline]
 pub(crate) fn var_int(mut input: &[u8]) -> Parsed<'_, u32> {
     let mut value = 0;
@@ -110,7 +110,7 @@ pub(crate) fn binary(input: &[u8]) -> Parsed<'_, &[u8]> {
 /// it `[MQTT-1.5.3-3]`.
 pub(crate) fn string(input: &[u8]) -> Parsed<'_, &str> {
     let (input, text) = utf8(input)?;
-    // Without an early exit, this is quicker for short strings and as quick for long ones.
+    // `fold` has no early exit, which is quicker for short strings and no slower for long ones.
     if text.bytes().fold(false, |has_null, byte| has_null | (byte == 0)) {
         return Err(DecodeError::NullCharacter.into());
     }

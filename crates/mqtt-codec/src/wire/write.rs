@@ -3,10 +3,8 @@
 use super::CONTINUES;
 use crate::{EncodeError, MAX_REMAINING_BYTES, PacketType};
 
-/// The outcome of appending to a buffer.
 pub(crate) type Written = Result<(), EncodeError>;
 
-/// Runs `write`, and takes back what it appended if it fails.
 pub(crate) fn all_or_nothing(
     out: &mut Vec<u8>,
     write: impl FnOnce(&mut Vec<u8>) -> Written,
@@ -61,7 +59,6 @@ pub(crate) fn var_int(out: &mut Vec<u8>, mut value: usize) {
     out.push(value as u8);
 }
 
-/// How many bytes [`var_int`] appends.
 #[inline]
 pub(crate) const fn var_int_bytes(value: usize) -> usize {
     (value | 1).ilog2() as usize / 7 + 1

@@ -53,7 +53,6 @@ impl Connection {
         }
     }
 
-    /// Applies the limits in a CONNACK.
     pub(super) fn open(&mut self, properties: Properties<'_>) {
         self.phase = Phase::Open;
         for property in properties.iter() {
@@ -74,7 +73,7 @@ impl Connection {
         self.link.borrow_mut().to_broker.write(&bytes);
     }
 
-    /// The bytes that are not decoded yet, if any are new.
+    /// The undecoded bytes, or `None` if nothing new has arrived.
     pub(super) fn receive(&mut self, rng: &mut Rng) -> Result<Option<Vec<u8>>, End> {
         let new = self.link.borrow_mut().to_client.read(rng)?;
         Ok((!new.is_empty()).then(|| [std::mem::take(&mut self.unfinished), new].concat()))

@@ -17,7 +17,7 @@ pub(super) struct Inbox {
     replies: VecDeque<(Packet<'static>, Vec<u8>)>,
     /// The payloads whose PUBACKs were carried over from the last connection.
     late: BTreeMap<PacketId, Vec<u8>>,
-    /// How often the broker had started when the last connection opened.
+    /// The broker's restart count when the last connection opened.
     life: u32,
     /// Deliveries on this connection that count against its Receive Maximum.
     unfinished: BTreeSet<PacketId>,
@@ -29,9 +29,9 @@ impl Inbox {
         self.held.is_empty() && self.replies.is_empty()
     }
 
-    /// Resumes on a new connection. A slow application still acknowledges what it got before.
+    /// Resumes on a new connection, keeping unsent PUBACKs as a slow application would.
     pub(super) fn resume(&mut self, model: &mut Model) {
-        // Each restart skips a quarter of the packet ids, so a late PUBACK is safe for only one.
+        // A restart skips a quarter of the packet ids, so a late PUBACK is safe across only one.
         let is_recent = model.life <= std::mem::replace(&mut self.life, model.life) + 1;
         let was_late = std::mem::take(&mut self.late);
         self.replies.retain(|(reply, payload)| {

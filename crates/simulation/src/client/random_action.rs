@@ -11,7 +11,7 @@ use crate::plan::{GROUPS, LONGEST_WAIT_SECS, NEVER, Plan};
 use crate::report::note;
 
 impl Client {
-    /// Does one thing, at random. Returns the link, if it opened one.
+    /// Takes one random action. Returns the link, if it opened one.
     pub(crate) fn act(
         &mut self,
         plan: &Plan,

@@ -14,7 +14,7 @@ pub(crate) struct Login {
     pub(crate) clean_start: bool,
     pub(crate) expiry_secs: u32,
     pub(crate) keep_alive_secs: u16,
-    /// It accepts only small packets.
+    /// The CONNECT sets a small Maximum Packet Size.
     pub(crate) is_limited: bool,
     pub(crate) will: Option<Will>,
 }
@@ -39,15 +39,15 @@ pub(super) struct Connection {
     pub(super) sent_disconnect: bool,
     /// When the client or the network first did something to end it, or the broker went down.
     pub(super) ended_ms: Option<u64>,
-    /// It has sent something for which a full broker may close it.
+    /// The client sent something that needs storing, so a full broker may disconnect it.
     pub(super) needs_room: bool,
     max_silence_ms: Option<u64>,
-    /// When the last thing that the broker answered was sent.
+    /// When the client sent the last packet that the broker answered.
     pub(super) heard_ms: u64,
 }
 
 impl Connection {
-    /// The broker cannot have found it closed before this.
+    /// The earliest time at which the broker can see this connection as closed.
     pub(super) fn earliest_end_ms(&self) -> u64 {
         self.ended_ms.unwrap_or(u64::MAX).min(self.earliest_timeout_ms())
     }
@@ -114,7 +114,7 @@ impl Connections {
         });
     }
 
-    /// A CONNECT that got no answer may have begun another session in the place of the client's.
+    /// Whether an unanswered CONNECT may have replaced the client's session with a new one.
     pub(super) fn is_session_in_doubt(&self, now_ms: u64) -> bool {
         matches!(self.recent(), [first, _, ..] if first.is_accepted && first.expiry_secs > 0)
             && self.recent().iter().any(|recent| recent.keeps_session_until_ms() <= now_ms)
@@ -145,7 +145,6 @@ impl Connections {
         Ok(session_present && had_session)
     }
 
-    /// When the newest connection began.
     pub(super) fn began(&self) -> Moment {
         self.all.last().map_or(0, |last| last.began)
     }
@@ -156,7 +155,7 @@ impl Connections {
         at_risk.for_each(|connection| connection.max_silence_ms = Some(0));
     }
 
-    /// The client has read to the end of all that the broker wrote.
+    /// Checks that the broker had a reason to close the connection.
     pub(super) fn close(&mut self, life: u32, report: &mut Report) -> Verdict {
         let current = self.current();
         if current.life != life || report.now_ms >= current.earliest_timeout_ms() {

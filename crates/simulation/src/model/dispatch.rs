@@ -1,5 +1,5 @@
-//! Dispatchers: each message reaches the consumer in order and under one key, until the consumer
-//! takes it or it becomes one dead letter.
+//! Dispatchers: each message is sent in order and under one idempotency key, until the consumer
+//! ACKs it or it becomes one dead letter.
 
 use std::collections::BTreeMap;
 
@@ -142,7 +142,7 @@ impl Dispatchers {
         }
     }
 
-    /// By now every dead letter has been replayed, to a consumer that takes everything.
+    /// Call only once every dead letter has been replayed to a consumer that ACKs everything.
     pub(super) fn check_nothing_owed(&self, cx: &mut Context) -> Verdict {
         let now_ms = cx.report.now_ms;
         for (index, dispatcher) in self.each.iter().enumerate() {

@@ -16,8 +16,8 @@ pub(super) struct Groups(BTreeMap<&'static str, Group>);
 #[derive(Debug, Default)]
 struct Group {
     first_request: Moment,
-    /// When a member's session last ended that may have held QoS 2 messages, which are lost with it
-    /// [MQTT5-4.8.2-5].
+    /// When the session of a QoS 2 member last ended. The QoS 2 messages that it held are lost with
+    /// it [MQTT5-4.8.2-5].
     last_loss: Moment,
     /// The messages that have arrived, and whether each did so at QoS 2.
     arrived: BTreeMap<MessageId, bool>,

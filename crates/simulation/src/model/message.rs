@@ -1,4 +1,4 @@
-//! Every message that was ever sent to the broker. Its payload names it.
+//! Every message ever sent to the broker. Each payload starts with the message's id.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,7 +18,7 @@ pub(crate) struct Content {
     pub(crate) qos: QoS,
     pub(crate) retain: bool,
     pub(crate) expiry_secs: Option<u32>,
-    /// The bytes that follow its name. None for an empty payload, which clears a retained message.
+    /// Payload bytes after the id. None for an empty payload, which clears a retained message.
     pub(crate) padding: Option<usize>,
 }
 
@@ -46,12 +46,12 @@ pub(super) struct Message {
     pub(super) sent: Moment,
     /// The message takes effect before this moment, or never. `MAX` while that is unknown.
     pub(super) settled: Moment,
-    /// It has taken effect for good.
+    /// The broker has accepted it durably.
     pub(super) is_acknowledged: bool,
     pub(super) is_refused: bool,
     pub(super) is_seen: bool,
     pub(super) times_sent: usize,
-    /// When the connection began on which a client last sent it.
+    /// The start of the connection on which it was last sent.
     pub(super) connection: Option<Moment>,
     /// Its stream, and its index there.
     pub(super) place: Option<(StreamId, usize)>,
@@ -65,7 +65,6 @@ pub(super) struct Messages {
     unsettled: Vec<MessageId>,
     stream_ids: BTreeMap<(Source, Rc<str>, QoS), StreamId>,
     streams: Vec<Vec<MessageId>>,
-    /// The messages with the retain flag, by topic.
     pub(super) retained: BTreeMap<Rc<str>, Vec<MessageId>>,
 }
 
@@ -80,7 +79,7 @@ impl Message {
         (self.is_acknowledged, self.settled) = (true, self.settled.min(now));
     }
 
-    /// Whether it is sure to have had no effect. At QoS 1 an earlier copy may have been taken.
+    /// Whether it certainly had no effect. A refused QoS 1 resend may follow an accepted copy.
     pub(super) fn is_void(&self) -> bool {
         self.is_refused && (self.times_sent == 1 || self.content.qos == QoS::ExactlyOnce)
     }
@@ -100,7 +99,6 @@ impl Message {
         if self.content.qos == QoS::AtLeastOnce { self.times_sent } else { 1 }
     }
 
-    /// Whether No Local may keep it from `client`.
     pub(super) fn is_from(&self, client: ClientId) -> bool {
         matches!(self.source, Source::Client { id, .. } | Source::Will(id) if id == client)
     }
@@ -153,7 +151,7 @@ impl Messages {
         payload
     }
 
-    /// The message that has this very topic and payload.
+    /// The message with exactly this topic and payload. `None` if it clears a retained message.
     pub(super) fn identify(&self, topic: &str, payload: &[u8]) -> Verdict<Option<MessageId>> {
         let found = if payload.is_empty() {
             let mut retained = self.retained.get(topic).into_iter().flatten();
@@ -199,8 +197,8 @@ impl Messages {
 pub(super) struct Cursors(BTreeMap<StreamId, usize>);
 
 impl Cursors {
-    /// Moves past `id`, and returns the earlier messages of its stream that were not passed yet.
-    /// None if `id` itself was.
+    /// Moves the cursor past `id`, and returns the earlier messages of its stream that this skips.
+    /// `None` if the cursor was already past `id`.
     pub(super) fn pass<'a>(
         &mut self,
         id: MessageId,

@@ -87,7 +87,7 @@ pub(super) fn most_bytes(messages: &Messages, overhead_bytes: u64) -> u64 {
     largest.map(|padding| padding as u64 + overhead_bytes).sum()
 }
 
-/// The writes that may be a topic's last.
+/// The writes that may be a topic's current retained value.
 fn possible_values<'a>(
     writes: &'a [MessageId],
     messages: &'a Messages,
@@ -96,7 +96,7 @@ fn possible_values<'a>(
     writes.iter().map(|id| &messages[*id]).filter(move |write| write.settled > hidden)
 }
 
-/// As of `then`, every write that settled before the returned moment was hidden.
+/// A write that settled before the returned moment was certainly overwritten by `then`.
 fn hidden_before(writes: &[MessageId], messages: &Messages, then: Moment) -> Moment {
     let writes = writes.iter().map(|id| &messages[*id]);
     let sure = writes.filter(|write| write.is_acknowledged && write.settled < then);

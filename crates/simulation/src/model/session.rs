@@ -99,7 +99,7 @@ impl Session {
         last.expect("a client has one request under way").answered = now;
     }
 
-    /// Whether the message is sure not to be too large for it [MQTT5-3.1.2-25].
+    /// Whether the message certainly fits the client's Maximum Packet Size [MQTT5-3.1.2-25].
     pub(super) fn has_room_for(&self, message: &Message) -> bool {
         const MOST_OVERHEAD_BYTES: usize = 40;
         let padding = message.content.padding.unwrap_or(0);
@@ -116,7 +116,6 @@ impl Session {
         self.filters.get(filter)
     }
 
-    /// The session's unshared filters that cover `topic`.
     pub(super) fn covering(&self, topic: &str) -> impl Iterator<Item = &History> {
         let unshared = self.filters.iter().filter(|(filter, _)| !GROUPS.contains(filter));
         unshared.filter(move |(filter, _)| covers(filter, topic)).map(|(_, history)| history)
@@ -150,7 +149,7 @@ impl Session {
                 Ok(())
             };
         };
-        // Its publisher sent these first, so they have taken effect, acknowledged or not.
+        // The publisher sent `earlier` before `id`, so they have taken effect, acknowledged or not.
         for &before in earlier.iter().chain([&id]) {
             let is_missing = !self.arrived.contains_key(&before);
             if is_missing && self.may_have_lost(&cx.messages[before], cx) {
@@ -194,7 +193,7 @@ impl Session {
     }
 
     fn may_have_lost(&self, message: &Message, cx: &Context) -> bool {
-        // A queue that a bridge shares holds QoS 0 too, but no other reader's backlog does.
+        // QoS 0 stored for a bridge in a shared queue does not count towards other backlogs.
         cx.space.may_have_cut(message, cx.messages, |other| {
             self.ceiling(other) > QoS::AtMostOnce
                 && self.covering(&other.content.topic).next().is_some()
@@ -251,7 +250,7 @@ impl Session {
         }
     }
 
-    /// Ending a subscription, or lowering it to QoS 0, gives up what was waiting for it.
+    /// Whether the session must get it. Unsubscribing, or lowering to QoS 0, forfeits the backlog.
     fn is_owed(&self, message: &Message, now_ms: u64) -> bool {
         message.must_be_kept(now_ms) && self.takes_for_sure(message)
     }

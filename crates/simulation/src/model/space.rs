@@ -1,7 +1,7 @@
-//! When the store may have been short of room, and which messages a cap may have cost.
+//! When the store may have been short of room, and which messages a cap may have dropped.
 //!
-//! This is judged from outside, by the lengths of the files and by what the clients have sent. A
-//! broker that refuses, drops or puts off anything while its disk is half empty is in the wrong.
+//! This is judged from outside, by file sizes and by what the clients have sent. The broker must
+//! not refuse, drop or postpone anything while its disk is under half full.
 
 use broker_core::WhenFull;
 
@@ -9,7 +9,7 @@ use super::Moment;
 use super::message::{Message, Messages};
 use crate::plan::{BOUND_BYTES, Plan};
 
-/// More than a message's record and its rows in an index add to its payload.
+/// An upper bound on a message's record and index overhead.
 const OVERHEAD_BYTES: u64 = 160;
 
 #[derive(Debug, Default)]
@@ -63,7 +63,7 @@ impl Space {
         self.drops_oldest && self.was_short_since(message.sent)
     }
 
-    /// Whether it may have been cut from the backlog of a session that `takes` some messages.
+    /// Whether it may have been cut from a backlog of the messages that `takes` accepts.
     pub(super) fn may_have_cut(
         &self,
         message: &Message,

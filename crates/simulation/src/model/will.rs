@@ -6,12 +6,11 @@ use super::space::Space;
 use super::{MessageId, Moment};
 use crate::report::{Count, Report};
 
-/// The will of one connection.
 #[derive(Debug)]
 pub(super) struct WillRecord {
     pub(super) status: WillStatus,
     message: MessageId,
-    /// The least that it waits after its connection has ended.
+    /// The minimum delay after its connection ends.
     delay_ms: u64,
     is_immediate: bool,
 }
@@ -20,7 +19,7 @@ pub(super) struct WillRecord {
 pub(super) enum WillStatus {
     /// It is due some time after its connection ends.
     Open,
-    /// The broker went down while the connection was open, so the will must wait until then.
+    /// The broker went down with the connection open, so the will waits out the restart grace.
     InGrace {
         until_ms: u64,
     },
@@ -37,7 +36,7 @@ impl WillRecord {
         Self { status: WillStatus::Open, message, delay_ms, is_immediate: delay_ms == 0 }
     }
 
-    /// A clean start may have ended its session.
+    /// Cancels the will delay, since a clean start may have ended the session.
     pub(super) fn end_delay(&mut self) {
         self.delay_ms = 0;
     }
@@ -52,7 +51,7 @@ impl WillRecord {
         };
     }
 
-    /// Why it cannot have been published by `now_ms`, if it cannot.
+    /// Why publishing the will by `now_ms` would be wrong, or `None` if it is allowed.
     fn why_forbidden(&self, connection: &Connection, now_ms: u64) -> Option<&'static str> {
         let earliest_ms = connection.earliest_end_ms().saturating_add(self.delay_ms);
         match self.status {
@@ -76,7 +75,7 @@ pub(super) fn check_published(
     why_forbidden.map_or(Ok(()), Err)
 }
 
-/// A CONNACK says that the wills of the connections before it are published or gone, for good.
+/// After a CONNACK, the wills of earlier connections are durably published or withdrawn.
 pub(super) fn judge_return(
     connections: &mut Connections,
     messages: &mut Messages,

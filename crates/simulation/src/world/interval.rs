@@ -1,4 +1,4 @@
-//! Runs with a `sync` interval, in which the broker answers for batches that are not durable yet.
+//! Runs with a `sync` interval, in which the broker acknowledges batches before they are durable.
 //!
 //! A power cut may then lose what was acknowledged since the last sync, and nothing else. To check
 //! exactly that, power fails only while those acknowledgements are still in the network, which

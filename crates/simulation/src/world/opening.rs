@@ -8,7 +8,7 @@ use crate::plan::{Action, Behaviour, Opening, SMALL_PACKET_BYTES};
 
 /// More than the broker writes in one batch of a snapshot.
 const CROWD_TOPICS: usize = 1100;
-/// More than the packet ids that a recovery passes over.
+/// More than the 2 × 8,192 packet ids that recovery skips.
 const FLOOD_MESSAGES: usize = 16_600;
 
 impl World {
@@ -54,7 +54,7 @@ impl World {
         self.settle()
     }
 
-    /// Power fails just after the broker has given the delivery up, and the limit is then lifted.
+    /// Power fails just after the broker drops a delivery as too large. The limit is then lifted.
     fn lower_limit(&mut self, publisher: usize) -> Result<(), Stop> {
         let lazy = Behaviour { version: Version::V5, is_lazy: true, ..Behaviour::plain() };
         let subscriber = self.add_client(lazy);

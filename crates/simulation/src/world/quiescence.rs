@@ -17,7 +17,7 @@ const MAX_RETURNS: u32 = 20;
 
 /// The longest wait, the minute that a wall clock which was set back may add, and a margin.
 const OUTWAIT_SECS: u64 = LONGEST_WAIT_SECS as u64 + 60 + 20;
-/// Short enough for every keep-alive.
+/// The clock's step while waiting, short enough that no keep-alive expires.
 const STRIDE_MS: u64 = 5000;
 
 /// The log has settled once it has kept within its bound while five segments were written.
@@ -82,7 +82,7 @@ impl World {
 
     /// Reconnects every client that is disconnected, or whose link turns out to be dead.
     pub(super) fn reconnect_and_settle(&mut self) -> Result<(), Stop> {
-        // A link that was opened before may only now turn out dead.
+        // Twice, since a client may only now find that its old link is dead.
         for _ in 0..2 {
             self.settle()?;
             self.reconnect_clients();
@@ -179,8 +179,8 @@ impl World {
         self.check_no_damage()
     }
 
-    /// The extra space allowed for a snapshot of over a quarter of a segment: three snapshots, and
-    /// two gaps of twice that size.
+    /// Extra space allowed when a snapshot exceeds a quarter of a segment: three snapshots, and two
+    /// gaps of twice a snapshot's size.
     fn large_state_bytes(&self) -> u64 {
         let snapshot_bytes = self.process().snapshot_bytes;
         if snapshot_bytes > self.plan.segment_bytes / 4 { 7 * snapshot_bytes } else { 0 }

@@ -11,15 +11,15 @@ use crate::report::{Count, note};
 const RETAINED_TOPICS: usize = 300;
 
 const FILLER_BYTES: usize = 8000;
-/// More filler messages than fit. The limit is for a store that drops its oldest and never fills.
+/// More filler messages than fit. This ends the filling of a store that drops its oldest.
 const MAX_FILLERS: usize = 150;
 
 const MESSAGES: u64 = 200;
 const PAYLOAD_BYTES: usize = 100;
 const PERIOD_MS: u64 = 200;
 
-/// What may be written for each message: its record, the reader's progress and the zeros ahead of
-/// them, and a share of one rewrite of the whole store, which may fall within so short a trickle.
+/// The write budget per message: its record, the reader's progress and the zero-fill ahead of them,
+/// plus a share of one rewrite of the whole store, which may fall within the trickle.
 const MAX_BYTES_PER_MESSAGE: u64 = 1000 + BOUND_BYTES / MESSAGES;
 
 impl World {
@@ -57,7 +57,7 @@ impl World {
         (0..10).try_for_each(|_| self.pass_period())
     }
 
-    /// Each message replaces a retained one, and a persistent session takes it. A full store refuses.
+    /// Measures the bytes written per retained message, which a full store refuses.
     fn check_wear(&mut self, publisher: usize) -> Result<(), Stop> {
         let (percent, was_full) = (self.process().used_percent, self.is_full());
         let before_bytes = self.machine.disk.inner.written_bytes();

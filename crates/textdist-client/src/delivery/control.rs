@@ -20,8 +20,8 @@ pub(crate) struct Challenge(pub(crate) [u8; 8]);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ToReceiver {
-    /// Asks for the receiver's place. It queues behind the texts, so by the time that it is
-    /// answered, each of them has either arrived or been lost.
+    /// Asks which stream position the receiver expects next. It queues behind the texts, so once it
+    /// is answered, each of them has either arrived or been lost.
     Probe(Challenge),
     /// Replaces the cancelled text with this id and digest in the stream.
     Gap(Place, MessageId, Digest),
@@ -35,7 +35,7 @@ pub(crate) enum ToSender {
     Answer(Answer),
     /// The app has taken the item at this place with this digest, and so all before it.
     Receipt(Place, Digest),
-    /// Something damaged came while this place was expected.
+    /// A message failed to verify while the receiver expected this place.
     Tampered(Visit, Place),
 }
 
@@ -43,7 +43,7 @@ pub(crate) enum ToSender {
 pub(crate) struct Answer {
     pub(crate) challenge: Challenge,
     pub(crate) visit: Visit,
-    /// The place of the next item. `None` while the app has items left: another answer follows.
+    /// The next item's place. `None` while the app has items to take: another answer follows.
     pub(crate) next: Option<Place>,
     /// The last item that the app took, or zeros.
     pub(crate) last_taken: Digest,
@@ -51,7 +51,6 @@ pub(crate) struct Answer {
     pub(crate) dictionary: Option<DictionaryId>,
 }
 
-/// Seals and opens one user's control messages.
 pub(crate) struct Control {
     to_receiver: Gcm,
     to_sender: Gcm,

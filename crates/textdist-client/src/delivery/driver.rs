@@ -47,7 +47,7 @@ impl<M: Machine + Send + 'static> Driver<M> {
                 machine.final_messages().iter().for_each(|message| link.publish(message));
                 runtime.block_on(link.close());
             }
-            // A name look-up may still be waiting on a dead link.
+            // A DNS look-up may still be blocked on a dead link.
             runtime.shutdown_background();
             closed.and(Err(Error::Stopped))
         };
@@ -76,7 +76,7 @@ impl<M: Machine + Send + 'static> Driver<M> {
         }
     }
 
-    /// Asks `find` again after each change, until it gives something.
+    /// Runs `find` after each change, until it returns `Some`.
     pub(crate) async fn wait_for<T: Send + 'static>(
         &self,
         find: impl Fn(&M) -> Option<T> + Clone + Send + 'static,
@@ -90,7 +90,6 @@ impl<M: Machine + Send + 'static> Driver<M> {
         }
     }
 
-    /// Waits until the machine's revision is past `seen`.
     pub(crate) async fn changed(&self, seen: u64) -> Result<(), Error> {
         let mut status = self.status.clone();
         let latest =

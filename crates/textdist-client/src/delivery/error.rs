@@ -47,7 +47,7 @@ pub enum Error {
     /// The state folder was written by another program or a newer release.
     #[error("{} holds records of another program or a newer release", .0.display())]
     ForeignState(PathBuf),
-    /// The system gave no thread or runtime to work on.
+    /// The worker thread or its runtime could not be created.
     #[error("cannot start: {0}")]
     Start(Arc<io::Error>),
     /// The sender or receiver was closed.

@@ -40,7 +40,6 @@ enum State {
     Open { connection: Box<Connection>, subscribed_at: Option<Instant> },
 }
 
-/// Why a connection ended, or never began.
 struct Failure {
     cause: String,
     /// Whether trying again with the same settings is unlikely to help.
@@ -60,7 +59,7 @@ impl Link {
         }
     }
 
-    /// Waits for one thing to happen, and tells `machine`. It is cancel safe.
+    /// Waits for one connection event, and passes it to `machine`. It is cancel safe.
     ///
     /// A refusal is an error only if the broker has never accepted these settings. A later one may
     /// be a temporary misconfiguration, which an unattended receiver must survive.
@@ -95,7 +94,7 @@ impl Link {
         }
     }
 
-    /// Sends what is queued, if that is quick, and hangs up.
+    /// Flushes the queue and disconnects, giving up after `CLOSE_PATIENCE`.
     pub(crate) async fn close(self) {
         if let State::Open { connection, .. } = self.state {
             let _ = timeout(CLOSE_PATIENCE, connection.close()).await;

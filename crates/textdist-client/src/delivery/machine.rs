@@ -12,7 +12,6 @@ use segment_store::{Batch, Offset, Pins};
 
 use super::error::Result;
 
-/// A message to publish.
 #[derive(Debug, Clone)]
 pub(crate) struct Transmit {
     pub(crate) topic: TopicBuf,

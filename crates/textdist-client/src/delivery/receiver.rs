@@ -51,7 +51,7 @@ pub struct Text {
 }
 
 impl Receiver {
-    /// Opens or creates the record of what was taken in the folder `state`, and starts logging in.
+    /// Opens or creates the log of confirmed items in the folder `state`, and starts logging in.
     pub fn start(
         settings: &Settings,
         user: &UserName,

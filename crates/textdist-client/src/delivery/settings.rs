@@ -11,13 +11,13 @@ pub struct Settings {
     /// The broker, the credentials, TLS and the keep-alive.
     ///
     /// If the client id is left empty, it is `PREFIX-sender` or `PREFIX-user-NAME`. The will, the
-    /// packet limit and the session's settings are the protocol's, and are overwritten.
+    /// packet limit and the session's settings are overwritten.
     pub mqtt: Options,
     /// What every topic starts with.
     pub prefix: Prefix,
     /// How texts are protected.
     pub profile: Profile,
-    /// A sender uses it only for the receivers that have the same one.
+    /// The compression dictionary. A sender uses it only for receivers that have the same one.
     pub dictionary: Option<Dictionary>,
 }
 

@@ -49,7 +49,7 @@ struct Ship {
 }
 
 impl World {
-    /// A shore and `ships` ships, each on its own satellite link, all logged in.
+    /// A sender (the shore) and `ships` receivers, each on its own satellite link, all logged in.
     fn new(ships: u8) -> Self {
         Self::with(ships, |_| {})
     }
@@ -141,7 +141,6 @@ impl World {
         shown.map(|item| if let Item::Text(text) = item { &text.text } else { "gap" }).collect()
     }
 
-    /// When the sender published each envelope.
     fn envelope_times(&self) -> Vec<Instant> {
         let envelopes = self.published.iter().filter(|(_, message)| is_envelope(message));
         envelopes.map(|&(at, _)| at).collect()

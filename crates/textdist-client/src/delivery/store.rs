@@ -23,7 +23,6 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// Opens or creates the log under `state`, and rebuilds what it holds.
     pub(crate) fn open<S: Saved>(state: &Path) -> Result<(Self, S), Error> {
         let dir = state.join(S::FOLDER);
         let mut options = Options::default();

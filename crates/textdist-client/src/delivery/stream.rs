@@ -22,7 +22,7 @@ pub(crate) struct Place(pub(crate) [u8; 4]);
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Digest(pub(crate) [u8; 8]);
 
-/// The hash of a type and a text, which all its recipients' digests share.
+/// The hash of a text and its type, computed once for all its recipients' digests.
 pub(crate) struct ContentHash([u8; 32]);
 
 impl Place {
@@ -48,7 +48,6 @@ impl ContentHash {
     }
 }
 
-/// The first bytes of the SHA-256 of `parts`.
 fn hash<const BYTES: usize>(parts: &[&[u8]]) -> [u8; BYTES] {
     let whole = parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize();
     std::array::from_fn(|index| whole[index])

@@ -13,7 +13,7 @@ const PIECE_BYTES: usize = 256;
 
 type Gram = [u8; GRAM_BYTES];
 
-/// At most `max_bytes` of phrases, the best last, where pointing at them costs deflate the least.
+/// At most `max_bytes` of phrases. The best come last, where deflate's distances are shortest.
 pub(super) fn recurring_phrases(texts: &[&str], max_bytes: usize) -> String {
     let mut worth = shared_grams(texts);
     let score = |piece: &str, worth: &HashMap<Gram, u64>| -> u64 {

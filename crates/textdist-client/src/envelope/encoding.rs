@@ -11,7 +11,7 @@ use flate2::{Compress, Compression, Decompress};
 use super::{Error, Result};
 use crate::{Dictionary, DictionaryId, MAX_TEXT_BYTES};
 
-/// Brotli's best quality takes seconds on a megabyte, for a few percent, so longer texts get 9.
+/// Longer texts get quality 9, since 11 takes seconds on a megabyte and saves a few percent.
 const BEST_BROTLI_MAX_BYTES: usize = 64 << 10;
 /// The first byte of a large-window stream (up to 1 GiB), which RFC 7932 does not allow.
 const BROTLI_LARGE_WINDOW: u8 = 0x11;
@@ -26,7 +26,6 @@ pub(super) enum Encoding {
     DictionaryDeflateUtf16 = 5,
 }
 
-/// A text in one encoding.
 #[derive(Clone)]
 pub(crate) struct Encoded {
     pub(super) encoding: Encoding,
@@ -117,7 +116,7 @@ pub(super) fn read_at_most(stream: impl Read, limit: usize, if_invalid: Error) -
 fn deflate(out: Vec<u8>, text: &[u8], preset: &[u8]) -> Vec<u8> {
     let mut state = Compress::new(Compression::best(), false);
     state.set_dictionary(preset).expect("a new raw stream takes any dictionary");
-    // With a state of our own, flate2's "zlib" adapters add no header.
+    // Given a raw deflate state, flate2's "zlib" adapters add no header.
     let mut encoder = flate2::write::ZlibEncoder::new_with_compress(out, state);
     encoder.write_all(text).and_then(|()| encoder.finish()).expect("writing to memory cannot fail")
 }

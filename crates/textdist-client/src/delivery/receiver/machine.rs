@@ -1,8 +1,8 @@
 //! The receiver as a state machine.
 //!
-//! An item is *accepted* when it verifies and is for the expected place, and *taken* when the app
-//! says so. Only what is taken is saved and confirmed. The rest waits in memory, bounded by the
-//! sender's window, and outlives a lost connection so that it need not cross the link again.
+//! An item is *accepted* when it verifies and is next in the stream, and *taken* when the app
+//! confirms it. Only taken items are saved and get receipts. The rest wait in memory, bounded by
+//! the sender's window, and outlive a lost connection so that they need not be resent.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -86,7 +86,6 @@ impl ReceiverMachine {
         }
     }
 
-    /// The item that the app is to take next.
     pub(crate) fn peek(&self) -> Option<&Item> {
         self.inbox.front().map(|accepted| &accepted.item)
     }
@@ -146,8 +145,8 @@ impl ReceiverMachine {
                 let digest =
                     Digest::of_text(header.id, &ContentHash::new(&header.text_type, &text));
                 let (place, bytes) = (Place(header.place), payload.len());
-                // A sender restored from a backup resent a text that it had cancelled. The answer
-                // to its next probe corrects it.
+                // The app already took a gap for this text, so the sender was restored from a
+                // backup. The answer to its next probe corrects it.
                 if self.taken.contains(digest.gap()) {
                     return self.accept(Item::Gap(header.id), place, digest.gap(), bytes);
                 }

@@ -1,7 +1,7 @@
 //! What the app has taken: the digests of the latest items, in order.
 //!
-//! The last one tells the sender where to go on. The rest keep a sender that was restored from a
-//! backup from showing its old texts again.
+//! The last one tells the sender where to resume. The rest filter out the repeats from a sender
+//! that was restored from a backup.
 
 use std::collections::VecDeque;
 
@@ -10,7 +10,7 @@ use segment_store::{Batch, Offset, Pins};
 use crate::delivery::machine::Saved;
 use crate::delivery::stream::Digest;
 
-/// The first two bytes of a record, which digests follow: the format's version, and the kind.
+/// A record's header: the format's version, and the kind. Digests follow it.
 const DIGESTS_RECORD: [u8; 2] = [1, b'D'];
 const REMEMBERED_ITEMS: usize = 10_000;
 

@@ -23,7 +23,7 @@ pub(crate) struct SenderMachine {
     outbox: Outbox,
     texts: Texts,
     users: Users,
-    /// The broker's packet limit, or why there is no broker.
+    /// The broker's packet limit, or why the sender is not connected.
     link: Result<usize, String>,
     revision: u64,
 }

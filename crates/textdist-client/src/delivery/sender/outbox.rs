@@ -1,7 +1,7 @@
 //! The texts that are not yet confirmed, and the outcome of recent ones.
 //!
-//! A text is one record, however many users it goes to, and is not kept in memory. Each message is
-//! a small record that is rewritten whenever it changes.
+//! A text is one record, however many users it goes to, and is not kept in memory. A message (one
+//! text to one user) is a small record that is rewritten whenever it changes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Bound;
@@ -59,14 +59,13 @@ pub(super) enum Stage {
     Tampered,
     /// Cancelled after its text was sent, so the text may still turn out to have arrived.
     Recalling,
-    /// Cancelled in time, with its gap still to be confirmed.
+    /// Cancelled, and the text never arrived. The receiver has yet to confirm the gap.
     Cancelling,
     Cancelled,
     Delivered,
 }
 
 impl Outbox {
-    /// Adds a message for each of `recipients`, and gives their ids.
     pub(super) fn push(
         &mut self,
         recipients: &[UserName],
@@ -117,7 +116,6 @@ impl Outbox {
         ids.map(|id| &self.messages[id])
     }
 
-    /// The user's oldest unconfirmed message.
     pub(super) fn first(&self, user: &UserName) -> Option<&Message> {
         self.get(*self.queues.get(user)?.first()?)
     }
@@ -135,7 +133,6 @@ impl Outbox {
         }
     }
 
-    /// The text in a text record.
     pub(super) fn text_of(record: &[u8]) -> Option<&[u8]> {
         record.strip_prefix(&TEXT_RECORD)
     }

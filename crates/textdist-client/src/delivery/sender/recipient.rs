@@ -1,9 +1,9 @@
 //! The sender's side of one user's stream.
 //!
-//! Texts flow only from a place that the receiver has just named. Anything that casts doubt on
-//! that (a login, a will, a tamper report, a long silence) stops the flow and starts a probe.
-//! Nothing is sent again until the probe, which queues behind the texts, has been answered. So
-//! however slow the link, it never carries two copies of a text at once.
+//! Texts are sent only from a stream position (`Place`) that the receiver has just reported. A
+//! login, a will, a tamper report or a long silence stops the flow and starts a probe. Nothing is
+//! resent until the probe, which queues behind the texts, has been answered. So however slow the
+//! link, it never carries two copies of a text at once.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -23,7 +23,7 @@ use crate::{Dictionary, Key, MessageId, Profile, Settings, UserName};
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
-/// The timeout for a receipt or an answer, on top of the backoff. Expiry costs only a probe.
+/// Added to the backoff when awaiting a receipt or answer. Short, as a timeout only sends a probe.
 const PATIENCE: Duration = Duration::from_secs(8);
 
 pub(super) struct Recipient {
@@ -32,7 +32,7 @@ pub(super) struct Recipient {
     sealer: Sealer,
     dictionary: Option<Dictionary>,
     control: Control,
-    /// The connection that last answered a probe, until its will.
+    /// The receiver's connection that last answered a probe. Its logout or will clears this.
     online: Option<Visit>,
     /// The connection that last claimed to log in, which may be a replay.
     logging_in: Option<Visit>,
@@ -67,7 +67,6 @@ struct Sent {
     bytes: usize,
 }
 
-/// What a recipient needs from the rest of the sender in order to transmit.
 pub(super) struct Context<'a> {
     pub(super) outbox: &'a mut Outbox,
     pub(super) texts: &'a mut Texts,
@@ -168,7 +167,6 @@ impl Recipient {
         }
     }
 
-    /// The next payload for this user's topic.
     pub(super) fn poll_transmit(&mut self, cx: &mut Context) -> Result<Option<Vec<u8>>> {
         let payload = match self.phase {
             Phase::Probing { due: false, .. } => None,
@@ -184,8 +182,8 @@ impl Recipient {
         Ok(payload)
     }
 
-    /// Stops the flow, and probes at once or at the given time. Until a text is sent or the user
-    /// leaves, the challenge stays the same, so an answer is good however late it comes.
+    /// Stops the flow, and probes at once or at `at`. The challenge stays the same until the flow
+    /// resumes or the user logs out, so a late answer is still valid.
     fn probe(&mut self, at: Option<Instant>) {
         let challenge = match self.phase {
             Phase::Probing { challenge, .. } => challenge,
@@ -310,7 +308,6 @@ impl Recipient {
         Ok(Some(envelope))
     }
 
-    /// Where the receiver's settings differ from the sender's.
     fn mismatch(&self, answer: &Answer) -> Option<Problem> {
         let dictionary = self.dictionary.as_ref().map(Dictionary::id);
         if answer.profile != self.sealer.profile() {

@@ -28,7 +28,7 @@ pub struct UserStatus {
     pub name: UserName,
     /// Whether they have logged in, and neither logged out nor had their will published since.
     pub online: bool,
-    /// What needs a person's attention.
+    /// A fault that needs the operator's attention.
     pub problem: Option<Problem>,
 }
 

@@ -1,4 +1,4 @@
-//! Compresses a text that goes to many users only once.
+//! Caches a compressed text, so that it is compressed once for all its recipients.
 
 use segment_store::Offset;
 

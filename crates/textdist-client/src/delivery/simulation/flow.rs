@@ -1,4 +1,4 @@
-//! With nothing worse than a slow link that comes and goes.
+//! Tests over a slow link that comes and goes, with no other faults.
 
 use super::*;
 use crate::{Dictionary, Error, MAX_TEXT_BYTES, Problem, Profile};
@@ -58,7 +58,7 @@ fn a_text_that_takes_minutes_crosses_once_whoever_else_restarts() {
 fn a_backlog_keeps_the_link_busy_and_shares_its_receipts() {
     let mut world = World::new(1);
     let ids: Vec<_> = (0..500).map(|number| world.send(&format!("{number:03}"))).collect();
-    // Each is 43 bytes, in a packet of 67.
+    // Each envelope is 43 bytes, in a packet of 67.
     world.run(SECOND * 500 * 67 / 1200 + 3 * SECOND);
     assert_eq!((world.state(ids[499]), world.envelope_times().len()), (State::Delivered, 500));
     assert!(world.published.iter().filter(|(_, message)| is_from_ship(message)).count() < 25);

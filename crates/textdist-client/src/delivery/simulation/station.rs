@@ -77,7 +77,7 @@ impl<M: Machine> Station<M> {
         }
     }
 
-    /// Does as the driver does, and gives what has reached the broker by now.
+    /// One pass of the driver's loop. Returns what has reached the broker by `now`.
     pub(super) fn turn(&mut self, now: Instant, app: impl FnOnce(&mut M)) -> Vec<Transmit> {
         while let Some(message) = self.down.pop(now) {
             self.machine().handle_message(message.topic.as_str(), &message.payload, now);
