@@ -34,11 +34,11 @@ pub struct AuthSettings {
     pub password_file: Option<PathBuf>,
     /// A file of what each user may publish and read, in Mosquitto's format.
     pub acl_file: Option<PathBuf>,
-    /// Whether a client may connect as nobody. With none, it may only while no passwords are
-    /// checked, and only from this machine or with a certificate that its listener has verified.
+    /// Whether anonymous clients may connect. With `None`, they may only while no passwords are
+    /// checked, and only from this machine or with a certificate that the listener has verified.
     pub allow_anonymous: Option<bool>,
-    /// Lets a user have only the client ids `USER` and `USER:ANYTHING`, and an anonymous client only
-    /// `:ANYTHING`. Anybody may leave the choice to the broker.
+    /// Lets a user have only the client ids `USER` and `USER:ANYTHING`, and an anonymous client
+    /// only `:ANYTHING`. An empty client id is always allowed.
     pub bind_client_ids: bool,
     /// Takes the place of the password file.
     #[debug(skip)]
@@ -65,7 +65,7 @@ pub struct ListedUser {
     pub reads: Vec<String>,
 }
 
-/// Checks passwords, for MQTT clients and for posts.
+/// Checks the passwords of MQTT clients and HTTP posts.
 pub trait Authenticator: Send + Sync + 'static {
     /// Asked at each login that names a user. It may block: it runs on threads of its own, 16 at
     /// most. A panic counts as [`Verdict::Unavailable`].
@@ -87,7 +87,7 @@ pub struct Credentials {
     /// Empty if it sent none.
     #[debug(skip)]
     pub password: Vec<u8>,
-    /// Empty for a post, and for a client that leaves the choice to the broker.
+    /// Empty for an HTTP post, and for a client that asks the broker to assign its id.
     pub client_id: String,
     /// Where it connects from.
     pub peer: SocketAddr,
@@ -116,12 +116,12 @@ impl AuthSettings {
         self.authorizer.is_some() || self.acl_file.is_some() || self.listed.is_some()
     }
 
-    /// Whether any client at all may connect as nobody.
+    /// Whether anonymous clients are allowed at all.
     pub fn allows_anonymous(&self) -> bool {
         self.allow_anonymous.unwrap_or(!self.has_passwords())
     }
 
-    /// Whether other machines and other sites' pages may connect as nobody.
+    /// Whether anonymous clients are allowed even from other machines and other sites' web pages.
     pub fn is_open(&self) -> bool {
         self.allow_anonymous == Some(true)
     }

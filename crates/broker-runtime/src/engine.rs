@@ -36,7 +36,7 @@ pub struct Engine(Arc<Shared>);
 
 struct Shared {
     core: Arc<CoreLock>,
-    /// Weak, so that stopping frees the store whatever handles are left.
+    /// Weak, so that a stop frees the store even if `Engine` handles remain.
     persistence: Weak<dyn Persistence>,
     settings: Settings,
 }
@@ -49,7 +49,7 @@ pub struct Threads {
 
 /// What an engine needs in order to run on the leader of a cluster.
 pub struct Leadership {
-    /// The log's state, if this node has been reading it while it followed.
+    /// The state replayed from the log so far, if this node was replaying it as a follower.
     pub replay: Option<Replay>,
     /// Whether an error only means that this node no longer leads. It then stops the engine without
     /// being logged as a failure.
@@ -158,7 +158,7 @@ impl Engine {
     }
 }
 
-/// Handles are equal if they lead to the same broker.
+/// Handles are equal if they refer to the same broker.
 impl PartialEq for Engine {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

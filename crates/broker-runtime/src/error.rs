@@ -27,7 +27,7 @@ pub enum Error {
         /// What is wrong, which never quotes a secret.
         reason: String,
     },
-    /// The system would not give the broker its threads.
+    /// The broker's threads could not be spawned.
     #[error("cannot start the broker's threads")]
     Threads(#[source] io::Error),
     /// One of the broker's threads panicked, and the broker has stopped serving.
@@ -112,7 +112,7 @@ pub enum ListenError {
 }
 
 impl Error {
-    /// An [`Error::File`] that is about no one line.
+    /// An [`Error::File`] with no line number.
     pub fn file(path: &Path, reason: impl fmt::Display) -> Self {
         Self::File { path: path.into(), line: None, reason: reason.to_string() }
     }

@@ -10,16 +10,16 @@ use tokio::sync::broadcast::{self, Receiver, Sender, WeakSender};
 use crate::Error;
 use crate::engine::Engine;
 
-/// How far an observer may fall behind.
+/// How many events an observer may lag before it misses some.
 const CAPACITY: usize = 8192;
-/// The most events that are taken from the core each time that it is locked.
+/// The most events taken from the core per lock.
 const EVENTS_AT_ONCE: usize = 1024;
 
 /// Something that has happened to a topic queue, and is on disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// A topic got a queue: with its first message, or its first since all the earlier ones were dropped.
+    /// A topic's queue was created by its first message, or the first since all were dropped.
     #[non_exhaustive]
     TopicQueueInitialized {
         /// The topic.

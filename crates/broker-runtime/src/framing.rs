@@ -20,16 +20,15 @@ pub(crate) const CLOSE_WAIT: Duration = Duration::from_millis(500);
 /// The longest run, and so the most that a transport copies when its socket blocks.
 const MAX_RUN_BYTES: usize = 64 << 10;
 
-/// A packet whose remaining length is above this is large.
+/// A packet whose Remaining Length is above this is large.
 const MAX_SMALL_BYTES: usize = 4096;
 
-/// The most slices in a run.
 const MAX_RUN_SLICES: usize = 32;
 /// Room for the slices that a transport puts in front of a run.
 const MAX_PREFIX_SLICES: usize = 2;
 
-/// A run is the bytes of one write to a transport. They either end where a packet ends, or all belong to
-/// one packet.
+/// The bytes of one write to a transport. A run ends at a packet boundary, or lies within one
+/// packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
     /// Small and large packets never share a run.
@@ -151,8 +150,8 @@ enum Position {
 }
 
 impl Position {
-    /// Moves over `bytes`, no further than the end of a packet. If it gets there, it returns whether
-    /// that packet was large.
+    /// Consumes `bytes` up to the end of the current packet. If it reaches that end, it returns
+    /// whether the packet was large.
     fn advance(&mut self, bytes: &mut &[u8]) -> Option<bool> {
         loop {
             *self = match *self {

@@ -34,7 +34,7 @@ use crate::workers::Workers;
 /// lowers it to its own limit.
 const BACKLOG: i32 = 65_535;
 
-/// How long to leave a listener alone once accepting has failed for want of a resource.
+/// The pause after `accept` fails for lack of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A socket that is bound and listening, and belongs to no runtime yet.
@@ -65,7 +65,7 @@ impl Port {
         Ok(Self { address: socket.local_addr()?, socket })
     }
 
-    /// The address with its real port.
+    /// The bound address, with the port that the system chose if 0 was asked for.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -106,7 +106,7 @@ impl Port {
 /// Binds `address`. `[::]` is every interface, so on a machine without IPv6 it is `0.0.0.0`.
 fn or_ipv4<T>(address: SocketAddr, bind: impl Fn(SocketAddr) -> io::Result<T>) -> io::Result<T> {
     bind(address).or_else(|cause| {
-        // Systems report a lack of IPv6 with different errors, so any but "in use" is taken for that.
+        // The error for missing IPv6 varies by system, so any but `AddrInUse` counts as that.
         if address.ip() != Ipv6Addr::UNSPECIFIED || cause.kind() == io::ErrorKind::AddrInUse {
             return Err(cause);
         }
@@ -116,7 +116,6 @@ fn or_ipv4<T>(address: SocketAddr, bind: impl Fn(SocketAddr) -> io::Result<T>) -
     })
 }
 
-/// Waits for a connection, and tries again after any error.
 async fn next_connection(listener: &TcpListener, url: &str) -> (Accepted, SocketAddr) {
     let mut reported = false;
     loop {

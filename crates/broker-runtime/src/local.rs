@@ -165,7 +165,7 @@ impl Subscription {
         pollster::block_on(self.recv_async())
     }
 
-    /// As [`recv`](Self::recv), but gives none if no message has come within `timeout`.
+    /// As [`recv`](Self::recv), but returns `None` if no message arrives within `timeout`.
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Option<Message>, Error> {
         let (start, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
         let mut message = pin!(self.recv_async());

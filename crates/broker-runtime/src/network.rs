@@ -23,7 +23,7 @@ pub fn parse_ip(name: &str) -> Option<IpAddr> {
 
 /// Whether a host name can only lead to this machine.
 pub fn is_loopback_name(name: &str) -> bool {
-    // A port that is bound to 0.0.0.0 is logged so, and people paste that.
+    // The log shows a wildcard listener as 0.0.0.0, and people paste that as the host.
     name.eq_ignore_ascii_case("localhost")
         || parse_ip(name).is_some_and(|ip| ip.to_canonical().is_loopback() || ip.is_unspecified())
 }

@@ -25,7 +25,7 @@ pub(crate) struct Page {
 /// What a listener's `origins` say of a [`Page`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Listing {
-    /// The page is treated as a program would be.
+    /// The page is treated like any non-browser client.
     Listed,
     /// The page may not connect at all.
     Excluded,
@@ -33,7 +33,6 @@ pub(crate) enum Listing {
     NoList,
 }
 
-/// `scheme://name[:port]`, taken apart.
 struct Origin<'a> {
     scheme: &'a str,
     name: &'a str,
@@ -71,7 +70,6 @@ impl Origins {
 }
 
 impl Page {
-    /// The reason to give an excluded page.
     pub(crate) fn exclusion(&self) -> String {
         format!("the web page's site, {:?}, is not among the listener's origins", self.origin)
     }

@@ -18,7 +18,7 @@ const MAX_ADDRESSES: usize = 4096;
 pub(crate) struct Throttle(Mutex<(Option<Instant>, u64)>);
 
 impl Throttle {
-    /// Counts an event. If a line is due, gives the number of events that it stands for.
+    /// Counts an event. If a log line is due, returns the number of events since the last one.
     pub(crate) fn due(&self) -> Option<u64> {
         let (last, events) = &mut *self.0.lock();
         *events += 1;

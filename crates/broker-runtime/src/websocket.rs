@@ -34,8 +34,8 @@ pub(crate) async fn accept<T: Transport>(
     path: Option<String>,
     admit: impl FnOnce(&HeaderMap) -> Result<(), String> + Unpin,
 ) -> io::Result<WebSocket<T>> {
-    // Tungstenite does only the handshake, so it needs no read buffer. It refuses a request that
-    // other bytes follow at once, so none of those can be lost in it.
+    // Tungstenite does only the handshake, so it needs no read buffer. It refuses a request with
+    // trailing bytes, so no frame can be lost inside it.
     let config = Some(WebSocketConfig::default().read_buffer_size(0));
     let handshake = accept_hdr_async_with_config(&mut socket, Endpoint { path, admit }, config);
     let (unsent, cause) = match handshake.await.map(drop) {
@@ -90,7 +90,7 @@ fn refusal_for(fault: &tungstenite::Error) -> ErrorResponse {
     response
 }
 
-/// Decides on a well-formed request.
+/// Checks a well-formed request's path, origin and subprotocol.
 struct Endpoint<F> {
     path: Option<String>,
     admit: F,

@@ -54,7 +54,7 @@ impl Workers {
         if self.0.stopping.initialized() { Err(Error::Stopped) } else { Ok(()) }
     }
 
-    /// Resolves once a stop has begun. An engine that fails begins one on its workers.
+    /// Resolves once a stop has begun, or the engine that owns these workers has failed.
     pub async fn stopping(&self) {
         self.0.stopping.wait().await;
     }

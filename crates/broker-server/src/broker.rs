@@ -88,7 +88,7 @@ impl Broker {
     /// [`Authorizer`](crate::auth::Authorizer) anew about each client. Clients whose password or
     /// certificate no longer holds are disconnected.
     ///
-    /// What a bad file would have replaced stays in force. The others are still read, and the first
+    /// If a file is bad, its old contents stay in force. The others are still read, and the first
     /// error is returned.
     pub fn reload(&self) -> Result<(), Error> {
         self.frontend.workers().check_running()?;
@@ -99,8 +99,8 @@ impl Broker {
         outcome
     }
 
-    /// Publishes a message, and at QoS 1 and 2 waits for its acknowledgement, which means what it
-    /// does to any client. Calls from several threads share their syncs.
+    /// Publishes a message, and at QoS 1 and 2 waits for its acknowledgement, with the same
+    /// guarantees as a network client gets. Calls from several threads share their disk syncs.
     pub fn publish(&self, message: &Message) -> Result<(), Error> {
         pollster::block_on(self.publish_async(message))
     }

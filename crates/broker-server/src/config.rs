@@ -110,7 +110,7 @@ impl Config {
         toml_file::read(self, &Source::open(path)?)
     }
 
-    /// Reads Hrotti's file over Hrotti's defaults, which include having no listener.
+    /// Applies Hrotti's defaults, which have no listener, and then Hrotti's file.
     pub(crate) fn read_hrotti(&mut self, path: &Path) -> Result<(), ConfigError> {
         hrotti::read(self, &Source::open(path)?)
     }

@@ -67,11 +67,11 @@ pub struct HttpSettings {
     pub cert: Option<PathBuf>,
     /// A PEM file with the certificate's private key.
     pub key: Option<PathBuf>,
-    /// Connections that may be open at once. A few more may each make one request, but no post.
+    /// The most open connections. A few extra ones are allowed one request each, but not a post.
     pub max_connections: NonZeroUsize,
     /// The same limit, for one IPv4 address or IPv6 /64.
     pub max_connections_per_address: NonZeroUsize,
-    /// The memory that bodies over 16 KiB may take together. A single body always fits.
+    /// The memory that bodies over 16 KiB may take together. A body on its own may exceed it.
     pub max_total_body_bytes: usize,
 }
 
@@ -112,7 +112,6 @@ impl HttpSettings {
     }
 }
 
-/// A port that is being served.
 #[derive(Clone)]
 pub(crate) struct HttpPort {
     address: SocketAddr,
@@ -122,7 +121,6 @@ pub(crate) struct HttpPort {
 }
 
 impl HttpPort {
-    /// Opens the port of a single broker.
     pub(crate) fn for_broker(
         frontend: &Frontend,
         engine: &Engine,
@@ -181,7 +179,7 @@ impl HttpPort {
         self.address
     }
 
-    /// Reads the token and the TLS files again. What a bad file would have replaced stays in force.
+    /// Reads the token and the TLS files again. If a file is bad, its old contents stay in force.
     pub(crate) fn reload(&self) -> Result<(), Error> {
         self.reload_token().and(self.reload_tls(None))
     }

@@ -1,7 +1,7 @@
 //! `import-mmmq`: brings an mmmq data folder into the log, messages and checkpoints.
 //!
-//! The log keeps a mark for each topic: how far its source was read, and a fingerprint of all that
-//! came before. A later run checks every mark before it writes anything, and goes on from there.
+//! The log keeps a mark for each topic: the source offset reached, and a fingerprint of the entries
+//! before it. A later run checks every mark before it writes anything, and resumes from there.
 
 mod entries;
 mod folder;

@@ -112,7 +112,7 @@ impl Targets {
     }
 }
 
-/// Picks each line's queue. A discarded kind that `RUST_LOG` asks for goes to standard error.
+/// Picks each line's queue. If `RUST_LOG` enables a `Discard` line, it goes to standard error.
 struct Streams {
     targets: Targets,
     stdout: Option<Arc<Queue>>,

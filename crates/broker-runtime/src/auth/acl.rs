@@ -130,7 +130,7 @@ impl Authorizer for Acl {
     }
 }
 
-/// The rules that apply to one client. They are shared, so it costs little more than its names.
+/// One client's rules. The tries are shared, so it stores only its user name and client id.
 struct Client {
     topics: Option<Arc<Rules>>,
     patterns: Option<(Arc<Rules>, Names)>,

@@ -1,4 +1,4 @@
-//! The connected clients that may have to be disconnected for a reason that the core cannot see.
+//! Tracks the clients that may have to be disconnected for their address, certificate or origin.
 //!
 //! The core knows a client's login, and closes those that a new password file revokes. It does not
 //! know a client's [`Source`], and on a follower it does not know the client at all.
@@ -45,9 +45,8 @@ pub(super) struct Entry {
     key: usize,
 }
 
-/// A connection's task, with its entry if it needs one.
 pub(super) struct TrackedConnection<F> {
-    /// Declared first, so that it is dropped before the core can give the connection's id to another.
+    /// Declared first, so that it is dropped before the core can reuse the connection's id.
     pub(super) _entry: Option<Entry>,
     pub(super) connection: F,
 }
@@ -66,7 +65,6 @@ impl ConnectedClients {
         Entry { all: self.clone(), key }
     }
 
-    /// Disconnects the clients whose certificates have expired by `now_secs`.
     pub(super) fn disconnect_expired(&self, now_secs: u64) {
         if now_secs > self.valid_until_secs.load(Ordering::SeqCst) {
             self.disconnect(|Client { source, .. }| {
@@ -94,7 +92,7 @@ impl ConnectedClients {
         // fails only if the engine has stopped, which has closed every connection.
         let mut engines = Vec::<&Engine>::new();
         for (key, client, cause) in &unwanted {
-            // While the lock is held the client cannot leave, so its connection id stays its own.
+            // This lock keeps the client's entry alive, so its connection id cannot be reused.
             let clients = self.clients.lock();
             if !clients.get(*key).is_some_and(|present| Arc::ptr_eq(present, client)) {
                 continue;

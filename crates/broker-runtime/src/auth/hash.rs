@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use ring::{digest, pbkdf2};
 use subtle::ConstantTimeEq;
 
-/// Anybody who can connect can have a hash computed, so its cost has bounds.
+/// The most PBKDF2 iterations. Hash costs are capped, since any client can trigger a hash.
 pub const MAX_ITERATIONS: u32 = 1_000_000;
 const MAX_ARGON2_KIB: u32 = 256 << 10;
 const MAX_ARGON2_PASSES: u32 = 16;
@@ -44,7 +44,7 @@ impl Hash {
         Self::Sha512 { salt: Vec::new(), digest: sha512(password, &[]) }
     }
 
-    /// Checks `password`, in a time that does not depend on how much of it is right.
+    /// Checks `password` with a constant-time comparison.
     pub(super) fn verify(&self, password: &[u8]) -> bool {
         match self {
             Self::Sha512 { salt, digest } => sha512(password, salt).ct_eq(digest).into(),

@@ -21,7 +21,7 @@ impl BadLine {
     }
 }
 
-/// Reads the file that the setting `key` names.
+/// `key` is the setting that named the file, for the error message.
 pub(super) fn read<T>(
     path: &Path,
     key: &str,
@@ -54,7 +54,7 @@ pub(super) fn each(
     text.split(char::from(line_end(text.as_bytes()))).zip(1..).try_for_each(|(line, number)| {
         let outcome = match entry(line) {
             _ if line.contains('\0') => Err(text::NOT_TEXT.into()),
-            // An editor would show a rule after it, which Mosquitto takes as part of a comment.
+            // An editor shows a line break there, but to Mosquitto a comment runs on past it.
             _ if text::trim(line).contains('\r') => {
                 Err("this line has a carriage return in it".into())
             }

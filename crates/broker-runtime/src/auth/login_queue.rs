@@ -1,7 +1,7 @@
 //! Login queues, which share the threads that check passwords fairly between client addresses.
 //!
-//! Each address has a queue. Only its head, which is one login for each thread, may wait for a
-//! thread. So a flood from one address delays another address by a single check.
+//! Each address has a queue. Only its head, the first `thread_count` logins, may wait for a thread.
+//! So a flood from one address delays another address by a single check.
 //!
 //! The cache of verified passwords is consulted only at the head of the queue, and a login that
 //! misses it is hashed even if its client leaves. So the cache does not make guessing any cheaper.
@@ -40,7 +40,6 @@ struct Member {
     network: IpAddr,
 }
 
-/// The check of one login.
 pub(super) trait Check: Send + 'static {
     /// Whether the password has been verified before, so that no thread is needed.
     fn is_cached(&self) -> bool {
@@ -167,7 +166,7 @@ mod tests {
             self.ask(host, check).await
         }
 
-        /// What was checked, by the time that `last` had its verdict.
+        /// Frees the thread, awaits `last`, and returns the guesses checked so far.
         async fn finish(self, last: JoinHandle<Verdict>, verdict: Verdict) -> Vec<&'static str> {
             self.release.send(()).unwrap();
             assert_eq!(last.await.unwrap(), verdict);

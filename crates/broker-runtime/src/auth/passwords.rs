@@ -27,15 +27,15 @@ pub struct Passwords {
 
 struct Entry {
     hash: Hash,
-    /// A keyed digest of the password, once somebody has given it. A fleet that lost its link then
-    /// comes back without a hash being computed.
+    /// An HMAC of the password, cached at the first successful login, so that a fleet can reconnect
+    /// without the slow hash.
     proof: OnceLock<hmac::Tag>,
 }
 
 /// One login, and the entry that its password is checked against.
 pub(super) struct Attempt {
     entry: Arc<Entry>,
-    /// Whether the user exists. If not, `entry` is another user's, and is hashed only to take as long.
+    /// Whether the user exists. If not, `entry` is another user's, checked only to equalise timing.
     is_known: bool,
     proof: hmac::Tag,
 }
@@ -72,7 +72,7 @@ impl Passwords {
         self.entries.push(Arc::new(Entry { hash, proof: OnceLock::new() }));
     }
 
-    /// Keeps the passwords that `old` has verified in the cache, for the users whose passwords are as they were.
+    /// Carries over the cached passwords of `old`, for the users whose hashes are unchanged.
     pub(super) fn inherit(&mut self, old: &Self) {
         for (user, place) in &self.places {
             let new = &mut self.entries[*place];
@@ -104,7 +104,6 @@ impl Passwords {
 }
 
 impl Attempt {
-    /// Whether this very password has been verified before.
     pub(super) fn is_cached(&self) -> bool {
         let is_same = |known: &hmac::Tag| known.as_ref().ct_eq(self.proof.as_ref()).into();
         self.entry.proof.get().is_some_and(is_same) && self.is_known

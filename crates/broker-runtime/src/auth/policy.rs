@@ -26,9 +26,9 @@ use crate::engine::Engine;
 
 /// Hashing gets half of the cores, so that a flood of logins cannot starve connected clients.
 const MAX_HASHING_THREADS: usize = 8;
-/// An embedder's authenticator mostly waits, for a database or another service.
+/// A custom authenticator mostly waits, for a database or another service.
 const AUTHENTICATOR_THREADS: usize = 16;
-/// How often the clock is compared with the next expiry of a client's certificate.
+/// How often to look for expired client certificates.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A handle to a broker's rules.
@@ -51,7 +51,7 @@ pub struct Policy {
     settings: AuthSettings,
     users: Option<Users>,
     authorizer: Option<Arc<dyn Authorizer>>,
-    /// Some listener takes users from certificates, so no listener may take a name on trust.
+    /// Some listener has `cert_as_user`, so no listener may trust an unverified user name.
     has_certified_users: bool,
 }
 
@@ -67,7 +67,7 @@ pub(crate) enum Claim {
     Named(Credentials),
     /// The common name of a certificate that TLS has verified.
     Certified(Arc<str>),
-    /// The listener takes users from certificates, and this one has no common name.
+    /// The listener has `cert_as_user`, and the certificate has no common name.
     Nameless,
 }
 
@@ -77,7 +77,6 @@ pub(crate) struct Decision {
     policy: Arc<Policy>,
 }
 
-/// A password, and the entry that it must match.
 struct PasswordCheck {
     attempt: Attempt,
     password: Vec<u8>,
@@ -94,8 +93,8 @@ impl Check for PasswordCheck {
 }
 
 impl Decision {
-    /// Whether `bind_client_ids` keeps this login from `client_id`. The separator is a colon since no
-    /// name in a password file has one, and so no user's ids are another's too.
+    /// Whether `bind_client_ids` denies this login `client_id`. The separator is a colon since no
+    /// name in a password file has one, so two users' ids never overlap.
     pub(crate) fn forbids(&self, client_id: &str) -> bool {
         let owner = match &self.login {
             Login::User(user) => &**user,
@@ -132,7 +131,7 @@ impl Policy {
         Ok(Self { settings: settings.clone(), users, authorizer, has_certified_users: false })
     }
 
-    /// The login of a client whose name, if it gave one, nothing can verify.
+    /// The login of a client that gave no user name, or one that nothing can verify.
     fn unverified_login(&self, source: &Source) -> Login {
         let is_open = self.settings.is_open();
         // Where a certificate is all that a client needs, another site's page would get in with the
@@ -154,7 +153,7 @@ impl Policy {
         self.users.is_none() && !self.has_certified_users
     }
 
-    /// Why a connected client would be refused now for where it comes from.
+    /// Why a connected client's address, certificate or origin would be refused now.
     fn reason_to_refuse(&self, Client { source, login, .. }: &Client) -> Option<String> {
         source.reason_to_refuse().or_else(|| match (login, self.unverified_login(source)) {
             (Login::Unchecked | Login::Anonymous, Login::Refused(why)) => Some(why.to_string()),
@@ -200,7 +199,7 @@ impl Auth {
         self.0.policy.read().users.is_some()
     }
 
-    /// Whether any client may connect as nobody.
+    /// Whether anonymous clients are allowed at all.
     pub fn allows_anonymous(&self) -> bool {
         self.0.policy.read().settings.allows_anonymous()
     }
@@ -302,8 +301,8 @@ impl Auth {
 
     /// Gives `engine` a client that a follower relays, on the calling worker.
     ///
-    /// Unless `is_screened`, the follower took no account of where the client is, so that is done
-    /// here. `is_link_lost` tells an error of the link between the nodes from one of the client.
+    /// Unless `is_screened`, the follower has not checked the client's address, so that is done
+    /// here. `is_link_lost` says whether an error came from the link between the nodes.
     pub fn serve_relayed(
         &self,
         engine: &Engine,
@@ -393,7 +392,7 @@ impl Auth {
         self.change(&engine, self.policy(), Some(user));
     }
 
-    /// Puts the rules, and later changes to them, in force on `engine` instead of the last one.
+    /// Applies the rules, and later changes to them, to `engine` in place of any earlier engine.
     pub fn enforce_on(&self, engine: Option<Engine>) -> Result<(), Error> {
         let mut current = self.0.engine.lock();
         *current = engine;
@@ -444,7 +443,7 @@ impl Auth {
         };
         let mut current = self.0.policy.write();
         let enforce = |core: &mut broker_core::Broker| {
-            // The rules change first, so that the wills of the clients who must leave are judged by the new rules.
+            // The rules change first, so that revoked clients' wills are checked by the new ones.
             core.set_authorizer(new.authorizer.clone());
             core.disconnect_logins(is_revoked);
         };

@@ -23,8 +23,8 @@ impl Source {
         Self { peer, is_this_machine, tls: None, page: None }
     }
 
-    /// Whether it is the page of another site that the listener does not list. Such a page uses the
-    /// user's machine and certificate without the user's consent, so neither admits it.
+    /// Whether the client is a cross-site web page that `origins` does not list. Such a page uses
+    /// the user's machine and certificate without consent, so neither counts as a credential.
     pub(crate) fn is_other_site(&self) -> bool {
         self.page.as_ref().is_some_and(|page| page.listing() != Listing::Listed)
     }
@@ -37,7 +37,7 @@ impl Source {
         self.tls.as_ref().is_some_and(|tls| tls.needs_certificate())
     }
 
-    /// Once this second since the Unix epoch has passed, the certificate must be checked again.
+    /// The Unix time after which the certificate must be checked again.
     pub(super) fn valid_until_secs(&self) -> u64 {
         self.tls.as_ref().map_or(u64::MAX, |tls| tls.valid_until_secs())
     }

@@ -71,7 +71,7 @@ impl Link {
         });
     }
 
-    /// The node that relayed this connection is gone. Its client may soon be back through another.
+    /// Reports that the follower which relayed this client is gone. The client may soon reconnect.
     pub(crate) fn lose_relay(&mut self, cx: &Context<'_>) {
         let now = Instant::now();
         self.core.with(|locked| {

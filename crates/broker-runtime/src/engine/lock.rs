@@ -48,13 +48,13 @@ pub(super) struct Locked {
     pub(super) idle_fetcher: Option<Waker>,
     /// When the open batch got its first record.
     pub(super) batch_opened_at: Option<Instant>,
-    /// How many connections have a socket, unlike those of in-process clients.
+    /// The number of network connections. In-process clients are not counted.
     pub(super) sockets: usize,
     /// The task of each connection, by index. It is `None` from its wake-up until it runs again.
     tasks: Vec<Option<Task>>,
     /// Tasks that wait in `Engine::until`.
     watchers: Vec<Task>,
-    /// Set by a commit or a tick, which the watchers are woken for.
+    /// Set by a commit or a tick, so that releasing the lock wakes `watchers`.
     pub(super) wakes_watchers: bool,
     mailboxes: Vec<Mailbox>,
     current_worker: Option<usize>,
@@ -113,7 +113,7 @@ impl CoreLock {
         locked.current_worker = worker.map(|(_, index)| index);
         let result = panic::catch_unwind(AssertUnwindSafe(|| action(&mut locked)));
         let result = result.unwrap_or_else(|panic| {
-            // End before the lock is released, so that a half-applied event is never committed.
+            // End the engine under the lock, so that a half-applied event is never committed.
             self.end_locked(&mut locked, Some(Error::Panicked));
             panic::resume_unwind(panic)
         });

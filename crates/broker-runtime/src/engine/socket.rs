@@ -35,7 +35,7 @@ pub(super) struct Connection<S> {
     stream: S,
     link: Link,
     peer: SocketAddr,
-    /// Whether an error means that the node which relays this client is gone, and not the client.
+    /// Whether an error means that the relaying follower is gone, rather than the client.
     is_link_lost: fn(&io::Error) -> bool,
     has_input_ended: bool,
     is_relay_lost: bool,
@@ -99,7 +99,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         self.link.output.status == Status::Reading && !self.has_input_ended
     }
 
-    /// Passes input to the core, and returns whether there was any, or its end.
+    /// Passes input to the core. Returns whether it read any bytes or reached end of file.
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
         READ_BUFFER.with_borrow_mut(|buffer| {
             let max_bytes = if IS_DISK_BEHIND.get() { BACKPRESSURE_READ_BYTES } else { READ_BYTES };

@@ -18,9 +18,9 @@ use tokio::runtime::Handle;
 use super::lock::{CoreLock, Locked, Phase};
 use crate::Error;
 
-/// The most fetches that are taken from the core each time that it is locked.
+/// The most fetches taken from the core per lock.
 const FETCHES_AT_ONCE: usize = 16;
-/// After reading this much, the fetch thread hands it over and waits for the workers.
+/// After reading this much, the fetch thread gives it to the core and waits for the workers.
 const BYTES_AT_ONCE: usize = 256 << 10;
 
 /// Bounds that wait, so that backlogs still drain at 50 MiB a second while the workers are busy.
@@ -133,7 +133,7 @@ fn commit(
             locked.wakes_watchers = true;
             locked.core.poll_snapshot()
         });
-        // If nobody receives, reclaiming has failed and the broker has ended.
+        // The send fails only if the reclaim thread has failed, which ends the broker.
         snapshot.and_then(|snapshot| snapshots.send(snapshot).ok());
     }
     Ok(())

@@ -27,7 +27,7 @@ pub struct ConnectionLimits {
     pub max_connections: usize,
     /// Connections from one IPv4 address, or one IPv6 /64.
     pub max_connections_per_address: usize,
-    /// What all the connections that have yet to log in may have sent, beyond 16 KiB each.
+    /// The total bytes that connections may send before they log in, not counting 16 KiB each.
     pub max_greeting_bytes: usize,
 }
 
@@ -70,7 +70,7 @@ pub(super) enum Limit {
 }
 
 impl Admission {
-    /// Sets the limits for new connections. Those that are open stay so.
+    /// Open connections are not affected.
     pub(super) fn set_limits(&self, limits: ConnectionLimits) {
         self.counts.lock().limits = limits;
     }

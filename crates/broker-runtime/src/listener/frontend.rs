@@ -61,7 +61,7 @@ impl Frontend {
         &self.shared.admission
     }
 
-    /// Sets the limits for new connections. Those that are open stay so.
+    /// Sets the limits for new connections. Open ones are not affected.
     pub fn set_connection_limits(&self, limits: ConnectionLimits) {
         self.shared.admission.set_limits(limits);
     }

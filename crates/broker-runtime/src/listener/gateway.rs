@@ -14,7 +14,6 @@ pub trait Gateway: Send + Sync + 'static {
     fn route(&self) -> Route;
 }
 
-/// A single broker's clients all go to its engine.
 impl Gateway for Engine {
     fn route(&self) -> Route {
         Route::Local(self.clone())
@@ -33,7 +32,7 @@ pub enum Route {
 
 /// A client whose login this node has decided, and that another node is to serve.
 pub struct RelayedClient {
-    /// Its MQTT bytes, with TLS and WebSocket taken off.
+    /// Its MQTT byte stream, above any TLS and WebSocket.
     pub socket: Box<dyn ByteStream>,
     /// Its address.
     pub peer: SocketAddr,

@@ -33,7 +33,7 @@ use crate::tls::{self, Acceptor};
 
 const READ_BYTES: usize = 4096;
 
-/// A login that has waited this long is given up if its client has left.
+/// After a login has waited this long, it is cancelled if its client disconnects.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 /// The most that is read past a CONNECT to find out whether its client has left.
 const READ_AHEAD_BYTES: usize = 8 << 10;
@@ -182,7 +182,7 @@ impl Handshake {
         }
     }
 
-    /// Reads the CONNECT, and returns who it claims to be and its length. `None` if the client sent anything else.
+    /// Returns the CONNECT's claimed identity and length, or `None` for any other input.
     async fn read_connect(
         &self,
         stream: &mut impl Transport,
@@ -234,7 +234,7 @@ impl Handshake {
         }
     }
 
-    /// Who the client's certificate says that it is, where that takes the place of what CONNECT says.
+    /// The identity in the client's certificate, if `cert_as_user` makes it replace the CONNECT's.
     fn certified(&self) -> Option<Claim> {
         let tls = self.source.tls.as_ref().filter(|tls| tls.has_certificate())?;
         if !self.listener.settings.cert_as_user || self.source.is_other_site() {
@@ -255,7 +255,7 @@ impl Handshake {
             Failure::Limit(limit) => admission.report(limit, peer),
             Failure::Step(step, cause) => match cause.kind() {
                 ErrorKind::QuotaExceeded => admission.report(Limit::HandshakeBytes, peer),
-                // Health checks and port scans leave like this, so it is no warning.
+                // Health checks and port scans do this, so it is not worth a warning.
                 ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
                     debug!(%peer, "the client left during the {step}");
                 }
@@ -290,7 +290,6 @@ fn claim_of(connect: &Connect<'_>, peer: SocketAddr) -> Claim {
     })
 }
 
-/// The client id in the CONNECT that `bytes` start with.
 fn client_id(bytes: &[u8]) -> &str {
     match Packet::decode(bytes, Version::V3_1_1, Inbound::MAX_CONNECT_BYTES) {
         Ok(Some((Packet::Connect(connect), _))) => connect.client_id,
@@ -330,7 +329,7 @@ async fn read_more(stream: &mut impl Transport, bytes: &mut Vec<u8>) -> io::Resu
 mod tests {
     use super::*;
 
-    /// When a fleet connects at once, the heap grows to the size of all its handshakes and stays so.
+    /// When a fleet connects at once, the heap grows to hold every handshake and never shrinks.
     #[test]
     fn a_plain_handshake_is_small() {
         fn size<F>(_: fn(Arc<Listener>, Accepted, SocketAddr) -> F) -> usize {

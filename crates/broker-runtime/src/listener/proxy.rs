@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 const V1_PREFIX: &[u8] = b"PROXY ";
 const V1_MAX_BYTES: usize = 107;
-/// The signature, two bytes of kind, and two that give the length of the rest.
+/// The 12-byte signature, version and command, address family, and a 2-byte length.
 const V2_FIXED_BYTES: usize = 16;
 
 /// Reads a header of either version, and not a byte past it. Returns `None` if the connection is

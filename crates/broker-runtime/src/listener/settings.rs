@@ -10,7 +10,7 @@ use crate::tls::{ClientFiles, RECORD_BYTES, TlsFiles};
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ListenerSettings {
-    /// A PEM file of the broker's certificate, and then any that lead to its authority.
+    /// A PEM file of the broker's certificate, followed by any intermediates.
     pub cert: Option<PathBuf>,
     /// A PEM file of that certificate's key.
     pub key: Option<PathBuf>,
@@ -24,8 +24,8 @@ pub struct ListenerSettings {
     pub cert_as_user: bool,
     /// Expects each connection to start with a PROXY header, and believes the address in it.
     pub proxy_protocol: bool,
-    /// The only other sites whose web pages may connect, as in `https://app.example`. With none, such
-    /// a page needs a password, unless anonymous clients are expressly allowed.
+    /// The only other sites whose web pages may connect, as in `https://app.example`. With `None`,
+    /// such a page needs a password, unless `allow_anonymous` is explicitly true.
     pub origins: Option<Vec<String>>,
     /// The longest TLS record that is sent, from 256 to 16,384 bytes on the wire. With none, small
     /// packets share records of 4 KiB at most, and larger ones fill whole records.

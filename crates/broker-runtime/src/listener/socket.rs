@@ -36,7 +36,7 @@ impl AsyncRead for ClientSocket {
         };
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        // A read that fails must not have filled anything.
+        // `AsyncRead` must not fill the buffer when it returns an error.
         let charged = read_budget.charge(buffer.filled().len() - before);
         Poll::Ready(charged.inspect_err(|_| buffer.set_filled(before)))
     }

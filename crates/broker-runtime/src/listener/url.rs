@@ -55,14 +55,13 @@ impl ListenUrl {
         }
     }
 
-    /// The same URL with the address that it was given when bound.
     pub(super) fn bound_to(&self, address: SocketAddr) -> Self {
         Self { address: address.into(), ..self.clone() }
     }
 }
 
 impl Default for ListenUrl {
-    /// MQTT's own port, on every IPv4 interface.
+    /// Port 1883, on every IPv4 interface.
     fn default() -> Self {
         let address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 1883)).into();
         Self { transport: Transport::Tcp, is_tls: false, address }
@@ -158,7 +157,7 @@ impl Address {
         }
     }
 
-    /// The one address to bind. A name's IPv4 address comes first, since every client can reach it.
+    /// The one address to bind. A name's IPv4 address is preferred, since all clients can reach it.
     pub(super) fn resolve(&self) -> io::Result<SocketAddr> {
         match &self.host {
             Host::Ip(ip) => Ok(SocketAddr::new(*ip, self.port)),

@@ -15,7 +15,7 @@ use super::Message;
 use crate::Error;
 use crate::engine::{Engine, Link};
 
-/// The kind of session to open, with its client id. The broker assigns an id in place of an empty one.
+/// The broker assigns a client id in place of an empty one.
 pub(super) enum Session<'a> {
     Clean(&'a str),
     Persistent(&'a str),
@@ -90,7 +90,6 @@ impl LocalConnection {
         .await
     }
 
-    /// Sends a packet that needs no reply.
     pub(super) fn tell(&mut self, packet: &Packet<'_>) {
         let mut bytes = Vec::new();
         packet.encode(Version::V5, &mut bytes).expect("the packet has only fixed fields");
@@ -130,7 +129,7 @@ impl LocalConnection {
         .await
     }
 
-    /// Takes in the core's next transmit, if there is one.
+    /// Decodes the core's next chunk of output, and returns whether there was one.
     fn read(&mut self) -> bool {
         let Some(transmit) = &mut self.link.output.transmit else { return false };
         let mut bytes = std::mem::take(&mut self.unfinished);

@@ -36,8 +36,8 @@ impl Acceptor {
         Ok(Self(Arc::new(Mutex::new(Loaded::from_files(files)?))))
     }
 
-    /// Reads `files`, or with `None` the same files again. If one is bad, nothing changes. No TLS
-    /// session from before can be resumed, so none gets past a new revocation.
+    /// Reads `files`, or with `None` the same files again. If one is bad, nothing changes. Earlier
+    /// TLS sessions can no longer be resumed, so none bypasses a new revocation.
     pub fn reload(&self, files: Option<TlsFiles>) -> Result<(), Error> {
         let files = files.unwrap_or_else(|| self.0.lock().files.clone());
         let loaded = Loaded::from_files(files)?;
@@ -138,13 +138,12 @@ fn identity(cert: &Path, key: &Path) -> Result<CertifiedKey, Error> {
     Ok(CertifiedKey::new(chain, signer))
 }
 
-/// Why a handshake failed, in an operator's words where rustls has none.
+/// Why a handshake failed, with rustls's common errors reworded for an operator.
 pub fn explain(failure: &io::Error) -> String {
     let fault = failure.get_ref().and_then(|cause| cause.downcast_ref());
     fault.map_or_else(|| failure.to_string(), describe)
 }
 
-/// As [`explain`], for an error of rustls.
 pub(super) fn describe(fault: &rustls::Error) -> String {
     use rustls::Error::{InvalidCertificate, InvalidMessage, NoCertificatesPresented};
     match fault {

@@ -20,10 +20,10 @@ pub(crate) struct TlsClient {
     verified: Mutex<Verified>,
 }
 
-/// The last time that the chain's signatures and dates were found good.
+/// The trust settings under which the chain's signatures and dates last passed verification.
 struct Verified {
     trust: Option<Arc<Trust>>,
-    /// The last second in which that holds, since the Unix epoch.
+    /// The Unix time after which that verification lapses.
     until_secs: u64,
 }
 
@@ -54,7 +54,7 @@ impl TlsClient {
         (!name.is_empty() && !name.contains('\0')).then(|| name.into())
     }
 
-    /// Once this second since the Unix epoch has passed, the client must be checked again.
+    /// The Unix time after which the client must be checked again.
     pub(crate) fn valid_until_secs(&self) -> u64 {
         self.verified.lock().until_secs
     }

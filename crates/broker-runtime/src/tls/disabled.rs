@@ -1,4 +1,4 @@
-//! Stand-ins for a build without the `tls` feature. They have no values, so no TLS code is reached.
+//! Stand-ins for a build without the `tls` feature. They are uninhabited, so no TLS code runs.
 
 use std::io;
 use std::sync::Arc;

@@ -22,7 +22,7 @@ pub(super) fn revocations(
 
 pub(super) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
     let text = read(path)?;
-    // PKCS #8 says so in its label, and the older formats in a header.
+    // PKCS #8 marks encryption in its label, and the older formats in a header.
     if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
         let reason = "the key has a passphrase; `openssl pkey -in FILE -out NEW` removes it";
         return Err(Error::file(path, reason));
@@ -37,15 +37,15 @@ pub fn add_authorities(roots: &mut RootCertStore, path: &Path) -> Result<(), Err
     })
 }
 
-/// The file without the indents that would hide a section. Text between sections may be in any
-/// encoding.
+/// Reads the file and trims each line, since the parser misses an indented section. Text between
+/// sections may be in any encoding.
 fn read(path: &Path) -> Result<String, Error> {
     let bytes = fs::read(path).map_err(|cause| Error::file(path, cause))?;
     let (pem, _) = text::decode_lossy(&bytes);
     Ok(pem.split(['\r', '\n']).flat_map(|line| [text::trim(line), "\n"]).collect())
 }
 
-/// At least one.
+/// Fails if there is none.
 fn sections<T: PemObject>(path: &Path, text: &str, kind: &str) -> Result<Vec<T>, Error> {
     let reason = match T::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(found) if !found.is_empty() => return Ok(found),

@@ -1,8 +1,8 @@
 //! Decides whether a client's certificate is trusted.
 //!
-//! Rustls verifies the chain, but looks only the client's own certificate up, and only in the first
-//! revocation list of its issuer. Here a certificate is revoked if *any* list names it, and so are all
-//! the certificates below it, whether it is in the client's chain or in `client_ca`.
+//! Rustls verifies the chain, but checks revocation only for the leaf, and only in its issuer's
+//! first list. Here a certificate is revoked if *any* list names it, whether it is in the client's
+//! chain or in `client_ca`, and so are all the certificates below it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
@@ -73,7 +73,7 @@ impl Verifier {
         Ok(Self { chains, revoked, trust: Arc::new(Trust { authorities, list_issuers }) })
     }
 
-    /// Looks `chain` up in the lists, and verifies no signature.
+    /// Checks `chain` against the revocation lists, without verifying signatures.
     pub(super) fn check_revocation<'a>(
         &self,
         chain: impl IntoIterator<Item = &'a CertificateDer<'a>>,

@@ -80,7 +80,7 @@ impl Default for State {
 }
 
 impl Decoder {
-    /// Consumes `input`, moves the data in it to its front, and returns that data's length.
+    /// Decodes `input` in place: moves the payload to its front, and returns the payload's length.
     pub(super) fn decode(&mut self, input: &mut [u8]) -> usize {
         let (mut read, mut kept) = (0, 0);
         while read < input.len() {

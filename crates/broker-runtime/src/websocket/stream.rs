@@ -3,8 +3,8 @@
 //! Reads decode in the caller's buffer, and writes go out from the caller's slices. Only the rest
 //! of a frame that the socket took in part is copied, so that frames never interleave.
 //!
-//! A frame ends with a packet, since some clients parse each message alone. A packet that is written
-//! in pieces still gets one frame, whose length is known from the packet's fixed header.
+//! A frame ends at an MQTT packet boundary, since some clients parse each message alone. A packet
+//! written in pieces still gets one frame, whose length comes from the packet's fixed header.
 
 use std::io::{self, Cursor, IoSlice};
 use std::pin::Pin;
@@ -18,8 +18,8 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpC
 use super::decoder::{Decoder, End};
 use crate::framing::{Run, Slices, Transport, longest_run, total_bytes};
 
-/// Client libraries commonly refuse a longer frame, so a longer packet goes in several messages.
-/// Some of them cannot read continuation frames.
+/// Client libraries commonly refuse a longer frame. A longer packet is split into several WebSocket
+/// messages, since some of them cannot read continuation frames.
 const MAX_FRAME_BYTES: usize = 16 << 20;
 
 /// The server's end of a WebSocket. Reading answers pings, so one task must do both the reading
@@ -32,7 +32,7 @@ pub(crate) struct WebSocket<S> {
     is_unsent_large: bool,
     /// The payload that the current frame still needs, after `unsent`.
     missing_bytes: usize,
-    /// The start of a packet that is too short to tell its length.
+    /// An incomplete fixed header, held until the packet's length is known.
     held: Vec<u8>,
     /// The Close frame is sent, or is in `unsent`. No frame may follow it.
     closing: bool,
@@ -125,7 +125,7 @@ impl<S: Transport> AsyncRead for WebSocket<S> {
         loop {
             // Reading goes on when writing is blocked or broken; the next write reports the error.
             let _ = this.poll_pending(cx);
-            // Data that came before the end is delivered before it.
+            // Return decoded data before reporting a Close frame or an error.
             if buf.filled().len() > start {
                 return Poll::Ready(Ok(()));
             }

@@ -234,7 +234,7 @@ async fn writes_arrive_whole_however_little_the_socket_takes() {
     }
 }
 
-/// A PUBLISH, as far as its fixed header goes.
+/// A packet with a valid PUBLISH fixed header and an arbitrary body.
 fn packet(rng: &mut fastrand::Rng, length: usize) -> Vec<u8> {
     let (mut bytes, mut rest) = (vec![0x30], length);
     while rest >= 128 {

@@ -39,7 +39,7 @@ impl Broker {
         self.connectors.remove_bridge(name);
     }
 
-    /// Every bridge, by name, with those of earlier runs that still collect messages.
+    /// Every bridge, sorted by name, including removed ones whose sessions still collect messages.
     pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
         self.connectors.bridges()
     }

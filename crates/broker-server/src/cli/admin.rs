@@ -283,7 +283,7 @@ impl Admin {
         self.backlogs(Some(5))
     }
 
-    /// Asks twice: growth shows only from the second count, and the first request starts counting.
+    /// Requests the list twice: the first request starts the counting, and growth needs two counts.
     fn backlogs(&mut self, limit: Option<usize>) -> Result<()> {
         if !self.page(&views::BACKLOGS, &Vec::new())?.items.is_empty() {
             self.out.flush()?;

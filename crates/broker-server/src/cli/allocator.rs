@@ -3,9 +3,9 @@
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[allow(unsafe_code)]
 pub(super) fn tune() {
-    // glibc returns freed memory at once from 128 KiB on, and then takes a page fault for every 4 KiB
-    // of the next large payload, which halves the rate of 64 KiB messages. Larger blocks are still
-    // mapped, so that a table that grows leaves no hole behind.
+    // By default glibc gives freed blocks of 128 KiB or more back to the kernel, so the next large
+    // payload faults in every page, which halves the rate of 64 KiB messages. Blocks over 512 KiB
+    // still use mmap, so that a growing table leaves no hole in the heap.
     let thresholds = [(libc::M_TRIM_THRESHOLD, 8 << 20), (libc::M_MMAP_THRESHOLD, 512 << 10)];
     // Each thread's arena reserves 64 MiB of address space, which would use up `ulimit -v`.
     let is_limited = rlimit::Resource::AS.get_soft().is_ok_and(|limit| limit != rlimit::INFINITY);

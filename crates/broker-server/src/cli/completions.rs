@@ -12,7 +12,7 @@ pub(super) fn run(shell: Shell) -> anyhow::Result<()> {
     io::stdout().write_all(script(shell).as_bytes()).context("cannot print the script")
 }
 
-/// Builds the script in memory, since the generator panics if a write fails, as it does on a closed pipe.
+/// Builds the script in memory, since the generator panics if a write fails, as on a closed pipe.
 fn script(shell: Shell) -> String {
     // Given a name with a hyphen, the generator writes a Bash script that matches no subcommand.
     let placeholder = if shell == Shell::Bash { "broker_server" } else { NAME };

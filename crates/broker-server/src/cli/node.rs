@@ -24,7 +24,7 @@ use crate::http::{self, Backend, Gateway, HttpPort};
 /// File descriptors kept for the links to other nodes, the Raft log and snapshots.
 const DESCRIPTORS: usize = 64;
 
-/// How often a dispatcher or bridge that could not be started is tried again.
+/// How often to retry a dispatcher or bridge that failed to start.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Server<'a> {
@@ -38,7 +38,7 @@ struct Server<'a> {
     leading: Option<Leading>,
 }
 
-/// What runs for one leader epoch.
+/// What runs during one leader epoch: one unbroken period in which this node leads.
 struct Leading {
     epoch: LeaderEpoch,
     engine: Engine,
@@ -90,7 +90,7 @@ pub(super) fn run(
         }
     });
     let stepped_down = server.step_down();
-    // The node stops before its ports, so that the leader sees a node go and not each of its clients.
+    // Stop the node before its ports, so that the leader sees one lost node, not many lost clients.
     let stopped = node.stop().context("this node has left the cluster");
     http::stop(server.http.as_slice());
     stopped.and(served).and(stepped_down)
@@ -170,7 +170,7 @@ impl Server<'_> {
         Ok(())
     }
 
-    /// Stops the engine. It fails if the engine did, for any other reason than the end of its epoch.
+    /// Stops the engine, and returns its failure unless that was only the loss of leadership.
     fn step_down(&mut self) -> anyhow::Result<()> {
         let Some(Leading { epoch, engine, threads, connectors, .. }) = self.leading.take() else {
             return Ok(());
@@ -189,7 +189,6 @@ impl Server<'_> {
     }
 }
 
-/// Whether an error only means that this node no longer leads.
 fn is_deposed(error: &PersistenceError) -> bool {
     let PersistenceError::Store(cause) = error else { return false };
     matches!(cause.downcast_ref(), Some(broker_cluster::Error::Deposed { .. }))

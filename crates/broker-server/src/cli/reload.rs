@@ -27,7 +27,6 @@ pub(super) struct OpenPorts<'a> {
     pub(super) http: Option<HttpPort>,
 }
 
-/// The dispatchers, bridges and dead-letter queues that run, by name.
 #[derive(Default)]
 pub(super) struct RunningConnectors {
     dispatchers: BTreeMap<String, Dispatcher>,
@@ -83,8 +82,8 @@ impl OpenPorts<'_> {
         })
     }
 
-    /// The address of each open listener, and its settings in `new`. One that `new` lacks keeps its
-    /// files and its origins.
+    /// The address of each open listener, and its settings in `new`. A listener that is missing
+    /// from `new` gets `None`, and keeps its TLS files and origins.
     fn new_listener_settings<'a>(
         &'a self,
         new: &'a Config,
@@ -125,8 +124,8 @@ impl OpenPorts<'_> {
 }
 
 impl RunningConnectors {
-    /// Stops the connectors that `config` changes or lacks, and starts those that it has. The
-    /// messages of one that is restarted wait in the log meanwhile.
+    /// Stops the connectors that `config` changes or removes, then starts all that are not running.
+    /// A restarted connector's messages wait in the log meanwhile.
     pub(super) fn apply(&mut self, connectors: &Connectors, config: &Config) -> anyhow::Result<()> {
         check_dead_letter_folders(config)?;
         // A dispatcher with a `ca` is always restarted, so that it reads that file again.

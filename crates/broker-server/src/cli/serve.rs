@@ -80,7 +80,7 @@ pub(super) fn start(config: &Config) -> anyhow::Result<Broker> {
     );
     info!(data_dir = %dir.display(), "opening the store");
     let store = SegmentPersistence::open_with(dir, storage.log.clone()).with_context(|| {
-        // The store has changed nothing in a folder that is not its own.
+        // Opening a folder that is not a store fails without changing it.
         if !import::holds_mmmq_data(dir) {
             return failure();
         }

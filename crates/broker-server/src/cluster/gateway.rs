@@ -48,7 +48,7 @@ impl<H: HttpBackend> Gateway<H> {
         &self.cluster
     }
 
-    /// Sends the clients of every node to `leader`.
+    /// Starts routing local and relayed clients to `leader`.
     pub(crate) fn open(&self, epoch: &LeaderEpoch, leader: Leader<H>) {
         *self.local.write() = Some(leader.clone());
         epoch.serve_relayed(leader);

@@ -31,7 +31,7 @@ pub(crate) enum Admitted {
     Admin { peer: SocketAddr },
 }
 
-/// The logins that a client on a socket can have.
+/// The serialised form of a network client's `Login`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Who {

@@ -25,12 +25,11 @@ impl ClusterSettings {
         self.config(any_secret).check().map_err(|cause| cause.to_string())
     }
 
-    /// Reads the secret and the certificates.
     pub(crate) fn load(&self) -> Result<Config, Error> {
         let path = &self.secret_file;
         let unread = |cause| Error::file(path, format!("{cause}; it is the cluster's secret_file"));
         let bytes = fs::read(path).map_err(unread)?;
-        // The secret must be the same on every node, whichever editor saved it. It may also be random bytes.
+        // Text is decoded and trimmed, so that editors cannot make nodes differ. Binary works too.
         let text = broker_runtime::text::decode(&bytes);
         let secret = text.as_deref().map_or(&*bytes, str::as_bytes).trim_ascii();
         let advice = "`openssl rand -hex 32` makes one";

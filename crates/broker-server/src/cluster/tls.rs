@@ -1,4 +1,4 @@
-//! TLS between nodes. The dialling node presents no certificate, since it proves that it knows the
+//! TLS between nodes. The dialling node has no client certificate: it authenticates with the
 //! cluster's secret.
 
 use std::path::Path;

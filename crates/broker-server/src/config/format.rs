@@ -11,7 +11,6 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 use toml::Value;
 
-/// A value, or the reason why it is refused.
 pub(super) type Checked<T> = Result<T, String>;
 
 /// One way of writing a setting in the file.
@@ -119,7 +118,6 @@ impl<F: Format<Setting: Default + PartialEq>> Format for IfSet<F> {
     }
 }
 
-/// A whole number from `MIN` to `MAX`, kept in a `T`.
 pub(super) struct Count<T, const MIN: u64, const MAX: u64>(PhantomData<T>);
 
 impl<T: Serialize + DeserializeOwned, const MIN: u64, const MAX: u64> Format

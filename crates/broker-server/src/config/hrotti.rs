@@ -111,8 +111,7 @@ fn read_logging(config: &mut Config, logging: &Member<'_>) -> Result<(), ConfigE
     Ok(())
 }
 
-/// A section that allows neither anonymous clients nor any user lets nobody in, as in
-/// MqttBrokerCore.
+/// A section with neither anonymous access nor users lets nobody in, as in MqttBrokerCore.
 fn read_auth(config: &mut Config, auth: &Member<'_>) -> Result<(), ConfigError> {
     let (mut is_open, mut users) = (false, config.auth.listed.take().unwrap_or_default());
     for member in auth.members()? {

@@ -27,7 +27,7 @@ struct Entry {
     pattern: String,
 }
 
-/// A host as the first versions of the file have it. Later ones have a URL.
+/// The `host` object of early versions of the file. Later ones have a URL.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct HostParts {

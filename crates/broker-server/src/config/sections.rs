@@ -67,7 +67,7 @@ macro_rules! sections {
     )*};
 }
 
-/// Serde takes an `Option` that has a `deserialize_with` for a required field.
+/// Makes an `Option` field mandatory: serde requires any field that has a `deserialize_with`.
 fn required<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<T, D::Error> {
     T::deserialize(value)
 }

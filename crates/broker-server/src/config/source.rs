@@ -52,13 +52,12 @@ impl Source {
         self.line_at(part.as_ptr().addr().saturating_sub(self.text.as_ptr().addr()))
     }
 
-    /// The text of a line, by its number.
     pub(super) fn line(&self, number: usize) -> &str {
         self.text.lines().nth(number.saturating_sub(1)).unwrap_or("")
     }
 
-    /// Names what text pasted from a web page has brought into a line: a Markdown fence, or a
-    /// character that looks like a space or like nothing, outside strings and comments.
+    /// Diagnoses a line pasted from a web page: a Markdown fence, or an unusual or invisible space
+    /// outside strings and comments.
     pub(super) fn paste_fault(&self, line: usize) -> Option<String> {
         if self.line(line).trim_start().starts_with("```") {
             return Some("this line is a Markdown code fence; delete it".into());

@@ -81,7 +81,7 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
 
 pub(super) fn write(config: &Config) -> String {
     let (mut config, mut blocks) = (config.clone(), Vec::new());
-    // The implied `true` is not printed, or it would stay in force after a password file is added.
+    // Print only an implied `false`. A printed `true` would stay in force once passwords are added.
     if config.auth.has_passwords() {
         config.auth.allow_anonymous.get_or_insert(false);
     }
@@ -104,7 +104,7 @@ pub(super) fn write(config: &Config) -> String {
     blocks.join("\n")
 }
 
-/// The keys of the plain sections whose values differ.
+/// The keys whose values differ, among the `plain_sections`.
 pub(super) fn differences(old: &Config, new: &Config) -> Vec<String> {
     let mut keys = Vec::new();
     for ((section, old), (_, new)) in plain_sections(old).into_iter().zip(plain_sections(new)) {
@@ -143,7 +143,7 @@ struct Entry<'a> {
 }
 
 impl Entry<'_> {
-    /// Reads a table over `settings`.
+    /// Overwrites the `settings` that this table mentions.
     fn read<S: Section>(self, settings: &mut S::Settings) -> Result<(), ConfigError> {
         if !self.value.get_ref().is_table() {
             return Err(self.error(format!("write this as [{}]", self.name)));
@@ -177,7 +177,7 @@ impl Entry<'_> {
         Ok(all)
     }
 
-    /// Gives serde's error about this table a line and a key, and the manual's words.
+    /// Rewords serde's error about this table, and adds its line and key.
     fn explain(self, error: &SerdeError, keys: Keys) -> ConfigError {
         let keys = Vec::from_iter(keys.iter().map(|key| key.0));
         let message = error.inner().message();
@@ -187,7 +187,7 @@ impl Entry<'_> {
                 let cause = unknown_key(&key, &format!("this section has {}", keys.join(", ")));
                 (key, cause)
             }
-            // The table as a whole has only one way to be wrong: "missing field `url`".
+            // The only error with no key in its path is of the form "missing field `url`".
             None => (message.split('`').skip(1).take(1).collect(), "this key is missing".into()),
         };
         let line = error.inner().span().map_or(self.line, |span| self.source.line_at(span.start));

@@ -22,7 +22,7 @@ use crate::logging::LogFormat;
 
 pub(super) const MAX_NODE: NodeId = u32::MAX as NodeId;
 
-/// Makes each enum a format: one of its words, in any letter case.
+/// Implements `Format` for each enum. Its words match in any letter case.
 macro_rules! choices {
     ($($name:ident { $($word:literal => $variant:ident),* })*) => {$(
         impl Format for $name {
@@ -50,8 +50,8 @@ choices! {
     BridgeProtocol { "auto" => Auto, "5" => V5, "3.1.1" => V3_1_1, "3.1.1-plain" => V3_1_1Plain }
 }
 
-/// Declares formats that take either a word, which means `None`, or a value in the format `F`.
-/// The second string leads from an error to the word.
+/// Declares formats that take either a word, which means `None`, or a value in the format `F`. An
+/// error ends with `$hint` and then the word.
 macro_rules! word_or {
     ($($name:ident: $word:literal, $hint:literal;)*) => {$(
         pub(super) struct $name<F>(PhantomData<F>);
@@ -112,7 +112,7 @@ strings! {
     Password: check_not_hidden => |_| Some(HIDDEN),
 }
 
-/// Makes each type a format by its `FromStr` and `Display`.
+/// Implements `Format` through `FromStr` and `Display`.
 macro_rules! parsed {
     ($($name:ident),*) => {$(
         impl Format for $name {

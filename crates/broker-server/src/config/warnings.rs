@@ -4,7 +4,6 @@ use super::format::show_duration;
 use super::{Config, Listener};
 
 impl Config {
-    /// The warnings, a line each.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let mut warnings = self.ignored.clone();
         warnings.extend(self.access_warnings());

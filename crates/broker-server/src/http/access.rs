@@ -37,9 +37,9 @@ pub(super) struct Refusals {
 pub(super) enum Audience {
     /// Anybody, from any machine: the health checks.
     Anybody,
-    /// Any client that could administer if it had the token: the OpenAPI description.
+    /// As `Administrators`, but with no token or sign-in needed: the OpenAPI description.
     Programs,
-    /// The same clients, under a host name that is safe for browsers: the dashboard and sign-in.
+    /// As `Programs`, but `Host` must be a known name: the dashboard and sign-in.
     Browsers,
     /// Clients with the token or a sign-in, or this machine if there is no token.
     Administrators,

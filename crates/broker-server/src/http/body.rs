@@ -16,14 +16,13 @@ use tokio::time::{Instant, timeout_at};
 use super::reply::Refusal;
 use super::{CLIENT_TIMEOUT, PortState};
 
-/// The lowest average rate for a body that takes longer than the timeout. 2,400 bit/s is enough.
+/// The lowest average rate allowed once a body outlasts the timeout. A 2,400 bit/s link meets it.
 const SLOWEST_BYTES_PER_SECOND: u64 = 256;
 /// Bodies up to this size do not count against the budget, so large ones cannot crowd them out.
 pub(super) const UNCOUNTED_BYTES: usize = 16 << 10;
 /// The longest client id or topic, with every byte escaped, and room to spare.
 const MAX_ARGUMENTS_BYTES: usize = 512 << 10;
 
-/// The memory that bodies may take.
 pub(super) struct Budget {
     max_bytes: usize,
     held_bytes: AtomicUsize,
@@ -50,8 +49,8 @@ impl Budget {
 }
 
 impl Share<'_> {
-    /// Allocates as bytes arrive, never for the declared length. `limit` is what a refusal calls
-    /// `max_bytes`.
+    /// Allocates as bytes arrive, never for the declared length. `limit` names the setting behind
+    /// `max_bytes`, for the error message.
     pub(super) async fn read(
         &mut self,
         mut body: impl HttpBody<Data = Bytes, Error: ToString> + Unpin,
@@ -86,7 +85,7 @@ impl Share<'_> {
         Ok(bytes)
     }
 
-    /// The only body in the budget always fits. Otherwise a legal size could be refused for ever.
+    /// A body on its own may exceed the budget, or a legal size could be refused for ever.
     fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
         if bytes <= UNCOUNTED_BYTES {
             return Ok(());

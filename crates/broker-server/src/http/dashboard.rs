@@ -14,7 +14,7 @@ const HEADERS: [(&str, &str); 6] = [
          connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
          require-trusted-types-for 'script'; trusted-types 'none'",
     ),
-    // So that no script outlives an upgrade of the broker.
+    // So that no cached script outlives an upgrade of the broker.
     ("cache-control", "no-store"),
     ("cross-origin-opener-policy", "same-origin"),
     ("cross-origin-resource-policy", "same-origin"),

@@ -18,7 +18,7 @@ use super::api::Message;
 use super::reply::{Json, Refusal, Reply};
 use super::{Endpoint, Shared, Target, body};
 
-/// Checking a larger body would delay the worker's other connections by over a millisecond.
+/// A larger body is parsed off the worker, which it would block for over a millisecond.
 const MAX_INLINE_BYTES: usize = 512 << 10;
 
 /// ACK once the message is on disk, or NACK if it cannot be stored now.

@@ -1,6 +1,6 @@
 //! `/metrics`, in Prometheus's text format.
 //!
-//! Only the largest few readers get series of their own, so clients cannot add series at will.
+//! Only the few largest backlogs get series of their own, so clients cannot add series at will.
 //!
 //! In a cluster every node reports the state of the nodes, but only the leader reports the broker's
 //! figures. So a sum over all nodes counts nothing twice, and a leaderless node still answers.
@@ -184,7 +184,6 @@ impl Collector for Scrape {
 struct Exposition<'a>(DescriptorEncoder<'a>);
 
 impl Exposition<'_> {
-    /// Writes each metric, with one series that has no labels.
     fn single<T>(&mut self, prefix: &str, metrics: &[Metric<T>], row: &T) -> fmt::Result {
         self.table(prefix, metrics, [(Vec::new(), row)])
     }

@@ -15,7 +15,7 @@ use tracing::warn;
 use super::{CLIENT_TIMEOUT, HttpSettings};
 
 const SPARE_PERMITS: usize = 32;
-/// Further spare permits, which no other machine can take.
+/// Extra spare permits, for loopback clients only.
 const LOOPBACK_PERMITS: usize = 16;
 const SPARE_PERMITS_PER_ADDRESS: usize = 8;
 const SPARE_TIMEOUT: Duration = Duration::from_secs(5);

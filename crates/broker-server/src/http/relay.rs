@@ -31,7 +31,6 @@ use crate::cluster::{self, Admitted, Header, HttpBackend, Route};
 pub(crate) type Gateway = cluster::Gateway<Backend>;
 
 impl HttpPort {
-    /// Opens the port of a cluster's node.
     pub(crate) fn for_node(
         frontend: &Frontend,
         gateway: &Gateway,
@@ -98,7 +97,7 @@ impl HttpBackend for Backend {
     }
 }
 
-/// Handlers that forward to the leader each method that `route` has.
+/// Handlers that forward each of `route`'s HTTP methods to the leader.
 pub(super) fn forwarder(gateway: &Gateway, route: &Paths) -> MethodRouter<Endpoint> {
     let (gateway, path) = (gateway.clone(), &route.paths[path_of(route)]);
     let handler = move |Extension(peer): Extension<SocketAddr>, request: Request| async move {

@@ -116,8 +116,8 @@ impl Site {
         }
     }
 
-    /// A program on another machine may know this one by any name. A rebound page cannot pass for
-    /// one: its posts carry `Origin`, and it has no token to read with.
+    /// Lets a non-browser client on another machine use any `Host`. A page that uses DNS rebinding
+    /// gains nothing: its posts carry `Origin`, and it has no token to read with.
     pub(super) fn check_name_of_program(&self, source: &Source<'_>) -> Result<(), Denial> {
         if self.is_loopback || source.fetch_site.is_some() {
             self.check_name(source)

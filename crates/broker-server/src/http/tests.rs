@@ -1,4 +1,4 @@
-//! What needs a fake clock or a mock peer. The rest is tested through real sockets.
+//! Tests that need a fake clock or a mock peer. The others use real sockets.
 
 use std::collections::BTreeSet;
 

@@ -21,10 +21,10 @@ use crate::Error;
 
 /// Long enough for a work shift.
 pub(super) const SIGN_IN_LIFETIME: Duration = Duration::from_hours(12);
-/// A sign-in past this many ends the oldest one.
+/// Beyond this many, a new sign-in evicts the oldest.
 const MAX_SIGN_INS: usize = 256;
 const MAX_FILE_BYTES: usize = 4096;
-/// A shorter token could be guessed, as nothing slows the guessing.
+/// A shorter token gets a warning, since guesses are not rate-limited.
 const SAFE_TOKEN_BYTES: usize = 16;
 
 pub(super) struct Token {

@@ -1,7 +1,7 @@
 //! The entries of an mmmq topic, in order.
 //!
-//! The index has each entry's position, so damage costs that entry alone. An entry is a length,
-//! which counts the checksum, a CRC32C of the JSON, and the JSON. Integers are big-endian.
+//! The index has each entry's position, so damage costs that entry alone. An entry is a length (of
+//! the next two fields), a CRC32C of the JSON, and the JSON. Integers are big-endian.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};

@@ -64,7 +64,6 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for Json
     }
 }
 
-/// The members of a JSON object that have been written so far.
 struct Members(String);
 
 impl Members {

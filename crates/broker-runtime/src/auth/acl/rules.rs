@@ -10,11 +10,10 @@ use std::ops::BitOr;
 use foldhash::HashMap;
 use mqtt_codec::Topic;
 
-/// Up to this many children, comparing a node's levels in turn is quicker than finding the end of the
-/// topic's level and hashing it.
+/// Up to this many children, a linear search beats splitting off the topic's level and hashing it.
 const MAX_COMPARED: usize = 4;
 
-/// What the rules that match a topic say, taken together.
+/// The union of the rights of the rules that match a topic.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Rights(u8);
 
@@ -56,7 +55,7 @@ pub(super) struct Rules {
     /// The rights of the rules that end in a `#` right after this node.
     rest: Rights,
     compared: Vec<(Level, Rules)>,
-    /// The literal levels that came once `compared` was full. Boxed, since nearly every node has none.
+    /// The literal children that did not fit in `compared`. Boxed, since most nodes have none.
     hashed: Option<Box<HashMap<Box<str>, Rules>>>,
 }
 
@@ -111,8 +110,8 @@ impl Rules {
         &mut self.compared[place].1
     }
 
-    /// Joins levels that can only follow each other, so that one comparison covers them. No rule may
-    /// be added afterwards.
+    /// Path compression: merges a node with its only child, so that one comparison covers both. No
+    /// rule may be added afterwards.
     pub(super) fn compact(&mut self) {
         for (level, child) in &mut self.compared {
             child.compact();
@@ -173,7 +172,7 @@ impl Rules {
 }
 
 impl Level {
-    /// The level as text in a filter, unless it needs a name that the client lacks.
+    /// The level as filter text. `None` if its `%u` or `%c` is empty for this client.
     fn text(&self, names: Option<&Names>) -> Option<String> {
         match self {
             Self::Literal(text) => Some(text.to_string()),
@@ -231,7 +230,7 @@ impl Level {
 }
 
 impl Piece {
-    /// None for a name that is empty, which matches nothing.
+    /// `None` if the user name or client id is empty, so that it matches nothing.
     #[inline]
     fn text<'a>(&'a self, names: Option<&'a Names>) -> Option<&'a str> {
         let text = match self {

@@ -13,7 +13,6 @@ use ureq::unversioned::transport::{
     TransportAdapter,
 };
 
-/// Wraps the connection in TLS if the URL is `https://`.
 #[derive(Debug)]
 pub(super) struct TlsConnector(pub(super) Arc<ClientConfig>);
 

@@ -32,7 +32,7 @@ pub(super) fn trust_only(config: &mut ClientConfig, cert: &Path) -> anyhow::Resu
 #[derive(Debug)]
 struct Pinned {
     cert: CertificateDer<'static>,
-    /// The certificate's key, since rustls cannot parse X.509 version 1. Only TLS 1.3 uses it,
+    /// The public key, kept apart since rustls cannot parse X.509 version 1. Only TLS 1.3 uses it,
     /// which the broker always offers.
     key: SubjectPublicKeyInfoDer<'static>,
     algorithms: WebPkiSupportedAlgorithms,

@@ -13,7 +13,7 @@ use super::table::Kind::{Flag, Number, Seconds, Size, Text};
 use super::table::{cell, printable};
 use crate::http::api::Histogram;
 
-/// The fields that need more than formatting.
+/// The statistics that `cell` cannot print straight from the JSON.
 #[derive(Deserialize)]
 struct Stats {
     disk: Option<IgnoredAny>,

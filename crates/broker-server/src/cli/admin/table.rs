@@ -32,7 +32,7 @@ pub(super) enum Kind {
     Number,
     Size,
     Seconds,
-    /// Milliseconds ahead or behind.
+    /// A clock's offset, in signed milliseconds.
     Skew,
 }
 

@@ -25,7 +25,6 @@ impl Rules {
 /// A walk of the rules that leaves out the branches which cannot match a filter.
 struct Search<'a> {
     filter: Filter<'a>,
-    /// The levels of the filter.
     wanted: Vec<&'a str>,
     names: Option<&'a Names>,
     found: Vec<(FilterBuf, Rights)>,
