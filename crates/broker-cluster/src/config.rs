@@ -10,7 +10,7 @@ use segment_store::Options;
 
 use crate::{Error, NodeId};
 
-/// A recorded handshake allows offline guessing, so a password is too short.
+/// A recorded handshake allows offline guessing, so the secret must be longer than a password.
 const MIN_SECRET_BYTES: usize = 32;
 
 const MIN_ELECTION_TIMEOUT: Duration = Duration::from_millis(60);
@@ -36,8 +36,8 @@ pub struct Config {
     /// How long a leader must be silent before another can be elected: 600 ms unless set. Every
     /// other timeout is a multiple of it.
     pub election_timeout: Duration,
-    /// The settings of the broker that this node would run as the leader. If they are given, it
-    /// keeps that broker's state in memory while it follows, and takes over sooner.
+    /// Enables hot standby, given the settings of the broker that this node would run as leader. A
+    /// follower then keeps that broker's state in memory, and takes over sooner.
     pub standby: Option<Settings>,
 }
 
@@ -100,7 +100,8 @@ impl Config {
         self.election_timeout * 3
     }
 
-    /// How long a relay link may be silent. A leader that is cut off ends its epoch sooner.
+    /// How long a relay link may be silent. Longer than `majority_timeout`, so that a leader that
+    /// is cut off stops serving first.
     pub(crate) fn relay_timeout(&self) -> Duration {
         self.election_timeout * 4
     }
@@ -110,7 +111,7 @@ impl Config {
         self.election_timeout * 8
     }
 
-    /// For a step of a snapshot, and for a link that nobody uses.
+    /// For one message of a snapshot transfer, and for an idle link.
     pub(crate) fn idle_timeout(&self) -> Duration {
         self.election_timeout * 50
     }

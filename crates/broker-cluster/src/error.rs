@@ -45,10 +45,10 @@ pub enum Error {
     /// The node may have forgotten a vote or an entry, so it must not take part again.
     #[error("the Raft log is damaged, so this node must be replaced: {0}")]
     Damaged(Corruption),
-    /// A record of the Raft log is undamaged, and yet this release cannot read it.
+    /// A record of the Raft log passes its checksum, but this release cannot decode it.
     #[error("the Raft log was written by a newer release, or by another program")]
     UnknownRecord,
-    /// The store has lost its end, or was written to outside the cluster.
+    /// The store has lost its newest records, or was written to outside the cluster.
     #[error(
         "the store ends at offset {store} where the cluster's log has {expected}, so this node must be replaced"
     )]

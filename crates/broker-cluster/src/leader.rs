@@ -30,7 +30,7 @@ const LOW_DISK: &str = "its storage is full, and others have room";
 const REPLAY_PASSED: &str = "its replay must begin again, at a later snapshot";
 
 /// A leader with room for less than a segment steps down if a majority has room for this many. With
-/// fewer, nodes whose stores fill together would pass the lead around.
+/// fewer, nodes that fill up together would keep handing over to each other.
 const HANDOVER_SEGMENTS: u64 = 3;
 
 /// The cluster's log, for one leader epoch. A commit returns once a majority has synced it.
@@ -43,11 +43,12 @@ pub struct Term {
     raft: Raft,
     reader: Arc<Reader>,
     standby: Arc<Standby>,
-    /// As of the epoch's beginning.
+    /// How to measure the time since the last record. Decided when the epoch opens.
     outage: Outage,
     /// Keeps the parts of two writes from interleaving.
     writing: Mutex<()>,
-    /// Since when this node has lacked room that a majority has. Their figures come a little late.
+    /// Since when this node has been nearly full while a majority has room. It waits before
+    /// stepping down, since the followers' figures lag.
     low_disk_since: Mutex<Option<Instant>>,
 }
 
@@ -78,7 +79,7 @@ impl Term {
             }
             let (store, expected) = (storage.replica.next_offset(), Offset::new(next));
             if store != expected {
-                // That is no fault if a later leader's batches are arriving already.
+                // A mismatch is no fault if a later leader's batches are already being applied.
                 if storage.replica.applied().epoch == Some(id.index) {
                     return Err(storage.fail(Error::Diverged { store, expected }));
                 }
@@ -92,7 +93,7 @@ impl Term {
         }
     }
 
-    /// The replay of the store that this node kept ready as a follower, if it has one.
+    /// The broker state that this node built as a hot standby, if any.
     pub fn take_replay(&self) -> Result<Option<Replay>, PersistenceError> {
         Ok(self.read_store(|reader| self.standby.take(reader))?)
     }
@@ -108,7 +109,7 @@ impl Term {
                 let part = bytes.split_to(PART_BYTES.min(bytes.len()));
                 let is_last = bytes.is_empty();
                 let part = Command::Part { epoch: self.epoch.0.number, is_last, bytes: part };
-                // One at a time, since openraft sends no heartbeat while it has parts to sync.
+                // One part at a time, since openraft sends no heartbeat while it syncs entries.
                 match self.raft.client_write(part).await.map(|reply| reply.data) {
                     Ok(Outcome::Applied { .. }) if is_last => return Ok(()),
                     Ok(Outcome::Applied { .. }) => {}
@@ -143,7 +144,8 @@ impl Term {
         self.epoch.0.ended.get().map_or(Ok(()), |reason| Err(Error::Deposed { reason }))
     }
 
-    /// The store's space, with no more room than a majority has.
+    /// Reclaims, and measures the store, reporting no more room than a majority has. Steps down if
+    /// this node stays nearly full while a majority has room.
     fn measure(&self) -> Result<Space, Error> {
         let Reader { view, storage, .. } = &*self.reader;
         self.check()?;

@@ -35,7 +35,7 @@ impl Changes {
         Self { view, storage, under_way: Mutex::default() }
     }
 
-    /// Has the leader make the change, or its successor if the change makes it step down.
+    /// Asks the leader to make the change, and retries if that makes the leader step down.
     pub(crate) async fn request(self: &Arc<Self>, change: Change) -> Result<(), ChangeError> {
         self.view.leader().ok_or(ChangeError::NoLeader)?;
         let mut since = None;
@@ -89,7 +89,7 @@ impl Changes {
     }
 }
 
-/// Resolves once this node has not led at two checks in a row. New followers take time to answer.
+/// Resolves once `View::leads` fails twice in a row. Once may only be a new follower's delay.
 async fn deposed(view: &View) {
     loop {
         let was_leading = view.leads();

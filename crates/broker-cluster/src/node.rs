@@ -50,7 +50,7 @@ struct Parts {
 impl Node {
     /// Opens or creates the data folder `dir`, and answers other nodes on `listener`.
     ///
-    /// The folder may be a single broker's, if it is the only one in a new cluster that holds data.
+    /// It may be a standalone broker's folder, if no other node of the new cluster holds data.
     pub fn start(
         config: Config,
         dir: impl AsRef<Path>,

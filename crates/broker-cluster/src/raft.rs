@@ -30,7 +30,6 @@ pub(crate) type StorageError = openraft::StorageError<NodeId>;
 /// way, so twice this much must cross a link within an election timeout.
 pub(crate) const PART_BYTES: usize = 256 << 10;
 
-/// What the cluster knows of a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub(crate) address: String,
@@ -46,10 +45,9 @@ pub(crate) enum Command {
     Part { epoch: u64, is_last: bool, bytes: Bytes },
 }
 
-/// The result of applying an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Outcome {
-    /// The store now ends before the offset `next`.
+    /// `next` is the offset at which the next batch must start.
     Applied { next: u64 },
     /// Every node ignores the entry.
     Void,
@@ -75,7 +73,7 @@ pub(crate) struct Image {
 pub(crate) enum Files {
     /// The files of an open store, which are copied only if this function is called.
     Live(Box<dyn FnOnce() -> Result<Backup, Error> + Send + Sync>),
-    /// Whole and synced in the folder for incoming files, which this lock reserves.
+    /// Files already received and synced in the `incoming` folder, which this lock reserves.
     Received(OwnedMutexGuard<()>),
 }
 

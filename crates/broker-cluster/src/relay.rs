@@ -24,13 +24,13 @@ use crate::view::View;
 
 /// What serves relayed streams on the leader. Its methods must not block.
 pub trait Relayed: Send + Sync + 'static {
-    /// Takes on a stream that a follower has opened with `header`.
+    /// Accepts a stream that a follower has opened with `header`.
     ///
     /// When the leader epoch ends, its streams fall silent but do not close. Otherwise the broker
     /// that is stopping would publish the wills of all their clients.
     fn accept(&self, header: &[u8], stream: Stream);
 
-    /// What [`Relay::is_ready`] should say. It is asked a few times a second.
+    /// The value for followers' [`Relay::is_ready`]. It is polled a few times a second.
     fn is_ready(&self) -> bool;
 }
 
@@ -153,7 +153,7 @@ pub(crate) async fn serve(
         cause = mux.run(link, config.heartbeat() * 2, config.relay_timeout(), Some(relayed)) => Some(cause),
         cause = removal => Some(cause),
     };
-    // Followers hang up on a leader that was paused, before it has noticed that its epoch is over.
+    // Followers may hang up on a paused leader before it sees that its epoch is over, so recheck.
     match cause.filter(|_| still_leads()) {
         Some(cause) => {
             warn!(node = follower, %cause, "lost a follower, and the clients that it relayed");

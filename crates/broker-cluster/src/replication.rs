@@ -20,7 +20,7 @@ use crate::raft::{LogId, Member, Raft, Types, Vote};
 use crate::storage::Storage;
 use crate::view::View;
 
-/// openraft holds committed entries in memory until they are applied, however many there are.
+/// Above this, a follower delays its reply, since openraft holds all unapplied entries in memory.
 const MAX_UNAPPLIED_BYTES: u64 = 32 << 20;
 
 type CallError = RPCError<NodeId, Member, RaftError<NodeId>>;
@@ -113,7 +113,7 @@ impl Span {
         Self { vote: request.vote, previous: request.prev_log_id, last }
     }
 
-    /// The response to a `later` request that follows from the `response` to this one, if any.
+    /// Derives the response to a `later` request from the `response` to this one, if possible.
     fn answer_for(self, later: Self, response: Response) -> Option<Response> {
         if (self.vote, self.previous) != (later.vote, later.previous) {
             return None;
@@ -168,7 +168,6 @@ impl RaftNetwork<Types> for Peer {
     }
 }
 
-/// Handles a leader's append or heartbeat.
 pub(crate) async fn handle_append(
     peers: &Peers,
     storage: &Storage,
@@ -183,7 +182,7 @@ pub(crate) async fn handle_append(
         peers.note_term(term);
     }
     if response.is_success() {
-        // Only entries show that no snapshot is needed: a node that waits for one gets heartbeats.
+        // Only entries clear the flag: a node that still needs a snapshot gets heartbeats too.
         storage.lacks_room.fetch_and(!has_entries, Ordering::Relaxed);
         // Backpressure: the leader sends no more until it has this answer.
         let mut metrics = raft.data_metrics();

@@ -26,7 +26,7 @@ use crate::view::View;
 /// A refused caller tries again several times a second, so refusals are logged only this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Bounds the callers that have yet to prove the secret, which could take every file descriptor.
+/// Limits unauthenticated connections, which could otherwise take every file descriptor.
 const MAX_UNPROVEN: usize = 32;
 
 pub(crate) struct Service {

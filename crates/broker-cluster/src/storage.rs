@@ -35,7 +35,7 @@ pub const FOLDER: &str = "cluster";
 
 const LOG_SEGMENT_BYTES: u64 = 32 << 20;
 
-/// More than a broker writes between two measurements of free space.
+/// The Raft log's margin: more than a broker writes between two measurements of free space.
 const BURST_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Storage {
@@ -56,7 +56,6 @@ pub(crate) struct Storage {
 type StoreResult<T> = Result<T, segment_store::Error>;
 type OpenLog = dyn Fn(&Path, Options) -> StoreResult<Log> + Send + Sync;
 
-/// A data folder, on a real or a simulated disk.
 pub(crate) struct Volume {
     disk: Arc<dyn Disk>,
     open_log: Arc<OpenLog>,
@@ -166,8 +165,8 @@ impl Storage {
         self.receiving.try_lock().is_err()
     }
 
-    /// openraft trims the log as it starts to install a snapshot. Without this wait, a crash would
-    /// leave the node with neither.
+    /// Delays a trim until any incoming snapshot is installed. openraft trims as the installation
+    /// starts, so a crash would leave neither the entries nor the snapshot.
     async fn wait_for_installation(&self, last: LogId) {
         let mut checkpointed = self.checkpointed.subscribe();
         tokio::select! {

@@ -18,7 +18,7 @@ pub(crate) struct View {
     pub(crate) peers: Peers,
     /// Set once this node has founded a cluster, or been called by one.
     pub(crate) raft: SetOnce<Raft>,
-    /// A cluster knows this node's id by another data folder.
+    /// This node was wiped: a cluster has its node id with another folder id.
     pub(crate) is_wiped: AtomicBool,
     /// The leader, when last asked, did not count this node as a member.
     pub(crate) is_removed: AtomicBool,
@@ -44,7 +44,6 @@ impl View {
         self.metrics().map(|now| now.membership_config).unwrap_or_default()
     }
 
-    /// The members of `membership` other than this node.
     pub(crate) fn others(&self, membership: &Membership) -> Vec<Target> {
         let others = membership.nodes().filter(|(id, _)| **id != self.config.node);
         others.map(|(id, member)| Target::member(&self.config, *id, member)).collect()
@@ -56,7 +55,7 @@ impl View {
             || self.peers.room_bytes(id, self.config.majority_timeout()).is_some()
     }
 
-    /// Whether openraft takes this node for the leader, as it does even without a majority.
+    /// Whether openraft considers this node the leader, as it does even after losing the majority.
     pub(crate) fn is_elected(&self) -> bool {
         self.metrics().is_some_and(|now| now.state == ServerState::Leader)
     }

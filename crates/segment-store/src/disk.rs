@@ -1,7 +1,7 @@
 //! The file system interface of a log, so that tests can substitute a faulty disk.
 //!
-//! A log assumes this much: written bytes last once their file is synced, names last once their
-//! folder is synced, a rename is atomic, and an interrupted write leaves each byte old or new.
+//! A log assumes only that bytes are durable once their file is synced, and names once their folder
+//! is; that a rename is atomic; and that an interrupted write leaves each byte old or new.
 
 mod os;
 #[cfg(feature = "sim")]
@@ -31,7 +31,7 @@ pub trait Disk: Send + Sync + 'static {
     /// Locks `path` until the result is dropped, or fails with [`io::ErrorKind::WouldBlock`].
     fn lock(&self, path: &Path) -> io::Result<Box<dyn Send + Sync>>;
 
-    /// Opens a file empty, whether or not it existed.
+    /// Creates a file, or truncates an existing one.
     fn create(&self, path: &Path) -> io::Result<Box<dyn File>>;
 
     /// Opens a file that exists, or fails with [`io::ErrorKind::NotFound`].
@@ -69,7 +69,7 @@ pub trait File: Send + Sync {
     /// Grows the file from its end, `range.start`, and claims the space for it.
     fn allocate(&self, range: Range<u64>) -> io::Result<()>;
 
-    /// Cuts the file short.
+    /// Shortens the file to `len_bytes`.
     fn truncate(&self, len_bytes: u64) -> io::Result<()>;
 
     /// Makes its bytes and its length durable.
@@ -83,6 +83,6 @@ pub trait File: Send + Sync {
 pub trait Mapping: Send + Sync {
     /// These bytes, or `None` past the mapping's end.
     ///
-    /// A log asks only for bytes that it will neither write nor cut off while the mapping lives.
+    /// A log asks only for bytes that it will not write or truncate while the mapping lives.
     fn get(&self, range: Range<usize>) -> Option<Cow<'_, [u8]>>;
 }

@@ -72,7 +72,7 @@ pub enum Error {
         /// The version that it has.
         version: u32,
     },
-    /// There are segments, but no copy of their list can be read. They were left as they are.
+    /// There are segments, but neither copy of the manifest can be read. Nothing was changed.
     #[error("{path:?} holds segments, but both copies of the manifest are missing or damaged")]
     #[non_exhaustive]
     ManifestLost {
@@ -135,7 +135,7 @@ pub enum Error {
         /// The snapshot's first offset.
         start: Offset,
     },
-    /// A backup was read so slowly that the log ran out of room for the files that it kept for it.
+    /// A backup was read too slowly: the log needed space, and freed a file not yet copied.
     #[error("{path:?} was freed before the backup had copied it, because the log needed the space")]
     #[non_exhaustive]
     BackupOvertaken {

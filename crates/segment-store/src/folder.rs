@@ -46,7 +46,6 @@ pub(crate) struct Folder {
     _lock: Option<Box<dyn Send + Sync>>,
 }
 
-/// An open file that knows its path.
 pub(crate) struct Handle {
     file: Box<dyn File>,
     name: Name,
@@ -65,7 +64,6 @@ impl Name {
             .find(|n| n.to_string() == name)
     }
 
-    /// The segment that this file is part of.
     pub(crate) fn segment_id(self) -> Option<u64> {
         match self {
             Self::Segment(id) | Self::Index(id) => Some(id),
@@ -131,7 +129,6 @@ impl Folder {
         }
     }
 
-    /// Opens a file, or gives `None` if it is missing.
     pub(crate) fn open(&self, name: Name) -> Result<Option<Handle>> {
         let path = self.path_of(name);
         match self.disk.open(&path) {
@@ -162,7 +159,7 @@ impl Folder {
         }
     }
 
-    /// Gives back the space past `len_bytes` if it can. Windows refuses while a mapping lives.
+    /// Truncates a file to `len_bytes` if it can. Windows refuses while the file is mapped.
     pub(crate) fn trim(&self, name: Name, len_bytes: u64) {
         let (path, before) = (self.path_of(name), self.quota.len_bytes(name));
         if before <= len_bytes {

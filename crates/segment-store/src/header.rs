@@ -15,14 +15,12 @@ const WORD_BYTES: usize = 8;
 /// The first bytes of a file, which say what kind it is.
 pub(crate) type Magic = [u8; 8];
 
-/// Why some bytes are not a header of this version.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Unreadable {
     Damaged,
     Newer(u32),
 }
 
-/// The length of a header with this many words.
 pub(crate) const fn len_bytes(words: usize) -> usize {
     PREAMBLE_BYTES + (words + 1) * WORD_BYTES
 }

@@ -41,7 +41,7 @@ pub(crate) struct Hole {
 }
 
 impl Posting {
-    /// Adds a row for each queue of `record`, whose frame takes `bytes`.
+    /// Adds a row for each queue of `record`, whose frame is at `bytes`.
     #[inline]
     pub(crate) fn push_all(record: Record<'_>, bytes: Range<u64>, rows: &mut Vec<Row>) {
         let (position, len_bytes) = (bytes.start as u32, (bytes.end - bytes.start) as u32);
@@ -64,7 +64,7 @@ impl Posting {
         row([self.queue.get(), self.offset.get(), frame])
     }
 
-    /// The bytes that its frame takes.
+    /// Its frame's byte range in the segment.
     #[inline]
     pub(crate) fn bytes(self) -> Range<usize> {
         self.position as usize..(self.position as usize).saturating_add(self.len_bytes as usize)
@@ -75,7 +75,6 @@ impl Hole {
     /// The causes, by their number on disk.
     const CAUSES: [Damage; 3] = [Damage::Checksum, Damage::Truncated, Damage::Missing];
 
-    /// The part of the hole that lies in `range`.
     pub(crate) fn within(&self, range: &Range<Offset>) -> Option<Self> {
         let offsets = self.offsets.start.max(range.start)..self.offsets.end.min(range.end);
         (!offsets.is_empty()).then_some(Self { offsets, cause: self.cause })
@@ -93,7 +92,6 @@ impl Hole {
     }
 }
 
-/// Puts postings in the order of an index.
 pub(crate) fn sort(rows: &mut [Row]) {
     rows.sort_unstable_by_key(key);
 }

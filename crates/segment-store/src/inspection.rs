@@ -74,7 +74,7 @@ impl Inspection {
         self.manifest.open.is_none()
     }
 
-    /// Where a replay starts. What lies before is only ever read through a queue.
+    /// Where a replay starts. Earlier records are read only by queue.
     pub fn replay_start(&self) -> Offset {
         self.manifest.replay.start
     }
@@ -138,7 +138,7 @@ impl Inspection {
                 while carried.next_if(|old| old.offsets.end <= hole.offsets.end).is_some() {
                     queues = None;
                 }
-                // Between the records of a rewritten segment lie offsets that were reclaimed.
+                // Narrow the hole to its indexed records: the offsets around them were reclaimed.
                 if hole.offsets.end <= self.replay_start()
                     && let Some(queues) = &queues
                     && let (Some((first, _)), Some((last, _))) = (queues.first(), queues.last())
@@ -159,7 +159,7 @@ fn sorted_by_offset(index: &Index) -> Vec<(Offset, QueueId)> {
     postings
 }
 
-/// A file that is too short for a header is reported through the records that it has lost.
+/// Returns false for a file too short for a header, since its lost records are reported instead.
 fn has_bad_header(file: &Handle, extent: &Extent) -> Result<bool> {
     let expected = extent.header();
     if file.len_bytes()? < expected.len() as u64 {

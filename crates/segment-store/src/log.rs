@@ -31,7 +31,7 @@ use crate::disk::{Disk, OsDisk};
 use crate::folder::Folder;
 use crate::{Backup, Batch, Corruption, Error, Offset, QueueId, Record, Result, Snapshot, segment};
 
-/// Half of a segment's limit, so that any batch fits after what the segment already holds.
+/// Half of the largest segment file, so that any batch fits after what the segment already holds.
 pub(crate) const MAX_BATCH_BYTES: u64 = segment::MAX_BYTES / 2;
 
 /// How often [`Log::maintain`] is expected.
@@ -41,8 +41,7 @@ const MAINTENANCE_PERIOD: Duration = Duration::from_millis(250);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
-    /// A segment takes no further batch once it and its index are this long: 64 MiB unless set,
-    /// 2 GiB at most.
+    /// A segment is sealed once it and its index reach this size: 64 MiB by default, 2 GiB at most.
     ///
     /// It is lowered to a sixteenth of the space that the log can have.
     pub segment_max_bytes: u64,
@@ -51,8 +50,8 @@ pub struct Options {
     /// The free space that the log leaves on its file system, for other programs. Unless set, it is
     /// a tenth of the file system, 2 GiB at most, and at most half of what the log could have.
     pub min_free_bytes: Option<u64>,
-    /// If set, an append does not wait for a sync, and a power cut may lose up to this much time's
-    /// batches. While appends pause, that bound holds only if [`Log::maintain`] is called.
+    /// If set, an append does not wait for a sync, and a power cut may lose the batches of the last
+    /// interval. While appends pause, that bound holds only if [`Log::maintain`] is called.
     pub sync_interval: Option<Duration>,
 }
 
@@ -195,13 +194,13 @@ impl Log {
 
     /// Records a snapshot whose records are durable, and frees the space that is no longer needed.
     ///
-    /// The replay start moves up to an earlier snapshot once this one shares no segment with it, so
-    /// that two files always hold the state. Before the replay start, only what this snapshot pins
+    /// The replay start advances to an earlier snapshot once this one shares no segment with it, so
+    /// that the state is always in two files. Before the replay start, only what this snapshot pins
     /// is sure to stay. Appends and reads go on meanwhile.
     ///
-    /// In a log that is full or nearly so, each snapshot ends a segment, and the third in a row
-    /// frees what the first did not pin. If there is no room for two more of [their
-    /// size](Snapshot::with_len_bytes), the replay start moves up to this one at once. Lack of
+    /// When the log is nearly full, each snapshot seals a segment, so what one snapshot does not
+    /// pin is freed two snapshots later. Without room for two more of [this
+    /// size](Snapshot::with_len_bytes), the replay start advances to this one at once. Lack of
     /// space is no error: it frees what it can.
     pub fn reclaim(&self, snapshot: &Snapshot) -> Result<()> {
         reclaim::reclaim(&self.catalog, &mut self.reclaimer.lock(), snapshot)
@@ -280,7 +279,7 @@ impl Log {
         self.catalog.space()
     }
 
-    /// How many sealed segments end after `offsets.start`, at `offsets.end` or before.
+    /// How many sealed segments end after `offsets.start` and no later than `offsets.end`.
     pub(crate) fn segments_ending_in(&self, offsets: Range<Offset>) -> usize {
         let view = self.catalog.view();
         view.sealed_below(offsets.end).len().saturating_sub(view.sealed_below(offsets.start).len())

@@ -38,7 +38,6 @@ pub(crate) struct Replay {
     pub(crate) snapshot_bytes: u64,
 }
 
-/// What a folder holds of its manifest.
 pub(crate) struct Copies {
     pub(crate) newest: Option<Manifest>,
     pub(crate) agree: bool,

@@ -16,7 +16,7 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// Reads back what [`Record::as_bytes`] gave, or `None` if `bytes` cannot be that.
+    /// Parses the output of [`Record::as_bytes`]. Returns `None` if `bytes` is malformed.
     #[inline]
     pub fn from_bytes(offset: Offset, bytes: &'a [u8]) -> Option<Self> {
         let queues_start = bytes.iter().take(5).position(|byte| byte & 0x80 == 0)? + 1;
@@ -27,7 +27,7 @@ impl<'a> Record<'a> {
         (body_start <= bytes.len()).then_some(Self { offset, bytes, queues_start, body_start })
     }
 
-    /// Where the record stands in the log.
+    /// Its offset in the log.
     #[inline]
     pub fn offset(self) -> Offset {
         self.offset
@@ -46,7 +46,7 @@ impl<'a> Record<'a> {
         &self.bytes[self.body_start..]
     }
 
-    /// Its queues and body as one opaque string, for keeping it in some other store.
+    /// Its queues and body as opaque bytes, for keeping it in some other store.
     #[inline]
     pub fn as_bytes(self) -> &'a [u8] {
         self.bytes

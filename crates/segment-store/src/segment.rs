@@ -47,7 +47,7 @@ pub(crate) struct Extent {
 pub(crate) struct Lease {
     pub(crate) id: u64,
     path: PathBuf,
-    /// Shared with each loan.
+    /// Cloned into each `Loan`, to count the backups that need the files.
     borrowers: Arc<()>,
 }
 
@@ -66,11 +66,9 @@ fn copy_part(mapping: &dyn Mapping, posting: Posting, part: &Range<usize>) -> Op
     mapping.get(record_start + part.start.min(part.end)..end).map(Cow::into_owned)
 }
 
-/// What a reader is given for each record.
 pub(crate) type Visited<'a> = Result<Record<'a>, Corruption>;
 
 impl Extent {
-    /// A segment with no record yet.
     pub(crate) fn empty(id: u64, salt: u64, first: Offset) -> Self {
         Self { id, salt, offsets: first..first, len_bytes: HEADER_BYTES }
     }
@@ -108,7 +106,7 @@ impl Lease {
         Corruption::new(&self.path, offsets, cause)
     }
 
-    /// Checks the frame that `posting` points at, and shows `visit` its record or its loss.
+    /// Checks the frame that `posting` points at, and passes its record or its loss to `visit`.
     fn fetch<T>(
         &self,
         mapping: Result<&dyn Mapping, Damage>,

@@ -1,4 +1,4 @@
-//! What a log's user tells it so that old segments can go: a snapshot and its pins.
+//! Snapshots and pins, with which a log's user says what may be reclaimed.
 
 use std::ops::Range;
 
@@ -21,7 +21,7 @@ impl Snapshot {
         Self { records, pins, len_bytes: 0 }
     }
 
-    /// Gives the size of the snapshot's own records, not counting others written between them.
+    /// Sets the size of the snapshot's own records, not counting others written between them.
     ///
     /// A full log can free nothing until it has taken another snapshot, so it enlarges its reserve
     /// by three times this. That is enough if the state at most triples from one to the next.
@@ -67,7 +67,7 @@ impl Pins {
         *lowest = offset.min(*lowest);
     }
 
-    /// Keeps the records of `queue` in `range`. Several calls also keep what lies between their ranges.
+    /// Keeps the records of `queue` in `range`. Several calls also keep the gaps between ranges.
     pub fn keep_range(&mut self, queue: QueueId, range: Range<Offset>) {
         if range.end == Offset::MAX {
             return self.keep_from(queue, range.start);
@@ -88,8 +88,8 @@ impl Pins {
             || self.ranges.get(&queue).is_some_and(|range| range.contains(&offset))
     }
 
-    /// What [`Pins::keep_from`] and [`Pins::keep_range`] were given, in any order. The range of a tail
-    /// ends at [`Offset::MAX`].
+    /// The ranges given to [`Pins::keep_from`], which end at [`Offset::MAX`], and to
+    /// [`Pins::keep_range`], in any order.
     pub fn ranges(&self) -> impl Iterator<Item = (QueueId, Range<Offset>)> {
         let tails = self.tails.iter().map(|(queue, start)| (*queue, *start..Offset::MAX));
         tails.chain(self.ranges.iter().map(|(queue, range)| (*queue, range.clone())))

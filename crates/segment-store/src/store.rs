@@ -76,7 +76,7 @@ impl Store {
         self.shared.topics.lock().names().map(String::from).collect()
     }
 
-    /// The losses found while opening. Where one was a commit, some messages may come again.
+    /// The losses found while opening. If a commit was lost, some messages may be read again.
     pub fn damage(&self) -> &[Corruption] {
         &self.shared.damage
     }
@@ -143,7 +143,7 @@ impl Store {
 }
 
 impl Shared {
-    /// Refuses new messages that would touch the reserve, which is for consuming the old ones.
+    /// Reclaims if need be, and refuses new messages that would use the reserve: commits need it.
     fn make_room(&self, len_bytes: usize) -> Result<()> {
         let has_room = || Ok::<_, Error>(self.log.space()?.room_bytes >= len_bytes as u64);
         if has_room()? {

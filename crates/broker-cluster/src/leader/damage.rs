@@ -19,7 +19,7 @@ use crate::raft::is_majority;
 use crate::storage::Storage;
 use crate::view::View;
 
-/// An answer ends with the first record that takes it past this size.
+/// A reply to a borrow ends with the record that takes it to this size.
 const LOAN_BYTES: usize = 256 << 10;
 
 pub(super) type Visit<'a> = dyn FnMut(Result<Record<'_>, Corruption>) -> ControlFlow<()> + 'a;
@@ -32,11 +32,11 @@ pub(crate) struct Reader {
     pub(crate) runtime: Handle,
 }
 
-/// Why borrowing ended before the damage did, with the first offset that was not visited.
+/// Why borrowing stopped early, with the first offset that was not visited.
 enum Stop {
     /// The visitor returned `Break`.
     Before(Offset),
-    /// The replay must begin again, further on.
+    /// The other node may have reclaimed the records, so the replay must restart further on.
     Passed(Offset),
 }
 
@@ -116,7 +116,7 @@ impl Reader {
                     thread::sleep(self.view.config.heartbeat());
                     continue;
                 }
-                // Only a leader commits, so reporting a loss here does no harm.
+                // A follower need not wait: it commits nothing, so a false loss does no harm.
                 Loan::Behind => wanted.offsets.end,
                 Loan::Lost { end } => end,
             };

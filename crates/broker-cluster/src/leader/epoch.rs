@@ -32,7 +32,6 @@ pub(super) struct State {
     relayed: SetOnce<Box<dyn Relayed>>,
 }
 
-/// This node's leader epoch, while it has one.
 #[derive(Clone, Default)]
 pub(crate) struct CurrentEpoch(watch::Sender<Option<LeaderEpoch>>);
 

@@ -21,8 +21,8 @@ const STEP_BYTES: usize = 4 << 20;
 /// How long to wait before asking again for damaged records that no node could supply.
 const DAMAGE_PAUSE: Duration = Duration::from_secs(10);
 
-/// A replay keeps what a broker forgets without a record, such as an expired retained message. So
-/// it starts over once it is this old, and `AGE_FACTOR` times older than it took to catch up.
+/// A replay holds on to what a broker drops unlogged, such as an expired retained message. So it
+/// starts over once its age exceeds both this and `AGE_FACTOR` times its catch-up time.
 const MIN_AGE: Duration = Duration::from_secs(600);
 const AGE_FACTOR: u32 = 200;
 
@@ -75,7 +75,7 @@ impl Standby {
             let goes_on = lost.is_none() && len_bytes < STEP_BYTES;
             if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        // A node that has the damaged records may come back, so only a leader gives them up.
+        // A node with an intact copy may come back, so only a leader accepts the loss.
         if let Some(first) = lost {
             state.cursor = ReplayCursor::at(first);
             return Ok(DAMAGE_PAUSE);

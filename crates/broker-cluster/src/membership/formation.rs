@@ -65,7 +65,7 @@ async fn wait_to_found(view: &View, storage: &Storage) -> BTreeMap<NodeId, Membe
     let member = |(id, folder)| (id, Member { address: config.peers[&id].clone(), folder });
     let mut reported = None;
     if config.peers.len() < 3 {
-        // This may be a wiped member of a cluster that has outgrown `peers`. Give it time to call.
+        // This may be a wiped member of a cluster that outgrew `peers`. Let its leader call first.
         tokio::time::sleep(config.append_timeout()).await;
     }
     loop {

@@ -40,7 +40,7 @@ pub(crate) async fn run(view: &View, storage: &Storage, raft: &Raft) {
     }
 }
 
-/// Such a leader must step down: its followers vote for no other node, which may block an election.
+/// Such a leader must step down: its followers refuse other candidates, which may block elections.
 fn leads_a_minority(view: &View) -> bool {
     let is_follower = |id| id != view.config.node && view.is_supporter(id);
     view.is_elected()
@@ -71,7 +71,7 @@ async fn is_majority_leaderless(view: &View) -> bool {
     true
 }
 
-/// Nobody tells a node that it has been removed. It only stops hearing from the leader.
+/// Checks the leader's members for this node, since a removed node is not told of its removal.
 fn note_members(view: &View, leader: &Report) {
     let is_removed = !leader.members.contains_key(&view.config.node);
     if !view.is_removed.swap(is_removed, Ordering::Relaxed) && is_removed {

@@ -43,12 +43,11 @@ pub(crate) enum Purpose {
     Relay,
 }
 
-/// A node to call.
 #[derive(Clone, Debug)]
 pub(crate) struct Target {
     pub(crate) id: NodeId,
     pub(crate) address: String,
-    /// The folder that it must have. With `None` any will do, but it refuses Raft requests.
+    /// The node's expected folder id. With `None` any will do, but Raft requests are refused.
     pub(crate) folder: Option<FolderId>,
 }
 
@@ -58,7 +57,7 @@ pub(crate) struct Caller {
     pub(crate) id: NodeId,
     pub(crate) purpose: Purpose,
     to: NodeId,
-    /// The folder that the caller expects. Any but this node's is refused.
+    /// The folder id that the caller expects. The called node refuses any but its own.
     pub(crate) to_folder: Option<FolderId>,
     nonce: Nonce,
 }

@@ -125,7 +125,6 @@ impl Frame {
         Self([&[0; HEADER_BYTES], bytes].concat())
     }
 
-    /// The buffer to append the frame's body to.
     pub(crate) fn bytes(&mut self) -> &mut Vec<u8> {
         &mut self.0
     }

@@ -16,13 +16,13 @@ use crate::{Config, NodeId};
 #[derive(Default)]
 pub(crate) struct Peers {
     leader_heard: Mutex<Option<Instant>>,
-    /// The first term that had a leader, since this node started and as far as it has seen.
+    /// The first term in which this node has seen a leader, since it started.
     pub(crate) first_term: OnceLock<u64>,
     /// When each follower last answered, and the room in its store.
     followers: Mutex<BTreeMap<NodeId, (Instant, u64)>>,
     /// The last error from each unreachable node, so that it is logged once.
     errors: Mutex<BTreeMap<NodeId, String>>,
-    /// The link on which each node last answered in a campaign. openraft's timeouts for a vote and
+    /// A link to each node, kept from the last pre-vote or vote. openraft's timeouts for a vote and
     /// the first heartbeat are too short for a new handshake over a long distance.
     spare_links: Mutex<BTreeMap<NodeId, Arc<SpareLink>>>,
 }
@@ -75,8 +75,8 @@ impl Peers {
         within(config.reply_timeout(), ask).await
     }
 
-    /// Takes the spare link, or dials. A task waits for the lock, because openraft neither polls nor
-    /// drops a deposed leader's appends, and one of those would hold the lock for ever.
+    /// Takes the spare link, or dials. The lock is awaited in a spawned task: openraft neither
+    /// polls nor drops a deposed leader's appends, so one waiting here would hold it for ever.
     pub(crate) async fn link_to(&self, config: &Config, target: &Target) -> io::Result<Link> {
         let spare = self.spare_link(target.id);
         let spare = tokio::spawn(async move { spare.lock().await.take() }).await?;

@@ -1,7 +1,7 @@
 //! What nodes ask each other, one request at a time on each link.
 //!
 //! Nodes of two releases meet during an upgrade, and postcard knows fields and variants only by
-//! their order. So a message never changes: what is new gets a new request, at the end.
+//! their order. So never change a message: add a new request, at the end of the enum.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -46,7 +46,6 @@ pub(crate) struct Appended {
     pub(crate) room_bytes: u64,
 }
 
-/// What a node says of itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Report {
     pub(crate) folder: FolderId,
@@ -103,7 +102,7 @@ pub(crate) struct Offer {
 pub(crate) enum Consent {
     Given,
     NoRoom,
-    /// The sender is deposed. It may send this node nothing but snapshots, so it must learn it here.
+    /// The sender is deposed. Snapshots may be all it sends this node, so this reply must say so.
     HigherVote(Vote),
 }
 
@@ -159,7 +158,6 @@ pub(crate) enum Loan {
     Passed { replay_start: u64 },
 }
 
-/// A node's clock.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Reading {
     /// The wall clock, in milliseconds since 1970.

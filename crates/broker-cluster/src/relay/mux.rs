@@ -1,4 +1,4 @@
-//! Many streams on one link, each with a window of its own.
+//! Many streams on one link, each with its own flow-control window.
 //!
 //! A sender never exceeds a stream's window, so the receiver can always take the next message off
 //! the link, and a stream that nobody reads holds up no other. All that the streams write while one
@@ -61,9 +61,9 @@ struct State {
 
 #[derive(Clone, Copy, PartialEq)]
 enum End {
-    /// Streams fail.
+    /// The link failed, so its streams return errors.
     Lost,
-    /// Streams wait for ever.
+    /// The leader epoch ended. Streams stay pending, so that no wills are published.
     Abandoned,
 }
 
@@ -211,7 +211,7 @@ impl Mux {
         Poll::Ready(Ok(bytes))
     }
 
-    /// Ready, with the size, once [`Self::send`] may be given at least one byte.
+    /// Ready with the number of bytes that [`Self::send`] may take, once that is at least one.
     pub(super) fn poll_room(&self, id: u64, cx: &Context<'_>) -> Poll<io::Result<usize>> {
         let state = &mut *self.state.lock();
         let (end, is_queue_full) = (state.end, state.queued_bytes >= QUEUE_BYTES);
@@ -286,7 +286,7 @@ impl State {
         self.streams.get_mut(&id).expect("a stream's state lasts as long as the stream")
     }
 
-    /// The next frame, the blocked writers to wake, and whether that is the last of them.
+    /// The next frame, the blocked writers to wake, and whether no others are waiting.
     fn next_frame(&mut self) -> (Option<Frame>, Vec<Waker>, bool) {
         let (frame, mut wakers) = (self.frames.pop_front(), Vec::new());
         self.queued_bytes -= frame.as_ref().map_or(0, Frame::len_bytes);

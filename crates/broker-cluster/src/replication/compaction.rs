@@ -19,7 +19,7 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(10);
 /// A node that has missed less than this many segments of the Raft log needs no snapshot.
 const KEPT_SEGMENTS: u64 = 8;
 
-/// Those segments may take at most one part in this many of the log's disk space.
+/// The kept segments may take at most an eighth of the Raft log's disk space.
 const KEPT_DIVISOR: u64 = 8;
 
 /// Reclaims and measures the store. A reclaim can be long, so this has a task to itself.
@@ -69,8 +69,8 @@ pub(crate) async fn trim_log(
     }
 }
 
-/// Keeps the entries that a lagging node needs, or it might go from snapshot to snapshot, but only
-/// until they would cost more to send than the store, or would fill half the disk.
+/// How much of the Raft log to keep. It covers a lagging node, which might otherwise need snapshot
+/// after snapshot, but not once it costs more to send than the store, or fills half the disk.
 fn bytes_to_keep(log: Space, segment_bytes: u64, store_bytes: u64, needed_bytes: u64) -> u64 {
     let size_bytes = log.used_bytes.saturating_add(log.room_bytes);
     let usual = (KEPT_SEGMENTS * segment_bytes).min(size_bytes / KEPT_DIVISOR);

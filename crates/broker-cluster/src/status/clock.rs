@@ -49,7 +49,6 @@ pub(crate) async fn outage(view: &View, replica: &Replica, term: u64) -> Outage 
     Outage::ByWallClock { skew: Duration::from_millis(slowest_ms.unsigned_abs()) }
 }
 
-/// Answers a [`Request::Clock`].
 pub(crate) fn reading(view: &View) -> Reading {
     Reading { unix_ms: unix_ms(), first_term: view.peers.first_term.get().copied() }
 }

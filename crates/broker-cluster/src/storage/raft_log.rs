@@ -41,7 +41,7 @@ pub(crate) struct RaftLog {
 struct Index {
     state: State,
     slots: BTreeMap<u64, Slot>,
-    /// The entries of the last slots.
+    /// A cache of the newest entries.
     recent: VecDeque<Entry>,
     /// The total size of all entries read or appended since the log was opened.
     total_bytes: u64,
@@ -59,7 +59,6 @@ struct Slot {
 /// Entries, or as `Err` their offsets if they are not cached.
 type Found = Result<Vec<Entry>, Vec<Offset>>;
 
-/// openraft's handle to the Raft log.
 #[derive(Clone)]
 pub(crate) struct LogStore(pub(crate) Arc<Storage>);
 
@@ -68,8 +67,8 @@ impl RaftLog {
     pub(super) fn open(log: Log, node: NodeId) -> Result<Self, Error> {
         let state = last_state(&log)?;
         let mut index = Index { state: state.clone().unwrap_or_default(), ..Index::default() };
-        // If its vote for itself stayed committed, a restarted leader would lead without an election.
-        // Had its log lost its end, it would then reuse the ids of entries that followers hold.
+        // Uncommit a vote for this node, or a restarted leader would lead without an election. If
+        // its log had lost its tail, it would then reuse the ids of entries that followers hold.
         if let Some(vote) = &mut index.state.vote {
             vote.committed &= vote.leader_id().voted_for() != Some(node);
         }

@@ -34,7 +34,7 @@ pub(crate) struct Replica {
     appending_since: Mutex<Option<Instant>>,
     /// When the store was last opened or appended to.
     changed_at: Mutex<Instant>,
-    /// Another node's replay start, which lies past damage in this store.
+    /// Another node's later replay start, adopted to get past damage in this store.
     skipped_to: AtomicU64,
     is_damaged: AtomicBool,
 }
@@ -102,12 +102,10 @@ impl Replica {
         self.skipped_to.fetch_max(snapshot_start.get(), Ordering::Relaxed);
     }
 
-    /// Whether a read has found damage in this store.
     pub(crate) fn is_damaged(&self) -> bool {
         self.is_damaged.load(Ordering::Relaxed)
     }
 
-    /// Returns true the first time.
     pub(crate) fn note_damage(&self) -> bool {
         !self.is_damaged.swap(true, Ordering::Relaxed)
     }
@@ -171,7 +169,6 @@ impl Replica {
         Ok(space)
     }
 
-    /// Starts a new set of incoming files.
     pub(crate) fn incoming(&self) -> Result<Incoming, Error> {
         self.discard_incoming()?;
         let (disk, dir) = (Arc::clone(&self.volume.disk), self.incoming_dir());

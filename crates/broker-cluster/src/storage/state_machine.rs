@@ -144,7 +144,7 @@ impl RaftStateMachine<Types> for StateMachine {
     ) -> Result<(), StorageError> {
         let Image { checkpoint, files } = *image;
         self.applier = Applier { applied: checkpoint.clone(), ..Applier::default() };
-        // The lock outlasts any failure of `run`, or the log could be trimmed with nothing installed.
+        // Hold the lock until `run` records any failure, or a trim could follow a failed install.
         let (backup, _lock) = match files {
             Files::Live(backup) => (Some(backup), None),
             Files::Received(lock) => (None, Some(lock)),

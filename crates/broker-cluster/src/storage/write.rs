@@ -1,4 +1,4 @@
-//! What a leader writes: a batch, or a snapshot whose space can be reclaimed.
+//! The encoding of a leader's write: a batch, or a snapshot that lets older records be reclaimed.
 //!
 //! | Kind | Then |
 //! |---|---|

@@ -35,7 +35,7 @@ struct OsMapping(MmapRaw);
 struct OsLock(fs::File);
 
 impl OsDisk {
-    /// Copies bytes where a log would map them, so open a log with [`crate::Log::open`] instead.
+    /// Uses plain reads instead of mmap. To open a log, prefer [`crate::Log::open`], which maps.
     pub const UNMAPPED: Self = Self { is_writable: true, is_mapped: false };
     pub(crate) const WRITABLE: Self = Self { is_writable: true, is_mapped: true };
     /// Opens files read-only, and takes a shared lock.

@@ -104,7 +104,7 @@ impl SimDisk {
         self.machine.lock().names.get(path).map_or(0, |inode| inode.lock().len_bytes())
     }
 
-    /// Refuses, with [`io::ErrorKind::StorageFull`], to let files grow past this sum.
+    /// Limits the total size of all files. Growth past it gives [`io::ErrorKind::StorageFull`].
     pub fn set_capacity(&self, capacity_bytes: u64) {
         self.machine.lock().capacity_bytes = capacity_bytes;
     }

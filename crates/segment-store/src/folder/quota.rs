@@ -1,8 +1,8 @@
 //! The length of every file in a folder, the cap on their sum, and the reserve.
 //!
-//! The reserve is a file that only holds space. When another file cannot grow, for the cap or for
-//! the file system, the reserve is cut by what is missing. Its last few blocks, the floor, are for
-//! manifests alone, so that segments can always be dropped and a log can always be opened.
+//! The reserve is a file that only holds space. When the cap or a full disk stops another file from
+//! growing, the reserve shrinks by the shortfall. Its last few blocks, the floor, are for manifests
+//! alone, so that segments can always be dropped and a log can always be opened.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -42,7 +42,6 @@ impl Quota {
         Self { disk, dir: dir.into(), ledger: Mutex::new(ledger), resizing: Mutex::new(()) }
     }
 
-    /// The sum of the lengths of all files.
     pub(crate) fn total_bytes(&self) -> u64 {
         self.ledger.lock().total_bytes
     }
@@ -51,12 +50,10 @@ impl Quota {
         self.ledger.lock().len_bytes(name)
     }
 
-    /// What the file system has left.
     pub(crate) fn free_bytes(&self) -> io::Result<u64> {
         self.disk.free_bytes(&self.dir)
     }
 
-    /// The size of the file system, if it has one.
     pub(crate) fn disk_size_bytes(&self) -> io::Result<Option<u64>> {
         self.disk.size_bytes(&self.dir)
     }
@@ -76,12 +73,10 @@ impl Quota {
         self.ledger.lock().ceiling_bytes
     }
 
-    /// Caps the total length of the files from now on.
     pub(crate) fn set_ceiling(&self, ceiling_bytes: u64) {
         self.ledger.lock().ceiling_bytes = ceiling_bytes;
     }
 
-    /// Updates `share_bytes`, the limit that follows the file system's free space.
     pub(crate) fn update_share(&self, update: impl FnOnce(u64) -> u64) {
         let mut ledger = self.ledger.lock();
         ledger.share_bytes = update(ledger.share_bytes);
@@ -105,7 +100,6 @@ impl Quota {
         grown.or_else(|error| if is_full(&error) { Ok(()) } else { Err(error) })
     }
 
-    /// Cuts the reserve to `len_bytes`, if it is longer.
     pub(crate) fn trim_reserve(&self, len_bytes: u64) -> io::Result<()> {
         let _resizing = self.resizing.lock();
         if self.len_bytes(Name::Reserve) > len_bytes { self.cut_reserve(len_bytes) } else { Ok(()) }
@@ -196,7 +190,7 @@ impl Quota {
         if matches!(name, Name::Draft(_)) { 0 } else { self.floor_bytes() }
     }
 
-    /// The space left under both the cap and the file system.
+    /// The free space that the file system and the log's own limits both allow.
     fn unclaimed_bytes(&self) -> io::Result<u64> {
         let free_bytes = self.free_bytes()?;
         let ledger = self.ledger.lock();
@@ -235,7 +229,7 @@ impl Ledger {
         self.total_bytes = self.total_bytes - before.unwrap_or(0) + len_bytes;
     }
 
-    /// Counts a file as reaching `end`, if the cap allows, and returns its length before.
+    /// Charges a file's growth to `end`, if the limits allow, and returns its earlier length.
     fn book(&mut self, name: Name, end: u64) -> io::Result<u64> {
         let before = self.len_bytes(name);
         if end > before {

@@ -1,8 +1,8 @@
 //! The `.idx` file of a sealed segment.
 //!
 //! The file is verified before its first use, and rebuilt from the segment if it is missing,
-//! damaged, or another segment's. So it is synced only if it lists holes, which cannot be rebuilt
-//! from a rewritten segment.
+//! damaged, or another segment's. So it is synced only if it lists holes (lost offsets), which a
+//! rewritten segment records nowhere else.
 
 use std::borrow::Cow;
 
@@ -43,7 +43,7 @@ impl Index {
         Ok(Self::open(folder, extent)?.unwrap_or(rebuilt))
     }
 
-    /// Makes the index anew from the segment's frames, and saves it.
+    /// Builds the index from the segment's frames, and saves it.
     pub(crate) fn rebuild(
         folder: &Folder,
         frames: Option<&Handle>,
@@ -54,7 +54,7 @@ impl Index {
         Ok(index)
     }
 
-    /// Makes the index anew from the segment's frames, in memory alone.
+    /// Builds the index from the segment's frames, without saving it.
     pub(crate) fn build(frames: Option<&Handle>, extent: &Extent) -> Result<Self> {
         let (mut rows, mut holes) = (Vec::new(), Vec::new());
         scan(frames, extent, |found| match found {

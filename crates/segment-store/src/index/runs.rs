@@ -70,7 +70,7 @@ impl Runs {
     }
 }
 
-/// Within a queue all of `older` comes first, so whole slices are copied at a time.
+/// Within a queue, every posting of `older` precedes those of `newer`, so slices are copied whole.
 fn merge(mut older: &[Row], mut newer: &[Row]) -> Vec<Row> {
     let mut merged = Vec::with_capacity(older.len() + newer.len());
     while let (Some(old), Some(new)) = (older.first().map(queue), newer.first().map(queue)) {

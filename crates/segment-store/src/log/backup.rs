@@ -1,7 +1,7 @@
 //! Copying a log while it is in use.
 //!
-//! The bytes within an extent never change, so the extents of one view form a consistent log while
-//! their files exist. A backup has a [`Loan`] on each, and a lease only during a read. So a stalled
+//! Published bytes never change, so the segments of one view form a consistent log while their
+//! files exist. A backup holds a weak [`Loan`] on each, upgraded only during a read. So a stalled
 //! backup holds no lock, no open file, and no space that the log needs.
 
 use std::io::{self, Cursor, Read};

@@ -168,7 +168,6 @@ impl Catalog {
         self.stopped.get_or_init(|| Error::Closed { path: self.folder.path.clone() });
     }
 
-    /// Asks the writer to start a new segment with its next batch.
     pub(super) fn want_rotation(&self) {
         self.rotation_wanted.store(true, Ordering::Relaxed);
     }
@@ -186,7 +185,6 @@ impl Catalog {
         unfinished.inspect(|segment| segment.finish(&self.folder));
     }
 
-    /// Allocates the id of a new segment.
     pub(super) fn new_lease(&self) -> Arc<Lease> {
         Arc::new(Lease::new(&self.folder, self.next_id.fetch_add(1, Ordering::Relaxed)))
     }
@@ -201,7 +199,7 @@ impl Catalog {
     }
 
     /// Frees the retired segments that no reader holds, keeping up to `max_spares` for reuse.
-    /// Returns whether readers hold none. Segments that a backup needs stay while there is room.
+    /// Returns false if a reader still holds one. Those a backup needs stay while there is room.
     pub(super) fn free_retired(&self, max_spares: usize) -> Result<bool> {
         let lent_bytes = self.lent_bytes();
         self.free(max_spares, lent_bytes == 0 || lent_bytes <= self.space()?.room_bytes)
@@ -226,7 +224,7 @@ impl Catalog {
         self.check_writable()?;
         let (mut free, mut is_all) = (Vec::new(), true);
         for lease in retired {
-            // Check sharing before loans, because another holder of the lease may still lend it.
+            // Check holders before loans: another holder may still lend the lease to a backup.
             let is_shared = Arc::strong_count(&lease) > 1;
             fence(Ordering::Acquire);
             let is_on_loan = keeps_loans && lease.is_lent();

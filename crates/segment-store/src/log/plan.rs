@@ -15,11 +15,11 @@ use crate::{Offset, Pins, QueueId, Result};
 
 const SAMPLES: u64 = 16;
 
-/// A segment is sparse when less than this much of it is pinned.
+/// A segment is sparse, and gets rewritten, when less than this much of it is pinned.
 const SPARSE_PERCENT: u64 = 60;
 const SPARSE_PERCENT_ON_LOW_DISK: u64 = 90;
 
-/// A segment is small when what is pinned in it is less than this share of the cap.
+/// A segment with less than a quarter of the maximum segment size pinned may be merged.
 const SMALL_DIVISOR: u64 = 4;
 
 /// Copying this much costs no more than the syncs around it.
@@ -28,7 +28,6 @@ const CHEAP_COPY_BYTES: u64 = 64 << 10;
 pub(super) struct Plan {
     /// Segments with nothing pinned.
     pub(super) dead: Vec<Arc<SealedSegment>>,
-    /// Groups of neighbours, each to become one segment.
     pub(super) rewrites: Vec<Group>,
 }
 
@@ -52,7 +51,7 @@ struct Count {
     samples: Vec<(QueueId, Offset)>,
 }
 
-/// Neighbours that would become one segment.
+/// Adjacent segments that a rewrite would merge into one.
 pub(super) struct Group {
     pub(super) segments: Vec<Arc<SealedSegment>>,
     bytes: u64,
@@ -161,8 +160,8 @@ impl Group {
         }
     }
 
-    /// Whether to merge with `newer`. A dense segment is merged only if the result is half as large
-    /// again, so that each record is copied a logarithmic number of times.
+    /// Whether to merge with `newer`. A dense segment is merged only if it is tiny or would grow by
+    /// half, so that each record is copied a logarithmic number of times.
     fn joins(&self, newer: &Self, max_bytes: u64) -> bool {
         let is_movable =
             |group: &Self| group.is_rewritten || group.bytes < max_bytes / SMALL_DIVISOR;

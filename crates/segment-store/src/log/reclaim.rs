@@ -18,12 +18,12 @@ use crate::manifest::Replay;
 use crate::segment::SealedSegment;
 use crate::{Error, Offset, Pins, Result, Snapshot};
 
-/// Spare files are kept only while they and the segments after the replay start number at most
-/// this. The log may use four, and the fourth is for batches that overrun the segment size.
+/// Freed files are kept for reuse only while they and the segments after the replay start total at
+/// most this. The log may use four: the fourth is for batches that overrun a segment.
 const WORKING_SEGMENTS: usize = 3;
 const MAX_SPARES: usize = 2;
 
-/// A segment that has reached this share of the cap may be sealed early.
+/// A segment may be sealed early once it has reached 1/64 of the maximum segment size.
 const EARLY_ROTATION_DIVISOR: u64 = 64;
 
 /// How long to wait for reads that began before a segment was retired. What they still hold after
@@ -111,11 +111,11 @@ fn check(catalog: &Catalog, view: &View, records: &Range<Offset>) -> Result<()> 
     }
 }
 
-/// The replay start and the remembered snapshot, once the snapshot over `newest` is known.
+/// The new replay start, and the snapshot that it moves to next, given the `newest` snapshot.
 fn advance(view: &View, newest: &Range<Offset>) -> (Offset, Range<Offset>) {
     let Replay { start, remembered, .. } = &view.replay;
     let Some(remembered) = remembered else { return (*start, newest.clone()) };
-    // Where the segment that the remembered snapshot ended in ends, if it is sealed.
+    // The end of the sealed segment, if any, that holds the remembered snapshot's last record.
     let last = Offset::new(remembered.end.get().saturating_sub(1));
     let boundary = view.sealed_from(last).first().map(|segment| segment.extent.offsets.end);
     match boundary {

@@ -1,7 +1,6 @@
 //! Opening a folder: finding where the log ends, and making what is kept durable.
 //!
-//! Every step can be cut short and run again. The table that it follows is in
-//! `docs/internals/storage-format.md`.
+//! Every step can be interrupted and run again. `docs/internals/storage-format.md` lists the cases.
 
 use std::collections::VecDeque;
 
@@ -16,7 +15,7 @@ use crate::{Offset, Result};
 
 const REWRITE_STEP_BYTES: usize = 8 << 20;
 
-/// Brings the folder to a clean stop, and returns its manifest.
+/// Recovers the log, leaves it as if cleanly closed, and returns its manifest.
 pub(super) fn recover(folder: &Folder, budget: &Budget) -> Result<Manifest> {
     let names = folder.names()?;
     let Copies { newest, agree: copies_agree, unreadable } = Manifest::load(folder)?;
@@ -32,7 +31,7 @@ pub(super) fn recover(folder: &Folder, budget: &Budget) -> Result<Manifest> {
         manifest.sealed.extend((!kept.offsets.is_empty()).then(|| kept.clone()));
     }
     if copies_agree && kept.is_none() {
-        // A killed process may have left the manifest's new name in the page cache alone.
+        // A killed process may have renamed the manifest without syncing the folder.
         folder.sync()?;
     } else {
         manifest.generation += 1;
@@ -85,7 +84,7 @@ pub(crate) fn find_end(file: Option<&Handle>, extent: &mut Extent) -> Result<u64
 }
 
 /// Extends `extent` over everything known to be synced, and then over each complete batch. Returns
-/// the position from which no frame proves a sync.
+/// the file position from which no later frame shows the bytes to be synced.
 fn extend_to_last_batch(file: &Handle, extent: &mut Extent) -> Result<u64> {
     let len_bytes = file.len_bytes()?.min(segment::MAX_BYTES);
     let most = extent.offsets.start.get().saturating_add(len_bytes / frame::MIN_BYTES as u64);

@@ -14,7 +14,6 @@ use crate::{Offset, Pins, Result};
 /// The copy is synced in steps, so that an append's sync never queues behind much of it.
 const STEP_BYTES: usize = 1 << 20;
 
-/// The new segment's file while it is written.
 struct Output {
     file: Handle,
     salt: u64,

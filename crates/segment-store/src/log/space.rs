@@ -3,8 +3,8 @@
 //! Segments and the reserve are sized by the most space that has been available since the log was
 //! opened. So they suit a small card, and do not shrink when another program fills a large disk.
 //!
-//! A log leaves a margin of its file system free for other programs. If they grow until the log is
-//! inside that margin, the log counts as full, and keeps its reserve so that it can drain.
+//! A log leaves a margin of its file system free for other programs. If they grow until less is
+//! free, the log counts as full, and keeps its reserve so that readers can still drain it.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -13,7 +13,6 @@ use super::{MAX_BATCH_BYTES, Options};
 use crate::folder::{Folder, Name};
 use crate::{Error, Result, segment};
 
-/// The least that [`Options::max_bytes`] may be.
 const LEAST_MAX_BYTES: u64 = 1 << 20;
 
 /// Leaves room in a segment for one more batch of any size.
@@ -23,7 +22,7 @@ const MAX_SEGMENT_BYTES: u64 = segment::MAX_BYTES - MAX_BATCH_BYTES;
 const SEGMENT_DIVISOR: u64 = 16;
 const RESERVE_DIVISOR: u64 = 4;
 
-/// The default margin is this share of the file system, up to [`MAX_MARGIN_BYTES`].
+/// The default margin is a tenth of the file system, up to [`MAX_MARGIN_BYTES`].
 const MARGIN_DIVISOR: u64 = 10;
 const MAX_MARGIN_BYTES: u64 = 2 << 30;
 
@@ -54,7 +53,7 @@ pub(super) struct Budget {
     /// Whether the margin made the log full when last measured, so that it is logged once.
     is_at_margin: AtomicBool,
     wanted_segment_bytes: u64,
-    /// The most that the cap and the file system have allowed at any one time.
+    /// The most space that the log has had available. Segments and the reserve are sized by it.
     scale_bytes: AtomicU64,
     /// The part of the reserve that is for a snapshot.
     for_snapshot_bytes: AtomicU64,
@@ -107,9 +106,9 @@ impl Budget {
         let kept = kept_bytes(folder);
         let is_over = kept + quota.floor_bytes() / 2 > self.cap_bytes;
         quota.set_ceiling(if is_over { kept + self.reserve_bytes() } else { self.cap_bytes });
-        // A log inside the margin must drain too. It keeps its reserve, and tops it up from at most
-        // half of the margin, or restarts would use the margin up. A restored backup has no
-        // reserve, and gets a whole one.
+        // A log must drain even if less than the margin is free. It keeps its reserve, topped up
+        // from at most half of the margin, or restarts would use the margin up. A restored backup
+        // has no reserve, and gets a whole one.
         let mut for_draining = kept + self.reserve_bytes();
         if quota.len_bytes(Name::Reserve) > 0 {
             let most = share.bytes.saturating_add(share.margin_bytes / 2);
@@ -146,7 +145,7 @@ impl Budget {
         Ok(Space::new(used_bytes, room_bytes))
     }
 
-    /// Whether so little is left that freeing space matters more than sparing the disk.
+    /// Whether so little room is left that freeing space matters more than disk wear.
     pub(super) fn is_low_disk(&self, space: Space) -> bool {
         space.room_bytes < 2 * self.segment_max_bytes()
     }
@@ -178,7 +177,7 @@ impl Budget {
         let available = quota.total_bytes().saturating_add(quota.free_bytes().map_err(failed)?);
         let margin_bytes = match self.min_free_bytes {
             Some(bytes) => bytes,
-            // A disk that others have nearly filled is split evenly, so that a broker still runs there.
+            // On a nearly full disk the margin is half of what is left, so a broker still runs.
             None => quota
                 .disk_size_bytes()
                 .map_err(failed)?

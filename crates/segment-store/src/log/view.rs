@@ -44,7 +44,7 @@ impl View {
         &self.sealed[..self.sealed.partition_point(|segment| segment.extent.offsets.end <= offset)]
     }
 
-    /// The sealed segments that are not below `offset`.
+    /// The sealed segments that end after `offset`.
     pub(super) fn sealed_from(&self, offset: Offset) -> &[Arc<SealedSegment>] {
         &self.sealed[self.sealed_below(offset).len()..]
     }

@@ -12,7 +12,6 @@ use crate::{Batch, Error, Result};
 #[derive(Default)]
 pub(super) struct Writer {
     open: Option<OpenSegment>,
-    /// The frames of the batch being written.
     buffer: Vec<u8>,
 }
 

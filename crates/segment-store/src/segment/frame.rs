@@ -12,7 +12,6 @@ pub(crate) const ALIGN_BYTES: usize = 8;
 pub(crate) const HEAD_BYTES: usize = 16;
 const CHECKSUM_BYTES: usize = 4;
 
-/// The size of the smallest frame.
 pub(crate) const MIN_BYTES: usize = len_bytes(1);
 
 /// A frame's place in its batch, from which recovery tells a torn tail from damage.
@@ -35,12 +34,10 @@ impl SyncState {
     pub(crate) const ALONE: Self = Self { unsynced: 0, ends_batch: true };
 }
 
-/// The size of the frame around a record of `record_bytes`.
 pub(crate) const fn len_bytes(record_bytes: usize) -> usize {
     record_bytes.saturating_add(HEAD_BYTES + CHECKSUM_BYTES + ALIGN_BYTES - 1) & !(ALIGN_BYTES - 1)
 }
 
-/// Appends a frame to `out`.
 #[inline]
 pub(crate) fn encode(record: Record<'_>, sync_state: SyncState, salt: u64, out: &mut Vec<u8>) {
     let (start, bytes) = (out.len(), record.as_bytes());

@@ -1,5 +1,4 @@
-//! Reading a sealed segment through its mapping, while avoiding the signal that a bad sector
-//! raises.
+//! Reading a sealed segment through its mapping, without the SIGBUS that a bad sector raises.
 //!
 //! Each chunk of the file is tested with a plain read before its mapping is used. A sector that
 //! fails after that can still kill the process, but not again after the restart.

@@ -28,7 +28,7 @@ const MAX_GROWTH_BYTES: u64 = 16 << 20;
 
 pub(crate) struct OpenSegment {
     allocated_bytes: u64,
-    /// How much of the file has been written at some time.
+    /// How far the file has ever been written, counting zeros and a reused file's old bytes.
     written_bytes: u64,
     pub(crate) published: Published,
 }
@@ -132,7 +132,7 @@ impl OpenSegment {
         SealedSegment::new(extent.clone(), Arc::clone(lease), Some(runs.clone()))
     }
 
-    /// Claims the space up to `needed`, and some more if the disk has it.
+    /// Allocates the file up to `needed`, and further if the disk has room.
     fn allocate(&mut self, needed: u64, max_bytes: u64) -> Result<()> {
         if needed <= self.allocated_bytes {
             return Ok(());

@@ -12,12 +12,12 @@ const READ_AHEAD_BYTES: u64 = 256 << 10;
 
 /// What a scan finds, in order of offset.
 pub(crate) enum Found<'a> {
-    /// A frame, and the bytes that it takes.
+    /// A frame, and its byte range in the file.
     Frame(Frame<'a>, Range<u64>),
     Hole(Hole),
 }
 
-/// The part of a file that was last read.
+/// A read-ahead buffer over a file.
 pub(crate) struct Window<'a> {
     file: &'a Handle,
     end: u64,
@@ -38,7 +38,7 @@ pub(crate) fn scan(
     scan_from(file, extent, extent.offsets.start, HEADER_BYTES, visit).map(drop)
 }
 
-/// Like [`scan`], from the offset `first`, whose frame is not before `position`, until `visit` breaks.
+/// Like [`scan`], from the offset `first`, searching from byte `position`, until `visit` breaks.
 pub(crate) fn scan_from(
     file: Option<&Handle>,
     extent: &Extent,

@@ -14,7 +14,7 @@ pub struct Message {
     payload: Vec<u8>,
 }
 
-/// A cursor over a topic, from [`TopicQueue::messages`]. It commits nothing, and so keeps nothing.
+/// A cursor over a topic, from [`TopicQueue::messages`]. It neither commits nor pins messages.
 ///
 /// Iteration can continue after [`Corrupt`](crate::Error::Corrupt), and after `None` once more
 /// messages are offered. After any other error it retries the same message.

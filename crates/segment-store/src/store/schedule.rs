@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use crate::{Batch, Log, Offset};
 
-/// Once messages are being consumed, a snapshot is due each time this share of a segment is written.
+/// Once messages are being consumed, a snapshot is due after each 1/64 of a segment written.
 const CONSUMING_DIVISOR: u64 = 64;
 
-/// A snapshot is due after this many segments, since each opening starts one however small.
+/// A snapshot is due above this many segments, however small: each run that writes starts one.
 const MAX_SEGMENTS_BETWEEN: usize = 3;
 
 /// What has happened since the last snapshot.

@@ -43,8 +43,8 @@ impl TopicQueue {
 
     /// Adds a message, and returns its offset once it is durable.
     ///
-    /// Threads that offer or commit at the same time share one sync. [`Error::Full`] comes while
-    /// there is still room to commit, and ends once enough has been consumed.
+    /// Threads that offer or commit at the same time share one sync. [`Error::Full`] leaves room
+    /// for commits, and offers succeed again once enough has been consumed.
     pub fn offer(&self, payload: impl AsRef<[u8]>) -> Result<Offset> {
         Ok(self.offer_all([payload])?.start)
     }
@@ -102,7 +102,7 @@ impl TopicQueue {
         self.messages(checkpoint)?.next().transpose()
     }
 
-    /// Like [`TopicQueue::peek`], but waits up to `timeout` for a message. [`Duration::MAX`] is no limit.
+    /// Like [`TopicQueue::peek`], but waits up to `timeout`. [`Duration::MAX`] is no limit.
     pub fn wait(&self, checkpoint: &str, timeout: Duration) -> Result<Option<Message>> {
         self.messages(checkpoint)?.wait(timeout)
     }

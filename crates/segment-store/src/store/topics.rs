@@ -57,8 +57,7 @@ impl Topics {
                 return Some(topic.start..topic.oldest());
             }
             Change::Commit { name, next } => {
-                // An unknown checkpoint was either in a lost record, or just dropped by another
-                // thread.
+                // An unknown checkpoint was in a lost record, or another thread just dropped it.
                 if after_loss {
                     topic.checkpoints.entry(name.into()).or_insert(next);
                 }
@@ -89,7 +88,7 @@ impl Topics {
 }
 
 impl Topic {
-    /// Its messages are kept from here on.
+    /// The offset from which its messages are kept.
     fn oldest(&self) -> Offset {
         self.checkpoints.values().min().copied().unwrap_or(self.start)
     }

@@ -4,7 +4,7 @@ use std::{io, mem};
 
 use fastrand::Rng;
 
-/// A torn write falls apart into pieces of up to this size, which is finer than any real disk's.
+/// A torn write is split into pieces of up to this size, finer than on any real disk.
 const MAX_PIECE_BYTES: usize = 512;
 
 /// The system reads whole pages, so a bad sector makes its whole page unreadable.

@@ -79,7 +79,7 @@ impl Names {
 impl Change {
     fn apply(&self, entries: &mut Entries) {
         if self.from.is_some() {
-            // By file, not by name: an earlier rename may have been lost, and a file has one name.
+            // Match by inode, not name: an earlier rename may have been lost. A file has one name.
             entries.retain(|_, inode| !Arc::ptr_eq(inode, &self.inode));
         }
         entries.extend(self.to.clone().map(|to| (to, Arc::clone(&self.inode))));
