@@ -88,7 +88,8 @@ impl LoginQueues {
             let checking = async move {
                 let thread = timeout_at(deadline, threads.acquire_owned()).await.ok()?.ok()?;
                 let run = move || {
-                    let _held = (thread, head, member);
+                    // Dropped in this order: the login has left its queue before the next one runs.
+                    let _held = (member, thread, head);
                     check.run()
                 };
                 tokio::task::spawn_blocking(run).await.ok()
