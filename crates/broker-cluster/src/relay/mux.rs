@@ -4,7 +4,9 @@
 //! the link, and a stream that nobody reads holds up no other. All that the streams write while one
 //! frame is being sent goes out together in the next. An idle stream owns no buffer.
 //!
-//! A message is a kind (1 byte), a stream (8), a number (4) and, for some, that many bytes.
+//! Each message starts with its kind (1 byte), a stream id (8) and a number (4). For `OPEN` and
+//! `DATA`, the number is the length of the payload that follows. The other kinds have no payload:
+//! for `CREDIT` it is the bytes granted, and for `PING` whether the sender is ready.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

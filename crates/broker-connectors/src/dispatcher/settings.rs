@@ -48,14 +48,14 @@ pub struct Dispatcher {
     pub ca: Option<PathBuf>,
 }
 
-/// How a consumer says ACK or NACK. Either way 400, 413 and 422 are NACK too. Any other reply is a
-/// failure, which is retried for ever, and no sooner than its `Retry-After` says.
+/// How a consumer says ACK or NACK. In both modes 400 and 422 are also NACK, and so is 413 without
+/// `Retry-After`. Any other reply is a failure, retried for ever and no sooner than it asks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AckBy {
     /// As in mmmq: a 2xx reply with `{"acknowledgement":"ACK"}` or `"NACK"`.
     Body,
-    /// As a plain webhook does: 2xx is ACK, and 409 is NACK.
+    /// As a plain webhook does: 2xx is ACK, and 409 without `Retry-After` is NACK.
     Status,
 }
 

@@ -21,7 +21,8 @@ pub(crate) struct Quota {
     disk: Arc<dyn Disk>,
     dir: PathBuf,
     ledger: Mutex<Ledger>,
-    /// Held while the reserve is resized, and until the space that it released has been used.
+    /// Held while the reserve file is resized. `draw` keeps it until it has retried its write, so
+    /// that `fill_reserve` cannot take back the space just freed.
     resizing: Mutex<()>,
 }
 

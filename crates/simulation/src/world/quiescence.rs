@@ -186,8 +186,8 @@ impl World {
         if snapshot_bytes > self.plan.segment_bytes / 4 { 7 * snapshot_bytes } else { 0 }
     }
 
-    /// Under steady traffic, disk use settles within twice the live data and four segments. An idle
-    /// broker writes nothing.
+    /// Checks that under steady traffic disk use settles within twice the live data, four segments
+    /// and `large_state_bytes`, and that an idle broker stops writing.
     fn check_log_shrinks(&mut self) -> Result<(), Stop> {
         let publisher = self.add_plain_client()?;
         let padding = self.plan.segment_bytes / 4;

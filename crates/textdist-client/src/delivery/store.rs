@@ -1,4 +1,4 @@
-//! Keeps a machine's records in a `segment-store` log, and frees what it no longer needs.
+//! Keeps a sender's or a receiver's state in a `segment-store` log, and frees its old records.
 
 use std::ops::ControlFlow;
 use std::path::Path;
