@@ -12,7 +12,7 @@ use crate::accounting::Accounting;
 use crate::admin::Admin;
 use crate::connection::{Status, Transmit};
 use crate::dispatch::Queues;
-use crate::ids::ConnectionId;
+use crate::ids::{ConnectionId, DispatcherId};
 use crate::log::{Gate, Persistence, PersistenceError, Record};
 use crate::mqtt::{self, Cause, Packets, Scratch, State};
 use crate::reader::{Fetch, Fetched, Outcome};
@@ -226,6 +226,18 @@ impl Broker {
         state.connections.open_gates(durable);
         state.cx.fetches.open_gates(durable);
         state.sessions.forget_ended(durable);
+    }
+
+    /// Whether no topic of a dispatcher waits for a turn. Until it finishes one or is named by
+    /// [`poll_scheduled`](Self::poll_scheduled), it has no lease to poll for.
+    pub fn is_dispatcher_idle(&self, id: DispatcherId) -> bool {
+        let dispatcher = self.state.dispatching.dispatchers.get(id);
+        dispatcher.is_none_or(|dispatcher| dispatcher.schedule.is_empty())
+    }
+
+    /// The next dispatcher that has been given something to send since it was last named here.
+    pub fn poll_scheduled(&mut self) -> Option<DispatcherId> {
+        self.state.dispatching.dispatchers.scheduled.pop_first()
     }
 
     /// Whether [`poll_fetch`](Self::poll_fetch) has anything.

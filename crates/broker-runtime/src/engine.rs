@@ -188,7 +188,7 @@ async fn tick(core: Arc<CoreLock>) {
         let (now, wall) = (Instant::now(), SystemTime::now());
         core.with(|locked| {
             locked.core.handle_tick(now, wall);
-            locked.wakes_watchers = true;
+            locked.wake_all_watchers();
         });
     }
 }

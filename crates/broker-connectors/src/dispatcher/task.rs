@@ -3,11 +3,10 @@
 //! The core decides what is sent and when, by giving out a *lease* on a topic's next message. There
 //! is one task for the dispatcher and one for each request in flight, however many topics wait.
 
-use std::iter;
 use std::sync::Arc;
 use std::time::Duration;
 
-use broker_core::dispatch::{Answer, DispatcherId, Lease, Queues, Turn};
+use broker_core::dispatch::{Answer, DispatcherId, Lease, Turn};
 use broker_runtime::Error;
 use broker_runtime::engine::{Engine, blocking, joined};
 use broker_runtime::shutdown::Work;
@@ -27,10 +26,6 @@ pub(super) async fn run(
     memory: &Allowance,
     work: &Work,
 ) -> Result<(), Error> {
-    let next_leases = |queues: &mut Queues<'_>| {
-        let leases = Vec::from_iter(iter::from_fn(|| queues.poll_lease(id)));
-        (!leases.is_empty()).then_some(leases)
-    };
     let finish = |ended: Result<Result<Answered, Error>, JoinError>| {
         let Answered { turn, answer, reservation } = joined(ended)??;
         let may_be_copied = matches!(answer, Answer::Nack(_));
@@ -54,7 +49,7 @@ pub(super) async fn run(
                 finish(ended)?;
                 continue;
             }
-            leases = engine.until(next_leases) => leases?,
+            leases = engine.leases(id) => leases?,
         };
         let mut start = |next| {
             in_flight.spawn(send(engine.clone(), consumer.clone(), memory.clone(), next));

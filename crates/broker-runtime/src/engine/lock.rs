@@ -6,11 +6,13 @@
 //! run, which makes each group commit larger.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 use std::{future, mem};
 
+use broker_core::dispatch::DispatcherId;
 use broker_core::{ConnectionId, PersistenceError};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -54,6 +56,8 @@ pub(super) struct Locked {
     tasks: Vec<Option<Task>>,
     /// Tasks that wait in `Engine::until`.
     watchers: Vec<Task>,
+    /// The tasks of dispatchers with nothing to send. Waking them for each commit would be wasted.
+    idle_dispatchers: BTreeMap<DispatcherId, Task>,
     /// Set by a commit or a tick, so that releasing the lock wakes `watchers`.
     pub(super) wakes_watchers: bool,
     mailboxes: Vec<Mailbox>,
@@ -89,6 +93,7 @@ impl CoreLock {
             sockets: 0,
             tasks: Vec::new(),
             watchers: Vec::new(),
+            idle_dispatchers: BTreeMap::new(),
             wakes_watchers: false,
             mailboxes: workers.handles().iter().map(|_| Mailbox::default()).collect(),
             current_worker: None,
@@ -181,6 +186,7 @@ impl CoreLock {
         locked.phase = Phase::Ended;
         locked.failure = locked.failure.take().or(failure);
         let storage = [locked.idle_committer.take(), locked.idle_fetcher.take()];
+        locked.wake_all_watchers();
         let watchers = mem::take(&mut locked.watchers).into_iter().map(Some);
         let tasks =
             locked.tasks.iter_mut().map(Option::take).chain(watchers).map(|task| Some(task?.waker));
@@ -207,9 +213,20 @@ impl Locked {
         }
     }
 
-    /// Registers the current task, to be woken after the next commit or tick.
-    pub(super) fn watch_queues(&mut self, cx: &Context<'_>) {
-        self.watchers.push(Task { waker: cx.waker().clone(), worker: self.current_worker });
+    /// Registers the current task, to be woken after the next commit or tick. The task of an idle
+    /// `dispatcher` is left out of commits until it has been given something to send.
+    pub(super) fn watch_queues(&mut self, dispatcher: Option<DispatcherId>, cx: &Context<'_>) {
+        let task = Task { waker: cx.waker().clone(), worker: self.current_worker };
+        match dispatcher.filter(|id| self.core.is_dispatcher_idle(*id)) {
+            Some(id) => drop(self.idle_dispatchers.insert(id, task)),
+            None => self.watchers.push(task),
+        }
+    }
+
+    /// Includes the idle dispatchers, so that the tasks of those that have been removed are freed.
+    pub(super) fn wake_all_watchers(&mut self) {
+        self.watchers.extend(mem::take(&mut self.idle_dispatchers).into_values());
+        self.wakes_watchers = true;
     }
 
     pub(super) fn unwatch(&mut self, connection: ConnectionId) {
@@ -233,6 +250,9 @@ impl Locked {
             }
         }
         if mem::take(&mut self.wakes_watchers) {
+            while let Some(id) = self.core.poll_scheduled() {
+                self.watchers.extend(self.idle_dispatchers.remove(&id));
+            }
             mem::take(&mut self.watchers).into_iter().for_each(|task| self.wake(task, &mut wakers));
         }
         wakers

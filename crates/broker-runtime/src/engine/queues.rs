@@ -1,10 +1,10 @@
 //! The core's topic queues, for the tasks and threads that post, dispatch and administer.
 
-use std::future;
 use std::task::Poll;
 use std::time::Instant;
+use std::{future, iter};
 
-use broker_core::dispatch::{Queues, Receipt};
+use broker_core::dispatch::{DispatcherId, Lease, Queues, Receipt};
 use broker_core::{Persistence, PersistenceError};
 
 use super::Engine;
@@ -22,6 +22,23 @@ impl Engine {
     /// something or the broker has ended. It works on any executor.
     pub async fn until<T>(
         &self,
+        poll: impl FnMut(&mut Queues<'_>) -> Option<T>,
+    ) -> Result<T, Error> {
+        self.watch(None, poll).await
+    }
+
+    /// Waits until a dispatcher has something to send, and takes all the leases that it may have.
+    pub async fn leases(&self, id: DispatcherId) -> Result<Vec<Lease>, Error> {
+        let take_all = |queues: &mut Queues<'_>| {
+            let leases = Vec::from_iter(iter::from_fn(|| queues.poll_lease(id)));
+            (!leases.is_empty()).then_some(leases)
+        };
+        self.watch(Some(id), take_all).await
+    }
+
+    async fn watch<T>(
+        &self,
+        dispatcher: Option<DispatcherId>,
         mut poll: impl FnMut(&mut Queues<'_>) -> Option<T>,
     ) -> Result<T, Error> {
         future::poll_fn(|cx| {
@@ -30,7 +47,7 @@ impl Engine {
                 Some(found) => Poll::Ready(Ok(found)),
                 None if locked.phase == Phase::Ended => Poll::Ready(Err(Error::Stopped)),
                 None => {
-                    locked.watch_queues(cx);
+                    locked.watch_queues(dispatcher, cx);
                     Poll::Pending
                 }
             })

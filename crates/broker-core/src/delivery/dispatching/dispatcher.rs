@@ -166,6 +166,10 @@ impl Schedule {
         self.leased + self.waiting.len() > concurrency
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.retries.is_empty()
+    }
+
     pub(crate) fn end_lease(&mut self, is_retry: bool) {
         self.leased -= 1;
         self.leased_retries -= usize::from(is_retry);
@@ -173,19 +177,23 @@ impl Schedule {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Dispatchers(BTreeMap<DispatcherId, Dispatcher>);
+pub(crate) struct Dispatchers {
+    by_id: BTreeMap<DispatcherId, Dispatcher>,
+    /// Those that have been given a topic's turn since the driver last asked.
+    pub(crate) scheduled: BTreeSet<DispatcherId>,
+}
 
 impl Dispatchers {
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Dispatcher> {
-        self.0.values()
+        self.by_id.values()
     }
 
     pub(crate) fn get(&self, id: DispatcherId) -> Option<&Dispatcher> {
-        self.0.get(&id)
+        self.by_id.get(&id)
     }
 
     pub(crate) fn get_mut(&mut self, id: DispatcherId) -> Option<&mut Dispatcher> {
-        self.0.get_mut(&id)
+        self.by_id.get_mut(&id)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Dispatcher> {
@@ -201,7 +209,7 @@ impl Dispatchers {
     }
 
     pub(crate) fn define(&mut self, journal: &mut Journal, definition: &Definition) {
-        if self.0.get(&definition.id).is_none_or(|known| known.definition != *definition) {
+        if self.by_id.get(&definition.id).is_none_or(|known| known.definition != *definition) {
             self.apply(definition.clone());
             record(journal, DispatchChange::Dispatcher(definition.clone()));
         }
@@ -209,17 +217,20 @@ impl Dispatchers {
 
     pub(crate) fn apply(&mut self, definition: Definition) {
         let (schedule, status) = Default::default();
-        self.0.insert(definition.id, Dispatcher { definition, settings: None, schedule, status });
+        self.by_id
+            .insert(definition.id, Dispatcher { definition, settings: None, schedule, status });
     }
 
     pub(crate) fn remove(&mut self, id: DispatcherId) {
-        self.0.remove(&id);
+        self.by_id.remove(&id);
+        self.scheduled.remove(&id);
     }
 
     /// Gives `queue` a turn, once the log is durable up to `durable`.
     pub(crate) fn schedule(&mut self, id: DispatcherId, queue: QueueId, durable: Offset) {
         if let Some(dispatcher) = self.get_mut(id) {
             dispatcher.schedule.push(queue, durable);
+            self.scheduled.insert(id);
         }
     }
 

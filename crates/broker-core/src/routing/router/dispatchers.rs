@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use itertools::Itertools;
 use mqtt_codec::{Filter, FilterBuf, Topic};
 use smallvec::SmallVec;
@@ -15,6 +15,9 @@ use super::trie::Trie;
 use crate::ids::DispatcherId;
 use crate::log::Definition;
 use crate::pattern::Pattern;
+
+/// The most literal text that is searched for with a DFA, which is fastest but takes up to 1 KiB a byte.
+const MAX_DFA_BYTES: usize = 8 << 10;
 
 #[derive(Debug, Default)]
 pub(crate) struct DispatcherIndex {
@@ -72,6 +75,9 @@ impl DispatcherIndex {
     #[inline(never)]
     fn collect_by_pattern(&mut self, topic: &str, matching: &mut Vec<DispatcherId>) {
         let search = self.search.get_or_insert_with(|| PatternSearch::new(&self.patterns));
+        if search.only_wildcards.is_empty() && !search.literals.is_match(topic) {
+            return;
+        }
         let patterns = search.candidates(topic).filter(|pattern| pattern.matches(topic));
         matching.extend(patterns.flat_map(|pattern| &self.patterns[pattern]));
     }
@@ -89,8 +95,11 @@ impl PatternSearch {
                 None => only_wildcards.push(pattern.clone()),
             }
         }
-        let literals =
-            AhoCorasick::new(by_literal.keys()).expect("the patterns come to less than 2 GiB");
+        let is_small =
+            by_literal.keys().map(|literal| literal.len()).sum::<usize>() <= MAX_DFA_BYTES;
+        let kind = is_small.then_some(AhoCorasickKind::DFA);
+        let literals = AhoCorasick::builder().kind(kind).build(by_literal.keys());
+        let literals = literals.expect("the patterns come to less than 2 GiB");
         Self { literals, candidates: by_literal.into_values().collect(), only_wildcards }
     }
 

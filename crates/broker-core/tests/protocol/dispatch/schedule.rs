@@ -183,6 +183,25 @@ fn dispatchers_keep_their_own_places_and_keys_and_start_earliest_or_latest() {
 }
 
 #[test]
+fn only_a_dispatcher_that_has_been_given_a_message_is_named_to_the_driver() {
+    let rig = Rig::new();
+    let consumer = Consumer::with(&rig, |settings| settings.patterns = vec![Pattern::new("a")]);
+    let poll = || {
+        rig.broker(|broker, _| (broker.poll_scheduled(), broker.is_dispatcher_idle(consumer.id)))
+    };
+    poll();
+    post(&rig, "b", "unwanted");
+    assert_eq!(poll(), (None, true));
+    post(&rig, "a", "wanted");
+    assert_eq!([poll(), poll()], [(Some(consumer.id), false), (None, false)]);
+    consumer.expect("wanted").fail();
+    assert_eq!(poll(), (None, false));
+    rig.advance(secs(60));
+    assert_eq!(consumer.drain(), ["wanted"]);
+    assert_eq!(poll(), (None, true));
+}
+
+#[test]
 fn damage_is_counted_once_however_often_the_message_before_it_is_retried() {
     let rig = Rig::new();
     let consumer = Consumer::start(&rig);
