@@ -1,6 +1,11 @@
 //! A link on loopback that loses the packets that a test picks. It must not be compressed.
+//!
+//! A hang-up ends only the server's input, and discards its output until it has closed too. So the
+//! server reads all that was passed to it, and none of its writes fail. That matters for Mosquitto:
+//! if a write fails while it resends PUBRELs, it sends those messages again as PUBLISH on the next
+//! connection, against [MQTT-4.3.3-1], and no client can tell them from new ones.
 
-use std::io::{BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
@@ -13,7 +18,7 @@ pub(super) const CONNECT: u8 = 1;
 pub(super) const CONNACK: u8 = 2;
 pub(super) const PUBLISH: u8 = 3;
 pub(super) const PUBREL: u8 = 6;
-pub(super) const UNSUBACK: u8 = 11;
+pub(super) const SUBSCRIBE: u8 = 8;
 
 /// A packet's direction and type.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,7 +45,8 @@ pub(super) struct PacketLink {
 struct State {
     /// With none, each connection is hung up on.
     route: Option<(SocketAddr, Rule)>,
-    sockets: Vec<TcpStream>,
+    /// Each socket, and how to hang up on it.
+    sockets: Vec<(TcpStream, Shutdown)>,
     /// Connections from before it last changed pass nothing more.
     era: u64,
     lost: Vec<Going>,
@@ -49,7 +55,7 @@ struct State {
 
 impl State {
     fn hang_up(&mut self) {
-        self.sockets.drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        self.sockets.drain(..).for_each(|(socket, how)| drop(socket.shutdown(how)));
         self.era += 1;
     }
 }
@@ -66,13 +72,17 @@ impl PacketLink {
                 let server = locked.route.as_ref().map(|(server, _)| TcpStream::connect(server));
                 let Some(Ok(server)) = server else { continue };
                 locked.hang_up();
-                let out = (&client, &server, Going::Out as fn(u8) -> Going);
-                for (from, to, going) in [out, (&server, &client, Going::In)] {
+                let out = (&client, &server, Going::Out as fn(u8) -> Going, Shutdown::Write);
+                for (from, to, going, how) in [out, (&server, &client, Going::In, Shutdown::Both)] {
                     let [from, to, kept] = [from, to, to].map(|end| end.try_clone().unwrap());
                     to.set_nodelay(true).unwrap();
-                    locked.sockets.push(kept);
+                    locked.sockets.push((kept, how));
                     let (state, era) = (state.clone(), locked.era);
-                    thread::spawn(move || carry(&state, era, from, to, going));
+                    thread::spawn(move || {
+                        carry(&state, era, &from, &to, going);
+                        let _ = to.shutdown(how);
+                        io::copy(&mut &from, &mut io::sink())
+                    });
                 }
             }
         });
@@ -128,8 +138,8 @@ impl Drop for PacketLink {
 fn carry(
     state: &Mutex<State>,
     era: u64,
-    from: TcpStream,
-    mut to: TcpStream,
+    from: &TcpStream,
+    mut to: &TcpStream,
     going: fn(u8) -> Going,
 ) {
     let mut from = BufReader::new(from);
@@ -153,7 +163,6 @@ fn carry(
         }
     }
     let _ = to.write_all(&passed);
-    let _ = to.shutdown(Shutdown::Both);
 }
 
 fn read_packet(from: &mut impl Read) -> Option<Vec<u8>> {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use mqtt_codec::{QoS, Version};
 
 use super::packet_link::Going::{In, Out};
-use super::packet_link::{CONNACK, CONNECT, Fate, PUBLISH, PUBREL, PacketLink, UNSUBACK};
+use super::packet_link::{CONNACK, CONNECT, Fate, PUBLISH, PUBREL, PacketLink, SUBSCRIBE};
 use super::proxy::Proxy;
 use super::site::{Kind, Site, number};
 use super::{table, until};
@@ -277,17 +277,17 @@ fn cuts_at_every_packet_and_kills_repeat_nothing_and_raise_no_alarm(kind: Kind) 
             == [0, 0, 0]
     };
     for round in 0..4 {
-        // Every other connection is cut one packet later than the last such. Those between get
-        // as far as the answer to the probe, and a little further.
-        let (mut connection, mut left, mut is_counting) = (0, 0, false);
+        // Every other connection is cut one packet later than the last such. Those between renew
+        // the markers, and are cut by the ship's 30th packet from there on. The shore's packets do
+        // not count then, or its resends could cut four checks in a row, which costs exactly-once.
+        let (mut connection, mut left, mut has_renewed) = (0, 0, false);
         link.up_with(shore.mqtt, move |packet| {
             if packet == Out(CONNECT) {
-                connection += 1;
-                is_counting = connection % 2 == 0;
-                left = if is_counting { 2 + connection / 2 + 8 * round } else { 60 };
+                (connection, has_renewed) = (connection + 1, false);
+                left = if connection % 2 == 0 { 2 + connection / 2 + 8 * round } else { 30 };
             }
-            is_counting |= packet == In(UNSUBACK);
-            left -= i32::from(is_counting);
+            has_renewed |= packet == Out(SUBSCRIBE);
+            left -= i32::from(connection % 2 == 0 || (has_renewed && matches!(packet, Out(_))));
             if left == 0 { Fate::Cut } else { Fate::Pass }
         });
         let before = ship.bridge()["connections"].as_u64().unwrap();
@@ -307,9 +307,9 @@ fn cuts_at_every_packet_and_kills_repeat_nothing_and_raise_no_alarm(kind: Kind) 
     link.up(shore.mqtt);
     ship.publish("ship/log", COUNT..COUNT + 1);
     shore.publish("orders/route", COUNT..COUNT + 1);
-    for site in [&shore, &ship] {
+    for (site, name) in [(&shore, "ashore"), (&ship, "aboard")] {
         let mut reader = site.reader();
-        (0..=COUNT).for_each(|expected| assert_eq!(number(&reader.receive()), expected));
+        (0..=COUNT).for_each(|expected| assert_eq!(number(&reader.receive()), expected, "{name}"));
     }
     assert!(is_calm(&ship), "{}", ship.bridge());
 }
