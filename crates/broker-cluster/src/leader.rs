@@ -230,6 +230,10 @@ impl Persistence for Term {
         Ok(self.measure().map(drop)?)
     }
 
+    fn keeps_every_queue_of_a_pin(&self) -> bool {
+        true
+    }
+
     fn maintain(&self) -> Result<Option<Space>, PersistenceError> {
         Ok(Some(self.measure()?))
     }

@@ -1,4 +1,5 @@
-//! Administration: listing clients, sessions, backlogs and retained messages, and removing them.
+//! Administration: listing clients, sessions, backlogs and retained messages, removing them, and
+//! querying the histories.
 //!
 //! Start from [`Broker::admin`](crate::Broker::admin), which returns an [`Admin`].
 //!
@@ -8,7 +9,11 @@
 
 mod backlog;
 mod client;
+mod detour;
+mod history;
+mod message;
 mod retained;
+mod waiting;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,10 +22,14 @@ use mqtt_codec::Topic;
 
 pub use self::backlog::{Backlog, Backlogs, Group, Loss};
 pub use self::client::{Client, Session, SessionName, Subscription};
+pub use self::history::{HistoryPage, HistoryQuery, HistoryRead, HistoryStatus};
+pub use self::message::Message;
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
+pub use self::waiting::{BacklogOf, BacklogRead, Waiting};
 use crate::accounting::Accounting;
 pub use crate::delivery::ReaderName;
 use crate::dispatch::Receipt;
+pub use crate::history::Coverage;
 use crate::ids::{ReaderId, SessionId};
 use crate::mqtt::{self, Cause, State};
 

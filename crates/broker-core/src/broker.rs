@@ -11,13 +11,13 @@ use crate::access::{Authorizer, Login};
 use crate::accounting::Accounting;
 use crate::admin::Admin;
 use crate::connection::{Status, Transmit};
-use crate::dispatch::Queues;
+use crate::dispatch::{Queues, rewind};
 use crate::ids::{ConnectionId, DispatcherId};
 use crate::log::{Gate, Persistence, PersistenceError, Record};
 use crate::mqtt::{self, Cause, Packets, Scratch, State};
 use crate::reader::{Fetch, Fetched, Outcome};
 use crate::recovery::{self, Replay};
-use crate::settings::Settings;
+use crate::settings::{History, Settings};
 use crate::snapshot::Snapshots;
 use crate::stats::BrokerStats;
 use crate::stored_text;
@@ -76,7 +76,8 @@ impl Broker {
         now: Instant,
         wall: SystemTime,
     ) -> Result<Self, PersistenceError> {
-        let (state, snapshots) = recovery::recover(replay, persistence, settings, now, wall)?;
+        let (mut state, snapshots) = recovery::recover(replay, persistence, settings, now, wall)?;
+        rewind::start_scans(&mut state.cx, &mut state.dispatching);
         let (scratch, accounting, progress_due) = Default::default();
         Ok(Self { state, scratch, snapshots, accounting, progress_due, is_stopped: false })
     }
@@ -104,6 +105,13 @@ impl Broker {
         mqtt::set_authorizer(&mut self.state, authorizer);
     }
 
+    /// Replaces [`Settings::history`]. A history that is left out stops growing, and keeps what it
+    /// has within its limits.
+    pub fn set_history(&mut self, history: Vec<History>) {
+        self.state.cx.settings.history = history;
+        self.state.configure_histories();
+    }
+
     /// Closes the connections whose login `is_revoked`, and returns how many. Their sessions stay.
     pub fn disconnect_logins(&mut self, is_revoked: impl FnMut(&Login) -> bool) -> usize {
         mqtt::disconnect_logins(&mut self.state, is_revoked)
@@ -122,7 +130,13 @@ impl Broker {
         // Backpressure applies to a client that appended records, or is sending a large packet.
         let is_adding = state.cx.journal.next_offset() > first_record
             || packets.unfinished_bytes > LARGE_PACKET_BYTES;
-        if is_adding && state.cx.is_disk_behind() {
+        if is_adding {
+            state.enforce_history_limits();
+        }
+        if is_adding && state.cx.histories.is_space_awaited() {
+            state.connections[id].paused_until = Gate::SHUT;
+            state.connections.mark_gated(id);
+        } else if is_adding && state.cx.is_disk_behind() {
             state.connections[id].paused_until = state.cx.journal.gate();
             state.connections.mark_gated(id);
         } else {
@@ -196,6 +210,7 @@ impl Broker {
     /// The next group commit: all records appended since the last batch. Commit batches in order.
     pub fn poll_batch(&mut self) -> Option<Batch> {
         if !self.is_stopped {
+            self.state.enforce_history_limits();
             self.snapshots.step(&mut self.state);
         }
         let cx = &mut self.state.cx;
@@ -210,6 +225,9 @@ impl Broker {
         }
         if cx.clock.is_note_stale() {
             cx.record_clock();
+        }
+        if let Some(eras) = cx.calendar.take_change() {
+            cx.journal.append(&Record::Calendar(eras));
         }
         Some(cx.journal.take_batch())
     }
@@ -226,6 +244,7 @@ impl Broker {
         state.connections.open_gates(durable);
         state.cx.fetches.open_gates(durable);
         state.sessions.forget_ended(durable);
+        rewind::start_scans(&mut state.cx, &mut state.dispatching);
     }
 
     /// Whether no topic of a dispatcher waits for a turn. Until it finishes one or is named by
@@ -258,7 +277,8 @@ impl Broker {
             Outcome::Read(read, page) => mqtt::handle_read(state, &mut self.scratch, read, page),
             Outcome::Piece(id, ticket, piece) => mqtt::handle_piece(state, id, ticket, piece),
             Outcome::TextScan(scan) if !self.is_stopped => stored_text::handle_run(state, *scan),
-            Outcome::TextScan(_) => {}
+            Outcome::TopicScan(scan) if !self.is_stopped => rewind::handle_scan(state, scan),
+            Outcome::TextScan(_) | Outcome::TopicScan(_) => {}
             Outcome::BacklogScan(scan) => {
                 self.accounting.handle_scan(&mut state.readers(), &self.snapshots, *scan);
                 resume_moved_readers(state, &mut self.accounting);
@@ -276,6 +296,10 @@ impl Broker {
     pub fn handle_space(&mut self, space: Space) {
         let state = &mut self.state;
         mqtt::handle_space(state, space);
+        if let Some(start) = self.snapshots.reclaiming_for() {
+            state.cx.histories.note_reclaimed(start);
+        }
+        state.enforce_history_limits();
         let backlog_bytes = self.accounting.report().map_or(0, |report| report.total.bytes);
         let post_bytes = state.dispatching.retention.bytes();
         self.snapshots.note_measure(&state.cx, backlog_bytes + post_bytes);
@@ -299,6 +323,8 @@ impl Broker {
         if state.cx.clock.observe_wall(wall) {
             state.cx.record_clock();
         }
+        state.cx.calendar.observe(state.cx.clock.timestamp_of(now), wall);
+        state.enforce_history_limits();
         self.scratch.trim();
         mqtt::handle_deadlines(state);
         mqtt::enforce_memory_limits(state);

@@ -25,7 +25,7 @@ use segment_store::{Offset, QueueId};
 use self::aliases::{BrokerAliases, ClientAliases, Naming};
 pub(crate) use self::negotiated::Negotiated;
 use self::outbox::Outbox;
-pub(crate) use self::outgoing::{EncodeBuffers, Outgoing};
+pub(crate) use self::outgoing::{EncodeBuffers, Outgoing, Stamp};
 use self::pool::BufferPool;
 pub(crate) use self::pool::SharedPayload;
 use self::rate::Rate;
@@ -107,6 +107,8 @@ pub(crate) struct Connection {
     pub(crate) refused: Refused,
     /// The broker assigned the client id, and has not yet sent it on `$SYS/session_identifier`.
     pub(crate) has_unannounced_id: bool,
+    /// The history has overtaken a replay, and the next message of a replay is to say so.
+    pub(crate) has_untold_gap: bool,
     /// QoS 0 messages that this client was too slow for.
     pub(crate) dropped: u64,
     pub(crate) client_aliases: Option<Box<ClientAliases>>,

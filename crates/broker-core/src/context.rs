@@ -2,12 +2,16 @@
 
 use segment_store::Offset;
 
+use crate::history::{Coverage, Histories};
 use crate::ids::ReaderId;
-use crate::log::{Capacity, Gate, Journal, Page, Query, Record, Released, Source, Uncounted};
+use crate::log::{
+    Capacity, Gate, Journal, Page, Query, Record, Released, Replay, Source, Topics, Uncounted,
+};
+use crate::position::Position;
 use crate::reader::{Fetches, Need, Ticket};
 use crate::settings::Settings;
 use crate::stats::BrokerStats;
-use crate::time::{Clock, Marks};
+use crate::time::{Calendar, Clock, Marks};
 
 /// The estimated bytes that one session or subscription adds to the stored snapshots.
 const STATE_ITEM_BYTES: u64 = 256;
@@ -17,11 +21,15 @@ pub(crate) struct Context {
     pub(crate) settings: Settings,
     pub(crate) stats: BrokerStats,
     pub(crate) clock: Clock,
+    pub(crate) calendar: Calendar,
     pub(crate) marks: Marks,
+    pub(crate) histories: Histories,
     pub(crate) journal: Journal,
     pub(crate) capacity: Capacity,
     pub(crate) released: Released,
     pub(crate) fetches: Fetches,
+    /// Whether the store can read one topic of a history.
+    pub(crate) has_topic_index: bool,
 }
 
 impl Context {
@@ -46,6 +54,23 @@ impl Context {
     /// Asks the driver for a page, as soon as all that `query` covers is durable.
     pub(crate) fn start_read(&mut self, reader: ReaderId, need: Need, query: Query) -> Ticket {
         self.fetches.start(reader, need, query, self.journal.durable())
+    }
+
+    /// A replay of `topics` from `position` up to the offset `end`, and how much of that is kept.
+    pub(crate) fn plan_replay(
+        &self,
+        topics: Option<&Topics>,
+        position: Position,
+        end: Offset,
+    ) -> (Replay, Coverage) {
+        self.histories.plan_replay(topics, position, end, &self.calendar, self.clock.now())
+    }
+
+    /// Counts and logs that a replay for `reader` reaches past what is kept.
+    #[cold]
+    pub(crate) fn report_history_gap(&mut self, reader: &str, coverage: Coverage) {
+        self.stats.history_gaps += 1;
+        tracing::warn!(?reader, "a replay is incomplete: {coverage}");
     }
 
     /// Whether so much is unsynced that publishers should get backpressure.

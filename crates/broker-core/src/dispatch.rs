@@ -15,13 +15,16 @@
 mod bridge;
 mod forbidden;
 mod queues;
+pub(crate) mod rewind;
+mod skipped;
 
 pub use self::bridge::{BridgeSession, Rejection, is_incoming_replay, open_replay};
 pub use self::queues::{QueueError, Queues, Receipt};
 pub use crate::access::BRIDGE_PREFIX;
 pub use crate::delivery::{
     Answer, DeadLetter, Dispatch, DispatcherSettings, DispatcherStatus, Event, FORBIDDEN, Import,
-    Lease, LetterQueueStatus, Letters, LettersPage, LettersRead, Start, Turn, bridge_client_id,
+    Lease, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED, Start, Turn,
+    bridge_client_id,
 };
 pub use crate::ids::DispatcherId;
 pub use crate::log::{ImportMark, Markers, Prefixes, RemoteSession, Token};

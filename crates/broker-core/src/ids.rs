@@ -1,6 +1,6 @@
 //! The ids by which the parts of the broker refer to each other.
 
-use mqtt_codec::PacketId;
+use mqtt_codec::{PacketId, Topic};
 use segment_store::{Offset, QueueId};
 
 /// The queue that every retained message is in. No filter's name hashes to it, in practice.
@@ -54,4 +54,10 @@ pub(crate) enum ReaderId {
 /// The id of an internal queue. Its name has nulls, so no filter or topic shares it.
 pub(crate) fn private_queue(kind: &str, name: &str) -> QueueId {
     QueueId::named(&format!("\0{kind}\0{name}"))
+}
+
+/// The queue through which the messages of one topic are found, in all histories.
+#[inline]
+pub(crate) fn history_topic_queue(topic: Topic<'_>) -> QueueId {
+    QueueId::new(QueueId::named(topic.as_str()).get() ^ 1)
 }

@@ -24,6 +24,7 @@ mod context;
 mod delivery;
 
 // The write-ahead log, reading from it, and matching topics to subscribers.
+mod history;
 mod log;
 mod reader;
 mod routing;
@@ -33,6 +34,7 @@ pub mod access;
 mod ids;
 mod message;
 mod pattern;
+mod position;
 mod settings;
 mod stats;
 mod subscription;
@@ -45,8 +47,9 @@ pub use log::{
     MemoryPersistence, Persistence, PersistenceError, SegmentPersistence, check_contract,
 };
 pub use mqtt::{Inbound, Packets};
+pub use position::{Position, PositionError, Rfc3339};
 pub use reader::{Fetch, Fetched};
 pub use recovery::Replay;
-pub use settings::{Settings, WhenFull};
+pub use settings::{History, Settings, WhenFull};
 pub use stats::{BrokerStats, Drops};
 pub use time::Outage;

@@ -7,6 +7,7 @@ mod payload;
 mod persistence;
 mod record;
 mod released;
+mod selection;
 
 pub(crate) use self::capacity::Capacity;
 pub(crate) use self::capacity::backlogs::Account;
@@ -27,9 +28,13 @@ pub(crate) use self::record::dispatch::{
     Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, LetterList,
     ListedLetter, Period, Retention, StoredLetter, TopicProgress,
 };
+pub(crate) use self::record::history::{
+    Detour, Replay, SkippedFor, SkippedLetter, Slice, StoredHistory, StoredReader,
+};
 pub(crate) use self::record::session::{
     Delivery, GroupProgress, Presence, Progress, SessionChange, Source, Stage,
 };
 pub(crate) use self::record::will::{Will, WillChange};
 pub(crate) use self::record::{Origin, Record, RetainedMessage, StoredMessage};
 pub(crate) use self::released::{Released, Uncounted};
+pub(crate) use self::selection::{Selection, Topics, scan_briefly};

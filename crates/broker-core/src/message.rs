@@ -54,7 +54,7 @@ impl<'a> Message<'a> {
     }
 }
 
-/// The client that published a stored message, for No Local.
+/// The client that published a stored message, for No Local and for the history.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Sender<'a> {
     pub(crate) client_id: &'a str,
@@ -106,6 +106,7 @@ pub(crate) struct SubscriptionOptions {
     pub(crate) options: SubscribeOptions,
     pub(crate) id: Option<NonZeroU32>,
     pub(crate) raises_from: Option<QoS>,
+    pub(crate) is_replay: bool,
 }
 
 impl SubscriptionOptions {

@@ -5,10 +5,12 @@
 //! queues it reads and what becomes of each message. A *backlog* is what waits for one reader.
 
 mod cursors;
+mod detour;
 mod fetch;
 mod scan;
 mod size;
 mod text_scan;
+mod topic_scan;
 
 use std::ops::Range;
 
@@ -20,7 +22,8 @@ pub(crate) use self::fetch::{Fetches, Need, Outcome, Read, Ticket};
 pub(crate) use self::scan::{BacklogScan, Job, ScanRequest, Span};
 pub(crate) use self::size::{BacklogStats, Count, Head};
 pub(crate) use self::text_scan::{MAX_NAMED, TextFinding, TextScan};
-use crate::log::{Journal, Query};
+pub(crate) use self::topic_scan::TopicScan;
+use crate::log::{Detour, Journal, Query};
 use crate::routing::QueueBacklog;
 use crate::subscription::Subscriptions;
 
@@ -38,11 +41,12 @@ pub(crate) struct Reader {
     read: Option<Ticket>,
     /// The position in each queue, kept only for a session with many subscriptions.
     pub(crate) cursors: Option<Box<Cursors>>,
+    detour: Option<Box<Detour>>,
 }
 
 impl Reader {
     pub(crate) fn behind(checkpoint: Offset) -> Self {
-        Self { checkpoint, count: None, read: None, cursors: None }
+        Self { checkpoint, count: None, read: None, cursors: None, detour: None }
     }
 
     pub(crate) fn live() -> Self {

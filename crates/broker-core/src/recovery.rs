@@ -11,10 +11,11 @@ use segment_store::{Corruption, Offset};
 use crate::access::{ClientKey, Owner, Rights};
 use crate::context::Context;
 use crate::delivery::{Dispatching, Session, Sessions, SharedGroups};
+use crate::history::Histories;
 use crate::ids::{SessionId, SessionNumber};
 use crate::log::{
     BridgeChange, Gate, Journal, Origin, Persistence, PersistenceError, Presence, Record, Released,
-    Result, SessionChange, StoredMessage, WillChange,
+    Result, SessionChange, StoredMessage, StoredReader, WillChange,
 };
 use crate::mqtt::State;
 use crate::routing::{Retained, Wills};
@@ -23,7 +24,7 @@ use crate::snapshot::Snapshots;
 use crate::stats::{BrokerStats, report_damage};
 use crate::stored_text;
 use crate::subscription::Keeps;
-use crate::time::{Clock, ClockNote, Marks};
+use crate::time::{Calendar, Clock, ClockNote, Mark, Marks, Timestamp};
 
 const REPLAY_COST: &str = "a message, or a change to a session, will, retained topic or checkpoint";
 
@@ -41,10 +42,18 @@ pub(crate) fn recover(
 
     let Replay { sessions, retained, wills, groups, dispatching, marks, stats, .. } = replay;
     let clock_note = ClockNote::latest(replay.clock_note, &marks);
+    // No new message may get an earlier time than one that is stored.
+    let clock =
+        Clock::start(now, wall, clock_note, persistence.outage()).no_earlier_than(replay.latest);
+    let mut calendar = replay.calendar;
+    calendar.observe(clock.now(), wall);
     let cx = Context {
         settings,
         stats,
-        clock: Clock::start(now, wall, clock_note, persistence.outage()),
+        clock,
+        calendar,
+        histories: replay.histories,
+        has_topic_index: persistence.keeps_every_queue_of_a_pin(),
         marks,
         journal: Journal::new(end),
         capacity: Default::default(),
@@ -69,6 +78,7 @@ pub(crate) fn recover(
         state.cx.capacity.update(space, &state.cx.journal);
         state.cx.capacity.backlogs.awaits_first_count = state.cx.capacity.is_nearly_full();
     }
+    state.configure_histories();
     resume_service(&mut state);
     if !state.is_text_checked {
         stored_text::start(&mut state);
@@ -96,6 +106,10 @@ pub struct Replay {
     wills: Wills,
     groups: SharedGroups,
     dispatching: Dispatching,
+    histories: Histories,
+    calendar: Calendar,
+    /// The latest time that a history has.
+    latest: Timestamp,
     marks: Marks,
     clock_note: Option<ClockNote>,
     is_text_checked: bool,
@@ -142,10 +156,39 @@ impl Replay {
         match record {
             Record::Message(stored) => {
                 self.apply_message(raw.offset(), &stored);
+                if let Some(at) = stored.time {
+                    let names = |history| raw.queues().any(|queue| queue == history);
+                    self.histories.add(
+                        names,
+                        Mark { offset: raw.offset(), at },
+                        raw.as_bytes().len(),
+                    );
+                    self.latest = self.latest.max(at);
+                }
                 self.dispatching.replay_message(raw, &stored, self.retention);
             }
             Record::Dispatch(change) => self.dispatching.replay(raw, change),
-            Record::Bridge(BridgeChange::DeadLetter(..)) => {
+            Record::Histories(stored) => {
+                let newest = stored.iter().filter_map(|history| history.slices.last());
+                self.latest = newest.map(|slice| slice.last_at).fold(self.latest, Timestamp::max);
+                self.histories.restore(stored);
+            }
+            Record::Calendar(eras) => self.calendar = Calendar::restore(eras),
+            Record::Detour(name, detour) => {
+                let reader = match name {
+                    StoredReader::Session(number) => {
+                        self.session(number).map(|session| &mut session.reader)
+                    }
+                    StoredReader::Group(queue) => {
+                        self.groups.get_mut(queue).map(|group| &mut group.reader)
+                    }
+                    StoredReader::Dispatcher(id, queue) => self.dispatching.reader(id, queue),
+                };
+                if let Some(reader) = reader {
+                    *reader.detour_mut() = detour;
+                }
+            }
+            Record::Bridge(BridgeChange::DeadLetter(..)) | Record::Skipped(_) => {
                 self.dispatching.dead_letters.add(raw.queues(), raw.offset())
             }
             Record::Bridge(change) => self.dispatching.bridges.apply(change),

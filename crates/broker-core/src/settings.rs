@@ -1,9 +1,12 @@
 //! The limits and timeouts that a broker runs with.
 
+mod history;
 mod memory;
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
+
+pub use self::history::History;
 
 const MIB: usize = 1 << 20;
 
@@ -54,6 +57,8 @@ pub struct Settings {
     pub session_expiry: Option<Duration>,
     /// How long a posted message is kept when no dispatcher needs it. `None` means for ever.
     pub retention: Option<Duration>,
+    /// The messages that are kept to be replayed and queried.
+    pub history: Vec<History>,
     /// Whether a full store refuses new messages or drops old ones.
     pub when_full: WhenFull,
     /// The largest backlog of one session in the log. Past it, the oldest messages are dropped.
@@ -118,6 +123,7 @@ impl Settings {
             will_grace: Duration::from_secs(30),
             session_expiry: None,
             retention: Some(Duration::from_secs(7 * 24 * 3600)),
+            history: Vec::new(),
             when_full: WhenFull::Refuse,
             max_backlog_bytes: None,
             max_group_backlog_bytes: None,

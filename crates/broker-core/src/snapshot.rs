@@ -4,8 +4,9 @@
 //! changes to any item that it has not met yet, because the snapshot has that whole item further
 //! on. The snapshot *pins* the older records that are still needed, so that the store keeps them.
 //!
-//! A message can pass from the retained table or a group to a session, never the other way.
-//! Sessions are written last, so a message that moves during the snapshot is still pinned.
+//! A message can pass from a history to any reader, and from the retained table or a group to a
+//! session, never the other way. Histories are written first and sessions last, so
+//! a message that moves during the snapshot is still pinned.
 
 mod schedule;
 
@@ -50,8 +51,8 @@ pub(crate) struct Snapshots {
     /// The offset at which the latest snapshot began. `size_bytes` is its footprint so far.
     start: Offset,
     size_bytes: u64,
-    /// Whether the store has been handed a snapshot and has not been measured since.
-    is_reclaiming: bool,
+    /// Where the snapshot began that the store has been handed, until the store is measured again.
+    reclaiming_for: Option<Offset>,
     walk: Option<Walk>,
     begun: u64,
     finished: Option<Snapshot>,
@@ -106,20 +107,24 @@ impl Snapshots {
 
     pub(crate) fn take_durable(&mut self, durable: Offset) -> Option<Snapshot> {
         let snapshot = self.finished.take_if(|snapshot| snapshot.records().end <= durable)?;
-        self.is_reclaiming = true;
+        self.reclaiming_for = Some(snapshot.records().start);
         Some(snapshot)
+    }
+
+    pub(crate) fn reclaiming_for(&self) -> Option<Offset> {
+        self.reclaiming_for
     }
 
     /// Notes a measurement of the store. `backlog_bytes` is the last counted sum of all backlogs.
     pub(crate) fn note_measure(&mut self, cx: &Context, backlog_bytes: u64) {
-        self.is_reclaiming = false;
+        self.reclaiming_for = None;
         self.schedule.observe(cx);
         self.schedule.note_backlogs(cx, backlog_bytes);
     }
 
     #[inline]
     fn due(&self, cx: &Context) -> Option<Reason> {
-        self.schedule.due(cx, self.is_reclaiming || self.finished.is_some())
+        self.schedule.due(cx, self.reclaiming_for.is_some() || self.finished.is_some())
     }
 
     fn begin(&mut self, state: &mut State, reason: Reason) -> Walk {
@@ -132,6 +137,9 @@ impl Snapshots {
         }
         // Preallocated, since growing to a million pins would hold the lock for long.
         let mut pins = Pins::with_capacity(0, state.retained.len());
+        state.cx.journal.append(&Record::Calendar(state.cx.calendar.write_snapshot()));
+        state.cx.histories.write_snapshot(&mut state.cx.journal, &mut pins);
+        state.cx.histories.note_snapshot(self.start);
         let below = state.dispatching.begin_snapshot(&mut state.cx.journal, &mut pins);
         // A new dispatcher may start at any message that a topic queue has kept.
         let oldest = if state.dispatching.topics.len() > 0 { Offset::ZERO } else { self.start };

@@ -83,6 +83,10 @@ pub struct BrokerStats {
     pub posts_expired: u64,
     /// Topic queues.
     pub topic_queues: u64,
+    /// Messages sent from a history, for a replay or a rewind of a session or group.
+    pub messages_replayed: u64,
+    /// Replays and rewinds that reached past what was kept.
+    pub history_gaps: u64,
     /// Damaged records met, during recovery or by a reader.
     pub corrupt_records: u64,
     /// Time since the start.

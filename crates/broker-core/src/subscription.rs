@@ -12,14 +12,14 @@ use segment_store::{Offset, QueueId};
 pub(crate) use self::feed::{Feed, FeedView, scope_memory_bytes};
 pub(crate) use self::table::Subscriptions;
 use crate::message::SubscriptionOptions;
+use crate::position::Position;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Subscription {
     pub(crate) filter: FilterBuf,
     pub(crate) options: SubscribeOptions,
     pub(crate) id: Option<NonZeroU32>,
-    /// For a bridge: messages at this QoS or above are raised to the subscription's QoS.
-    pub(crate) raises_from: Option<QoS>,
+    pub(crate) purpose: Purpose,
     /// The offsets of the filter's queue that this subscription takes, from its creation on. At QoS
     /// 0 the span is empty once any backlog has drained, and messages come live or not at all.
     pub(crate) span: Range<Offset>,
@@ -27,7 +27,33 @@ pub(crate) struct Subscription {
     pub(crate) retained: Option<Box<RetainedCursor>>,
 }
 
+/// What a subscription takes besides what MQTT gives it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Plain,
+    /// For a bridge: messages at this QoS or above are raised to the subscription's QoS.
+    Bridge(QoS),
+    /// It began with a replay from this position. Whatever a history keeps waits for it, even at
+    /// QoS 0, so that no gap opens while it goes through the past.
+    Replay(Box<Position>),
+}
+
 impl Subscription {
+    #[inline]
+    pub(crate) fn is_replay(&self) -> bool {
+        matches!(self.purpose, Purpose::Replay(_))
+    }
+
+    pub(crate) fn raises_from(&self) -> Option<QoS> {
+        if let Purpose::Bridge(qos) = self.purpose { Some(qos) } else { None }
+    }
+
+    /// Whether it takes a message that was published at `qos`, and is in one of its queues.
+    #[inline]
+    pub(crate) fn takes_stored(&self, qos: QoS) -> bool {
+        self.wanted().waits_at(qos) || self.is_replay()
+    }
+
     pub(crate) fn queue(&self) -> QueueId {
         QueueId::named(self.filter.as_str())
     }
@@ -37,11 +63,12 @@ impl Subscription {
     }
 
     pub(crate) fn wanted(&self) -> SubscriptionOptions {
-        SubscriptionOptions { options: self.options, id: self.id, raises_from: self.raises_from }
+        let (raises_from, is_replay) = (self.raises_from(), self.is_replay());
+        SubscriptionOptions { options: self.options, id: self.id, raises_from, is_replay }
     }
 
     pub(crate) fn keeps(&self, is_session_persistent: bool) -> Keeps {
-        match self.raises_from {
+        match self.raises_from() {
             _ if !is_session_persistent || self.options.qos == QoS::AtMostOnce => Keeps::Nothing,
             Some(QoS::AtMostOnce) => Keeps::Everything,
             _ => Keeps::Acknowledged,

@@ -7,11 +7,13 @@
 //! Time that did not count at the start is never made up, even if the clock is then put right:
 //! deadlines that were set since the start would fall due early.
 
+mod calendar;
 mod marks;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
+pub(crate) use self::calendar::{Calendar, Era};
 pub(crate) use self::marks::{Mark, Marks};
 
 /// A wall clock that moves by more than this against the timeline has been stepped.
@@ -119,6 +121,13 @@ impl Clock {
         clock
     }
 
+    /// Moves the start of a timeline that has just been continued on to `least`, if it is earlier.
+    pub(crate) fn no_earlier_than(self, least: Timestamp) -> Self {
+        let now = self.now.max(least);
+        let wall_ahead_ms = self.wall_ahead_ms.saturating_sub_unsigned(now.0 - self.now.0);
+        Self { started: now, now, wall_ahead_ms, ..self }
+    }
+
     pub(crate) fn now(&self) -> Timestamp {
         self.now
     }
@@ -140,7 +149,11 @@ impl Clock {
 
     /// Never moves back. Threads read the clock before locking, so instants come out of order.
     pub(crate) fn advance(&mut self, instant: Instant) {
-        self.now = self.now.max(self.started.after(instant.duration_since(self.origin)));
+        self.now = self.now.max(self.timestamp_of(instant));
+    }
+
+    pub(crate) fn timestamp_of(&self, instant: Instant) -> Timestamp {
+        self.started.after(instant.duration_since(self.origin))
     }
 
     /// Checks the wall clock for a step. Returns whether a [`ClockNote`] must be written now.
@@ -248,7 +261,7 @@ impl<K: Ord + Clone> Deadlines<K> {
     }
 }
 
-fn millis(duration: Duration) -> u64 {
+pub(crate) fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 

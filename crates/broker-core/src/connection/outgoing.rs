@@ -1,6 +1,8 @@
 //! One message on its way to any number of connections, encoded as seldom as possible.
 
+use std::fmt::Write;
 use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use foldhash::HashMap;
 use mqtt_codec::{
@@ -13,16 +15,33 @@ use super::aliases::Naming;
 use super::pool::BufferPool;
 use crate::log::{LoggedMessage, PayloadPlace, StoredPayload};
 use crate::message::{DeliveryOptions, Message};
+use crate::position::Rfc3339;
 use crate::time::Timestamp;
 
 /// From this size on, recipients share one copy of a payload.
 const SHARED_PAYLOAD_BYTES: usize = 16 << 10;
+
+const TIME_PROPERTY: &str = "holdfast-time";
+const OFFSET_PROPERTY: &str = "holdfast-offset";
+const GAP_PROPERTY: &str = "holdfast-gap";
+
+/// Where a message is in the history. A replay tells an MQTT 5 client this in user properties.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Stamp {
+    pub(crate) offset: Offset,
+    pub(crate) time: SystemTime,
+    /// Whether messages before this one were given up before the replay reached them.
+    pub(crate) follows_gap: bool,
+}
 
 /// The buffers that [`Outgoing`] reuses from one message to the next.
 #[derive(Debug, Default)]
 pub(crate) struct EncodeBuffers {
     head: Vec<u8>,
     properties: PropertiesBuf,
+    stamped: PropertiesBuf,
+    /// The last stamp's time as text, which the next usually shares.
+    time_text: (Option<SystemTime>, String),
     /// Large payloads from the log that are still queued for a client, so others can share them.
     payloads: HashMap<Offset, Weak<SharedPayload>>,
     trim_at: usize,
@@ -63,6 +82,7 @@ pub(crate) struct Outgoing<'a> {
     payload_bytes: usize,
     /// A payload that each recipient is sent from the log, in place of the one in `message`.
     in_log: Option<Box<StoredPayload>>,
+    stamp: Option<Stamp>,
     shape: Shape,
     packet_id_at: Option<usize>,
     shared_payload: Option<Arc<SharedPayload>>,
@@ -83,6 +103,7 @@ impl<'a> Outgoing<'a> {
             offset: None,
             payload_bytes: message.payload.len(),
             in_log: None,
+            stamp: None,
             shape,
             packet_id_at,
             shared_payload,
@@ -123,6 +144,11 @@ impl<'a> Outgoing<'a> {
     /// Marks the packet as one that may have been sent before [MQTT-3.3.1-1].
     pub(crate) fn duplicate(self) -> Self {
         Self { dup: true, ..self }
+    }
+
+    /// Sets the stamp that the next recipients get, if any.
+    pub(crate) fn set_stamp(&mut self, stamp: Option<Stamp>) {
+        (self.stamp, self.shape) = (stamp, Shape::UNIQUE);
     }
 
     /// Encodes the packet for one recipient, and returns whether that succeeded.
@@ -185,7 +211,12 @@ impl<'a> Outgoing<'a> {
         options: &DeliveryOptions,
         naming: Naming,
     ) -> Result<(), EncodeError> {
-        let EncodeBuffers { head, properties, .. } = &mut *self.buffers;
+        let EncodeBuffers { head, properties, stamped, time_text, .. } = &mut *self.buffers;
+        let mut message = self.message;
+        if let (Some(stamp), Version::V5) = (self.stamp, version) {
+            stamp.write(message.properties, time_text, stamped)?;
+            message.properties = stamped.as_properties();
+        }
         let publish = Publish {
             topic: (!matches!(naming, Naming::Alias(_))).then_some(self.message.topic),
             delivery: match options.qos {
@@ -197,7 +228,7 @@ impl<'a> Outgoing<'a> {
             retain: options.retain,
             properties: match version {
                 Version::V5 => {
-                    delivery_properties(&self.message, self.now, options, naming, properties)?
+                    delivery_properties(&message, self.now, options, naming, properties)?
                 }
                 _ => Properties::EMPTY,
             },
@@ -205,6 +236,38 @@ impl<'a> Outgoing<'a> {
         };
         head.clear();
         self.packet_id_at = publish.encode_head_for(self.payload_bytes, version, head)?;
+        Ok(())
+    }
+}
+
+impl Stamp {
+    /// Fills `buffer` with the `published` properties and then the stamp's, which no publisher can
+    /// forge: its own of those names are left out.
+    fn write(
+        self,
+        published: Properties<'_>,
+        (known, time): &mut (Option<SystemTime>, String),
+        buffer: &mut PropertiesBuf,
+    ) -> Result<(), EncodeError> {
+        buffer.clear();
+        for property in published.iter() {
+            if !matches!(
+                property,
+                Property::UserProperty(TIME_PROPERTY | OFFSET_PROPERTY | GAP_PROPERTY, _)
+            ) {
+                buffer.push(property)?;
+            }
+        }
+        if known.replace(self.time) != Some(self.time) {
+            time.clear();
+            write!(time, "{}", Rfc3339(self.time)).expect("a string takes any text");
+        }
+        buffer.push(Property::UserProperty(TIME_PROPERTY, time))?;
+        let mut digits = itoa::Buffer::new();
+        buffer.push(Property::UserProperty(OFFSET_PROPERTY, digits.format(self.offset.get())))?;
+        if self.follows_gap {
+            buffer.push(Property::UserProperty(GAP_PROPERTY, "true"))?;
+        }
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use slab::Slab;
 use super::pool::BufferPool;
 use super::{Connection, Phase, SharedPayload, Transmit, Writer};
 use crate::ids::ConnectionId;
-use crate::log::{MAX_PIECE_BYTES, MIN_PIECE_BYTES};
+use crate::log::{Gate, MAX_PIECE_BYTES, MIN_PIECE_BYTES};
 use crate::reader::Fetches;
 use crate::settings::Settings;
 use crate::stats::BrokerStats;
@@ -267,6 +267,17 @@ impl Connections {
             is_paused
         });
         self.gated = gated;
+    }
+
+    /// Reads again from the connections that were paused until space was freed.
+    pub(crate) fn resume_after_freeing(&mut self) {
+        for id in self.gated.clone() {
+            if let Some(paused) = self.get_mut(id).filter(|found| found.paused_until == Gate::SHUT)
+            {
+                paused.paused_until = Gate::OPEN;
+                self.mark_ready(id);
+            }
+        }
     }
 
     pub(crate) fn set_deadline(&mut self, id: ConnectionId, deadline: Option<Timestamp>) {

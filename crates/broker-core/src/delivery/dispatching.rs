@@ -121,6 +121,7 @@ impl Dispatching {
             DispatchChange::DeadLetter(_) => self.dead_letters.add(raw.queues(), raw.offset()),
             DispatchChange::Letters(queue, list) => self.dead_letters.apply(queue, list),
             DispatchChange::Retention(retention) => self.retention = retention,
+            DispatchChange::Rewinding(id, rewind) => self.dispatchers.apply_rewind(id, rewind),
             DispatchChange::Imported(topic, mark) => self.imports.apply(topic, mark),
         }
     }

@@ -6,6 +6,7 @@
 //! restart it also lasts for `will_grace`, so that members without persistent sessions can rejoin.
 
 pub(super) mod reader;
+mod replay;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use mqtt_codec::FilterBuf;
 use segment_store::{Offset, Pins, QueueId};
 
 use crate::connection::SharedPayload;
-use crate::log::{GroupProgress, Journal, Record};
+use crate::log::{GroupProgress, Journal, Record, StoredReader};
 use crate::reader::Reader;
 use crate::time::Timestamp;
 
@@ -95,13 +96,37 @@ impl SharedGroup {
         self.lent.union(&self.returned).copied()
     }
 
-    fn record(&self, journal: &mut Journal) {
+    pub(crate) fn is_unsettled(&self, offset: Offset) -> bool {
+        self.lent.contains(&offset) || self.returned.contains(&offset)
+    }
+
+    /// The history's queue for the unsettled message at `offset`, if a rewind brought it.
+    pub(crate) fn replayed_through(&self, offset: Offset) -> Option<QueueId> {
+        self.reader.detour()?.replayed.get(&offset).copied()
+    }
+
+    /// Takes an unsettled message away from the members. Returns whether there was one.
+    pub(crate) fn withdraw(&mut self, offset: Offset) -> bool {
+        self.lent.remove(&offset) || self.returned.remove(&offset)
+    }
+
+    fn forget_settled_replays(&mut self) {
+        if self.reader.detour().is_some() {
+            let is_unsettled = |at: &Offset| self.lent.contains(at) || self.returned.contains(at);
+            self.reader.detour_mut().replayed.retain(|offset, _| is_unsettled(offset));
+        }
+    }
+
+    pub(crate) fn record(&mut self, journal: &mut Journal) {
         journal.append(&Record::Group(GroupProgress {
             filter: self.filter.clone(),
             checkpoint: self.reader.checkpoint(journal),
             unsettled: self.unsettled().collect(),
             handed_over: self.handed_over.iter().copied().collect(),
         }));
+        self.forget_settled_replays();
+        let name = StoredReader::Group(QueueId::named(self.filter.as_str()));
+        self.reader.record_detour(name, journal);
     }
 }
 
@@ -234,21 +259,24 @@ impl SharedGroups {
     }
 
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
-        let queues = std::mem::take(&mut self.with_unrecorded_progress).into_iter();
-        queues.filter_map(|queue| self.get(queue)).for_each(|group| group.record(journal));
+        for queue in std::mem::take(&mut self.with_unrecorded_progress) {
+            self.get_mut(queue).into_iter().for_each(|group| group.record(journal));
+        }
     }
 
     /// Writes and pins the group at `index` for a snapshot. Returns its lowest pinned offset.
     pub(crate) fn write_snapshot(
-        &self,
+        &mut self,
         index: usize,
         journal: &mut Journal,
         pins: &mut Pins,
     ) -> Option<Offset> {
-        let (&queue, group) = self.by_queue.get_index(index)?;
+        let (&queue, group) = self.by_queue.get_index_mut(index)?;
         let checkpoint = group.reader.checkpoint(journal);
         pins.keep_from(queue, checkpoint);
-        group.unsettled().for_each(|offset| pins.keep(queue, offset));
+        group
+            .unsettled()
+            .for_each(|offset| pins.keep(group.replayed_through(offset).unwrap_or(queue), offset));
         group.record(journal);
         group.unsettled().take(1).chain([checkpoint]).min()
     }

@@ -143,8 +143,15 @@ impl Readers<'_> {
                     self.groups.get(queue).and_then(|group| self.router.find(&group.filter));
                 (queue, route.map(|route| self.router[route].end))
             }
-            ReaderId::Dispatcher(_, queue) => {
-                (queue, self.dispatching.topics.get(queue).map(|topic| topic.end()))
+            ReaderId::Dispatcher(id, queue) => {
+                let Some(topic) = self.dispatching.topics.get(queue) else { return Vec::new() };
+                let past = topic.rewound().find(|(dispatcher, ..)| *dispatcher == id);
+                let past = past
+                    .and_then(|(_, queue, range)| QueueBacklog::within(queue, start..range.end));
+                return QueueBacklog::within(queue, start..topic.end())
+                    .into_iter()
+                    .chain(past)
+                    .collect();
             }
         };
         Vec::from_iter(QueueBacklog::within(queue, start..end.unwrap_or(start)))
@@ -156,9 +163,9 @@ impl Readers<'_> {
         match id {
             ReaderId::Session(id) => self.sessions[id].inflight.unreceived().collect(),
             ReaderId::Group(queue) => {
-                let unsettled =
-                    self.groups.get(queue).into_iter().flat_map(|group| group.unsettled());
-                unsettled.map(|offset| (queue, offset)).collect()
+                let Some(group) = self.groups.get(queue) else { return Vec::new() };
+                let locate = |offset| (group.replayed_through(offset).unwrap_or(queue), offset);
+                group.unsettled().map(locate).collect()
             }
             ReaderId::Dispatcher(..) => Vec::new(),
         }
@@ -173,12 +180,17 @@ impl Readers<'_> {
     /// A reader's backlog as last counted, less what it has taken since.
     pub(crate) fn backlog_stats(&mut self, id: ReaderId) -> BacklogStats {
         let mut stats = self.in_flight(id);
+        let skipped = self.get(id).and_then(|reader| {
+            let counted = reader.behind_at()?..reader.count.as_ref()?.end;
+            Some(reader.detour()?.skipped.iter().filter(|offset| counted.contains(offset)).count()
+                as i64)
+        });
         if let Some((checkpoint, count)) = self.count(id)
             && checkpoint < count.end
-            && count.messages > 0
+            && count.messages > skipped.unwrap_or(0)
         {
             stats += BacklogStats {
-                messages: count.messages.cast_unsigned(),
+                messages: (count.messages - skipped.unwrap_or(0)).cast_unsigned(),
                 bytes: count.bytes.max(0).cast_unsigned(),
                 oldest: Some(checkpoint),
                 has_growing: count.is_growing,
@@ -250,7 +262,7 @@ impl Readers<'_> {
                 for delivery in unreceived.filter(|delivery| delivery.loan().is_none()) {
                     let oldest = match delivery.source {
                         Source::Subscription(_, offset) | Source::Group(_, offset) => Some(offset),
-                        Source::Unstored | Source::Retained(_) => None,
+                        Source::Unstored | Source::Retained(_) | Source::Replayed(..) => None,
                     };
                     stats += BacklogStats { in_flight: 1, oldest, ..BacklogStats::default() };
                 }

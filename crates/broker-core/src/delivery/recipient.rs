@@ -1,15 +1,17 @@
 //! Giving one message to one client.
 
 use mqtt_codec::{Packet, QoS, Topic};
+use segment_store::Offset;
 
 use super::Sessions;
-use crate::connection::{Connections, Outgoing, Writer};
+use crate::connection::{Connections, Outgoing, Stamp, Writer};
 use crate::context::Context;
 use crate::ids::{ConnectionId, SessionId};
 use crate::log::{Gate, Source};
 use crate::message::DeliveryOptions;
 use crate::routing::Subscriber;
 use crate::settings::Settings;
+use crate::time::Timestamp;
 
 /// An open connection and its session.
 #[derive(Debug, Clone, Copy)]
@@ -72,6 +74,15 @@ impl<'a> Recipient<'a> {
         let is_allowed = self.connections[self.client.connection].rights.may_read(topic);
         self.cx.stats.deliveries_forbidden += u64::from(!is_allowed);
         is_allowed
+    }
+
+    /// The stamp for this client's next message from a history.
+    #[inline]
+    pub(crate) fn stamp(self, offset: Offset, time: Option<Timestamp>) -> Option<Stamp> {
+        let time = self.cx.calendar.date_of(time?);
+        let follows_gap =
+            std::mem::take(&mut self.connections[self.client.connection].has_untold_gap);
+        Some(Stamp { offset, time, follows_gap })
     }
 
     /// Queues an acknowledgement of any kind, to be sent no sooner than `gate` opens.

@@ -7,6 +7,7 @@
 mod inflight;
 mod narrow;
 pub(super) mod reader;
+mod replay;
 pub(super) mod table;
 
 use std::collections::BTreeSet;
@@ -20,7 +21,7 @@ use crate::access::{ClientKey, Owner};
 use crate::ids::{ConnectionId, Sequence, SessionNumber};
 use crate::log::{
     Delivery, Gate, Journal, Presence, Progress, Record, SessionChange, Source, Stage,
-    StoredMessage,
+    StoredMessage, StoredReader,
 };
 use crate::message::{DeliveryOptions, Sender};
 use crate::reader::Reader;
@@ -166,6 +167,7 @@ impl Session {
             SessionChange::Unsubscribed(queue) => {
                 self.subscriptions.remove(*queue);
                 self.reader.count = None;
+                self.reader.end_replay(Some(*queue));
             }
             SessionChange::Narrowed(queue, feeds) => {
                 self.subscriptions.set_feeds(*queue, feeds.clone());
@@ -237,7 +239,7 @@ impl Session {
 
     pub(crate) fn record_progress(&mut self, journal: &mut Journal) {
         self.has_unrecorded_progress = false;
-        let Some(number) = self.number else { return };
+        let Some(number) = self.number else { return self.reader.trim_detour() };
         let kept = self.inflight.iter().filter(|delivery| delivery.loan().is_none());
         let progress = Progress {
             checkpoint: self.reader.checkpoint(journal),
@@ -246,6 +248,7 @@ impl Session {
             deliveries: kept.cloned().collect(),
         };
         journal.append(&Record::Session(number, SessionChange::Progress(progress)));
+        self.reader.record_detour(StoredReader::Session(number), journal);
     }
 
     /// Writes `SessionOpened` twice: if the only copy were damaged, replay would lose the session.

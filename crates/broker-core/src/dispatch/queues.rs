@@ -8,18 +8,19 @@ use mqtt_codec::{DisallowedCharacter, Topic, TopicBuf, check_text};
 use segment_store::Offset;
 
 use super::bridge::BridgeSession;
-use super::forbidden;
+use super::{forbidden, rewind, skipped};
 use crate::access::{BRIDGE_PREFIX, is_reserved};
 use crate::context::Context;
 use crate::delivery::{
     Activity, Answer, DispatcherSettings, DispatcherStatus, Dispatching, Event, FORBIDDEN, Import,
-    Lease, Letter, LetterQueueStatus, Letters, LettersPage, LettersRead, Start, Turn,
+    Lease, Letter, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED, Start, Turn,
     bridge_client_id,
 };
 use crate::ids::DispatcherId;
 use crate::log::{DispatchChange, Gate, ImportMark, Record, StoredMessage};
 use crate::message::Message;
 use crate::mqtt::{self, Publisher, Scratch, State};
+use crate::position::Position;
 use crate::stats::report_damage;
 
 /// A broker's topic queues, dispatchers and dead letters, from [`crate::Broker::queues`].
@@ -69,6 +70,26 @@ pub enum QueueError {
     /// A dead-letter queue has outlived the dispatcher that one of its letters was for.
     #[error("the dispatcher {0:?} has been dropped; configure it again to replay its letters")]
     DroppedDispatcher(String),
+    /// The session or shared group for which a message was skipped has ended since.
+    #[error("the session or group that a letter was skipped for has ended; purge the letter")]
+    ReaderEnded,
+    /// A session has too many deliveries to send again, to be given more.
+    #[error("the session has too many unacknowledged messages; replay when it has taken them")]
+    NoPacketId,
+    /// No session or shared group has that name.
+    #[error("there is no session or shared group of that name")]
+    UnknownReader,
+    /// The message has been delivered, dropped or skipped since it was looked at.
+    #[error("the message no longer waits for that reader")]
+    NotWaiting,
+    /// No history keeps any topic of the reader.
+    #[error("no history keeps any of its topics; add a [[history]] for them")]
+    NoHistory,
+    /// The store does not [keep](crate::Persistence::keeps_every_queue_of_a_pin) what it takes.
+    #[error(
+        "this Persistence cannot read one topic of a history, so no dispatcher can start there"
+    )]
+    NoTopicIndex,
     /// The dispatcher cannot be dropped while it has dead letters.
     #[error("the dispatcher has {0} dead letters, which must be purged first")]
     HasDeadLetters(u64),
@@ -122,6 +143,14 @@ impl Queues<'_> {
         if dispatchers.find(&settings.name).is_some_and(|known| known.is_running()) {
             return Err(QueueError::AlreadyRunning);
         }
+        let is_new = dispatchers.find(&settings.name).is_none();
+        let history_start = match settings.start {
+            Start::History(position) if is_new && !cx.histories.is_empty() => Some(position),
+            _ => None,
+        };
+        if history_start.is_some() && !cx.has_topic_index {
+            return Err(QueueError::NoTopicIndex);
+        }
         let mut definition = dispatchers.definition(&settings.name, seed, journal);
         router.dispatchers.remove(&definition);
         (definition.patterns, definition.filters) =
@@ -139,8 +168,10 @@ impl Queues<'_> {
                 reader.activity = Activity::CaughtUp;
             } else {
                 let checkpoint = match settings.start {
-                    Start::Earliest => topic.earliest(retention.horizon),
-                    Start::Latest => topic.end(),
+                    Start::Earliest | Start::History(Position::Earliest) => {
+                        topic.earliest(retention.horizon)
+                    }
+                    Start::Latest | Start::History(_) => topic.end(),
                 };
                 topic.add_reader(id, checkpoint, Activity::CaughtUp);
                 topic.record(queue, journal);
@@ -151,6 +182,9 @@ impl Queues<'_> {
             }
         }
         dispatchers.get_mut(id).expect("it has just been defined").settings = Some(settings);
+        if let Some(position) = history_start {
+            rewind::begin(self.state, id, position);
+        }
         Ok(id)
     }
 
@@ -242,12 +276,15 @@ impl Queues<'_> {
         BridgeSession::new(self.state, name)
     }
 
-    /// The names for [`Letters::Dispatcher`]: each dispatcher's, each bridge's client id, and
-    /// [`FORBIDDEN`].
+    /// The names for [`Letters::Dispatcher`]: each dispatcher's, each bridge's client id,
+    /// [`SKIPPED`] and [`FORBIDDEN`].
     pub fn letter_owners(&self) -> Vec<String> {
         let Dispatching { dispatchers, bridges, .. } = &self.state.dispatching;
         let dispatchers = dispatchers.iter().map(|dispatcher| dispatcher.definition.name.clone());
-        dispatchers.chain(bridges.names().map(bridge_client_id)).chain([FORBIDDEN.into()]).collect()
+        dispatchers
+            .chain(bridges.names().map(bridge_client_id))
+            .chain([SKIPPED, FORBIDDEN].map(Into::into))
+            .collect()
     }
 
     /// Notes that a handler takes this dead-letter queue's letters from now on.
@@ -303,15 +340,19 @@ impl Queues<'_> {
         self.take_letters(page).len()
     }
 
-    /// As [`remove_letters`](Self::remove_letters), and queues each letter again for its dispatcher
-    /// or bridge alone. Letters from a dead-letter queue leave their owners' lists too.
+    /// As [`remove_letters`](Self::remove_letters), and queues each letter again for its own
+    /// reader alone. Letters from a dead-letter queue leave their owners' lists too.
     ///
     /// A forbidden publish is published if the ACL now allows it, and otherwise stays in its list.
     pub fn replay_letters(&mut self, page: &LettersPage) -> Result<usize, QueueError> {
         if page.is_of_forbidden() {
             return forbidden::replay(self.state, self.scratch, page);
         }
-        for (_, (letter, _)) in page.stored() {
+        for (offset, (letter, _)) in page.stored() {
+            if let Some(skipped) = skipped::letter_at(page, offset) {
+                skipped::reader_of(self.state, &skipped)?;
+                continue;
+            }
             match letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
                 Some(name) if !self.bridge(name).takes_replays() => {
                     return Err(QueueError::NoBridgeSession);
@@ -329,7 +370,11 @@ impl Queues<'_> {
         let letters = self.take_letters(page);
         let State { cx, dispatching, .. } = &mut *self.state;
         dispatching.dead_letters.remove_from_owners(&mut cx.journal, &letters);
-        for (_, (letter, properties)) in &letters {
+        for (offset, (letter, properties)) in &letters {
+            if let Some(skipped) = skipped::letter_at(page, *offset) {
+                skipped::replay(self.state, &skipped);
+                continue;
+            }
             if let Some(name) = letter.dispatcher.strip_prefix(BRIDGE_PREFIX) {
                 self.bridge(name).replay(letter, *properties);
                 continue;
@@ -348,6 +393,8 @@ impl Queues<'_> {
             let offset = journal.append_to(&[queue], &Record::Message(stored));
             dispatching.add_message(queue, offset, &stored, None);
         }
+        // In the batch that takes the letters from their list, so that a crash cannot lose them.
+        self.state.sessions.record_progress(&mut self.state.cx.journal);
         Ok(letters.len())
     }
 

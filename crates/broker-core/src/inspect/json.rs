@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 
 use crate::access::Owner;
 use crate::log::{
-    BridgeChange, Delivery, DispatchChange, ForbiddenChange, Origin, Record, SessionChange, Source,
-    StoredMessage, TopicProgress, WillChange,
+    BridgeChange, Delivery, Detour, DispatchChange, ForbiddenChange, Origin, Record, Replay,
+    SessionChange, SkippedFor, Source, StoredHistory, StoredMessage, StoredReader, TopicProgress,
+    WillChange,
 };
-use crate::subscription::{Feed, Subscription};
+use crate::subscription::{Feed, Purpose, Subscription};
 use crate::time::Timestamp;
 
 pub(super) fn record(record: &Record<'_>) -> Value {
@@ -70,11 +71,31 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             with(dispatch(&DispatchChange::DeadLetter(*letter)), "properties", properties(*list))
         }
         Record::Dispatch(change) => dispatch(change),
+        Record::Histories(all) => {
+            json!({"kind": "histories", "histories": Value::from_iter(all.iter().map(history))})
+        }
+        Record::Calendar(eras) => {
+            let eras =
+                eras.iter().map(|era| json!({"from": era.from.0, "wall_ahead_ms": era.ahead_ms}));
+            json!({"kind": "calendar", "eras": Value::from_iter(eras)})
+        }
+        Record::Detour(reader, changes) => detour(*reader, changes),
+        Record::Skipped(skipped) => {
+            let reader = match &skipped.reader {
+                SkippedFor::Session(client_id, whose) => {
+                    json!({"client_id": client_id, "owner": owner(whose)})
+                }
+                SkippedFor::Group(filter) => json!({"group": filter.as_str()}),
+            };
+            let letter =
+                with(dispatch(&DispatchChange::DeadLetter(skipped.letter)), "skipped_for", reader);
+            with(letter, "properties", properties(skipped.properties))
+        }
         Record::DeadLetterQueue(name) => json!({"kind": "dead_letter_queue", "name": name}),
     }
 }
 
-fn message(StoredMessage { origin, publisher, message }: &StoredMessage<'_>) -> Value {
+fn message(StoredMessage { origin, time: at, publisher, message }: &StoredMessage<'_>) -> Value {
     let object = json!({
         "kind": "message", "topic": message.topic.as_str(), "qos": message.qos as u8,
         "retain": message.retain, "expires_at": time(message.expires_at),
@@ -82,6 +103,7 @@ fn message(StoredMessage { origin, publisher, message }: &StoredMessage<'_>) -> 
         "user": publisher.and_then(|sender| sender.named_user()),
         "properties": properties(message.properties),
     });
+    let object = at.iter().fold(object, |object, at| with(object, "time", at.0));
     let object = match origin {
         Origin::Plain => object,
         Origin::Receipt(number, id) => {
@@ -157,7 +179,9 @@ fn owner(owner: &Owner) -> Value {
 }
 
 fn subscribed(subscription: &Subscription) -> Value {
-    let Subscription { filter, options, id, raises_from, span, retained } = subscription;
+    let Subscription { filter, options, id, purpose, span, retained } = subscription;
+    let replay_from =
+        if let Purpose::Replay(from) = purpose { Some(from.to_string()) } else { None };
     let cursor = retained.as_ref().map(|cursor| {
         let after = cursor.after.as_ref().map(|topic| topic.as_str());
         json!({"as_of": cursor.as_of.get(), "after": after})
@@ -167,7 +191,8 @@ fn subscribed(subscription: &Subscription) -> Value {
         "queue": queue(QueueId::named(filter.as_str())), "no_local": options.no_local,
         "retain_as_published": options.retain_as_published,
         "retain_handling": options.retain_handling as u8, "id": id, "span": range(span),
-        "raises_from_qos": raises_from.map(|qos| qos as u8), "retained_cursor": cursor,
+        "raises_from_qos": subscription.raises_from().map(|qos| qos as u8),
+        "replay_from": replay_from, "retained_cursor": cursor,
     })
 }
 
@@ -177,6 +202,7 @@ fn delivery(delivery: &Delivery) -> Value {
         Source::Subscription(..) => "subscription",
         Source::Retained(_) => "retained",
         Source::Group(..) => "group",
+        Source::Replayed(..) => "replayed",
     };
     let (id, offset) = delivery.source.location().unzip();
     json!({
@@ -237,6 +263,9 @@ fn dispatch(change: &DispatchChange<'_>) -> Value {
             let periods = Value::from_iter(periods);
             json!({"kind": "retention", "horizon": retention.horizon.get(), "periods": periods})
         }
+        DispatchChange::Rewinding(id, left) => json!({
+            "kind": "rewinding", "dispatcher": id.0.get(), "replay": left.as_ref().map(replay),
+        }),
         DispatchChange::Imported(topic, mark) => json!({
             "kind": "imported", "topic": topic.as_str(), "position": mark.position,
             "fingerprint": format!("{:016x}", mark.fingerprint),
@@ -253,6 +282,40 @@ fn topic_queue(progress: &TopicProgress) -> Value {
         "topic": progress.name.as_ref().map(|name| name.as_str()),
         "range": range(&(progress.start..progress.end)), "posted_end": progress.posted_end.get(),
         "checkpoints": Value::from_iter(checkpoints),
+    })
+}
+
+fn history(history: &StoredHistory) -> Value {
+    let (filters, former, slices) = (&history.filters, &history.former_filters, &history.slices);
+    json!({
+        "queue": queue(history.queue), "keep_ms": history.keep_ms, "max_bytes": history.max_bytes,
+        "filters": Value::from_iter(filters.iter().map(|(filter, _)| filter.as_str())),
+        "former_filters": Value::from_iter(former.iter().map(|(filter, _)| filter.as_str())),
+        "checkpoint": history.start.get(), "whole_from": history.whole_from.at.0,
+        "messages": slices.iter().map(|slice| slice.messages).sum::<u64>(),
+        "bytes": slices.iter().map(|slice| slice.bytes).sum::<u64>(),
+    })
+}
+
+fn detour(reader: StoredReader, detour: &Detour) -> Value {
+    let object = json!({
+        "kind": "detour", "skipped": offsets(&detour.skipped),
+        "replays": Value::from_iter(detour.replays.iter().map(replay)),
+        "replayed": offsets(detour.replayed.keys()), "rewound_below": detour.rewound_below.get(),
+    });
+    match reader {
+        StoredReader::Session(number) => with(object, "session", number.0.get()),
+        StoredReader::Group(id) => with(object, "queue", queue(id)),
+        StoredReader::Dispatcher(dispatcher, id) => {
+            with(with(object, "dispatcher", dispatcher.0.get()), "queue", queue(id))
+        }
+    }
+}
+
+fn replay(replay: &Replay) -> Value {
+    json!({
+        "subscription": replay.subscription.map(queue), "range": range(&replay.range),
+        "since": replay.since.0,
     })
 }
 

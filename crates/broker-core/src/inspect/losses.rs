@@ -35,6 +35,7 @@ enum Owner {
     Filter(String, BTreeSet<Offset>),
     Topic(String),
     DeadLetters,
+    History(String),
 }
 
 /// For each of `losses`, lines of text on what it may have cost. Pass all the losses of `log`.
@@ -93,6 +94,14 @@ impl Owners {
                     self.learn_queue(feed.queue, scope.filter.as_str(), Some(*number));
                 }
             }
+            Record::Histories(histories) => {
+                for history in histories {
+                    let filters =
+                        history.filters.iter().map(|(filter, _)| format!("{:?}", filter.as_str()));
+                    let owner = Owner::History(filters.collect::<Vec<_>>().join(", "));
+                    self.queues.entry(history.queue).and_modify(|known| *known = owner);
+                }
+            }
             Record::Group(group) => self.learn_filter(group.filter.as_str(), None),
             Record::Retained(topic, message) => {
                 if let Some(name) = self.retained.get_mut(&message.offset) {
@@ -108,6 +117,7 @@ impl Owners {
             Record::Dispatch(DispatchChange::Letters(queue, _)) => self.learn_letters(*queue),
             Record::Dispatch(DispatchChange::DeadLetter(_))
             | Record::Forbidden(_)
+            | Record::Skipped(_)
             | Record::Bridge(BridgeChange::DeadLetter(..)) => {
                 raw.queues().for_each(|queue| self.learn_letters(queue));
             }
@@ -171,6 +181,7 @@ impl Owners {
                 Some(format!("{messages} for the filter {filter:?}{sessions}"))
             }
             Owner::Topic(topic) => Some(format!("{messages} in the queue of the topic {topic:?}")),
+            Owner::History(filters) => Some(format!("{messages} in the history of {filters}")),
             Owner::DeadLetters => Some(format!("{messages} among the dead letters")),
             // Before the snapshot, a queue with no known owner had no reader, so nothing is lost.
             Owner::Unknown => is_replayed.then(|| format!("{messages} in the queue {queue}")),

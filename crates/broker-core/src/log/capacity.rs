@@ -88,10 +88,12 @@ impl Capacity {
         backlog_bytes: u64,
         more_bytes: u64,
     ) -> bool {
-        let spent_bytes = journal.footprint_bytes() + more_bytes;
-        let room_bytes =
-            self.limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(spent_bytes));
-        self.is_oversized_in(backlog_bytes, room_bytes)
+        self.is_oversized_in(backlog_bytes, self.room_bytes(journal).saturating_sub(more_bytes))
+    }
+
+    /// The room as last measured, less what has been appended since.
+    pub(crate) fn room_bytes(&self, journal: &Journal) -> u64 {
+        self.limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(journal.footprint_bytes()))
     }
 
     /// Whether a message would take more than a quarter of the room and leave its backlog

@@ -21,6 +21,8 @@ pub(crate) struct Gate(Offset);
 
 impl Gate {
     pub(crate) const OPEN: Self = Self(Offset::ZERO);
+    /// A gate that no commit opens.
+    pub(crate) const SHUT: Self = Self(Offset::MAX);
 
     pub(crate) fn is_open(self, durable: Offset) -> bool {
         self.0 <= durable

@@ -2,9 +2,13 @@
 
 use std::ops::{ControlFlow, Range};
 
+use mqtt_codec::QoS;
 use segment_store::{Corruption, Offset, QueueId};
 
-use super::{Journal, MAX_PIECE_BYTES, PayloadPlace, Persistence, Record, Result, StoredMessage};
+use super::{
+    Journal, MAX_PIECE_BYTES, PayloadPlace, Persistence, Record, Result, Selection, StoredMessage,
+};
+use crate::time::Timestamp;
 
 /// A read ends at the first record that takes it past this size.
 const MAX_PAGE_BYTES: usize = 256 << 10;
@@ -15,6 +19,8 @@ pub(crate) const MAX_PAGE_MESSAGES: usize = 1024;
 pub(crate) enum Query {
     /// The first `limit` records of some queues.
     Scan { queues: Vec<QueueId>, range: Range<Offset>, limit: usize },
+    /// The first `limit` selected messages of the histories, or as many as a brief scan finds.
+    Select { selection: Selection, range: Range<Offset>, limit: usize },
     /// Exactly these records, in this order.
     Each(Vec<(QueueId, Offset)>),
     /// Only the offset of each queue's first record in its range, or else the range's end.
@@ -69,6 +75,17 @@ impl Query {
                     ControlFlow::Break(())
                 })?;
             }
+            Self::Select { selection, range, limit } => {
+                let mut damage = Vec::new();
+                let end = selection.scan(persistence, range, &mut damage, |record| {
+                    page.push(Ok(record));
+                    match page.entries.len() < limit && page.len_bytes() < MAX_PAGE_BYTES {
+                        true => ControlFlow::Continue(()),
+                        false => ControlFlow::Break(()),
+                    }
+                })?;
+                (page.scanned_to, page.damage) = (Some(end), damage);
+            }
             Self::Seek(list) => {
                 for (queue, range) in list {
                     let mut first = range.end;
@@ -105,7 +122,7 @@ impl Query {
 
     pub(crate) fn end(&self) -> Offset {
         match self {
-            Self::Scan { range, .. } => range.end,
+            Self::Scan { range, .. } | Self::Select { range, .. } => range.end,
             Self::Seek(list) => list.iter().map(|(_, range)| range.end).max().unwrap_or_default(),
             Self::Each(list) => list.iter().map(|(_, at)| at.next()).max().unwrap_or_default(),
         }
@@ -150,6 +167,15 @@ impl<'a> LoggedMessage<'a> {
             Record::Message(stored) => Some(Self { record, stored, left_in_log: None }),
             _ => None,
         }
+    }
+
+    /// The message as a replay delivers it. QoS 0 counts as QoS 1, so that a lost connection leaves
+    /// no gap. A message that has expired loses its expiry, since the past was asked for.
+    pub(crate) fn for_replay(mut self, now: Timestamp) -> Self {
+        let message = &mut self.stored.message;
+        message.qos = message.qos.max(QoS::AtLeastOnce);
+        message.expires_at.take_if(|at| *at <= now);
+        self
     }
 
     /// The size of the record in the log, with any payload that was left there.

@@ -55,6 +55,12 @@ pub trait Persistence: Send + Sync + 'static {
     /// must stay readable through the queue that pins it.
     fn reclaim(&self, snapshot: &Snapshot) -> Result<()>;
 
+    /// Whether a pinned record stays readable through all its queues, and not only the one that
+    /// pins it. If so, one topic's history is read without a search, and dispatchers can be rewound.
+    fn keeps_every_queue_of_a_pin(&self) -> bool {
+        self.inner().is_some_and(Persistence::keeps_every_queue_of_a_pin)
+    }
+
     /// Does any upkeep, and returns the store's space, or `None` if it has no bounds. The broker
     /// calls this a few times a second, from the thread that reclaims.
     ///

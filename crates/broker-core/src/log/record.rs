@@ -6,6 +6,7 @@
 pub(super) mod bridge;
 pub(super) mod dispatch;
 mod field;
+pub(super) mod history;
 pub(super) mod session;
 pub(super) mod will;
 
@@ -21,13 +22,16 @@ use self::dispatch::{
     LetterList, ListedLetter, Period, Retention, StoredLetter, TopicProgress,
 };
 use self::field::{Field, tagged, untagged};
+use self::history::{
+    Detour, Replay, SkippedFor, SkippedLetter, Slice, StoredHistory, StoredReader,
+};
 use self::session::{Delivery, GroupProgress, Presence, Progress, SessionChange, Source, Stage};
 use self::will::{Will, WillChange};
 use crate::access::{Owner, Scope};
 use crate::ids::SessionNumber;
 use crate::message::{DeliveryOptions, Message, Sender};
-use crate::subscription::{Feed, RetainedCursor, Subscription};
-use crate::time::{ClockNote, Mark, Timestamp};
+use crate::subscription::{Feed, Purpose, RetainedCursor, Subscription};
+use crate::time::{ClockNote, Era, Mark, Timestamp};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Record<'a> {
@@ -56,14 +60,22 @@ pub(crate) enum Record<'a> {
     TextChecked,
     /// The name of a dead-letter queue that holds letters. It is forgotten once empty.
     DeadLetterQueue(&'a str),
+    /// All histories. Between two of these, each message's record says which ones it entered.
+    Histories(Vec<StoredHistory>),
+    Calendar(Vec<Era>),
+    /// It follows each record of its reader's progress, which clears it.
+    Detour(StoredReader, Detour),
+    Skipped(SkippedLetter<'a>),
 }
 
 /// A message record. Its queues are, in order: that of every filter it matched, the retained queue
-/// if it is retained, and its topic queue if it enters one.
+/// if it is retained, those of its histories with their queue for its topic, and its topic queue.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct StoredMessage<'a> {
     pub(crate) origin: Origin<'a>,
-    /// The publisher, if a No Local subscription may need to know it.
+    /// When the message came, if a history keeps it.
+    pub(crate) time: Option<Timestamp>,
+    /// The publisher, if a history or a No Local subscription may need to know it.
     pub(crate) publisher: Option<Sender<'a>>,
     pub(crate) message: Message<'a>,
 }
@@ -71,7 +83,33 @@ pub(crate) struct StoredMessage<'a> {
 impl<'a> StoredMessage<'a> {
     /// A message with no publisher to remember, and no change of state.
     pub(crate) fn plain(message: Message<'a>) -> Self {
-        Self { origin: Origin::Plain, publisher: None, message }
+        Self { origin: Origin::Plain, time: None, publisher: None, message }
+    }
+}
+
+/// Comes before a message's time. No [`Origin`] has this tag, so a message with no time omits both.
+const TIME_TAG: u8 = 4;
+
+impl<'a> Field<'a> for StoredMessage<'a> {
+    #[inline]
+    fn put(&self, out: &mut Vec<u8>) {
+        if let Some(time) = self.time {
+            out.push(TIME_TAG);
+            time.put(out);
+        }
+        self.origin.put(out);
+        self.publisher.put(out);
+        self.message.put(out);
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let mut time = None;
+        if let Some(rest) = input.strip_prefix(&[TIME_TAG]) {
+            *input = rest;
+            time = Some(Field::take(input)?);
+        }
+        let (origin, publisher) = (Field::take(input)?, Field::take(input)?);
+        Some(Self { origin, time, publisher, message: Field::take(input)? })
     }
 }
 
@@ -131,7 +169,14 @@ tagged! {
         15 => Forbidden(change),
         16 => TextChecked,
         17 => DeadLetterQueue(name),
+        18 => Histories(histories),
+        19 => Calendar(eras),
+        20 => Detour(reader, detour),
+        21 => Skipped(letter),
     }
+    StoredReader { 1 => Session(number), 2 => Group(queue), 3 => Dispatcher(id, queue), }
+    SkippedFor<'a> { 1 => Session(client_id, owner), 2 => Group(filter), }
+    Purpose { 0 => Plain, 1 => Bridge(raises_from), 2 => Replay(position), }
     Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), }
     SessionChange {
         1 => Presence(presence),
@@ -150,6 +195,7 @@ tagged! {
         1 => Subscription(queue, offset),
         2 => Retained(offset),
         3 => Group(queue, offset),
+        4 => Replayed(queue, offset),
     }
     Owner { 0 => Anybody, 1 => User(name), 2 => Program, 3 => Bridge, }
     Stage { 0 => ToResend, 1 => Published, 2 => Released, }
@@ -170,14 +216,14 @@ tagged! {
         6 => Letters(queue, list),
         7 => Retention(retention),
         8 => Imported(topic, mark),
+        9 => Rewinding(id, replay),
     }
 }
 
 untagged! {
-    StoredMessage<'a> { origin, publisher, message }
     Message<'a> { qos, retain, expires_at, topic, properties, payload }
     Presence { expiry_secs, closed_at }
-    Subscription { filter, options, id, raises_from, span, retained }
+    Subscription { filter, options, id, purpose, span, retained }
     Feed { queue, scope, span }
     Scope { filter, except }
     RetainedCursor { as_of, after }
@@ -203,4 +249,10 @@ untagged! {
     Token { value, reads_left, is_placed }
     Prefixes { local, remote }
     ImportMark { position, fingerprint }
+    Era { from, ahead_ms }
+    StoredHistory { queue, filters, former_filters, keep_ms, max_bytes, start, whole_from, slices }
+    Slice { first_at, last_at, end, messages, bytes }
+    Replay { subscription, range, since, reported_below }
+    Detour { skipped, replays, replayed, rewound_below }
+    SkippedLetter<'a> { reader, properties, letter }
 }

@@ -25,6 +25,8 @@ pub(crate) enum Uncounted {
     Backlog,
     /// Space must be freed now, whatever the snapshots cost.
     Demanded,
+    /// As `Demanded`, and publishers are paused until it has been.
+    Awaited,
 }
 
 impl Released {

@@ -75,6 +75,9 @@ pub(crate) fn handle_read(state: &mut State, scratch: &mut Scratch, read: Read, 
                 state.sessions[session].connection.expect("only a connected session reads");
             state.session_reader(Client { connection, session }).handle_page(buffers, need, &page);
         }
+        ReaderId::Group(queue) if matches!(need, Need::Replay) => {
+            state.group_reader().handle_replay(buffers, queue, &page)
+        }
         ReaderId::Group(queue) => state.group_reader().handle_page(buffers, queue, &page),
         ReaderId::Dispatcher(..) => unreachable!("a dispatcher's driver does its reads"),
     }

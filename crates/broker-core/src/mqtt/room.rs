@@ -126,13 +126,13 @@ pub(super) fn lacks_memory_to_retain(state: &State, topic: Topic<'_>) -> bool {
 
 /// Whether `topic` has no topic queue yet, and there is no memory for another.
 #[inline]
-pub(super) fn lacks_memory_to_queue(state: &State, topic: Topic<'_>) -> bool {
+pub(crate) fn lacks_memory_to_queue(state: &State, topic: Topic<'_>) -> bool {
     TopicTable::Queues.reserve_bytes(state) >= state.free_memory_bytes()
         && !state.dispatching.has_queue(topic)
 }
 
 #[cold]
-pub(super) fn report_no_memory(cx: &mut Context, refused: &str) {
+pub(crate) fn report_no_memory(cx: &mut Context, refused: &str) {
     cx.stats.refused_for_memory += 1;
     let times = cx.stats.refused_for_memory;
     if times.is_power_of_two() {

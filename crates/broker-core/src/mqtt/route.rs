@@ -2,15 +2,17 @@
 
 use mqtt_codec::{PacketId, Properties, QoS};
 use segment_store::{Offset, QueueId};
+use smallvec::SmallVec;
 
 use super::room::{self, Accounts, NoRoom, TopicTable};
 use super::{State, access};
 use crate::connection::{EncodeBuffers, Outgoing};
 use crate::delivery::{Client, Sessions};
-use crate::ids::{RETAINED_QUEUE, SessionId};
+use crate::ids::{RETAINED_QUEUE, SessionId, history_topic_queue};
 use crate::log::{Account, Gate, Origin, Record, Source, StoredMessage};
-use crate::message::{DeliveryOptions, Message, Sender};
+use crate::message::{DeliveryOptions, Message, Sender, SubscriptionOptions};
 use crate::routing::{Matches, Route, Router, Subscriber};
+use crate::time::Mark;
 
 #[derive(Debug, Default)]
 pub(crate) struct RouteBuffers {
@@ -21,9 +23,9 @@ pub(crate) struct RouteBuffers {
 }
 
 impl RouteBuffers {
-    /// Whether any subscription or dispatcher matched the last message.
+    /// Whether any subscription, dispatcher or history matched the last message.
     pub(super) fn was_wanted(&self) -> bool {
-        self.is_queued || !self.matches.routes.is_empty()
+        self.is_queued || !self.matches.routes.is_empty() || !self.matches.histories.is_empty()
     }
 }
 
@@ -72,6 +74,7 @@ pub(crate) fn route(
         publisher,
         matches,
         is_queued: *is_queued,
+        is_kept: !matches.histories.is_empty(),
         may_retain: true,
         may_wait: true,
         is_large: state.connections.is_too_large_to_hold(message.payload.len(), &state.cx.settings),
@@ -124,6 +127,7 @@ pub(super) fn announce(state: &mut State, buffers: &mut RouteBuffers, message: M
         publisher: Publisher::System,
         matches,
         is_queued: false,
+        is_kept: false,
         may_retain: false,
         may_wait: false,
         is_large: false,
@@ -160,6 +164,8 @@ struct RoutedMessage<'a> {
     matches: &'a Matches,
     /// Whether the message enters its topic queue, as a post or for a dispatcher.
     is_queued: bool,
+    /// Whether the message enters the histories that it matches.
+    is_kept: bool,
     /// Whether the message may become its topic's retained message, if it has the retain flag.
     may_retain: bool,
     /// Whether the message may enter the queues of filters, to wait for subscribers.
@@ -177,6 +183,7 @@ impl RoutedMessage<'_> {
         let keeps = |route: &_| router[*route].keeps(self.message.qos);
         (self.message.retain && self.may_retain)
             || self.is_queued
+            || self.is_kept
             || (self.may_wait && self.matches.routes.iter().any(keeps))
             || (self.message.qos > QoS::AtMostOnce && sessions[session].is_persistent())
     }
@@ -231,6 +238,11 @@ impl RoutedMessage<'_> {
         if !state.recipient(client).check_read(self.message.topic) {
             return;
         }
+        if self.is_kept && subscribers.clone().any(|subscriber| subscriber.wanted.is_replay) {
+            let wanted =
+                SmallVec::<[_; 2]>::from_iter(subscribers.map(|subscriber| subscriber.wanted));
+            return self.offer_to_replay(state, outgoing, client, &wanted, gate);
+        }
         let is_paced = subscribers
             .clone()
             .any(|subscriber| subscriber.is_paced && subscriber.wanted.waits_at(self.message.qos));
@@ -243,11 +255,40 @@ impl RoutedMessage<'_> {
         } else if !self.is_large && can_take_directly(state, client) {
             state.recipient(client).send(outgoing, options, self.source(), gate);
         } else {
-            let offset = self.store(state);
-            let (reader, subscriptions) = state.sessions[client.session].reader_and_subscriptions();
-            reader.leave_in_log(subscriptions, self.queues, offset);
-            state.connections[client.connection].defer_behind(offset.next());
+            self.leave_in_log(state, client);
         }
+    }
+
+    /// As [`Self::offer`], for a message of a history and a subscription that began with a replay.
+    #[inline(never)]
+    fn offer_to_replay(
+        &mut self,
+        state: &mut State,
+        outgoing: &mut Outgoing<'_>,
+        client: Client,
+        wanted: &[SubscriptionOptions],
+        gate: Gate,
+    ) {
+        let message = Message { qos: self.message.qos.max(QoS::AtLeastOnce), ..self.message };
+        let options = DeliveryOptions::new(&message, wanted.iter().copied());
+        let (offset, now) = (self.store(state), state.cx.clock.now());
+        if !self.is_large && can_take_directly(state, client) {
+            outgoing.set_stamp(state.recipient(client).stamp(offset, Some(now)));
+            state.recipient(client).send(outgoing, options, self.source(), gate);
+            outgoing.set_stamp(None);
+        } else if self.may_wait {
+            self.leave_in_log(state, client);
+        } else {
+            state.recipient(client).drop_for_slowness();
+        }
+    }
+
+    #[inline]
+    fn leave_in_log(&mut self, state: &mut State, client: Client) {
+        let offset = self.store(state);
+        let (reader, subscriptions) = state.sessions[client.session].reader_and_subscriptions();
+        reader.leave_in_log(subscriptions, self.queues, offset);
+        state.connections[client.connection].defer_behind(offset.next());
     }
 
     /// Refuses to retain or queue a new topic when memory is short. A QoS 0 message is still
@@ -300,12 +341,17 @@ impl RoutedMessage<'_> {
         }
         if !has_room {
             state.cx.capacity.note_no_space(&state.cx.journal);
+            state.cx.histories.note_refused(message.len_bytes());
         }
         state.cx.stats.publishes_refused += 1;
         if message.qos > QoS::AtMostOnce {
             return Err(NoRoom::Store);
         }
-        self.may_wait = false;
+        if self.is_kept {
+            let here = Mark { offset: state.cx.journal.next_offset(), at: state.cx.clock.now() };
+            state.cx.histories.note_missed(&self.matches.histories, here);
+        }
+        (self.may_wait, self.is_kept) = (false, false);
         // The new value cannot be stored, but the old one must still be cleared [MQTT-3.3.1-7].
         if message.retain && state.retained.has(message.topic) {
             let message = Message { payload: &[], properties: Properties::EMPTY, ..message };
@@ -348,8 +394,11 @@ impl RoutedMessage<'_> {
     /// Whether the message, if it is stored, enters the queue of this matching route.
     #[inline]
     fn enters(&self, route: &Route) -> bool {
-        // A QoS 0 message is queued only for a bridge.
-        self.may_wait && (self.message.qos > QoS::AtMostOnce || route.keeps(self.message.qos))
+        // A QoS 0 message is queued only for a bridge or a replay.
+        self.may_wait
+            && (self.message.qos > QoS::AtMostOnce
+                || route.keeps(self.message.qos)
+                || (self.is_kept && route.is_for_replay))
     }
 
     /// Where a QoS 1 or 2 delivery rereads the message to resend it.
@@ -382,6 +431,10 @@ impl RoutedMessage<'_> {
             }
             self.queues.push(RETAINED_QUEUE);
         }
+        if self.is_kept {
+            self.queues.extend_from_slice(&matches.histories);
+            self.queues.push(history_topic_queue(message.topic));
+        }
         self.queues.extend(topic_queue);
         let (origin, publisher) = match publisher {
             Publisher::Post => (Origin::Posted(state.cx.clock.now()), None),
@@ -390,17 +443,26 @@ impl RoutedMessage<'_> {
             Publisher::Client(session, receipt) => {
                 let session = &state.sessions[session];
                 let held = session.number.zip(receipt);
-                let may_echo = message.retain
+                let names_sender = self.is_kept
+                    || message.retain
                     || matches.subscribers.iter().any(|subscriber| publisher.is_echo(subscriber));
                 let origin = held.map_or(Origin::Plain, |(number, id)| Origin::Receipt(number, id));
-                (origin, may_echo.then(|| session.sender()))
+                (origin, names_sender.then(|| session.sender()))
             }
         };
-        let stored = StoredMessage { origin, publisher, message };
+        let time = self.is_kept.then(|| state.cx.clock.now());
+        let stored = StoredMessage { origin, time, publisher, message };
         if let Some(queue) = topic_queue {
             state.dispatching.add_message(queue, offset, &stored, state.cx.settings.retention);
         }
         state.cx.stats.messages_stored += 1;
-        state.cx.journal.append_to(self.queues, &Record::Message(stored))
+        let before_bytes = state.cx.journal.appended_bytes();
+        state.cx.journal.append_to(self.queues, &Record::Message(stored));
+        if let Some(at) = time {
+            let bytes = (state.cx.journal.appended_bytes() - before_bytes) as usize;
+            let names = |queue| matches.histories.contains(&queue);
+            state.cx.histories.add(names, Mark { offset, at }, bytes);
+        }
+        offset
     }
 }

@@ -60,6 +60,29 @@ impl State {
         Readers { cx, sessions, groups, dispatching, router }
     }
 
+    /// Makes the histories, and their routes, follow the settings.
+    pub(crate) fn configure_histories(&mut self) {
+        let Context { histories, settings, journal, clock, .. } = &mut self.cx;
+        histories.configure(&settings.history, journal, clock.now());
+        let filters = histories
+            .iter()
+            .flat_map(|kept| kept.filters().map(|filter| (filter, kept.stored.queue)));
+        self.router.set_histories(filters);
+    }
+
+    /// Gives up whatever is past a history's limits, or takes space that the store needs.
+    #[inline]
+    pub(crate) fn enforce_history_limits(&mut self) {
+        let Context { histories, settings, capacity, journal, released, clock, .. } = &mut self.cx;
+        let was_awaited = histories.is_space_awaited();
+        if was_awaited || !histories.is_empty() {
+            histories.enforce_limits(settings, capacity, journal, released, clock.now());
+        }
+        if was_awaited && !histories.is_space_awaited() {
+            self.connections.resume_after_freeing();
+        }
+    }
+
     /// What is left of `max_total_state_bytes`.
     #[inline]
     pub(crate) fn free_memory_bytes(&self) -> usize {

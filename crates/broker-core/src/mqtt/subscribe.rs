@@ -13,15 +13,17 @@ use mqtt_codec::{
 use segment_store::{Offset, QueueId};
 
 use super::violation::Violation;
-use super::{Scratch, State, announce, pump, room};
+use super::{Scratch, State, announce, pump, replay, room};
 use crate::connection::Phase;
 use crate::context::Context;
 use crate::delivery::{Client, Session};
+use crate::history::Coverage;
 use crate::ids::SessionId;
 use crate::log::SessionChange;
+use crate::position::Position;
 use crate::routing::{Retained, Router};
 use crate::subscription::{
-    Feed, RetainedCursor, Subscription, scope_memory_bytes, subscription_memory_bytes,
+    Feed, Purpose, RetainedCursor, Subscription, scope_memory_bytes, subscription_memory_bytes,
 };
 
 const TOO_DEEP: &str = "the filter has more levels than max_topic_levels allows";
@@ -40,12 +42,28 @@ pub(super) fn handle_subscribe(
     state.sessions[client.session].record_progress(&mut state.cx.journal);
     let (mut reasons, mut system, mut granted) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     let (mut problem, mut new_feed_bytes) = (None, 0);
-    for &(filter, options) in &request.filters {
+    let mut replays = Vec::new();
+    for &(asked, options) in &request.filters {
+        let split = replay::split(asked, request.properties);
+        let filter = split.as_ref().map_or(asked, |(plain, _)| *plain);
         let queue = QueueId::named(filter.as_str());
         let wants_sys_values = filter.as_str().starts_with("$SYS/")
             && wants_retained(options, state.sessions[client.session].subscriptions().get(queue));
-        let reason = match check_filter(&state.cx, &state.sessions[client.session], filter) {
-            Ok(()) => subscribe(state, client, filter, options, id, &mut new_feed_bytes),
+        let checked = split.and_then(|(_, from)| {
+            check_filter(&state.cx, &state.sessions[client.session], filter)?;
+            let planned = from.map(|from| replay::plan(state, client, filter, from));
+            Ok((from, planned.transpose()?.flatten()))
+        });
+        let reason = match checked {
+            Ok((replay_from, planned)) => {
+                let wanted = Wanted { filter, options, id, replay_from };
+                let reason = subscribe(state, client, wanted, &mut new_feed_bytes);
+                if let Some((replay, coverage)) = planned.filter(|_| !reason.is_error()) {
+                    replay::start(state, client.session, replay, coverage);
+                    replays.push(coverage);
+                }
+                reason
+            }
             Err(cause) => {
                 let client_id = &state.sessions[client.session].client_id;
                 tracing::warn!(?client_id, cause, "refusing a subscription");
@@ -61,6 +79,11 @@ pub(super) fn handle_subscribe(
     let (granted, rights) = (Vec::from_iter(granted), &state.connections[client.connection].rights);
     let session = &mut state.sessions[client.session];
     session.narrow(&granted, rights, &mut state.router, &mut state.cx.journal);
+    if !replays.is_empty() {
+        session.record_progress(&mut state.cx.journal);
+    }
+    let gap = replays.into_iter().find(|coverage| *coverage != Coverage::Whole);
+    let problem = problem.or(gap.map(|gap| format!("the replay is incomplete: {gap}")));
     let negotiated = state.connections[client.connection].negotiated;
     let properties = problem
         .map_or(PropertiesBuf::new(), |text| negotiated.explain_problem(&text, reasons.len()));
@@ -136,13 +159,19 @@ fn reply(state: &mut State, client: Client, packet: &Packet<'_>) {
     pump(state, client.connection);
 }
 
+/// One filter of a SUBSCRIBE, with all that the packet asks for it.
+struct Wanted<'a> {
+    filter: Filter<'a>,
+    options: SubscribeOptions,
+    id: Option<NonZeroU32>,
+    replay_from: Option<Position>,
+}
+
 /// Adds one subscription. `new_feed_bytes` sums the memory of the feeds that this SUBSCRIBE adds.
 fn subscribe(
     state: &mut State,
     client: Client,
-    filter: Filter<'_>,
-    mut options: SubscribeOptions,
-    id: Option<NonZeroU32>,
+    Wanted { filter, mut options, id, replay_from }: Wanted<'_>,
     new_feed_bytes: &mut usize,
 ) -> ReasonCode {
     if state.connections[client.connection].negotiated.bridge {
@@ -160,7 +189,9 @@ fn subscribe(
         tracing::warn!(?client_id, cause, "refusing a subscription");
         return ReasonCode::QUOTA_EXCEEDED;
     }
-    let gets_feeds = options.qos > QoS::AtMostOnce
+    // A replay waits in the log at any QoS.
+    let paced_at = if replay_from.is_some() { QoS::AtLeastOnce } else { options.qos };
+    let gets_feeds = paced_at > QoS::AtMostOnce
         && filter.shared().is_none()
         && old.as_ref().is_none_or(|old| !old.is_paced());
     let scopes =
@@ -185,15 +216,22 @@ fn subscribe(
         *new_feed_bytes += feed_bytes;
     }
 
+    let raises_from = login.raises_from().filter(|_| {
+        session.is_persistent() && filter.shared().is_none() && options.qos > QoS::AtMostOnce
+    });
+    let purpose = match replay_from {
+        Some(position) => Purpose::Replay(position.into()),
+        None => raises_from.map_or(Purpose::Plain, Purpose::Bridge),
+    };
     let new = Subscription {
         filter: state.router.intern(filter),
         options,
         id,
-        raises_from: login.raises_from().filter(|_| {
-            session.is_persistent() && filter.shared().is_none() && options.qos > QoS::AtMostOnce
-        }),
-        span: Subscription::span(old.as_ref(), options.qos, session.reader.is_live(), now),
-        retained: retained_cursor(&state.cx, &state.retained, filter, options, old.as_ref()),
+        purpose,
+        span: Subscription::span(old.as_ref(), paced_at, session.reader.is_live(), now),
+        // The history has the retained messages in their places.
+        retained: retained_cursor(&state.cx, &state.retained, filter, options, old.as_ref())
+            .filter(|_| replay_from.is_none()),
     };
 
     // Add before removing, so that replacing a subscription never ends its route.
@@ -249,7 +287,11 @@ fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool
 
 /// Removes a subscription and drops its backlog. Deliveries in flight continue [MQTT-3.10.4-3].
 fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonCode {
-    let (queue, session) = (QueueId::named(filter.as_str()), &state.sessions[client.session]);
+    let session = &state.sessions[client.session];
+    let plain = replay::split(filter, Properties::EMPTY).map_or(filter, |(plain, _)| plain);
+    // An earlier release may have stored a filter that starts with `$replay/` as it stands.
+    let is_stored = session.subscriptions().get(QueueId::named(filter.as_str())).is_some();
+    let queue = QueueId::named(if is_stored { filter } else { plain }.as_str());
     let Some(old) = session.subscriptions().get(queue).cloned() else {
         return ReasonCode::NO_SUBSCRIPTION_EXISTED;
     };

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use segment_store::{Offset, QueueId};
 
-use super::{BacklogScan, TextScan};
+use super::{BacklogScan, TextScan, TopicScan};
 use crate::ids::{ConnectionId, ReaderId, Sequence};
 use crate::log::{Page, Persistence, PersistenceError, Piece, PieceRead, Query, StoredPayload};
 use crate::routing::Step;
@@ -24,6 +24,8 @@ pub(crate) struct Ticket(NonZeroU64);
 #[derive(Debug)]
 pub(crate) enum Need {
     Backlog,
+    /// The next messages of the history, for the reader's replays.
+    Replay,
     /// The messages of a session's unacknowledged deliveries from an earlier connection.
     Resend(Vec<Sequence>),
     /// The next retained messages for the subscription to this queue, from this cursor.
@@ -42,6 +44,7 @@ enum Request {
     Piece(ConnectionId, Ticket, PieceRead),
     BacklogScan(Box<BacklogScan>),
     TextScan(Box<TextScan>),
+    TopicScan(Box<TopicScan>),
 }
 
 /// The result of a [`Fetch`], for [`Broker::handle_fetched`](crate::Broker::handle_fetched).
@@ -54,6 +57,7 @@ pub(crate) enum Outcome {
     Piece(ConnectionId, Ticket, Piece),
     BacklogScan(Box<BacklogScan>),
     TextScan(Box<TextScan>),
+    TopicScan(Box<TopicScan>),
 }
 
 /// Which session or group a page is read for, and why.
@@ -78,6 +82,10 @@ impl Fetch {
                 scan.run(persistence)?;
                 Outcome::TextScan(scan)
             }
+            Request::TopicScan(mut scan) => {
+                scan.run(persistence)?;
+                Outcome::TopicScan(scan)
+            }
             Request::BacklogScan(mut scan) => {
                 scan.run(persistence)?;
                 Outcome::BacklogScan(scan)
@@ -92,7 +100,7 @@ impl Fetched {
         match &self.0 {
             Outcome::Read(_, page) => page.len_bytes(),
             Outcome::Piece(_, _, piece) => piece.bytes.as_ref().map_or(0, Vec::len),
-            Outcome::BacklogScan(_) | Outcome::TextScan(_) => 0,
+            Outcome::BacklogScan(_) | Outcome::TextScan(_) | Outcome::TopicScan(_) => 0,
         }
     }
 }
@@ -148,6 +156,11 @@ impl Fetches {
     /// Queues a text scan. It needs no gate, since it covers only records from before startup.
     pub(crate) fn start_text_scan(&mut self, scan: TextScan) {
         self.ready.push_back(Fetch(Request::TextScan(scan.into())));
+    }
+
+    /// Queues a topic scan, which must cover only durable records.
+    pub(crate) fn start_topic_scan(&mut self, scan: Box<TopicScan>) {
+        self.ready.push_back(Fetch(Request::TopicScan(scan)));
     }
 
     /// Queues a backlog scan. It needs no gate, since it covers only durable records.

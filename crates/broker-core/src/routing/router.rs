@@ -1,4 +1,4 @@
-//! Finds the subscribers, shared groups and dispatchers that match a topic.
+//! Finds the subscribers, shared groups, dispatchers and histories that match a topic.
 //!
 //! There is a route for each filter that any session has. It lists the online subscribers and only
 //! counts the rest, so offline sessions cost nothing per message. A subscription narrowed by an ACL
@@ -49,6 +49,8 @@ pub(crate) struct Route {
     pub(crate) is_shared: bool,
     /// Whether this is the route of a scope that excludes some of its filter's topics.
     has_exceptions: bool,
+    /// Whether this route feeds replays, and so takes the QoS 0 messages that a history keeps.
+    pub(crate) is_for_replay: bool,
     online: Online,
     /// The index of the member that a shared group tries next.
     turn: u32,
@@ -66,6 +68,7 @@ impl Route {
             end: Offset::ZERO,
             is_shared: filter.as_filter().shared().is_some(),
             has_exceptions: false,
+            is_for_replay: false,
             online: Online::None,
             turn: 0,
             subscriptions: 0,
@@ -121,6 +124,8 @@ pub(crate) struct Matches {
     pub(crate) subscribers: Vec<Subscriber>,
     /// The matching dispatchers, running or not, oldest first.
     pub(crate) dispatchers: Vec<DispatcherId>,
+    /// The queues of the matching histories.
+    pub(crate) histories: Vec<QueueId>,
 }
 
 impl Matches {
@@ -141,6 +146,7 @@ pub(crate) struct Router {
     memory_bytes: usize,
     pub(crate) members: Members,
     pub(crate) dispatchers: DispatcherIndex,
+    histories: Trie<QueueId>,
 }
 
 impl Router {
@@ -174,8 +180,25 @@ impl Router {
 
     #[inline]
     pub(crate) fn find_matches(&mut self, topic: Topic<'_>, matches: &mut Matches) {
-        let Matches { routes, subscribers, dispatchers } = matches;
+        let Matches { routes, subscribers, dispatchers, histories } = matches;
         self.dispatchers.collect(topic, dispatchers);
+        histories.clear();
+        self.histories.collect(topic, histories);
+        if histories.len() > 1 {
+            histories.sort_unstable();
+            histories.dedup();
+        }
+        self.find_routes(topic, routes);
+        subscribers.clear();
+        match routes[..] {
+            [] => {}
+            [only] if !self[only].is_shared => subscribers.extend_from_slice(self[only].online()),
+            _ => self.merge_subscribers(routes, subscribers),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn find_routes(&mut self, topic: Topic<'_>, routes: &mut Vec<RouteId>) {
         routes.clear();
         // A topic spelled like a shared filter does not match that filter.
         routes.extend(self.routes.find(topic.as_str()).filter(|id| !self[*id].is_shared));
@@ -183,12 +206,16 @@ impl Router {
         if !self.scopes.is_empty() {
             routes.retain(|id| !self.is_excepted(*id, topic));
         }
+    }
 
-        subscribers.clear();
-        match routes[..] {
-            [] => {}
-            [only] if !self[only].is_shared => subscribers.extend_from_slice(self[only].online()),
-            _ => self.merge_subscribers(routes, subscribers),
+    /// Replaces the histories' filters with these, each with the queue of its history.
+    pub(crate) fn set_histories<'a>(
+        &mut self,
+        filters: impl Iterator<Item = (&'a FilterBuf, QueueId)>,
+    ) {
+        self.histories = Trie::default();
+        for (filter, queue) in filters {
+            self.histories.insert(pattern(filter).unwrap_or(filter.as_filter()), queue);
         }
     }
 
@@ -228,7 +255,9 @@ impl Router {
     ) {
         let keeps = subscription.keeps(is_persistent);
         self.add(&subscription.filter, scopes::keeps_in_own_queue(feeds, keeps), end);
-        feeds.unwrap_or_default().iter().for_each(|feed| self.add_feed(feed, keeps, end));
+        for feed in feeds.unwrap_or_default() {
+            self.add_feed(&subscription.filter, feed, keeps, end);
+        }
     }
 
     /// Undoes [`Self::add_subscription`], and returns whether that ended its filter's route.

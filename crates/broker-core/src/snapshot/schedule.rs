@@ -131,6 +131,8 @@ impl Schedule {
     pub(super) fn due(&self, cx: &Context, is_reclaiming: bool) -> Option<Reason> {
         if cx.journal.footprint_bytes() >= self.due_bytes {
             Some(Reason::Interval)
+        } else if cx.released.uncounted == Uncounted::Awaited {
+            (!is_reclaiming).then_some(Reason::Paid)
         } else if !cx.capacity.is_nearly_full() {
             (cx.released.oldest < self.start).then(|| self.due_with_room(cx))?
         } else if is_reclaiming || !self.has_waited(cx, URGENT_PACE.delay(self.size_bytes)) {
@@ -215,7 +217,7 @@ impl Schedule {
         self.peak_backlog_bytes = self.backlog_bytes;
         let has_waste = self.may_hold_waste || !released.is_empty();
         let starts_round =
-            released.uncounted == Uncounted::Demanded || (cx.capacity.is_full() && has_waste);
+            released.uncounted >= Uncounted::Demanded || (cx.capacity.is_full() && has_waste);
         if starts_round {
             (self.round_start, self.follow_ups) = (self.start, ROUND_SNAPSHOTS - 1);
         }

@@ -4,6 +4,9 @@
 //! the client may read only part of the filter, the subscription is *narrowed*: it has a *feed*, or
 //! queue, for each [`Scope`] that it may read, and nothing else is kept or counted for it. When
 //! rights change, a feed that is no longer allowed is closed, and stays until it has been drained.
+//!
+//! A subscription that began with a replay always has feeds, which no plain subscription shares.
+//! They also take QoS 0 messages, and those must not pile up in the queue of an absent session.
 
 use std::ops::Range;
 
@@ -13,6 +16,9 @@ use segment_store::{Offset, QueueId};
 
 use super::{Subscription, subscription_memory_bytes};
 use crate::access::Scope;
+use crate::ids::private_queue;
+
+const REPLAY: &str = "replay";
 
 /// One of the queues of a narrowed subscription.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -29,18 +35,31 @@ impl Feed {
     pub(crate) fn new(filter: &FilterBuf, scope: Option<Scope>, start: Offset) -> Self {
         let queue = match &scope {
             None => QueueId::named(filter.as_str()),
-            // No filter contains a null, so no filter has this queue.
-            Some(scope) => {
-                let parts = [filter, &scope.filter].into_iter().chain(&scope.except).format("\0");
-                QueueId::named(&format!("\0scope\0{parts}"))
-            }
+            Some(scope) => scoped_queue("scope", filter, scope),
         };
         Self { queue, scope, span: start..Offset::MAX }
+    }
+
+    /// As [`Self::new`], for a subscription that began with a replay.
+    pub(crate) fn for_replay(filter: &FilterBuf, scope: Option<Scope>, start: Offset) -> Self {
+        let scope = scope.unwrap_or_else(|| Scope::new(filter.clone(), Vec::new()));
+        let queue = scoped_queue(REPLAY, filter, &scope);
+        Self { queue, scope: Some(scope), span: start..Offset::MAX }
+    }
+
+    /// Whether this feed of a subscription to `filter` came from [`Self::for_replay`].
+    pub(crate) fn is_for_replay(&self, filter: &FilterBuf) -> bool {
+        self.scope.as_ref().is_some_and(|scope| self.queue == scoped_queue(REPLAY, filter, scope))
     }
 
     pub(crate) fn is_open(&self) -> bool {
         self.span.end == Offset::MAX
     }
+}
+
+fn scoped_queue(kind: &str, filter: &FilterBuf, scope: &Scope) -> QueueId {
+    let mut parts = [filter, &scope.filter].into_iter().chain(&scope.except);
+    private_queue(kind, &parts.join("\0"))
 }
 
 /// A queue that a subscription reads, whether or not the subscription is narrowed.

@@ -106,14 +106,21 @@ impl Subscriptions {
     /// Whether `record`, a message at `qos`, is part of the session's backlog.
     pub(crate) fn is_waiting(&self, record: Record<'_>, qos: QoS) -> bool {
         let mut feeds = record.queues().filter_map(|queue| self.feed(queue));
-        feeds
-            .any(|feed| record.offset() < feed.span.end && feed.subscription.wanted().waits_at(qos))
+        feeds.any(|feed| record.offset() < feed.span.end && feed.subscription.takes_stored(qos))
     }
 
     /// Whether QoS 0 messages in any of `queues` wait for the session.
     pub(crate) fn keep_qos0_in(&self, queues: &[QueueId]) -> bool {
         let mut feeds = queues.iter().filter_map(|queue| self.feed(*queue));
-        feeds.any(|feed| feed.subscription.wanted().waits_at(QoS::AtMostOnce))
+        feeds.any(|feed| feed.subscription.takes_stored(QoS::AtMostOnce))
+    }
+
+    /// Whether `record` comes through a subscription that began with a replay.
+    pub(crate) fn is_for_replay(&self, record: Record<'_>) -> bool {
+        record
+            .queues()
+            .filter_map(|queue| self.feed(queue))
+            .any(|feed| feed.subscription.is_replay())
     }
 
     /// The queues of the shared groups that the session belongs to.
@@ -153,7 +160,10 @@ impl Subscriptions {
         if subscription.is_shared() {
             self.indexes.get_or_insert_default().groups.insert(queue);
         }
-        if subscription.is_paced() && subscription.options.qos == QoS::AtMostOnce {
+        if subscription.is_paced()
+            && subscription.options.qos == QoS::AtMostOnce
+            && !subscription.is_replay()
+        {
             self.indexes.get_or_insert_default().draining.insert(queue);
         }
         if self.by_queue.is_empty() {

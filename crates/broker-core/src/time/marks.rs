@@ -1,6 +1,6 @@
 //! When each part of the log was written, in memory that hardly grows with the log's age.
 //!
-//! Messages carry no time. A *mark* pairs an offset with a time: a batch gets one if the last is a
+//! Most messages carry no time. A *mark* pairs an offset with a time: a batch gets one if the last is a
 //! second old, and a record is as old as the mark before it. Marks are thinned as they age, so an
 //! age may be too high by a second or by 2%. A mark is written to the log only every ten seconds,
 //! so after a restart the error may be ten seconds.
@@ -19,7 +19,7 @@ const PARTS: u32 = 50;
 const ADDED_PER_THINNING: usize = 64;
 
 /// No record from `offset` on was written much before `at`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Mark {
     pub(crate) offset: Offset,
     pub(crate) at: Timestamp,

@@ -1,6 +1,7 @@
 //! Topic queues, dispatchers and dead letters. The test plays the consumer.
 
 mod dead_letters;
+mod history;
 mod import;
 mod recovery;
 mod retention;

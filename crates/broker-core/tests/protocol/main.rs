@@ -20,6 +20,7 @@ mod flow_control;
 mod forbidden;
 mod full;
 mod gates;
+mod history;
 mod keep_alive;
 mod large_messages;
 mod limits;

@@ -26,6 +26,10 @@ use crate::log::{
 /// format version 1. The list's id follows. No real name has a colon.
 const UNNAMED: &str = "unnamed:";
 
+/// The owner name under which messages that were skipped for sessions and shared groups are listed.
+/// No dispatcher or bridge can have it.
+pub const SKIPPED: &str = "$skipped";
+
 /// A message that a consumer turned down too often.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,7 +55,7 @@ pub struct DeadLetter {
 #[non_exhaustive]
 pub enum Letters<'a> {
     /// The letters of a dispatcher, of a bridge by its client id, or of
-    /// [`FORBIDDEN`](crate::dispatch::FORBIDDEN), that have been neither replayed nor purged.
+    /// [`FORBIDDEN`](crate::dispatch::FORBIDDEN) or [`SKIPPED`], that have been neither replayed nor purged.
     Dispatcher(&'a str),
     /// The letters that a dead-letter queue has yet to pass to its handler.
     Queue(&'a str),
@@ -170,6 +174,7 @@ impl LettersPage {
             Record::Bridge(BridgeChange::DeadLetter(letter, properties)) => {
                 Some((raw.offset(), (letter, properties)))
             }
+            Record::Skipped(skipped) => Some((raw.offset(), (skipped.letter, skipped.properties))),
             Record::Forbidden(ForbiddenChange::Letter(forbidden)) => {
                 Some((raw.offset(), (forbidden.letter, Properties::EMPTY)))
             }

@@ -12,8 +12,9 @@ use segment_store::{Offset, QueueId};
 
 use super::record;
 use crate::ids::DispatcherId;
-use crate::log::{Definition, DispatchChange, Journal, Page};
+use crate::log::{Definition, DispatchChange, Journal, Page, Replay};
 use crate::pattern::Pattern;
+use crate::position::Position;
 use crate::time::Timestamp;
 
 /// Which topics a dispatcher takes, and how it retries. Start from [`new`](Self::new).
@@ -56,10 +57,13 @@ impl DispatcherSettings {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Start {
-    /// At the oldest message that is still kept.
+    /// At the oldest message that the queue still has, whatever a history has.
     Earliest,
     /// At the next message.
     Latest,
+    /// At this position in the history, if the dispatcher is new. Otherwise as `Earliest` for that
+    /// position, and as `Latest` for any other.
+    History(Position),
 }
 
 /// A dispatcher as it stands now. Counts are since the broker started, unless they say otherwise.
@@ -94,6 +98,9 @@ pub(crate) struct Dispatcher {
     /// `None` unless the dispatcher is running.
     pub(crate) settings: Option<DispatcherSettings>,
     pub(crate) schedule: Schedule,
+    /// The part of the history that has yet to be searched for its topics. Until that is done, it
+    /// sends nothing.
+    pub(crate) rewind: Option<Replay>,
     /// Only the counters are kept current. The other fields are filled in on request.
     pub(crate) status: DispatcherStatus,
 }
@@ -133,6 +140,15 @@ impl Schedule {
 
     pub(crate) fn push_retry(&mut self, queue: QueueId, due: Timestamp) {
         self.retries.insert((due, queue));
+    }
+
+    /// Ends the wait of a topic whose last dispatch failed.
+    pub(crate) fn retry_now(&mut self, queue: QueueId) {
+        let count = self.retries.len();
+        self.retries.retain(|(_, failing)| *failing != queue);
+        if self.retries.len() < count {
+            self.push_first(queue);
+        }
     }
 
     pub(crate) fn pause(&mut self, until: Timestamp) {
@@ -181,6 +197,8 @@ pub(crate) struct Dispatchers {
     by_id: BTreeMap<DispatcherId, Dispatcher>,
     /// Those that have been given a topic's turn since the driver last asked.
     pub(crate) scheduled: BTreeSet<DispatcherId>,
+    /// Those whose rewind waits for the log to be durable up to its end.
+    pub(crate) to_scan: BTreeSet<DispatcherId>,
 }
 
 impl Dispatchers {
@@ -217,8 +235,17 @@ impl Dispatchers {
 
     pub(crate) fn apply(&mut self, definition: Definition) {
         let (schedule, status) = Default::default();
-        self.by_id
-            .insert(definition.id, Dispatcher { definition, settings: None, schedule, status });
+        let rewind = self.by_id.remove(&definition.id).and_then(|old| old.rewind);
+        self.by_id.insert(
+            definition.id,
+            Dispatcher { definition, settings: None, schedule, rewind, status },
+        );
+    }
+
+    pub(crate) fn apply_rewind(&mut self, id: DispatcherId, rewind: Option<Replay>) {
+        let Some(dispatcher) = self.by_id.get_mut(&id) else { return };
+        self.to_scan.extend(rewind.is_some().then_some(id));
+        dispatcher.rewind = rewind;
     }
 
     pub(crate) fn remove(&mut self, id: DispatcherId) {
@@ -235,8 +262,11 @@ impl Dispatchers {
     }
 
     pub(crate) fn write_snapshot(&self, journal: &mut Journal) {
-        self.iter().for_each(|dispatcher| {
-            record(journal, DispatchChange::Dispatcher(dispatcher.definition.clone()))
-        });
+        for Dispatcher { definition, rewind, .. } in self.iter() {
+            record(journal, DispatchChange::Dispatcher(definition.clone()));
+            if rewind.is_some() {
+                record(journal, DispatchChange::Rewinding(definition.id, rewind.clone()));
+            }
+        }
     }
 }

@@ -84,7 +84,7 @@ impl Dispatching {
         let (origin, mut ends) = (Origin::Posted(clock.now()), vec![old_end]);
         for &payload in payloads {
             let message = Message::plain(topic, payload);
-            let stored = StoredMessage { origin, publisher: None, message };
+            let stored = StoredMessage { origin, ..StoredMessage::plain(message) };
             let offset = journal.append_to(&[queue], &Record::Message(stored));
             self.add_message(queue, offset, &stored, settings.retention);
             stats.messages_stored += 1;

@@ -4,6 +4,7 @@
 //! retried for ever, with a growing delay, and starts the count of NACKs again. A consumer that
 //! asks for a pause gets it in all its topics.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
@@ -48,8 +49,11 @@ pub struct Turn {
     /// The turn's message is the first of `page` from this offset on.
     checkpoint: Offset,
     page: Page,
+    /// The messages that an administrator has skipped.
+    skipped: BTreeSet<Offset>,
     is_retry: bool,
     seed: u64,
+    /// The time by which a message must not have expired.
     now: Timestamp,
 }
 
@@ -62,7 +66,7 @@ pub struct Dispatch<'a> {
     /// The payload. For a post, the JSON text of its content.
     pub payload: &'a [u8],
     /// A key that is the same each time this dispatcher sends this message, and differs for any
-    /// other. A replayed dead letter counts as a new message.
+    /// other. A replayed dead letter counts as a new message, and so does each after a rewind.
     pub idempotency_key: String,
 }
 
@@ -127,7 +131,8 @@ impl Turn {
         let idempotency_key =
             format!("{:016x}-{:x}-{checksum:08x}", self.seed, record.offset().get());
         let dispatch = Dispatch { topic, payload, idempotency_key };
-        (!stored.message.has_expired(self.now)).then_some(dispatch)
+        let is_skipped = self.skipped.contains(&record.offset());
+        (!is_skipped && !stored.message.has_expired(self.now)).then_some(dispatch)
     }
 
     fn record(&self) -> Option<segment_store::Record<'_>> {
@@ -145,31 +150,44 @@ enum Disposition {
 
 impl Dispatching {
     pub(crate) fn poll_lease(&mut self, cx: &Context, id: DispatcherId) -> Option<Lease> {
-        let Dispatcher { definition, settings, schedule, .. } = self.dispatchers.get_mut(id)?;
+        let Dispatcher { definition, settings, schedule, rewind: None, .. } =
+            self.dispatchers.get_mut(id)?
+        else {
+            return None;
+        };
         let (concurrency, now, durable) =
             (settings.as_ref()?.concurrency.get(), cx.clock.now(), cx.journal.durable());
         let (queue, is_retry) = schedule.lease(concurrency, now, durable)?;
-        let topic = self.topics.get_mut(queue).and_then(|topic| topic.reader(id));
-        let topic = topic.expect("a queue with a busy reader lasts");
+        let topic = self.topics.get_mut(queue).expect("a queue with a busy reader lasts");
+        let past = topic.rewound().find(|(dispatcher, ..)| *dispatcher == id);
+        let topic = topic.reader(id).expect("a busy reader lasts");
         let checkpoint = topic.checkpoint();
         let page =
             schedule.pages.remove(&queue).filter(|page| page.record_from(checkpoint).is_some());
         // With more topics than slots, the rest of a page would be discarded, so read one record.
         let limit =
             if is_retry || schedule.is_crowded(concurrency) { 1 } else { MAX_PAGE_MESSAGES };
-        let stretch = Stretch { queues: vec![queue], range: checkpoint..Offset::MAX };
+        let (stretch, now) = match past {
+            // The past was asked for, so nothing in it counts as expired.
+            Some((_, history, range)) => {
+                (Stretch { queues: vec![queue, history], range }, Timestamp(0))
+            }
+            None => (Stretch { queues: vec![queue], range: checkpoint..Offset::MAX }, now),
+        };
         let query = match page {
             Some(_) => None,
             None => topic.reader.next_page(stretch, durable, limit, &cx.journal),
         };
         let (page, seed) = (page.unwrap_or_default(), definition.seed);
-        let turn = Turn { dispatcher: id, queue, checkpoint, page, is_retry, seed, now };
+        let skipped =
+            topic.reader.detour().map(|detour| detour.skipped.clone()).unwrap_or_default();
+        let turn = Turn { dispatcher: id, queue, checkpoint, page, skipped, is_retry, seed, now };
         Some(Lease { turn, query })
     }
 
     pub(crate) fn finish(&mut self, cx: &mut Context, mut turn: Turn, answer: Answer) {
         let (id, queue) = (turn.dispatcher, turn.queue);
-        let Some(Dispatcher { settings: Some(settings), schedule, status, .. }) =
+        let Some(Dispatcher { definition, settings: Some(settings), schedule, status, .. }) =
             self.dispatchers.get_mut(id)
         else {
             return;
@@ -185,9 +203,16 @@ impl Dispatching {
         if let Answer::Paused(_, pause) = answer {
             schedule.pause(cx.clock.now().after(pause));
         }
+        if turn.seed != definition.seed {
+            // The dispatcher has been rewound meanwhile, and will come to this message again.
+            return schedule.push(queue, Offset::ZERO);
+        }
         // The backlog may have been cut meanwhile.
         let record = turn.record().filter(|record| record.offset() >= reader.checkpoint());
         let disposition = match record.and_then(LoggedMessage::new) {
+            Some(logged) if reader.reader.has_skipped(logged.record.offset()) => {
+                Disposition::Passed
+            }
             Some(logged) if logged.stored.message.has_expired(turn.now) => {
                 cx.stats.count_drops(|drops| &mut drops.expired, 1);
                 let topic = logged.stored.message.topic.as_str();

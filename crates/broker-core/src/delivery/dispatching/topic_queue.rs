@@ -3,6 +3,8 @@
 //! A queue is only an entry in this table, and is removed once none of its messages is needed.
 //! Checkpoints are recorded lazily, so a crash may repeat a dispatch but never loses one.
 
+use std::ops::Range;
+
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use mqtt_codec::{Topic, TopicBuf};
@@ -10,8 +12,8 @@ use segment_store::{Offset, Pins, QueueId};
 use smallvec::SmallVec;
 
 use super::record;
-use crate::ids::DispatcherId;
-use crate::log::{Checkpoint, DispatchChange, Journal, TopicProgress};
+use crate::ids::{DispatcherId, history_topic_queue};
+use crate::log::{Checkpoint, DispatchChange, Journal, StoredReader, TopicProgress};
 use crate::reader::Reader;
 
 /// The estimated heap size of a topic queue with one reader, besides its name.
@@ -79,6 +81,24 @@ impl TopicQueue {
         needed.fold(self.end, Offset::min).max(self.start)
     }
 
+    /// The dispatchers that read this topic's history, each with its queue there and what is left.
+    pub(crate) fn rewound(&self) -> impl Iterator<Item = (DispatcherId, QueueId, Range<Offset>)> {
+        self.readers().filter_map(|(id, reader)| {
+            let range = reader.checkpoint()..reader.reader.rewound_below();
+            let name = self.name().filter(|_| !range.is_empty())?;
+            Some((id, history_topic_queue(name.as_topic()), range))
+        })
+    }
+
+    /// Moves a reader back to `past.start`. Within `past` it reads the topic's history too.
+    pub(crate) fn rewind(&mut self, dispatcher: DispatcherId, past: Range<Offset>) {
+        self.end = self.end.max(past.end);
+        if let Some(reader) = self.reader(dispatcher) {
+            reader.reader.rewind(past.start, past.end);
+            (reader.nacks, reader.failures) = (0, 0);
+        }
+    }
+
     pub(crate) fn add(&mut self, offset: Offset, is_posted: bool) {
         self.end = offset.next();
         if is_posted {
@@ -130,6 +150,9 @@ impl TopicQueue {
             .collect();
         let progress = TopicProgress { queue, name, start, end, posted_end, checkpoints };
         record(journal, DispatchChange::Topic(progress));
+        for TopicReader { dispatcher, reader, .. } in &mut self.readers {
+            reader.record_detour(StoredReader::Dispatcher(*dispatcher, queue), journal);
+        }
     }
 }
 
@@ -218,9 +241,11 @@ impl TopicQueues {
         let Some((&queue, topic)) = self.by_queue.get_index_mut(index) else { return };
         topic.start = topic.earliest(horizon);
         if topic.start < topic.end
+            || topic.rewound().next().is_some()
             || topic.readers.iter().any(|reader| reader.activity == Activity::Busy)
         {
             pins.keep_from(queue, topic.start);
+            topic.rewound().for_each(|(_, history, range)| pins.keep_range(history, range));
             topic.record(queue, journal);
         } else {
             self.apply_end(queue);

@@ -60,7 +60,7 @@ impl GroupReader<'_> {
                 false => self.defer(route, outgoing),
             };
         };
-        if (is_large || !is_caught_up || !self.offer(route, outgoing, offset, gate))
+        if (is_large || !is_caught_up || !self.offer(route, outgoing, (queue, offset), gate))
             && let Some(group) = self.groups.get_mut(queue)
         {
             group.reader.fall_behind(offset);
@@ -80,7 +80,8 @@ impl GroupReader<'_> {
         let Some(route) = self.router.find(&group.filter) else { return };
         let checkpoint = group.reader.checkpoint(&self.cx.journal);
         let backlog = QueueBacklog::within(queue, checkpoint..self.router[route].end);
-        if backlog.is_none() {
+        let is_replaying = !group.reader.replays().is_empty();
+        if backlog.is_none() && !is_replaying {
             group.reader.go_live();
         }
         if group.is_caught_up() {
@@ -91,9 +92,10 @@ impl GroupReader<'_> {
 
         // Wait for a member that may read the next message. If none is left, reread it to drop it.
         let restricted = self.router.members.restricted(queue);
-        let topic = (restricted.filter(|(offset, _)| has_returned || *offset >= checkpoint))
-            .map(|(_, topic)| topic.as_topic())
-            .filter(|topic| self.has_reader(route, *topic));
+        let topic = (restricted
+            .filter(|(offset, _)| has_returned || is_replaying || *offset >= checkpoint))
+        .map(|(_, topic)| topic.as_topic())
+        .filter(|topic| self.has_reader(route, *topic));
         let is_awaited =
             too_small_bytes > 0 && self.has_larger_member(route, topic, too_small_bytes);
         let members = self
@@ -102,7 +104,11 @@ impl GroupReader<'_> {
         let rooms = members.map(|member| self.room(Client::from(member))).filter(|room| *room > 0);
         let room = rooms.take(MAX_PAGE_MESSAGES).sum::<usize>().min(MAX_PAGE_MESSAGES);
         let Some(group) = self.groups.get_mut(queue).filter(|_| room > 0) else { return };
-        let returned: Vec<_> = group.returned().take(room).map(|at| (queue, at)).collect();
+        if is_replaying && !has_returned {
+            return self.read_replay(queue, room);
+        }
+        let locate = |offset| (group.replayed_through(offset).unwrap_or(queue), offset);
+        let returned: Vec<_> = group.returned().take(room).map(locate).collect();
         let query = if returned.is_empty() {
             let stretch = Stretch::first_of(backlog.as_slice());
             stretch.and_then(|stretch| {
@@ -126,8 +132,16 @@ impl GroupReader<'_> {
                 self.groups.pass_below(queue, offset);
                 self.release_deferred(queue);
             }
-            let is_owed =
-                self.groups.get(queue).is_some_and(|group| !group.was_handed_over(offset));
+            let group = self.groups.get(queue);
+            let is_owed = group.is_some_and(|group| {
+                !group.was_handed_over(offset)
+                    && !group.reader.has_skipped(offset)
+                    && (page.scanned_to.is_some() || group.is_unsettled(offset))
+            });
+            let history = group.and_then(|group| group.replayed_through(offset));
+            let logged = logged
+                .map(|logged| if history.is_some() { logged.for_replay(now) } else { logged });
+            let read_through = history.unwrap_or(queue);
             // A queue id is only a hash, so the topic must be matched too.
             let matches = |topic| filter.as_filter().matches(topic);
             match logged.filter(|logged| is_owed && matches(logged.stored.message.topic)) {
@@ -135,8 +149,9 @@ impl GroupReader<'_> {
                 Some(logged) => {
                     let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
                     let outgoing =
-                        &mut Outgoing::from_log(logged, queue, piece_bytes, buffers, now);
-                    if !self.offer(route, outgoing, offset, Gate::OPEN) {
+                        &mut Outgoing::from_log(logged, read_through, piece_bytes, buffers, now);
+                    outgoing.set_stamp(history.and_then(|_| self.stamp(logged)));
+                    if !self.offer(route, outgoing, (read_through, offset), Gate::OPEN) {
                         return false;
                     }
                 }
@@ -169,11 +184,11 @@ impl GroupReader<'_> {
     }
 
     /// Gives a stored message to the next member with room. Returns false if it has to wait for one.
-    fn offer(
+    pub(super) fn offer(
         &mut self,
         route: RouteId,
         outgoing: &mut Outgoing<'_>,
-        offset: Offset,
+        (read_through, offset): (QueueId, Offset),
         mut gate: Gate,
     ) -> bool {
         let queue = self.router[route].queue;
@@ -205,7 +220,10 @@ impl GroupReader<'_> {
                     gate = self.cx.journal.gate();
                 }
             }
-            let source = Source::Group(queue, offset);
+            let source = match options.qos {
+                QoS::ExactlyOnce if read_through != queue => Source::Replayed(read_through, offset),
+                _ => Source::Group(queue, offset),
+            };
             self.recipient(client).send_prepared(outgoing, options, source, gate);
             return true;
         }

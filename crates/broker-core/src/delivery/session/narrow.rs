@@ -1,6 +1,5 @@
 //! Narrowing subscriptions to what their clients may read, so that nothing else is stored for them.
 
-use mqtt_codec::FilterBuf;
 use segment_store::{Offset, QueueId};
 
 use super::Session;
@@ -8,7 +7,7 @@ use crate::access::{Rights, Rules, Scope};
 use crate::ids::SessionId;
 use crate::log::{Journal, SessionChange};
 use crate::routing::Router;
-use crate::subscription::{Feed, FeedView};
+use crate::subscription::{Feed, FeedView, Subscription};
 
 impl Session {
     /// Updates the session's subscriptions, and its rights in its shared groups, to follow `rules`.
@@ -81,18 +80,19 @@ fn plan(
     // A subscription that reads nothing from the log needs no narrowing.
     let scopes = subscription.is_paced().then(|| rights.narrow(&subscription.filter)).flatten();
     let current = session.subscriptions().narrowing(queue);
-    if scopes.is_none() && current.is_none() {
+    if scopes.is_none() && current.is_none() && !subscription.is_replay() {
         return None;
     }
     let (now, checkpoint) = (journal.next_offset(), session.reader.checkpoint(journal));
-    let mut feeds = open_feeds(&subscription.filter, scopes, now);
+    let mut feeds = open_feeds(subscription, scopes, now);
     let open_count = feeds.len();
     let whole = [Feed::new(&subscription.filter, None, Offset::ZERO)];
     for old in current.unwrap_or(&whole) {
         let has_backlog = router.backlog(&FeedView::of(subscription, old), checkpoint).is_some();
-        match feeds[..open_count].binary_search_by(|feed| feed.scope.cmp(&old.scope)) {
-            Ok(index) if old.is_open() || has_backlog => feeds[index].span.start = old.span.start,
-            Err(_) if has_backlog => {
+        let same = feeds[..open_count].binary_search_by(|feed| feed.scope.cmp(&old.scope));
+        match same.ok().filter(|index| feeds[*index].queue == old.queue) {
+            Some(index) if old.is_open() || has_backlog => feeds[index].span.start = old.span.start,
+            None if has_backlog => {
                 feeds.push(Feed { span: old.span.start..old.span.end.min(now), ..old.clone() });
             }
             _ => {}
@@ -104,7 +104,8 @@ fn plan(
 }
 
 /// A feed for each of `scopes`, in order, or without scopes one feed for the whole filter.
-fn open_feeds(filter: &FilterBuf, scopes: Option<Vec<Scope>>, start: Offset) -> Vec<Feed> {
-    let Some(scopes) = scopes else { return vec![Feed::new(filter, None, start)] };
-    scopes.into_iter().map(|scope| Feed::new(filter, Some(scope), start)).collect()
+fn open_feeds(subscription: &Subscription, scopes: Option<Vec<Scope>>, start: Offset) -> Vec<Feed> {
+    let open = if subscription.is_replay() { Feed::for_replay } else { Feed::new };
+    let Some(scopes) = scopes else { return vec![open(&subscription.filter, None, start)] };
+    scopes.into_iter().map(|scope| open(&subscription.filter, Some(scope), start)).collect()
 }

@@ -1,7 +1,7 @@
 //! What a session pulls from the log, as its client makes room.
 //!
 //! The order is: deliveries to resend, messages older than a subscription that is owed retained
-//! messages, those retained messages, and then the rest. Live QoS 0 messages wait in memory
+//! messages or a replay, those messages, and then the rest. Live QoS 0 messages wait in memory
 //! meanwhile, and each is sent at its place in that order.
 //!
 //! After [`SessionReader::advance`], a session has a read under way, has no room, or is owed
@@ -37,16 +37,16 @@ pub(crate) struct SessionReader<'a> {
 
 impl SessionReader<'_> {
     #[inline]
-    fn session(&self) -> &Session {
+    pub(super) fn session(&self) -> &Session {
         &self.sessions[self.client.session]
     }
 
-    fn recipient(&mut self) -> Recipient<'_> {
+    pub(super) fn recipient(&mut self) -> Recipient<'_> {
         Recipient::new(self.cx, self.connections, self.sessions, self.client)
     }
 
     #[inline]
-    fn room(&self) -> usize {
+    pub(super) fn room(&self) -> usize {
         self.client.room(self.connections, self.sessions, &self.cx.settings)
     }
 
@@ -73,8 +73,8 @@ impl SessionReader<'_> {
             return;
         }
         let checkpoint = session.reader.checkpoint(&self.cx.journal);
-        let retained_from = session.subscriptions().retained_from();
-        let is_due = |mark| mark <= checkpoint && mark < retained_from;
+        let barrier = session.subscriptions().retained_from().min(session.reader.replay_barrier());
+        let is_due = |mark| mark <= checkpoint && mark < barrier;
         self.connections.release_deferred(self.client.connection, is_due);
     }
 
@@ -82,6 +82,7 @@ impl SessionReader<'_> {
         match need {
             Need::Resend(sequences) => self.resend(buffers, &sequences, page),
             Need::Backlog => self.send_backlog(buffers, page),
+            Need::Replay => self.send_replay(buffers, page),
             Need::Seek(sought) => {
                 if let Some(cursors) = &mut self.sessions[self.client.session].reader.cursors {
                     cursors.handle_seek(&sought, page);
@@ -106,7 +107,18 @@ impl SessionReader<'_> {
         if room == 0 {
             return None;
         }
-        self.backlog_read(room).or_else(|| self.retained_read(room))
+        loop {
+            if let Some(read) = self.backlog_read(room) {
+                return Some(read);
+            }
+            let session = self.session();
+            if session.reader.replay_barrier() >= session.subscriptions().retained_from() {
+                return self.retained_read(room);
+            }
+            if let Some(query) = self.replay_read(room) {
+                return Some((Need::Replay, query));
+            }
+        }
     }
 
     fn resend_room(&self) -> usize {
@@ -137,7 +149,8 @@ impl SessionReader<'_> {
             let delivery = self.session().inflight.get(sequence);
             let delivery = delivery.filter(|delivery| delivery.stage == Stage::ToResend);
             let Some(delivery) = delivery.cloned() else { continue };
-            let (Some(logged), Some((queue, _))) = (logged, delivery.source.location()) else {
+            let (Some(mut logged), Some((queue, offset))) = (logged, delivery.source.location())
+            else {
                 self.cx.stats.count_drops(|drops| &mut drops.damaged, 1);
                 self.give_up(sequence);
                 continue;
@@ -147,8 +160,16 @@ impl SessionReader<'_> {
                 continue;
             }
             let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
+            let mut stamp = None;
+            if matches!(delivery.source, Source::Replayed(..))
+                || self.session().subscriptions().is_for_replay(logged.record)
+            {
+                (logged, stamp) =
+                    (logged.for_replay(now), self.recipient().stamp(offset, logged.stored.time));
+            }
             let mut outgoing =
                 Outgoing::from_log(logged, queue, piece_bytes, buffers, now).duplicate();
+            outgoing.set_stamp(stamp);
             if self.connections[self.client.connection].prepare(&mut outgoing, &delivery.options) {
                 self.sessions[self.client.session].inflight.set_stage(sequence, Stage::Published);
                 let mut writer =
@@ -162,7 +183,7 @@ impl SessionReader<'_> {
     }
 
     /// Ends a delivery that cannot be resent. At QoS 2 it sends PUBREL, to free the client's id.
-    fn give_up(&mut self, sequence: Sequence) {
+    pub(crate) fn give_up(&mut self, sequence: Sequence) {
         let session = &mut self.sessions[self.client.session];
         let Some(delivery) = session.inflight.get(sequence) else { return };
         self.cx.note_delivered(delivery.source);
@@ -180,8 +201,8 @@ impl SessionReader<'_> {
     fn backlog_read(&mut self, room: usize) -> Option<(Need, Query)> {
         let (reader, subscriptions) = self.sessions[self.client.session].reader_and_subscriptions();
         let checkpoint = reader.behind_at()?;
-        let retained_from = subscriptions.retained_from();
-        if checkpoint >= retained_from {
+        let barrier = subscriptions.retained_from().min(reader.replay_barrier());
+        if checkpoint >= barrier {
             return None;
         }
         let (router, journal) = (&*self.router, &self.cx.journal);
@@ -193,11 +214,15 @@ impl SessionReader<'_> {
         };
         match plan {
             Some(Plan::Scan(stretch)) => {
-                Some((Need::Backlog, reader.next_page(stretch, retained_from, room, journal)?))
+                Some((Need::Backlog, reader.next_page(stretch, barrier, room, journal)?))
             }
             Some(Plan::Seek(mut list)) => {
                 list.iter_mut().for_each(|(_, range)| *range = readable(range.clone(), journal));
                 Some((Need::Seek(list.clone()), Query::Seek(list)))
+            }
+            None if !reader.replays().is_empty() => {
+                reader.advance_to(barrier);
+                None
             }
             None => {
                 self.go_live();
@@ -236,15 +261,18 @@ impl SessionReader<'_> {
             if session.subscriptions().is_waiting(logged.record, logged.stored.message.qos) {
                 session.reader.count_out(offset, logged.record_bytes());
             }
-            match owed_options(session, logged) {
+            match owed(session, logged) {
                 Some(_) if logged.stored.message.has_expired(now) => expired += 1,
                 Some(_) if !self.recipient().check_read(logged.stored.message.topic) => {
                     forbidden += 1
                 }
-                Some((queue, options)) => {
+                Some(Owed { queue, options, is_for_replay }) => {
                     let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
                     let outgoing =
                         &mut Outgoing::from_log(logged, queue, piece_bytes, buffers, now);
+                    if is_for_replay {
+                        outgoing.set_stamp(self.recipient().stamp(offset, logged.stored.time));
+                    }
                     let source = Source::Subscription(queue, offset);
                     self.recipient().send(outgoing, options, source, Gate::OPEN);
                 }
@@ -325,19 +353,24 @@ impl SessionReader<'_> {
     }
 }
 
-/// If `session` is owed a stored message: a queue that it comes through, and its delivery options.
-fn owed_options(
-    session: &Session,
-    logged: LoggedMessage<'_>,
-) -> Option<(QueueId, DeliveryOptions)> {
-    let (offset, message) = (logged.record.offset(), &logged.stored.message);
+/// How a stored message is to be delivered to a session.
+struct Owed {
+    /// A queue that it comes through.
+    queue: QueueId,
+    options: DeliveryOptions,
+    /// Whether a history keeps it, and it is for a subscription that began with a replay.
+    is_for_replay: bool,
+}
+
+fn owed(session: &Session, logged: LoggedMessage<'_>) -> Option<Owed> {
+    let (offset, mut message) = (logged.record.offset(), logged.stored.message);
     let (subscriptions, is_own) = (session.subscriptions(), session.has_published(&logged.stored));
     let takes = |subscription: &Subscription| {
         let is_echo = is_own && subscription.options.no_local;
         !subscription.is_shared()
             && !is_echo
             // QoS 0 may be in the queue for a bridge that has the same filter.
-            && subscription.wanted().waits_at(message.qos)
+            && subscription.takes_stored(message.qos)
             // A queue id is only a hash, so the topic must be matched too.
             && subscription.filter.as_filter().matches(message.topic)
     };
@@ -350,8 +383,17 @@ fn owed_options(
         // A subscription counts once, however many of its feeds the message is in.
         feeds = feeds.into_iter().unique_by(|feed| feed.subscription.filter.as_str()).collect();
     }
+    let is_for_replay =
+        logged.stored.time.is_some() && feeds.iter().any(|feed| feed.subscription.is_replay());
+    if is_for_replay {
+        message.qos = message.qos.max(QoS::AtLeastOnce);
+    }
     let options =
-        DeliveryOptions::new(message, feeds.iter().map(|feed| feed.subscription.wanted()));
+        DeliveryOptions::new(&message, feeds.iter().map(|feed| feed.subscription.wanted()));
     let is_repeat = options.qos == QoS::ExactlyOnce && session.has_had_at_qos2(offset);
-    (!is_repeat).then_some((queue, options))
+    (!is_repeat && !session.reader.has_skipped(offset)).then_some(Owed {
+        queue,
+        options,
+        is_for_replay,
+    })
 }

@@ -159,6 +159,9 @@ fn reclaiming_keeps_what_is_pinned<P: Persistence>(open: &mut dyn FnMut() -> P) 
             naming(&[B], 150..end),
             "a pinned tail stays"
         );
+        if store.keeps_every_queue_of_a_pin() {
+            assert_eq!(read(store, &[A], 24..25, 1), [24], "a pinned record keeps every queue");
+        }
         let newest = read(store, &[A], 1100..end, usize::MAX);
         assert_eq!(newest, naming(&[A], 1100..end), "all from the snapshot on stays");
     };

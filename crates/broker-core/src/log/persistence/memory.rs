@@ -80,17 +80,23 @@ impl Persistence for MemoryPersistence {
         let mut log = self.0.write();
         let replaced = count_below(&log.since_snapshot, start);
         log.since_snapshot.drain(..replaced);
+        let is_pinned =
+            |entry: &Entry| entry.record().queues().any(|queue| pins.covers(queue, entry.offset));
         let tails = pins.ranges().filter(|(_, range)| range.end == Offset::MAX);
         let tails = HashMap::from_iter(tails.map(|(queue, range)| (queue, range.start)));
-        log.queues.retain(|&queue, entries| {
-            let kept_from = tails.get(&queue).map_or(start, |from| start.min(*from));
+        log.queues.retain(|queue, entries| {
+            let kept_from = tails.get(queue).map_or(start, |from| start.min(*from));
             let older = entries.drain(..count_below(entries, kept_from));
-            let pinned: Vec<_> = older.filter(|entry| pins.covers(queue, entry.offset)).collect();
+            let pinned: Vec<_> = older.filter(is_pinned).collect();
             pinned.into_iter().rev().for_each(|entry| entries.push_front(entry));
             entries.shrink_to(2 * entries.len());
             !entries.is_empty()
         });
         Ok(())
+    }
+
+    fn keeps_every_queue_of_a_pin(&self) -> bool {
+        true
     }
 }
 

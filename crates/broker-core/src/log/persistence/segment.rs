@@ -69,6 +69,10 @@ impl Persistence for SegmentPersistence {
         self.log.reclaim(snapshot).map_err(PersistenceError::store)
     }
 
+    fn keeps_every_queue_of_a_pin(&self) -> bool {
+        true
+    }
+
     fn maintain(&self) -> Result<Option<Space>> {
         self.log.maintain().map(Some).map_err(PersistenceError::store)
     }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use mqtt_codec::{FilterBuf, QoS, Topic, TopicBuf};
 use segment_store::{Offset, QueueId};
 
+use super::history::Replay;
 use crate::ids::{DispatcherId, private_queue};
 use crate::message::Sender;
 use crate::pattern::Pattern;
@@ -24,6 +25,8 @@ pub(crate) enum DispatchChange<'a> {
     /// The ages of all posts. Only a snapshot has this, since each post's record has its own time.
     Retention(Retention),
     Imported(Topic<'a>, ImportMark),
+    /// The part of the history in which a dispatcher's topics have yet to be looked for, if any.
+    Rewinding(DispatcherId, Option<Replay>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 //! A number is LEB128, of its two's complement if it is negative. A queue id is eight little-endian
 //! bytes. Bytes, text and lists follow their length. An option is a list of at most one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use super::will::Will;
 use crate::ids::{DispatcherId, Sequence, SessionNumber};
 use crate::message::{Sender, SubscriptionIds};
 use crate::pattern::Pattern;
+use crate::position::Position;
 use crate::subscription::RetainedCursor;
 use crate::time::Timestamp;
 
@@ -116,6 +117,10 @@ converted! {
     &'a str as &[u8]: |text| text.as_bytes(), |raw| str::from_utf8(raw).ok();
     String as &str: |text| text.as_str(), |raw| Some(raw.into());
     Box<RetainedCursor> as RetainedCursor: |cursor| (**cursor), |raw| Some(raw.into());
+    Box<Position> as &str: |position| position.to_string(), |raw| raw.parse().ok().map(Box::new);
+    BTreeMap<Offset, QueueId> as Vec<(Offset, QueueId)>: |map| Vec::from_iter(map.clone()), |raw| {
+        Some(raw.into_iter().collect())
+    };
     Arc<Will> as Will: |will| (**will), |raw| Some(raw.into());
     Arc<str> as &str: |text| (&**text), |raw| Some(raw.into());
     Pattern as &str: |pattern| pattern.as_str(), |raw| Some(Pattern::new(raw));
@@ -209,6 +214,17 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
         if bool::take(input)? { T::take(input).map(Some) } else { Some(None) }
+    }
+}
+
+impl<'a, A: Field<'a>, B: Field<'a>> Field<'a> for (A, B) {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.0.put(out);
+        self.1.put(out);
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        Some((A::take(input)?, B::take(input)?))
     }
 }
 

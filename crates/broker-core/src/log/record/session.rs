@@ -70,13 +70,17 @@ pub(crate) enum Source {
     Subscription(QueueId, Offset),
     Retained(Offset),
     Group(QueueId, Offset),
+    /// From a history, or a dead letter that was replayed.
+    Replayed(QueueId, Offset),
 }
 
 impl Source {
     pub(crate) fn location(self) -> Option<(QueueId, Offset)> {
         match self {
             Self::Unstored => None,
-            Self::Subscription(queue, offset) | Self::Group(queue, offset) => Some((queue, offset)),
+            Self::Subscription(queue, offset)
+            | Self::Group(queue, offset)
+            | Self::Replayed(queue, offset) => Some((queue, offset)),
             Self::Retained(offset) => Some((RETAINED_QUEUE, offset)),
         }
     }

@@ -28,7 +28,9 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
         properties: properties.as_properties(),
         payload: b"hi",
     };
-    let stored = |origin, publisher| Record::Message(StoredMessage { origin, publisher, message });
+    let stored = |origin, publisher| {
+        Record::Message(StoredMessage { origin, time: None, publisher, message })
+    };
     let sender = |user| Some(Sender { client_id: "c", user });
     let session = |change| Record::Session(NUMBER, change);
     let subscription = Subscription {
@@ -39,7 +41,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
             ..SubscribeOptions::new(QoS::AtLeastOnce)
         },
         id: NonZeroU32::new(5),
-        raises_from: Some(QoS::AtMostOnce),
+        purpose: Purpose::Bridge(QoS::AtMostOnce),
         span: AT..Offset::MAX,
         retained: Some(Box::new(RetainedCursor { as_of: AT, after: Some(topic.to_buf()) })),
     };
@@ -52,7 +54,7 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
                 ..SubscribeOptions::new(QoS::AtMostOnce)
             },
             id: None,
-            raises_from: None,
+            purpose: Purpose::Plain,
             span: AT..AT,
             retained: None,
         }))
@@ -214,7 +216,7 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
             b"\x0b\x08\x03a.b\x01\x02",
         ),
     ];
-    let post = Record::Message(StoredMessage { origin, publisher: None, message });
+    let post = Record::Message(StoredMessage { origin, time: None, publisher: None, message });
     let changes = changes.into_iter().map(|(change, bytes)| (Record::Dispatch(change), bytes));
     let others: [(_, &[u8]); _] = [
         (Record::DeadLetterQueue("q"), b"\x11\x01q"),
@@ -266,6 +268,79 @@ fn dispatch_samples() -> Vec<(Record<'static>, &'static [u8])> {
     changes.chain(others).collect()
 }
 
+fn history_samples() -> Vec<(Record<'static>, &'static [u8])> {
+    let (topic, at) = (Topic::new("a").unwrap(), Timestamp(5));
+    let (message, mark) = (Message::plain(topic, b"hi"), Mark { offset: AT, at });
+    let history = StoredHistory {
+        queue: QUEUE,
+        filters: vec![("#".parse().unwrap(), mark)],
+        former_filters: vec![("+".parse().unwrap(), AT)],
+        keep_ms: Some(7),
+        max_bytes: None,
+        start: Offset::new(4),
+        whole_from: mark,
+        slices: vec![Slice { first_at: at, last_at: Timestamp(6), end: AT, messages: 2, bytes: 3 }],
+    };
+    let replay = Replay {
+        subscription: None,
+        range: Offset::new(4)..AT,
+        since: at,
+        reported_below: Offset::new(3),
+    };
+    let detour = Detour {
+        skipped: [AT].into(),
+        replays: vec![replay.clone()],
+        replayed: [(AT, QUEUE)].into(),
+        rewound_below: Offset::new(6),
+    };
+    let subscription = Subscription {
+        filter: "a".parse().unwrap(),
+        options: SubscribeOptions::new(QoS::AtLeastOnce),
+        id: None,
+        purpose: Purpose::Replay(Box::new("-1h".parse().unwrap())),
+        span: AT..AT,
+        retained: None,
+    };
+    let letter = StoredLetter {
+        dispatcher: "d",
+        cause: "no",
+        attempts: 0,
+        unix_ms: 4,
+        topic,
+        payload: b"hi",
+    };
+    let skipped =
+        |reader| Record::Skipped(SkippedLetter { reader, properties: Properties::EMPTY, letter });
+    let (id, none) = (DispatcherId(AT), Detour::default);
+    vec![
+        (
+            Record::Message(StoredMessage { time: Some(at), ..StoredMessage::plain(message) }),
+            b"\x01\x04\x05\0\0\x01\0\0\x01a\0\x02hi",
+        ),
+        (
+            Record::Histories(vec![history]),
+            b"\x12\x01\x01\x02\x03\x04\x05\x06\x07\x08\x01\x01#\x09\x05\x01\x01+\x09\x01\x07\0\x04\x09\x05\x01\x05\x06\x09\x02\x03",
+        ),
+        (Record::Calendar(vec![Era { from: at, ahead_ms: 6 }]), b"\x13\x01\x05\x06"),
+        (
+            Record::Detour(StoredReader::Session(NUMBER), detour),
+            b"\x14\x01\xac\x02\x01\x09\x01\0\x04\x09\x05\x03\x01\x09\x01\x02\x03\x04\x05\x06\x07\x08\x06",
+        ),
+        (Record::Detour(StoredReader::Group(QUEUE), none()), b"\x14\x02\x01\x02\x03\x04\x05\x06\x07\x08\0\0\0\0"),
+        (
+            Record::Detour(StoredReader::Dispatcher(id, QUEUE), none()),
+            b"\x14\x03\x09\x01\x02\x03\x04\x05\x06\x07\x08\0\0\0\0",
+        ),
+        (skipped(SkippedFor::Session("c", Owner::Anybody)), b"\x15\x01\x01c\0\0\x01d\x02no\0\x04\x01a\x02hi"),
+        (skipped(SkippedFor::Group("g".parse().unwrap())), b"\x15\x02\x01g\0\x01d\x02no\0\x04\x01a\x02hi"),
+        (Record::Dispatch(DispatchChange::Rewinding(id, Some(replay))), b"\x0b\x09\x09\x01\0\x04\x09\x05\x03"),
+        (
+            Record::Session(NUMBER, SessionChange::Subscribed(subscription)),
+            b"\x04\xac\x02\x02\x01a\x01\0\0\0\0\x02\x06-3600s\x09\x09\0",
+        ),
+    ]
+}
+
 fn properties() -> PropertiesBuf {
     let mut properties = PropertiesBuf::new();
     properties.push(Property::PayloadFormatIndicator(true)).unwrap();
@@ -274,7 +349,9 @@ fn properties() -> PropertiesBuf {
 
 #[test]
 fn every_record_keeps_its_stored_form() {
-    for (record, bytes) in samples(&properties()).into_iter().chain(dispatch_samples()) {
+    for (record, bytes) in
+        samples(&properties()).into_iter().chain(dispatch_samples()).chain(history_samples())
+    {
         let mut encoded = Vec::new();
         record.encode(&mut encoded);
         assert_eq!(encoded, bytes, "{record:?}");
@@ -284,7 +361,9 @@ fn every_record_keeps_its_stored_form() {
 
 #[test]
 fn a_body_that_is_shorter_longer_or_of_another_tag_is_no_record() {
-    for (record, bytes) in samples(&properties()).into_iter().chain(dispatch_samples()) {
+    for (record, bytes) in
+        samples(&properties()).into_iter().chain(dispatch_samples()).chain(history_samples())
+    {
         for length in 0..bytes.len() {
             assert_eq!(Record::decode(&bytes[..length]), None, "{length} bytes of {record:?}");
         }

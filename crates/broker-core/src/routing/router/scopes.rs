@@ -22,12 +22,18 @@ impl Router {
         self[id].has_exceptions && self.scopes[&self[id].queue].except.iter().any(matches)
     }
 
-    pub(super) fn add_feed(&mut self, feed: &Feed, keeps: Keeps, end: Offset) {
+    pub(super) fn add_feed(&mut self, filter: &FilterBuf, feed: &Feed, keeps: Keeps, end: Offset) {
         let Some(scope) = &feed.scope else { return };
         let Self { scopes, routes, patterns, .. } = self;
         let scope_route = scopes.entry(feed.queue).or_insert_with(|| {
             let has_exceptions = !scope.except.is_empty();
-            let route = Route { end, has_exceptions, ..Route::new(&scope.filter, feed.queue) };
+            let is_for_replay = feed.is_for_replay(filter);
+            let route = Route {
+                end,
+                has_exceptions,
+                is_for_replay,
+                ..Route::new(&scope.filter, feed.queue)
+            };
             let id = routes.insert_unlisted(route);
             patterns.insert(scope.filter.as_filter(), id);
             ScopeRoute { id, except: scope.except.as_slice().into() }

@@ -16,7 +16,7 @@ struct Node<T> {
     any_level: Option<NodeId>,
     /// The child for `#`.
     any_rest: Option<NodeId>,
-    /// The routes, or dispatchers, whose filter ends here.
+    /// The routes, dispatchers or histories whose filter ends here.
     routes: SmallVec<[T; 2]>,
 }
 

@@ -132,6 +132,11 @@ impl Subscription {
         self
     }
 
+    pub(crate) fn with(mut self, property: Property<'_>) -> Self {
+        self.properties.push(property).unwrap();
+        self
+    }
+
     pub(crate) fn id(mut self, id: u32) -> Self {
         self.properties.push(Property::SubscriptionIdentifier(id.try_into().unwrap())).unwrap();
         self

@@ -57,6 +57,11 @@ impl Rig {
         self.step(|driver| act(&mut driver.broker, driver.now))
     }
 
+    /// Changes the settings that the next start will have.
+    pub(crate) fn reload(&self, configure: impl FnOnce(&mut Settings)) {
+        self.step(|driver| configure(&mut driver.settings));
+    }
+
     pub(crate) fn store(&self) -> Ref<'_, Store> {
         Ref::map(self.0.borrow(), |driver| &driver.store)
     }

@@ -137,6 +137,10 @@ impl Persistence for Store {
         self.log.reclaim(snapshot)
     }
 
+    fn keeps_every_queue_of_a_pin(&self) -> bool {
+        self.log.keeps_every_queue_of_a_pin()
+    }
+
     fn close(&self) -> Result<(), PersistenceError> {
         self.log.close()
     }

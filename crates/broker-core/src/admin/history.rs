@@ -1,0 +1,267 @@
+//! The histories: what each holds, and queries of their messages outside the broker's lock.
+
+use std::collections::VecDeque;
+use std::ops::{ControlFlow, Range};
+use std::time::{Duration, SystemTime};
+
+use mqtt_codec::FilterBuf;
+use segment_store::{Corruption, Offset};
+
+use super::{Admin, Message};
+use crate::history::{Coverage, Kept};
+use crate::log::{LoggedMessage, MAX_PAGE_MESSAGES, Persistence, Result, Selection, Topics};
+use crate::position::Position;
+use crate::time::{Calendar, Timestamp};
+
+/// A page ends at the first message that takes it past this size.
+pub(super) const MAX_PAGE_BYTES: usize = 1 << 20;
+
+/// A page of the newest messages searches this many offsets first, and then twice as many each time.
+const FIRST_WINDOW: u64 = 256;
+
+/// It ends once it has made this many scans, of which each reads a bounded amount.
+const MAX_SCANS: usize = 64;
+
+/// One history, as it stands now.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HistoryStatus {
+    /// The filters that it takes, or took if it is no longer configured.
+    pub filters: Vec<FilterBuf>,
+    /// If false, it has left the settings, and only keeps what it has within its limits.
+    pub is_configured: bool,
+    /// How long it keeps a message.
+    pub keep: Option<Duration>,
+    /// The most space that it may take.
+    pub max_bytes: Option<u64>,
+    /// How many messages it has.
+    pub messages: u64,
+    /// About how much of the store they take.
+    pub bytes: u64,
+    /// The time of its oldest message.
+    pub oldest: Option<SystemTime>,
+    /// The time of its newest message.
+    pub newest: Option<SystemTime>,
+}
+
+/// Which messages to read from the histories. Start from [`new`](Self::new).
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HistoryQuery {
+    /// The topics.
+    pub filter: FilterBuf,
+    /// The first position to include.
+    pub from: Position,
+    /// The last position to include. `None` goes on to the newest message.
+    pub to: Option<Position>,
+    /// Whether to go backwards.
+    pub is_newest_first: bool,
+    /// The most messages on a page, up to 1,024. Large messages make it shorter.
+    pub limit: usize,
+    /// Where an earlier page stopped.
+    pub cursor: Option<u64>,
+}
+
+impl HistoryQuery {
+    /// All that is kept of `filter`, oldest first.
+    pub fn new(filter: FilterBuf) -> Self {
+        let (from, limit) = (Position::Earliest, MAX_PAGE_MESSAGES);
+        Self { filter, from, to: None, is_newest_first: false, limit, cursor: None }
+    }
+}
+
+/// A read of one page, from [`Admin::read_history`].
+#[derive(Debug)]
+pub struct HistoryRead {
+    /// The query, with each span back from now made a time.
+    query: HistoryQuery,
+    selection: Selection,
+    range: Range<Offset>,
+    /// Whether no message that is published later can be within the query.
+    is_closed: bool,
+    coverage: Coverage,
+    calendar: Calendar,
+}
+
+/// Some messages of a query. A page may be empty, and yet not the last.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct HistoryPage {
+    /// The messages, in the order asked for.
+    pub messages: Vec<Message>,
+    /// How much of the query is kept. After the first page it is `Whole`, unless a history has
+    /// given up messages that the query had yet to reach.
+    pub coverage: Coverage,
+    /// How many damaged records were passed over, any of which may have been within the query.
+    pub damaged: u64,
+    /// The query for what follows. After the last page it finds what is published later.
+    pub rest: HistoryQuery,
+    /// Whether nothing more is kept for now.
+    pub is_last: bool,
+    /// Whether nothing more can come, either.
+    pub is_closed: bool,
+}
+
+impl Admin<'_> {
+    /// Every history, in the order of the settings.
+    pub fn histories(&self) -> Vec<HistoryStatus> {
+        let cx = &self.state.cx;
+        let describe = |kept: &Kept| {
+            let (stored, is_configured) = (&kept.stored, kept.filters().next().is_some());
+            let filters = kept.all_filters().take(if is_configured {
+                stored.filters.len()
+            } else {
+                usize::MAX
+            });
+            HistoryStatus {
+                filters: filters.cloned().collect(),
+                is_configured,
+                keep: stored.keep_ms.map(Duration::from_millis),
+                max_bytes: stored.max_bytes,
+                messages: stored.slices.iter().map(|slice| slice.messages).sum(),
+                bytes: kept.bytes,
+                oldest: stored.slices.first().map(|slice| cx.calendar.date_of(slice.first_at)),
+                newest: stored.slices.last().map(|slice| cx.calendar.date_of(slice.last_at)),
+            }
+        };
+        cx.histories.iter().map(describe).collect()
+    }
+
+    /// A read of the query's next page, among the messages that are durable.
+    pub fn read_history(&self, query: &HistoryQuery) -> HistoryRead {
+        let cx = &self.state.cx;
+        let (now, calendar, durable) = (cx.clock.now(), &cx.calendar, cx.journal.durable());
+        let fixed = |position| match position {
+            Position::Ago(span) => Position::Time(
+                calendar.date_of(now).checked_sub(span).unwrap_or(SystemTime::UNIX_EPOCH),
+            ),
+            other => other,
+        };
+        let query =
+            HistoryQuery { from: fixed(query.from), to: query.to.map(fixed), ..query.clone() };
+        let (end, until) = match query.to {
+            Some(Position::Offset(last)) => {
+                (Offset::new(last.saturating_add(1)), Selection::ALL_TIMES.end)
+            }
+            Some(Position::Time(last)) => {
+                (Offset::MAX, calendar.first_from(last + Duration::from_millis(1)))
+            }
+            Some(_) => (Offset::ZERO, Timestamp(0)),
+            None => (Offset::MAX, Selection::ALL_TIMES.end),
+        };
+        let is_closed = query.is_newest_first
+            || end <= durable
+            || (until <= now && durable == cx.journal.next_offset());
+
+        let topics = Topics::of([query.filter.clone()]);
+        let (mut replay, mut coverage) =
+            cx.plan_replay(Some(&topics), query.from, end.min(durable));
+        if let Some(cursor) = query.cursor.map(Offset::new) {
+            coverage = Coverage::Whole;
+            if query.is_newest_first {
+                replay.range.end = replay.range.end.min(cursor);
+            } else {
+                if cursor < replay.range.start && !replay.range.is_empty() {
+                    (replay.range.start, replay.reported_below) = (cursor, cursor);
+                    coverage = cx
+                        .histories
+                        .find_gap(Some(&topics), &mut replay, calendar)
+                        .unwrap_or(coverage);
+                }
+                replay.range.start = replay.range.start.max(cursor);
+            }
+        }
+        let selection = cx.histories.select(Some(topics), replay.since..until);
+        let (range, calendar) = (replay.range, calendar.clone());
+        HistoryRead { query, selection, range, is_closed, coverage, calendar }
+    }
+
+    /// Whether a history of the query's topics has a message past its cursor, and the log is durable
+    /// past that cursor. To follow a query, wait for this after its last page.
+    pub fn has_more_history(&self, query: &HistoryQuery) -> bool {
+        let (cx, topics) = (&self.state.cx, Topics::of([query.filter.clone()]));
+        let end = cx.histories.end(Some(&topics)).min(cx.journal.durable());
+        query.cursor.is_none_or(|cursor| cursor < end.get())
+    }
+}
+
+impl HistoryRead {
+    /// Does the read, which may wait for the disk.
+    pub fn run(mut self, persistence: &dyn Persistence) -> Result<HistoryPage> {
+        let asked_end = self.range.end;
+        let range = self.selection.resolve_times(persistence, self.range.clone())?;
+        let mut damage = Vec::new();
+        let (messages, cursor, is_last) = if self.query.is_newest_first {
+            let (messages, start) = self.newest(persistence, range.clone(), &mut damage)?;
+            (messages, start, start <= range.start)
+        } else {
+            let (mut messages, mut bytes) = (Vec::new(), 0);
+            let end = self.selection.scan(persistence, range.clone(), &mut damage, |record| {
+                messages.extend(
+                    LoggedMessage::new(record).map(|found| Message::new(found, &self.calendar)),
+                );
+                bytes += record.as_bytes().len();
+                match messages.len() < self.limit() && bytes < MAX_PAGE_BYTES {
+                    true => ControlFlow::Continue(()),
+                    false => ControlFlow::Break(()),
+                }
+            })?;
+            (messages, end.max(range.start), end >= range.end)
+        };
+        Ok(HistoryPage {
+            messages,
+            coverage: self.coverage,
+            damaged: damage.len() as u64,
+            is_last,
+            is_closed: is_last && (self.is_closed || range.end < asked_end),
+            rest: HistoryQuery { cursor: Some(cursor.get()), ..self.query },
+        })
+    }
+
+    fn limit(&self) -> usize {
+        self.query.limit.clamp(1, MAX_PAGE_MESSAGES)
+    }
+
+    /// The newest messages of `range`, and the offset from which on they are all that it has. The
+    /// log is read only forwards, so ever wider windows are, each ending where the last began.
+    fn newest(
+        &self,
+        persistence: &dyn Persistence,
+        range: Range<Offset>,
+        damage: &mut Vec<Corruption>,
+    ) -> Result<(Vec<Message>, Offset)> {
+        let (mut messages, mut bytes, mut end) = (Vec::new(), 0, range.end);
+        let (mut width, mut scans) = (FIRST_WINDOW, 0);
+        while range.start < end && scans < MAX_SCANS {
+            let start = range.start.max(Offset::new(end.get().saturating_sub(width)));
+            let (mut window, mut unread, mut is_full) = (VecDeque::new(), start..end, false);
+            let scans_before = scans;
+            while !unread.is_empty() {
+                unread.start =
+                    self.selection.scan(persistence, unread.clone(), damage, |record| {
+                        let found = LoggedMessage::new(record)
+                            .map(|found| Message::new(found, &self.calendar));
+                        bytes += found.as_ref().map_or(0, |message| message.payload.len());
+                        window.extend(found);
+                        while messages.len() + window.len() > self.limit()
+                            || (bytes > MAX_PAGE_BYTES && messages.len() + window.len() > 1)
+                        {
+                            let Some(dropped) = window.pop_front() else { break };
+                            (bytes, is_full) = (bytes - dropped.payload.len(), true);
+                        }
+                        ControlFlow::Continue(())
+                    })?;
+                scans += 1;
+            }
+            messages.extend(window.into_iter().rev());
+            if is_full || messages.len() == self.limit() {
+                let oldest = messages.last().map_or(end, |oldest| Offset::new(oldest.offset));
+                return Ok((messages, oldest));
+            }
+            end = start;
+            width =
+                if scans - scans_before < MAX_SCANS / 4 { width.saturating_mul(2) } else { width };
+        }
+        Ok((messages, end))
+    }
+}

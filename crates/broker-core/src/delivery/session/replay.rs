@@ -1,0 +1,149 @@
+//! Sending a session the past, from the histories, as its client makes room.
+//!
+//! All of a session's replays are read together, in the order of the log. Progress is recorded
+//! periodically, so a crash may repeat a little. A QoS 2 message is recorded with its page.
+
+use mqtt_codec::QoS;
+use segment_store::{Offset, QueueId};
+use smallvec::SmallVec;
+
+use super::Session;
+use super::reader::SessionReader;
+use crate::connection::{EncodeBuffers, Outgoing};
+use crate::log::{
+    Gate, LoggedMessage, MAX_PAGE_MESSAGES, Page, Query, Replay, Selection, Source, Topics,
+    readable,
+};
+use crate::message::{DeliveryOptions, SubscriptionOptions};
+use crate::routing::RouteId;
+use crate::subscription::Subscription;
+
+/// With more subscriptions than this, a rewind reads every history, and the router sorts it out.
+const MAX_FILTERS: usize = 64;
+
+impl Session {
+    /// The topics of one subscription, or of all that are not shared. `None` if those are too many.
+    pub(crate) fn topics(&self, subscription: Option<QueueId>) -> Option<Topics> {
+        let subscriptions = self.subscriptions();
+        let filter = |subscription: &Subscription| subscription.filter.clone();
+        if let Some(queue) = subscription {
+            return Some(Topics::of(subscriptions.get(queue).map(filter)));
+        }
+        let own = subscriptions.iter().map(|(_, one)| one).filter(|one| !one.is_shared());
+        (subscriptions.len() <= MAX_FILTERS).then(|| Topics::of(own.map(filter)))
+    }
+}
+
+impl SessionReader<'_> {
+    /// The read of the replays' next page, or `None` if instead the first of them has ended.
+    pub(super) fn replay_read(&mut self, room: usize) -> Option<Query> {
+        self.report_gaps();
+        let session = self.session();
+        let (replays, end) = (session.reader.replays(), session.reader.replay_barrier());
+        let start = replays.iter().map(|replay| replay.range.start).min()?;
+        let topics = replays.iter().try_fold(Topics::default(), |mut all, replay| {
+            all.filters.extend(session.topics(replay.subscription)?.filters);
+            Some(all)
+        });
+        if start >= end.min(self.cx.histories.end(topics.as_ref())) {
+            let session = &mut self.sessions[self.client.session];
+            session.reader.advance_replays(end);
+            session.record_progress(&mut self.cx.journal);
+            return None;
+        }
+        let since = replays.iter().map(|replay| replay.since).min()?;
+        let needs_no_window = replays.iter().all(|replay| {
+            let subscription = replay.subscription.and_then(|id| session.subscriptions().get(id));
+            subscription.is_some_and(|subscription| subscription.options.qos == QoS::AtMostOnce)
+        });
+        Some(Query::Select {
+            selection: self.cx.histories.select(topics, since..Selection::ALL_TIMES.end),
+            range: readable(start..end, &self.cx.journal),
+            limit: if needs_no_window { MAX_PAGE_MESSAGES } else { room.min(MAX_PAGE_MESSAGES) },
+        })
+    }
+
+    /// Tells the client, and the log, of any messages that were given up before it reached them.
+    fn report_gaps(&mut self) {
+        let session = &mut self.sessions[self.client.session];
+        for index in 0..session.reader.replays().len() {
+            let topics = session.topics(session.reader.replays()[index].subscription);
+            let replay = &mut session.reader.detour_mut().replays[index];
+            if let Some(left) =
+                self.cx.histories.find_gap(topics.as_ref(), replay, &self.cx.calendar)
+            {
+                self.connections[self.client.connection].has_untold_gap = true;
+                self.cx.report_history_gap(&session.client_id, left);
+            }
+        }
+    }
+
+    pub(super) fn send_replay(&mut self, buffers: &mut EncodeBuffers, page: &Page) {
+        self.report_gaps();
+        let (now, mut routes, mut has_qos2) = (self.cx.clock.now(), Vec::new(), false);
+        let is_finished = page.messages().all(|(offset, logged)| {
+            if self.room() == 0 {
+                return false;
+            }
+            let wanted = logged.map(|logged| self.replayed_for(logged, &mut routes));
+            self.sessions[self.client.session].reader.advance_replays(offset.next());
+            if let (Some(logged), Some(wanted)) = (logged, wanted.filter(|all| !all.is_empty()))
+                && let Some(queue) = self.cx.histories.keeper_of(logged.record)
+                && self.recipient().check_read(logged.stored.message.topic)
+            {
+                let logged = logged.for_replay(now);
+                let options = DeliveryOptions::new(&logged.stored.message, wanted.iter().copied());
+                has_qos2 |= options.qos == QoS::ExactlyOnce;
+                let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
+                let outgoing = &mut Outgoing::from_log(logged, queue, piece_bytes, buffers, now);
+                outgoing.set_stamp(self.recipient().stamp(offset, logged.stored.time));
+                self.cx.stats.messages_replayed += 1;
+                self.recipient().send(
+                    outgoing,
+                    options,
+                    Source::Replayed(queue, offset),
+                    Gate::OPEN,
+                );
+            }
+            true
+        });
+        let session = &mut self.sessions[self.client.session];
+        session
+            .reader
+            .advance_replays(page.scanned_to.filter(|_| is_finished).unwrap_or(Offset::ZERO));
+        if has_qos2 {
+            session.record_progress(&mut self.cx.journal);
+        }
+        self.sessions.note_progress(self.client.session);
+    }
+
+    /// The subscriptions for which a replay has yet to deliver this message.
+    fn replayed_for(
+        &mut self,
+        LoggedMessage { record, stored, .. }: LoggedMessage<'_>,
+        routes: &mut Vec<RouteId>,
+    ) -> SmallVec<[SubscriptionOptions; 2]> {
+        let (session, topic) = (&self.sessions[self.client.session], stored.message.topic);
+        if session.reader.has_skipped(record.offset()) {
+            return SmallVec::new();
+        }
+        let is_due = |replay: &&Replay| {
+            replay.range.contains(&record.offset()) && stored.time >= Some(replay.since)
+        };
+        let due = session.reader.replays().iter().filter(is_due);
+        let mut queues = SmallVec::<[QueueId; 2]>::new();
+        if due.clone().any(|replay| replay.subscription.is_none()) {
+            self.router.find_routes(topic, routes);
+            queues.extend(routes.iter().map(|route| self.router[*route].queue));
+        } else {
+            queues.extend(due.filter_map(|replay| replay.subscription));
+        }
+        let takes = |subscription: &&Subscription| {
+            let is_echo = subscription.options.no_local && session.has_published(&stored);
+            !subscription.is_shared() && !is_echo && subscription.filter.as_filter().matches(topic)
+        };
+        let subscriptions =
+            queues.into_iter().filter_map(|queue| session.subscriptions().get(queue));
+        subscriptions.filter(takes).map(Subscription::wanted).collect()
+    }
+}

@@ -1,0 +1,122 @@
+//! Where a position is in the log, and how much of what was asked for the histories have.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use mqtt_codec::FilterBuf;
+use segment_store::Offset;
+
+use super::{Histories, Kept, contains};
+use crate::log::{Replay, Topics};
+use crate::position::{Position, Rfc3339};
+use crate::time::{Calendar, Mark, Timestamp};
+
+/// How much of a replay or query the histories have. `Display` says it in a sentence.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Coverage {
+    /// All of it.
+    Whole,
+    /// All from this time on. Earlier messages have been given up, or were never kept.
+    Since(SystemTime),
+    /// Only some of its topics.
+    SomeTopics,
+    /// None of its topics.
+    Nothing,
+}
+
+impl fmt::Display for Coverage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Whole => f.write_str("the history has all that was asked for"),
+            Self::Since(time) => write!(f, "the history reaches back only to {}", Rfc3339(*time)),
+            Self::SomeTopics => f.write_str("the history keeps only some of these topics"),
+            Self::Nothing => {
+                f.write_str("no history keeps these topics; add a [[history]] for them")
+            }
+        }
+    }
+}
+
+impl Histories {
+    /// A replay of `topics` from `position` up to the offset `end`, and how much of that is kept.
+    pub(crate) fn plan_replay(
+        &self,
+        topics: Option<&Topics>,
+        position: Position,
+        end: Offset,
+        calendar: &Calendar,
+        now: Timestamp,
+    ) -> (Replay, Coverage) {
+        let from = calendar.locate(position, now);
+        let having = self.having(topics);
+        let start = having.clone().map(|kept| kept.offset_before(from.at)).min();
+        let range = start.unwrap_or(end).max(from.offset).min(end)..end;
+        let reported_below = having.map(|kept| kept.stored.start).max().unwrap_or_default();
+        let replay = Replay { subscription: None, range, since: from.at, reported_below };
+        (replay, self.coverage(topics, position, from, calendar))
+    }
+
+    /// If a history has given up messages that `replay` had yet to reach, says what is left. Each
+    /// such loss is returned once.
+    pub(crate) fn find_gap(
+        &self,
+        topics: Option<&Topics>,
+        replay: &mut Replay,
+        calendar: &Calendar,
+    ) -> Option<Coverage> {
+        let reached = replay.range.start.max(replay.reported_below);
+        if reached >= replay.range.end || self.iter().all(|kept| kept.stored.start <= reached) {
+            return None;
+        }
+        let ahead = self.having(topics).filter(|kept| kept.stored.start > reached);
+        let ahead = ahead.filter(|kept| kept.stored.whole_from.at > replay.since);
+        let furthest = &ahead.max_by_key(|kept| kept.stored.start)?.stored;
+        replay.reported_below = furthest.start;
+        Some(Coverage::Since(calendar.date_of(furthest.whole_from.at)))
+    }
+
+    fn coverage(
+        &self,
+        topics: Option<&Topics>,
+        position: Position,
+        from: Mark,
+        calendar: &Calendar,
+    ) -> Coverage {
+        if self.having(topics).next().is_none() {
+            return Coverage::Nothing;
+        }
+        let whole_from = match topics.filter(|topics| topics.patterns.is_empty()) {
+            Some(topics) => (topics.filters.iter())
+                .try_fold(Mark::default(), |all, filter| Some(all.max(self.whole_from(filter)?))),
+            None => self.iter().map(|kept| kept.stored.whole_from).max(),
+        };
+        match (position, whole_from) {
+            (_, None) => Coverage::SomeTopics,
+            (Position::Earliest, _) => Coverage::Whole,
+            (Position::Offset(_), Some(whole)) if whole.offset <= from.offset => Coverage::Whole,
+            (Position::Time(_) | Position::Ago(_), Some(whole)) if whole.at <= from.at => {
+                Coverage::Whole
+            }
+            (_, Some(whole)) => Coverage::Since(calendar.date_of(whole.at)),
+        }
+    }
+
+    /// From where some history has every message of `filter`, if one takes all its topics.
+    fn whole_from(&self, filter: &FilterBuf) -> Option<Mark> {
+        let starts = self.iter().flat_map(|Kept { stored, .. }| {
+            let wider = stored.filters.iter().filter(|(had, _)| contains(had.as_filter(), filter));
+            wider.map(|(_, from)| stored.whole_from.max(*from))
+        });
+        starts.min()
+    }
+}
+
+impl Kept {
+    /// An offset at most one slice before the first message that is as late as `time`.
+    fn offset_before(&self, time: Timestamp) -> Offset {
+        let slices = &self.stored.slices;
+        let earlier = &slices[..slices.partition_point(|slice| slice.last_at < time)];
+        earlier.last().map_or(self.stored.start, |slice| slice.end)
+    }
+}
