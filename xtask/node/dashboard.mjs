@@ -1,34 +1,17 @@
-// The broker's dashboard, in Chromium, with real clients, a real consumer and a real bridge.
-// It runs in an empty folder. Arguments: the broker, and a folder for screenshots.
+// The dashboard in Chromium: its sign-in, its states and its actions, with real clients, a real consumer and a real bridge.
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { writeFileSync } from "node:fs";
 import { get } from "node:http";
 import { text as bodyOf } from "node:stream/consumers";
+import { setTimeout } from "node:timers/promises";
 import { check } from "./check.mjs";
-import { withChromium } from "./chromium.mjs";
-import { killAll, startCluster, startHoldfast } from "./holdfast.mjs";
+import { binary, drive, HOSTILE, leaveSession, MARKUP } from "./dashboard_driver.mjs";
+import { startCluster, startHoldfast } from "./holdfast.mjs";
 import { serveOtherSite, serveSite } from "./site.mjs";
 
-const [binary, screenshots] = process.argv.slice(2);
 const TOKEN = "a-token-of-some-length";
-const MARKUP = `<img src=x onerror="document.title='ran'"><script>document.title='ran'</script>`;
-
-/** Each is used as a client id and as a topic. Beside it is how the page shows it, if that differs. */
-const HOSTILE = [
-  [MARKUP],
-  ["javascript:document.title='ran'"],
-  [".."],
-  ["../../sign-out?a=%2F&b"],
-  ["/"],
-  [" two  spaces "],
-  ["سفينة/7/وقود"],
-  [`z${"\u0301\u0316".repeat(30)}`],
-  ["ship-\u202e7-knat", "ship-U+202E7-knat"],
-  ["line\u2028break\u200b", "lineU+2028breakU+200B"],
-  [`${"⚓".repeat(100)}${"W".repeat(60_000)}🚢`, `${"⚓".repeat(60)}…${"W".repeat(19)}🚢`],
-].map(([name, shown = name]) => ({ name, shown }));
 
 /** What the consumer has acknowledged. While it is undefined, the consumer refuses everything. @type {string[] | undefined} */
 let consumed;
@@ -38,11 +21,7 @@ const consumer = await serveSite(async (request, response) => {
   response.end(JSON.stringify({ acknowledgement: consumed ? "ACK" : "NACK" }));
 });
 
-/**
- * @param {import("playwright-core").Browser} browser
- * @returns {Promise<void>}
- */
-async function checkDashboard(browser) {
+await drive("dashboard", async ({ context, page, rows, names, see, card, shoot, isTidy, open, rowsAre, act, onPhoneInTheDark }) => {
   writeFileSync("token", `${TOKEN}\n`);
   const shore = await startHoldfast(binary, "shore", "");
   const locked = `[http]\nadmin_token_file = "token"\n`;
@@ -52,45 +31,11 @@ async function checkDashboard(browser) {
   let broker = await startHoldfast(binary, "ship", locked + outlets);
   const url = broker.http;
 
-  const context = await browser.newContext({ viewport: { width: 1280, height: 900 }, locale: "en-GB" });
-  context.setDefaultTimeout(25_000);
-  const page = await context.newPage();
-  /** @type {string[]} */
-  const faults = [];
-  page.on("pageerror", (error) => faults.push(error.message));
-  page.on("console", (message) => /Content.Security.Policy|Trusted/i.test(message.text()) && faults.push(message.text()));
-  page.on("request", (request) => request.url().startsWith(`${url}/`) || faults.push(request.url()));
-
-  const rows = page.locator("#list tbody tr");
   const backlogs = page.locator("#backlogs tbody tr");
-  const names = () => rows.locator("td.name").allTextContents();
-  const see = (/** @type {string | RegExp} */ words) => page.getByText(words).filter({ visible: true }).first().waitFor();
-  const shoot = (/** @type {string} */ name) => page.screenshot({ path: `${screenshots}/${name}.png`, fullPage: true });
-  const fits = () => page.evaluate(() => document.documentElement.scrollWidth <= innerWidth);
-  /** @type {(name: string) => Promise<void>} */
-  const open = async (name) => {
-    await page.locator("#tabs").getByRole("link", { name }).click();
-    await page.locator("#tabs [aria-current]", { hasText: name }).waitFor();
-  };
-  /** @type {(count: number) => Promise<unknown>} */
-  const rowsAre = async (count) => {
-    await (count ? rows.nth(count - 1) : page.locator("#list .empty")).waitFor();
-    await rows.nth(count).waitFor({ state: "detached" });
-  };
-  /** @type {(row: import("playwright-core").Locator, name: string) => Promise<void>} */
-  const act = async (row, name) => {
-    await row.getByRole("button", { name, exact: true }).click();
-    await page.getByRole("dialog").getByRole("button", { name }).click();
-  };
+  const troubles = page.locator("#troubles");
   /** @type {(route: string) => Promise<Record<string, unknown>[]>} */
   const listed = async (route) =>
     (await (await fetch(`${url}/api/v1/${route}`, { headers: { authorization: `Bearer ${TOKEN}` } })).json()).items;
-  /** @type {(id: string, filter: string) => Promise<void>} */
-  const leaveSession = async (id, filter) => {
-    const client = await broker.connect(id, { clean: false });
-    await client.subscribeAsync(filter, { qos: 1 });
-    await client.endAsync();
-  };
   const signIn = async (token = TOKEN) => {
     await page.getByLabel("Token").fill(token);
     await page.keyboard.press("Enter");
@@ -111,13 +56,14 @@ async function checkDashboard(browser) {
   const publisher = await broker.connect("publisher");
 
   await check("dashboard: tells a growing backlog from a larger one that is not, and charts the traffic", async () => {
-    await Promise.all([leaveSession("stalled", "bulk"), leaveSession("falling-behind", "ship/fuel")]);
+    await Promise.all([leaveSession(broker, "stalled", "bulk"), leaveSession(broker, "falling-behind", "ship/fuel")]);
     await publisher.publishAsync("bulk", Buffer.alloc(1 << 20), { qos: 1 });
     const traffic = setInterval(() => publisher.publish("ship/fuel", "81", { qos: 1 }), 20);
     try {
       await backlogs.filter({ hasText: "falling-behind" }).getByText(/growing \d+\/s/).waitFor();
       assert.match(await backlogs.first().innerText(), /^stalled.*away.*\t1\t1 MiB/s);
       await page.getByLabel("Growing fastest").check();
+      assert.match(page.url(), /order=growth/);
       assert.match(await backlogs.first().innerText(), /^falling-behind/);
       await see(/^In [1-9]/);
       await see(/^Sync p99 [\d.]+ m?s/);
@@ -127,8 +73,8 @@ async function checkDashboard(browser) {
       clearInterval(traffic);
     }
     await page.getByRole("link", { name: "stalled" }).click();
-    await rowsAre(1);
-    assert.match(await rows.innerText(), /^stalled.*never expires.*bulk/s);
+    await card("Client stalled").getByText("never expires").waitFor();
+    await card("Subscriptions").getByText("bulk").waitFor();
   });
 
   await check("dashboard: works out rates, percentiles and trends", async () => {
@@ -146,7 +92,7 @@ async function checkDashboard(browser) {
       });
       const rates = values(perSecond((/** @type {{ bytes_received: number }} */ stats) => stats.bytes_received));
       return { rates, p75: values(percentile((/** @type {{ sync: unknown }} */ stats) => stats.sync, 0.75)), trends };
-    }, `${url}/dashboard/history.mjs`);
+    }, `${url}/dashboard/readings.mjs`);
     assert.deepEqual(found, { rates: [null, 20, null, 7], p75: [null, 2, null, null], trends: [1, -1, 0, 0.02, 0] });
   });
 
@@ -160,40 +106,60 @@ async function checkDashboard(browser) {
     await shoot("bridges");
   });
 
+  await check("dashboard: a bridge that is down shows on every page, and is no client", async () => {
+    await open("Clients");
+    await rows.first().waitFor();
+    assert.deepEqual(await names(), ["publisher"]);
+    await troubles.getByText("Bridge shore is down").waitFor();
+    assert.equal(await page.title(), "Needs attention · Holdfast");
+    await open("Overview");
+    await page.locator("#tiles .card", { hasText: /^Clients1and 2 away$/ }).waitFor();
+    await troubles.getByRole("link").click();
+    await card("Bridge shore").getByText("connecting").first().waitFor();
+  });
+
   await check("dashboard: hostile client ids and topics stay text, and stay within the page", async () => {
     for (const { name } of HOSTILE) {
       const client = await broker.connect(name, { clean: false, username: name.slice(0, 80) });
       await client.subscribeAsync(name, { qos: 1 });
       await client.publishAsync(name, MARKUP, { qos: 1, retain: true });
     }
-    for (const tab of ["Clients", "Sessions", "Retained"]) {
-      await open(tab);
+    for (const [section, tab] of [["Clients", "Connected"], ["Clients", "Sessions"], ["Topics", "Retained"]]) {
+      await open(section, tab);
       await rows.first().waitFor();
       const shown = await names();
       assert.deepEqual(HOSTILE.filter((hostile) => !shown.includes(hostile.shown)), [], tab);
-      assert.equal(await page.locator("main :is(img, script, a[href^=javascript])").count(), 0);
-      assert.ok(await fits(), tab);
+      await isTidy(tab);
       await shoot(tab.toLowerCase());
+      if (tab === "Connected") continue;
+      for (const { shown } of HOSTILE) {
+        await rows.locator("td.name a").nth((await names()).indexOf(shown)).click();
+        await (tab === "Sessions" ? page.locator(".details").getByText("online") : page.locator("pre", { hasText: MARKUP })).waitFor();
+        await isTidy(shown);
+        await page.goBack();
+        await rows.locator("td.actions").first().waitFor();
+      }
     }
-    assert.equal(await page.title(), "Holdfast");
   });
 
-  await check("dashboard: fits a phone, in the dark", async () => {
-    await page.emulateMedia({ colorScheme: "dark" });
-    await page.setViewportSize({ width: 360, height: 740 });
-    for (const tab of ["Overview", "Clients", "Sessions", "Retained", "Bridges"]) {
-      await open(tab);
-      await (tab === "Overview" ? backlogs : rows).first().waitFor();
-      assert.ok(await fits(), tab);
-      await shoot(`phone-${tab.toLowerCase()}`);
-    }
-  });
-  await page.emulateMedia({ colorScheme: "light" });
-  await page.setViewportSize({ width: 1280, height: 900 });
+  await check("dashboard: fits a phone, in the dark", () =>
+    onPhoneInTheDark(async () => {
+      for (const [section, tab] of [["Overview"], ["Clients"], ["Clients", "Sessions"], ["Topics", "Retained"], ["Bridges"]]) {
+        await open(section, tab);
+        await (section === "Overview" ? backlogs : rows).first().waitFor();
+        await isTidy(tab ?? section);
+        await shoot(`phone-${(tab ?? section).toLowerCase()}`);
+      }
+    }),
+  );
 
   await check("dashboard: an action reaches the very client id or topic, whatever it holds", async () => {
-    for (const [tab, verb, route, field] of [["Clients", "Disconnect", "clients", "client_id"], ["Sessions", "Drop", "sessions", "client_id"], ["Retained", "Delete", "retained", "topic"]]) {
-      await open(tab);
+    for (const [section, tab, verb, route, field] of [
+      ["Clients", "Connected", "Disconnect", "clients", "client_id"],
+      ["Clients", "Sessions", "Drop", "sessions", "client_id"],
+      ["Topics", "Retained", "Delete", "retained", "topic"],
+    ]) {
+      await open(section, tab);
       for (const { name, shown } of [HOSTILE[2], HOSTILE[3], ...HOSTILE.slice(-2)]) {
         const row = rows.filter({ has: page.locator("td.name").getByText(shown, { exact: true }) });
         const before = (await listed(route)).map((item) => item[field]);
@@ -208,7 +174,7 @@ async function checkDashboard(browser) {
   await check("dashboard: pages and filters by keyboard alone, and Escape changes nothing", async () => {
     const topics = Array.from({ length: 60 }, (_, index) => `hold/${index + 10}`);
     await Promise.all(topics.map((topic) => publisher.publishAsync(topic, Buffer.from([255]), { qos: 1, retain: true })));
-    await page.getByLabel("Topic starts with").pressSequentially("hold/");
+    await page.getByRole("searchbox").pressSequentially("hold/");
     for (const number of [1, 2, 3]) {
       const expected = topics.slice(25 * (number - 1), 25 * number);
       await rows.last().filter({ hasText: expected.at(-1) }).waitFor();
@@ -224,18 +190,22 @@ async function checkDashboard(browser) {
     await shoot("question");
     await page.keyboard.press("Escape");
     await page.getByRole("button", { name: "Previous" }).press("Enter");
-    await see("Page 2");
+    await see("26 to 50 of 60");
     assert.equal((await listed("retained?prefix=hold/")).length, 60);
   });
 
-  await check("dashboard: replays and purges dead letters, and shows their numbers whole", async () => {
+  await check("dashboard: replays and purges dead letters, and shows them as they were sent", async () => {
     for (const id of ["18446744073709551615", "2", "3", "4"]) {
-      await publisher.publishAsync("orders/<b>new</b>", `{"id":${id}}`, { qos: 1 });
+      await publisher.publishAsync("orders/<b>new</b>", `{"id":${id}, "price": 10.50}`, { qos: 1 });
     }
     await open("Dead letters");
     await rowsAre(4);
-    await see('{"id":18446744073709551615}');
+    await see('{"id":18446744073709551615, "price": 10.50}');
+    await troubles.getByText("4 dead letters").waitFor();
     await shoot("dead-letters");
+    await rows.first().getByRole("link").click();
+    await page.locator("pre", { hasText: '"price": 10.50' }).waitFor();
+    await page.goBack();
     consumed = [];
     await act(rows.nth(1), "Purge");
     await rowsAre(3);
@@ -248,6 +218,30 @@ async function checkDashboard(browser) {
     await see("Replayed 2: ..");
     await rows.locator('[data-heading="Delivered"]', { hasText: "3" }).waitFor();
     assert.deepEqual(consumed.map((body) => body.match(/"id":(\d+)/)?.[1]), ["3", "18446744073709551615", "4"]);
+  });
+
+  await check("dashboard: counts what is posted and dispatched", async () => {
+    await open("Overview");
+    const post = { method: "POST", headers: { "content-type": "application/json" }, body: '{"topic":{"name":"orders/posted"},"content":1}' };
+    const counted = Promise.all(["in[\\d.]+/s[\\d.]+/s posted", "out[\\d.]+/s[\\d.]+/s dispatched"].map((text) => page.locator("#tiles .card", { hasText: new RegExp(text) }).waitFor()));
+    const hasEnded = counted.then(() => true, () => true);
+    while (!(await Promise.race([hasEnded, setTimeout(100, false)]))) await fetch(`${url}/messages`, post);
+    await counted;
+    await open("Dispatchers");
+    await rows.locator('[data-heading="Waiting"]', { hasText: /^0$/ }).waitFor();
+    while ((await listed("dispatchers"))[0].topics_behind) await setTimeout(20);
+  });
+
+  await check("dashboard: a replayed letter that is refused again is back in the list", async () => {
+    consumed = undefined;
+    await publisher.publishAsync("orders/stubborn", "no", { qos: 1 });
+    await open("Dead letters");
+    const first = await rows.getByRole("link").getAttribute("href");
+    await act(rows, "Replay");
+    await rows.locator(`a:not([href="${first}"])`).waitFor();
+    await act(rows, "Purge");
+    await rowsAre(0);
+    await open("Dispatchers");
   });
 
   await check("dashboard: a replay or purge of all touches only the letters that its question counted", async () => {
@@ -277,18 +271,18 @@ async function checkDashboard(browser) {
   });
 
   await check("dashboard: counts a group's messages with its last member, and spares a newer retained message", async () => {
-    await leaveSession("last-hand", "$share/crew/chores");
+    await leaveSession(broker, "last-hand", "$share/crew/chores");
     for (let sent = 0; sent < 40; sent += 1) await publisher.publishAsync("chores", "scrub", { qos: 1 });
-    await open("Groups");
+    await open("Clients", "Groups");
     await rows.locator('[data-heading="Waiting"]', { hasText: "40" }).waitFor();
-    await open("Sessions");
+    await open("Clients", "Sessions");
     await rows.filter({ hasText: "last-hand" }).getByRole("button", { name: "Drop" }).click();
     await see("the 1 shared group whose last member it is, and 40 messages are lost");
     await shoot("last-member");
     await page.getByRole("dialog").getByRole("button", { name: "Drop" }).click();
     await see("Dropped: last-hand");
 
-    await open("Retained");
+    await open("Topics", "Retained");
     await rows.filter({ hasText: "hold/10" }).getByRole("button", { name: "Delete" }).click();
     await see("Delete this retained message?");
     await publisher.publishAsync("hold/10", "newer", { qos: 1, retain: true });
@@ -329,7 +323,7 @@ async function checkDashboard(browser) {
     assert.equal(await page.title(), "Unreachable · Holdfast");
     await shoot("unreachable");
     broker.signal("SIGCONT");
-    await see(/^Ready$/);
+    await see(/^Needs attention$/);
   });
 
   await check("dashboard: a sign-out ends the access, and leaves no name in the page", async () => {
@@ -348,8 +342,8 @@ async function checkDashboard(browser) {
       await act(rows.filter({ hasText: "removed" }), "Drop");
       await rowsAre(0);
     }
-    await open("Letter queues");
-    await rows.filter({ hasText: /filed.*removed.*19/ }).waitFor();
+    await open("Dead letters", "Queues");
+    await rows.filter({ hasText: /filed.*removed.*21/ }).waitFor();
     await shoot("letter-queues");
     await act(rows, "Purge all");
     await rowsAre(0);
@@ -359,7 +353,7 @@ async function checkDashboard(browser) {
   await check("dashboard: says when storage is full, and dropping the largest backlog ends that", async () => {
     await broker.kill();
     broker = await startHoldfast(binary, "small", `[storage]\nmax_bytes = "4MiB"`, new URL(url).host);
-    await leaveSession("hoarder", "bulk");
+    await leaveSession(broker, "hoarder", "bulk");
     const client = await broker.connect("filler", { protocolVersion: 5 });
     await assert.rejects(async () => {
       for (let sent = 0; sent < 1000; sent += 1) await client.publishAsync("bulk", Buffer.alloc(16_384), { qos: 1 });
@@ -370,7 +364,7 @@ async function checkDashboard(browser) {
     assert.equal(await page.title(), "Full · Holdfast");
     await shoot("full");
     await page.getByRole("link", { name: "hoarder" }).click();
-    await act(rows, "Drop");
+    await act(card("Client hoarder"), "Drop");
     await see(/^Ready$/);
   });
 
@@ -393,12 +387,4 @@ async function checkDashboard(browser) {
     await first.kill();
     await page.locator("#cluster").waitFor({ state: "hidden" });
   });
-
-  await check("dashboard: throws nothing, breaks no policy, and asks no other address", async () => assert.deepEqual(faults, []));
-}
-
-try {
-  await withChromium(checkDashboard);
-} finally {
-  killAll();
-}
+});

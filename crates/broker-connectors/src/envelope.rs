@@ -107,6 +107,15 @@ impl<'a> Outgoing<'a> {
         };
         Self { topic: Name { name: topic.into() }, content, encoding }
     }
+
+    /// As [`new`](Self::new), but JSON too becomes a string, from which the payload can be rebuilt.
+    pub(crate) fn raw(topic: &'a str, payload: &'a [u8]) -> Self {
+        let mut message = Self::new(topic, payload);
+        if let Ok(text) = str::from_utf8(payload) {
+            message.content = Content::Text(text);
+        }
+        message
+    }
 }
 
 /// `value` as JSON.

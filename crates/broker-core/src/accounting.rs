@@ -179,7 +179,9 @@ impl Accounting {
     fn review_largest_backlog(&mut self, cx: &Context, post_bytes: u64, report: &Report) {
         let (capacity, now) = (&cx.capacity, cx.clock.now());
         let (backlog_bytes, largest) = match report.largest.first() {
-            Some((reader, stats)) if stats.bytes >= post_bytes => (stats.bytes, reader.to_string()),
+            Some((reader, stats)) if stats.bytes >= post_bytes.max(1) => {
+                (stats.bytes, reader.to_string())
+            }
             _ if post_bytes > 0 => (post_bytes, POSTS.into()),
             _ => (0, "none: sessions, retained messages or dead letters take the space".into()),
         };

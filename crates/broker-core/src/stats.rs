@@ -77,6 +77,8 @@ pub struct BrokerStats {
     pub retained_messages: u64,
     /// Subscriptions of all sessions.
     pub subscriptions: u64,
+    /// Messages that the consumers of dispatchers have acknowledged.
+    pub messages_dispatched: u64,
     /// Messages posted.
     pub posts_stored: u64,
     /// Posted messages that have passed their retention. A dispatcher that needs one still gets it.

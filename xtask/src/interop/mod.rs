@@ -69,9 +69,12 @@ fn check(options: &Options) -> Result<Tally> {
 
 /// Leaves its screenshots in `target/xtask/dashboard`.
 fn dashboard(binary: &Path, tally: &mut Tally) -> Result<()> {
-    let folder = workspace::scratch()?;
-    let mut script = Node::prepare()?.script("dashboard.mjs")?;
-    script.arg(path::absolute(binary)?).arg(workspace::cache("dashboard")?).current_dir(&folder);
-    tally.script("dashboard", &mut script);
+    let (node, screenshots) = (Node::prepare()?, workspace::cache("dashboard")?);
+    for name in ["dashboard", "dashboard_clients", "dashboard_messages"] {
+        let folder = workspace::scratch()?;
+        let mut script = node.script(&format!("{name}.mjs"))?;
+        script.arg(path::absolute(binary)?).arg(&screenshots).current_dir(&folder);
+        tally.script(name, &mut script);
+    }
     Ok(())
 }

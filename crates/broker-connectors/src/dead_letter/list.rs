@@ -33,6 +33,13 @@ impl<'a> From<&'a DeadLetter> for Entry<'a> {
     }
 }
 
+impl<'a> Entry<'a> {
+    /// The letter with its payload as a string, even if that is JSON.
+    pub fn raw(letter: &'a DeadLetter) -> Self {
+        Self { message: Outgoing::raw(&letter.topic, &letter.payload), ..letter.into() }
+    }
+}
+
 /// Reads at most `limit` letters of `list` whose ids are in `ids`.
 pub fn read(
     engine: &Engine,

@@ -1,4 +1,4 @@
-//! What a pass has found: the sum of all backlogs, and the largest of them.
+//! What a pass has found: the sum of all backlogs, the largest, and the fastest growing.
 
 use std::collections::BTreeMap;
 
@@ -9,15 +9,20 @@ use crate::ids::{DispatcherId, ReaderId};
 use crate::log::Account;
 use crate::reader::BacklogStats;
 
-const LARGEST: usize = 20;
+/// How many readers a ranking names.
+const RANKED: usize = 20;
+
+type Ranking = Vec<(ReaderName, BacklogStats)>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Report {
     pub(crate) total: BacklogStats,
     /// How many readers have messages waiting.
     pub(crate) readers: u64,
-    /// The largest backlogs by bytes, in descending order.
-    pub(crate) largest: Vec<(ReaderName, BacklogStats)>,
+    /// The largest backlogs by bytes and then by messages in flight, in descending order.
+    pub(crate) largest: Ranking,
+    /// The growing backlogs that have gained the most messages, in descending order.
+    pub(crate) fastest_growing: Ranking,
     /// Each dispatcher's backlog, summed over its topics.
     pub(crate) dispatchers: BTreeMap<DispatcherId, BacklogStats>,
     /// For each queue that feeds a large backlog, the store space that the largest one takes.
@@ -36,8 +41,14 @@ impl Report {
 
     pub(super) fn add(&mut self, readers: &mut Readers<'_>, id: ReaderId, stats: BacklogStats) {
         self.total += stats;
+        if stats.messages + stats.in_flight > 0 {
+            rank(&mut self.largest, readers, id, stats, |stats| (stats.bytes, stats.in_flight));
+        }
         if stats.messages == 0 {
             return;
+        }
+        if stats.is_growing() {
+            rank(&mut self.fastest_growing, readers, id, stats, |stats| stats.growth);
         }
         self.readers += 1;
         if let ReaderId::Dispatcher(id, _) = id {
@@ -49,13 +60,23 @@ impl Report {
                 *largest_bytes = stats.footprint_bytes().max(*largest_bytes);
             }
         }
-        let rank = self.largest.partition_point(|(_, other)| other.bytes >= stats.bytes);
-        if rank < LARGEST {
-            let reader = readers.name(id);
-            if self.largest.iter().all(|(known, _)| *known != reader) {
-                self.largest.insert(rank, (reader, stats));
-                self.largest.truncate(LARGEST);
-            }
+    }
+}
+
+/// Adds a reader to `ranking` if it scores high enough. A pass may visit a reader twice.
+fn rank<Score: Ord>(
+    ranking: &mut Ranking,
+    readers: &Readers<'_>,
+    id: ReaderId,
+    stats: BacklogStats,
+    score: impl Fn(&BacklogStats) -> Score,
+) {
+    let place = ranking.partition_point(|(_, other)| score(other) >= score(&stats));
+    if place < RANKED {
+        let reader = readers.name(id);
+        if ranking.iter().all(|(known, _)| *known != reader) {
+            ranking.insert(place, (reader, stats));
+            ranking.truncate(RANKED);
         }
     }
 }

@@ -36,8 +36,10 @@ pub struct Backlogs {
     pub total: Backlog,
     /// How many readers have messages waiting in the log.
     pub readers: u64,
-    /// The twenty largest backlogs by bytes, in descending order.
+    /// The twenty largest backlogs by bytes and then by messages in flight, in descending order.
     pub largest: Vec<(ReaderName, Backlog)>,
+    /// The twenty growing backlogs that have gained the most messages, in descending order.
+    pub fastest_growing: Vec<(ReaderName, Backlog)>,
 }
 
 /// The sessions that share one subscription.
@@ -118,13 +120,19 @@ impl Admin<'_> {
         Some(Loss { messages, groups: groups.len() as u64, follows_disconnect })
     }
 
-    /// The sum of all backlogs, and the largest.
+    /// The sum of all backlogs, the largest, and the fastest growing.
     pub fn backlogs(&mut self) -> Backlogs {
         self.are_backlogs_current();
         let Some(report) = self.accounting.report() else { return Backlogs::default() };
-        let describe = |stats| Backlog::new(&self.state.cx, stats);
-        let largest = report.largest.iter().map(|(name, stats)| (name.clone(), describe(stats)));
-        let (total, largest) = (describe(&report.total), largest.collect());
-        Backlogs { total, readers: report.readers, largest }
+        let describe = |stats: &BacklogStats| Backlog::new(&self.state.cx, stats);
+        let named = |ranking: &[(ReaderName, BacklogStats)]| {
+            Vec::from_iter(ranking.iter().map(|(name, stats)| (name.clone(), describe(stats))))
+        };
+        Backlogs {
+            total: describe(&report.total),
+            readers: report.readers,
+            largest: named(&report.largest),
+            fastest_growing: named(&report.fastest_growing),
+        }
     }
 }

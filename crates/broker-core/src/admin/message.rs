@@ -95,26 +95,28 @@ impl Message {
     /// An object with any of `content_type`, `response_topic`, `correlation_data` (in base64),
     /// `payload_is_text` and `user_properties` (pairs, since a name may repeat).
     pub fn properties_json(&self) -> String {
-        let (mut object, mut pairs) = (json!({}), Vec::new());
-        for property in self.properties.as_properties().iter() {
-            match property {
-                Property::PayloadFormatIndicator(is_text) => {
-                    object["payload_is_text"] = json!(is_text)
-                }
-                Property::ContentType(text) => object["content_type"] = json!(text),
-                Property::ResponseTopic(topic) => object["response_topic"] = json!(topic.as_str()),
-                Property::CorrelationData(bytes) => {
-                    object["correlation_data"] = json!(BASE64_STANDARD.encode(bytes))
-                }
-                Property::UserProperty(name, value) => pairs.push(json!([name, value])),
-                _ => {}
-            }
-        }
-        if !pairs.is_empty() {
-            object["user_properties"] = Value::Array(pairs);
-        }
-        object.to_string()
+        properties_json(&self.properties)
     }
+}
+
+pub(super) fn properties_json(properties: &PropertiesBuf) -> String {
+    let (mut object, mut pairs) = (json!({}), Vec::new());
+    for property in properties.as_properties().iter() {
+        match property {
+            Property::PayloadFormatIndicator(is_text) => object["payload_is_text"] = json!(is_text),
+            Property::ContentType(text) => object["content_type"] = json!(text),
+            Property::ResponseTopic(topic) => object["response_topic"] = json!(topic.as_str()),
+            Property::CorrelationData(bytes) => {
+                object["correlation_data"] = json!(BASE64_STANDARD.encode(bytes))
+            }
+            Property::UserProperty(name, value) => pairs.push(json!([name, value])),
+            _ => {}
+        }
+    }
+    if !pairs.is_empty() {
+        object["user_properties"] = Value::Array(pairs);
+    }
+    object.to_string()
 }
 
 /// Whether a strict parser takes `text`. Building a `Value` would take many times its memory.

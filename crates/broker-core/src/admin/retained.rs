@@ -79,6 +79,13 @@ impl Admin<'_> {
     }
 }
 
+impl RetainedMessage {
+    /// As [`Message::properties_json`](super::Message::properties_json).
+    pub fn properties_json(&self) -> String {
+        super::message::properties_json(&self.properties)
+    }
+}
+
 impl RetainedRead {
     /// A number that differs for each message that the topic has had.
     pub fn id(&self) -> u64 {

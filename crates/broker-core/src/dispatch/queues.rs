@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use mqtt_codec::{DisallowedCharacter, Topic, TopicBuf, check_text};
+use mqtt_codec::{DisallowedCharacter, QoS, Topic, TopicBuf, check_text};
 use segment_store::Offset;
 
 use super::bridge::BridgeSession;
@@ -98,13 +98,7 @@ pub enum QueueError {
 impl Queues<'_> {
     /// Stores a message in its topic's queue, and publishes it at QoS 1.
     pub fn post(&mut self, topic: Topic<'_>, payload: &[u8]) -> Result<Receipt, QueueError> {
-        if self.state.cx.settings.is_too_deep(topic.as_str()) {
-            return Err(QueueError::TooManyLevels);
-        }
-        if is_reserved(topic) {
-            return Err(QueueError::ReservedTopic);
-        }
-        check_text(topic.as_str()).map_err(QueueError::Text)?;
+        self.check_topic(topic)?;
         mqtt::route(
             self.state,
             &mut self.scratch.route,
@@ -114,6 +108,37 @@ impl Queues<'_> {
         .map_err(|_| QueueError::Full)?;
         self.state.cx.stats.posts_stored += 1;
         Ok(self.receipt())
+    }
+
+    /// Stores and publishes a message of the administrator's, to whom no ACL applies. A QoS 0
+    /// message that is refused for lack of room has still gone to the subscribers that are online.
+    pub fn publish(
+        &mut self,
+        topic: Topic<'_>,
+        payload: &[u8],
+        qos: QoS,
+        retain: bool,
+    ) -> Result<Receipt, QueueError> {
+        self.check_topic(topic)?;
+        let message = Message { qos, retain, ..Message::plain(topic, payload) };
+        let refused_before = self.state.cx.stats.publishes_refused;
+        let routed =
+            mqtt::route(self.state, &mut self.scratch.route, message, Publisher::Administrator);
+        if routed.is_err() || self.state.cx.stats.publishes_refused > refused_before {
+            return Err(QueueError::Full);
+        }
+        self.state.cx.stats.publishes_received += 1;
+        Ok(self.receipt())
+    }
+
+    fn check_topic(&self, topic: Topic<'_>) -> Result<(), QueueError> {
+        if self.state.cx.settings.is_too_deep(topic.as_str()) {
+            return Err(QueueError::TooManyLevels);
+        }
+        if is_reserved(topic) {
+            return Err(QueueError::ReservedTopic);
+        }
+        check_text(topic.as_str()).map_err(QueueError::Text)
     }
 
     /// A receipt for every change so far. Under

@@ -38,6 +38,8 @@ pub(crate) enum Publisher<'a> {
     /// The broker, replaying a forbidden publish of this client.
     Replay(Sender<'a>),
     Post,
+    /// An administrator, through the API.
+    Administrator,
     /// The broker's `$SYS` messages, which are never stored.
     System,
 }
@@ -438,7 +440,7 @@ impl RoutedMessage<'_> {
         self.queues.extend(topic_queue);
         let (origin, publisher) = match publisher {
             Publisher::Post => (Origin::Posted(state.cx.clock.now()), None),
-            Publisher::System => (Origin::Plain, None),
+            Publisher::System | Publisher::Administrator => (Origin::Plain, None),
             Publisher::Will(sender) | Publisher::Replay(sender) => (Origin::Plain, Some(sender)),
             Publisher::Client(session, receipt) => {
                 let session = &state.sessions[session];

@@ -11,9 +11,12 @@ mod cluster;
 mod dead_letters;
 mod description;
 mod dispatchers;
+mod groups;
 mod page;
+mod publish;
 mod retained;
 mod schemas;
+mod search;
 mod sessions;
 mod sign_in;
 mod stats;
@@ -65,8 +68,10 @@ pub(super) fn broker_routes() -> impl Iterator<Item = Route<App>> {
         routes!(sessions::drop_session),
         routes!(sessions::show_loss),
         routes!(sessions::list_subscriptions),
-        routes!(sessions::list_groups),
+        routes!(groups::list),
+        routes!(publish::publish),
         routes!(retained::list),
+        routes!(retained::show),
         routes!(retained::delete),
         routes!(dispatchers::list, dispatchers::drop_by_query),
         routes!(dispatchers::drop_by_path),

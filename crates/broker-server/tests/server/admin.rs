@@ -6,6 +6,8 @@ mod command;
 mod confirmation;
 mod description;
 mod metrics;
+mod publish;
+mod search;
 
 use mqtt_codec::{QoS, Version};
 use serde_json::Value;

@@ -277,6 +277,7 @@ fn apply_answer(
     let cause = match answer {
         Answer::Ack => {
             status.acknowledged += 1;
+            cx.stats.messages_dispatched += 1;
             return Disposition::Passed;
         }
         Answer::Nack(_) if reader.nacks + 1 < settings.attempts.get() => {

@@ -34,8 +34,10 @@ pub(super) fn print(json: &RawValue, out: &mut impl Write) -> anyhow::Result<()>
     let [connected, away] = ["clients_connected", "clients_disconnected"].map(number);
     let [published, posted, delivered, retained] =
         ["publishes_received", "posts_stored", "publishes_sent", "retained_messages"].map(number);
+    let dispatched = number("messages_dispatched");
     let messages = format!(
-        "{published} published, {posted} posted, {delivered} delivered, {retained} retained"
+        "{published} published, {posted} posted, {delivered} delivered, {dispatched} dispatched, \
+         {retained} retained"
     );
     let [waiting, in_flight] = ["backlog.messages", "backlog.inflight"].map(number);
     for (name, text) in [

@@ -18,6 +18,8 @@ use crate::http::reply::Reply;
 /// still answers.
 const COUNT_POLLS: u32 = 100;
 const COUNT_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// A message in flight for this long shows that its reader is stuck, and not just busy.
+const OVERDUE_SECONDS: f64 = 60.0;
 
 /// The messages that wait on disk. They are counted about once a second.
 #[derive(Debug, Clone, Copy, Serialize, ToSchema)]
@@ -58,14 +60,27 @@ pub(in crate::http) struct Reader {
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub(super) struct BacklogQuery {
+    /// `size` by default.
+    #[param(inline)]
+    order: Order,
     /// The most items in a page.
     #[param(inline)]
     limit: Limit,
 }
 
-/// The readers with the most waiting
+/// `size` lists the most bytes first, and then the most messages in flight. `growth` lists only
+/// the backlogs that are growing, the fastest first.
+#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub(in crate::http) enum Order {
+    #[default]
+    Size,
+    Growth,
+}
+
+/// The readers with the most waiting, or those that are falling behind fastest
 ///
-/// There is one page of 20 at most, the largest in bytes first.
+/// There is one page of 20 at most.
 #[utoipa::path(
     get, path = "/api/v1/backlogs", operation_id = "largestBacklogs",
     params(BacklogQuery), responses(Page<Reader>)
@@ -74,9 +89,9 @@ pub(super) async fn list(
     State(engine): State<Engine>,
     query: Parameters<BacklogQuery>,
 ) -> Reply<Page<Reader>> {
-    let Query(BacklogQuery { limit }) = query?;
+    let Query(BacklogQuery { order, limit }) = query?;
     await_count(&engine).await?;
-    Ok(Page { items: Reader::largest(&engine, limit.get())?, next: None })
+    Ok(Page { items: Reader::first(&engine, order, limit.get())?, next: None })
 }
 
 /// Waits for current figures. The core counts backlogs only for a while after it was last asked.
@@ -104,8 +119,18 @@ async fn poll_until(
 }
 
 impl Reader {
-    /// The `count` readers with the most bytes waiting, the largest first.
+    /// The `count` readers with the most bytes waiting, the largest first. A reader that only has
+    /// recent messages in flight is left out, since every busy subscriber is one now and then.
     pub(in crate::http) fn largest(engine: &Engine, count: usize) -> Result<Vec<Self>, Error> {
+        let mut readers = Self::first(engine, Order::Size, usize::MAX)?;
+        readers.retain(|Self { backlog, .. }| {
+            backlog.messages > 0 || backlog.oldest_age_seconds >= Some(OVERDUE_SECONDS)
+        });
+        readers.truncate(count);
+        Ok(readers)
+    }
+
+    fn first(engine: &Engine, order: Order, count: usize) -> Result<Vec<Self>, Error> {
         let dispatchers = engine.queues(|queues| queues.dispatchers())?;
         let is_running =
             |name: &str| dispatchers.iter().any(|status| status.name == name && status.is_running);
@@ -132,8 +157,15 @@ impl Reader {
             Self { kind, name, user, topic, online, backlog: backlog.into() }
         };
         super::admin(engine, |admin| {
-            let largest = admin.backlogs().largest.into_iter().take(count);
-            largest.map(|(reader, backlog)| describe(admin, reader, backlog)).collect()
+            let readers = match order {
+                Order::Size => admin.backlogs().largest,
+                Order::Growth => admin.backlogs().fastest_growing,
+            };
+            readers
+                .into_iter()
+                .take(count)
+                .map(|(reader, backlog)| describe(admin, reader, backlog))
+                .collect()
         })
     }
 }

@@ -38,6 +38,8 @@ pub(super) struct LetterQuery {
     bridge: Option<String>,
     /// Only the letters that this dead-letter queue has yet to hand over.
     queue: Option<String>,
+    /// Gives each `content` as a string that holds the very payload, even if that is JSON.
+    raw: bool,
     /// The previous page's `next`.
     from: Option<u64>,
     /// The most items in a page.
@@ -206,7 +208,7 @@ pub(super) async fn count(
     params(LetterQuery), responses(Page<schemas::DeadLetter, u64>)
 )]
 pub(super) async fn list(State(engine): State<Engine>, paging: Parameters<LetterQuery>) -> Reply {
-    let Query(LetterQuery { dispatcher, bridge, queue, from, limit }) = paging?;
+    let Query(LetterQuery { dispatcher, bridge, queue, raw, from, limit }) = paging?;
     let lists = ListName { dispatcher, bridge, queue }.find_or_all(&engine)?;
     blocking(move || {
         list::settle(&engine)?;
@@ -214,7 +216,8 @@ pub(super) async fn list(State(engine): State<Engine>, paging: Parameters<Letter
         while let Some(from) = next.filter(|_| letters.is_empty()) {
             (letters, next) = merged_page(&engine, &lists, from, limit.get())?;
         }
-        Ok(Page { items: letters.iter().map(Entry::from).collect(), next }.into_response())
+        let describe = |letter| if raw { Entry::raw(letter) } else { Entry::from(letter) };
+        Ok(Page { items: letters.iter().map(describe).collect(), next }.into_response())
     })
     .await
 }

@@ -7,8 +7,8 @@ use utoipa::openapi::security::{ApiKey, ApiKeyValue, HttpAuthScheme, HttpBuilder
 use utoipa::openapi::{Paths, Ref};
 
 use super::{
-    Route, backlogs, bridges, dead_letters, dispatchers, retained, schemas, sessions, sign_in,
-    stats,
+    Route, backlogs, bridges, dead_letters, dispatchers, groups, publish, retained, schemas,
+    sessions, sign_in, stats,
 };
 use crate::http::access::Audience;
 use crate::http::reply::Refusal;
@@ -35,8 +35,9 @@ use crate::http::{Endpoint, POST_PATHS, ingest};
             backlogs::Reader, bridges::Bridge, schemas::Changed, dead_letters::LetterCount,
             dead_letters::Purged, dead_letters::Queue, dead_letters::Replayed,
             dispatchers::Dispatcher, dispatchers::DroppedCheckpoints, ingest::Acknowledgement,
+            publish::Published, retained::WholeRetained,
             retained::Deleted, retained::Retained, schemas::Cluster, schemas::DeadLetter,
-            sessions::Client, sessions::Disconnected, sessions::Dropped, sessions::Group,
+            sessions::Client, sessions::Disconnected, sessions::Dropped, groups::Group,
             sessions::Loss, sessions::Session, sign_in::SignInStatus, stats::Stats,
         ),
     ),

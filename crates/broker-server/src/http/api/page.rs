@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::openapi::{Ref, RefOr, Schema};
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
+use super::search::Ranked;
 use crate::Error;
 use crate::http::reply::{self, Json, Responses};
 
@@ -29,23 +30,62 @@ impl<Item: Serialize, Key: Serialize> IntoResponse for Page<Item, Key> {
     }
 }
 
-/// Not derived, since utoipa would then copy the item's schema in place of referring to it by name.
+/// A page of a list that can be searched. `total` is the number of matches, if it was.
+#[derive(Serialize)]
+pub(super) struct Found<Item> {
+    #[serde(flatten)]
+    pub(super) page: Page<Item>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) total: Option<usize>,
+}
+
+impl<Item> From<Page<Item>> for Found<Item> {
+    fn from(page: Page<Item>) -> Self {
+        Self { page, total: None }
+    }
+}
+
+impl<Item: Serialize> IntoResponse for Found<Item> {
+    fn into_response(self) -> Response {
+        Json(self).into_response()
+    }
+}
+
 impl<Item: ToSchema, Key: ToSchema> IntoResponses for Page<Item, Key> {
     fn responses() -> Responses {
-        let schema = serde_json::json!({
-            "type": "object",
-            "required": ["items", "next"],
-            "properties": {
-                "items": { "type": "array", "items": Ref::from_schema_name(Item::name()) },
-                "next": {
-                    "type": [serde_json::json!(Key::schema())["type"], "null"],
-                    "description": "The next page's `from`, or null at the end.",
-                },
-            },
-        });
-        let schema: RefOr<Schema> = serde_json::from_value(schema).expect("it is a schema");
-        reply::describe_json("A page.", schema)
+        describe_page(page_schema::<Item, Key>())
     }
+}
+
+impl<Item: ToSchema> IntoResponses for Found<Item> {
+    fn responses() -> Responses {
+        let mut schema = page_schema::<Item, String>();
+        schema["properties"]["total"] = serde_json::json!({
+            "type": "integer",
+            "description": "With `search`, the number of matches on all pages.",
+        });
+        describe_page(schema)
+    }
+}
+
+/// Not derived, since utoipa would then copy the item's schema in place of referring to it by name.
+fn page_schema<Item: ToSchema, Key: ToSchema>() -> serde_json::Value {
+    serde_json::json!({
+        "type": "object",
+        "required": ["items", "next"],
+        "properties": {
+            "items": { "type": "array", "items": Ref::from_schema_name(Item::name()) },
+            "next": {
+                "type": [serde_json::json!(Key::schema())["type"], "null"],
+                "description": "The next page's `from`, or null at the end.",
+            },
+        },
+    })
+}
+
+fn describe_page(schema: serde_json::Value) -> Responses {
+    let schema: RefOr<Schema> = serde_json::from_value(schema).expect("it is a schema");
+    reply::describe_json("A page.", schema)
 }
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -127,6 +167,44 @@ impl<Item> Page<Item, String> {
         }
         Ok(Self { items, next: next.map(|cursor| cursor.to_string()) })
     }
+}
+
+impl<Item: TextSize> Found<Item> {
+    /// Describes a page of matches. `describe` gives `None` for one that has gone meanwhile.
+    pub(super) fn describe<Name>(
+        engine: &Engine,
+        ranked: &Ranked<Name>,
+        describe: impl Fn(&mut Admin<'_>, &Name) -> Option<Item>,
+    ) -> Result<Self, Error> {
+        let (mut items, mut taken, mut bytes) = (Vec::new(), 0, 0);
+        for names in ranked.names.chunks(STEP_ITEMS) {
+            let found: Vec<_> = super::admin(engine, |admin| {
+                names.iter().filter_map(|name| describe(admin, name)).collect()
+            })?;
+            taken += names.len();
+            bytes += found.iter().map(TextSize::text_bytes).sum::<usize>();
+            items.extend(found);
+            if bytes >= FULL_PAGE_BYTES {
+                break;
+            }
+        }
+        Ok(Self { page: Page { items, next: ranked.next_after(taken) }, total: Some(ranked.total) })
+    }
+}
+
+/// Passes all of one of the core's tables to `visit`, which runs without the core's lock.
+pub(super) fn scan<T>(
+    engine: &Engine,
+    step: impl Fn(&mut Admin<'_>, u64, usize) -> (Vec<T>, Option<u64>),
+    mut visit: impl FnMut(T),
+) -> Result<(), Error> {
+    let mut next = Some(0);
+    while let Some(cursor) = next {
+        let found;
+        (found, next) = super::admin(engine, |admin| step(admin, cursor, STEP_ITEMS))?;
+        found.into_iter().for_each(&mut visit);
+    }
+    Ok(())
 }
 
 /// Converts a listing's items for the API, and keeps its cursor.

@@ -1,16 +1,19 @@
-//! Clients, their sessions and subscriptions, and shared groups.
+//! Clients, their sessions and their subscriptions.
+
+mod matching;
 
 use std::net::SocketAddr;
 
 use axum::extract::{Query, State};
 use broker_core::admin::{self, Admin, SessionName};
-use broker_runtime::engine::Engine;
+use broker_runtime::engine::{Engine, blocking};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::backlogs::{Backlog, await_count, await_full_count};
-use super::page::{Limit, Page, TextSize, map_listing};
+use super::page::{Found, Limit, Page, TextSize, map_listing};
 use super::schemas::Protocol;
+use super::search::{self, Ranking};
 use super::{Parameters, protocol_name, seconds_since, seconds_until};
 use crate::http::body::Arguments;
 use crate::http::reply::{Json, Refusal, Reply};
@@ -26,6 +29,10 @@ pub(super) struct ClientQuery {
     client_id: Option<String>,
     /// Only those whose client id starts with this.
     prefix: String,
+    /// Only those whose client id or user contains this in any case, or is matched by it as a topic
+    /// filter, and those with a subscription to exactly this filter, if it has a `/`, `+` or `#`.
+    /// They come sorted, with an exact match first. Bridges are left out.
+    search: Option<String>,
     /// The previous page's `next`.
     #[param(value_type = String)]
     from: u64,
@@ -48,18 +55,6 @@ pub(super) struct SubscriptionQuery {
     from: u64,
     /// The most items in a page.
     #[serde(default)]
-    #[param(inline)]
-    limit: Limit,
-}
-
-#[derive(Default, Deserialize, IntoParams)]
-#[serde(default, deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub(super) struct GroupQuery {
-    /// The previous page's `next`.
-    #[param(value_type = String)]
-    from: u64,
-    /// The most items in a page.
     #[param(inline)]
     limit: Limit,
 }
@@ -142,14 +137,6 @@ pub(super) struct Subscription {
     qos: u8,
 }
 
-/// A shared subscription.
-#[derive(Serialize, ToSchema)]
-pub(super) struct Group {
-    filter: String,
-    members_connected: u64,
-    backlog: Backlog,
-}
-
 /// How many connections were closed.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Disconnected {
@@ -165,45 +152,62 @@ pub(super) struct Dropped {
 /// Open connections
 #[utoipa::path(
     get, path = "/api/v1/clients", operation_id = "listClients",
-    params(ClientQuery), responses(Page<Client>)
+    params(ClientQuery), responses(Found<Client>)
 )]
 pub(super) async fn list_clients(
     State(engine): State<Engine>,
     query: Parameters<ClientQuery>,
-) -> Reply<Page<Client>> {
-    let Query(ClientQuery { client_id, prefix, from, limit }) = query?;
+) -> Reply<Found<Client>> {
+    let Query(ClientQuery { client_id, prefix, search, from, limit }) = query?;
+    let search = search::from_query(search, client_id.is_some() || !prefix.is_empty())?;
     await_count(&engine).await?;
+    if let Some(search) = search {
+        return blocking(move || {
+            let is_connected = |session: &admin::Session| session.is_connected;
+            let ranked = matching::rank(&engine, &search, Ranking::new(from, limit), is_connected)?;
+            Ok(Found::describe(&engine, &ranked, |admin, (id, user)| {
+                Client::find(admin, SessionName::exact(id, user.as_deref()))
+            })?)
+        })
+        .await;
+    }
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
-        Some(id) => with_client_id(admin, id, cursor, count, |admin, name| {
-            admin.client(name).map(|client| Client::new(admin, client))
-        }),
+        Some(id) => with_client_id(admin, id, cursor, count, Client::find),
         None => {
             map_listing(admin.clients(&prefix, cursor, count), |client| Client::new(admin, client))
         }
     });
-    Ok(page.await?)
+    Ok(page.await?.into())
 }
 
 /// Sessions, connected or not
 #[utoipa::path(
     get, path = "/api/v1/sessions", operation_id = "listSessions",
-    params(ClientQuery), responses(Page<Session>)
+    params(ClientQuery), responses(Found<Session>)
 )]
 pub(super) async fn list(
     State(engine): State<Engine>,
     query: Parameters<ClientQuery>,
-) -> Reply<Page<Session>> {
-    let Query(ClientQuery { client_id, prefix, from, limit }) = query?;
+) -> Reply<Found<Session>> {
+    let Query(ClientQuery { client_id, prefix, search, from, limit }) = query?;
+    let search = search::from_query(search, client_id.is_some() || !prefix.is_empty())?;
     await_count(&engine).await?;
+    if let Some(search) = search {
+        return blocking(move || {
+            let ranked = matching::rank(&engine, &search, Ranking::new(from, limit), |_| true)?;
+            Ok(Found::describe(&engine, &ranked, |admin, (id, user)| {
+                Session::find(admin, SessionName::exact(id, user.as_deref()))
+            })?)
+        })
+        .await;
+    }
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| match &client_id {
-        Some(id) => with_client_id(admin, id, cursor, count, |admin, name| {
-            admin.session(name).map(|session| Session::new(admin, session))
-        }),
+        Some(id) => with_client_id(admin, id, cursor, count, Session::find),
         None => map_listing(admin.sessions(&prefix, cursor, count), |session| {
             Session::new(admin, session)
         }),
     });
-    Ok(page.await?)
+    Ok(page.await?.into())
 }
 
 /// A session's subscriptions
@@ -220,27 +224,6 @@ pub(super) async fn list_subscriptions(
     with_session(&engine, name, |admin| admin.session(name).ok_or_else(|| no_session(name)))?;
     let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
         subscriptions(admin, name, cursor, count)
-    });
-    Ok(page.await?)
-}
-
-/// Shared subscription groups
-#[utoipa::path(
-    get, path = "/api/v1/groups", operation_id = "listGroups",
-    params(GroupQuery), responses(Page<Group>)
-)]
-pub(super) async fn list_groups(
-    State(engine): State<Engine>,
-    query: Parameters<GroupQuery>,
-) -> Reply<Page<Group>> {
-    let Query(GroupQuery { from, limit }) = query?;
-    await_count(&engine).await?;
-    let page = Page::gather(&engine, from, limit, |admin, cursor, count| {
-        map_listing(admin.groups(cursor, count), |group| Group {
-            filter: group.filter.as_str().into(),
-            members_connected: group.members_connected,
-            backlog: group.backlog.into(),
-        })
     });
     Ok(page.await?)
 }
@@ -326,7 +309,7 @@ fn with_client_id<T>(
 }
 
 /// Runs `action` under the core's lock, unless `name` has no user and several have its client id.
-fn with_session<T>(
+pub(super) fn with_session<T>(
     engine: &Engine,
     SessionName { client_id, user }: SessionName<'_>,
     action: impl FnOnce(&mut Admin<'_>) -> Reply<T>,
@@ -360,7 +343,7 @@ fn check_max_groups(loss: Option<admin::Loss>, max_groups: Option<u64>) -> Resul
     }
 }
 
-fn no_session(SessionName { client_id, user }: SessionName<'_>) -> Refusal {
+pub(super) fn no_session(SessionName { client_id, user }: SessionName<'_>) -> Refusal {
     let whose = user.map(|user| format!(" of the user {user:?}")).unwrap_or_default();
     Refusal::not_found(format!("there is no session {client_id:?}{whose}"))
 }
@@ -380,6 +363,10 @@ fn subscriptions(
 }
 
 impl Client {
+    fn find(admin: &mut Admin<'_>, name: SessionName<'_>) -> Option<Self> {
+        admin.client(name).map(|client| Self::new(admin, client))
+    }
+
     fn new(admin: &mut Admin<'_>, client: admin::Client) -> Self {
         let session = admin.session(SessionName::exact(&client.client_id, client.user.as_deref()));
         Self {
@@ -400,6 +387,10 @@ impl Client {
 }
 
 impl Session {
+    fn find(admin: &mut Admin<'_>, name: SessionName<'_>) -> Option<Self> {
+        admin.session(name).map(|session| Self::new(admin, session))
+    }
+
     fn new(admin: &mut Admin<'_>, session: admin::Session) -> Self {
         let name = SessionName::exact(&session.client_id, session.user.as_deref());
         Self {
@@ -431,12 +422,6 @@ impl TextSize for Session {
 }
 
 impl TextSize for Subscription {
-    fn text_bytes(&self) -> usize {
-        self.filter.len()
-    }
-}
-
-impl TextSize for Group {
     fn text_bytes(&self) -> usize {
         self.filter.len()
     }

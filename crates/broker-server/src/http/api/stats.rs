@@ -46,6 +46,8 @@ pub(in crate::http) struct Stats {
     pub packets_sent: u64,
     pub publishes_received: u64,
     pub publishes_sent: u64,
+    /// Messages that the consumers of dispatchers have acknowledged.
+    pub messages_dispatched: u64,
     pub posts_stored: u64,
     /// Posted messages that have passed their retention.
     pub posts_expired: u64,
@@ -151,6 +153,7 @@ impl Stats {
             packets_sent: stats.messages_sent,
             publishes_received: stats.publishes_received,
             publishes_sent: stats.publishes_sent,
+            messages_dispatched: stats.messages_dispatched,
             posts_stored: stats.posts_stored,
             posts_expired: stats.posts_expired,
             topic_queues: stats.topic_queues,

@@ -1,10 +1,10 @@
 // What can be done to a row. Each action asks the broker what would be lost, asks the user to confirm, and changes no more than that.
 
-import { change, read, readLoss } from "./api.mjs";
+import { ask, change, read } from "./api.mjs";
 import { counted } from "./format.mjs";
 
-/** @import { DeadLetter, Dispatcher, Loss, Page, Retained } from "./api.mjs" */
-/** @import { Action } from "./dialog.mjs" */
+/** @import { Bridge, DeadLetter, Dispatcher, Loss, Page, Retained } from "./types.mjs" */
+/** @import { Action } from "./parts/dialog.mjs" */
 
 /** @type {(loss: Loss) => string} */
 function sessionEffect({ messages, groups }) {
@@ -17,7 +17,8 @@ export const dropSession = (client_id, user) => ({
   verb: "Drop",
   subject: client_id,
   async prepare() {
-    const loss = await readLoss(client_id, user);
+    /** @type {Loss} */
+    const loss = await ask("sessions/loss", { client_id, user });
     return {
       question: "Drop this session?",
       effect: sessionEffect(loss),
@@ -31,7 +32,8 @@ export const disconnect = (client_id, user) => ({
   verb: "Disconnect",
   subject: client_id,
   async prepare() {
-    const loss = await readLoss(client_id, user);
+    /** @type {Loss} */
+    const loss = await ask("sessions/loss", { client_id, user });
     const session = loss.follows_disconnect ? `ends. ${sessionEffect(loss)}` : "stays.";
     return {
       question: "Disconnect this client?",
@@ -41,7 +43,7 @@ export const disconnect = (client_id, user) => ({
   },
 });
 
-/** @type {(message: Retained) => Action} */
+/** @type {(message: Pick<Retained, "topic" | "id">) => Action} */
 export const deleteRetained = ({ topic, id }) => ({
   verb: "Delete",
   subject: topic,
@@ -53,7 +55,7 @@ export const deleteRetained = ({ topic, id }) => ({
 });
 
 /** @type {(dispatcher: string) => Action} */
-export const dropCheckpoints = (dispatcher) => ({
+const dropCheckpoints = (dispatcher) => ({
   verb: "Drop",
   subject: dispatcher,
   async prepare() {
@@ -105,3 +107,15 @@ export function onAllLetters(kind, owner, letters) {
   const actions = [action("Replay", "They are sent again, oldest first.", "POST", "dead-letters/replay"), action("Purge", purged, "DELETE", "dead-letters")];
   return letters ? actions : [];
 }
+
+/** @type {(dispatcher: Dispatcher) => Action[]} */
+export const onDispatcher = ({ name, running, topics_suspended, dead_letters }) => [
+  ...onAllLetters("dispatcher", name, dead_letters),
+  ...(topics_suspended || !running ? [dropCheckpoints(name)] : []),
+];
+
+/** @type {(bridge: Bridge) => Action[]} */
+export const onBridge = ({ name, state, dead_letters }) => [
+  ...onAllLetters("bridge", name, dead_letters),
+  ...(state === "removed" ? [dropSession(`$bridge/${name}`, "")] : []),
+];

@@ -31,7 +31,7 @@ function furnish(element, attributes, children) {
   return element;
 }
 
-/** @type {(tag: keyof HTMLElementTagNameMap, attributes?: Record<string, string | number>, ...children: Content[]) => HTMLElement} */
+/** @type {<Tag extends keyof HTMLElementTagNameMap>(tag: Tag, attributes?: Record<string, string | number>, ...children: Content[]) => HTMLElementTagNameMap[Tag]} */
 export const html = (tag, attributes = {}, ...children) => furnish(document.createElement(tag), attributes, children);
 
 /** @type {(tag: keyof SVGElementTagNameMap, attributes: Record<string, string | number>, ...children: Content[]) => SVGElement} */
@@ -43,6 +43,48 @@ export const note = (...content) => html("span", { class: "note" }, ...content);
 
 /** @type {(tone: "good" | "warn" | "bad" | "idle", words: string) => HTMLElement} */
 export const state = (tone, words) => html("span", { class: `state ${tone}` }, words);
+
+/** @type {(first: Content, second: Content | null) => Content[]} */
+export const stacked = (first, second) => (second === null ? [first] : [first, html("div", { class: "note" }, second)]);
+
+/** @type {(href: string, ...content: Content[]) => HTMLElement} */
+export const link = (href, ...content) => html("a", { href }, ...content);
+
+/** @type {(words: string, press: () => unknown) => HTMLButtonElement} */
+export function button(words, press) {
+  const made = html("button", { type: "button" }, words);
+  made.addEventListener("click", press);
+  return made;
+}
+
+/** @type {() => HTMLElement} Where a part of the page says why it is not up to date. */
+export const faultLine = () => html("p", { class: "fault", role: "alert" });
+
+/** @type {(title: Content, controls: Content[], ...content: Content[]) => HTMLElement} */
+export const card = (title, controls, ...content) =>
+  html("section", { class: "card" }, html("div", { class: "heading" }, html("h2", { tabindex: -1 }, title), html("div", { class: "controls" }, ...controls)), ...content);
+
+/**
+ * Fills a `dl` of class `facts`. Each is updated alone, so that a link keeps the focus while a figure beside it changes.
+ * @param {HTMLElement} list
+ * @param {[name: Content, value: Content | Content[] | null][]} facts One that is null is left out.
+ * @returns {void}
+ */
+export function showFacts(list, facts) {
+  const shown = facts.filter(([, value]) => value !== null);
+  while (list.children.length > shown.length) list.lastElementChild?.remove();
+  shown.forEach(([name, value], index) => {
+    update(list.children[index] ?? list.appendChild(html("div")), html("dt", {}, name), html("dd", {}, ...[value ?? []].flat()));
+  });
+}
+
+/** @type {(label: string, options: [value: string, words: string][], chosen: string | null) => HTMLSelectElement} */
+export const select = (label, options, chosen) =>
+  html("select", { "aria-label": label }, ...options.map(([value, words]) => html("option", { value, ...(value === chosen && { selected: "" }) }, words)));
+
+/** @type {(label: string, value: string | null, type?: string) => HTMLInputElement} A box for a name, which no browser should correct. */
+export const textBox = (label, value, type = "text") =>
+  html("input", { type, value: value ?? "", "aria-label": label, placeholder: label, autocomplete: "off", autocapitalize: "off", spellcheck: "false" });
 
 /**
  * Replaces what `parent` holds, unless it would look the same. So a selection or the focus outlasts a refresh.
@@ -64,17 +106,27 @@ export function update(parent, ...content) {
  * @returns {HTMLElement}
  */
 export function untrusted(text, limit = 80) {
-  const mark = (/** @type {string} */ words) => html("mark", {}, words);
-  const spell = (/** @type {string[]} */ characters) =>
-    characters.join("").split(INVISIBLE).map((part, index) => (index % 2 ? mark(codePoint(part)) : part));
+  const spell = (/** @type {string[]} */ characters) => spelled(characters.join(""));
   // A character is at most two UTF-16 units, so this slice shows whether the text is over the limit.
   const start = Array.from(text.slice(0, 2 * limit + 1));
   const content =
     start.length <= limit
       ? spell(start)
-      : [...spell(start.slice(0, limit * 0.75)), mark("…"), ...spell(Array.from(text.slice(-limit)).slice(-limit / 4))];
-  return html("bdi", { dir: "ltr" }, ...content.filter((part) => part !== ""));
+      : [...spell(start.slice(0, limit * 0.75)), html("mark", {}, "…"), ...spell(Array.from(text.slice(-limit)).slice(-limit / 4))];
+  return html("bdi", { dir: "ltr" }, ...content);
 }
+
+/** @type {(text: string | null, limit?: number) => HTMLElement | null} */
+export const untrustedIfAny = (text, limit) => (text === null ? null : untrusted(text, limit));
+
+/**
+ * `text`, with each invisible character replaced by its code point.
+ * @param {string} text
+ * @param {string} [kept] Those that are left as they are.
+ * @returns {Content[]}
+ */
+export const spelled = (text, kept = "") =>
+  text.split(INVISIBLE).map((part, index) => (index % 2 && !kept.includes(part) ? html("mark", {}, codePoint(part)) : part)).filter((part) => part !== "");
 
 /** @type {(character: string) => string} */
 const codePoint = (character) => `U+${character.codePointAt(0)?.toString(16).toUpperCase().padStart(4, "0")}`;

@@ -39,3 +39,18 @@ export const counted = (amount, noun) => `${count(amount)} ${noun}${amount === 1
 
 /** @type {(words: string) => string} */
 export const capitalised = (words) => words.charAt(0).toUpperCase() + words.slice(1);
+
+/** @type {(value: number, digits?: number) => string} */
+const padded = (value, digits = 2) => String(value).padStart(digits, "0");
+
+/** @type {(time: Date) => string} */
+export const day = (time) => `${time.getFullYear()}-${padded(time.getMonth() + 1)}-${padded(time.getDate())}`;
+
+/** @type {(time: Date) => string} */
+export const clock = (time) => [time.getHours(), time.getMinutes(), time.getSeconds()].map((part) => padded(part)).join(":");
+
+/** @type {(time: string | number) => string} In the browser's time zone, to the millisecond. Today's date is left out. */
+export function moment(time) {
+  const at = new Date(time);
+  return `${day(at) === day(new Date()) ? "" : `${day(at)} `}${clock(at)}.${padded(at.getMilliseconds(), 3)}`;
+}

@@ -1,74 +1,32 @@
-// Polls the broker each second, and shows the sign-in, an alarm, or the page that the URL names.
+// Polls the broker each second, and shows the sign-in, an alarm, or the page that the address names.
 
-import { change, explain, needsSignIn, read, Refusal } from "./api.mjs";
-import { Nodes } from "./cluster.mjs";
-import { announce, dismiss } from "./dialog.mjs";
-import { find, html, untrusted, update } from "./dom.mjs";
+import { change, explain, needsSignIn, read, Refusal, Silence } from "./api.mjs";
+import { find, untrusted, update } from "./dom.mjs";
 import { bytes, capitalised, duration } from "./format.mjs";
-import { LISTS } from "./lists.mjs";
-import { NEARLY_FULL_PERCENT, Overview } from "./overview.mjs";
-import { Pager } from "./pager.mjs";
+import { readConnectors, showCondition, showHealth } from "./health.mjs";
+import { closePage, showPage } from "./navigation.mjs";
+import { Overview } from "./pages/overview.mjs";
+import { Nodes } from "./parts/cluster.mjs";
+import { announce, dismiss } from "./parts/dialog.mjs";
 
-/** @import { Access, Stats } from "./api.mjs" */
+/** @import { Access, Stats } from "./types.mjs" */
 
 const PAUSE_MS = 1000;
 
-const [main, tabs, signOut, alarm] = ["main", "tabs", "sign-out", "alarm"].map((id) => find(id, HTMLElement));
+const [main, tabs, signOut] = ["main", "tabs", "sign-out"].map((id) => find(id, HTMLElement));
 const form = find("sign-in", HTMLFormElement);
 const token = find("token", HTMLInputElement);
 const overview = new Overview();
 const nodes = new Nodes();
 
-/** @type {Pager | undefined} */
-let pager;
 /** When the figures on the page were read. @type {Date | undefined} */
 let lastHeard;
 let lastUptimeSeconds = 0;
 /** Ends the pause between two readings. */
 let hurry = () => {};
 
-/** @type {() => void} */
-function showPage() {
-  const [route, query] = location.hash.slice(1).split("?");
-  const list = LISTS.find((list) => list.route === route);
-  pager?.close();
-  pager = list && !main.hidden ? new Pager(list, new URLSearchParams(query).get("prefix") ?? "") : undefined;
-  find("overview", HTMLElement).hidden = Boolean(list);
-  find("list", HTMLElement).hidden = !list;
-  for (const tab of tabs.querySelectorAll("a")) tab.ariaCurrent = tab.hash === `#${list?.route ?? "overview"}` ? "page" : null;
-}
-
-/**
- * The condition is in the tab's title too, where it is seen from other tabs.
- * @param {"good" | "warn" | "bad" | "idle"} tone
- * @param {string} condition
- * @param {[headline: string, advice: string]} [warning]
- * @returns {void}
- */
-function showCondition(tone, condition, warning) {
-  const badge = find("condition", HTMLElement);
-  badge.className = `state ${tone}`;
-  update(badge, condition);
-  document.title = tone === "good" ? "Holdfast" : `${condition} · Holdfast`;
-  update(alarm, ...(warning ? [html("p", { class: tone }, html("b", {}, warning[0]), " ", warning[1])] : []));
-}
-
 /** @type {(stats: Stats) => void} */
-function showHealth(stats) {
-  const advice = "Let the largest backlog drain, drop its session, or make room on the disk.";
-  const [unhealthy] = nodes.unhealthy();
-  if (stats.disk?.full) {
-    const refused = stats.disk.used_percent < 100 ? "messages for the largest backlog" : "new messages";
-    showCondition("bad", "Full", [`Storage is full, so ${refused} are refused.`, `${advice} Publishing then resumes by itself.`]);
-  } else if (!stats.ready) {
-    showCondition("bad", "Not ready", ["The broker cannot acknowledge messages.", "Its log says why."]);
-  } else if (unhealthy) {
-    showCondition("warn", "Degraded", [`Node ${unhealthy.id} needs seeing to.`, "The cluster is serving, but can bear one failure less."]);
-  } else if (stats.disk && stats.disk.used_percent >= NEARLY_FULL_PERCENT) {
-    showCondition("warn", "Nearly full", [`Storage is ${stats.disk.used_percent}% full.`, advice]);
-  } else {
-    showCondition("good", "Ready");
-  }
+function showFooter(stats) {
   update(find("about", HTMLElement), `Version ${stats.version}, up for ${duration(stats.uptime_seconds)}`);
   const backup = find("backup", HTMLElement);
   backup.hidden = !stats.disk;
@@ -77,6 +35,7 @@ function showHealth(stats) {
 
 /** @type {(error: unknown) => void} */
 function showSilence(error) {
+  if (!(error instanceof Refusal || error instanceof Silence)) reportError(error);
   overview.recordGap();
   main.classList.add("stale");
   const age = lastHeard ? `What is shown is from ${lastHeard.toLocaleString()}. ` : "";
@@ -97,7 +56,7 @@ function showSignIn() {
   main.hidden = tabs.hidden = signOut.hidden = true;
   form.hidden = false;
   lastHeard = undefined;
-  showPage();
+  closePage();
   dismiss();
   overview.forget();
   nodes.forget();
@@ -116,20 +75,20 @@ async function refresh() {
   void nodes.refresh();
   /** @type {Stats} */
   const stats = await read("stats");
+  const connectors = await readConnectors();
   if (stats.uptime_seconds < lastUptimeSeconds) nodes.suspectRestart();
   lastUptimeSeconds = stats.uptime_seconds;
   lastHeard = new Date();
   main.classList.remove("stale");
-  showHealth(stats);
-  overview.record(stats);
+  showHealth(stats, connectors, nodes.unhealthy());
+  showFooter(stats);
+  overview.record(stats, connectors);
   if (main.hidden) {
     main.hidden = tabs.hidden = false;
     form.hidden = true;
+    overview.start();
     showPage();
   }
-  if (document.hidden) return;
-  pager?.refresh(stats);
-  void overview.refresh(!pager);
 }
 
 form.addEventListener("submit", async (event) => {
@@ -158,10 +117,7 @@ signOut.addEventListener("click", async () => {
   }
 });
 
-addEventListener("hashchange", () => {
-  showPage();
-  if (!pager) hurry();
-});
+addEventListener("hashchange", () => main.hidden || showPage());
 
 for (;;) {
   await refresh().catch((error) => (needsSignIn(error) ? showSignIn() : showSilence(error)));

@@ -50,6 +50,38 @@ fn the_largest_backlogs_name_each_kind_of_reader_and_say_which_is_growing() {
 }
 
 #[test]
+fn a_small_backlog_that_grows_is_found_among_large_ones_that_do_not() {
+    let folder = Folder::new();
+    let mut server = Server::start(&folder, "");
+    (0..25).for_each(|number| server.leave_session(&format!("idle-{number}"), "bulk"));
+    server.leave_session("small", "trickle");
+    server.publish([message("bulk", vec![b'x'; 100_000])]);
+    server.backlogs_when(|readers| readers.len() == 20);
+
+    let mut publisher = Login::clean(Version::V5, "sensor").open(server.mqtt);
+    crate::http::wait_until(|| {
+        publisher.publish(&message("trickle", "1"));
+        texts(&server.http.list("backlogs?order=growth"), "name") == ["small"]
+    });
+}
+
+#[test]
+fn a_subscriber_that_acknowledges_nothing_has_a_backlog() {
+    let folder = Folder::new();
+    let mut server = Server::start(&folder, "");
+    let _stuck =
+        Login::clean(Version::V5, "stuck").open(server.mqtt).subscribed("a", QoS::AtLeastOnce);
+    server.publish((0..10).map(|_| message("a", "1")));
+    let readers = server.backlogs_when(|readers| {
+        readers.first().is_some_and(|reader| reader["backlog"]["inflight"] == 10)
+    });
+    assert_eq!(
+        (&readers[0]["name"], &readers[0]["backlog"]["messages"]),
+        (&json!("stuck"), &json!(0))
+    );
+}
+
+#[test]
 fn any_client_id_or_topic_can_be_found_and_acted_on_and_a_kill_undoes_nothing() {
     let (folder, longest) = (Folder::new(), "\u{1}".repeat(65_535));
     let names = [&AWKWARD_NAMES[..], &[&longest]].concat();
@@ -127,7 +159,7 @@ fn pages_hold_every_item_once_however_long_its_name() {
 }
 
 #[test]
-fn a_retained_payload_is_previewed_as_text_or_as_base64() {
+fn a_retained_payload_is_previewed_or_read_whole_as_text_or_as_base64() {
     let folder = Folder::new();
     let mut server = Server::start(&folder, "");
     server.publish([message("a", "선".repeat(100)).retained(), message("b", [0xff, 0]).retained()]);
@@ -137,6 +169,10 @@ fn a_retained_payload_is_previewed_as_text_or_as_base64() {
         Vec::from_iter(server.http.list("retained?").iter().map(shown)),
         [json!([300, "utf-8", "선".repeat(85), 1]), json!([2, "base64", "/wA=", 1])]
     );
+    let mut read = |topic: &str| server.http.change("retained/read", &json!({ "topic": topic }));
+    assert_eq!(read("a").ok()["payload"], "선".repeat(100));
+    assert_eq!(read("b").ok()["payload"], "/wA=");
+    read("c").refused(404, "no retained message");
 }
 
 #[test]
@@ -151,6 +187,9 @@ fn a_bad_request_is_refused_with_its_cause() {
         ("subscriptions", 400, "missing field `client_id`"),
         ("subscriptions?client_id=a", 404, "no session \"a\""),
         ("retained?from=%23f00", 400, "start the list again"),
+        ("retained?search=a&from=a", 400, "not a `next` of this search"),
+        ("sessions?search=a&prefix=a", 400, "cannot be combined"),
+        ("backlogs?order=age", 400, "`size` or `growth`"),
         ("dead-letters?bridge=a", 404, "no bridge \"a\""),
         ("dead-letters?bridge=a&dispatcher=b", 400, "not both"),
     ] {

@@ -89,6 +89,7 @@ impl Description {
 fn every_operation_answers_as_it_is_described() {
     let mut busy = Busy::start();
     let description = Description::of(&mut busy.server);
+    busy.server.publish([super::message("kept", "1").retained()]);
     let letters = busy.server.http.letters();
     let posted = json!({ "topic": { "name": "a" }, "content": 1 });
     let mut operations = Vec::from_iter(description.operations());
@@ -104,6 +105,9 @@ fn every_operation_answers_as_it_is_described() {
             "disconnectClient" => ("", Some(json!({ "client_id": "panel" }))),
             "showLoss" => ("", Some(json!({ "client_id": "worker" }))),
             "dropSession" => ("", Some(json!({ "client_id": "pump" }))),
+            "publish" => ("", Some(json!({ "topic": "a", "payload": "1", "qos": 2 }))),
+            "readRetained" => ("", Some(json!({ "topic": "kept" }))),
+            "listGroups" => ("search=crew", None),
             "deleteRetained" => ("", Some(json!({ "topic": "state" }))),
             "listSubscriptions" => ("client_id=pump", None),
             "listSessions" => ("prefix=pump", None),

@@ -1,12 +1,11 @@
 // The nodes of a cluster. Each node answers for these itself, so they are shown without a leader too.
 
-import { read, Refusal } from "./api.mjs";
-import { find, note, state, untrusted } from "./dom.mjs";
-import { bytes, count, duration } from "./format.mjs";
-import { stacked, untrustedIfAny } from "./lists.mjs";
+import { read, Refusal } from "../api.mjs";
+import { find, note, stacked, state, untrusted, untrustedIfAny } from "../dom.mjs";
+import { bytes, count, duration } from "../format.mjs";
 import { Table } from "./table.mjs";
 
-/** @import { Cluster, ClusterNode } from "./api.mjs" */
+/** @import { Cluster, ClusterNode } from "../types.mjs" */
 /** @import { Layout } from "./table.mjs" */
 
 /** @type {(node: ClusterNode) => boolean} */

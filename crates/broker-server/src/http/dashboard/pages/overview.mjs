@@ -1,32 +1,33 @@
 // The first page: how the broker is doing, and who is falling behind.
 
-import { explain, needsSignIn, read, waiting } from "./api.mjs";
-import { Chart, sparkline } from "./chart.mjs";
-import { find, html, note, untrusted, update } from "./dom.mjs";
-import { bytes, capitalised, count, counted, duration, eachSecond, latency, rate } from "./format.mjs";
-import { BacklogHistory, percentile, perSecond, readerKey, StatsHistory } from "./history.mjs";
-import { address, bridgeState, dispatcherState, stacked, untrustedIfAny, waitingCount } from "./lists.mjs";
-import { Table } from "./table.mjs";
+import { address, parameter, remember } from "../address.mjs";
+import { read, waiting } from "../api.mjs";
+import { find, html, link, note, stacked, untrusted, untrustedIfAny, update } from "../dom.mjs";
+import { bytes, capitalised, count, duration, eachSecond, latency, rate } from "../format.mjs";
+import { NEARLY_FULL_PERCENT } from "../health.mjs";
+import { backlogDetail, bridgeState, dispatcherState, readerAddress, waitingCount } from "../parts/cells.mjs";
+import { Chart, sparkline } from "../parts/chart.mjs";
+import { Table } from "../parts/table.mjs";
+import { poll } from "../poll.mjs";
+import { BacklogHistory, percentile, perSecond, readerKey, StatsHistory } from "../readings.mjs";
 
-/** @import { Backlog, Bridge, Dispatcher, Page, Reader, Stats } from "./api.mjs" */
-/** @import { Content } from "./dom.mjs" */
-/** @import { Trend } from "./history.mjs" */
-/** @import { Layout } from "./table.mjs" */
+/** @import { Content } from "../dom.mjs" */
+/** @import { Connectors } from "../health.mjs" */
+/** @import { Layout } from "../parts/table.mjs" */
+/** @import { Trend } from "../readings.mjs" */
+/** @import { Backlog, Page, Reader, Stats } from "../types.mjs" */
 
 /**
  * @typedef {Reader & { trend: Trend }} Traced
- * @typedef {{ route: string, name: string, state: HTMLElement, backlog: Backlog, detail: string }} Connector
+ * @typedef {{ kind: string, name: string, state: HTMLElement, backlog: Backlog, detail: string }} Connector
  * @typedef {{ what: string, total: number, perSecond: number | null }} Loss
  */
 
-/** The broker lists more backlogs. All are tracked, so that sorting by growth can find a smaller one. */
 const BACKLOGS_SHOWN = 8;
 const CONNECTORS_SHOWN = 8;
-/** The broker's log starts to warn at the same percentage. */
-export const NEARLY_FULL_PERCENT = 80;
 
 const received = perSecond((stats) => stats.publishes_received + stats.posts_stored);
-const sent = perSecond((stats) => stats.publishes_sent);
+const sent = perSecond((stats) => stats.publishes_sent + stats.messages_dispatched);
 
 /** @type {(reader: Traced) => HTMLElement} Until the page has enough readings, it uses the broker's `growing`. */
 function trend({ backlog, trend: { perSecond, points } }) {
@@ -35,32 +36,26 @@ function trend({ backlog, trend: { perSecond, points } }) {
   return html("span", { class: `trend ${tone}` }, sparkline(points), perSecond ? `${words} ${rate(Math.abs(perSecond))}/s` : words);
 }
 
-/** @type {(reader: Reader) => Content[]} */
-function readerLink({ kind, name, topic }) {
-  const href = kind === "session" ? address("sessions", name) : `#${kind}s`;
-  return stacked(html("a", { href }, untrusted(name)), untrustedIfAny(topic));
-}
-
 /** @type {Layout<Traced>} */
 const BACKLOGS = {
   key: readerKey,
   empty: "No message is waiting.",
   columns: [
-    ["Reader", "name", readerLink],
+    ["Reader", "name", (reader) => stacked(link(readerAddress(reader), untrusted(reader.name)), untrustedIfAny(reader.topic))],
     ["Kind", "text", ({ kind, online }) => (online === null ? kind : [`${kind}, `, html("span", { class: online ? "good" : "idle" }, online ? "online" : "away")])],
     ["Last minute", "text", trend],
-    ["Messages", "number", ({ backlog }) => count(waiting(backlog))],
-    ["Size", "number", ({ backlog }) => bytes(backlog.bytes)],
+    ["Messages", "number", ({ backlog }) => stacked(count(waiting(backlog)), backlog.inflight ? `${count(backlog.inflight)} in flight` : null)],
+    ["Size", "number", ({ backlog }) => bytes(backlog.messages ? backlog.bytes : null)],
     ["Oldest", "number", ({ backlog }) => duration(backlog.oldest_age_seconds)],
   ],
 };
 
 /** @type {Layout<Connector>} */
 const CONNECTORS = {
-  key: ({ route, name }) => `${route} ${name}`,
+  key: ({ kind, name }) => `${kind} ${name}`,
   empty: "There are none.",
   columns: [
-    ["Name", "name", ({ route, name }) => html("a", { href: `#${route}` }, untrusted(name))],
+    ["Name", "name", (connector) => link(readerAddress(connector), untrusted(connector.name))],
     ["State", "text", (connector) => connector.state],
     ["Sent", "number", (connector) => connector.detail],
     ["Waiting", "number", (connector) => waitingCount(connector.backlog)],
@@ -85,10 +80,11 @@ function losses({ dropped, refused, corrupt_records }) {
   return new Map([...named("dropped", dropped), ...named("refused", refused), ["damaged records", corrupt_records]]);
 }
 
-/** @type {(id: string, reading: Promise<void>) => Promise<void>} */
-async function reporting(id, reading) {
-  const fault = await reading.then(() => "", (error) => (needsSignIn(error) ? "" : `Not up to date: ${explain(error)}.`));
-  update(find(id, HTMLElement), ...(fault ? [fault] : []));
+/** @type {() => Promise<Reader[]>} The largest backlogs in order, and then the other fastest growing. */
+async function readBacklogs() {
+  /** @type {Page<Reader>[]} */
+  const pages = [await read("backlogs"), await read("backlogs", { order: "growth" })];
+  return [...new Map(pages.flatMap(({ items }) => items).map((reader) => [readerKey(reader), reader])).values()];
 }
 
 export class Overview {
@@ -96,7 +92,7 @@ export class Overview {
   #backlogs = new BacklogHistory();
   /** @type {Traced[]} */
   #readers = [];
-  #isReading = false;
+  #reading = new AbortController();
   #rates = new Chart(find("rates", HTMLElement), rate, 2);
   #latency = new Chart(find("latency", HTMLElement), latency, 0.001);
   #backlogTable = new Table(find("backlogs", HTMLElement), BACKLOGS);
@@ -104,14 +100,34 @@ export class Overview {
   #lossTable = new Table(find("losses", HTMLElement), LOSSES);
 
   constructor() {
-    find("order", HTMLElement).addEventListener("change", () => this.#showBacklogs());
+    const [bySize, byGrowth] = ["by-size", "by-growth"].map((id) => find(id, HTMLInputElement));
+    const followAddress = () => {
+      (parameter("order") === "growth" ? byGrowth : bySize).checked = true;
+      this.#showBacklogs();
+    };
+    find("order", HTMLElement).addEventListener("change", () => {
+      remember({ order: byGrowth.checked ? "growth" : null });
+      this.#showBacklogs();
+    });
+    addEventListener("hashchange", followAddress);
+    followAddress();
   }
 
-  /** @type {(stats: Stats) => void} */
-  record(stats) {
+  /** Tracks the backlogs from now on, whichever page is shown. @type {() => void} */
+  start() {
+    this.#reading = new AbortController();
+    poll({ signal: this.#reading.signal, fault: find("backlogs-fault", HTMLElement) }, readBacklogs, (readers) => {
+      this.#readers = this.#backlogs.add(Date.now(), readers);
+      this.#showBacklogs();
+    });
+  }
+
+  /** @type {(stats: Stats, connectors: Connectors) => void} */
+  record(stats, connectors) {
     const history = this.#stats;
     history.add(Date.now(), stats);
-    this.#showTiles(stats);
+    this.#showTiles(stats, connectors);
+    this.#showConnectors(connectors);
     this.#rates.draw([
       { name: "In", points: history.series(received) },
       { name: "Out", points: history.series(sent) },
@@ -131,41 +147,19 @@ export class Overview {
     this.#stats.add(Date.now(), null);
   }
 
-  /**
-   * Reads the tables. One that is slow, or fails, says so in its own card and holds up nothing else.
-   * @param {boolean} isShown Whether the overview is visible. Backlogs are tracked either way.
-   * @returns {Promise<void>}
-   */
-  async refresh(isShown) {
-    if (this.#isReading) return;
-    this.#isReading = true;
-    await Promise.all([reporting("backlogs-fault", this.#readBacklogs()), isShown && reporting("connectors-fault", this.#readConnectors())]);
-    this.#isReading = false;
-  }
-
-  /** @type {() => Promise<void>} */
-  async #readBacklogs() {
-    /** @type {{ items: Reader[] }} */
-    const { items } = await read("backlogs");
-    this.#readers = this.#backlogs.add(Date.now(), items);
-    this.#showBacklogs();
-  }
-
-  /** Reads the bridges and dispatchers, and lists failing ones first. @type {() => Promise<void>} */
-  async #readConnectors() {
-    /** @type {[Page<Bridge>, Page<Dispatcher>]} */
-    const [bridges, dispatchers] = [await read("bridges"), await read("dispatchers")];
+  /** Lists the failing ones first. @type {(connectors: Connectors) => void} */
+  #showConnectors({ bridges, dispatchers }) {
     /** @type {Connector[]} */
     const connectors = [
-      ...bridges.items.map((bridge) => ({
-        route: "bridges",
+      ...bridges.map((bridge) => ({
+        kind: "bridge",
         name: bridge.name,
         state: bridgeState(bridge),
         backlog: bridge.backlog,
         detail: `${count(bridge.messages_sent)} in ${bytes(bridge.link_bytes_sent)}`,
       })),
-      ...dispatchers.items.map((dispatcher) => ({
-        route: "dispatchers",
+      ...dispatchers.map((dispatcher) => ({
+        kind: "dispatcher",
         name: dispatcher.name,
         state: dispatcherState(dispatcher),
         backlog: dispatcher.backlog,
@@ -178,6 +172,7 @@ export class Overview {
 
   /** Clears every name from the page, for a sign-out. @type {() => void} */
   forget() {
+    this.#reading.abort();
     this.#readers = this.#backlogs.add(Date.now(), []);
     this.#showBacklogs();
     this.#connectorTable.show([]);
@@ -186,25 +181,30 @@ export class Overview {
 
   /** @type {() => void} */
   #showBacklogs() {
-    const growth = (/** @type {Traced} */ reader) => reader.trend.perSecond ?? 0;
+    const growth = (/** @type {Traced} */ reader) => reader.trend.perSecond || (reader.backlog.growing ? Number.MIN_VALUE : 0);
     const isByGrowth = find("by-growth", HTMLInputElement).checked;
     const readers = isByGrowth ? this.#readers.toSorted((a, b) => growth(b) - growth(a)) : this.#readers;
     this.#backlogTable.show(readers.slice(0, BACKLOGS_SHOWN));
   }
 
-  /** @type {(stats: Stats) => void} */
-  #showTiles(stats) {
+  /** @type {(stats: Stats, connectors: Connectors) => void} */
+  #showTiles(stats, { bridges }) {
     const { backlog, disk } = stats;
-    const flow = (/** @type {(stats: Stats) => number} */ counter) => eachSecond(bytes)(this.#stats.latest(perSecond(counter)));
+    const latest = (/** @type {(stats: Stats) => number} */ counter) => this.#stats.latest(perSecond(counter));
+    /** @type {(mqttBytes: number | null, others: number | null, verb: string) => string} */
+    const flow = (mqttBytes, others, verb) => (others ? `${rate(others)}/s ${verb}` : eachSecond(bytes)(mqttBytes));
+    // The broker counts each bridge as a client, even while its link is down.
+    const removed = bridges.filter(({ state }) => state === "removed").length;
+    const [online, away] = [stats.clients_connected - (bridges.length - removed), stats.clients_disconnected - removed];
     const scale = { max: 100, low: NEARLY_FULL_PERCENT, high: 95, optimum: 0, "aria-label": "Share of the store in use" };
     const meter = html("meter", { ...scale, value: disk?.full ? 100 : (disk?.used_percent ?? 0) });
     /** @type {[label: string, value: string, ...detail: Content[]][]} */
     const tiles = [
-      ["Clients", count(stats.clients_connected), `and ${count(stats.clients_disconnected)} away`],
-      ["Messages in", eachSecond(rate)(this.#stats.latest(received)), flow((stats) => stats.bytes_received)],
-      ["Messages out", eachSecond(rate)(this.#stats.latest(sent)), flow((stats) => stats.bytes_sent)],
-      ["Waiting", count(waiting(backlog)), `${bytes(backlog.bytes)} for ${counted(stats.readers_behind, "reader")}`],
-      ["Dead letters", count(stats.dead_letters), stats.dead_letters ? html("a", { href: "#dead-letters" }, "Replay or purge") : "None given up"],
+      ["Clients", count(Math.max(0, online)), `and ${count(Math.max(0, away))} away`],
+      ["Messages in", eachSecond(rate)(this.#stats.latest(received)), flow(latest((stats) => stats.bytes_received), latest((stats) => stats.posts_stored), "posted")],
+      ["Messages out", eachSecond(rate)(this.#stats.latest(sent)), flow(latest((stats) => stats.bytes_sent), latest((stats) => stats.messages_dispatched), "dispatched")],
+      ["Waiting", count(waiting(backlog)), backlogDetail(backlog) ?? "No reader is behind"],
+      ["Dead letters", count(stats.dead_letters), stats.dead_letters ? link(address("dead-letters"), "Replay or purge") : "None given up"],
       disk ? ["Disk", bytes(disk.used_bytes), meter, disk.full ? "full" : `${bytes(disk.room_bytes)} free`] : ["Disk", "none", "Nothing survives a restart"],
     ];
     const holder = find("tiles", HTMLElement);

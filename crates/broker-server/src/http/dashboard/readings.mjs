@@ -1,9 +1,9 @@
-// What the page has seen since it was opened. The broker gives totals and keeps no history, so
+// What the page has seen since it was opened. The broker gives only totals, so
 // rates, percentiles and trends all come from the differences between readings.
 
 import { waiting } from "./api.mjs";
 
-/** @import { Histogram, Reader, Stats } from "./api.mjs" */
+/** @import { Histogram, Reader, Stats } from "./types.mjs" */
 
 /**
  * @typedef {{ before: Stats, after: Stats }} Interval
@@ -71,7 +71,7 @@ export const percentile = (histogram, share) => (interval) => {
 /** @type {(reader: Reader) => string} */
 export const readerKey = ({ kind, name, user, topic }) => JSON.stringify([kind, name, user, topic]);
 
-/** The last minute of each backlog, for as long as it stays among the largest. */
+/** The last minute of each backlog, for as long as it stays among the largest or the fastest growing. */
 export class BacklogHistory {
   /** @type {Map<string, Trend["points"]>} */
   #points = new Map();

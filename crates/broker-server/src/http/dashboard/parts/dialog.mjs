@@ -1,8 +1,8 @@
 // Asks before a change, makes it, and says how it went.
 
-import { explain } from "./api.mjs";
-import { find, html, untrusted, update } from "./dom.mjs";
-import { capitalised, count } from "./format.mjs";
+import { explain } from "../api.mjs";
+import { button, find, html, untrusted, update } from "../dom.mjs";
+import { capitalised, count } from "../format.mjs";
 
 /**
  * @typedef {object} Action
@@ -23,7 +23,30 @@ const outcome = find("outcome", HTMLElement);
 /** The action whose question is being prepared or shown. Only it may take the dialog's answer. @type {Action | undefined} */
 let asking;
 
-/** @type {(action: Action) => Promise<boolean>} Resolves to whether the list may be out of date. */
+/** The latest actions of each holder of buttons. A button outlives refreshes, and must act on what is shown now. @type {WeakMap<Element, Action[]>} */
+const offered = new WeakMap();
+
+/**
+ * Gives `holder` a button for each action.
+ * @param {Element} holder
+ * @param {Action[]} actions
+ * @param {() => unknown} changed Is called after an action, to read again what it may have changed.
+ * @returns {void}
+ */
+export function showActions(holder, actions, changed) {
+  offered.set(holder, actions);
+  /** @type {(verb: string) => Promise<void>} */
+  const press = async (verb) => {
+    const [action, title] = [offered.get(holder)?.find((action) => action.verb === verb), holder.closest("section")?.querySelector("h2")];
+    if (!action || !(await perform(action))) return;
+    await changed();
+    // The button that had the focus may be gone.
+    if (document.activeElement === document.body) title?.focus({ preventScroll: true });
+  };
+  update(holder, ...actions.map(({ verb }) => button(verb, () => press(verb))));
+}
+
+/** @type {(action: Action) => Promise<boolean>} Resolves to whether the page may be out of date. */
 export async function perform(action) {
   const { verb, subject } = action;
   if (dialog.open) return false;

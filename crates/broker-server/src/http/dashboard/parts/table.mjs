@@ -1,15 +1,16 @@
 // A table that is refreshed in place: a row keeps its elements for as long as its item is listed.
 
-import { html, update } from "./dom.mjs";
+import { html, update } from "../dom.mjs";
+import { showActions } from "./dialog.mjs";
 
 /** @import { Action } from "./dialog.mjs" */
-/** @import { Content } from "./dom.mjs" */
+/** @import { Content } from "../dom.mjs" */
 
 /**
  * @template Item
  * @typedef {object} Layout
  * @property {(item: Item) => string} key
- * @property {[heading: string, style: "name" | "text" | "number", cell: (item: Item) => Content | Content[]][]} columns
+ * @property {[heading: string, style: "name" | "text" | "payload" | "number" | "time", cell: (item: Item) => Content | Content[]][]} columns
  * @property {(item: Item) => Action[]} [actions]
  * @property {string} empty The text to show when there are no rows.
  */
@@ -17,7 +18,7 @@ import { html, update } from "./dom.mjs";
 /** @template Item */
 export class Table {
   #layout;
-  #perform;
+  #changed;
   #body = html("tbody");
   #table;
   #empty = html("p", { class: "empty", hidden: "" });
@@ -27,11 +28,11 @@ export class Table {
   /**
    * @param {HTMLElement} parent
    * @param {Layout<Item>} layout
-   * @param {(action: Action) => void} [perform]
+   * @param {() => unknown} [changed] Is called after an action.
    */
-  constructor(parent, layout, perform) {
+  constructor(parent, layout, changed = () => {}) {
     this.#layout = layout;
-    this.#perform = perform;
+    this.#changed = changed;
     const headings = layout.columns.map(([heading, style]) => html("th", { scope: "col", class: style }, heading));
     if (layout.actions) headings.push(html("th", { scope: "col", "aria-label": "Actions" }));
     this.#table = html("table", { hidden: "" }, html("thead", {}, html("tr", {}, ...headings)), this.#body);
@@ -48,8 +49,8 @@ export class Table {
     );
     for (const [key, { row }] of this.#rows) if (!rows.has(key)) row.remove();
     this.#rows = rows;
-    for (const [index, [key, { row, item }]] of [...rows].entries()) {
-      this.#fill(row, key, item);
+    for (const [index, { row, item }] of [...rows.values()].entries()) {
+      this.#fill(row, item);
       // Moving a row takes the focus from it, so only one that is out of place is moved.
       if (this.#body.children[index] !== row) this.#body.insertBefore(row, this.#body.children[index] ?? null);
     }
@@ -64,21 +65,10 @@ export class Table {
     return html("tr", {}, ...cells, ...(this.#layout.actions ? [html("td", { class: "actions" })] : []));
   }
 
-  /** @type {(row: HTMLElement, key: string, item: Item) => void} */
-  #fill(row, key, item) {
+  /** @type {(row: HTMLElement, item: Item) => void} */
+  #fill(row, item) {
     const { columns, actions } = this.#layout;
     columns.forEach(([, , cell], index) => update(row.children[index], ...[cell(item)].flat()));
-    if (!actions) return;
-    const buttons = actions(item).map(({ verb }) => {
-      const button = html("button", {}, verb);
-      button.addEventListener("click", () => {
-        // The button outlives refreshes, so look up the item's latest figures.
-        const latest = this.#rows.get(key);
-        const action = latest && actions(latest.item).find((action) => action.verb === verb);
-        if (action) this.#perform?.(action);
-      });
-      return button;
-    });
-    update(row.children[columns.length], ...buttons);
+    if (actions) showActions(row.children[columns.length], actions(item), this.#changed);
   }
 }

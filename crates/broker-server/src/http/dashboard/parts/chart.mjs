@@ -1,10 +1,10 @@
 // Line charts. Lines are drawn in a box of 100 by 100 that stretches, and labels are ordinary text.
 
-import { html, svg, update } from "./dom.mjs";
-import { LONGEST_MS, TREND_MS } from "./history.mjs";
+import { html, svg, update } from "../dom.mjs";
+import { LONGEST_MS, TREND_MS } from "../readings.mjs";
 
-/** @import { Format } from "./format.mjs" */
-/** @import { Point } from "./history.mjs" */
+/** @import { Format } from "../format.mjs" */
+/** @import { Point } from "../readings.mjs" */
 /** @typedef {{ name: string, points: Point[] }} Line */
 
 /** A chart spans the shortest of these that holds all its points. */

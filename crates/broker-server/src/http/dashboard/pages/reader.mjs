@@ -1,0 +1,87 @@
+// The page of a shared group, a dispatcher or a bridge.
+
+import { onBridge, onDispatcher } from "../actions.mjs";
+import { address, parameter } from "../address.mjs";
+import { read } from "../api.mjs";
+import { link, stacked, untrustedIfAny } from "../dom.mjs";
+import { bytes, count } from "../format.mjs";
+import { backlogFacts, bridgeState, bridgeStory, dispatcherState, letterCount } from "../parts/cells.mjs";
+import { detailsCard } from "../parts/details.mjs";
+
+/** @import { Page } from "../navigation.mjs" */
+/** @import { Details } from "../parts/details.mjs" */
+/** @import { Bridge, Dispatcher, Group } from "../types.mjs" */
+
+/**
+ * @template {{ name: string }} Item
+ * @param {string} route
+ * @param {string} name
+ * @returns {Promise<Item | null>}
+ */
+async function readNamed(route, name) {
+  /** @type {{ items: Item[] }} */
+  const { items } = await read(route, { from: name, limit: 1 });
+  return items.find((item) => item.name === name) ?? null;
+}
+
+/** @type {Page} */
+export function groupPage(root, signal) {
+  const name = parameter("name") ?? "";
+  /** @type {Details<Group>} */
+  const details = {
+    kind: "Group",
+    name,
+    absent: "There is no such group.",
+    async read() {
+      /** @type {{ items: Group[] }} */
+      const { items } = await read("groups", { search: name, limit: 1 });
+      return items.find(({ filter }) => filter === name) ?? null;
+    },
+    facts: (group) => [["Members online", stacked(count(group.members_connected), link(address("sessions", { search: name }), "List all members"))], ...backlogFacts(group.backlog)],
+  };
+  root.append(detailsCard(details, signal));
+}
+
+/** @type {Page} */
+export function dispatcherPage(root, signal) {
+  const name = parameter("name") ?? "";
+  /** @type {Details<Dispatcher>} */
+  const details = {
+    kind: "Dispatcher",
+    name,
+    absent: "There is no such dispatcher.",
+    read: () => readNamed("dispatchers", name),
+    facts: (dispatcher) => [
+      ["State", dispatcherState(dispatcher)],
+      ["Topics", stacked(count(dispatcher.topics), dispatcher.topics_suspended ? `${count(dispatcher.topics_suspended)} suspended` : null)],
+      ["Delivered", count(dispatcher.acknowledged)],
+      ...backlogFacts(dispatcher.backlog),
+      ["Dead letters", letterCount("dispatcher", name, dispatcher.dead_letters)],
+      ["Last failure", untrustedIfAny(dispatcher.last_failure, 2000)],
+    ],
+    actions: onDispatcher,
+  };
+  root.append(detailsCard(details, signal));
+}
+
+/** @type {Page} */
+export function bridgePage(root, signal) {
+  const name = parameter("name") ?? "";
+  /** @type {Details<Bridge>} */
+  const details = {
+    kind: "Bridge",
+    name,
+    absent: "There is no such bridge.",
+    read: () => readNamed("bridges", name),
+    facts: (bridge) => [
+      ["State", stacked(bridgeState(bridge), bridgeStory(bridge))],
+      ["Remote broker", untrustedIfAny(bridge.url)],
+      ["Sent", stacked(count(bridge.messages_sent), `${bytes(bridge.link_bytes_sent)} on the link`)],
+      ["Received", stacked(count(bridge.messages_received), `${bytes(bridge.link_bytes_received)} on the link`)],
+      ...backlogFacts(bridge.backlog),
+      ["Dead letters", letterCount("bridge", name, bridge.dead_letters)],
+    ],
+    actions: onBridge,
+  };
+  root.append(detailsCard(details, signal));
+}

@@ -1,0 +1,60 @@
+// How a backlog, a state or a reader's name looks, wherever it is shown.
+
+import { address, clientAddress } from "../address.mjs";
+import { waiting } from "../api.mjs";
+import { html, link, stacked, state, untrusted } from "../dom.mjs";
+import { bytes, count, duration } from "../format.mjs";
+
+/** @import { Content } from "../dom.mjs" */
+/** @import { Backlog, Bridge, Dispatcher, Reader, Session } from "../types.mjs" */
+/** @import { Layout } from "./table.mjs" */
+
+/** @type {(backlog: Backlog) => Content} */
+export const waitingCount = (backlog) =>
+  backlog.growing ? html("span", { class: "warn", title: "Growing" }, `▲ ${count(waiting(backlog))}`) : count(waiting(backlog));
+
+/** @type {(backlog: Backlog) => string | null} */
+export const backlogDetail = ({ messages, bytes: size, inflight }) =>
+  [messages && bytes(size), inflight && `${count(inflight)} in flight`].filter(Boolean).join(", ") || null;
+
+/** @type {Layout<{ backlog: Backlog }>["columns"]} */
+export const BACKLOG_COLUMNS = [
+  ["Waiting", "number", ({ backlog }) => stacked(waitingCount(backlog), backlogDetail(backlog))],
+  ["Oldest", "number", ({ backlog }) => duration(backlog.oldest_age_seconds)],
+];
+
+/** @type {(backlog: Backlog) => [name: string, value: Content | Content[]][]} */
+export const backlogFacts = (backlog) => BACKLOG_COLUMNS.map(([name, , cell]) => [name, cell({ backlog })]);
+
+/** @type {(kind: "dispatcher" | "bridge", name: string, letters: number) => Content} */
+export const letterCount = (kind, name, letters) => (letters ? link(address("dead-letters", { [kind]: name }), count(letters)) : "0");
+
+/** @type {(reader: Pick<Reader, "kind" | "name"> & Partial<Reader>) => string} */
+export const readerAddress = ({ kind, name, user, topic }) => (kind === "session" ? clientAddress(name, user ?? null) : address(kind, { name, topic }));
+
+/** @type {(session: Session) => HTMLElement} */
+export const sessionState = ({ connected, away_seconds }) => (connected ? state("good", "online") : state("idle", `away ${duration(away_seconds)}`));
+
+/** @type {(session: Session) => string} */
+export function lifetime({ connected, persistent, expires_in_seconds }) {
+  if (expires_in_seconds !== null) return `expires in ${duration(expires_in_seconds)}`;
+  return !persistent ? "clean" : connected ? "persistent" : "never expires";
+}
+
+/** @type {(dispatcher: Dispatcher) => HTMLElement} */
+export function dispatcherState({ running, topics_failing, dead_letters }) {
+  if (!running) return state("idle", "removed");
+  return topics_failing ? state("bad", "failing") : dead_letters ? state("warn", "has dead letters") : state("good", "running");
+}
+
+/** @type {(bridge: Bridge) => HTMLElement} */
+export function bridgeState(bridge) {
+  const tone = bridge.state === "connected" ? "good" : bridge.state === "removed" ? "idle" : "bad";
+  return state(tone, bridge.state.replaceAll("-", " "));
+}
+
+/** @type {(bridge: Bridge) => Content} */
+export function bridgeStory({ state, state_seconds, last_failure }) {
+  const cause = state === "connected" || last_failure === null ? [] : [": ", untrusted(last_failure, 200)];
+  return html("span", {}, `for ${duration(state_seconds)}`, ...cause);
+}

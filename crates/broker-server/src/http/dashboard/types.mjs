@@ -1,0 +1,110 @@
+// The parts of the API's answers that the page uses. `api/v1/openapi.json` has the rest. No browser loads this file.
+
+/**
+ * @typedef {{ token_required: boolean, signed_in: boolean }} Access
+ * @typedef {{ count: number, buckets: { le: number, count: number }[] }} Histogram
+ * @typedef {{ messages: number, bytes: number, inflight: number, oldest_age_seconds: number | null, growing: boolean }} Backlog
+ * @typedef {{ kind: string, name: string, user: string | null, topic: string | null, online: boolean | null, backlog: Backlog }} Reader
+ * @typedef {{ messages: number, groups: number, follows_disconnect: boolean }} Loss
+ * @typedef {{ name: string, running: boolean, dead_letters: number }} DeadLetterQueue
+ * @typedef {{ filter: string, qos: number }} Subscription
+ * @typedef {{ filter: string, members_connected: number, backlog: Backlog }} Group
+ *
+ * @typedef {{ node: number, leader: number | null, nodes: ClusterNode[] }} Cluster
+ * @typedef {{ id: number, address: string, role: string, progress: { lag_records: number, room_bytes: number, clock_skew_ms: number | null } | null, error: string | null }} ClusterNode
+ *
+ * @typedef {object} Stats
+ * @property {string} version
+ * @property {number} uptime_seconds
+ * @property {boolean} ready
+ * @property {number} clients_connected
+ * @property {number} clients_disconnected
+ * @property {number} bytes_received
+ * @property {number} bytes_sent
+ * @property {number} publishes_received
+ * @property {number} publishes_sent
+ * @property {number} messages_dispatched
+ * @property {number} posts_stored
+ * @property {number} dead_letters
+ * @property {number} corrupt_records
+ * @property {Record<string, number>} dropped
+ * @property {Record<string, number>} refused
+ * @property {Backlog} backlog
+ * @property {{ used_bytes: number, room_bytes: number, used_percent: number, full: boolean, oversized_backlogs: number } | null} disk
+ * @property {Histogram} sync_seconds
+ * @property {Histogram} acknowledgement_seconds
+ *
+ * @typedef {object} Client
+ * @property {string} client_id
+ * @property {string | null} user
+ * @property {string | null} address
+ * @property {string} protocol
+ * @property {number} keep_alive_seconds
+ * @property {number} connected_seconds
+ * @property {number} subscriptions
+ * @property {number} pending_bytes
+ * @property {number} dropped
+ * @property {Backlog} backlog
+ *
+ * @typedef {object} Session
+ * @property {string} client_id
+ * @property {string | null} user
+ * @property {boolean} connected
+ * @property {boolean} persistent
+ * @property {number | null} away_seconds
+ * @property {number | null} expires_in_seconds
+ * @property {number} subscriptions
+ * @property {Subscription[]} filters
+ * @property {Backlog} backlog
+ *
+ * @typedef {object} Retained
+ * @property {number} id
+ * @property {string} topic
+ * @property {number} qos
+ * @property {number} payload_bytes
+ * @property {string} preview
+ * @property {"utf-8" | "base64"} encoding
+ * @property {number | null} expires_in_seconds
+ *
+ * @typedef {Omit<Retained, "preview"> & { payload: string }} WholeRetained
+ *
+ * @typedef {object} Dispatcher
+ * @property {string} name
+ * @property {boolean} running
+ * @property {number} topics
+ * @property {number} topics_failing
+ * @property {number} topics_suspended
+ * @property {number} messages_suspended
+ * @property {number} acknowledged
+ * @property {string | null} last_failure
+ * @property {number} dead_letters
+ * @property {Backlog} backlog
+ *
+ * @typedef {object} DeadLetter
+ * @property {number} id
+ * @property {string} dispatcher
+ * @property {string} time
+ * @property {number} attempts
+ * @property {string} cause
+ * @property {{ topic: { name: string }, content: string, encoding?: "base64" }} message
+ *
+ * @typedef {object} Bridge
+ * @property {string} name
+ * @property {string | null} url
+ * @property {string} state
+ * @property {number} state_seconds
+ * @property {string | null} last_failure
+ * @property {Backlog} backlog
+ * @property {number} messages_sent
+ * @property {number} messages_received
+ * @property {number} link_bytes_sent
+ * @property {number} link_bytes_received
+ * @property {number} dead_letters
+ */
+
+/**
+ * @template Item
+ * @typedef {{ items: Item[], next: string | number | null, total?: number }} Page
+ */
+
+export {};
