@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 use mqtt_codec::{Filter, FilterBuf, QoS, Topic};
 
+use crate::event::is_event_topic;
+
 /// The prefix of every bridge's client id. No client may publish to a topic with this prefix.
 pub const BRIDGE_PREFIX: &str = "$bridge/";
 
@@ -186,6 +188,10 @@ pub(crate) enum Owner {
 }
 
 impl Owner {
+    pub(crate) fn shared_user(&self) -> Option<Arc<str>> {
+        if let Self::User(user) = self { Some(user.clone()) } else { None }
+    }
+
     pub(crate) fn user(&self) -> Option<&str> {
         match self {
             Self::User(user) => Some(user),
@@ -243,7 +249,10 @@ impl Rights {
     pub(crate) fn may_publish(&self, topic: Topic<'_>) -> bool {
         match self {
             // A bridge would mistake a `$bridge/` message for one of its replayed dead letters.
-            Self::Unbounded => !topic.as_str().starts_with(BRIDGE_PREFIX),
+            // Nor may the remote broker's events pass for this one's.
+            Self::Unbounded => {
+                !topic.as_str().starts_with(BRIDGE_PREFIX) && !is_event_topic(topic.as_str())
+            }
             _ if is_reserved(topic) && !is_mosquitto_bridge_state(topic) => false,
             Self::Open => true,
             Self::Ruled(permissions) => permissions.may_publish(topic),

@@ -10,9 +10,12 @@
 mod backlog;
 mod client;
 mod detour;
+mod events;
 mod history;
 mod message;
 mod retained;
+mod topics;
+mod trace;
 mod waiting;
 
 use std::fmt;
@@ -25,10 +28,17 @@ pub use self::client::{Client, Session, SessionName, Subscription};
 pub use self::history::{HistoryPage, HistoryQuery, HistoryRead, HistoryStatus};
 pub use self::message::Message;
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
+pub use self::topics::{
+    Branch, LastMessage, StoredTopics, StoredTopicsRead, TopicLevel, TopicSearch, TopicStatus,
+    TopicTotals,
+};
+pub use self::trace::{TraceCursor, TraceError, TraceLine, TracePage};
 pub use self::waiting::{BacklogOf, BacklogRead, Waiting};
 use crate::accounting::Accounting;
+pub use crate::connection::TraceKind;
 pub use crate::delivery::ReaderName;
 use crate::dispatch::Receipt;
+pub use crate::event::ClientEvent;
 pub use crate::history::Coverage;
 use crate::ids::{ReaderId, SessionId};
 use crate::mqtt::{self, Cause, State};
@@ -160,6 +170,7 @@ impl Admin<'_> {
     pub fn disconnect<'n>(&mut self, name: impl Into<SessionName<'n>>) -> Option<Receipt> {
         let connection = self.state.sessions[name.into().find(&self.state.sessions)?].connection?;
         mqtt::close(self.state, connection, Cause::Administrator);
+        mqtt::publish_events(self.state, &mut Default::default());
         Some(Receipt::new(&mut self.state.cx))
     }
 
@@ -175,6 +186,7 @@ impl Admin<'_> {
         if let Some(id) = self.state.sessions.find(&client) {
             mqtt::end_session(self.state, id);
         }
+        mqtt::publish_events(self.state, &mut Default::default());
         Some(Receipt::new(&mut self.state.cx))
     }
 

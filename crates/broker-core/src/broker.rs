@@ -51,6 +51,7 @@ pub struct Broker {
     snapshots: Snapshots,
     accounting: Accounting,
     progress_due: Timestamp,
+    ticked_at: Timestamp,
     is_stopped: bool,
 }
 
@@ -79,13 +80,22 @@ impl Broker {
         let (mut state, snapshots) = recovery::recover(replay, persistence, settings, now, wall)?;
         rewind::start_scans(&mut state.cx, &mut state.dispatching);
         let (scratch, accounting, progress_due) = Default::default();
-        Ok(Self { state, scratch, snapshots, accounting, progress_due, is_stopped: false })
+        let ticked_at = state.cx.clock.now();
+        Ok(Self {
+            state,
+            scratch,
+            snapshots,
+            accounting,
+            progress_due,
+            ticked_at,
+            is_stopped: false,
+        })
     }
 
     /// Adds a connection. `peer` is for logs, and is `None` for a client in this process.
     pub fn accept(&mut self, peer: Option<SocketAddr>, now: Instant) -> ConnectionId {
+        self.state.advance(now);
         let State { cx, connections, .. } = &mut self.state;
-        cx.clock.advance(now);
         cx.stats.connections_opened += 1;
         let id = connections.insert(peer, cx.clock.now());
         connections.set_deadline(id, Some(cx.clock.now().after(cx.settings.connect_timeout)));
@@ -120,12 +130,13 @@ impl Broker {
     /// Applies the packets that one read from the socket produced.
     pub fn handle_packets(&mut self, id: ConnectionId, packets: &Packets<'_>, now: Instant) {
         let state = &mut self.state;
-        state.cx.clock.advance(now);
+        state.advance(now);
         state.cx.stats.bytes_received += packets.read_bytes as u64;
         // Any bytes restart the keep-alive, since on a slow link one packet may outlast it.
         state.connections[id].last_heard = state.cx.clock.now();
         let first_record = state.cx.journal.next_offset();
         mqtt::handle_packets(state, &mut self.scratch, id, packets);
+        mqtt::publish_events(state, &mut self.scratch.route);
 
         // Backpressure applies to a client that appended records, or is sending a large packet.
         let is_adding = state.cx.journal.next_offset() > first_record
@@ -148,15 +159,17 @@ impl Broker {
 
     /// The client will send no more. What is queued for it may still be written.
     pub fn handle_input_end(&mut self, id: ConnectionId, now: Instant) {
-        self.state.cx.clock.advance(now);
+        self.state.advance(now);
         mqtt::close(&mut self.state, id, Cause::Lost);
+        mqtt::publish_events(&mut self.state, &mut self.scratch.route);
     }
 
     /// The connection has ended through no fault of the client's, because the node that relayed it
     /// was lost. Its will waits for `will_grace`, as after a restart.
     pub fn handle_relay_lost(&mut self, id: ConnectionId, now: Instant) {
-        self.state.cx.clock.advance(now);
+        self.state.advance(now);
         mqtt::close(&mut self.state, id, Cause::RelayLost);
+        mqtt::publish_events(&mut self.state, &mut self.scratch.route);
     }
 
     /// Reports that the socket took only part of a transmit.
@@ -272,7 +285,7 @@ impl Broker {
     /// Reports the result of a [`Fetch`].
     pub fn handle_fetched(&mut self, fetched: Fetched, now: Instant) {
         let state = &mut self.state;
-        state.cx.clock.advance(now);
+        state.advance(now);
         match fetched.0 {
             Outcome::Read(read, page) => mqtt::handle_read(state, &mut self.scratch, read, page),
             Outcome::Piece(id, ticket, piece) => mqtt::handle_piece(state, id, ticket, piece),
@@ -284,6 +297,7 @@ impl Broker {
                 resume_moved_readers(state, &mut self.accounting);
             }
         }
+        mqtt::publish_events(state, &mut self.scratch.route);
     }
 
     /// A snapshot that has become durable, for [`Persistence::reclaim`]. A later one supersedes it.
@@ -316,7 +330,7 @@ impl Broker {
     /// can tell how long the broker was down.
     pub fn handle_tick(&mut self, now: Instant, wall: SystemTime) {
         let state = &mut self.state;
-        state.cx.clock.advance(now);
+        state.advance(now);
         if self.is_stopped {
             return;
         }
@@ -325,10 +339,17 @@ impl Broker {
         }
         state.cx.calendar.observe(state.cx.clock.timestamp_of(now), wall);
         state.enforce_history_limits();
+        let elapsed = state.cx.clock.now().since(self.ticked_at);
+        self.ticked_at = state.cx.clock.now();
+        state.seen.tick(self.ticked_at, elapsed);
+        state.connections.traces.tick(elapsed);
         self.scratch.trim();
         mqtt::handle_deadlines(state);
         mqtt::enforce_memory_limits(state);
         mqtt::announce_changes(state, &mut self.scratch);
+        count_event_backlogs(state, &mut self.accounting);
+        mqtt::tick_events(state, elapsed);
+        mqtt::publish_events(state, &mut self.scratch.route);
         self.accounting.begin_if_due(&mut state.readers(), &self.snapshots);
         resume_moved_readers(state, &mut self.accounting);
         if state.cx.clock.now() >= self.progress_due {
@@ -347,10 +368,12 @@ impl Broker {
             return;
         }
         let state = &mut self.state;
-        state.cx.clock.advance(now);
+        state.advance(now);
         for id in state.connections.ids() {
             mqtt::close(state, id, Cause::Stopping);
         }
+        mqtt::close_event_sums(state);
+        mqtt::publish_events(state, &mut self.scratch.route);
         state.groups.record_progress(&mut state.cx.journal);
         state.dispatching.topics.record_progress(&mut state.cx.journal);
         state.cx.record_clock();
@@ -358,19 +381,28 @@ impl Broker {
 
     /// The topic queues, dispatchers and dead letters, as of `now`.
     pub fn queues(&mut self, now: Instant) -> Queues<'_> {
-        self.state.cx.clock.advance(now);
+        self.state.advance(now);
         Queues { state: &mut self.state, scratch: &mut self.scratch }
     }
 
     /// The clients, sessions, backlogs and retained messages, as of `now`.
     pub fn admin(&mut self, now: Instant) -> Admin<'_> {
-        self.state.cx.clock.advance(now);
+        self.state.advance(now);
         Admin { state: &mut self.state, accounting: &mut self.accounting }
     }
 
     /// The broker's counters and gauges.
     pub fn stats(&self) -> BrokerStats {
         self.state.stats()
+    }
+}
+
+fn count_event_backlogs(state: &mut State, accounting: &mut Accounting) {
+    if let Some(gate) = state.event_backlogs.count_wanted(&state.cx)
+        && accounting.watch(state.cx.clock.now())
+        && accounting.has_counted(gate)
+    {
+        state.event_backlogs.recount(accounting.report().map_or(0, |report| report.event_bytes));
     }
 }
 

@@ -13,6 +13,7 @@ mod outgoing;
 mod pool;
 mod rate;
 mod table;
+mod trace;
 mod transmit;
 
 use std::collections::BTreeSet;
@@ -31,6 +32,9 @@ pub(crate) use self::pool::SharedPayload;
 use self::rate::Rate;
 pub(crate) use self::table::Connections;
 pub use self::table::Status;
+pub(crate) use self::trace::MAX_TRACES;
+pub use self::trace::TraceKind;
+use self::trace::{TraceId, Traced, Traces};
 use self::transmit::Load;
 pub use self::transmit::Transmit;
 use crate::access::{Login, Rights};
@@ -111,6 +115,10 @@ pub(crate) struct Connection {
     pub(crate) has_untold_gap: bool,
     /// QoS 0 messages that this client was too slow for.
     pub(crate) dropped: u64,
+    /// The part of `dropped` that the next event will report.
+    pub(crate) unreported_drops: u32,
+    /// The trace that this connection's packets are added to.
+    pub(crate) trace: Option<TraceId>,
     pub(crate) client_aliases: Option<Box<ClientAliases>>,
     pub(crate) outbox: Outbox,
     broker_aliases: Option<Box<BrokerAliases>>,
@@ -210,6 +218,7 @@ pub(crate) struct Writer<'a> {
     connection: &'a mut Connection,
     pool: &'a mut BufferPool,
     stats: &'a mut BrokerStats,
+    traces: &'a mut Traces,
 }
 
 impl Writer<'_> {
@@ -231,6 +240,9 @@ impl Writer<'_> {
         let load = Load { reply_bytes: buffer.len() - start, ..Load::default() };
         outbox.appended(load, None, self.pool);
         self.stats.messages_sent += 1;
+        if self.connection.trace.is_some() {
+            self.traces.add_reply(self.connection, packet);
+        }
     }
 
     /// Queues a prepared live QoS 0 message, or if `is_deferred`, holds it behind older messages.
@@ -299,12 +311,15 @@ impl Writer<'_> {
         self.stats.publishes_sent += 1;
         self.stats.publish_bytes_sent += outgoing.payload_bytes() as u64;
         if tracing::enabled!(target: "protocol", tracing::Level::TRACE) {
-            self.trace(outgoing, packet_id);
+            self.log(outgoing, packet_id);
+        }
+        if self.connection.trace.is_some() {
+            self.traces.add_publish(self.connection, outgoing, packet_id);
         }
     }
 
     #[cold]
-    fn trace(&self, outgoing: &Outgoing<'_>, packet_id: Option<PacketId>) {
+    fn log(&self, outgoing: &Outgoing<'_>, packet_id: Option<PacketId>) {
         tracing::trace!(
             target: "protocol",
             peer = %Peer(self.connection.peer),

@@ -1,7 +1,11 @@
 //! The state that every layer shares: settings, clock, counters and the write-ahead log.
 
+use std::time::SystemTime;
+
 use segment_store::Offset;
 
+use crate::event::{ClientEvent, Detail, Subject, Why};
+use crate::event_queue::EventQueue;
 use crate::history::{Coverage, Histories};
 use crate::ids::ReaderId;
 use crate::log::{
@@ -30,6 +34,7 @@ pub(crate) struct Context {
     pub(crate) fetches: Fetches,
     /// Whether the store can read one topic of a history.
     pub(crate) has_topic_index: bool,
+    pub(crate) events: EventQueue,
 }
 
 impl Context {
@@ -66,11 +71,32 @@ impl Context {
         self.histories.plan_replay(topics, position, end, &self.calendar, self.clock.now())
     }
 
-    /// Counts and logs that a replay for `reader` reaches past what is kept.
+    /// Counts, logs and reports that a replay for `reader` reaches past what is kept.
     #[cold]
-    pub(crate) fn report_history_gap(&mut self, reader: &str, coverage: Coverage) {
+    pub(crate) fn report_history_gap(&mut self, reader: Subject, coverage: Coverage) {
         self.stats.history_gaps += 1;
-        tracing::warn!(?reader, "a replay is incomplete: {coverage}");
+        tracing::warn!(reader = ?reader.client_id, "a replay is incomplete: {coverage}");
+        let kept_from = if let Coverage::Since(time) = coverage { Some(time) } else { None };
+        let why = Why { code: "history_gap", text: coverage.to_string().into() };
+        self.report(reader, Detail::HistoryGap(why, kept_from));
+    }
+
+    /// The time of an event that happens now.
+    pub(crate) fn event_time(&self) -> SystemTime {
+        self.calendar.date_of(self.clock.now())
+    }
+
+    /// Queues an event, to be published once its cause has been handled in full.
+    pub(crate) fn report(&mut self, subject: Subject, detail: Detail) {
+        self.events.push(ClientEvent { time: self.event_time(), subject, detail });
+    }
+
+    /// Counts, logs and reports the messages that expired while they waited [MQTT5-3.3.2-5].
+    #[cold]
+    pub(crate) fn report_expired(&mut self, reader: Subject, count: u64) {
+        self.stats.count_drops(|drops| &mut drops.expired, count);
+        tracing::info!(reader = ?reader.client_id, count, "dropping messages that expired while they waited");
+        self.events.add_drops(reader, Why::EXPIRED, count);
     }
 
     /// Whether so much is unsynced that publishers should get backpressure.

@@ -31,6 +31,9 @@ mod routing;
 
 // Plain data.
 pub mod access;
+mod budget;
+mod event;
+mod event_queue;
 mod ids;
 mod message;
 mod pattern;

@@ -8,6 +8,7 @@ mod acknowledge;
 mod announce;
 mod close;
 mod connect;
+mod events;
 mod inbound;
 mod memory;
 mod publish;
@@ -27,13 +28,13 @@ use mqtt_codec::{Packet, PropertiesBuf};
 pub(crate) use self::access::{disconnect_logins, set_authorizer};
 pub(crate) use self::announce::announce_changes;
 pub(crate) use self::close::{Cause, close, end_session};
+pub(crate) use self::events::{EventBacklogs, close_event_sums, publish_events, tick_events};
 pub use self::inbound::{Inbound, Packets};
 pub(crate) use self::memory::enforce_memory_limits;
 pub(crate) use self::read::{handle_piece, handle_read, pump, resume_reader};
 pub(crate) use self::replay::start as start_replay;
 pub(crate) use self::room::{handle_space, lacks_memory_to_queue, report_no_memory};
-use self::route::RouteBuffers;
-pub(crate) use self::route::{Publisher, route};
+pub(crate) use self::route::{Publisher, RouteBuffers, route};
 pub(crate) use self::state::State;
 pub(crate) use self::timer::handle_deadlines;
 use self::violation::Violation;
@@ -80,10 +81,17 @@ fn handle_packet(
     let (phase, peer) = (state.connections[connection].phase, &state.connections[connection].peer);
     tracing::trace!(target: "protocol", peer = %Peer(*peer), "received {packet}");
     state.cx.stats.messages_received += 1;
+    if state.connections[connection].trace.is_some() {
+        state.connections.trace_received(connection, packet);
+    }
     let client = match (phase, packet) {
         (Phase::Open(session), _) => Client { connection, session },
         (Phase::AwaitingConnect, Packet::Connect(connect)) => {
-            return connect::handle(state, connection, connect);
+            state.connections[connection].trace = state.connections.traces.find(connect.client_id);
+            state.connections.trace_received(connection, packet);
+            return connect::handle(state, connection, connect).inspect_err(|violation| {
+                events::report_refused_login(state, connection, connect, violation)
+            });
         }
         // [MQTT-3.1.0-1]
         (Phase::AwaitingConnect, _) => return Err(Violation::BeforeConnect(packet.name())),

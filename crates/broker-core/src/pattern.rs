@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use crate::event::is_event_topic;
+
 /// A pattern over topics whose segments are separated by `.`.
 ///
 /// `?` is one character and `*` any number of them, within a segment. A segment that is `**` stands
 /// for any number of segments, or none. Case matters. A topic with empty segments also matches
-/// if it would without them.
+/// if it would without them. Only a pattern that starts with `$SYS/` matches the broker's events.
 ///
 /// ```
 /// use broker_core::dispatch::Pattern;
@@ -35,8 +37,15 @@ impl Pattern {
         self.0.split(['.', '*', '?']).filter(|literal| !literal.is_empty())
     }
 
+    pub(crate) fn may_match_events(&self) -> bool {
+        self.0.starts_with("$SYS/")
+    }
+
     /// Whether the pattern covers all of `topic`.
     pub fn matches(&self, topic: &str) -> bool {
+        if is_event_topic(topic) && !self.may_match_events() {
+            return false;
+        }
         let (wanted, actual) = (self.0.split('.'), topic.split('.'));
         let is_named = |segment: &&str| !segment.is_empty();
         glob(wanted.clone(), actual.clone(), "**", matches_segment)

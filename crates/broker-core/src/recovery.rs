@@ -11,14 +11,15 @@ use segment_store::{Corruption, Offset};
 use crate::access::{ClientKey, Owner, Rights};
 use crate::context::Context;
 use crate::delivery::{Dispatching, Session, Sessions, SharedGroups};
+use crate::event::{Detail, Subject, Why};
 use crate::history::Histories;
 use crate::ids::{SessionId, SessionNumber};
 use crate::log::{
     BridgeChange, Gate, Journal, Origin, Persistence, PersistenceError, Presence, Record, Released,
     Result, SessionChange, StoredMessage, StoredReader, WillChange,
 };
-use crate::mqtt::State;
-use crate::routing::{Retained, Wills};
+use crate::mqtt::{self, RouteBuffers, State};
+use crate::routing::{Retained, SeenTopics, Wills};
 use crate::settings::Settings;
 use crate::snapshot::Snapshots;
 use crate::stats::{BrokerStats, report_damage};
@@ -59,7 +60,10 @@ pub(crate) fn recover(
         capacity: Default::default(),
         released: if end > Offset::ZERO { Released::EVERYTHING } else { Released::NOTHING },
         fetches: Default::default(),
+        events: Default::default(),
     };
+    let seen =
+        SeenTopics::new(cx.settings.max_topic_table_bytes, cx.histories.end(None), cx.clock.now());
     let mut state = State {
         cx,
         rules: Default::default(),
@@ -70,7 +74,9 @@ pub(crate) fn recover(
         wills,
         groups,
         dispatching,
+        seen,
         system: Default::default(),
+        event_backlogs: Default::default(),
         awaiting_memory: Default::default(),
         is_text_checked: replay.is_text_checked || end == Offset::ZERO,
     };
@@ -79,11 +85,13 @@ pub(crate) fn recover(
         state.cx.capacity.backlogs.awaits_first_count = state.cx.capacity.is_nearly_full();
     }
     state.configure_histories();
+    let connected = connected_clients(&state);
     resume_service(&mut state);
     if !state.is_text_checked {
         stored_text::start(&mut state);
     }
     state.cx.stats.messages_inflight = state.sessions.inflight_count() as u64;
+    report_disconnected(&mut state, connected);
     tracing::info!(sessions = state.sessions.len(), retained = state.retained.len(), "recovered");
     let snapshots = Snapshots::new(&state.cx, persistence.snapshot_interval_bytes(), replay.bytes);
     Ok((state, snapshots))
@@ -264,6 +272,27 @@ impl Replay {
 
     fn session(&mut self, number: SessionNumber) -> Option<&mut Session> {
         self.numbers.get(&number).map(|id| &mut self.sessions[*id])
+    }
+}
+
+/// The clients that were connected when the log ended. It knows those with a session or a will.
+fn connected_clients(state: &State) -> Vec<ClientKey> {
+    let State { sessions, wills, .. } = state;
+    let open = sessions.ids().into_iter().filter(|id| sessions[*id].presence().closed_at.is_none());
+    let only_wills = wills.connected().filter(|client| sessions.find(client).is_none()).cloned();
+    let all = open.map(|id| sessions[id].key()).chain(only_wills);
+    all.filter(|client| client.owner != Owner::Bridge).collect()
+}
+
+/// The events join the batch that records these clients as gone, so no crash can lose them.
+fn report_disconnected(state: &mut State, clients: Vec<ClientKey>) {
+    let why =
+        Why::new("broker_restarted", "the broker stopped or failed while the client was connected");
+    let mut buffers = RouteBuffers::default();
+    for ClientKey { client_id, owner } in clients {
+        let subject = Subject { client_id, user: owner.shared_user(), address: None };
+        state.cx.report(subject, Detail::Disconnected(why.clone()));
+        mqtt::publish_events(state, &mut buffers);
     }
 }
 

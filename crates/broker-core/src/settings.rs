@@ -36,6 +36,9 @@ pub struct Settings {
     /// The estimated memory of sessions, subscriptions, wills, retained topics and topic queues
     /// together. Past this limit new ones are refused, and existing ones keep working.
     pub max_total_state_bytes: usize,
+    /// The estimated memory of the topic table, which lists topics and their last values for
+    /// operators. Past this limit it forgets the topics that have long had no message.
+    pub max_topic_table_bytes: usize,
     /// Bytes of dead letters kept for MQTT 3 publishes that an ACL forbids, each counted as at
     /// least 1 KiB. Past this limit the user with the most bytes loses their oldest letter.
     pub max_forbidden_bytes: u64,
@@ -114,6 +117,7 @@ impl Settings {
             max_total_unfinished_bytes: share(8, 512),
             // Half of the memory, less what a small machine needs for the buffers above.
             max_total_state_bytes: share(8, 64).max((bytes / 2 / MIB).saturating_sub(96) * MIB),
+            max_topic_table_bytes: share(32, 512),
             max_forbidden_bytes: 16 << 20,
             max_subscriptions: 100_000,
             max_publish_rate: None,

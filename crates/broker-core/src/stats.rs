@@ -73,6 +73,8 @@ pub struct BrokerStats {
     pub deliveries_forbidden: u64,
     /// Subscriptions refused for a limit or an invalid filter.
     pub subscriptions_refused: u64,
+    /// Events that were kept out of backlogs, to leave room for other messages.
+    pub events_not_queued: u64,
     /// Topics with a retained message.
     pub retained_messages: u64,
     /// Subscriptions of all sessions.
@@ -114,14 +116,6 @@ pub struct Drops {
 }
 
 impl BrokerStats {
-    /// Counts and logs the messages that expired while they waited for `reader` [MQTT5-3.3.2-5].
-    pub(crate) fn report_expired(&mut self, reader: &str, count: u64) {
-        if count > 0 {
-            self.count_drops(|drops| &mut drops.expired, count);
-            tracing::info!(?reader, count, "dropping messages that expired while they waited");
-        }
-    }
-
     pub(crate) fn count_drops(&mut self, cause: fn(&mut Drops) -> &mut u64, count: u64) {
         *cause(&mut self.drops) += count;
         self.publishes_dropped += count;

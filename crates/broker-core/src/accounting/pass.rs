@@ -7,6 +7,7 @@ use segment_store::Offset;
 
 use super::Report;
 use crate::delivery::{ListPosition, Readers};
+use crate::event::Why;
 use crate::ids::ReaderId;
 use crate::reader::{BacklogScan, Count, Head, Job, ScanRequest};
 use crate::stats::report_damage;
@@ -217,6 +218,12 @@ impl Pass {
         match answer.job {
             Job::Head => readers.cx.stats.count_drops(|drops| &mut drops.expired, messages),
             _ => readers.cx.stats.count_drops(|drops| &mut drops.backlog_cut, messages),
+        }
+        let why = if matches!(answer.job, Job::Head) { Why::EXPIRED } else { Why::BACKLOG_CUT };
+        // The report of a cut would join a backlog of events, and so cause its next cut.
+        if messages > 0 && (why == Why::EXPIRED || !readers.may_hold_events(id)) {
+            let subject = readers.subject(id);
+            readers.cx.events.add_drops(subject, why, messages);
         }
         readers.cx.note_dropped(oldest);
         self.dropped.get_or_insert_with(|| (0, readers.name(id).to_string())).0 += messages;

@@ -17,6 +17,8 @@ type Ranking = Vec<(ReaderName, BacklogStats)>;
 #[derive(Debug, Default)]
 pub(crate) struct Report {
     pub(crate) total: BacklogStats,
+    /// The store space of the backlogs that may hold events.
+    pub(crate) event_bytes: u64,
     /// How many readers have messages waiting.
     pub(crate) readers: u64,
     /// The largest backlogs by bytes and then by messages in flight, in descending order.
@@ -51,6 +53,9 @@ impl Report {
             rank(&mut self.fastest_growing, readers, id, stats, |stats| stats.growth);
         }
         self.readers += 1;
+        if readers.may_hold_events(id) {
+            self.event_bytes += stats.footprint_bytes();
+        }
         if let ReaderId::Dispatcher(id, _) = id {
             *self.dispatchers.entry(id).or_default() += stats;
         }

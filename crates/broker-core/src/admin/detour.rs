@@ -7,6 +7,7 @@ use super::{Admin, BacklogOf, Waiting};
 use crate::access::Owner;
 use crate::delivery::{Client, SKIPPED, queue_of};
 use crate::dispatch::{QueueError, Receipt, rewind};
+use crate::event::Subject;
 use crate::history::Coverage;
 use crate::ids::{ReaderId, SessionId};
 use crate::log::{
@@ -107,7 +108,7 @@ fn replay_to(state: &mut State, id: ReaderId, position: Position) -> Coverage {
             group.reader.start_replay(replay, &state.cx.journal);
             group.record(&mut state.cx.journal);
             if coverage != Coverage::Whole {
-                state.cx.report_history_gap(group.filter.as_str(), coverage);
+                state.cx.report_history_gap(Subject::named(group.filter.as_str()), coverage);
             }
         }
         ReaderId::Dispatcher(..) => {}

@@ -137,6 +137,11 @@ impl<'a> Outgoing<'a> {
         self.payload_bytes
     }
 
+    /// The first byte of the packet as it was last encoded, which has its QoS and flags.
+    pub(super) fn first_byte(&self) -> u8 {
+        self.buffers.head[0]
+    }
+
     pub(super) fn payload_in_log(&self) -> Option<StoredPayload> {
         self.in_log.as_deref().cloned()
     }

@@ -1,15 +1,17 @@
 //! All connections, and which of them need their driver's attention.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+use mqtt_codec::Packet;
 use segment_store::Offset;
 use slab::Slab;
 
 use super::pool::BufferPool;
-use super::{Connection, Phase, SharedPayload, Transmit, Writer};
+use super::{Connection, Phase, SharedPayload, TraceKind, Traced, Traces, Transmit, Writer};
 use crate::ids::ConnectionId;
 use crate::log::{Gate, MAX_PIECE_BYTES, MIN_PIECE_BYTES};
 use crate::reader::Fetches;
@@ -41,6 +43,7 @@ pub(crate) struct Connections {
     throttled: Vec<ConnectionId>,
     deadlines: Deadlines<ConnectionId>,
     pool: BufferPool,
+    pub(crate) traces: Traces,
     unfinished_bytes: usize,
 }
 
@@ -210,7 +213,25 @@ impl Connections {
         stats: &'a mut BrokerStats,
     ) -> Writer<'a> {
         self.mark_ready(id);
-        Writer { connection: &mut self.slots[id.index()], pool: &mut self.pool, stats }
+        let Self { slots, pool, traces, .. } = self;
+        Writer { connection: &mut slots[id.index()], pool, stats, traces }
+    }
+
+    /// Adds a packet from a traced connection to its trace.
+    #[cold]
+    pub(crate) fn trace_received(&mut self, id: ConnectionId, packet: &Packet<'_>) {
+        self.traces.add(
+            &mut self.slots[id.index()],
+            TraceKind::Received(packet.name()),
+            &Traced(packet),
+        );
+    }
+
+    /// Adds a note to the connection's trace, if it has one.
+    pub(crate) fn trace_note(&mut self, id: ConnectionId, note: fmt::Arguments<'_>) {
+        if self[id].trace.is_some() {
+            self.traces.add(&mut self.slots[id.index()], TraceKind::Note, &note);
+        }
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use segment_store::{Offset, QueueId};
 
 use super::{Dispatching, Sessions, SharedGroups};
 use crate::context::Context;
+use crate::event::{Subject, is_event_topic, may_match_events};
 use crate::ids::ReaderId;
 use crate::log::{Source, Stage};
 use crate::reader::{BacklogStats, Count, Reader, Span, Stretch};
@@ -130,6 +131,33 @@ impl Readers<'_> {
                 ReaderName::Dispatcher { name, topic: topic.cloned() }
             }
         }
+    }
+
+    /// A reader, which must exist, as events name it.
+    pub(crate) fn subject(&self, id: ReaderId) -> Subject {
+        match self.name(id) {
+            ReaderName::Session(client_id, user) => Subject { client_id, user, address: None },
+            ReaderName::Group(filter) => Subject::named(filter.as_str()),
+            ReaderName::Dispatcher { name, .. } => Subject::dispatcher(&name),
+        }
+    }
+
+    /// Whether the backlog of a reader, which must exist, may hold events.
+    pub(crate) fn may_hold_events(&self, id: ReaderId) -> bool {
+        self.router.may_want_events()
+            && match id {
+                ReaderId::Session(id) => {
+                    let mut subscriptions = self.sessions[id].subscriptions().iter();
+                    subscriptions.any(|(_, subscription)| may_match_events(&subscription.filter))
+                }
+                ReaderId::Group(queue) => {
+                    self.groups.get(queue).is_some_and(|group| may_match_events(&group.filter))
+                }
+                ReaderId::Dispatcher(_, queue) => {
+                    let topic = self.dispatching.topics.get(queue).and_then(|topic| topic.name());
+                    topic.is_some_and(|topic| is_event_topic(topic.as_str()))
+                }
+            }
     }
 
     /// Each of a reader's queues that may hold messages for it from `start` on.

@@ -6,6 +6,7 @@ use segment_store::Offset;
 use super::Sessions;
 use crate::connection::{Connections, Outgoing, Stamp, Writer};
 use crate::context::Context;
+use crate::event::{Why, is_event_topic};
 use crate::ids::{ConnectionId, SessionId};
 use crate::log::{Gate, Source};
 use crate::message::DeliveryOptions;
@@ -148,7 +149,7 @@ impl<'a> Recipient<'a> {
         is_deferred: bool,
     ) {
         if !self.connections.has_droppable_room(self.client.connection, &self.cx.settings) {
-            return self.drop_for_slowness();
+            return self.drop_for_slowness(outgoing.message.topic);
         }
         let connection = &mut self.connections[self.client.connection];
         let fits = if is_deferred {
@@ -165,11 +166,18 @@ impl<'a> Recipient<'a> {
 
     /// Counts a QoS 0 drop, and logs a connection's first. The total is logged when it closes.
     #[cold]
-    pub(crate) fn drop_for_slowness(self) {
+    pub(crate) fn drop_for_slowness(self, topic: Topic<'_>) {
         self.cx.stats.count_drops(|drops| &mut drops.slow_client, 1);
-        let dropped = &mut self.connections[self.client.connection].dropped;
-        *dropped += 1;
-        if *dropped == 1 {
+        let connection = &mut self.connections[self.client.connection];
+        connection.dropped += 1;
+        // The drop of an event is not reported, since the report might be dropped in turn.
+        if !is_event_topic(topic.as_str()) {
+            if connection.unreported_drops == 0 {
+                self.cx.events.slow_connections.push(self.client.connection);
+            }
+            connection.unreported_drops = connection.unreported_drops.saturating_add(1);
+        }
+        if connection.dropped == 1 {
             let client_id = &self.sessions[self.client.session].client_id;
             tracing::warn!(
                 ?client_id,
@@ -182,6 +190,11 @@ impl<'a> Recipient<'a> {
     #[cold]
     pub(crate) fn drop_too_large(self, outgoing: &Outgoing<'_>) {
         self.cx.stats.count_drops(|drops| &mut drops.too_large, 1);
+        if !is_event_topic(outgoing.message.topic.as_str()) {
+            let address = self.connections[self.client.connection].peer;
+            let subject = self.sessions[self.client.session].subject(address);
+            self.cx.events.add_drops(subject, Why::TOO_LARGE, 1);
+        }
         tracing::warn!(
             client_id = ?self.sessions[self.client.session].client_id,
             topic = ?outgoing.message.topic.as_str(),

@@ -11,6 +11,7 @@ mod replay;
 pub(super) mod table;
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use mqtt_codec::{PacketId, QoS};
@@ -18,6 +19,7 @@ use segment_store::Offset;
 
 use self::inflight::Inflight;
 use crate::access::{ClientKey, Owner};
+use crate::event::Subject;
 use crate::ids::{ConnectionId, Sequence, SessionNumber};
 use crate::log::{
     Delivery, Gate, Journal, Presence, Progress, Record, SessionChange, Source, Stage,
@@ -85,6 +87,11 @@ impl Session {
 
     pub(crate) fn key(&self) -> ClientKey {
         ClientKey { client_id: self.client_id.clone(), owner: self.owner.clone() }
+    }
+
+    /// The session's client, as events name it.
+    pub(crate) fn subject(&self, address: Option<SocketAddr>) -> Subject {
+        Subject { client_id: self.client_id.clone(), user: self.owner.shared_user(), address }
     }
 
     pub(crate) fn sender(&self) -> Sender<'_> {

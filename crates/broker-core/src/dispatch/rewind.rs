@@ -11,6 +11,7 @@ use segment_store::Offset;
 
 use crate::context::Context;
 use crate::delivery::Dispatching;
+use crate::event::Subject;
 use crate::history::Coverage;
 use crate::ids::DispatcherId;
 use crate::log::{Definition, DispatchChange, Record, Replay, Selection, Topics};
@@ -33,7 +34,7 @@ pub(crate) fn begin(state: &mut State, id: DispatcherId, position: Position) -> 
         return coverage;
     }
     if coverage != Coverage::Whole {
-        cx.report_history_gap(&definition.name, coverage);
+        cx.report_history_gap(Subject::dispatcher(&definition.name), coverage);
     }
     // New idempotency keys, or a consumer that remembers the old ones would ignore the rewind.
     definition.seed = definition.seed.wrapping_add(1);
@@ -70,12 +71,12 @@ pub(crate) fn handle_scan(state: &mut State, mut scan: Box<TopicScan>) {
     let Some(mut replay) = dispatcher.rewind.clone() else { return };
     let (topics, name) = (topics_of(&dispatcher.definition), dispatcher.definition.name.clone());
     if let Some(left) = cx.histories.find_gap(Some(&topics), &mut replay, &cx.calendar) {
-        cx.report_history_gap(&name, left);
+        cx.report_history_gap(Subject::dispatcher(&name), left);
     }
     for (topic, first) in std::mem::take(&mut scan.found) {
         if mqtt::lacks_memory_to_queue(state, topic.as_topic()) {
             mqtt::report_no_memory(&mut state.cx, "to rewind a dispatcher in any more topics");
-            state.cx.report_history_gap(&name, Coverage::SomeTopics);
+            state.cx.report_history_gap(Subject::dispatcher(&name), Coverage::SomeTopics);
             scan.unread.start = scan.unread.end;
             break;
         }

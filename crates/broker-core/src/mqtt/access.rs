@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use mqtt_codec::Topic;
 
-use super::{Cause, State, close, pump};
+use super::{Cause, State, close, events, pump};
 use crate::access::{Authorizer, Login, Refusal};
 use crate::connection::{Connection, Phase};
 use crate::context::Context;
 use crate::delivery::{Client, Session};
+use crate::event::Why;
 
 pub(crate) fn set_authorizer(state: &mut State, authorizer: Option<Arc<dyn Authorizer>>) {
     state.rules.authorizer = authorizer;
@@ -51,6 +52,7 @@ pub(super) fn check_publish(state: &mut State, client: Client, topic: Topic<'_>)
         let State { cx, connections, sessions, .. } = state;
         let connection = &mut connections[client.connection];
         report_forbidden(cx, connection, &sessions[client.session], topic.as_str());
+        events::report_refused_publish(state, client, topic, Why::FORBIDDEN);
     }
     is_allowed
 }

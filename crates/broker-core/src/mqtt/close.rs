@@ -6,11 +6,12 @@ use mqtt_codec::{ConnAck, Disconnect, Packet, PropertiesBuf, ReasonCode, Version
 
 use super::connect::asked_expiry_secs;
 use super::violation::Violation;
-use super::{State, publish, subscribe};
+use super::{State, events, publish, subscribe};
 use crate::access::Login;
 use crate::connection::{Connection, Connections, Peer, Phase};
 use crate::context::Context;
 use crate::delivery::{Client, Session};
+use crate::event::{Detail, Why};
 use crate::ids::{ConnectionId, SessionId};
 use crate::log::{Gate, Presence, SessionChange, WillChange};
 
@@ -46,6 +47,24 @@ pub(crate) enum Cause {
 }
 
 impl Cause {
+    fn why(&self) -> Why {
+        let code = match self {
+            Self::Disconnected { .. } => "client_disconnected",
+            Self::Lost => "connection_lost",
+            Self::RelayLost => "relay_lost",
+            Self::ConnectTimeout => "connect_timeout",
+            Self::KeepAliveTimeout => "keep_alive_timeout",
+            Self::TakenOver => "taken_over",
+            Self::Revoked => "login_revoked",
+            Self::Administrator => "administrator",
+            Self::RoomReturned => "room_returned",
+            Self::PayloadUnreadable => "damaged",
+            Self::Stopping => "broker_stopping",
+            Self::Violation(violation) => return violation.why(),
+        };
+        Why { code, text: self.to_string().into() }
+    }
+
     fn reason(&self) -> Option<ReasonCode> {
         match self {
             Self::Disconnected { .. }
@@ -98,14 +117,27 @@ pub(crate) fn close(state: &mut State, id: ConnectionId, cause: Cause) {
     send_last_packet(&mut state.cx, &mut state.connections, id, session.is_some(), &cause);
     state.connections.set_deadline(id, Some(state.cx.clock.now().after(LINGER)));
     state.connections.mark_ready(id);
+    state.connections.trace_note(id, format_args!("closed: {cause}"));
 
     let Some(session) = session else { return };
-    let affected = detach(state, Client { connection: id, session });
+    let client = Client { connection: id, session };
+    report(state, client, &cause);
+    let affected = detach(state, client);
     // When the broker stops, the log keeps the connection as open, and recovery closes it.
     if !matches!(cause, Cause::Stopping) {
         leave(state, session, &cause);
     }
     affected.into_iter().for_each(|queue| state.group_reader().pump(queue));
+}
+
+fn report(state: &mut State, client: Client, cause: &Cause) {
+    events::report_slowness(state, client);
+    let session = &state.sessions[client.session];
+    // The next start reports every client that the log shows as connected.
+    let is_in_log = || session.is_persistent() || state.wills.get(&session.key()).is_some();
+    if !(matches!(cause, Cause::Stopping) && is_in_log()) {
+        events::report(state, client, Detail::Disconnected(cause.why()));
+    }
 }
 
 fn log(connection: &Connection, session: Option<&Session>, cause: &Cause) {

@@ -9,11 +9,12 @@ use mqtt_codec::{
 };
 
 use super::violation::{TextField, Violation};
-use super::{Cause, State, announce, close, end_session, publish, pump, room};
+use super::{Cause, State, announce, close, end_session, events, publish, pump, room};
 use crate::access::{BRIDGE_PREFIX, ClientKey, Login, Owner, Refusal};
 use crate::connection::{Connection, Negotiated, Peer, Phase, Writer};
 use crate::context::Context;
 use crate::delivery::{Client, NEVER_EXPIRES, Session, Sessions};
+use crate::event::Detail;
 use crate::ids::{ConnectionId, SessionId};
 use crate::log::{Gate, Presence, SessionChange, Stage, Will, WillChange};
 use crate::routing::Wills;
@@ -91,6 +92,12 @@ pub(super) fn handle(
     if !matches!(state.connections[connection].login, Login::Bridge(_)) {
         tracing::info!(%peer, ?client_id, user, version = %negotiated.version, session_present, "connected");
     }
+    let Connect { version, clean_start, keep_alive_secs, .. } = *connect;
+    events::report(
+        state,
+        client,
+        Detail::Connected { version, clean_start, session_present, keep_alive_secs },
+    );
 
     let writer = state.connections.writer(connection, &mut state.cx.stats);
     resend_pubrels(writer, &state.sessions[session]);

@@ -5,9 +5,9 @@
 
 use mqtt_codec::{Ack, Packet, PacketId, QoS, ReasonCode, Version};
 
-use super::State;
 use super::room::NoRoom;
 use super::violation::Violation;
+use super::{State, events};
 use crate::access::Login;
 use crate::connection::{Connections, Refused};
 use crate::delivery::{Client, NotKept};
@@ -48,6 +48,7 @@ pub(super) fn for_text(
     }
     // Closing a bridge's connection would hold up everything else that crosses it.
     let is_bridge = matches!(connection.login, Login::Bridge(_));
+    events::report_refused_publish(state, client, topic, violation.why());
     if !(is_bridge || (packet_id.is_some() && can_say_no(&state.connections, client))) {
         return Err(violation);
     }
@@ -93,6 +94,13 @@ pub(super) fn for_room(
     packet_id: PacketId,
     cause: NoRoom,
 ) -> Result<(), Violation> {
+    let why = if matches!(cause, NoRoom::Memory(_)) {
+        Violation::NoMemory
+    } else {
+        Violation::StorageFull
+    }
+    .why();
+    events::report_refused_publish(state, client, message.topic, why);
     let (qos, is_told, capacity) =
         (message.qos, can_say_no(&state.connections, client), &mut state.cx.capacity);
     let connection = &mut state.connections[client.connection];

@@ -92,6 +92,7 @@ pub(crate) fn start(state: &mut State, session: SessionId, replay: Replay, cover
     }
     session.reader.start_replay(replay, &state.cx.journal);
     if coverage != Coverage::Whole {
-        state.cx.report_history_gap(&session.client_id, coverage);
+        let address = session.connection.and_then(|id| state.connections[id].peer);
+        state.cx.report_history_gap(session.subject(address), coverage);
     }
 }

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::room::{self, Accounts, NoRoom, TopicTable};
 use super::{State, access};
 use crate::connection::{EncodeBuffers, Outgoing};
+use crate::context::Context;
 use crate::delivery::{Client, Sessions};
 use crate::ids::{RETAINED_QUEUE, SessionId, history_topic_queue};
 use crate::log::{Account, Gate, Origin, Record, Source, StoredMessage};
@@ -27,6 +28,14 @@ impl RouteBuffers {
     pub(super) fn was_wanted(&self) -> bool {
         self.is_queued || !self.matches.routes.is_empty() || !self.matches.histories.is_empty()
     }
+
+    /// Whether the last message matched a reader that keeps a backlog of QoS 1 messages.
+    pub(super) fn was_for_backlog(&self, router: &Router) -> bool {
+        let Matches { routes, subscribers, dispatchers, .. } = &self.matches;
+        !dispatchers.is_empty()
+            || routes.iter().any(|route| router[*route].keeps(QoS::AtLeastOnce))
+            || subscribers.iter().any(|subscriber| subscriber.is_paced)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -42,6 +51,10 @@ pub(crate) enum Publisher<'a> {
     Administrator,
     /// The broker's `$SYS` messages, which are never stored.
     System,
+    /// The broker, publishing an event. Unless it `may_queue`, it joins no backlog.
+    Event {
+        may_queue: bool,
+    },
 }
 
 impl Publisher<'_> {
@@ -62,7 +75,8 @@ pub(crate) fn route(
     message: Message<'_>,
     publisher: Publisher<'_>,
 ) -> Result<Gate, NoRoom> {
-    if !state.rules.are_applied {
+    // Recovery publishes events before the driver has had the chance to set its rules.
+    if !state.rules.are_applied && !matches!(publisher, Publisher::Event { .. }) {
         access::apply_rules(state);
     }
     let RouteBuffers { matches, queues, is_queued, encode } = buffers;
@@ -83,15 +97,11 @@ pub(crate) fn route(
         queues,
         offset: None,
     };
-    if message.retain || routed.is_queued {
-        routed.admit_to_memory(state)?;
-    }
-    let mut may_store = true;
-    if state.cx.capacity.is_half_spent(&state.cx.journal)
-        || !state.cx.capacity.has_room(&state.cx.journal, message.len_bytes())
-    {
-        may_store = routed.admit_to_store(state)?;
-    }
+    let may_store = match publisher {
+        Publisher::Event { may_queue } => routed.admit_event(state, may_queue),
+        _ => routed.admit(state)?,
+    };
+    state.seen.note(matches.topic_hash, &message, state.cx.clock.now());
     let mut durable_gate = Gate::OPEN;
     if may_store && routed.must_be_durable(&state.router, &state.sessions) {
         routed.store(state);
@@ -181,13 +191,18 @@ struct RoutedMessage<'a> {
 impl RoutedMessage<'_> {
     #[inline]
     fn must_be_durable(&self, router: &Router, sessions: &Sessions) -> bool {
-        let Publisher::Client(session, _) = self.publisher else { return true };
+        let session = match self.publisher {
+            Publisher::Client(session, _) => Some(session),
+            Publisher::Event { .. } => None,
+            _ => return true,
+        };
         let keeps = |route: &_| router[*route].keeps(self.message.qos);
         (self.message.retain && self.may_retain)
             || self.is_queued
             || self.is_kept
             || (self.may_wait && self.matches.routes.iter().any(keeps))
-            || (self.message.qos > QoS::AtMostOnce && sessions[session].is_persistent())
+            || (self.message.qos > QoS::AtMostOnce
+                && session.is_some_and(|id| sessions[id].is_persistent()))
     }
 
     #[inline]
@@ -281,7 +296,7 @@ impl RoutedMessage<'_> {
         } else if self.may_wait {
             self.leave_in_log(state, client);
         } else {
-            state.recipient(client).drop_for_slowness();
+            state.recipient(client).drop_for_slowness(message.topic);
         }
     }
 
@@ -291,6 +306,35 @@ impl RoutedMessage<'_> {
         let (reader, subscriptions) = state.sessions[client.session].reader_and_subscriptions();
         reader.leave_in_log(subscriptions, self.queues, offset);
         state.connections[client.connection].defer_behind(offset.next());
+    }
+
+    /// Refuses a message that there is no room for. Returns whether it may be stored.
+    #[inline]
+    fn admit(&mut self, state: &mut State) -> Result<bool, NoRoom> {
+        if self.message.retain || self.is_queued {
+            self.admit_to_memory(state)?;
+        }
+        let Context { capacity, journal, .. } = &state.cx;
+        if capacity.is_half_spent(journal) || !capacity.has_room(journal, self.message.len_bytes())
+        {
+            return self.admit_to_store(state);
+        }
+        Ok(true)
+    }
+
+    /// Events have stricter limits of their own, and are never refused.
+    fn admit_event(&mut self, state: &mut State, may_queue: bool) -> bool {
+        (self.may_wait, self.is_queued) = (may_queue, self.is_queued && may_queue);
+        let Context { capacity, journal, histories, clock, .. } = &mut state.cx;
+        let has_room = capacity.has_room(journal, self.message.len_bytes());
+        if !has_room {
+            histories.note_missed(
+                &self.matches.histories,
+                Mark { offset: journal.next_offset(), at: clock.now() },
+            );
+            self.is_kept = false;
+        }
+        has_room
     }
 
     /// Refuses to retain or queue a new topic when memory is short. A QoS 0 message is still
@@ -440,7 +484,9 @@ impl RoutedMessage<'_> {
         self.queues.extend(topic_queue);
         let (origin, publisher) = match publisher {
             Publisher::Post => (Origin::Posted(state.cx.clock.now()), None),
-            Publisher::System | Publisher::Administrator => (Origin::Plain, None),
+            Publisher::System | Publisher::Administrator | Publisher::Event { .. } => {
+                (Origin::Plain, None)
+            }
             Publisher::Will(sender) | Publisher::Replay(sender) => (Origin::Plain, Some(sender)),
             Publisher::Client(session, receipt) => {
                 let session = &state.sessions[session];

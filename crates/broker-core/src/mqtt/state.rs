@@ -2,7 +2,9 @@
 //! parts that they use.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
+use super::EventBacklogs;
 use super::room::TopicTable;
 use super::system::System;
 use crate::access::Rules;
@@ -12,7 +14,7 @@ use crate::delivery::{
     Client, Dispatching, GroupReader, Readers, Recipient, SessionReader, Sessions, SharedGroups,
 };
 use crate::ids::ConnectionId;
-use crate::routing::{Retained, Router, Wills};
+use crate::routing::{Retained, Router, SeenTopics, Wills};
 use crate::stats::BrokerStats;
 
 pub(crate) struct State {
@@ -23,9 +25,11 @@ pub(crate) struct State {
     pub(crate) router: Router,
     pub(crate) retained: Retained,
     pub(crate) wills: Wills,
+    pub(crate) seen: SeenTopics,
     pub(crate) groups: SharedGroups,
     pub(crate) dispatching: Dispatching,
     pub(crate) system: System,
+    pub(crate) event_backlogs: EventBacklogs,
     /// The connections whose publishes have been refused for `max_total_state_bytes`.
     pub(crate) awaiting_memory: BTreeMap<TopicTable, BTreeSet<ConnectionId>>,
     /// Whether no stored topic or property can have a disallowed character.
@@ -33,6 +37,13 @@ pub(crate) struct State {
 }
 
 impl State {
+    /// Moves the broker's time on to `now`.
+    #[inline]
+    pub(crate) fn advance(&mut self, now: Instant) {
+        self.cx.clock.advance(now);
+        self.connections.traces.now = self.cx.clock.now();
+    }
+
     #[inline(always)]
     pub(crate) fn recipient(&mut self, client: Client) -> Recipient<'_> {
         Recipient::new(&mut self.cx, &mut self.connections, &mut self.sessions, client)

@@ -13,10 +13,11 @@ use mqtt_codec::{
 use segment_store::{Offset, QueueId};
 
 use super::violation::Violation;
-use super::{Scratch, State, announce, pump, replay, room};
+use super::{Scratch, State, announce, events, pump, replay, room};
 use crate::connection::Phase;
 use crate::context::Context;
 use crate::delivery::{Client, Session};
+use crate::event::{Detail, Request, Why};
 use crate::history::Coverage;
 use crate::ids::SessionId;
 use crate::log::SessionChange;
@@ -54,23 +55,32 @@ pub(super) fn handle_subscribe(
             let planned = from.map(|from| replay::plan(state, client, filter, from));
             Ok((from, planned.transpose()?.flatten()))
         });
-        let reason = match checked {
+        let outcome = match checked {
             Ok((replay_from, planned)) => {
                 let wanted = Wanted { filter, options, id, replay_from };
-                let reason = subscribe(state, client, wanted, &mut new_feed_bytes);
-                if let Some((replay, coverage)) = planned.filter(|_| !reason.is_error()) {
+                let outcome = subscribe(state, client, wanted, &mut new_feed_bytes);
+                if let Some((replay, coverage)) = planned.filter(|_| outcome.is_ok()) {
                     replay::start(state, client.session, replay, coverage);
                     replays.push(coverage);
                 }
-                reason
+                outcome
             }
             Err(cause) => {
                 let client_id = &state.sessions[client.session].client_id;
                 tracing::warn!(?client_id, cause, "refusing a subscription");
-                problem = Some(cause);
-                ReasonCode::TOPIC_FILTER_INVALID
+                problem = Some(cause.clone());
+                Err((
+                    ReasonCode::TOPIC_FILTER_INVALID,
+                    Why { code: "bad_filter", text: cause.into() },
+                ))
             }
         };
+        let shared = state.router.intern(filter);
+        let (reason, event) = match outcome {
+            Ok(()) => (ReasonCode::granted(options.qos), Detail::Subscribed(shared, options.qos)),
+            Err((reason, why)) => (reason, Detail::Refused(Request::Subscribe(shared), why, 1)),
+        };
+        events::report(state, client, event);
         granted.extend((!reason.is_error()).then_some(queue));
         state.cx.stats.subscriptions_refused += u64::from(reason.is_error());
         system.extend((wants_sys_values && !reason.is_error()).then_some(queue));
@@ -173,7 +183,7 @@ fn subscribe(
     client: Client,
     Wanted { filter, mut options, id, replay_from }: Wanted<'_>,
     new_feed_bytes: &mut usize,
-) -> ReasonCode {
+) -> Result<(), (ReasonCode, Why)> {
     if state.connections[client.connection].negotiated.bridge {
         options.no_local = filter.shared().is_none();
         options.retain_as_published = true;
@@ -187,7 +197,7 @@ fn subscribe(
     {
         let (client_id, cause) = (&session.client_id, "the session is at max_subscriptions");
         tracing::warn!(?client_id, cause, "refusing a subscription");
-        return ReasonCode::QUOTA_EXCEEDED;
+        return Err((ReasonCode::QUOTA_EXCEEDED, Why::new("subscription_limit", cause)));
     }
     // A replay waits in the log at any QoS.
     let paced_at = if replay_from.is_some() { QoS::AtLeastOnce } else { options.qos };
@@ -205,13 +215,13 @@ fn subscribe(
             && !login.is_trusted()
         {
             room::report_no_memory(&mut state.cx, "a subscription");
-            return ReasonCode::QUOTA_EXCEEDED;
+            return Err((ReasonCode::QUOTA_EXCEEDED, Violation::NoMemory.why()));
         }
         let is_recorded = session.is_persistent() || filter.shared().is_some();
         if is_recorded
             && !state.cx.capacity.admit(&state.cx.journal, filter.as_str().len() + feed_bytes)
         {
-            return ReasonCode::QUOTA_EXCEEDED;
+            return Err((ReasonCode::QUOTA_EXCEEDED, Violation::StorageFull.why()));
         }
         *new_feed_bytes += feed_bytes;
     }
@@ -253,7 +263,7 @@ fn subscribe(
         state.connections[client.connection].defer_behind(cursor.as_of);
     }
     state.sessions[client.session].change(&mut state.cx.journal, SessionChange::Subscribed(new));
-    ReasonCode::granted(options.qos)
+    Ok(())
 }
 
 /// A cursor over the retained messages to send a subscription, if there may be any.
@@ -307,5 +317,6 @@ fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonC
     }
     // The group's next message may have been held for this member alone.
     state.group_reader().pump(queue);
+    events::report(state, client, Detail::Unsubscribed(old.filter));
     ReasonCode::SUCCESS
 }

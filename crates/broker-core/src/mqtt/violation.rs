@@ -5,6 +5,7 @@ use mqtt_codec::{
 };
 
 use crate::access::Refusal;
+use crate::event::Why;
 
 /// A reason to close a connection. None quotes the client's text, so each is safe to log and send.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -94,6 +95,26 @@ impl Violation {
             return Ok(());
         }
         properties.check_text().map_err(|character| Self::Text(TextField::Property, character))
+    }
+
+    /// The cause that events give.
+    pub(super) fn why(&self) -> Why {
+        let code = match self {
+            Self::Malformed(_) | Self::Tls | Self::Http => "malformed_packet",
+            Self::Login(Refusal::BadCredentials) => "bad_credentials",
+            Self::Login(Refusal::Busy | Refusal::Unavailable) => "broker_busy",
+            Self::Login(_) | Self::AuthenticationMethod => "not_authorized",
+            Self::EmptyClientId | Self::ReservedClientId => "bad_client_id",
+            Self::Text(..) => "bad_text",
+            Self::TooManyLevels => "too_many_levels",
+            Self::ForbiddenAndTooLarge => Why::FORBIDDEN.code,
+            Self::StorageFull | Self::NoRoomForWill => "storage_full",
+            Self::NoMemory | Self::UnfinishedMemory => "memory_full",
+            Self::PendingMemory => Why::SLOW_CLIENT.code,
+            Self::PublishRate => "publish_rate",
+            _ => "protocol_error",
+        };
+        Why { code, text: self.to_string().into() }
     }
 
     pub(super) fn reason(&self) -> ReasonCode {

@@ -203,14 +203,14 @@ impl Retained {
         self.from(topic.map_or(Bound::Unbounded, |topic| Bound::Excluded(topic.as_str())))
     }
 
-    fn from(&self, start: Bound<&str>) -> Topics<'_> {
+    pub(crate) fn from(&self, start: Bound<&str>) -> Topics<'_> {
         self.by_topic.range::<str, _>((start, Bound::Unbounded))
     }
 }
 
 type Topics<'a> = std::collections::btree_map::Range<'a, TopicBuf, RetainedMessage>;
 
-enum Skip {
+pub(crate) enum Skip {
     ToNext,
     To(String),
     All,
@@ -218,7 +218,7 @@ enum Skip {
 
 /// Where the next match may be, after a `topic` that `filter` does not match. All topics under
 /// `a/` sort together and before `a0`, so whole subtrees are passed over as in a trie.
-fn skip(filter: &str, topic: &str) -> Skip {
+pub(crate) fn skip(filter: &str, topic: &str) -> Skip {
     let past = |parent: &str| match parent.strip_suffix('/') {
         Some(parent) => Skip::To(format!("{parent}0")),
         None => Skip::All,

@@ -24,6 +24,7 @@ use self::online::Online;
 use self::scopes::ScopeRoute;
 use self::table::Routes;
 use self::trie::Trie;
+use crate::event::may_match_events;
 use crate::ids::{ConnectionId, DispatcherId, SessionId};
 use crate::message::SubscriptionOptions;
 use crate::subscription::{Feed, Keeps, Subscription, subscription_memory_bytes};
@@ -119,6 +120,8 @@ impl Route {
 
 #[derive(Debug, Default)]
 pub(crate) struct Matches {
+    /// The hash of the topic, which the topic table uses too.
+    pub(crate) topic_hash: u64,
     pub(crate) routes: Vec<RouteId>,
     /// The online subscribers of the routes that are not shared, with those of a session together.
     pub(crate) subscribers: Vec<Subscriber>,
@@ -143,10 +146,13 @@ pub(crate) struct Router {
     /// The routes of scopes, by their queues.
     scopes: HashMap<QueueId, ScopeRoute>,
     subscriptions: u64,
+    /// How many of the subscriptions may match events.
+    event_subscriptions: u64,
     memory_bytes: usize,
     pub(crate) members: Members,
     pub(crate) dispatchers: DispatcherIndex,
     histories: Trie<QueueId>,
+    has_event_history: bool,
 }
 
 impl Router {
@@ -157,6 +163,11 @@ impl Router {
     /// The estimated heap size of all subscriptions, with their routes.
     pub(crate) fn memory_bytes(&self) -> usize {
         self.memory_bytes
+    }
+
+    /// Whether anything may match an event. If not, events need not even be written out.
+    pub(crate) fn may_want_events(&self) -> bool {
+        self.event_subscriptions > 0 || self.has_event_history || self.dispatchers.may_want_events()
     }
 
     pub(crate) fn find(&self, filter: &FilterBuf) -> Option<RouteId> {
@@ -180,7 +191,7 @@ impl Router {
 
     #[inline]
     pub(crate) fn find_matches(&mut self, topic: Topic<'_>, matches: &mut Matches) {
-        let Matches { routes, subscribers, dispatchers, histories } = matches;
+        let Matches { topic_hash, routes, subscribers, dispatchers, histories } = matches;
         self.dispatchers.collect(topic, dispatchers);
         histories.clear();
         self.histories.collect(topic, histories);
@@ -188,7 +199,7 @@ impl Router {
             histories.sort_unstable();
             histories.dedup();
         }
-        self.find_routes(topic, routes);
+        *topic_hash = self.find_routes(topic, routes);
         subscribers.clear();
         match routes[..] {
             [] => {}
@@ -197,15 +208,24 @@ impl Router {
         }
     }
 
+    pub(crate) fn hash(&self, topic: Topic<'_>) -> u64 {
+        self.routes.hash(topic.as_str())
+    }
+
+    /// Replaces `routes` with those that match `topic`, and returns the topic's hash.
     #[inline(always)]
-    pub(crate) fn find_routes(&mut self, topic: Topic<'_>, routes: &mut Vec<RouteId>) {
+    pub(crate) fn find_routes(&mut self, topic: Topic<'_>, routes: &mut Vec<RouteId>) -> u64 {
         routes.clear();
+        let hash = self.hash(topic);
         // A topic spelled like a shared filter does not match that filter.
-        routes.extend(self.routes.find(topic.as_str()).filter(|id| !self[*id].is_shared));
+        routes.extend(
+            self.routes.find_hashed(hash, topic.as_str()).filter(|id| !self[*id].is_shared),
+        );
         self.patterns.collect(topic, routes);
         if !self.scopes.is_empty() {
             routes.retain(|id| !self.is_excepted(*id, topic));
         }
+        hash
     }
 
     /// Replaces the histories' filters with these, each with the queue of its history.
@@ -213,8 +233,9 @@ impl Router {
         &mut self,
         filters: impl Iterator<Item = (&'a FilterBuf, QueueId)>,
     ) {
-        self.histories = Trie::default();
+        (self.histories, self.has_event_history) = Default::default();
         for (filter, queue) in filters {
+            self.has_event_history |= may_match_events(filter);
             self.histories.insert(pattern(filter).unwrap_or(filter.as_filter()), queue);
         }
     }
@@ -284,6 +305,7 @@ impl Router {
             id
         });
         self.subscriptions += 1;
+        self.event_subscriptions += u64::from(may_match_events(filter));
         self.memory_bytes += subscription_memory_bytes(filter.as_str());
         self[id].count_in(keeps);
     }
@@ -292,6 +314,7 @@ impl Router {
     pub(crate) fn remove(&mut self, filter: &FilterBuf, keeps: Keeps) -> bool {
         let Some(id) = self.find(filter) else { return false };
         self.subscriptions -= 1;
+        self.event_subscriptions -= u64::from(may_match_events(filter));
         self.memory_bytes -= subscription_memory_bytes(filter.as_str());
         if !self[id].count_out(keeps) {
             return false;

@@ -50,6 +50,11 @@ impl Wills {
         clients.map(|(client, _)| client).take_while(move |client| client.client_id == *client_id)
     }
 
+    /// The clients whose wills are not yet due, since they were connected as far as the log knows.
+    pub(crate) fn connected(&self) -> impl Iterator<Item = &ClientKey> {
+        self.by_client.iter().filter(|(_, entry)| entry.due.is_none()).map(|(client, _)| client)
+    }
+
     /// Whether the will only waits for its delay, which the end of its session cuts short.
     pub(crate) fn is_delayed(&self, client: &ClientKey) -> bool {
         self.by_client.get(client).is_some_and(|entry| entry.due.is_some() && !entry.is_in_grace)

@@ -2,6 +2,8 @@
 
 mod backlogs;
 mod cost;
+mod topics;
+mod trace;
 
 use std::time::SystemTime;
 

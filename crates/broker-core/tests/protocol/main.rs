@@ -14,6 +14,7 @@ mod connect;
 mod contract;
 mod damage;
 mod dispatch;
+mod events;
 mod expiry;
 mod field_cases;
 mod flow_control;

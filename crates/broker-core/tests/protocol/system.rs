@@ -60,7 +60,9 @@ fn no_client_speaks_for_the_broker_but_a_mosquitto_bridge_of_its_own_state() {
     }
     client.publish_all([qos1("$SYSTEM", ""), qos1("$SYS/broker/connection/ship/state", "up")]);
     rig.advance(secs(10));
-    assert_eq!(watcher.drain_payloads(), ["up"]);
+    let mut messages = watcher.drain();
+    messages.retain(|message| !message.topic.starts_with("$SYS/events/"));
+    assert_eq!(payloads(&messages), ["up"]);
 }
 
 #[test]

@@ -8,6 +8,8 @@ mod https;
 mod pinned;
 mod status;
 mod table;
+mod topics;
+mod trace;
 mod views;
 
 use std::io::{self, BufWriter, StdoutLock, Write};
@@ -54,6 +56,18 @@ enum Command {
     Sessions(Listing<SessionAction>),
     /// List a session's subscriptions
     Subscriptions(SessionName),
+    /// List the topics that have had a message, with their rates and last values
+    Topics(topics::Options),
+    /// List the latest connections, disconnections, subscriptions, refusals and drops
+    Events {
+        /// Only this client's
+        client_id: Option<String>,
+        /// List this many at most
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Follow a client's packets in both directions, until interrupted
+    Trace { client_id: String },
     /// List the shared subscription groups
     Groups,
     /// List the retained messages, or delete one
@@ -242,6 +256,12 @@ impl Admin {
             Command::Subscriptions(session) => {
                 self.list(&views::SUBSCRIPTIONS, session.query(), None)
             }
+            Command::Topics(options) => self.topics(&options),
+            Command::Events { client_id, limit } => {
+                let query = Vec::from_iter(client_id.as_deref().map(|id| ("client_id", id)));
+                self.list(&views::EVENTS, query, limit)
+            }
+            Command::Trace { client_id } => self.trace(&client_id),
             Command::Groups => self.list(&views::GROUPS, Vec::new(), None),
             Command::Retained(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::RETAINED, &listing),

@@ -116,6 +116,7 @@ sections! {
         max_total_pending_bytes: Size<usize, 1, TIB> => mqtt.max_total_pending_bytes,
         max_total_unfinished_bytes: Size<usize, 1, TIB> => mqtt.max_total_unfinished_bytes,
         max_total_state_bytes: Size<usize, 1, PIB> => mqtt.max_total_state_bytes,
+        max_topic_table_bytes: Size<usize, 0, TIB> => mqtt.max_topic_table_bytes,
         announce_assigned_ids: Flag => mqtt.announces_assigned_ids,
         max_subscriptions: Count32<usize> => mqtt.max_subscriptions,
         max_publish_rate: Option<Count32<NonZeroU32>> => mqtt.max_publish_rate,

@@ -11,6 +11,7 @@ mod cluster;
 mod dead_letters;
 mod description;
 mod dispatchers;
+mod events;
 mod groups;
 mod page;
 mod publish;
@@ -20,6 +21,8 @@ mod search;
 mod sessions;
 mod sign_in;
 mod stats;
+mod topics;
+mod trace;
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -70,6 +73,12 @@ pub(super) fn broker_routes() -> impl Iterator<Item = Route<App>> {
         routes!(sessions::list_subscriptions),
         routes!(groups::list),
         routes!(publish::publish),
+        routes!(topics::list),
+        routes!(topics::count),
+        routes!(topics::list_children),
+        routes!(topics::show),
+        routes!(events::list),
+        routes!(trace::read),
         routes!(retained::list),
         routes!(retained::show),
         routes!(retained::delete),
@@ -91,6 +100,10 @@ pub(super) fn broker_routes() -> impl Iterator<Item = Route<App>> {
 fn admin<T>(engine: &Engine, action: impl FnOnce(&mut Admin<'_>) -> T) -> Result<T, Error> {
     let now = Instant::now();
     engine.core(|core| action(&mut core.admin(now)))
+}
+
+fn rfc3339(time: SystemTime) -> String {
+    broker_core::Rfc3339(time).to_string()
 }
 
 fn protocol_name(version: Version) -> String {

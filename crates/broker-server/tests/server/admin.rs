@@ -8,6 +8,7 @@ mod description;
 mod metrics;
 mod publish;
 mod search;
+mod watching;
 
 use mqtt_codec::{QoS, Version};
 use serde_json::Value;

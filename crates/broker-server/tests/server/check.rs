@@ -44,6 +44,7 @@ fn with_no_arguments_the_defaults_apply_and_one_line_says_how_to_let_other_machi
     };
     let (packet, pending) = (size(defaults.max_packet_bytes), size(defaults.max_pending_bytes));
     let total_pending = size(defaults.max_total_pending_bytes);
+    let topic_table = size(defaults.max_topic_table_bytes);
     let unfinished = size(defaults.max_total_unfinished_bytes);
     let bodies = size(broker_server::HttpSettings::default().max_total_body_bytes);
     let expected = toml! {
@@ -61,6 +62,7 @@ fn with_no_arguments_the_defaults_apply_and_one_line_says_how_to_let_other_machi
         max_pending_bytes = pending
         max_total_pending_bytes = total_pending
         max_total_unfinished_bytes = unfinished
+        max_topic_table_bytes = topic_table
         max_subscriptions = 100_000
         max_connections = 1_000_000
         max_connections_per_address = 20_000

@@ -101,7 +101,7 @@ fn signed(login: Login, user: &str) -> Login {
     login.as_user(user, &password(user))
 }
 
-fn with_users(users: &[&str]) -> Folder {
+pub(crate) fn with_users(users: &[&str]) -> Folder {
     let folder = Folder::new();
     for user in users {
         passwd(&folder, &format!("passwords {user}"), password(user)).succeeded();

@@ -16,6 +16,7 @@ use super::dispatcher::Dispatcher;
 use super::topic_queue::TopicReader;
 use crate::context::Context;
 use crate::delivery::{Activity, DispatcherSettings, DispatcherStatus};
+use crate::event::{Subject, Why};
 use crate::ids::DispatcherId;
 use crate::log::{
     DispatchChange, LoggedMessage, MAX_PAGE_MESSAGES, Page, Persistence, PersistenceError, Query,
@@ -215,6 +216,7 @@ impl Dispatching {
             }
             Some(logged) if logged.stored.message.has_expired(turn.now) => {
                 cx.stats.count_drops(|drops| &mut drops.expired, 1);
+                cx.events.add_drops(Subject::dispatcher(&settings.name), Why::EXPIRED, 1);
                 let topic = logged.stored.message.topic.as_str();
                 tracing::info!(dispatcher = ?settings.name, ?topic, "dropping a message that expired");
                 Disposition::Passed

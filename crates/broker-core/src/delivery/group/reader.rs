@@ -9,6 +9,7 @@ use super::{DeferredMessage, SharedGroups};
 use crate::connection::{Connections, EncodeBuffers, Outgoing};
 use crate::context::Context;
 use crate::delivery::{Client, Recipient, Sessions};
+use crate::event::Subject;
 use crate::ids::ReaderId;
 use crate::log::{Gate, MAX_PAGE_MESSAGES, Page, Query, Record, Source, StoredMessage};
 use crate::message::DeliveryOptions;
@@ -168,7 +169,9 @@ impl GroupReader<'_> {
         if let Some(end) = page.scanned_to.filter(|_| is_finished) {
             self.groups.pass_below(queue, end);
         }
-        self.cx.stats.report_expired(filter.as_str(), expired);
+        if expired > 0 {
+            self.cx.report_expired(Subject::named(filter.as_str()), expired);
+        }
     }
 
     /// Ends a group that no session subscribes to any more, with whatever waits for it.
@@ -278,7 +281,7 @@ impl GroupReader<'_> {
         if group.deferred_bytes() >= settings.max_pending_bytes.max(1)
             || connections.pending_bytes() > settings.max_total_pending_bytes / 2
         {
-            return self.recipient(Client::from(&member)).drop_for_slowness();
+            return self.recipient(Client::from(&member)).drop_for_slowness(message.topic);
         }
         let mut record = Vec::new();
         Record::Message(StoredMessage::plain(message)).encode(&mut record);

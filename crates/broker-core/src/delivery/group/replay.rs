@@ -5,6 +5,7 @@ use segment_store::{Offset, QueueId};
 
 use super::reader::GroupReader;
 use crate::connection::{EncodeBuffers, Outgoing, Stamp};
+use crate::event::Subject;
 use crate::ids::ReaderId;
 use crate::log::{Gate, LoggedMessage, Page, Query, Selection, Topics, readable};
 use crate::reader::Need;
@@ -84,7 +85,7 @@ impl GroupReader<'_> {
         if let [replay] = &mut group.reader.detour_mut().replays[..]
             && let Some(left) = self.cx.histories.find_gap(Some(&topics), replay, &self.cx.calendar)
         {
-            self.cx.report_history_gap(group.filter.as_str(), left);
+            self.cx.report_history_gap(Subject::named(group.filter.as_str()), left);
         }
     }
 }

@@ -16,6 +16,7 @@ use super::Session;
 use crate::connection::{Connections, EncodeBuffers, Outgoing};
 use crate::context::Context;
 use crate::delivery::{Client, Recipient, Sessions};
+use crate::event::{Subject, Why};
 use crate::ids::{RETAINED_QUEUE, ReaderId, Sequence};
 use crate::log::{
     Gate, LoggedMessage, MAX_PAGE_MESSAGES, Page, Query, SessionChange, Source, Stage, readable,
@@ -39,6 +40,10 @@ impl SessionReader<'_> {
     #[inline]
     pub(super) fn session(&self) -> &Session {
         &self.sessions[self.client.session]
+    }
+
+    pub(super) fn subject(&self) -> Subject {
+        self.sessions[self.client.session].subject(self.connections[self.client.connection].peer)
     }
 
     pub(super) fn recipient(&mut self) -> Recipient<'_> {
@@ -152,6 +157,7 @@ impl SessionReader<'_> {
             let (Some(mut logged), Some((queue, offset))) = (logged, delivery.source.location())
             else {
                 self.cx.stats.count_drops(|drops| &mut drops.damaged, 1);
+                self.cx.events.add_drops(self.subject(), Why::DAMAGED, 1);
                 self.give_up(sequence);
                 continue;
             };
@@ -286,7 +292,9 @@ impl SessionReader<'_> {
         }
         let client_id = session.client_id.clone();
         self.sessions.note_progress(self.client.session);
-        self.cx.stats.report_expired(&client_id, expired);
+        if expired > 0 {
+            self.cx.report_expired(self.subject(), expired);
+        }
         if forbidden > 0 {
             tracing::warn!(
                 ?client_id,

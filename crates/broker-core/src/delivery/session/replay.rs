@@ -73,7 +73,8 @@ impl SessionReader<'_> {
                 self.cx.histories.find_gap(topics.as_ref(), replay, &self.cx.calendar)
             {
                 self.connections[self.client.connection].has_untold_gap = true;
-                self.cx.report_history_gap(&session.client_id, left);
+                let address = self.connections[self.client.connection].peer;
+                self.cx.report_history_gap(session.subject(address), left);
             }
         }
     }

@@ -12,6 +12,7 @@ use mqtt_codec::{Filter, FilterBuf, Topic};
 use smallvec::SmallVec;
 
 use super::trie::Trie;
+use crate::event::may_match_events;
 use crate::ids::DispatcherId;
 use crate::log::Definition;
 use crate::pattern::Pattern;
@@ -25,6 +26,8 @@ pub(crate) struct DispatcherIndex {
     patterns: BTreeMap<Pattern, Vec<DispatcherId>>,
     /// The index of `patterns`, built when it is first needed after a change.
     search: Option<PatternSearch>,
+    /// The dispatchers that may match events.
+    of_events: Vec<DispatcherId>,
 }
 
 #[derive(Debug)]
@@ -44,6 +47,11 @@ impl DispatcherIndex {
         for pattern in &dispatcher.patterns {
             self.patterns.entry(pattern.clone()).or_default().push(dispatcher.id);
         }
+        if dispatcher.filters.iter().any(may_match_events)
+            || dispatcher.patterns.iter().any(Pattern::may_match_events)
+        {
+            self.of_events.push(dispatcher.id);
+        }
         self.search = None;
     }
 
@@ -55,7 +63,12 @@ impl DispatcherIndex {
             ids.retain(|id| *id != dispatcher.id);
             !ids.is_empty()
         });
+        self.of_events.retain(|id| *id != dispatcher.id);
         self.search = None;
+    }
+
+    pub(crate) fn may_want_events(&self) -> bool {
+        !self.of_events.is_empty()
     }
 
     /// Replaces `matching` with the dispatchers that match `topic`, oldest first.

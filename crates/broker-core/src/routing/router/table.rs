@@ -24,9 +24,19 @@ pub(super) struct Routes {
 
 impl Routes {
     #[inline]
+    pub(super) fn hash(&self, name: &str) -> u64 {
+        self.hasher.hash_one(name)
+    }
+
+    #[inline]
     pub(super) fn find(&self, filter: &str) -> Option<RouteId> {
+        self.find_hashed(self.hash(filter), filter)
+    }
+
+    #[inline]
+    pub(super) fn find_hashed(&self, hash: u64, filter: &str) -> Option<RouteId> {
         let is_it = |id: &RouteId| self.slots[id.0 as usize].filter.as_str() == filter;
-        self.ids.find(self.hasher.hash_one(filter), is_it).copied()
+        self.ids.find(hash, is_it).copied()
     }
 
     /// Adds a route, whose filter must not have one yet.

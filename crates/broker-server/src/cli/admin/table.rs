@@ -30,6 +30,7 @@ pub(super) enum Kind {
     Json,
     Flag,
     Number,
+    Rate,
     Size,
     Seconds,
     /// A clock's offset, in signed milliseconds.
@@ -68,8 +69,10 @@ impl<'a> Table<'a> {
             let mut line = String::new();
             for ((text, width), (.., kind)) in row.iter().zip(&self.widths).zip(columns) {
                 let padding = " ".repeat(width - text.width());
-                let is_amount =
-                    matches!(kind, Kind::Number | Kind::Size | Kind::Seconds | Kind::Skew);
+                let is_amount = matches!(
+                    kind,
+                    Kind::Number | Kind::Rate | Kind::Size | Kind::Seconds | Kind::Skew
+                );
                 let (left, right) = if is_amount { (&padding, text) } else { (text, &padding) };
                 line.extend([left, right, "  "]);
             }
@@ -88,6 +91,7 @@ pub(super) fn cell(item: &RawValue, path: &str, kind: Kind) -> String {
             Kind::Json => shorten(json_line(json)),
             Kind::Flag => if json.parse().ok()? { "yes" } else { "no" }.into(),
             Kind::Number => json.parse::<u64>().ok()?.to_string(),
+            Kind::Rate => format!("{:.1}", json.parse::<f64>().ok()?),
             Kind::Size => ByteSize(json.parse().ok()?).to_string(),
             Kind::Seconds => span(Duration::try_from_secs_f64(json.parse().ok()?).ok()?),
             Kind::Skew => skew(json.parse().ok()?),

@@ -1,6 +1,6 @@
 //! The columns of each table.
 
-use super::table::Kind::{Flag, Json, Number, Seconds, Size, Text};
+use super::table::Kind::{Flag, Json, Number, Rate, Seconds, Size, Text};
 use super::table::{Kind, View};
 
 type Column = (&'static str, &'static str, Kind);
@@ -80,6 +80,37 @@ pub(super) const GROUPS: View = View {
         INFLIGHT,
         OLDEST,
         GROWING,
+    ],
+};
+
+pub(super) const TOPICS: View = View {
+    route: "topics",
+    plural: "topics",
+    columns: &[
+        ("TOPIC", "topic", Text),
+        ("RETAINED", "retained", Flag),
+        ("PER SECOND", "messages_per_second", Rate),
+        ("LAST SEEN", "last.time", Text),
+        ("SAMPLED", "last.sampled", Flag),
+        ("SIZE", "last.payload_bytes", Size),
+        ("AS", "last.encoding", Text),
+        ("PAYLOAD", "last.payload", Text),
+    ],
+};
+
+pub(super) const EVENTS: View = View {
+    route: "events",
+    plural: "events",
+    columns: &[
+        ("TIME", "time", Text),
+        ("EVENT", "event", Text),
+        ("CLIENT ID", "client_id", Text),
+        ("USER", "user", Text),
+        ("ADDRESS", "address", Text),
+        ("CAUSE", "cause", Text),
+        ("COUNT", "count", Number),
+        ("FILTER", "filter", Text),
+        ("TOPIC", "topic", Text),
     ],
 };
 

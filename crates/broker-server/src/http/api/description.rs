@@ -7,8 +7,8 @@ use utoipa::openapi::security::{ApiKey, ApiKeyValue, HttpAuthScheme, HttpBuilder
 use utoipa::openapi::{Paths, Ref};
 
 use super::{
-    Route, backlogs, bridges, dead_letters, dispatchers, groups, publish, retained, schemas,
-    sessions, sign_in, stats,
+    Route, backlogs, bridges, dead_letters, dispatchers, events, groups, publish, retained,
+    schemas, sessions, sign_in, stats, topics, trace,
 };
 use crate::http::access::Audience;
 use crate::http::reply::Refusal;
@@ -39,6 +39,8 @@ use crate::http::{Endpoint, POST_PATHS, ingest};
             retained::Deleted, retained::Retained, schemas::Cluster, schemas::DeadLetter,
             sessions::Client, sessions::Disconnected, sessions::Dropped, groups::Group,
             sessions::Loss, sessions::Session, sign_in::SignInStatus, stats::Stats,
+            events::Event, topics::BranchPage, topics::TopicCount, topics::TopicPage,
+            topics::TopicStatus, trace::TracePage,
         ),
     ),
 )]

@@ -290,7 +290,7 @@ pub(super) fn encode(payload: &[u8], max_bytes: usize) -> (String, Encoding) {
 pub(in crate::http) struct Bookmarks(Mutex<VecDeque<(String, String)>>);
 
 impl Bookmarks {
-    fn cursor_at(&self, topic: String) -> String {
+    pub(super) fn cursor_at(&self, topic: String) -> String {
         if topic.len() <= MAX_CURSOR_BYTES {
             return topic;
         }
@@ -301,7 +301,7 @@ impl Bookmarks {
         cursor
     }
 
-    fn topic_at(&self, cursor: String) -> Result<String, Refusal> {
+    pub(super) fn topic_at(&self, cursor: String) -> Result<String, Refusal> {
         if !cursor.starts_with('#') {
             return Ok(cursor);
         }

@@ -129,6 +129,7 @@ impl Stats {
             ("publish_invalid", stats.publishes_invalid),
             ("publish_forbidden", stats.publishes_forbidden + count(&refusals.forbidden_posts)),
             ("delivery_forbidden", stats.deliveries_forbidden),
+            ("event_not_queued", stats.events_not_queued),
             ("subscription_limit", stats.subscriptions_refused),
             ("connection_limit", shared.port.admission.refused()),
             ("login_abandoned", shared.port.admission.abandoned()),

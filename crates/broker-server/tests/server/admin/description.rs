@@ -109,6 +109,8 @@ fn every_operation_answers_as_it_is_described() {
             "readRetained" => ("", Some(json!({ "topic": "kept" }))),
             "listGroups" => ("search=crew", None),
             "deleteRetained" => ("", Some(json!({ "topic": "state" }))),
+            "showTopic" => ("topic=state", None),
+            "trace" => ("client_id=panel", None),
             "listSubscriptions" => ("client_id=pump", None),
             "listSessions" => ("prefix=pump", None),
             "countDeadLetters"
