@@ -131,16 +131,21 @@ await drive("dashboard", async ({ context, page, rows, names, see, card, shoot, 
       assert.deepEqual(HOSTILE.filter((hostile) => !shown.includes(hostile.shown)), [], tab);
       await isTidy(tab);
       await shoot(tab.toLowerCase());
-      if (tab === "Connected") continue;
-      for (const { shown } of HOSTILE) {
-        await rows.locator("td.name a").nth((await names()).indexOf(shown)).click();
-        await (tab === "Sessions" ? page.locator(".details").getByText("online") : page.locator("pre", { hasText: MARKUP })).waitFor();
-        await isTidy(shown);
-        await page.goBack();
-        await rows.locator("td.actions").first().waitFor();
-      }
     }
   });
+
+  for (const [section, tab, shows] of [["Clients", "Sessions", "online"], ["Topics", "Retained", MARKUP]]) {
+    await check(`dashboard: each hostile name under ${tab} opens its own page`, async () => {
+      await open(section, tab);
+      for (const { shown } of HOSTILE) {
+        await rows.locator("td.actions").first().waitFor();
+        await rows.locator("td.name a").nth((await names()).indexOf(shown)).click();
+        await page.locator(".details").getByText(shows).waitFor();
+        await isTidy(shown);
+        await page.goBack();
+      }
+    });
+  }
 
   await check("dashboard: fits a phone, in the dark", () =>
     onPhoneInTheDark(async () => {

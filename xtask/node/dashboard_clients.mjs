@@ -2,10 +2,10 @@
 
 import assert from "node:assert/strict";
 import { check } from "./check.mjs";
-import { binary, drive, leaveSession } from "./dashboard_driver.mjs";
+import { binary, drive, leaveSession, MARKUP } from "./dashboard_driver.mjs";
 import { startHoldfast } from "./holdfast.mjs";
 
-await drive("dashboard clients", async ({ page, rows, card, open, rowsAre }) => {
+await drive("dashboard clients", async ({ page, rows, card, shoot, isTidy, open, rowsAre, onPhoneInTheDark }) => {
   const broker = await startHoldfast(binary, "clients", "");
   const publisher = await broker.connect("publisher");
   const backlogs = page.locator("#backlogs tbody tr");
@@ -46,5 +46,24 @@ await drive("dashboard clients", async ({ page, rows, card, open, rowsAre }) => 
     await card("Subscriptions").getByRole("button", { name: "Next" }).click();
     await rowsAre(5, listed);
     assert.deepEqual([...first, ...(await listed.allTextContents())].sort(), filters.sort());
+  });
+
+  await check("dashboard: a client's page has its events, and traces its packets as text", async () => {
+    const trace = page.getByRole("list", { name: "Packets" });
+    await card("Trace").getByRole("button", { name: "Start" }).click();
+    await trace.getByText("The trace has started.").waitFor();
+    const pump = await broker.connect("pump-7", { clean: false });
+    await pump.publishAsync("pump/flow", MARKUP, { qos: 1 });
+    await trace.locator(".in", { hasText: /PUBLISH.*pump\/flow.*<img/ }).waitFor();
+    await trace.locator(".out", { hasText: "PUBACK" }).waitFor();
+    await card("Recent events").locator("tr", { hasText: /connected.*resuming its session/ }).waitFor();
+    await card("Client pump-7").getByRole("button", { name: "Disconnect" }).click();
+    await page.getByRole("dialog").getByRole("button", { name: "Disconnect" }).click();
+    await card("Recent events").locator("tbody tr").first().filter({ hasText: /disconnected.*administrator/ }).waitFor();
+    await isTidy("a client");
+    await shoot("client");
+    await onPhoneInTheDark(() => isTidy("a client on a phone"));
+    await open("Clients", "Events");
+    await rows.first().filter({ hasText: /pump-7.*disconnected/ }).waitFor();
   });
 });

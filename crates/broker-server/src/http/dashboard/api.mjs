@@ -9,6 +9,7 @@ import { toQuery } from "./address.mjs";
 const READ_TIMEOUT_MS = 5000;
 /** The broker takes no longer request line. */
 const LONGEST_URL = 60_000;
+const SHORT_NAME_CHARACTERS = 4000;
 
 /** @type {(backlog: Backlog) => number} Messages in flight count as waiting, since their link may have died. */
 export const waiting = ({ messages, inflight }) => messages + inflight;
@@ -43,6 +44,9 @@ export function unlessAbsent(error) {
   if (error instanceof Refusal && error.status === 404) return null;
   throw error;
 }
+
+/** @type {(name: string) => string} A name, or the start of one that might not fit in a URL. */
+export const shortened = (name) => Array.from(name.slice(0, 2 * SHORT_NAME_CHARACTERS)).slice(0, SHORT_NAME_CHARACTERS).join("");
 
 /** @type {(route: string, query?: Parameters) => string} */
 export const url = (route, query = {}) => `api/v1/${route}?${toQuery(query)}`;

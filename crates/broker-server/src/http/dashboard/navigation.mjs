@@ -8,6 +8,9 @@ import * as lists from "./pages/lists.mjs";
 import { publishPage } from "./pages/publish.mjs";
 import { bridgePage, dispatcherPage, groupPage } from "./pages/reader.mjs";
 import { retainedPage } from "./pages/retained.mjs";
+import { topicsPage } from "./pages/topics.mjs";
+import { closeMessage } from "./parts/message.mjs";
+import { setPaused } from "./poll.mjs";
 
 /**
  * Fills `root` and keeps it up to date until `signal` aborts. A page that returns a function is told by it of a new
@@ -23,6 +26,7 @@ const SECTIONS = [
   [
     "Topics",
     [
+      { title: "Live", pages: { topics: topicsPage } },
       { title: "Retained", pages: { retained: lists.retained, "retained-message": retainedPage } },
       { title: "Publish", pages: { publish: publishPage } },
     ],
@@ -33,6 +37,7 @@ const SECTIONS = [
       { title: "Connected", pages: { clients: lists.clients } },
       { title: "Sessions", pages: { sessions: lists.sessions, client: clientPage } },
       { title: "Groups", pages: { groups: lists.groups, group: groupPage } },
+      { title: "Events", pages: { events: lists.events } },
     ],
   ],
   ["Dispatchers", [{ title: "Dispatchers", pages: { dispatchers: lists.dispatchers, dispatcher: dispatcherPage } }]],
@@ -48,6 +53,15 @@ const SECTIONS = [
 
 const [sections, subsections, overview, root] = ["tabs", "subtabs", "overview", "page"].map((id) => find(id, HTMLElement));
 
+const pause = find("pause", HTMLButtonElement);
+pause.addEventListener("click", () => showPaused(pause.ariaPressed !== "true"));
+
+/** @type {(isOn: boolean) => void} */
+function showPaused(isOn) {
+  setPaused(isOn);
+  pause.ariaPressed = String(isOn);
+}
+
 /** @type {{ route: string, ending: AbortController, follow: (() => void) | void } | undefined} */
 let shown;
 
@@ -58,12 +72,16 @@ const missingPage = (root) => root.append(card("No such page", [], html("p", { c
 export function closePage() {
   shown?.ending.abort();
   shown = undefined;
+  pause.hidden = true;
+  closeMessage();
   root.replaceChildren();
 }
 
 /** @type {() => void} */
 export function showPage() {
   const route = here().route || "overview";
+  showPaused(false);
+  closeMessage();
   if (shown?.follow && shown.route === route) return shown.follow();
   const hadFocus = root.contains(document.activeElement) || overview.contains(document.activeElement);
   closePage();
@@ -76,7 +94,7 @@ export function showPage() {
   showLinks(subsections, tabs.length > 1 ? tabs.map((tab) => tabLink(tab.title, [tab])) : []);
 
   const page = tabs.length > 0 ? tabs.find(hasRoute)?.pages[route] : missingPage;
-  [overview.hidden, root.hidden] = [Boolean(page), !page];
+  [overview.hidden, root.hidden, pause.hidden] = [Boolean(page), !page, !page];
   const ending = new AbortController();
   shown = { route, ending, follow: page?.(root, ending.signal) };
   scrollTo(0, 0);

@@ -8,6 +8,13 @@ import { capitalised } from "./format.mjs";
 const PAUSE_PER_WAIT = 3;
 const LONGEST_PAUSE_MS = 5000;
 
+let isPaused = false;
+
+/** Holds every part still, so that it can be read or copied. What the user asks for is still read. @type {(isOn: boolean) => void} */
+export function setPaused(isOn) {
+  isPaused = isOn;
+}
+
 /**
  * Reads and shows something again and again until `signal` aborts. A failure is shown in `fault`, and holds up nothing else.
  * @template Answer
@@ -24,20 +31,22 @@ export function poll({ signal, fault, pauseMs = 1000, inBackground = false }, re
 
   /** @type {(delayMs: number) => void} */
   function schedule(delayMs) {
-    timer = setTimeout(() => (document.hidden && !inBackground && !signal.aborted ? schedule(pauseMs) : void run()), delayMs);
+    const mustWait = () => !signal.aborted && (isPaused || (document.hidden && !inBackground));
+    timer = setTimeout(() => (mustWait() ? schedule(pauseMs) : void run(false)), delayMs);
   }
 
-  /** @type {() => Promise<void>} */
-  async function run() {
+  /** @type {(isAskedFor: boolean) => Promise<void>} */
+  async function run(isAskedFor) {
     clearTimeout(timer);
     if (signal.aborted) return;
     const [turn, began] = [(latest += 1), performance.now()];
     const isLatest = () => turn === latest && !signal.aborted;
     try {
       const answer = await read();
-      if (!isLatest()) return;
-      update(fault);
-      show(answer);
+      if (isLatest() && (isAskedFor || !isPaused)) {
+        update(fault);
+        show(answer);
+      }
     } catch (error) {
       if (!(error instanceof Refusal || error instanceof Silence)) reportError(error);
       if (isLatest() && !needsSignIn(error)) update(fault, `${capitalised(explain(error))}.`);
@@ -46,6 +55,6 @@ export function poll({ signal, fault, pauseMs = 1000, inBackground = false }, re
   }
 
   // Not at once, so that `read` may use what its caller has yet to set up.
-  queueMicrotask(run);
-  return run;
+  queueMicrotask(() => run(true));
+  return () => run(true);
 }

@@ -68,6 +68,42 @@
  *
  * @typedef {Omit<Retained, "preview"> & { payload: string }} WholeRetained
  *
+ * @typedef {{ time: string | null, qos: number, payload: string, encoding: string, payload_bytes: number, cut: boolean, sampled: boolean }} LastMessage
+ * @typedef {{ topic: string, retained: boolean, messages: number, messages_per_second: number | null, last: LastMessage | null }} TopicStatus
+ * @typedef {{ name: string, path: string, topics: number, messages_per_second: number | null, has_children: boolean, topic: TopicStatus | null }} Branch
+ * @typedef {{ topics: number, messages_per_second: number | null, partial: boolean }} TopicCount
+ *
+ * @typedef {{ time: string, direction: "in" | "out" | "note", text: string }} TraceLine
+ * @typedef {{ items: TraceLine[], next: string, lost: number, restarted: boolean }} TracePage
+ *
+ * @typedef {object} Message
+ * @property {number} offset
+ * @property {string | null} time
+ * @property {string} topic
+ * @property {string | null} client_id
+ * @property {string | null} user
+ * @property {number} qos
+ * @property {boolean} retain
+ * @property {{ user_properties?: [string, string][], [name: string]: unknown }} properties
+ * @property {string} payload
+ * @property {string | null} [encoding]
+ * @property {number} payload_bytes
+ *
+ * @typedef {object} ClientEvent
+ * @property {string} time
+ * @property {string} event
+ * @property {string} client_id
+ * @property {string | null} user
+ * @property {string | null} address
+ * @property {string} [protocol]
+ * @property {boolean} [session_present]
+ * @property {string} [action]
+ * @property {string} [topic]
+ * @property {string} [filter]
+ * @property {number} [qos]
+ * @property {string} [reason]
+ * @property {number} [count]
+ *
  * @typedef {object} Dispatcher
  * @property {string} name
  * @property {boolean} running

@@ -1,28 +1,28 @@
-// One client: its connection, its session and its subscriptions.
+// One client: its connection, its session, its subscriptions, its recent events and its packets.
 
 import { disconnect, dropSession } from "../actions.mjs";
 import { address, parameter } from "../address.mjs";
-import { read, unlessAbsent } from "../api.mjs";
-import { card, link, note, stacked, untrusted, untrustedIfAny } from "../dom.mjs";
+import { read, shortened, unlessAbsent } from "../api.mjs";
+import { card, html, link, note, stacked, untrusted, untrustedIfAny } from "../dom.mjs";
 import { bytes, count, duration } from "../format.mjs";
 import { backlogFacts, lifetime, sessionState } from "../parts/cells.mjs";
 import { detailsCard } from "../parts/details.mjs";
+import { eventLayout } from "../parts/events.mjs";
 import { Pager } from "../parts/pager.mjs";
+import { traceCard } from "../parts/trace.mjs";
 
 /** @import { Page } from "../navigation.mjs" */
 /** @import { Details } from "../parts/details.mjs" */
+/** @import { Source } from "../parts/pager.mjs" */
 /** @import { Layout } from "../parts/table.mjs" */
 /** @import { Client, Session, Subscription } from "../types.mjs" */
-
-/** A longer client id is looked up by its start, since it may not fit in a URL. */
-const PREFIX_CHARACTERS = 1000;
 
 /** @type {Layout<Subscription>} */
 const SUBSCRIPTIONS = {
   empty: "It has none.",
   key: ({ filter }) => filter,
   columns: [
-    ["Filter", "name", ({ filter }) => link(filter.startsWith("$share/") ? address("group", { name: filter }) : address("retained", { search: filter }), untrusted(filter, 400))],
+    ["Filter", "name", ({ filter }) => link(filter.startsWith("$share/") ? address("group", { name: filter }) : address("topics", { search: filter }), untrusted(filter, 400))],
     ["QoS", "number", ({ qos }) => count(qos)],
   ],
 };
@@ -35,7 +35,7 @@ const SUBSCRIPTIONS = {
  * @returns {Promise<Item | undefined>}
  */
 async function lookUp(route, id, user) {
-  const prefix = Array.from(id).slice(0, PREFIX_CHARACTERS).join("");
+  const prefix = shortened(id);
   /** @type {{ items: Item[] }} */
   const { items } = await read(route, { limit: 1000, ...(prefix === id ? { client_id: id } : { prefix }) });
   return items.find((item) => item.client_id === id && (item.user ?? "") === user);
@@ -65,9 +65,10 @@ export function clientPage(root, signal) {
     ],
     actions: ({ client }) => [...(client ? [disconnect(id, user)] : []), dropSession(id, user)],
   };
-  const subscriptions = card("Subscriptions", []);
-  root.append(detailsCard(details, signal), subscriptions);
-  /** @type {import("../parts/pager.mjs").Source<Subscription>["read"]} */
+  const [subscriptions, events] = [card("Subscriptions", []), card("Recent events", [])];
+  root.append(detailsCard(details, signal), html("div", { class: "pair" }, subscriptions, events), traceCard(id, signal));
+  /** @type {Source<Subscription>["read"]} */
   const readSubscriptions = async (from, limit) => (await read("subscriptions", { client_id: id, user, from, limit }).catch(unlessAbsent)) ?? { items: [], next: null };
   new Pager(subscriptions, SUBSCRIPTIONS, { read: readSubscriptions, name: "subscriptions" }, signal);
+  new Pager(events, eventLayout(false), { read: (from, limit) => read("events", { client_id: id, from, limit }), name: "events", pageItems: 8 }, signal);
 }

@@ -6,6 +6,7 @@ import { read } from "../api.mjs";
 import { card, html, link, note, stacked, state, textBox, untrusted, untrustedIfAny } from "../dom.mjs";
 import { bytes, count, counted, duration, moment } from "../format.mjs";
 import { BACKLOG_COLUMNS, bridgeState, bridgeStory, dispatcherState, letterCount, lifetime, sessionState } from "../parts/cells.mjs";
+import { eventLayout } from "../parts/events.mjs";
 import { Pager } from "../parts/pager.mjs";
 import { preview } from "../parts/payload.mjs";
 
@@ -144,6 +145,7 @@ const BRIDGES = {
 export const clients = listPage({ route: "clients", title: "Connected clients", searchBy: "Search by client id, user or filter" }, CLIENTS);
 export const sessions = listPage({ route: "sessions", title: "Sessions", searchBy: "Search by client id, user or filter" }, SESSIONS);
 export const groups = listPage({ route: "groups", title: "Shared groups", searchBy: "Search by group or filter" }, GROUPS);
+export const events = listPage({ route: "events", title: "Recent events" }, eventLayout(true));
 export const retained = listPage({ route: "retained", title: "Retained messages", searchBy: "Search by text, or by a filter such as site/#" }, RETAINED);
 export const dispatchers = listPage({ route: "dispatchers", title: "Dispatchers" }, DISPATCHERS);
 export const letterQueues = listPage({ route: "dead-letter-queues", title: "Dead-letter queues" }, LETTER_QUEUES);

@@ -2,12 +2,14 @@
 
 import { parameter, remember } from "../address.mjs";
 import { ask, change, explain, Silence, unlessAbsent } from "../api.mjs";
-import { card, html, note, select, textBox, untrusted, update } from "../dom.mjs";
+import { button, card, html, note, select, textBox, untrusted, update } from "../dom.mjs";
 import { capitalised, clock } from "../format.mjs";
 import { isJson } from "../json.mjs";
 import { perform } from "../parts/dialog.mjs";
+import { bytesOf, hex } from "../parts/payload.mjs";
 
 /** @import { Page } from "../navigation.mjs" */
+/** @import { Payload } from "../parts/payload.mjs" */
 
 /** @type {[value: string, words: string][]} */
 const FORMATS = [["text", "Text"], ["json", "JSON"], ["hex", "Hex"], ["base64", "Base64"]];
@@ -27,15 +29,28 @@ const labelled = (words, control) => html("label", {}, note(words), control);
 
 /**
  * @param {string | HTMLInputElement} topic The topic, or the box that it is typed in.
+ * @param {() => Payload | undefined} [last] The topic's last payload, for the user to start from.
  * @returns {HTMLFormElement}
  */
-export function publishForm(topic) {
+export function publishForm(topic, last) {
   const text = html("textarea", { rows: 5, "aria-label": "Payload to publish", spellcheck: "false", autocapitalize: "off" });
   const [format, qos] = [select("Format", FORMATS, "text"), select("QoS", [["0", "0"], ["1", "1"], ["2", "2"]], "1")];
   const [retain, outcome] = [html("input", { type: "checkbox" }), html("p", { role: "status" })];
   const submit = html("button", { class: "primary", title: "Ctrl+Enter" }, "Publish");
-  const options = html("div", { class: "controls" }, labelled("Format", format), labelled("QoS", qos), html("label", {}, retain, "Retain"), submit);
+  const options = html("div", { class: "controls" }, labelled("Format", format), labelled("QoS", qos), html("label", {}, retain, "Retain"), ...(last ? [button("Fill in the last payload", fillIn)] : []), submit);
   const form = html("form", { class: "publish" }, ...(typeof topic === "string" ? [] : [labelled("Topic", topic)]), labelled("Payload", text), options, outcome);
+
+  /** @type {() => void} */
+  function fillIn() {
+    const message = last?.();
+    if (!message) return;
+    const data = bytesOf(message);
+    if (data.length < (message.payload_bytes ?? 0)) return update(outcome, html("span", { class: "bad" }, "Only the start of the last payload is known."));
+    // A text area would change every carriage return.
+    const isText = message.encoding !== "base64" && !message.payload.includes("\r");
+    [text.value, format.value] = isText ? [message.payload, isJson(message.payload) ? "json" : "text"] : [hex(data), "hex"];
+    text.focus();
+  }
 
   /** @type {() => Promise<void>} */
   async function publish() {

@@ -1,8 +1,9 @@
 // One retained message, with all of its payload.
 
 import { deleteRetained } from "../actions.mjs";
-import { parameter } from "../address.mjs";
+import { parameter, topicAddress } from "../address.mjs";
 import { ask, unlessAbsent } from "../api.mjs";
+import { link } from "../dom.mjs";
 import { count, duration } from "../format.mjs";
 import { detailsCard } from "../parts/details.mjs";
 import { PayloadView } from "../parts/payload.mjs";
@@ -21,6 +22,7 @@ export function retainedPage(root, signal) {
     absent: "The topic has no retained message.",
     read: () => ask("retained/read", { topic }).catch(unlessAbsent),
     facts: ({ qos, expires_in_seconds }) => [
+      ["Topic", link(topicAddress(topic), "Show it live")],
       ["QoS", count(qos)],
       ["Expires", expires_in_seconds === null ? "never" : `in ${duration(expires_in_seconds)}`],
     ],

@@ -18,6 +18,7 @@ import { showActions } from "./dialog.mjs";
  * @property {(item: Item) => Action[]} [actions]
  * @property {Content[]} [more] Goes below the facts, and is hidden with them.
  * @property {(item: Item | null) => void} [seen] Is told of each reading.
+ * @property {boolean} [inBackground] Goes on reading while the tab is hidden.
  */
 
 /**
@@ -26,10 +27,10 @@ import { showActions } from "./dialog.mjs";
  * @param {AbortSignal} signal
  * @returns {HTMLElement}
  */
-export function detailsCard({ kind, name, read, absent, facts, actions, more = [], seen }, signal) {
+export function detailsCard({ kind, name, read, absent, facts, actions, more = [], seen, inBackground }, signal) {
   const [buttons, list, fault] = [html("span", { class: "controls" }), html("dl", { class: "facts" }), faultLine()];
   const [body, missing] = [html("div", { hidden: "" }, list, ...more), html("p", { class: "empty", hidden: "" }, absent)];
-  const refresh = poll({ signal, fault }, read, (item) => {
+  const refresh = poll({ signal, fault, inBackground }, read, (item) => {
     [body.hidden, missing.hidden] = [item === null, item !== null];
     showFacts(list, item === null ? [] : facts(item));
     showActions(buttons, (item !== null && actions?.(item)) || [], refresh);

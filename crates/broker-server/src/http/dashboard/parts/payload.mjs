@@ -82,10 +82,11 @@ export class PayloadView {
     this.#limit *= 4;
     this.#draw();
   });
+  #copyButton = button("Copy", () => this.#copy());
   element = html(
     "div",
     { class: "payload" },
-    html("div", { class: "controls" }, html("div", { class: "segments", role: "group", "aria-label": "Show as" }, ...this.#buttons.map(({ control }) => control)), this.#size, button("Save", () => this.#save())),
+    html("div", { class: "controls" }, html("div", { class: "segments", role: "group", "aria-label": "Show as" }, ...this.#buttons.map(({ control }) => control)), this.#size, ...(isSecureContext ? [this.#copyButton] : []), button("Save", () => this.#save())),
     this.#text,
     this.#more,
   );
@@ -98,9 +99,14 @@ export class PayloadView {
 
   /** @type {(message: Payload) => void} */
   show(message) {
-    const { payload, encoding } = this.#message;
+    const { payload, encoding, payload_bytes } = this.#message;
     this.#message = message;
-    if (message.payload !== payload || message.encoding !== encoding || payload === "") this.#draw();
+    if (message.payload !== payload || message.encoding !== encoding || message.payload_bytes !== payload_bytes || payload === "") this.#draw();
+  }
+
+  /** Whether it has only the start of the payload. @type {() => boolean} */
+  isCut() {
+    return bytesOf(this.#message).length < (this.#message.payload_bytes ?? 0);
   }
 
   /** @type {(form: Form) => void} */
@@ -122,6 +128,13 @@ export class PayloadView {
     this.#more.hidden = isWhole;
     const [held, whole] = [bytesOf(message).length, message.payload_bytes ?? 0];
     update(this.#size, held < whole ? `the first ${bytes(held)} of ${bytes(whole)}` : `${count(held)} ${held === 1 ? "byte" : "bytes"}`);
+  }
+
+  /** @type {() => Promise<void>} */
+  async #copy() {
+    const text = this.#text.dataset.form === "Hex" ? hex(bytesOf(this.#message)) : this.#message.payload;
+    update(this.#copyButton, await navigator.clipboard.writeText(text).then(() => "Copied", () => "Not allowed"));
+    setTimeout(() => update(this.#copyButton, "Copy"), 2000);
   }
 
   /** @type {() => void} */

@@ -41,9 +41,12 @@ export class Table {
 
   /** @type {(items: Item[], empty?: string) => void} */
   show(items, empty = this.#layout.empty) {
+    /** Items may be alike in everything, as two events in one millisecond are. @type {Map<string, number>} */
+    const repeats = new Map();
     const rows = new Map(
       items.map((item) => {
-        const key = this.#layout.key(item);
+        const name = this.#layout.key(item);
+        const key = `${repeats.set(name, (repeats.get(name) ?? 0) + 1).get(name)} ${name}`;
         return [key, { item, row: this.#rows.get(key)?.row ?? this.#newRow() }];
       }),
     );
