@@ -14,6 +14,8 @@ mod events;
 mod history;
 mod message;
 mod retained;
+mod retained_scan;
+mod rewind_count;
 mod topics;
 mod trace;
 mod waiting;
@@ -28,6 +30,8 @@ pub use self::client::{Client, Session, SessionName, Subscription};
 pub use self::history::{HistoryPage, HistoryQuery, HistoryRead, HistoryStatus};
 pub use self::message::Message;
 pub use self::retained::{RetainedMessage, RetainedRead, Topics};
+pub use self::retained_scan::RetainedScan;
+pub use self::rewind_count::RewindCount;
 pub use self::topics::{
     Branch, LastMessage, StoredTopics, StoredTopicsRead, TopicLevel, TopicSearch, TopicStatus,
     TopicTotals,
@@ -128,8 +132,10 @@ impl Admin<'_> {
         cursor: u64,
         limit: usize,
     ) -> Option<Listing<Subscription, u64>> {
-        let all = self.state.sessions[name.into().find(&self.state.sessions)?].subscriptions();
-        Some(list(cursor, all.len(), limit, |index| all.at(index).map(Subscription::new)))
+        let session = &self.state.sessions[name.into().find(&self.state.sessions)?];
+        let (all, replays) = (session.subscriptions(), session.reader.replays());
+        let describe = |stored| Subscription::new(stored, replays);
+        Some(list(cursor, all.len(), limit, |index| all.at(index).map(describe)))
     }
 
     /// How many messages [`drop_checkpoints`](crate::dispatch::Queues::drop_checkpoints) would drop

@@ -84,7 +84,7 @@ pub(crate) fn recover(
         state.cx.capacity.update(space, &state.cx.journal);
         state.cx.capacity.backlogs.awaits_first_count = state.cx.capacity.is_nearly_full();
     }
-    state.configure_histories();
+    configure_histories(&mut state);
     let connected = connected_clients(&state);
     resume_service(&mut state);
     if !state.is_text_checked {
@@ -95,6 +95,25 @@ pub(crate) fn recover(
     tracing::info!(sessions = state.sessions.len(), retained = state.retained.len(), "recovered");
     let snapshots = Snapshots::new(&state.cx, persistence.snapshot_interval_bytes(), replay.bytes);
     Ok((state, snapshots))
+}
+
+/// Each leader of a cluster applies its own settings, so it warns if they are not the last leader's.
+fn configure_histories(state: &mut State) {
+    let configured = |state: &State| {
+        let all = state.cx.histories.iter().filter(|kept| kept.filters().next().is_some());
+        Vec::from_iter(all.map(|kept| {
+            (Vec::from_iter(kept.filters().cloned()), kept.stored.keep_ms, kept.stored.max_bytes)
+        }))
+    };
+    let before = configured(state);
+    state.configure_histories();
+    let is_in_cluster = state.cx.settings.acknowledges_only_by_commit;
+    if is_in_cluster && !before.is_empty() && configured(state) != before {
+        tracing::warn!(
+            "this node's [[history]] settings differ from the last leader's, and apply from now \
+             on; give every node the same"
+        );
+    }
 }
 
 /// A broker's state as replayed so far, for [`Broker::resume`](crate::Broker::resume).

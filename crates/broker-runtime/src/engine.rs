@@ -63,6 +63,7 @@ impl Engine {
         settings: Settings,
         leadership: Option<Leadership>,
     ) -> Result<(Self, Threads), Error> {
+        settings.history.iter().try_for_each(Error::check_history)?;
         let Leadership { replay, is_deposed } =
             leadership.unwrap_or(Leadership { replay: None, is_deposed: |_| false });
         let (now, wall) = (Instant::now(), SystemTime::now());

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use broker_core::PersistenceError;
+use broker_core::{History, PersistenceError};
 use mqtt_codec::TopicError;
 
 /// Why a broker could not do what was asked.
@@ -69,6 +69,27 @@ pub enum Error {
         /// What is wrong, which never quotes a secret.
         reason: String,
     },
+    /// A history could keep nothing as it is described.
+    #[error("cannot use the history: {reason}")]
+    #[non_exhaustive]
+    InvalidHistory {
+        /// What is wrong.
+        reason: String,
+    },
+    /// No history keeps any topic of a query.
+    #[error("no history keeps {filter:?}; add one for it")]
+    #[non_exhaustive]
+    NoHistory {
+        /// The query's filter.
+        filter: String,
+    },
+    /// Messages that a query had yet to reach have been given up, or are damaged. The query goes on.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    HistoryGap {
+        /// What has happened to them.
+        reason: String,
+    },
     /// The broker turned down an in-process request, as it would have a client's.
     #[error("the broker refused: {reason}")]
     #[non_exhaustive]
@@ -115,6 +136,10 @@ impl Error {
     /// An [`Error::File`] with no line number.
     pub fn file(path: &Path, reason: impl fmt::Display) -> Self {
         Self::File { path: path.into(), line: None, reason: reason.to_string() }
+    }
+
+    pub(crate) fn check_history(history: &History) -> Result<(), Self> {
+        history.check().map_err(|reason| Self::InvalidHistory { reason })
     }
 
     /// An [`Error::Refused`].

@@ -9,6 +9,7 @@ pub mod engine;
 mod error;
 pub mod events;
 mod framing;
+pub mod history;
 pub mod listener;
 pub mod local;
 pub mod network;

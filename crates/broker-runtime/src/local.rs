@@ -167,15 +167,7 @@ impl Subscription {
 
     /// As [`recv`](Self::recv), but returns `None` if no message arrives within `timeout`.
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Option<Message>, Error> {
-        let (start, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
-        let mut message = pin!(self.recv_async());
-        loop {
-            if let Poll::Ready(result) = message.as_mut().poll(&mut Context::from_waker(&waker)) {
-                return result.map(Some);
-            }
-            let Some(left) = timeout.checked_sub(start.elapsed()) else { return Ok(None) };
-            thread::park_timeout(left);
-        }
+        block_on_for(self.recv_async(), timeout).transpose()
     }
 
     /// As [`recv`](Self::recv). Cancelling it loses no message.
@@ -199,6 +191,18 @@ impl Iterator for Subscription {
 
     fn next(&mut self) -> Option<Message> {
         self.recv().ok()
+    }
+}
+
+/// Runs `future` on this thread, and drops it if it has not finished within `timeout`.
+pub(crate) fn block_on_for<T>(future: impl Future<Output = T>, timeout: Duration) -> Option<T> {
+    let (start, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        thread::park_timeout(timeout.checked_sub(start.elapsed())?);
     }
 }
 

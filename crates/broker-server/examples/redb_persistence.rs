@@ -109,15 +109,22 @@ impl Persistence for RedbPersistence {
             let start = snapshot.records().start.get();
             let transaction = self.0.begin_write()?;
             transaction.open_table(REPLAY_FROM)?.insert((), start)?;
-            let mut pinned = BTreeSet::new();
-            transaction.open_table(QUEUES)?.retain(|(queue, offset), ()| {
+            let (mut queues, mut pinned) = (transaction.open_table(QUEUES)?, BTreeSet::new());
+            for entry in queues.iter()? {
+                let (queue, offset) = entry?.0.value();
                 let is_pinned = snapshot.pins().covers(QueueId::new(queue), Offset::new(offset));
                 pinned.extend(is_pinned.then_some(offset));
-                is_pinned || offset >= start
-            })?;
+            }
+            queues.retain(|(_, offset), ()| offset >= start || pinned.contains(&offset))?;
+            drop(queues);
             transaction.open_table(RECORDS)?.retain_in(..start, |at, _| pinned.contains(&at))?;
             Ok(transaction.commit()?)
         })
+    }
+
+    /// `reclaim` keeps every entry of a pinned record, and not only that of the queue which pins it.
+    fn keeps_every_queue_of_a_pin(&self) -> bool {
+        true
     }
 }
 

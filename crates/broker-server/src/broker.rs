@@ -2,6 +2,7 @@
 
 #[cfg(feature = "connectors")]
 mod connectors;
+mod history;
 #[cfg(feature = "http")]
 mod http;
 

@@ -13,6 +13,7 @@ mod cluster;
 mod config;
 #[cfg(feature = "connectors")]
 pub mod dead_letter;
+pub mod history;
 #[cfg(feature = "http")]
 mod http;
 #[cfg(feature = "cli")]
@@ -26,8 +27,8 @@ pub use broker_connectors::dispatcher::{AckBy, Dispatcher};
 #[doc(inline)]
 pub use broker_core::dispatch::Start;
 pub use broker_core::{
-    BrokerStats, Drops, MemoryPersistence, Persistence, PersistenceError, SegmentPersistence,
-    Settings, WhenFull,
+    BrokerStats, Drops, History, MemoryPersistence, Persistence, PersistenceError, Position,
+    PositionError, SegmentPersistence, Settings, WhenFull,
 };
 pub use broker_runtime::events::{Event, Events};
 pub use broker_runtime::listener::{ConnectionLimits, ListenerSettings};
@@ -37,7 +38,7 @@ pub use broker_runtime::{Error, ListenError};
 pub use cli::run_command_line;
 #[cfg(feature = "http")]
 pub use http::HttpSettings;
-pub use mqtt_codec::{QoS, TopicError};
+pub use mqtt_codec::{FilterBuf, QoS, TopicError};
 
 /// All that it takes to tune [`SegmentPersistence`], or to implement [`Persistence`] on another store.
 pub mod persistence {

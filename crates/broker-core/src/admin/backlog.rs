@@ -50,6 +50,8 @@ pub struct Group {
     pub filter: FilterBuf,
     /// How many members are connected.
     pub members_connected: u64,
+    /// Whether a rewind has yet to send it messages, which `backlog` does not count.
+    pub is_replaying: bool,
     /// The messages that wait for the group.
     pub backlog: Backlog,
 }
@@ -91,10 +93,16 @@ impl Admin<'_> {
         list(cursor, state.groups.len(), limit, |index| {
             let queue = state.groups.queue_at(index)?;
             let stats = state.readers().backlog_stats(ReaderId::Group(queue));
-            let filter = state.groups.get(queue)?.filter.clone();
+            let group = state.groups.get(queue)?;
+            let (filter, is_replaying) = (group.filter.clone(), !group.reader.replays().is_empty());
             let online = state.router.find(&filter).map(|route| state.router[route].online());
             let members_connected = online.unwrap_or_default().len() as u64;
-            Some(Group { filter, members_connected, backlog: Backlog::new(&state.cx, &stats) })
+            Some(Group {
+                filter,
+                members_connected,
+                is_replaying,
+                backlog: Backlog::new(&state.cx, &stats),
+            })
         })
     }
 

@@ -6,13 +6,17 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use mqtt_codec::{FilterBuf, SubscribeOptions, Version};
+use segment_store::QueueId;
 
 use super::backlog::Backlog;
 use crate::access::{ClientKey, Owner};
 use crate::connection::{Connection, Phase};
 use crate::delivery::Sessions;
 use crate::ids::SessionId;
+use crate::log::Replay;
 use crate::mqtt::State;
+use crate::position::Position;
+use crate::subscription::Purpose;
 use crate::time::Clock;
 
 /// Names a session. Each user has separate client ids, so several sessions may share one id.
@@ -97,6 +101,8 @@ pub struct Session {
     pub expires_at: Option<SystemTime>,
     /// How many subscriptions the session has.
     pub subscriptions: u64,
+    /// Whether a replay or a rewind has yet to send it messages, which `backlog` does not count.
+    pub is_replaying: bool,
     /// The session's backlog, without those of its shared groups.
     pub backlog: Backlog,
 }
@@ -111,6 +117,10 @@ pub struct Subscription {
     pub options: SubscribeOptions,
     /// The subscription identifier, if any.
     pub id: Option<NonZeroU32>,
+    /// The position that it asked to be replayed from, if any.
+    pub replay_from: Option<Position>,
+    /// The offset that its replay has reached, while that is under way.
+    pub replay_offset: Option<u64>,
 }
 
 impl Client {
@@ -146,13 +156,26 @@ impl Session {
             disconnected_at: session.presence().closed_at.map(|at| clock.wall_at(at)),
             expires_at: session.expires_at().map(|at| clock.wall_at(at)),
             subscriptions: session.subscriptions().len() as u64,
+            is_replaying: !session.reader.replays().is_empty(),
             backlog,
         }
     }
 }
 
 impl Subscription {
-    pub(super) fn new(stored: &crate::subscription::Subscription) -> Self {
-        Self { filter: stored.filter.clone(), options: stored.options, id: stored.id }
+    pub(super) fn new(stored: &crate::subscription::Subscription, replays: &[Replay]) -> Self {
+        let queue = Some(QueueId::named(stored.filter.as_str()));
+        let replay = replays.iter().find(|replay| replay.subscription == queue);
+        Self {
+            filter: stored.filter.clone(),
+            options: stored.options,
+            id: stored.id,
+            replay_from: if let Purpose::Replay(from) = &stored.purpose {
+                Some(**from)
+            } else {
+                None
+            },
+            replay_offset: replay.map(|replay| replay.range.start.get()),
+        }
     }
 }

@@ -83,8 +83,8 @@ impl Admin<'_> {
     }
 }
 
-/// Starts a replay of all that a session or group takes, up to where its backlog begins.
-fn replay_to(state: &mut State, id: ReaderId, position: Position) -> Coverage {
+/// The topics of a session or group, and the offset at which a rewind of it ends.
+pub(super) fn reach_of_rewind(state: &mut State, id: ReaderId) -> (Option<Topics>, Offset) {
     let mut readers = state.readers();
     let now = readers.cx.journal.next_offset();
     let checkpoint = readers.get(id).and_then(|reader| reader.behind_at()).unwrap_or(now);
@@ -96,6 +96,12 @@ fn replay_to(state: &mut State, id: ReaderId, position: Position) -> Coverage {
         }
         ReaderId::Dispatcher(..) => None,
     };
+    (topics, end)
+}
+
+/// Starts a replay of all that a session or group takes, up to where its backlog begins.
+fn replay_to(state: &mut State, id: ReaderId, position: Position) -> Coverage {
+    let (topics, end) = reach_of_rewind(state, id);
     let (replay, coverage) = state.cx.plan_replay(topics.as_ref(), position, end);
     match id {
         _ if coverage == Coverage::Nothing => return coverage,

@@ -127,6 +127,18 @@ impl Admin<'_> {
         cx.histories.iter().map(describe).collect()
     }
 
+    /// Fixes where a query begins, and says how much of it is kept. Unless the query `follows`, it
+    /// is made to end with what is durable now, so that publishers cannot keep it going.
+    pub fn begin_query(&self, query: &HistoryQuery, follows: bool) -> (HistoryQuery, Coverage) {
+        let HistoryRead { mut query, range, coverage, .. } = self.read_history(query);
+        query.cursor = Some(if query.is_newest_first { range.end } else { range.start }.get());
+        if !follows {
+            let newest = self.state.cx.journal.durable().get().saturating_sub(1);
+            query.to.get_or_insert(Position::Offset(newest));
+        }
+        (query, coverage)
+    }
+
     /// A read of the query's next page, among the messages that are durable.
     pub fn read_history(&self, query: &HistoryQuery) -> HistoryRead {
         let cx = &self.state.cx;
@@ -177,11 +189,28 @@ impl Admin<'_> {
     }
 
     /// Whether a history of the query's topics has a message past its cursor, and the log is durable
-    /// past that cursor. To follow a query, wait for this after its last page.
+    /// past that cursor, or else whether its `to` has passed. To follow a query, wait for this after its last page.
     pub fn has_more_history(&self, query: &HistoryQuery) -> bool {
         let (cx, topics) = (&self.state.cx, Topics::of([query.filter.clone()]));
         let end = cx.histories.end(Some(&topics)).min(cx.journal.durable());
         query.cursor.is_none_or(|cursor| cursor < end.get())
+            || (query.to.is_some() && self.read_history(query).is_closed)
+    }
+}
+
+impl HistoryPage {
+    /// Why messages are missing before or among this page's, if they are. The query must have come
+    /// from [`Admin::begin_query`].
+    pub fn gap(&self) -> Option<String> {
+        let overtaken = (self.coverage != Coverage::Whole)
+            .then(|| format!("messages were given up before they were read: {}", self.coverage));
+        let damaged = (self.damaged > 0).then(|| {
+            format!(
+                "damaged records were passed over ({}), so messages may be missing",
+                self.damaged
+            )
+        });
+        overtaken.into_iter().chain(damaged).reduce(|first, second| format!("{first}; {second}"))
     }
 }
 

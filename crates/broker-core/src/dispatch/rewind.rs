@@ -19,7 +19,7 @@ use crate::mqtt::{self, State};
 use crate::position::Position;
 use crate::reader::TopicScan;
 
-fn topics_of(definition: &Definition) -> Topics {
+pub(crate) fn topics_of(definition: &Definition) -> Topics {
     Topics { filters: definition.filters.clone(), patterns: definition.patterns.clone() }
 }
 

@@ -23,4 +23,21 @@ impl History {
     pub fn new(filters: impl IntoIterator<Item = FilterBuf>) -> Self {
         Self { filters: filters.into_iter().collect(), keep: None, max_bytes: None }
     }
+
+    /// Checks that it could keep something.
+    pub fn check(&self) -> Result<(), String> {
+        let is_for_subscribers = |filter: &&FilterBuf| {
+            filter.as_filter().shared().is_some() || filter.as_str().starts_with("$replay/")
+        };
+        if self.filters.is_empty() {
+            Err("it needs filters; \"#\" takes every topic that does not start with $".into())
+        } else if let Some(filter) = self.filters.iter().find(is_for_subscribers) {
+            let filter = filter.as_str();
+            Err(format!("{filter:?} is only for subscribing; give the filter of the topics alone"))
+        } else if self.keep == Some(Duration::ZERO) || self.max_bytes == Some(0) {
+            Err("with a limit of zero it would keep nothing; leave a limit out to have none".into())
+        } else {
+            Ok(())
+        }
+    }
 }

@@ -4,6 +4,7 @@ use std::task::Poll;
 use std::time::Instant;
 use std::{future, iter};
 
+use broker_core::admin::Admin;
 use broker_core::dispatch::{DispatcherId, Lease, Queues, Receipt};
 use broker_core::{Persistence, PersistenceError};
 
@@ -22,9 +23,17 @@ impl Engine {
     /// something or the broker has ended. It works on any executor.
     pub async fn until<T>(
         &self,
-        poll: impl FnMut(&mut Queues<'_>) -> Option<T>,
+        mut poll: impl FnMut(&mut Queues<'_>) -> Option<T>,
     ) -> Result<T, Error> {
-        self.watch(None, poll).await
+        self.watch(None, |core, now| poll(&mut core.queues(now))).await
+    }
+
+    /// As [`until`](Self::until), for a condition on what an administrator sees.
+    pub(crate) async fn until_admin<T>(
+        &self,
+        mut poll: impl FnMut(&mut Admin<'_>) -> Option<T>,
+    ) -> Result<T, Error> {
+        self.watch(None, |core, now| poll(&mut core.admin(now))).await
     }
 
     /// Waits until a dispatcher has something to send, and takes all the leases that it may have.
@@ -33,17 +42,17 @@ impl Engine {
             let leases = Vec::from_iter(iter::from_fn(|| queues.poll_lease(id)));
             (!leases.is_empty()).then_some(leases)
         };
-        self.watch(Some(id), take_all).await
+        self.watch(Some(id), |core, now| take_all(&mut core.queues(now))).await
     }
 
     async fn watch<T>(
         &self,
         dispatcher: Option<DispatcherId>,
-        mut poll: impl FnMut(&mut Queues<'_>) -> Option<T>,
+        mut poll: impl FnMut(&mut broker_core::Broker, Instant) -> Option<T>,
     ) -> Result<T, Error> {
         future::poll_fn(|cx| {
             let now = Instant::now();
-            self.0.core.with(|locked| match poll(&mut locked.core.queues(now)) {
+            self.0.core.with(|locked| match poll(&mut locked.core, now) {
                 Some(found) => Poll::Ready(Ok(found)),
                 None if locked.phase == Phase::Ended => Poll::Ready(Err(Error::Stopped)),
                 None => {

@@ -5,19 +5,21 @@ mod change;
 mod client;
 mod cluster;
 mod https;
+mod messages;
 mod pinned;
 mod status;
 mod table;
 mod topics;
 mod trace;
 mod views;
+mod waiting;
 
 use std::io::{self, BufWriter, StdoutLock, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use broker_core::dispatch::FORBIDDEN;
+use broker_core::dispatch::{FORBIDDEN, SKIPPED};
 use clap::{Args, Subcommand};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -48,8 +50,16 @@ pub(super) struct Options {
 enum Command {
     /// Show how the broker is doing, and whose backlogs are the largest
     Status,
-    /// List the sessions, groups, dispatchers and bridges that have the most waiting
-    Backlogs,
+    /// List the sessions, groups, dispatchers and bridges that have the most waiting, or show,
+    /// skip in or rewind the backlog of one
+    Backlogs {
+        #[command(subcommand)]
+        action: Option<waiting::Action>,
+    },
+    /// Print the messages that the histories keep, by topic and time
+    Messages(messages::Options),
+    /// List the histories, and how far back each reaches
+    Histories,
     /// List the connected clients, or disconnect one
     Clients(Listing<ClientAction>),
     /// List the sessions, connected or not, or drop one
@@ -70,7 +80,7 @@ enum Command {
     Trace { client_id: String },
     /// List the shared subscription groups
     Groups,
-    /// List the retained messages, or delete one
+    /// List the retained messages, or delete some
     Retained(Listing<RetainedAction>),
     /// List the dispatchers, or drop what waits for one that no longer takes it
     Dispatchers {
@@ -146,8 +156,16 @@ enum DispatcherAction {
 
 #[derive(Subcommand)]
 enum RetainedAction {
-    /// Delete one topic's retained message
-    Delete { topic: String },
+    /// Delete the retained message of a topic, or of every topic that a filter matches
+    Delete {
+        filter: String,
+        /// Only say how many there are
+        #[arg(long)]
+        dry_run: bool,
+        /// Only the messages up to this id, which --dry-run prints, and none that came since
+        #[arg(long, value_name = "ID")]
+        through: Option<u64>,
+    },
 }
 
 #[derive(Args)]
@@ -177,6 +195,10 @@ struct Owner {
     #[arg(long, global = true, conflicts_with_all = ["dispatcher", "bridge", "queue"])]
     forbidden: bool,
 
+    /// Only the messages that were skipped for a session or group
+    #[arg(long, global = true, conflicts_with_all = ["dispatcher", "bridge", "queue", "forbidden"])]
+    skipped: bool,
+
     /// Only the letters that this dead-letter queue has yet to hand over
     #[arg(long, value_name = "NAME", global = true, conflicts_with_all = ["dispatcher", "bridge"])]
     queue: Option<String>,
@@ -184,9 +206,9 @@ struct Owner {
 
 #[derive(Subcommand)]
 enum LetterAction {
-    /// Send again one letter, or those of a --dispatcher, --bridge or --queue, or the --forbidden
+    /// Send again one letter, or all of a --dispatcher, --bridge or --queue, --forbidden or --skipped
     Replay(Selection),
-    /// Delete one letter, or those of a --dispatcher, --bridge or --queue, or the --forbidden
+    /// Delete one letter, or all of a --dispatcher, --bridge or --queue, --forbidden or --skipped
     Purge(Selection),
 }
 
@@ -207,7 +229,8 @@ impl Owner {
         let named =
             [("dispatcher", &self.dispatcher), ("bridge", &self.bridge), ("queue", &self.queue)];
         let named = named.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?)));
-        named.chain(self.forbidden.then_some(("dispatcher", FORBIDDEN))).collect()
+        let own = self.forbidden.then_some(FORBIDDEN).or(self.skipped.then_some(SKIPPED));
+        named.chain(own.map(|owner| ("dispatcher", owner))).collect()
     }
 }
 
@@ -242,7 +265,10 @@ impl Admin {
     fn run(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Status => self.status(),
-            Command::Backlogs => self.backlogs(None),
+            Command::Backlogs { action: None } => self.backlogs(None),
+            Command::Backlogs { action: Some(action) } => self.one_backlog(action),
+            Command::Messages(options) => self.messages(options),
+            Command::Histories => self.list(&views::HISTORIES, Vec::new(), None),
             Command::Clients(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::CLIENTS, &listing),
                 Some(ClientAction::Disconnect(session)) => self.disconnect(session),
@@ -265,7 +291,9 @@ impl Admin {
             Command::Groups => self.list(&views::GROUPS, Vec::new(), None),
             Command::Retained(listing) => match &listing.action {
                 None => self.list_by_prefix(&views::RETAINED, &listing),
-                Some(RetainedAction::Delete { topic }) => self.delete_retained(topic),
+                Some(RetainedAction::Delete { filter, dry_run, through }) => {
+                    self.delete_retained(filter, *dry_run, *through)
+                }
             },
             Command::Dispatchers { action } => match action {
                 None => self.list(&views::DISPATCHERS, Vec::new(), None),
@@ -331,11 +359,7 @@ impl Admin {
             query.extend(from.as_deref().map(|from| ("from", from)));
             let page = self.page(view, &query)?;
             left = left.saturating_sub(page.items.len());
-            if self.json {
-                page.items.iter().try_for_each(|item| self.report(item.get(), ""))?;
-            } else {
-                table.print(&page.items, &mut self.out)?;
-            }
+            self.print_items(&mut table, &page.items)?;
             let Some(next) = page.next else { break };
             from = Some(next.as_str().map_or_else(|| next.to_string(), Into::into));
         }
@@ -343,6 +367,13 @@ impl Admin {
             writeln!(self.out, "no {}", view.plural)?;
         }
         Ok(())
+    }
+
+    fn print_items(&mut self, table: &mut Table<'_>, items: &[Box<RawValue>]) -> Result<()> {
+        if self.json {
+            return items.iter().try_for_each(|item| self.report(item.get(), ""));
+        }
+        Ok(table.print(items, &mut self.out)?)
     }
 
     fn report(&mut self, json: &str, sentence: &str) -> Result<()> {

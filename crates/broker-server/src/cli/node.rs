@@ -31,7 +31,7 @@ struct Server<'a> {
     frontend: &'a Frontend,
     http: Option<HttpPort>,
     gateway: Gateway,
-    /// The engine's settings, which only a restart changes.
+    /// The engine's settings. A reload changes only the histories among them.
     settings: Settings,
     /// The settings as last loaded, from which each leader epoch starts its connectors.
     config: Config,
@@ -160,8 +160,13 @@ impl Server<'_> {
         *failure = cause;
     }
 
-    /// Applies `new` to the connectors if this node leads, and keeps it for later epochs.
+    /// Applies `new` to the histories and then the connectors if this node leads, and keeps it for
+    /// later epochs.
     fn reconfigure(&mut self, new: &Config) -> anyhow::Result<()> {
+        self.settings.history = new.mqtt.history.clone();
+        if let Some(Leading { engine, .. }) = &self.leading {
+            engine.core(|core| core.set_history(new.mqtt.history.clone()))?;
+        }
         check_dead_letter_folders(new)?;
         if let Some(Leading { connectors, running, .. }) = &mut self.leading {
             running.apply(connectors, new)?;

@@ -53,7 +53,11 @@ fn run_alone(
     mut signals: Signals,
 ) -> anyhow::Result<()> {
     let (broker, mut connectors) = (start(&config)?, RunningConnectors::default());
-    let mut apply = |config: &Config| connectors.apply(&broker.connectors, config);
+    let mut apply = |config: &Config| {
+        // First, since a new dispatcher may start in a history.
+        broker.engine.core(|core| core.set_history(config.mqtt.history.clone()))?;
+        connectors.apply(&broker.connectors, config)
+    };
     let open_http = |address: &_, settings: &_| broker.open_http(address, settings);
     let opened = open(&broker.frontend, config, &mut apply, open_http).map(|ports| {
         while runtime.block_on(signals.wants_reload(broker.frontend.workers())) {

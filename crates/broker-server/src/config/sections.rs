@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use broker_connectors::bridge::{Bridge, BridgeProtocol};
 use broker_connectors::dispatcher::{AckBy, Dispatcher};
-use broker_core::WhenFull;
 use broker_core::dispatch::Start;
+use broker_core::{History, WhenFull};
 use broker_runtime::listener::{Address, ListenUrl};
 use broker_runtime::tls::RECORD_BYTES;
-use mqtt_codec::QoS;
+use mqtt_codec::{FilterBuf, QoS};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
@@ -183,6 +183,13 @@ sections! {
         origins: Option<Vec<Origin>> => settings.origins,
         max_tls_record_bytes: Option<Size<usize, MIN_RECORD, MAX_RECORD>>
             => settings.max_tls_record_bytes,
+    }
+
+    HistoryTable("history") for History {
+        #[serde(deserialize_with = "required")]
+        filters: Vec<FilterBuf> => filters,
+        keep: ForeverOr<Time<SECOND, CENTURY>> => keep,
+        max_bytes: Option<Size<u64, 1024, PIB>> => max_bytes,
     }
 
     DispatcherTable("dispatcher") for Dispatcher {

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use broker_connectors::bridge::Bridge;
 use broker_connectors::dispatcher::Dispatcher;
+use broker_core::History;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -12,8 +13,8 @@ use toml::de::{DeTable, DeValue};
 use super::checks::{check_bridge, check_dead_letter, check_dispatcher, check_listener};
 use super::format::Checked;
 use super::sections::{
-    Auth, BridgeTable, Cluster, DeadLetterTable, DispatcherTable, Http, Keys, ListenerTable, Log,
-    Mqtt, Section, Storage,
+    Auth, BridgeTable, Cluster, DeadLetterTable, DispatcherTable, HistoryTable, Http, Keys,
+    ListenerTable, Log, Mqtt, Section, Storage,
 };
 use super::source::{ConfigError, Source};
 use super::{Config, DeadLetterFile, Listener};
@@ -23,7 +24,7 @@ use crate::logging::Targets;
 type SerdeError = serde_path_to_error::Error<toml::de::Error>;
 
 const SECTIONS: &str = "the sections are [storage], [mqtt], [log], [auth], [http], [cluster], \
-                        [[listener]], [[dispatcher]], [[dead_letter]] and [[bridge]]";
+                        [[listener]], [[history]], [[dispatcher]], [[dead_letter]] and [[bridge]]";
 
 pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigError> {
     let file = DeTable::parse(source.text()).map_err(|error| syntax_error(source, &error))?;
@@ -56,6 +57,10 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
             ListenerTable::NAME => {
                 config.listeners =
                     entry.read_all::<ListenerTable>(Listener::default, check_listener)?;
+            }
+            HistoryTable::NAME => {
+                config.mqtt.history = entry
+                    .read_all::<HistoryTable>(|| History::new([]), |history, _| history.check())?;
             }
             DeadLetterTable::NAME => {
                 config.dead_letters = entry
@@ -98,6 +103,7 @@ pub(super) fn write(config: &Config) -> String {
         blocks.push(format!("[{name}]\n{}", lines(keys)));
     }
     blocks.extend(tables::<ListenerTable>(&config.listeners));
+    blocks.extend(tables::<HistoryTable>(&config.mqtt.history));
     blocks.extend(tables::<DispatcherTable>(&config.dispatchers));
     blocks.extend(tables::<DeadLetterTable>(&config.dead_letters));
     blocks.extend(tables::<BridgeTable>(&config.bridges));

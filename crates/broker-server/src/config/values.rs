@@ -7,12 +7,12 @@ use std::num::NonZeroU32;
 use broker_connectors::bridge::{self, BridgeProtocol};
 use broker_connectors::dispatcher::endpoint::{self, Endpoint, HIDDEN};
 use broker_connectors::dispatcher::{self, AckBy};
-use broker_core::WhenFull;
 use broker_core::dispatch::Start;
+use broker_core::{Position, WhenFull};
 use broker_runtime::listener::{Address, ListenUrl};
 use broker_runtime::origin::check_origin;
 use mqtt_client::{BrokerUrl, UrlError};
-use mqtt_codec::QoS;
+use mqtt_codec::{FilterBuf, QoS};
 use toml::Value;
 use tracing::Level;
 
@@ -45,7 +45,6 @@ choices! {
     WhenFull { "refuse" => Refuse, "drop-oldest" => DropOldest }
     Level { "error" => ERROR, "warn" => WARN, "info" => INFO, "debug" => DEBUG, "protocol" => TRACE }
     LogFormat { "text" => Text, "json" => Json }
-    Start { "earliest" => Earliest, "latest" => Latest }
     AckBy { "body" => Body, "status" => Status }
     BridgeProtocol { "auto" => Auto, "5" => V5, "3.1.1" => V3_1_1, "3.1.1-plain" => V3_1_1Plain }
 }
@@ -130,6 +129,45 @@ macro_rules! parsed {
 }
 
 parsed!(Address, ListenUrl);
+
+impl Format for FilterBuf {
+    type Setting = Self;
+
+    fn read(value: &Value) -> Checked<Self> {
+        let text = text(value)?;
+        text.parse().map_err(|cause| format!("cannot use the filter {text:?}: {cause}"))
+    }
+
+    fn show(filter: &Self) -> Option<Value> {
+        Some(filter.as_str().into())
+    }
+}
+
+/// `latest`, or a position in the history. The default, which ignores histories, has no spelling.
+impl Format for Start {
+    type Setting = Self;
+
+    fn read(value: &Value) -> Checked<Self> {
+        let position = match value {
+            _ if is_word(value, "latest") => return Ok(Self::Latest),
+            _ if is_word(value, "earliest") => Ok(Position::Earliest),
+            Value::Integer(offset) => offset.to_string().parse(),
+            Value::Datetime(time) => time.to_string().parse(),
+            _ => text(value)?.trim().parse(),
+        };
+        position
+            .map(Self::History)
+            .map_err(|cause| format!("give \"latest\" or a position; {cause}"))
+    }
+
+    fn show(start: &Self) -> Option<Value> {
+        match start {
+            Self::Latest => Some("latest".into()),
+            Self::History(position) => Some(position.to_string().into()),
+            _ => None,
+        }
+    }
+}
 
 /// A bridge's QoS, which cannot be 0.
 impl Format for QoS {

@@ -1,5 +1,8 @@
 //! What an operator should know before relying on the settings.
 
+use broker_core::Position;
+use broker_core::dispatch::Start;
+
 use super::format::show_duration;
 use super::{Config, Listener};
 
@@ -9,6 +12,7 @@ impl Config {
         warnings.extend(self.access_warnings());
         warnings.extend(self.http_warnings());
         warnings.extend(self.cluster_warnings());
+        warnings.extend(self.history_warnings());
         if self.storage.memory {
             warnings.push("running in memory: nothing will survive a restart".into());
         } else if let Some(interval) = self.storage.log.sync_interval {
@@ -33,6 +37,22 @@ impl Config {
             warnings.push(format!(
                 "the admin token reaches http://{address} unencrypted; set cert and key in [http]"
             ));
+        }
+        warnings
+    }
+
+    fn history_warnings(&self) -> Vec<String> {
+        let (histories, mut warnings) = (&self.mqtt.history, Vec::new());
+        if self.storage.memory && histories.iter().any(|history| history.max_bytes.is_none()) {
+            warnings.push("a [[history]] without max_bytes can take all memory".into());
+        }
+        for dispatcher in self.dispatchers.iter().filter(|_| histories.is_empty()) {
+            if matches!(dispatcher.start, Start::History(from) if from != Position::Earliest) {
+                warnings.push(format!(
+                    "the dispatcher {:?} starts at the latest message, since there is no [[history]]",
+                    dispatcher.name
+                ));
+            }
         }
         warnings
     }

@@ -13,9 +13,12 @@ mod description;
 mod dispatchers;
 mod events;
 mod groups;
+mod histories;
+mod messages;
 mod page;
 mod publish;
 mod retained;
+mod retained_filter;
 mod schemas;
 mod search;
 mod sessions;
@@ -23,6 +26,7 @@ mod sign_in;
 mod stats;
 mod topics;
 mod trace;
+mod waiting;
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -37,12 +41,17 @@ pub(super) use self::backlogs::{Backlog, Reader, await_count};
 pub(super) use self::bridges::Bridge;
 pub(super) use self::description::describe;
 pub(super) use self::dispatchers::Dispatcher;
+pub(super) use self::histories::History;
 pub(super) use self::retained::Bookmarks;
 pub(super) use self::schemas::Message;
 pub(crate) use self::stats::Histogram;
 pub(super) use self::stats::{Disk, Stats};
 #[cfg(feature = "cli")]
-pub(crate) use self::{page::Page, sessions::Loss};
+pub(crate) use self::{
+    histories::Extent, messages::MessagePage, messages::csv, messages::form::StoredMessage,
+    page::Page, retained::Deleted, retained_filter::RetainedCount, sessions::Loss,
+    waiting::Rewound,
+};
 use super::access::Audience;
 use super::routes::Route;
 use super::{App, Endpoint};
@@ -65,6 +74,12 @@ pub(super) fn broker_routes() -> impl Iterator<Item = Route<App>> {
     let routes = [
         routes!(stats::show),
         routes!(backlogs::list),
+        routes!(waiting::show),
+        routes!(waiting::skip),
+        routes!(waiting::rewind),
+        routes!(histories::list),
+        routes!(messages::list),
+        routes!(messages::export::export),
         routes!(sessions::list_clients),
         routes!(sessions::disconnect),
         routes!(sessions::list),
@@ -82,6 +97,8 @@ pub(super) fn broker_routes() -> impl Iterator<Item = Route<App>> {
         routes!(retained::list),
         routes!(retained::show),
         routes!(retained::delete),
+        routes!(retained_filter::count),
+        routes!(retained_filter::purge),
         routes!(dispatchers::list, dispatchers::drop_by_query),
         routes!(dispatchers::drop_by_path),
         routes!(dead_letters::list, dead_letters::purge_all),

@@ -21,7 +21,9 @@ use prometheus_client::registry::Registry;
 use ring::digest::{SHA256, digest};
 
 use super::Endpoint;
-use super::api::{Backlog, Bridge, Disk, Dispatcher, Histogram, Reader, Stats, await_count};
+use super::api::{
+    Backlog, Bridge, Disk, Dispatcher, Histogram, History, Reader, Stats, await_count,
+};
 use super::reply::Reply;
 
 const NAMED_READERS: usize = 10;
@@ -52,6 +54,8 @@ const BROKER: &[Metric<Stats>] = &[
     ("posts_expired", Counter, "Posts that have passed their retention", |s| s.posts_expired),
     ("topic_queues", Gauge, "Topic queues", |s| s.topic_queues),
     ("messages_stored", Counter, "Messages written to the log", |s| s.messages_stored),
+    ("messages_replayed", Counter, "Messages sent from a history", |s| s.messages_replayed),
+    ("history_gaps", Counter, "Replays that reached past what was kept", |s| s.history_gaps),
     ("messages_inflight", Gauge, "Deliveries to be acknowledged", |s| s.messages_inflight),
     ("corrupt_records", Counter, "Times that a damaged record was met", |s| s.corrupt_records),
     ("dead_letters", Gauge, "Dead letters of all dispatchers and bridges", |s| s.dead_letters),
@@ -75,6 +79,15 @@ const BACKLOG: &[Metric<Backlog>] = &[
     ("backlog_inflight_messages", Gauge, "Messages sent and unacknowledged", |backlog| backlog.inflight),
     ("backlog_oldest_age_seconds", Gauge, "The age of the oldest unacknowledged message", |backlog| {
         backlog.oldest_age_seconds.unwrap_or_default() as u64
+    }),
+];
+
+#[rustfmt::skip]
+const HISTORY: &[Metric<History>] = &[
+    ("messages", Gauge, "Messages that it keeps", |history| history.messages),
+    ("bytes", Gauge, "About what they take of the store", |history| history.bytes),
+    ("oldest_age_seconds", Gauge, "How far back it reaches", |history| {
+        history.oldest_age_seconds.unwrap_or_default() as u64
     }),
 ];
 
@@ -123,6 +136,7 @@ pub(super) async fn scrape(State(endpoint): State<Endpoint>) -> Reply {
         registry.register_collector(Box::new(Scrape {
             stats: Stats::read(&shared)?,
             readers: Reader::largest(&shared.engine, NAMED_READERS)?,
+            histories: History::all(&shared.engine)?,
             dispatchers: Dispatcher::find(&shared.engine, None)?,
             bridges: Bridge::all(&shared)?,
         }));
@@ -141,6 +155,7 @@ struct Process {
 struct Scrape {
     stats: Stats,
     readers: Vec<Reader>,
+    histories: Vec<History>,
     dispatchers: Vec<Dispatcher>,
     bridges: Vec<Bridge>,
 }
@@ -174,6 +189,12 @@ impl Collector for Scrape {
             (labels, &reader.backlog)
         });
         out.table("reader_", BACKLOG, readers)?;
+        // Two histories may have the same filters, so each also has its number.
+        let histories = self.histories.iter().zip(1_u64..).map(|(history, number)| {
+            let filters = label(&history.filters.join(" "));
+            (vec![("history", number.to_string()), ("filters", filters)], history)
+        });
+        out.table("history_", HISTORY, histories)?;
         out.named("dispatcher", DISPATCHER, &self.dispatchers, |dispatcher| {
             (&dispatcher.name, &dispatcher.backlog)
         })?;

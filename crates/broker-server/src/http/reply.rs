@@ -121,7 +121,7 @@ impl From<Error> for Refusal {
 impl From<QueueError> for Refusal {
     fn from(error: QueueError) -> Self {
         let status = match error {
-            QueueError::UnknownDispatcher => StatusCode::NOT_FOUND,
+            QueueError::UnknownDispatcher | QueueError::UnknownReader => StatusCode::NOT_FOUND,
             QueueError::Full => StatusCode::INSUFFICIENT_STORAGE,
             _ => StatusCode::CONFLICT,
         };

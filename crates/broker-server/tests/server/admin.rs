@@ -31,18 +31,18 @@ const AWKWARD_NAMES: [&str; 7] = [
 
 impl Server {
     #[track_caller]
-    fn admin(&self, folder: &Folder, arguments: &[&str]) -> Ended {
+    pub(crate) fn admin(&self, folder: &Folder, arguments: &[&str]) -> Ended {
         let mut command = folder.command(&format!("admin --server {}", self.http.address));
         Process::spawn(command.args(arguments)).finish()
     }
 
     /// Leaves a persistent session that is subscribed to `filter`.
-    fn leave_session(&self, client_id: &str, filter: &str) {
+    pub(crate) fn leave_session(&self, client_id: &str, filter: &str) {
         let login = Login::persistent(Version::V5, client_id);
         login.open(self.mqtt).subscribed(filter, QoS::AtLeastOnce).disconnect();
     }
 
-    fn publish(&self, messages: impl IntoIterator<Item = Publication>) {
+    pub(crate) fn publish(&self, messages: impl IntoIterator<Item = Publication>) {
         let mut publisher = Login::clean(Version::V3_1_1, "publisher").open(self.mqtt);
         messages.into_iter().for_each(|message| publisher.publish(&message));
         publisher.disconnect();
@@ -88,7 +88,8 @@ impl Busy {
         let url = remote_broker.url().replace("http", "tcp");
         let queue = "[[dead_letter]]\nname = 'filed'\ndir = 'dlq'\ncount = 9";
         let bridge = format!(
-            "attempts = 1\n{queue}\n[[bridge]]\nname = 'shore'\nurl = '{url}'\nout = ['ship/#']"
+            "attempts = 1\n{queue}\n[[bridge]]\nname = 'shore'\nurl = '{url}'\nout = ['ship/#']\n\
+             [[history]]\nfilters = ['pump/#']"
         );
         let mut server = Server::start(&folder, &orders(&consumer.url, &bridge));
         for number in 0..4 {

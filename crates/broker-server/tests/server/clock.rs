@@ -4,6 +4,7 @@ use std::process::Command;
 
 use mqtt_codec::{Property, QoS, Version};
 
+use crate::history::{SHIPS, all, receive_through};
 use crate::http::{PORTS, Server};
 use crate::mqtt::{Login, Publication};
 use crate::process::{Folder, Process};
@@ -67,4 +68,26 @@ fn starts_in_1970_and_ten_years_ahead_lose_nothing_and_are_logged_and_a_later_ou
     let mut reader =
         Login::clean(Version::V5, "reader").open(server.mqtt).subscribed("t", QoS::AtMostOnce);
     assert_eq!(reader.receive().payload, b"kept");
+}
+
+#[test]
+#[ignore = "needs faketime"]
+fn a_history_keeps_its_messages_and_their_order_through_starts_under_wrong_clocks() {
+    let folder = Folder::new();
+    let clocks = ["+0", "@1970-01-01 00:00:20", "+10y", "+0"];
+    for (run, clock) in (0..).zip(clocks) {
+        let server = start_with_clock(&folder, SHIPS, clock);
+        server.log(run * 10..run * 10 + 10, QoS::AtMostOnce, 0);
+        assert_eq!(server.numbers("messages ship/#"), all(0..run * 10 + 10), "{clock}");
+        server.process.stop();
+    }
+
+    let server = start_with_clock(&folder, SHIPS, "+0");
+    let stored = server.items("messages ship/#");
+    let times = Vec::from_iter(stored.iter().map(|item| item["time"].as_str().unwrap()));
+    assert!(times.is_sorted(), "{times:?}");
+    assert_eq!(server.numbers("messages ship/# --from -1h"), all(0..40), "{times:?}");
+    let client = Login::clean(Version::V3_1_1, "service").open(server.mqtt);
+    let mut client = client.subscribed("$replay/-1h/ship/#", QoS::AtLeastOnce);
+    assert_eq!(receive_through(&mut client, 39), all(0..40));
 }

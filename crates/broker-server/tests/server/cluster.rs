@@ -3,6 +3,7 @@
 mod access;
 mod clock;
 mod failover;
+mod history;
 mod setup;
 
 use std::net::SocketAddr;

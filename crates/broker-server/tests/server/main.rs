@@ -11,6 +11,7 @@ mod cluster;
 mod embedded;
 mod faulty_store;
 mod full;
+mod history;
 mod hrotti;
 mod http;
 mod kill;

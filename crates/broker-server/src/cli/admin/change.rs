@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{Admin, LetterAction, Query, Selection, SessionName, table, views};
-use crate::http::api::Loss;
+use crate::http::api::{Deleted, Loss, RetainedCount};
 
 /// What is lost when a dispatcher's suspended checkpoints are dropped.
 #[derive(Deserialize)]
@@ -72,9 +72,27 @@ impl Admin {
         self.report(reply.get(), &format!("dropped {what}"))
     }
 
-    pub(super) fn delete_retained(&mut self, topic: &str) -> Result<()> {
-        let reply = self.client.post("retained/delete", json!({ "topic": topic }))?;
-        self.report(reply.get(), &format!("deleted the retained message of {topic:?}"))
+    pub(super) fn delete_retained(
+        &mut self,
+        filter: &str,
+        dry_run: bool,
+        through: Option<u64>,
+    ) -> Result<()> {
+        let selection = json!({ "filter": filter, "through": through });
+        let what = |count| format!("{} of {filter:?}", counted(count, "retained message"));
+        if dry_run {
+            let reply = self.client.post("retained/count", selection)?;
+            let RetainedCount { count, through } = parse(&reply)?;
+            let advice = format!("add --through {through} to spare any that come meanwhile");
+            self.report(reply.get(), &format!("would delete {}; {advice}", what(count)))
+        } else if filter.contains(['+', '#']) || through.is_some() {
+            let reply = self.client.post("retained/purge", selection)?;
+            let Deleted { deleted } = parse(&reply)?;
+            self.report(reply.get(), &format!("deleted {}", what(deleted)))
+        } else {
+            let reply = self.client.post("retained/delete", json!({ "topic": filter }))?;
+            self.report(reply.get(), &format!("deleted the retained message of {filter:?}"))
+        }
     }
 
     pub(super) fn change_letters(&mut self, action: &LetterAction, owner: Query<'_>) -> Result<()> {
@@ -86,7 +104,8 @@ impl Admin {
             Some(id) => format!("dead-letters/{id}{suffix}"),
             None if !owner.is_empty() => format!("dead-letters{suffix}"),
             None => bail!(
-                "give a letter's id, or --forbidden, or --dispatcher, --bridge or --queue with a name"
+                "give a letter's id, or --forbidden or --skipped, or --dispatcher, --bridge or \
+                 --queue with a name"
             ),
         };
         let (through, mut query) = (through.map(|id| id.to_string()), owner);
@@ -101,10 +120,10 @@ impl Admin {
     }
 }
 
-fn parse<T: DeserializeOwned>(reply: &RawValue) -> Result<T> {
+pub(super) fn parse<T: DeserializeOwned>(reply: &RawValue) -> Result<T> {
     serde_json::from_str(reply.get()).context("the broker's reply lacks a field; is it older?")
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub(super) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -13,6 +13,9 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// A longer text is cut, so that it does not widen every row. `--json` has all of it.
 const MAX_CELL_WIDTH: usize = 80;
+const LONG_CELL_WIDTH: usize = 400;
+/// This much of a text is more than a long cell can show.
+pub(super) const LONG_CELL_BYTES: usize = 4 * (LONG_CELL_WIDTH + 2);
 const NOTHING: &str = "-";
 
 /// A list of the API, and its columns: heading, dotted path in an item, and kind.
@@ -27,6 +30,8 @@ pub(super) enum Kind {
     Text,
     /// Text that is never cut.
     Prose,
+    /// Text that is cut only after several lines, for a last column.
+    Long,
     Json,
     Flag,
     Number,
@@ -86,9 +91,14 @@ pub(super) fn cell(item: &RawValue, path: &str, kind: Kind) -> String {
     let shown = path.split('.').try_fold(item, field).and_then(|value| {
         let json = value.get();
         Some(match kind {
-            Kind::Text => shorten(printable(&serde_json::from_str::<String>(json).ok()?)),
+            Kind::Text => {
+                shorten(printable(&serde_json::from_str::<String>(json).ok()?), MAX_CELL_WIDTH)
+            }
+            Kind::Long => {
+                shorten(printable(&serde_json::from_str::<String>(json).ok()?), LONG_CELL_WIDTH)
+            }
             Kind::Prose => printable(&serde_json::from_str::<String>(json).ok()?),
-            Kind::Json => shorten(json_line(json)),
+            Kind::Json => shorten(json_line(json), MAX_CELL_WIDTH),
             Kind::Flag => if json.parse().ok()? { "yes" } else { "no" }.into(),
             Kind::Number => json.parse::<u64>().ok()?.to_string(),
             Kind::Rate => format!("{:.1}", json.parse::<f64>().ok()?),
@@ -141,11 +151,11 @@ pub(super) fn printable(text: &str) -> String {
     if is_plain { text.into() } else { format!("{text:?}") }
 }
 
-fn shorten(mut text: String) -> String {
+fn shorten(mut text: String, max_width: usize) -> String {
     let mut width = 0;
     let past = text.char_indices().find(|(_, letter)| {
         width += letter.width().unwrap_or(0).max(1);
-        width > MAX_CELL_WIDTH
+        width > max_width
     });
     if let Some((index, _)) = past {
         text.replace_range(index.., "…");

@@ -1,6 +1,6 @@
 //! The columns of each table.
 
-use super::table::Kind::{Flag, Json, Number, Rate, Seconds, Size, Text};
+use super::table::Kind::{Flag, Json, Long, Number, Rate, Seconds, Size, Text};
 use super::table::{Kind, View};
 
 type Column = (&'static str, &'static str, Kind);
@@ -10,6 +10,7 @@ const SIZE: Column = ("SIZE", "backlog.bytes", Size);
 const INFLIGHT: Column = ("INFLIGHT", "backlog.inflight", Number);
 const OLDEST: Column = ("OLDEST", "backlog.oldest_age_seconds", Seconds);
 const GROWING: Column = ("GROWING", "backlog.growing", Flag);
+const REPLAYING: Column = ("REPLAYING", "replaying", Flag);
 
 pub(super) const BACKLOGS: View = View {
     route: "backlogs",
@@ -25,6 +26,50 @@ pub(super) const BACKLOGS: View = View {
         GROWING,
         ("TOPIC", "topic", Text),
         ("USER", "user", Text),
+    ],
+};
+
+pub(super) const WAITING_MESSAGES: View = View {
+    route: "backlogs/show",
+    plural: "waiting messages",
+    columns: &[
+        ("OFFSET", "offset", Number),
+        ("TIME", "time", Text),
+        ("IN FLIGHT", "in_flight", Flag),
+        ("TOPIC", "topic", Text),
+        ("QOS", "qos", Number),
+        ("AS", "encoding", Text),
+        ("PAYLOAD", "payload", Long),
+    ],
+};
+
+pub(super) const MESSAGES: View = View {
+    route: "messages",
+    plural: "messages",
+    columns: &[
+        ("OFFSET", "offset", Number),
+        ("TIME", "time", Text),
+        ("TOPIC", "topic", Text),
+        ("CLIENT ID", "client_id", Text),
+        ("USER", "user", Text),
+        ("QOS", "qos", Number),
+        ("AS", "encoding", Text),
+        ("PAYLOAD", "payload", Long),
+    ],
+};
+
+pub(super) const HISTORIES: View = View {
+    route: "histories",
+    plural: "histories",
+    columns: &[
+        ("FILTERS", "filters", Json),
+        ("CONFIGURED", "configured", Flag),
+        ("KEEP", "keep_seconds", Seconds),
+        ("MAX SIZE", "max_bytes", Size),
+        ("MESSAGES", "messages", Number),
+        ("SIZE", "bytes", Size),
+        ("OLDEST", "oldest", Text),
+        ("NEWEST", "newest", Text),
     ],
 };
 
@@ -60,13 +105,19 @@ pub(super) const SESSIONS: View = View {
         INFLIGHT,
         OLDEST,
         GROWING,
+        REPLAYING,
     ],
 };
 
 pub(super) const SUBSCRIPTIONS: View = View {
     route: "subscriptions",
     plural: "subscriptions",
-    columns: &[("FILTER", "filter", Text), ("QOS", "qos", Number)],
+    columns: &[
+        ("FILTER", "filter", Text),
+        ("QOS", "qos", Number),
+        ("REPLAY FROM", "replay_from", Text),
+        ("REPLAY AT", "replay_offset", Number),
+    ],
 };
 
 pub(super) const GROUPS: View = View {
@@ -80,6 +131,7 @@ pub(super) const GROUPS: View = View {
         INFLIGHT,
         OLDEST,
         GROWING,
+        REPLAYING,
     ],
 };
 

@@ -7,8 +7,8 @@ use utoipa::openapi::security::{ApiKey, ApiKeyValue, HttpAuthScheme, HttpBuilder
 use utoipa::openapi::{Paths, Ref};
 
 use super::{
-    Route, backlogs, bridges, dead_letters, dispatchers, events, groups, publish, retained,
-    schemas, sessions, sign_in, stats, topics, trace,
+    Route, backlogs, bridges, dead_letters, dispatchers, events, groups, histories, messages,
+    publish, retained, retained_filter, schemas, sessions, sign_in, stats, topics, trace, waiting,
 };
 use crate::http::access::Audience;
 use crate::http::reply::Refusal;
@@ -38,6 +38,8 @@ use crate::http::{Endpoint, POST_PATHS, ingest};
             publish::Published, retained::WholeRetained,
             retained::Deleted, retained::Retained, schemas::Cluster, schemas::DeadLetter,
             sessions::Client, sessions::Disconnected, sessions::Dropped, groups::Group,
+            histories::History, messages::MessagePage, messages::form::StoredMessage,
+            retained_filter::RetainedCount, waiting::Rewound, waiting::Skipped,
             sessions::Loss, sessions::Session, sign_in::SignInStatus, stats::Stats,
             events::Event, topics::BranchPage, topics::TopicCount, topics::TopicPage,
             topics::TopicStatus, trace::TracePage,

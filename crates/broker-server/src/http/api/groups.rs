@@ -32,6 +32,8 @@ pub(super) struct GroupQuery {
 pub(super) struct Group {
     filter: String,
     members_connected: u64,
+    /// Whether a rewind has yet to send it messages, which `backlog` does not count.
+    replaying: bool,
     backlog: Backlog,
 }
 
@@ -73,6 +75,7 @@ fn read(admin: &mut Admin<'_>, cursor: u64, count: usize) -> (Vec<Group>, Option
     map_listing(admin.groups(cursor, count), |group| Group {
         filter: group.filter.as_str().into(),
         members_connected: group.members_connected,
+        replaying: group.is_replaying,
         backlog: group.backlog.into(),
     })
 }

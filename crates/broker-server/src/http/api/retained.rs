@@ -101,9 +101,9 @@ pub(super) enum Encoding {
 }
 
 /// How many messages were deleted.
-#[derive(Serialize, ToSchema)]
-pub(super) struct Deleted {
-    deleted: u64,
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct Deleted {
+    pub deleted: u64,
 }
 
 /// Retained messages, by topic

@@ -31,7 +31,8 @@ enum ContentEncoding {
 #[derive(ToSchema)]
 pub(super) struct DeadLetter {
     id: u64,
-    /// For a bridge's letter, `$bridge/` and the bridge's name.
+    /// For a bridge's letter, `$bridge/` and the bridge's name. `$skipped` for a message that was
+    /// skipped for a session or group, and `$forbidden` for a publish that the ACL forbade.
     dispatcher: String,
     #[schema(format = DateTime)]
     time: String,

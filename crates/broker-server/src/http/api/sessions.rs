@@ -128,6 +128,8 @@ pub(super) struct Session {
     /// Its first 10 subscriptions at most.
     filters: Vec<Subscription>,
     inflight: u64,
+    /// Whether a replay or a rewind has yet to send it messages, which `backlog` does not count.
+    replaying: bool,
     backlog: Backlog,
 }
 
@@ -135,6 +137,12 @@ pub(super) struct Session {
 pub(super) struct Subscription {
     filter: String,
     qos: u8,
+    /// The position that it asked to be replayed from, if any.
+    #[schema(required)]
+    replay_from: Option<String>,
+    /// The offset that its replay has reached. Null unless that is under way.
+    #[schema(required)]
+    replay_offset: Option<u64>,
 }
 
 /// How many connections were closed.
@@ -357,6 +365,8 @@ fn subscriptions(
     let describe = |subscription: admin::Subscription| Subscription {
         filter: subscription.filter.as_str().into(),
         qos: subscription.options.qos as u8,
+        replay_from: subscription.replay_from.map(|position| position.to_string()),
+        replay_offset: subscription.replay_offset,
     };
     let listing = admin.subscriptions(name, cursor, count);
     listing.map(|listing| map_listing(listing, describe)).unwrap_or_default()
@@ -403,6 +413,7 @@ impl Session {
             subscriptions: session.subscriptions,
             filters: subscriptions(admin, name, 0, FIRST_FILTERS).0,
             inflight: session.backlog.in_flight,
+            replaying: session.is_replaying,
             backlog: session.backlog.into(),
         }
     }

@@ -55,6 +55,10 @@ pub(in crate::http) struct Stats {
     pub topic_queues: u64,
     /// Messages written to the log.
     pub messages_stored: u64,
+    /// Messages sent from a history, for a replay or a rewind of a session or group.
+    pub messages_replayed: u64,
+    /// Replays and rewinds that reached past what was kept.
+    pub history_gaps: u64,
     /// Deliveries that await acknowledgement now.
     pub messages_inflight: u64,
     /// Deliveries given up, by cause.
@@ -159,6 +163,8 @@ impl Stats {
             posts_expired: stats.posts_expired,
             topic_queues: stats.topic_queues,
             messages_stored: stats.messages_stored,
+            messages_replayed: stats.messages_replayed,
+            history_gaps: stats.history_gaps,
             messages_inflight: stats.messages_inflight,
             dropped: stats.drops.by_cause().collect(),
             refused: refused.into(),

@@ -36,7 +36,10 @@ fn the_largest_backlogs_name_each_kind_of_reader_and_say_which_is_growing() {
         backlog["growing"] == true && backlog["messages"].as_u64() > Some(3)
     });
     let waiting = server.http.list("sessions?client_id=pump").remove(0);
-    assert_eq!(waiting["filters"], json!([{ "filter": "pump/#", "qos": 1 }]));
+    assert_eq!(
+        waiting["filters"],
+        json!([{ "filter": "pump/#", "qos": 1, "replay_from": null, "replay_offset": null }])
+    );
     assert!(waiting["backlog"]["messages"].as_u64() > Some(3) && waiting["away_seconds"].is_f64());
 
     for route in ["clients/disconnect", "sessions/drop"] {

@@ -91,6 +91,7 @@ fn every_operation_answers_as_it_is_described() {
     let description = Description::of(&mut busy.server);
     busy.server.publish([super::message("kept", "1").retained()]);
     let letters = busy.server.http.letters();
+    let waiting = busy.server.items("backlogs show session pump").remove(0)["offset"].take();
     let posted = json!({ "topic": { "name": "a" }, "content": 1 });
     let mut operations = Vec::from_iter(description.operations());
     operations.sort_by_key(|(path, method, _)| (*method != "get", !path.contains("{id}")));
@@ -98,7 +99,7 @@ fn every_operation_answers_as_it_is_described() {
     for (path, method, operation) in operations {
         let id = operation["operationId"].as_str().unwrap();
         let (query, body) = match id {
-            "backup" => continue,
+            "backup" | "exportMessages" => continue,
             _ if path.starts_with("/api/v1/cluster") => continue,
             "post" | "postAsMmmq" => ("", Some(posted.clone())),
             "signIn" => ("", Some(json!({ "token": "any" }))),
@@ -107,6 +108,15 @@ fn every_operation_answers_as_it_is_described() {
             "dropSession" => ("", Some(json!({ "client_id": "pump" }))),
             "publish" => ("", Some(json!({ "topic": "a", "payload": "1", "qos": 2 }))),
             "readRetained" => ("", Some(json!({ "topic": "kept" }))),
+            "listMessages" => ("filter=pump/1", None),
+            "showBacklog" => ("", Some(json!({ "kind": "session", "name": "pump", "raw": true }))),
+            "skipMessage" => {
+                ("", Some(json!({ "kind": "session", "name": "pump", "offset": waiting })))
+            }
+            "rewindReader" => {
+                ("", Some(json!({ "kind": "session", "name": "pump", "position": "-1h" })))
+            }
+            "countRetained" | "purgeRetained" => ("", Some(json!({ "filter": "old/#" }))),
             "listGroups" => ("search=crew", None),
             "deleteRetained" => ("", Some(json!({ "topic": "state" }))),
             "showTopic" => ("topic=state", None),

@@ -21,7 +21,6 @@ fn check_prints_the_defaults_and_what_it_prints_loads_again() {
         url = "http://localhost:8081"
         patterns = ["order.*"]
         dead_letters = ["lost"]
-        start = "earliest"
         attempts = 1
         concurrency = 64
         ack = "body"
