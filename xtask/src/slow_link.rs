@@ -23,7 +23,7 @@ pub(crate) struct Shape {
     pub(crate) bits_per_sec: u32,
 }
 
-/// Its clients are the near end, and the server the far end. It is meant for one client at a time.
+/// Its clients are the near end, and the server the far end. Connections share its rate.
 pub(crate) struct SlowLink {
     address: SocketAddr,
     shared: Arc<Shared>,
@@ -77,15 +77,18 @@ impl SlowLink {
                 if shared.is_down.load(SeqCst) {
                     continue;
                 }
-                // TCP's own handshake.
-                thread::sleep(shape.round_trip);
-                let Ok(far) = TcpStream::connect(server) else { continue };
-                let connection = Arc::new(Connection { near, far, is_cut: false.into() });
-                shared.connections().push(Arc::clone(&connection));
-                for is_up in [true, false] {
-                    let (shared, connection) = (Arc::clone(&shared), Arc::clone(&connection));
-                    thread::spawn(move || shared.carry(&connection, is_up));
-                }
+                let shared = Arc::clone(&shared);
+                thread::spawn(move || {
+                    // TCP's own handshake.
+                    thread::sleep(shape.round_trip);
+                    let Ok(far) = TcpStream::connect(server) else { return };
+                    let connection = Arc::new(Connection { near, far, is_cut: false.into() });
+                    shared.connections().push(Arc::clone(&connection));
+                    thread::scope(|scope| {
+                        scope.spawn(|| shared.carry(&connection, true));
+                        shared.carry(&connection, false);
+                    });
+                });
             }
         });
         Ok(link)
@@ -106,7 +109,7 @@ impl SlowLink {
             connection.is_cut.store(true, SeqCst);
             let _ = connection.near.shutdown(Shutdown::Both);
             if tell_server {
-                let _ = connection.far.shutdown(Shutdown::Both);
+                let _ = connection.far.shutdown(Shutdown::Write);
             }
         }
     }
@@ -187,7 +190,7 @@ impl Shared {
                     }
                 }
                 if !is_cut.load(SeqCst) {
-                    let _ = to.shutdown(Shutdown::Both);
+                    let _ = to.shutdown(if is_up { Shutdown::Write } else { Shutdown::Both });
                 }
             });
             let mut buffer = [0; CHUNK_BYTES];
@@ -212,5 +215,9 @@ impl Shared {
             }
             drop(launch);
         });
+        // The server's writes must not fail, or Mosquitto may repeat a message that it has released.
+        if !is_up {
+            let _ = std::io::copy(&mut from, &mut std::io::sink());
+        }
     }
 }

@@ -6,7 +6,7 @@ use broker_runtime::Error;
 use broker_runtime::engine::Engine;
 use broker_runtime::shutdown::NamedTasks;
 
-use crate::bridge::{Bridge, BridgeStatus, Bridges};
+use crate::bridge::{Bridge, BridgeStatus, Bridges, Site};
 use crate::dead_letter::{self, DeadLetterHandler, DeadLetterQueue, Workers};
 use crate::dispatcher::{self, Dispatcher, MemoryBudget};
 
@@ -29,7 +29,7 @@ impl Connectors {
     /// Creates the set, with no connector running.
     pub fn new(engine: Engine) -> Self {
         let dispatch_memory = MemoryBudget::new(engine.settings());
-        let (dispatchers, bridges, letter_workers) = Default::default();
+        let (bridges, (dispatchers, letter_workers)) = (Bridges::new(&engine), Default::default());
         Self { engine, dispatchers, dispatch_memory, bridges, letter_workers }
     }
 
@@ -61,6 +61,11 @@ impl Connectors {
     /// Every bridge's status, sorted by name, including removed ones that still hold messages.
     pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
         self.bridges.statuses(&self.engine)
+    }
+
+    /// The other Holdfasts whose bridges report to this broker, by client id and then by user.
+    pub fn sites(&self) -> Result<Vec<Site>, Error> {
+        Bridges::sites(&self.engine)
     }
 
     /// Starts a dead-letter queue, with any letters that earlier runs left under its name.

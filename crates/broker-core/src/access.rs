@@ -15,6 +15,21 @@ use crate::event::is_event_topic;
 /// The prefix of every bridge's client id. No client may publish to a topic with this prefix.
 pub const BRIDGE_PREFIX: &str = "$bridge/";
 
+/// The lane that takes what no other does. Its sessions have the bridge's own ids.
+pub const DEFAULT_LANE: &str = "default";
+const LANE_INFIX: &str = ":lane:";
+
+/// The client id or name of one of a bridge's lanes, given the bridge's own.
+pub fn lane_id(own: &str, lane: &str) -> String {
+    if lane == DEFAULT_LANE { own.into() } else { [own, LANE_INFIX, lane].concat() }
+}
+
+/// Undoes [`lane_id`]: the bridge's own id, and the lane unless it is the default one.
+pub fn split_lane(id: &str) -> (&str, Option<&str>) {
+    let parts = id.rsplit_once(LANE_INFIX).filter(|(own, _)| !own.is_empty());
+    parts.map_or((id, None), |(own, lane)| (own, Some(lane)))
+}
+
 /// Who a connection's client is, for [`Broker::handle_login`](crate::Broker::handle_login).
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -229,6 +244,8 @@ impl Rules {
             (Owner::Program | Owner::Bridge, _) => Rights::Unbounded,
             (Owner::Anybody | Owner::User(_), None) => Rights::Open,
             (Owner::Anybody | Owner::User(_), Some(authorizer)) => {
+                // Each lane of another broker's bridge has the rights of the bridge's client id.
+                let (client_id, _) = split_lane(client_id);
                 Rights::Ruled(authorizer.permissions(&Identity::new(owner.user(), client_id)))
             }
         }

@@ -14,18 +14,23 @@
 
 mod bridge;
 mod forbidden;
+mod lanes;
 mod queues;
 pub(crate) mod rewind;
+mod sites;
 mod skipped;
 
 pub use self::bridge::{BridgeSession, Rejection, is_incoming_replay, open_replay};
+pub use self::lanes::Intake;
 pub use self::queues::{QueueError, Queues, Receipt};
-pub use crate::access::BRIDGE_PREFIX;
+pub use self::sites::Site;
+pub use crate::access::{BRIDGE_PREFIX, DEFAULT_LANE, lane_id, split_lane};
 pub use crate::delivery::{
     Answer, DeadLetter, Dispatch, DispatcherSettings, DispatcherStatus, Event, FORBIDDEN, Import,
     Lease, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED, Start, Turn,
     bridge_client_id,
 };
 pub use crate::ids::DispatcherId;
-pub use crate::log::{ImportMark, Markers, Prefixes, RemoteSession, Token};
+pub use crate::log::{ImportMark, Markers, Prefixes, RemoteSession, Token, Usage};
+pub use crate::mqtt::REPORT_TOPIC;
 pub use crate::pattern::Pattern;

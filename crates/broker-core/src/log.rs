@@ -21,8 +21,8 @@ pub use self::persistence::contract::check_contract;
 pub use self::persistence::memory::MemoryPersistence;
 pub use self::persistence::segment::SegmentPersistence;
 pub use self::persistence::{Persistence, PersistenceError};
-pub(crate) use self::record::bridge::BridgeChange;
-pub use self::record::bridge::{Markers, Prefixes, RemoteSession, Token};
+pub(crate) use self::record::bridge::{BridgeChange, StoredSite};
+pub use self::record::bridge::{Markers, Prefixes, RemoteSession, Token, Usage};
 pub use self::record::dispatch::ImportMark;
 pub(crate) use self::record::dispatch::{
     Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, LetterList,
@@ -32,7 +32,7 @@ pub(crate) use self::record::history::{
     Detour, Replay, SkippedFor, SkippedLetter, Slice, StoredHistory, StoredReader,
 };
 pub(crate) use self::record::session::{
-    Delivery, GroupProgress, Presence, Progress, SessionChange, Source, Stage,
+    Delivery, GroupProgress, LatestMessage, Presence, Progress, SessionChange, Source, Stage,
 };
 pub(crate) use self::record::will::{Will, WillChange};
 pub(crate) use self::record::{Origin, Record, RetainedMessage, StoredMessage};

@@ -187,6 +187,10 @@ impl Walk {
             items += session.subscriptions().len().saturating_sub(1) + session.inflight.len() / 16;
             session.write_snapshot(journal);
             session.inflight.unreceived().for_each(|(queue, offset)| pins.keep(queue, offset));
+            for (queue, offset) in session.latest().iter().flat_map(|latest| latest.locations()) {
+                pins.keep(queue, offset);
+                (self.oldest, items) = (self.oldest.min(offset), items + 1);
+            }
             let sending = session
                 .connection
                 .iter()

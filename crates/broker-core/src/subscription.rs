@@ -88,11 +88,6 @@ impl Subscription {
             _ => now..if qos > QoS::AtMostOnce { Offset::MAX } else { now },
         }
     }
-
-    /// The offsets from `checkpoint` on that this subscription takes, unless the ACL narrows it.
-    pub(crate) fn owed(&self, checkpoint: Offset) -> Range<Offset> {
-        FeedView::whole(self, self.queue()).owed(checkpoint)
-    }
 }
 
 /// The estimated heap size of a subscription to `filter`, if it shares its route with no other.

@@ -2,5 +2,6 @@
 //! [`Broker::add_bridge`](crate::Broker::add_bridge).
 
 pub use broker_connectors::bridge::{
-    Backlog, Bridge, BridgeProtocol, BridgeState, BridgeStatus, Version,
+    Backlog, Bridge, BridgeProtocol, BridgeState, BridgeStatus, Budget, BudgetStatus, Lane,
+    LaneReport, LaneStatus, Link, LinkStatus, Period, Report, Site, Version,
 };

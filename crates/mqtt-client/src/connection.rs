@@ -8,11 +8,10 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use mqtt_codec::{
-    Delivery, Disconnect, Filter, Packet, PacketId, Properties, PropertiesBuf, Publish, QoS,
-    Subscribe, SubscribeOptions, Topic, Version,
+    Delivery, Disconnect, Filter, Packet, PacketId, Properties, PropertiesBuf, Property, Publish,
+    QoS, ReasonCode, Subscribe, SubscribeOptions, Topic, Version,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
 
 use crate::keep_alive::{Answer, KeepAlive};
@@ -33,6 +32,7 @@ pub struct Connection {
     transport: Transport,
     version: Version,
     is_bridge: bool,
+    has_made_offers: bool,
     max_packet_bytes: usize,
     patience: Duration,
     session_present: bool,
@@ -68,16 +68,11 @@ enum Polled {
 impl Connection {
     /// Connects, and waits for CONNACK.
     pub async fn open(options: &Options) -> Result<Self, Error> {
-        Self::open_with(options, || async {
-            let socket = TcpStream::connect((options.url.host(), options.url.port)).await?;
-            socket.set_nodelay(true)?;
-            Ok(socket)
-        })
-        .await
+        Self::open_with(options, || crate::dial(options.url.host(), options.url.port)).await
     }
 
     /// As [`open`](Self::open), over the stream that `dial` returns. `dial` is called again after
-    /// each refused protocol version.
+    /// each refused protocol version, and after refused [`Options::offers`].
     pub async fn open_with<S, F>(
         options: &Options,
         mut dial: impl FnMut() -> F,
@@ -88,12 +83,42 @@ impl Connection {
     {
         let mut refusal = Error::Closed;
         for level in options.levels() {
+            let is_hopeless = level.version == Version::V5
+                && matches!(refusal, Error::Refused(ReasonCode::UNSUPPORTED_PROTOCOL_VERSION));
+            if is_hopeless {
+                continue;
+            }
             match Self::attempt(options, level, dial()).await {
+                Err(error) if level.makes_offers && error.may_mean_unwanted_offers() => {
+                    refusal = error
+                }
                 Err(error) if error.may_mean_wrong_version() => refusal = error,
                 outcome => return outcome,
             }
         }
         Err(refusal)
+    }
+
+    /// Waits for the CONNACK of an MQTT 5 connection that somebody else has opened on `stream`. It
+    /// sends no pings of its own, and never takes the stream for dead.
+    pub async fn resume(
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let options = Options { keep_alive_secs: 0, patience: Duration::MAX, ..options.clone() };
+        let level = ProtocolLevel { version: Version::V5, bridge: false, makes_offers: false };
+        Self::await_connack(Transport::new(stream), &options, level).await
+    }
+
+    /// The stream below MQTT, and what has been read from it past the CONNACK. It is for an
+    /// extension that the broker has agreed to, before anything else is sent.
+    pub fn into_stream(self) -> (impl AsyncRead + AsyncWrite + Unpin + Send + 'static, Vec<u8>) {
+        self.transport.into_parts()
+    }
+
+    /// Whether the broker took a CONNECT with [`Options::offers`] or the offer to compress in it.
+    pub fn has_made_offers(&self) -> bool {
+        self.has_made_offers
     }
 
     /// The version that was agreed.
@@ -195,9 +220,20 @@ impl Connection {
 
     /// Writes what is queued and then DISCONNECT, so that the will is not published. It gives up
     /// after [`Options::patience`].
-    pub async fn close(mut self) -> Result<(), Error> {
-        Packet::Disconnect(Disconnect::default())
-            .encode(self.version, self.transport.outgoing.back())?;
+    pub async fn close(self) -> Result<(), Error> {
+        self.disconnect(Disconnect::default()).await
+    }
+
+    /// As [`close`](Self::close), and at MQTT 5 has the broker discard the session.
+    pub async fn end_session(self) -> Result<(), Error> {
+        let mut properties = PropertiesBuf::new();
+        properties.push(Property::SessionExpiryInterval(0))?;
+        let properties = properties.as_properties();
+        self.disconnect(Disconnect { properties, ..Disconnect::default() }).await
+    }
+
+    async fn disconnect(mut self, disconnect: Disconnect<'_>) -> Result<(), Error> {
+        Packet::Disconnect(disconnect).encode(self.version, self.transport.outgoing.back())?;
         let closing = async {
             poll_fn(|cx| self.transport.poll_write(cx)).await?;
             Ok(self.transport.shut_down().await?)
@@ -226,7 +262,7 @@ impl Connection {
     async fn await_connack(
         mut transport: Transport,
         options: &Options,
-        ProtocolLevel { version, bridge: is_bridge }: ProtocolLevel,
+        ProtocolLevel { version, bridge: is_bridge, makes_offers }: ProtocolLevel,
     ) -> Result<Self, Error> {
         let Options { max_packet_bytes, patience, .. } = *options;
         let (connack, bytes) = loop {
@@ -243,13 +279,15 @@ impl Connection {
         properties.extend_from(connack.properties);
         let limits = Limits::new(connack.properties, options.keep_alive_secs);
         let (session_present, now) = (connack.session_present, Instant::now());
-        let is_compressed = options.compress && compression::is_named_in(connack.properties);
+        let is_compressed =
+            makes_offers && options.compress && compression::is_named_in(connack.properties);
         let stated = options.stated_packet_bytes().filter(|_| version == Version::V5);
         transport.incoming.take(bytes);
         Ok(Self {
             transport: if is_compressed { transport.compressed() } else { transport },
             version,
             is_bridge,
+            has_made_offers: makes_offers,
             max_packet_bytes: stated.unwrap_or(max_packet_bytes),
             patience,
             session_present,

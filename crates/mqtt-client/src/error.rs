@@ -52,6 +52,23 @@ impl Error {
             other => matches!(other, Self::Closed),
         }
     }
+
+    /// Whether the user properties of a CONNECT may be why it failed. No reason code says so.
+    pub(crate) fn may_mean_unwanted_offers(&self) -> bool {
+        let other_causes = [
+            ReasonCode::BAD_USER_NAME_OR_PASSWORD,
+            ReasonCode::NOT_AUTHORIZED,
+            ReasonCode::BANNED,
+            ReasonCode::SERVER_UNAVAILABLE,
+            ReasonCode::SERVER_BUSY,
+            ReasonCode::QUOTA_EXCEEDED,
+        ];
+        match self {
+            Self::Refused(reason) => !other_causes.contains(reason),
+            Self::Unexpected(PacketType::Disconnect) => true,
+            other => other.may_mean_wrong_version(),
+        }
+    }
 }
 
 /// Why a packet was not queued. The connection is unharmed.

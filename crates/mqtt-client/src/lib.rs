@@ -4,6 +4,7 @@
 mod backoff;
 mod compression;
 mod connection;
+mod dial;
 mod error;
 mod keep_alive;
 mod limits;
@@ -17,6 +18,7 @@ mod websocket;
 pub use backoff::Backoff;
 pub use compression::Compressed;
 pub use connection::{Connection, Event};
+pub use dial::{dial, dial_with};
 pub use error::{Error, SendError};
 pub use limits::Limits;
 pub use mqtt_codec as codec;

@@ -29,6 +29,9 @@ pub struct Options {
     /// Whether to offer, at MQTT 5, to compress the connection as one stream each way. Holdfast
     /// agrees, and any other broker gets plain MQTT. Off by default.
     pub compress: bool,
+    /// User properties that offer an extension, at MQTT 5. Some brokers refuse a CONNECT that has
+    /// any. The client then retries without these, and without the offer to compress.
+    pub offers: Vec<(String, String)>,
     /// Whether to discard the session that the broker holds. On by default.
     pub clean_start: bool,
     /// How long an MQTT 5 session outlives its connection. The default, `None`, is as in MQTT 3:
@@ -63,6 +66,7 @@ pub struct Options {
 pub(crate) struct ProtocolLevel {
     pub(crate) version: Version,
     pub(crate) bridge: bool,
+    pub(crate) makes_offers: bool,
 }
 
 /// A user name, and perhaps a password. `Debug` hides the password.
@@ -100,6 +104,7 @@ impl Options {
             version: None,
             bridge: false,
             compress: false,
+            offers: Vec::new(),
             clean_start: true,
             session_expiry_secs: None,
             will: None,
@@ -116,13 +121,17 @@ impl Options {
 
     pub(crate) fn levels(&self) -> impl Iterator<Item = ProtocolLevel> + use<> {
         let (first, last) = self.version.map_or((Version::V5, Version::V3_1_1), |set| (set, set));
-        let plain = |version| ProtocolLevel { version, bridge: false };
-        let bridge = self.bridge && last < Version::V5;
-        let newer = (first != last).then_some(plain(first));
-        newer
-            .into_iter()
-            .chain(bridge.then_some(ProtocolLevel { version: last, bridge }))
-            .chain([plain(last)])
+        let plain = |version| ProtocolLevel { version, bridge: false, makes_offers: false };
+        let has_offers = first == Version::V5 && (self.compress || !self.offers.is_empty());
+        let is_bridge = self.bridge && last < Version::V5;
+        [
+            has_offers.then_some(ProtocolLevel { makes_offers: true, ..plain(first) }),
+            (first != last).then_some(plain(first)),
+            is_bridge.then_some(ProtocolLevel { bridge: true, ..plain(last) }),
+            Some(plain(last)),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     pub(crate) fn stated_packet_bytes(&self) -> Option<usize> {
@@ -133,9 +142,13 @@ impl Options {
     }
 
     pub(crate) fn encode_connect(&self, level: ProtocolLevel) -> Result<Vec<u8>, EncodeError> {
-        let (ProtocolLevel { version, bridge }, mut properties) = (level, self.properties.clone());
-        if self.compress {
+        let ProtocolLevel { version, bridge, makes_offers } = level;
+        let mut properties = self.properties.clone();
+        if self.compress && makes_offers {
             properties.push(compression::OFFER)?;
+        }
+        for (key, value) in self.offers.iter().filter(|_| makes_offers) {
+            properties.push(Property::UserProperty(key, value))?;
         }
         match self.session_expiry_secs.unwrap_or(if self.clean_start { 0 } else { u32::MAX }) {
             0 => {}

@@ -64,6 +64,13 @@ impl Tls {
         Ok(Self(Arc::new(config)))
     }
 
+    /// Offers `protocol` by ALPN, as AWS IoT Core needs for a client certificate on port 443.
+    #[must_use]
+    pub fn with_alpn(mut self, protocol: &str) -> Self {
+        Arc::make_mut(&mut self.0).alpn_protocols = vec![protocol.into()];
+        self
+    }
+
     /// The system's authorities, read once.
     pub(crate) fn system() -> Result<Self, TlsError> {
         static SYSTEM: OnceLock<Tls> = OnceLock::new();

@@ -46,8 +46,22 @@ impl Transport {
         if options.url.websocket_path.is_some() {
             stream = Box::new(WebSocket::connect(stream, options).await?);
         }
-        let (incoming, outgoing) = Default::default();
-        Ok(Self { stream, traffic, incoming, outgoing, unflushed: false })
+        Ok(Self { traffic, ..Self::from_box(stream) })
+    }
+
+    /// Over a stream that needs no TLS, WebSocket or counting.
+    pub(crate) fn new(stream: impl Stream) -> Self {
+        Self::from_box(Box::new(stream))
+    }
+
+    fn from_box(stream: Box<dyn Stream>) -> Self {
+        let (traffic, incoming, outgoing) = Default::default();
+        Self { stream, traffic, incoming, outgoing, unflushed: false }
+    }
+
+    /// The stream, and what has been read from it and not used.
+    pub(crate) fn into_parts(self) -> (Box<dyn Stream>, Vec<u8>) {
+        (self.stream, self.incoming.unused().into())
     }
 
     /// Switches to compression, treating any unread input as compressed.

@@ -1,5 +1,6 @@
 //! A blocking client with a persistent session, to publish at one end and listen at the other.
 
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -15,10 +16,11 @@ const WINDOW: usize = 20;
 /// The longest that a working bridge leaves its listener without a message.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(derive_more::Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct Message {
     pub(super) topic: String,
-    pub(super) payload: String,
+    #[debug("{}", String::from_utf8_lossy(&payload[..payload.len().min(300)]))]
+    pub(super) payload: Vec<u8>,
     pub(super) retain: bool,
 }
 
@@ -34,7 +36,7 @@ enum Heard {
 }
 
 impl Message {
-    pub(super) fn new(topic: impl Into<String>, payload: impl Into<String>) -> Self {
+    pub(super) fn new(topic: impl Into<String>, payload: impl Into<Vec<u8>>) -> Self {
         Self { topic: topic.into(), payload: payload.into(), retain: false }
     }
 
@@ -59,33 +61,45 @@ impl Client {
 
     /// Returns once all are acknowledged.
     pub(super) fn publish(&mut self, messages: &[Message], qos: QoS) -> Result<()> {
-        for batch in messages.chunks(WINDOW) {
-            let ids = std::iter::successors(Some(PacketId::FIRST), |id| Some(id.next()));
-            for (message, id) in batch.iter().zip(ids) {
-                let is_once = qos == QoS::ExactlyOnce;
-                self.connection.send(&Packet::Publish(Publish {
-                    topic: Some(Topic::new(&message.topic)?),
-                    delivery: if is_once {
-                        Delivery::ExactlyOnce(id)
-                    } else {
-                        Delivery::AtLeastOnce(id)
-                    },
-                    dup: false,
-                    retain: message.retain,
-                    properties: Properties::EMPTY,
-                    payload: message.payload.as_bytes(),
-                }))?;
-            }
-            batch.iter().try_for_each(|_| self.await_done())?;
+        messages.chunks(WINDOW).try_for_each(|batch| self.publish_batch(batch, qos))
+    }
+
+    fn publish_batch(&mut self, batch: &[Message], qos: QoS) -> Result<()> {
+        let ids = std::iter::successors(Some(PacketId::FIRST), |id| Some(id.next()));
+        for (message, id) in batch.iter().zip(ids) {
+            let is_once = qos == QoS::ExactlyOnce;
+            self.connection.send(&Packet::Publish(Publish {
+                topic: Some(Topic::new(&message.topic)?),
+                delivery: if is_once {
+                    Delivery::ExactlyOnce(id)
+                } else {
+                    Delivery::AtLeastOnce(id)
+                },
+                dup: false,
+                retain: message.retain,
+                properties: Properties::EMPTY,
+                payload: &message.payload,
+            }))?;
         }
-        Ok(())
+        batch.iter().try_for_each(|_| self.await_done())
+    }
+
+    /// As [`publish`](Self::publish), at QoS 1 and with many more in flight.
+    pub(super) fn flood(&mut self, messages: &[Message]) -> Result<()> {
+        messages.chunks(1000).try_for_each(|batch| self.publish_batch(batch, QoS::AtLeastOnce))
+    }
+
+    /// The next message, or none if `patience` passes first.
+    pub(super) fn try_receive(&mut self, patience: Duration) -> Result<Option<Message>> {
+        match self.hear(patience)? {
+            Some(Heard::Done) => bail!("an acknowledgement came for nothing"),
+            Some(Heard::Message(message)) => Ok(Some(message)),
+            None => Ok(None),
+        }
     }
 
     pub(super) fn receive(&mut self) -> Result<Message> {
-        match self.hear()?.context("no message came")? {
-            Heard::Message(message) => Ok(message),
-            Heard::Done => bail!("an acknowledgement came for nothing"),
-        }
+        self.try_receive(PATIENCE)?.context("no message came")
     }
 
     /// Checks that `expected` come, each for the first time in its turn, and nothing else. Returns
@@ -111,16 +125,42 @@ impl Client {
         Ok(repeats)
     }
 
+    /// As [`expect`](Self::expect), for messages in several lanes, each with an order of its own.
+    /// Topics with the same `lane` are in the same one.
+    pub(super) fn expect_lanes(
+        &mut self,
+        expected: &[Message],
+        lane: impl Fn(&str) -> usize,
+    ) -> Result<usize> {
+        let (mut left, mut seen, mut repeats) =
+            (BTreeMap::<_, VecDeque<_>>::new(), HashSet::new(), 0);
+        expected
+            .iter()
+            .for_each(|message| left.entry(lane(&message.topic)).or_default().push_back(message));
+        while seen.len() < expected.len() {
+            let waiting = || format!("waiting for message {} of {}", seen.len(), expected.len());
+            let message = self.receive().with_context(waiting)?;
+            let left = left.entry(lane(&message.topic)).or_default();
+            if let Some(next) = left.pop_front_if(|next| **next == message) {
+                seen.insert(next);
+            } else {
+                ensure!(seen.contains(&message), "expected {:?}, got {message:?}", left.front());
+                repeats += 1;
+            }
+        }
+        Ok(repeats)
+    }
+
     fn await_done(&mut self) -> Result<()> {
-        ensure!(matches!(self.hear()?, Some(Heard::Done)), "no acknowledgement came");
+        ensure!(matches!(self.hear(PATIENCE)?, Some(Heard::Done)), "no acknowledgement came");
         Ok(())
     }
 
-    fn hear(&mut self) -> Result<Option<Heard>> {
+    fn hear(&mut self, patience: Duration) -> Result<Option<Heard>> {
         let Self { connection, runtime } = self;
         runtime.block_on(async {
             loop {
-                let Ok(event) = tokio::time::timeout(PATIENCE, connection.next()).await else {
+                let Ok(event) = tokio::time::timeout(patience, connection.next()).await else {
                     return Ok(None);
                 };
                 let Event::Packet(packet) = event? else { continue };
@@ -138,7 +178,7 @@ fn answer(packet: &Packet<'_>) -> Result<(Option<Packet<'static>>, Option<Heard>
     Ok(match packet {
         Packet::Publish(publish) => {
             let topic = publish.topic.context("no topic")?.as_str();
-            let message = Message::new(topic, str::from_utf8(publish.payload)?);
+            let message = Message::new(topic, publish.payload);
             let reply = match publish.delivery {
                 Delivery::AtMostOnce => None,
                 Delivery::AtLeastOnce(id) => Some(Packet::PubAck(Ack::new(id))),

@@ -10,20 +10,25 @@ use super::SATELLITE;
 use super::client::{Client, Message};
 use super::station::{PREFIX, Remote, Station, Yard};
 use super::telemetry::Telemetry;
-use crate::slow_link::SlowLink;
+use crate::slow_link::{Shape, SlowLink};
 
 const LEAST_SHARE: f64 = 0.9;
 /// Mosquitto's.
 const DEFAULT_RECEIVE_MAXIMUM: f64 = 20.0;
-const MOST_BYTES_RATIO: f64 = 0.25;
+/// For a backlog, and for messages that come one at a time.
+const MOST_BYTES_RATIOS: [f64; 2] = [0.07, 0.25];
+/// Between Holdfasts a faster link is not filled: `max_inflight` messages take too few bytes.
+const TRUNK: Shape = Shape { bits_per_sec: 16_000, ..SATELLITE };
 
 /// Drains a backlog of about a minute. The time counts from CONNECT, so it includes the ramp.
 pub(super) fn link_use(yard: &Yard, remote: Remote, qos: QoS, protocol: &str) -> Result<String> {
-    let count = if remote == Remote::Holdfast { 36_000 } else { 4000 };
+    let (count, shape) =
+        if remote == Remote::Holdfast { (22_000, TRUNK) } else { (4000, SATELLITE) };
     let more = format!("protocol = '{protocol}'");
     let messages: Vec<_> = Telemetry::new(yard.seed).take(count).collect();
     let link = carry(
         yard.shore(remote)?,
+        shape,
         |link| yard.ship(link.address(), qos, &more),
         &messages,
         None,
@@ -50,13 +55,13 @@ pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<S
         let theirs = scope.spawn(|| {
             let ship =
                 |link: &_| Station::mosquitto_ship(link, &["ship/# out"], "notifications false");
-            carry(yard.shore(Remote::Mosquitto)?, ship, &messages, per_sec, true)
+            carry(yard.shore(Remote::Mosquitto)?, SATELLITE, ship, &messages, per_sec, true)
                 .context("Mosquitto's bridge")
         });
         let ship = |link: &SlowLink| yard.ship(link.address(), QoS::AtLeastOnce, "");
         let ours = yard
             .shore(Remote::Holdfast)
-            .and_then(|shore| carry(shore, ship, &messages, per_sec, false));
+            .and_then(|shore| carry(shore, SATELLITE, ship, &messages, per_sec, false));
         (ours, theirs.join().expect("a check reports its failure"))
     });
     let (ours, theirs) = (total(ours?), total(theirs?));
@@ -67,13 +72,14 @@ pub(super) fn bytes(yard: &Yard, count: usize, per_sec: Option<u32>) -> Result<S
         each(ours),
         each(theirs),
     );
-    ensure!(ratio <= MOST_BYTES_RATIO, "{result}");
+    ensure!(ratio <= MOST_BYTES_RATIOS[usize::from(per_sec.is_some())], "{result}");
     Ok(result)
 }
 
 /// Returns the link, once each message has crossed it exactly once and been acknowledged.
 fn carry(
     shore: Station,
+    shape: Shape,
     ship: impl FnOnce(&SlowLink) -> Result<Station>,
     messages: &[Message],
     per_sec: Option<u32>,
@@ -81,7 +87,7 @@ fn carry(
 ) -> Result<SlowLink> {
     let mut listener =
         Client::open(shore.address(), "office")?.subscribed("fleet/#", QoS::AtLeastOnce)?;
-    let link = SlowLink::to(shore.address(), SATELLITE)?;
+    let link = SlowLink::to(shore.address(), shape)?;
     // Mosquitto's bridge loses messages to attempts that fail, and its bytes are the same either way.
     link.set_down(per_sec.is_none() && !is_baseline);
     let mut ship = ship(&link)?;

@@ -2,6 +2,7 @@
 
 mod client;
 mod cost;
+mod ship;
 mod station;
 mod telemetry;
 mod voyage;
@@ -13,6 +14,7 @@ use std::{process, thread};
 use anyhow::Result;
 use mqtt_client::codec::QoS;
 
+use self::ship::Way;
 use self::station::{Remote, Yard};
 use crate::slow_link::Shape;
 use crate::workspace::{self, Profile};
@@ -24,6 +26,12 @@ pub(crate) struct Options {
     /// Check this broker-server, in place of a new debug build
     #[arg(long, value_name = "PATH")]
     holdfast: Option<PathBuf>,
+    /// Also run the faults with this earlier broker-server at each end
+    #[arg(long, value_name = "PATH")]
+    old: Option<PathBuf>,
+    /// The size of the file that crosses a link that is cut. A megabyte takes ten minutes
+    #[arg(long, value_name = "BYTES", default_value_t = 500_000)]
+    file_bytes: usize,
     /// Run each fault once, and leave out what is timed
     #[arg(long)]
     short: bool,
@@ -44,11 +52,18 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Some(path) => std::path::absolute(path)?,
         None => workspace::build("broker-server", Profile::Debug)?,
     };
-    let yard = Yard { holdfast, seed: options.seed };
+    let yard = Yard {
+        holdfast,
+        old: options.old.as_ref().map(std::path::absolute).transpose()?,
+        seed: options.seed,
+    };
     let mut checks = checks(&yard, options.short);
+    checks.extend(ship_checks(&yard, options));
     checks.retain(|(name, _)| name.contains(&options.only));
     let count = checks.len();
-    let (timed, others) = checks.into_iter().partition(|(name, _)| name.starts_with("link use"));
+    let (timed, others) = checks
+        .into_iter()
+        .partition(|(name, _)| name.starts_with("link use") || name.starts_with("alarm"));
     let failed = run_together(others) + run_together(timed);
     println!("{} passed, {failed} failed", count - failed);
     if failed > 0 || count == 0 {
@@ -81,18 +96,40 @@ fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
         for qos in [QoS::AtLeastOnce, QoS::ExactlyOnce] {
             let (to, rounds) =
                 (format!("{remote:?} at QoS {}", qos.level()), if is_short { 1 } else { 4 });
-            checks.push((
-                format!("faults, {to}"),
-                Box::new(move || voyage::run(yard, remote, qos, "5", rounds)),
-            ));
+            let lanes = if is_short { &[qos == QoS::ExactlyOnce][..] } else { &[false, true] };
+            for &has_lanes in lanes {
+                checks.push((
+                    format!(
+                        "faults, {to}{}",
+                        if has_lanes { ", with lanes and links" } else { "" }
+                    ),
+                    Box::new(move || voyage::run(yard, remote, qos, "5", rounds, has_lanes)),
+                ));
+            }
             if !is_short {
-                let check = move || voyage::run(yard, remote, qos, "3.1.1", 1);
+                let check = move || voyage::run(yard, remote, qos, "3.1.1", 1, false);
                 checks.push((format!("faults, {to} and 3.1.1"), Box::new(check)));
                 checks.push((
                     format!("link use, {to}"),
                     Box::new(move || cost::link_use(yard, remote, qos, "5")),
                 ));
             }
+        }
+    }
+    if yard.old.is_some() {
+        let old = [
+            (Remote::OldHoldfast, false),
+            (Remote::OldHoldfast, true),
+            (Remote::HoldfastOfOldShip, false),
+        ];
+        for (remote, has_lanes) in old {
+            checks.push((
+                format!(
+                    "faults, {remote:?}{}",
+                    if has_lanes { ", with lanes and links" } else { "" }
+                ),
+                Box::new(move || voyage::run(yard, remote, QoS::ExactlyOnce, "5", 1, has_lanes)),
+            ));
         }
     }
     let count = if is_short { 600 } else { 3000 };
@@ -110,5 +147,26 @@ fn checks(yard: &Yard, is_short: bool) -> Vec<Check<'_>> {
     }
     checks.push(("a Mosquitto bridge".into(), Box::new(|| voyage::mosquitto_bridge(yard))));
     checks.push(("limits of Mosquitto".into(), Box::new(|| voyage::mosquitto_limits(yard))));
+    checks
+}
+
+fn ship_checks<'a>(yard: &'a Yard, options: &'a Options) -> Vec<Check<'a>> {
+    let mut checks: Vec<Check<'_>> = Vec::new();
+    if options.short {
+        return checks;
+    }
+    for way in [Way::Out, Way::In] {
+        for remote in [Remote::Holdfast, Remote::Mosquitto] {
+            let check = move || ship::alarms(yard, remote, way, QoS::AtLeastOnce, false);
+            checks.push((format!("alarm {way:?}, {remote:?}"), Box::new(check)));
+            let check = move || ship::budget(yard, remote, way);
+            checks.push((format!("budget {way:?}, {remote:?}"), Box::new(check)));
+        }
+        let check = move || ship::alarms(yard, Remote::Holdfast, way, QoS::ExactlyOnce, true);
+        checks.push((format!("alarm {way:?}, Holdfast at QoS 2, full both ways"), Box::new(check)));
+        let check = move || ship::cut_file(yard, way, options.file_bytes);
+        checks.push((format!("cut file {way:?}"), Box::new(check)));
+    }
+    checks.push(("an idle day".into(), Box::new(|| ship::idle(yard))));
     checks
 }

@@ -1,17 +1,19 @@
 //! Carries out the forwarder's side effects.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use broker_core::dispatch::{
     BridgeSession, Letters, Markers, Receipt, Rejection, RemoteSession, bridge_client_id,
 };
 use broker_runtime::engine::Engine;
 use mqtt_client::{Connection, SendError};
-use mqtt_codec::{Packet, PacketId};
+use mqtt_codec::{FilterBuf, Packet, PacketId};
 use segment_store::Offset;
 
-use super::forwarder::{Commit, Io, LetterError};
-use super::settings::Plan;
+use super::forwarder::{Admission, Commit, Io, LetterError, SPARE_IDS};
+use super::passage::Passage;
+use super::plan::Plan;
 
 /// With this many dead letters, no more are made of incoming messages, so that a remote broker
 /// cannot fill the store with messages that nobody asked for.
@@ -21,15 +23,24 @@ const MAX_LETTERS: u64 = 10_000;
 pub(super) struct EngineIo<'a> {
     pub(super) engine: &'a Engine,
     pub(super) plan: &'a Plan,
+    pub(super) passage: &'a Passage,
     pub(super) remote: &'a mut Connection,
     /// The commits that are not durable yet, oldest first.
     pub(super) commits: VecDeque<Receipt>,
     pub(super) committed: usize,
+    /// Whether the lane waits for room on the link.
+    pub(super) is_refused: bool,
 }
 
 impl EngineIo<'_> {
-    fn session<T>(&self, action: impl FnOnce(&mut BridgeSession<'_>) -> T) -> Option<T> {
-        self.engine.queues(|queues| action(&mut queues.bridge(&self.plan.bridge.name))).ok()
+    pub(super) fn session<T>(&self, action: impl FnOnce(&mut BridgeSession<'_>) -> T) -> Option<T> {
+        self.engine.queues(|queues| action(&mut queues.bridge(&self.plan.key))).ok()
+    }
+
+    /// Gives the other lanes the room that this one's connection had.
+    pub(super) fn leave_pacer(&self) {
+        self.passage.pacer.lock().set_in_flight(self.plan.rank, 0, None);
+        self.passage.room.send_replace(());
     }
 }
 
@@ -46,9 +57,55 @@ impl Io for EngineIo<'_> {
         self.session(|session| session.set_window(window));
     }
 
-    fn spare_ids(&mut self) -> [PacketId; 4] {
-        self.session(|session| session.spare_ids())
-            .unwrap_or([0, 1, 2, 3].map(BridgeSession::packet_id))
+    fn spare_ids(&mut self) -> [PacketId; SPARE_IDS] {
+        let any = || std::array::from_fn(|index| BridgeSession::packet_id(index as u64));
+        self.session(|session| session.spare_ids()).unwrap_or_else(any)
+    }
+
+    fn admit(&mut self, bytes: usize) -> Admission {
+        let (Passage { dialer, trunk, pacer, .. }, bytes) = (self.passage, bytes as u64);
+        if trunk.is_some() {
+            return Admission::Now;
+        }
+        let allowance =
+            dialer.ledger.allowance(dialer.index).filter(|_| !self.plan.lane.over_budget);
+        let mut pacer = pacer.lock();
+        // What is in flight may not have been written yet, and so may not have been charged.
+        let in_flight_bytes = pacer.in_flight_bytes() as u64;
+        let admission = match allowance {
+            Some(left) if left.bytes > 0 && bytes > left.last_bytes => Admission::OverBudget,
+            Some(left)
+                if in_flight_bytes >= left.bytes || in_flight_bytes + bytes > left.last_bytes =>
+            {
+                Admission::Later
+            }
+            _ if pacer.admit(self.plan.rank) => Admission::Now,
+            _ => Admission::Later,
+        };
+        self.is_refused = admission != Admission::Now;
+        admission
+    }
+
+    fn note_sent(&mut self, bytes: usize, now: Instant) {
+        if self.passage.trunk.is_none() {
+            self.passage.pacer.lock().on_sent(self.plan.rank, bytes, now);
+        }
+    }
+
+    fn note_in_flight(&mut self, count: usize, now: Instant) {
+        self.is_refused = false;
+        if self.passage.pacer.lock().set_in_flight(self.plan.rank, count, Some(now)) {
+            self.passage.room.send_replace(());
+        }
+    }
+
+    fn cede(&mut self, filters: &[FilterBuf]) {
+        self.session(|session| session.set_ceded(filters));
+        if let Some((trunk, place)) =
+            self.passage.in_trunk(self.plan.rank).filter(|_| !filters.is_empty())
+        {
+            trunk.skip(place, filters.into());
+        }
     }
 
     fn record(&mut self, remote: &RemoteSession, markers: &Markers) {
@@ -83,7 +140,7 @@ impl Io for EngineIo<'_> {
             if queues.count_letters(Letters::Dispatcher(&bridge_client_id(name))) >= MAX_LETTERS {
                 return Err(LetterError::TooMany);
             }
-            let mut session = queues.bridge(name);
+            let mut session = queues.bridge(&self.plan.key);
             let is_hopeless = rejection.payload.len() as u64 > session.store_bytes() / 2;
             let obstacle = if is_hopeless { LetterError::TooLarge } else { LetterError::NoRoomYet };
             session.set_aside_incoming(rejection, dead_letters).map_err(|_| obstacle)

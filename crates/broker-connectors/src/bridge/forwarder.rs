@@ -21,7 +21,7 @@ mod state;
 mod tests;
 mod window;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use broker_core::Settings;
 use broker_core::dispatch::{BRIDGE_PREFIX, is_incoming_replay};
@@ -32,14 +32,15 @@ use mqtt_codec::{
 use self::filters::Filters;
 use self::handshake::Handshake;
 use self::inbound::Inbound;
-pub(super) use self::io::{Commit, Io, LetterError, ToCore};
+pub(super) use self::io::{Admission, Commit, Io, LetterError, SPARE_IDS, ToCore};
 pub(super) use self::marker::invalidate;
 use self::outbound::Outbound;
 use self::requests::{Request, Requests};
 use self::stale_ids::IdReleaser;
 use self::state::{Context, Counters, Ping};
-pub(super) use self::state::{Negotiated, RunState, StoredState};
-use super::settings::Plan;
+pub(super) use self::state::{Negotiated, RunState, Siblings, StoredState};
+pub(super) use self::window::{Flight, Window};
+use super::plan::Plan;
 use super::status::{BridgeState, BridgeStatus};
 
 /// Reading from the remote broker pauses while this many bytes wait for the core.
@@ -58,10 +59,13 @@ impl<'a> Forwarder<'a> {
         plan: &'a Plan,
         settings: &'a Settings,
         run: &'a mut RunState,
-        remote: Negotiated,
+        mut remote: Negotiated,
         stored: StoredState,
         now: Instant,
     ) -> Self {
+        if run.has_qos2 == Some(false) {
+            remote.max_qos = remote.max_qos.min(QoS::AtLeastOnce);
+        }
         let uses_qos2 = plan.bridge.qos.min(remote.max_qos) == QoS::ExactlyOnce;
         let mut cx = Context {
             plan,
@@ -72,16 +76,19 @@ impl<'a> Forwarder<'a> {
             markers: stored.markers,
             is_unrecorded: false,
             prefixes: stored.prefixes,
+            ceded: stored.ceded,
+            carried: stored.carried,
             releaser: IdReleaser::new(uses_qos2, stored.next_sequence, stored.deliveries),
             log_end: stored.log_end,
             pings: Default::default(),
-            requests: Requests::default(),
+            requests: Requests::new(&remote),
             to_core: ToCore::default(),
             counters: Counters::default(),
             forwarded: 0,
             has_progressed: false,
             is_cloned: false,
         };
+        warn_of_expiry(&mut cx);
         Self {
             handshake: Handshake::new(&mut cx, now),
             filters: Filters::default(),
@@ -98,12 +105,12 @@ impl<'a> Forwarder<'a> {
             Packet::PubRel(ack) => inbound.handle_pubrel(cx, ack.packet_id),
             Packet::PubAck(ack) | Packet::PubRec(ack) => outbound.handle_answer(cx, ack, now),
             Packet::PubComp(ack) => outbound.handle_pubcomp(cx, ack.packet_id),
-            Packet::SubAck(ack) | Packet::UnsubAck(ack) => match cx.requests.take(ack.packet_id) {
-                Some(Request::Probe) => handshake.handle_probe(cx, inbound, ack),
-                Some(Request::PlaceMarkers) => handshake.handle_placed(cx, ack),
-                Some(Request::EraseMarkers) => handshake.handle_erased(cx),
-                Some(Request::AddFilters) => filters.handle_suback(cx, ack),
-                Some(Request::RemoveFilters) => filters.handle_unsuback(cx),
+            Packet::SubAck(ack) | Packet::UnsubAck(ack) => match cx.requests.take(ack) {
+                Some((Request::Probe, reasons)) => handshake.handle_probe(cx, inbound, &reasons),
+                Some((Request::PlaceMarkers, reasons)) => handshake.handle_placed(cx, &reasons),
+                Some((Request::EraseMarkers, _)) => handshake.handle_erased(cx),
+                Some((Request::AddFilters, reasons)) => filters.handle_suback(cx, &reasons),
+                Some((Request::RemoveFilters, _)) => filters.handle_unsuback(cx),
                 None => {}
             },
             _ => {}
@@ -114,7 +121,10 @@ impl<'a> Forwarder<'a> {
         match self.cx.pings.pop_front() {
             Some(Ping::Outbound) => self.outbound.handle_pingresp(&mut self.cx, now),
             Some(Ping::Filters) => self.filters.handle_pingresp(),
-            None => {}
+            Some(Ping::Qos2) if self.cx.requests.awaits(Request::AddFilters) => {
+                self.cx.run.has_qos2 = Some(false)
+            }
+            Some(Ping::Qos2) | None => {}
         }
     }
 
@@ -139,6 +149,11 @@ impl<'a> Forwarder<'a> {
         io: &mut impl Io,
         now: Instant,
     ) {
+        // Holdfast says why it ends a lane, so a trunk that just closes was cut.
+        let cut = mqtt_client::Error::Silent(Duration::ZERO);
+        let is_cut =
+            self.cx.remote.is_trunk && !matches!(cause, mqtt_client::Error::Disconnected(_));
+        let cause = if is_cut { &cut } else { cause };
         self.handshake.handle_end(&mut self.cx, cause);
         self.outbound.handle_end(&mut self.cx, cause, io, now);
     }
@@ -146,9 +161,12 @@ impl<'a> Forwarder<'a> {
     /// Sends and stores whatever is now due.
     pub(super) fn pump(&mut self, io: &mut impl Io, now: Instant) {
         let Self { cx, handshake, filters, outbound, inbound } = self;
+        if let Err(cause) = cx.requests.send(io) {
+            cx.warn(format!("cannot change the subscriptions at the remote broker: {cause}"));
+        }
         handshake.pump(cx, inbound, io, now);
         if handshake.is_open {
-            filters.begin(cx, io);
+            filters.begin(cx, io, now);
             filters.pump(cx, inbound, io, now);
             // Store the session before any delivery that relies on it, so that it is durable first.
             cx.record(io);
@@ -165,8 +183,13 @@ impl<'a> Forwarder<'a> {
     /// When to pump even if nothing has happened.
     pub(super) fn deadline(&self) -> Option<Instant> {
         let Self { handshake, filters, outbound, inbound, .. } = self;
-        let all =
-            [handshake.deadline, filters.ping_at, outbound.deadline(), inbound.refused.retry_at];
+        let all = [
+            handshake.deadline,
+            filters.ping_at,
+            filters.doubt_at,
+            outbound.deadline(),
+            inbound.refused.retry_at,
+        ];
         all.into_iter().flatten().min()
     }
 
@@ -176,8 +199,29 @@ impl<'a> Forwarder<'a> {
     }
 
     /// Whether to disconnect, so that the remote broker resends its unacknowledged messages.
-    pub(super) fn needs_resends(&self) -> bool {
+    fn needs_resends(&self) -> bool {
         self.inbound.needs_resends() && self.handshake.is_open && self.cx.session.has_own_ids
+    }
+
+    /// Why to disconnect and connect again, if there is a reason.
+    pub(super) fn needs_new_connection(&self) -> Option<&'static str> {
+        if self.cx.run.has_qos2 == Some(false) && self.cx.remote.max_qos == QoS::ExactlyOnce {
+            return Some(
+                "the remote broker does not answer at QoS 2, so this bridge goes on at QoS 1",
+            );
+        }
+        self.needs_resends()
+            .then_some("reconnecting so that the remote broker resends its messages")
+    }
+
+    /// Whether any message that it has sent is unfinished.
+    pub(super) fn is_sending(&self) -> bool {
+        self.outbound.is_sending()
+    }
+
+    /// Whether the remote session is known to have no filter left, and so no message waiting.
+    pub(super) fn has_no_filters(&self) -> bool {
+        self.handshake.is_open && self.cx.session.filters.is_empty()
     }
 
     pub(super) fn for_core(&mut self) -> &mut ToCore {
@@ -214,8 +258,22 @@ impl<'a> Forwarder<'a> {
     }
 }
 
+fn warn_of_expiry(cx: &mut Context<'_>) {
+    let matters =
+        !cx.plan.mapping.remote_filters.is_empty() || cx.plan.bridge.qos == QoS::ExactlyOnce;
+    if let Some(secs) = cx.remote.session_expiry_secs.filter(|_| matters)
+        && !std::mem::replace(&mut cx.run.has_warned_of_expiry, true)
+    {
+        cx.warn(format!(
+            "the remote broker keeps this bridge's session for only {}, so a longer outage loses \
+             what waits there; raise its limit on session expiry",
+            humantime::format_duration(Duration::from_secs(secs.into())),
+        ));
+    }
+}
+
 /// Asks for No Local, Retain As Published, and retained messages only for a new filter.
-pub(super) fn subscription_options(qos: QoS, version: Version) -> SubscribeOptions {
+fn subscription_options(qos: QoS, version: Version) -> SubscribeOptions {
     if version < Version::V5 {
         return SubscribeOptions::new(qos);
     }

@@ -1,22 +1,21 @@
-//! A bridge's in-process connection to the core.
+//! A lane's in-process connection to the core.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
 
 use broker_core::Status;
 use broker_core::access::{BridgeOptions, Login};
-use broker_core::dispatch::bridge_client_id;
+use broker_core::dispatch::{QueueError, bridge_client_id};
 use broker_runtime::Error;
 use broker_runtime::engine::{Engine, Link};
 use bytes::BufMut;
-use mqtt_codec::{
-    Connect, FilterBuf, Packet, PacketId, Properties, PropertiesBuf, Property, ReasonCode,
-    Subscribe, Unsubscribe, Version,
-};
+use futures_util::future::try_join_all;
+use mqtt_codec::{Connect, Packet, PacketId, PropertiesBuf, Property, ReasonCode, Version};
 
-use super::forwarder::{ToCore, subscription_options};
+use super::forwarder::ToCore;
+use super::remote::Caller;
 use super::remote_session::record_settings;
-use super::settings::Plan;
 
 /// Stays open while the remote broker is unreachable, with a delivery window of zero.
 pub(super) struct Local {
@@ -25,23 +24,37 @@ pub(super) struct Local {
     pub(super) input: Input,
     /// PUBRELs from the core that came while there was no remote connection to forward them to.
     pub(super) releases: Vec<PacketId>,
-    /// Whether `open` generated the client id for the remote broker.
-    pub(super) has_new_id: bool,
 }
 
 impl Local {
-    /// Resumes the bridge's session or starts one, and waits for its subscriptions to be durable.
-    pub(super) async fn open(engine: &Engine, plan: &Plan) -> Result<Self, Error> {
-        let (name, client_id) = (&plan.bridge.name, bridge_client_id(&plan.bridge.name));
-        let random_id = format!("bridge{:016x}", crate::dispatcher::random_seed());
-        let has_new_id = engine.queues(|queues| {
-            record_settings(&mut queues.bridge(name), plan, &random_id) == random_id
-        })?;
+    /// Opens the session of a lane that has had its subscriptions in this run.
+    pub(super) async fn open(engine: &Engine, lane: &Arc<Caller>) -> Result<Self, Error> {
+        Ok(Self::open_all(engine, std::slice::from_ref(lane)).await?.remove(0))
+    }
 
+    /// Resumes the lanes' sessions or starts them, and waits for their subscriptions to be durable.
+    pub(super) async fn open_all(
+        engine: &Engine,
+        lanes: &[Arc<Caller>],
+    ) -> Result<Vec<Self>, Error> {
+        let locals = try_join_all(lanes.iter().map(|lane| Self::connect(engine, lane))).await?;
+        let intakes = Vec::from_iter(lanes.iter().map(|lane| lane.plan.intake()));
+        match engine.queues(|queues| queues.set_intakes(&intakes).map(|()| queues.receipt()))? {
+            Ok(receipt) => engine.durable(receipt).await.map(|()| locals),
+            Err(QueueError::Full) => Err(Error::Full),
+            Err(_) => Err(Error::Stopped),
+        }
+    }
+
+    async fn connect(engine: &Engine, lane: &Caller) -> Result<Self, Error> {
+        let (plan, client_id) = (&lane.plan, bridge_client_id(&lane.plan.key));
+        engine.queues(|queues| {
+            record_settings(&mut queues.bridge(&plan.key), plan, &lane.client_id)
+        })?;
         let mut options = BridgeOptions::new(0);
         options.keeps_qos0 = plan.bridge.keep_qos0;
         let link = engine.link(None, Login::Bridge(options));
-        let mut local = Self { link, input: Input::default(), releases: Vec::new(), has_new_id };
+        let mut local = Self { link, input: Input::default(), releases: Vec::new() };
         let mut properties = PropertiesBuf::new();
         properties.push(Property::SessionExpiryInterval(u32::MAX)).expect("any number fits");
         let connect = Connect {
@@ -56,20 +69,6 @@ impl Local {
             properties: properties.as_properties(),
         };
         local.request(&Packet::Connect(Box::new(connect))).await?;
-
-        // Replayed dead letters arrive on a topic named after the bridge's client id.
-        let mut wanted = plan.mapping.local_filters.clone();
-        wanted.push(client_id.parse().expect("a bridge's name has no wildcard"));
-        let drained = engine.queues(|queues| queues.bridge(name).take_only(&wanted))?;
-        let (packet_id, properties) = (PacketId::FIRST, Properties::EMPTY);
-        if !drained.is_empty() {
-            let filters = drained.iter().map(FilterBuf::as_filter).collect();
-            let unsubscribe = Unsubscribe { packet_id, properties, filters };
-            local.request(&Packet::Unsubscribe(unsubscribe)).await?;
-        }
-        let options = subscription_options(plan.bridge.qos, Version::V5);
-        let filters = wanted.iter().map(|filter| (filter.as_filter(), options)).collect();
-        local.request(&Packet::Subscribe(Subscribe { packet_id, properties, filters })).await?;
         Ok(local)
     }
 
@@ -110,8 +109,8 @@ impl Local {
         let mut to_core = ToCore::default();
         to_core.push(packet);
         while self.exchange(&mut to_core).await {
-            let Some(reasons) = self.read_answer() else { continue };
-            return match reasons.into_iter().find(|reason| reason.is_error()) {
+            let Some(reason) = self.read_answer() else { continue };
+            return match Some(reason).filter(|reason| reason.is_error()) {
                 None => Ok(()),
                 Some(ReasonCode::QUOTA_EXCEEDED) => Err(Error::Full),
                 Some(reason) => Err(Error::refused(reason)),
@@ -120,16 +119,15 @@ impl Local {
         Err(Error::Stopped)
     }
 
-    /// Saves any PUBRELs, and returns the reason codes of a CONNACK, SUBACK or UNSUBACK.
-    fn read_answer(&mut self) -> Option<Vec<ReasonCode>> {
-        let mut reasons = None;
+    /// Saves any PUBRELs, and returns the reason code of a CONNACK.
+    fn read_answer(&mut self) -> Option<ReasonCode> {
+        let mut reason = None;
         self.input.read(|packet| match packet {
             Packet::PubRel(ack) => self.releases.push(ack.packet_id),
-            Packet::ConnAck(ack) => reasons = Some(vec![ack.reason]),
-            Packet::SubAck(ack) | Packet::UnsubAck(ack) => reasons = Some(ack.reasons),
+            Packet::ConnAck(ack) => reason = Some(ack.reason),
             _ => {}
         });
-        reasons
+        reason
     }
 }
 
@@ -155,7 +153,7 @@ impl Input {
 
 #[cfg(test)]
 mod tests {
-    use mqtt_codec::{Ack, Delivery, Publish, Topic};
+    use mqtt_codec::{Ack, Delivery, Properties, Publish, Topic};
 
     use super::*;
 

@@ -1,4 +1,4 @@
-//! Which topics a bridge forwards, and how it renames them.
+//! Which topics one of a bridge's lanes forwards, and how it renames them.
 //!
 //! Forwarding swaps the local prefix for the remote prefix, or the reverse. The filters in the
 //! settings match the part of the topic after the prefix.
@@ -20,9 +20,6 @@ impl Mapping {
     pub(super) fn new(bridge: &Bridge) -> Result<Self, String> {
         let Bridge { local_prefix, remote_prefix, outbound, inbound, .. } = bridge;
         check_prefix(local_prefix).and(check_prefix(remote_prefix))?;
-        if outbound.is_empty() && inbound.is_empty() {
-            return Err("it needs filters in out or in; \"#\" takes every topic".into());
-        }
         Ok(Self {
             local_prefix: local_prefix.clone(),
             remote_prefix: remote_prefix.clone(),
@@ -62,6 +59,18 @@ impl Mapping {
         let filter = removed.find(|filter| filter.as_filter().matches(topic))?;
         let rest = topic.as_str().strip_prefix(longest_prefix(filter.as_str(), prefixes)?)?;
         Some([&self.local_prefix, Topic::new(rest).ok()?.as_str()].concat())
+    }
+}
+
+/// Whether some topic matches both filters.
+pub(super) fn overlap(one: &FilterBuf, other: &FilterBuf) -> bool {
+    let (mut one, mut other) = (one.as_str().split('/'), other.as_str().split('/'));
+    loop {
+        match (one.next(), other.next()) {
+            (None, None) | (Some("#"), _) | (_, Some("#")) => return true,
+            (Some(a), Some(b)) if a == b || a == "+" || b == "+" => {}
+            _ => return false,
+        }
     }
 }
 
@@ -106,6 +115,13 @@ fn prefixed(prefix: &str, filters: &[String]) -> Result<Vec<FilterBuf>, String> 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn filters_overlap_if_a_topic_matches_both() {
+        let overlaps = |one, other| overlap(&filter(one).unwrap(), &filter(other).unwrap());
+        assert!(overlaps("a/#", "a") && overlaps("a/+/c", "+/b/c") && overlaps("a/b", "#"));
+        assert!(!overlaps("a/+", "a") && !overlaps("a/b/#", "a/c/#") && !overlaps("+", "a/b"));
+    }
 
     #[test]
     fn prefixes_are_swapped_and_only_what_was_asked_for_comes_in() {

@@ -1,108 +1,236 @@
-//! Connects a bridge to its remote broker.
+//! Connects to the remote broker over one link.
 
+use std::num::{NonZeroU16, NonZeroU32};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use broker_core::Settings;
 use mqtt_client::{Connection, Error, Options};
 use mqtt_codec::{DEFAULT_MAX_REMAINING_BYTES, MAX_REMAINING_BYTES, Property, Version};
-use tokio::net::TcpStream;
+use mqtt_trunk::Offer;
+use parking_lot::Mutex;
+use tokio::io::DuplexStream;
 use tokio::task::spawn_blocking;
 
+use super::budget::Ledger;
 use super::forwarder::Negotiated;
-use super::settings::{Bridge, Plan};
+use super::meter::Meter;
+use super::plan::{LinkPlan, Plan};
+use super::secrets::Secrets;
 
 /// The longest fixed header. MQTT's Maximum Packet Size counts it, and `max_packet_bytes` does not.
 const HEADER_BYTES: usize = 5;
 /// A bridge reads packets of up to this many times `max_packet_bytes`: by default, any packet.
 const OVERSIZE_FACTOR: usize = 4;
+/// Without a trunk, only this Receive Maximum keeps a remote broker from filling the link.
+const SMALL_RECEIVE_MAXIMUM: NonZeroU16 = NonZeroU16::new(12).unwrap();
+/// After a broker has refused a CONNECT with offers in it, none are made for this long.
+const OFFERS_PAUSE: Duration = Duration::from_secs(3600);
+
+/// The version, whether the bridge bit was accepted, and whether the offers were. More is better.
+type Protocol = (Version, bool, bool);
 
 pub(super) struct Dialer {
-    bridge: Bridge,
-    options: Options,
-    /// The version and the bridge bit of the last connection.
-    protocol: Option<(Version, bool)>,
-    /// Whether a CONNACK may have been lost since the last connection. Only that CONNACK would have
-    /// said that the remote broker had lost the session.
-    may_have_lost_connack: bool,
+    pub(super) plan: LinkPlan,
+    pub(super) index: usize,
+    pub(super) ledger: Arc<Ledger>,
+    meter: Arc<Meter>,
+    receive_maximum: NonZeroU16,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    secrets: Option<Secrets>,
     has_stale_secrets: bool,
+    /// That of the last connection.
+    protocol: Option<Protocol>,
+    offers_refused_at: Option<Instant>,
+}
+
+/// A lane, as those who connect for it see it.
+pub(super) struct Caller {
+    pub(super) plan: Plan,
+    pub(super) client_id: String,
+    /// Whether it has been removed and has drained.
+    pub(super) has_ended: AtomicBool,
+    /// The protocol of its last connection. None if a CONNACK may have been lost since: only that
+    /// CONNACK would have said that the remote broker had lost the session.
+    unbroken: Mutex<Option<Protocol>>,
+}
+
+pub(super) enum Dialed {
+    Plain(Connection, Negotiated),
+    /// The remote broker has agreed to the offer.
+    Trunk(Connection),
+}
+
+impl Caller {
+    pub(super) fn new(plan: Plan, client_id: String) -> Self {
+        Self { plan, client_id, has_ended: false.into(), unbroken: Mutex::default() }
+    }
 }
 
 impl Dialer {
-    pub(super) fn new(plan: &Plan, settings: &Settings) -> Self {
-        let mut options = plan.options.clone();
-        let receive_maximum = Property::ReceiveMaximum(settings.receive_maximum);
-        options.properties.push(receive_maximum).expect("any number fits");
-        options.max_packet_bytes = read_limit_bytes(settings);
-        let (bridge, protocol) = (plan.bridge.clone(), None);
-        Self { bridge, options, protocol, may_have_lost_connack: true, has_stale_secrets: true }
+    pub(super) fn new(
+        mut plan: LinkPlan,
+        index: usize,
+        ledger: Arc<Ledger>,
+        settings: &Settings,
+    ) -> Self {
+        plan.options.max_packet_bytes = read_limit_bytes(settings);
+        let meter = Arc::new(Meter::new(ledger.clone(), index, plan.max_bytes_per_second));
+        let (receive_maximum, state) = (settings.receive_maximum, Mutex::default());
+        Self { plan, index, ledger, meter, receive_maximum, state }
     }
 
+    /// Connects for a lane, and with an `offer` for all the lanes in that. An exempt connection
+    /// goes on once a budget is spent.
     pub(super) async fn connect(
-        &mut self,
-        client_id: &str,
-    ) -> Result<(Connection, Negotiated), String> {
-        self.options.client_id = client_id.into();
-        if self.has_stale_secrets {
-            let (bridge, url) = (self.bridge.clone(), self.options.url.clone());
-            let secrets = spawn_blocking(move || bridge.read_secrets(&url)).await;
-            (self.options.credentials, self.options.tls) =
-                secrets.map_err(|cause| cause.to_string())??;
-        }
-        let mut connection = self.open().await?;
+        &self,
+        lane: &Caller,
+        offer: Option<&Offer>,
+        is_exempt: bool,
+    ) -> Result<Dialed, String> {
+        let options = self.options(lane, offer).await?;
+        let unbroken = *lane.unbroken.lock();
+        let mut connection = self.open(&options, lane, is_exempt).await?;
         let mut has_session = connection.session_present();
-        // A cut during CONNECT looks like a refusal of the version, so confirm a downgrade once.
-        if self.is_downgrade(&connection) {
+        // A cut during CONNECT looks like a refusal, so confirm a downgrade once.
+        if protocol(&connection) < self.expected(&options) {
             drop(connection);
-            connection = self.open().await?;
+            connection = self.open(&options, lane, is_exempt).await?;
             has_session &= connection.session_present();
         }
-        let protocol = protocol(&connection);
-        let is_unbroken =
-            self.protocol.replace(protocol) == Some(protocol) && !self.may_have_lost_connack;
-        (self.may_have_lost_connack, self.has_stale_secrets) = (false, false);
-        let limits = connection.limits();
-        let negotiated = Negotiated {
-            version: connection.version(),
-            has_session,
-            is_unbroken,
-            echoes: protocol == (Version::V3_1_1, false),
-            is_compressed: connection.is_compressed(),
-            receive_maximum: limits.receive_maximum,
-            max_qos: limits.max_qos,
-            retains: limits.retain_available,
-        };
+        let (protocol, mut state) = (protocol(&connection), self.state.lock());
+        state.protocol = Some(protocol);
+        if options.compress && !connection.has_made_offers() {
+            state.offers_refused_at = Some(Instant::now());
+        }
+        if offer.is_some() && Offer::is_agreed(connection.properties()) {
+            return Ok(Dialed::Trunk(connection));
+        }
+        *lane.unbroken.lock() = Some(protocol);
+        let is_unbroken = unbroken == Some(protocol);
+        let negotiated = Negotiated { has_session, is_unbroken, ..negotiated(&connection, false) };
+        Ok(Dialed::Plain(connection, negotiated))
+    }
+
+    /// Waits for the CONNACK of a lane in a trunk.
+    pub(super) async fn resume(
+        &self,
+        lane: &Caller,
+        stream: DuplexStream,
+    ) -> Result<(Connection, Negotiated), String> {
+        *lane.unbroken.lock() = None;
+        let connection = Connection::resume(stream, &self.plan.options).await;
+        let connection = connection.map_err(|cause| cause.to_string())?;
+        let negotiated = negotiated(&connection, true);
         Ok((connection, negotiated))
     }
 
-    fn is_downgrade(&self, connection: &Connection) -> bool {
-        let best = match self.options.version {
-            None | Some(Version::V5) => (Version::V5, false),
-            Some(version) => (version, self.options.bridge),
-        };
-        protocol(connection) < self.protocol.unwrap_or(best)
+    async fn options(&self, lane: &Caller, offer: Option<&Offer>) -> Result<Options, String> {
+        let mut options = self.plan.options.clone();
+        let is_stale = |state: &State| state.has_stale_secrets || state.secrets.is_none();
+        if is_stale(&self.state.lock()) {
+            let (bridge, url) = (lane.plan.bridge.clone(), options.url.clone());
+            let secrets = spawn_blocking(move || bridge.read_secrets(&url)).await;
+            let (mut new, mut state) =
+                (secrets.map_err(|cause| cause.to_string())??, self.state.lock());
+            if let Some(old) = state.secrets.take().filter(|old| old.tls_files == new.tls_files) {
+                new.tls = old.tls;
+            }
+            (state.secrets, state.has_stale_secrets) = (Some(new), false);
+        }
+        let state = self.state.lock();
+        if let Some(secrets) = &state.secrets {
+            (options.credentials, options.tls) = (secrets.credentials.clone(), secrets.tls.clone());
+        }
+        options.compress &= state.offers_refused_at.is_none_or(|at| at.elapsed() > OFFERS_PAUSE);
+        options.offers.extend(offer.filter(|_| options.compress).map(Offer::user_property));
+        options.client_id.clone_from(&lane.client_id);
+        let Plan { mappings, rank, .. } = &lane.plan;
+        let is_limited = mappings[..*rank].iter().any(|urgent| !urgent.remote_filters.is_empty())
+            || self.most_bytes_ahead().is_some();
+        let most = if is_limited { SMALL_RECEIVE_MAXIMUM } else { NonZeroU16::MAX };
+        let receive_maximum = Property::ReceiveMaximum(self.receive_maximum.min(most));
+        options.properties.push(receive_maximum).expect("any number fits");
+        Ok(options)
     }
 
-    async fn open(&mut self) -> Result<Connection, String> {
-        let (url, has_reached) = (&self.options.url, AtomicBool::new(false));
-        let dial = || async {
-            let socket = TcpStream::connect((url.host(), url.port())).await?;
-            has_reached.store(true, Relaxed);
-            socket.set_nodelay(true)?;
-            Ok(socket)
+    /// How much a remote broker may send that has not been read, under a budget or a rate cap.
+    fn most_bytes_ahead(&self) -> Option<u32> {
+        let budgets =
+            [None, Some(self.index)].into_iter().filter_map(|link| self.ledger.status(link));
+        let shares = budgets.map(|status| status.budget.bytes.get() / 400);
+        let shares = shares.map(|bytes| bytes.try_into().unwrap_or(u32::MAX));
+        shares.chain(self.plan.max_bytes_per_second.map(NonZeroU32::get)).min()
+    }
+
+    fn expected(&self, options: &Options) -> Protocol {
+        let best = match options.version {
+            None | Some(Version::V5) => (Version::V5, false, options.compress),
+            Some(version) => (version, options.bridge, false),
         };
-        Connection::open_with(&self.options, dial).await.map_err(|cause| {
-            if has_reached.load(Relaxed) {
-                // Reread secrets only if the broker was reached: rereading prevents TLS resumption.
-                self.has_stale_secrets = true;
-                self.may_have_lost_connack |= !matches!(cause, Error::Refused(_) | Error::Tls(_));
+        self.state.lock().protocol.map_or(best, |last| last.min(best))
+    }
+
+    async fn open(
+        &self,
+        options: &Options,
+        lane: &Caller,
+        is_exempt: bool,
+    ) -> Result<Connection, String> {
+        let (url, has_reached, unbroken) =
+            (&options.url, AtomicBool::new(false), *lane.unbroken.lock());
+        // A larger buffer is left to the system, which grows it as the link needs.
+        let buffer_bytes = self.most_bytes_ahead().filter(|bytes| *bytes < 128 << 10);
+        let dial = || async {
+            let socket = mqtt_client::dial_with(url.host(), url.port(), |socket| {
+                buffer_bytes.map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes.max(4096)))
+            });
+            let socket = socket.await?;
+            has_reached.store(true, Relaxed);
+            *lane.unbroken.lock() = None;
+            Ok(self.meter.wrap(socket, is_exempt))
+        };
+        Connection::open_with(options, dial).await.map_err(|cause| {
+            let mut state = self.state.lock();
+            state.has_stale_secrets |= has_reached.load(Relaxed);
+            if matches!(cause, Error::Refused(_) | Error::Tls(_)) {
+                *lane.unbroken.lock() = unbroken;
+            }
+            // The system's authorities may have changed, which no file of the bridge's shows.
+            if matches!(&cause, Error::Tls(mqtt_client::TlsError::Handshake(io)) if io.kind() == std::io::ErrorKind::InvalidData) {
+                state.secrets = None;
             }
             cause.to_string()
         })
     }
 }
 
-fn protocol(connection: &Connection) -> (Version, bool) {
-    (connection.version(), connection.is_bridge())
+fn protocol(connection: &Connection) -> Protocol {
+    (connection.version(), connection.is_bridge(), connection.has_made_offers())
+}
+
+fn negotiated(connection: &Connection, is_trunk: bool) -> Negotiated {
+    let (limits, is_compressed) = (connection.limits(), is_trunk || connection.is_compressed());
+    Negotiated {
+        version: connection.version(),
+        has_session: connection.session_present(),
+        is_unbroken: false,
+        echoes: connection.version() == Version::V3_1_1 && !connection.is_bridge(),
+        is_compressed,
+        is_trunk,
+        receive_maximum: limits.receive_maximum,
+        max_qos: limits.max_qos,
+        retains: limits.retain_available,
+        session_expiry_secs: connection.properties().iter().find_map(|property| match property {
+            Property::SessionExpiryInterval(secs) => Some(secs).filter(|secs| *secs < u32::MAX),
+            _ => None,
+        }),
+    }
 }
 
 /// A broker silently discards packets over the client's Maximum Packet Size [MQTT5-3.1.2-25]. So

@@ -1,24 +1,22 @@
-//! Updates the stored record of a bridge's remote session when the settings may have changed.
+//! Updates the stored record of a lane's remote session when the settings may have changed.
 
 use broker_core::dispatch::BridgeSession;
 
 use super::forwarder::invalidate;
-use super::settings::{Plan, without_query};
+use super::plan::Plan;
 
 /// How many past topic prefixes a bridge remembers for each broker.
 const MAX_PREFIXES: usize = 8;
 
-/// Records this run's settings, and returns the client id for the remote broker.
-pub(super) fn record_settings(
-    session: &mut BridgeSession<'_>,
-    plan: &Plan,
-    random_id: &str,
-) -> String {
+/// Records this run's settings. `client_id` is the lane's at the remote broker.
+pub(super) fn record_settings(session: &mut BridgeSession<'_>, plan: &Plan, client_id: &str) {
     let old = session.remote_session();
-    let kept = Some(old.client_id.as_str()).filter(|id| !id.is_empty());
     let mut new = old.clone();
-    new.client_id = plan.bridge.client_id.as_deref().or(kept).unwrap_or(random_id).into();
-    new.url = without_query(&plan.options.url);
+    new.client_id = client_id.into();
+    // All links lead to one broker, so it is the same while any of them is as before.
+    if !plan.urls.contains(&old.url) {
+        new.url.clone_from(&plan.urls[0]);
+    }
     // A new local session restarts its packet ids, and a different remote session has missed the
     // PUBRELs that went to the previous one.
     new.has_own_ids &= session.exists() && new.url == old.url && new.client_id == old.client_id;
@@ -26,7 +24,7 @@ pub(super) fn record_settings(
     new.filters.extend(plan.mapping.remote_filters.iter().cloned());
     if old.has_own_ids && old.client_id != new.client_id {
         tracing::warn!(
-            bridge = ?plan.bridge.name,
+            bridge = ?plan.key,
             earlier_client_id = ?old.client_id,
             "client_id has changed, and the remote broker keeps the earlier session and its \
              messages; unless another bridge has that id, go back to it to fetch them, and then \
@@ -35,12 +33,23 @@ pub(super) fn record_settings(
     }
     if old.has_own_ids && old.url != new.url {
         tracing::warn!(
-            bridge = ?plan.bridge.name,
+            bridge = ?plan.key,
             earlier_url = %old.url,
             client_id = ?old.client_id,
             "url has changed; if it leads to another broker, the earlier one keeps this bridge's \
              session and its messages, so go back to fetch them, and then drop that session there",
         );
+    }
+    if plan.is_guest() {
+        if !old.filters.is_empty() {
+            tracing::warn!(
+                bridge = ?plan.key,
+                client_id = ?old.client_id,
+                "one_session is on, and the remote broker keeps this lane's earlier session and its \
+                 messages; turn it off to fetch them, or drop that session there",
+            );
+        }
+        new.has_own_ids = true;
     }
     if !session.exists() {
         let mut markers = session.markers();
@@ -52,7 +61,9 @@ pub(super) fn record_settings(
     remember(&mut prefixes.local, &plan.bridge.local_prefix);
     remember(&mut prefixes.remote, &plan.bridge.remote_prefix);
     session.set_prefixes(&prefixes);
-    new.client_id
+    let mut ceded = session.ceded();
+    ceded.retain(|filter| plan.urgent_inbound.contains(filter) && old.client_id == new.client_id);
+    session.set_ceded(&ceded);
 }
 
 fn remember(prefixes: &mut Vec<String>, latest: &str) {

@@ -1,16 +1,10 @@
-//! A bridge's settings, and their validation.
+//! A bridge's settings.
 
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mqtt_client::{Backoff, BrokerUrl, Credentials, Options, Tls};
-use mqtt_codec::{QoS, Version};
-
-use super::mapping::Mapping;
-use crate::dispatcher::check_name;
-
-const FIRST_RETRY: Duration = Duration::from_millis(500);
+use mqtt_codec::QoS;
 
 /// A link to another broker. Start from [`new`](Self::new), and give it to
 /// `Broker::add_bridge`. `Debug` leaves out the URL and the credentials.
@@ -21,7 +15,20 @@ pub struct Bridge {
     /// Identifies its backlog and dead letters. Letters, digits, `.`, `_` and `-` only.
     pub name: String,
     /// The remote broker's `tcp://`, `tls://`, `ws://` or `wss://` URL, with any user and password.
+    /// It is empty if there are `links`.
     pub url: String,
+    /// Several ways to the same remote broker, in place of `url`. The first that is up is used.
+    pub links: Vec<Link>,
+    /// The lanes, the most urgent first. A message takes the first that matches. What none takes,
+    /// and `outbound` or `inbound` matches, goes last, in the lane `default`.
+    pub lanes: Vec<Lane>,
+    /// Whether all lanes share one session, for a remote broker that allows no more. That rules out
+    /// QoS 2, and all that comes in then takes the default lane.
+    pub one_session: bool,
+    /// A cap on the bytes of all its links together.
+    pub budget: Option<Budget>,
+    /// The most bytes a second in each direction, on any link.
+    pub max_bytes_per_second: Option<NonZeroU32>,
     /// Filters for the topics to send, without a prefix.
     pub outbound: Vec<String>,
     /// Filters for the topics to receive, without a prefix.
@@ -30,12 +37,14 @@ pub struct Bridge {
     pub local_prefix: String,
     /// The prefix that topics have on the remote broker only.
     pub remote_prefix: String,
-    /// The QoS on the link, 1 or 2.
+    /// The QoS on the link.
     pub qos: QoS,
     /// Whether messages published at QoS 0 are stored for the remote broker too.
     pub keep_qos0: bool,
-    /// Whether to offer compression, which only another Holdfast accepts.
+    /// Whether to offer compression and a trunk, which only another Holdfast accepts.
     pub compress: bool,
+    /// The longest time between two reports to a remote Holdfast. With none, it does not report.
+    pub report_interval: Option<Duration>,
     /// The names of the dead-letter queues that get its dead letters.
     pub dead_letters: Vec<String>,
     /// The client id at the remote broker. By default a random one, which is kept in the store.
@@ -52,6 +61,9 @@ pub struct Bridge {
     pub cert: Option<PathBuf>,
     /// A PEM file of the private key for `cert`.
     pub key: Option<PathBuf>,
+    /// The protocol to name by ALPN in the TLS handshake. AWS IoT Core's is named by default where
+    /// it is needed.
+    pub alpn: Option<String>,
     /// The MQTT version to use.
     pub protocol: BridgeProtocol,
     /// The most messages in flight at once, if the remote broker allows as many.
@@ -80,16 +92,95 @@ pub enum BridgeProtocol {
     V3_1_1Plain,
 }
 
-/// A bridge's validated settings, and what is derived from them.
-pub(super) struct Plan {
-    pub(super) bridge: Bridge,
-    pub(super) mapping: Mapping,
-    pub(super) options: Options,
+/// Some of a bridge's topics, which wait in their own order and go before those of later lanes.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lane {
+    /// Identifies its backlog. Letters, digits, `.`, `_` and `-` only.
+    pub name: String,
+    /// Filters for the topics to send, without a prefix.
+    pub outbound: Vec<String>,
+    /// Filters for the topics to receive, without a prefix.
+    pub inbound: Vec<String>,
+    /// Its own prefix on this broker, in place of the bridge's.
+    pub local_prefix: Option<String>,
+    /// Its own prefix on the remote broker, in place of the bridge's.
+    pub remote_prefix: Option<String>,
+    /// Its own QoS on the link, in place of the bridge's.
+    pub qos: Option<QoS>,
+    /// Whether a new outgoing message replaces the one that waits on its topic.
+    pub latest_only: bool,
+    /// With `latest_only`, the shortest time between two messages on one topic.
+    pub min_interval: Option<Duration>,
+    /// Whether it still flows once a budget is spent.
+    pub over_budget: bool,
 }
 
-impl Plan {
-    pub(super) fn backoff(&self) -> Backoff {
-        Backoff::new(FIRST_RETRY, self.bridge.max_retry_delay)
+/// One way to the remote broker. `Debug` leaves out the URL.
+#[derive(Clone, derive_more::Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Link {
+    /// What its budget is kept under and its status shows. By default, its URL without secrets.
+    pub name: Option<String>,
+    /// As [`Bridge::url`].
+    #[debug(skip)]
+    pub url: String,
+    /// The names of the lanes that it carries. By default, all.
+    pub lanes: Option<Vec<String>>,
+    /// A cap on its bytes.
+    pub budget: Option<Budget>,
+    /// The most bytes a second in each direction.
+    pub max_bytes_per_second: Option<NonZeroU32>,
+}
+
+/// How many bytes may cross in each period, in both directions together, with TLS and handshakes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Budget {
+    /// The bytes.
+    pub bytes: NonZeroU64,
+    /// The period.
+    pub per: Period,
+}
+
+/// A period of the calendar, in UTC.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Period {
+    /// From midnight.
+    Day,
+    /// From the first of the month.
+    Month,
+}
+
+impl Lane {
+    /// Creates a lane with no filters yet.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+}
+
+impl Link {
+    /// Creates a link that carries every lane, with no limits.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self { url: url.into(), ..Self::default() }
+    }
+}
+
+impl Budget {
+    /// Creates a budget of `bytes` for each period.
+    pub fn new(bytes: NonZeroU64, per: Period) -> Self {
+        Self { bytes, per }
+    }
+}
+
+impl Period {
+    /// Its name in the settings and the API.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Day => "day",
+            Self::Month => "month",
+        }
     }
 }
 
@@ -99,6 +190,11 @@ impl Bridge {
         Self {
             name: name.into(),
             url: url.into(),
+            links: Vec::new(),
+            lanes: Vec::new(),
+            one_session: false,
+            budget: None,
+            max_bytes_per_second: None,
             outbound: Vec::new(),
             inbound: Vec::new(),
             local_prefix: String::new(),
@@ -106,6 +202,7 @@ impl Bridge {
             qos: QoS::AtLeastOnce,
             keep_qos0: true,
             compress: true,
+            report_interval: Some(Duration::from_secs(300)),
             dead_letters: Vec::new(),
             client_id: None,
             username: None,
@@ -114,6 +211,7 @@ impl Bridge {
             ca: None,
             cert: None,
             key: None,
+            alpn: None,
             protocol: BridgeProtocol::Auto,
             max_inflight: const { NonZeroU16::new(1024).unwrap() },
             keep_alive: Duration::from_secs(30),
@@ -122,107 +220,4 @@ impl Bridge {
             max_retry_delay: Duration::from_secs(30),
         }
     }
-
-    /// Checks that the bridge could start. The error never quotes a secret.
-    pub fn check(&self) -> Result<(), String> {
-        self.read_secrets(&self.plan()?.options.url).map(drop)
-    }
-
-    /// Validates the settings without reading any file. Secrets are read when the bridge connects.
-    pub(super) fn plan(&self) -> Result<Plan, String> {
-        check_name(&self.name)?;
-        if self.qos == QoS::AtMostOnce {
-            return Err("qos is 1 or 2, since QoS 0 is never acknowledged".into());
-        }
-        if self.timeout.is_zero() || self.max_retry_delay.is_zero() {
-            return Err("timeout and max_retry_delay must be above zero".into());
-        }
-        if let Some(id) = &self.client_id {
-            check_text("client_id", id)?;
-        }
-        let url = self.url.parse::<BrokerUrl>().map_err(|cause| cause.to_string())?;
-        let mut options = Options::new(url, "");
-        (options.version, options.bridge) = match self.protocol {
-            BridgeProtocol::Auto => (None, true),
-            BridgeProtocol::V5 => (Some(Version::V5), false),
-            BridgeProtocol::V3_1_1 => (Some(Version::V3_1_1), true),
-            BridgeProtocol::V3_1_1Plain => (Some(Version::V3_1_1), false),
-        };
-        (options.clean_start, options.compress) = (false, self.compress);
-        let keep_alive = u16::try_from(self.keep_alive.as_secs()).ok().filter(|secs| *secs > 0);
-        options.keep_alive_secs = keep_alive.ok_or("keep_alive must be from 1s to 18h")?;
-        (options.patience, options.probe_after) = (self.timeout, Some(self.timeout / 4));
-        options.slowest_bytes_per_sec = self.min_bytes_per_second;
-        Ok(Plan { bridge: self.clone(), mapping: Mapping::new(self)?, options })
-    }
-
-    pub(super) fn read_secrets(
-        &self,
-        url: &BrokerUrl,
-    ) -> Result<(Option<Credentials>, Option<Tls>), String> {
-        Ok((self.credentials(url)?, self.tls(url)?))
-    }
-
-    fn credentials(&self, url: &BrokerUrl) -> Result<Option<Credentials>, String> {
-        let (url_user, url_password) =
-            url.credentials().cloned().map(|login| (login.username, login.password)).unzip();
-        let from_file = self.password_file.as_ref().map(|path| {
-            let text = broker_runtime::text::read(path)
-                .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
-            match Vec::from_iter(text.trim_end_matches(['\r', '\n']).lines())[..] {
-                [password] => Ok(password.into()),
-                _ => Err(format!("{} must hold the password alone, on one line", path.display())),
-            }
-        });
-        let given = self.password.clone().map(String::into_bytes);
-        let passwords = [url_password.flatten(), given, from_file.transpose()?];
-        let password = only("the password", passwords)?;
-        if password.as_ref().is_some_and(|password| password.len() > u16::MAX.into()) {
-            return Err("the password is longer than 65,535 bytes".into());
-        }
-        match only("the user name", [url_user, self.username.clone()])? {
-            Some(username) => {
-                check_text("username", &username)?;
-                Ok(Some(Credentials::new(username, password)))
-            }
-            None if password.is_some() => Err("a password needs a username".into()),
-            None => Ok(None),
-        }
-    }
-
-    fn tls(&self, url: &BrokerUrl) -> Result<Option<Tls>, String> {
-        let identity = match (self.cert.as_deref(), self.key.as_deref()) {
-            (Some(cert), Some(key)) => Some((cert, key)),
-            (None, None) => None,
-            _ => return Err("cert and key go together".into()),
-        };
-        if url.is_tls() {
-            Tls::new(self.ca.as_deref(), identity).map(Some).map_err(|cause| cause.to_string())
-        } else if self.ca.is_some() || identity.is_some() {
-            Err("ca, cert and key need a tls:// or wss:// URL".into())
-        } else {
-            Ok(None)
-        }
-    }
-}
-
-/// A URL that is safe to show: no credentials, and no query, which may hold a token.
-pub fn without_query(url: &BrokerUrl) -> String {
-    url.to_string().split('?').next().unwrap_or_default().into()
-}
-
-fn only<T>(what: &str, given: impl IntoIterator<Item = Option<T>>) -> Result<Option<T>, String> {
-    let mut given = given.into_iter().flatten();
-    match (given.next(), given.next()) {
-        (first, None) => Ok(first),
-        _ => Err(format!("{what} is given twice")),
-    }
-}
-
-/// Checks that `text` fits in an MQTT string [MQTT-1.5.3-2].
-fn check_text(key: &str, text: &str) -> Result<(), String> {
-    if text.is_empty() || text.len() > u16::MAX.into() || text.contains('\0') {
-        return Err(format!("{key} must be 1 to 65,535 bytes, with no null"));
-    }
-    Ok(())
 }

@@ -1,12 +1,12 @@
 //! A bridge's state and counters, for the API, the metrics and the dashboard.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::num::NonZeroU32;
+use std::time::Duration;
 
 use broker_core::admin::Backlog;
-use mqtt_client::{Options, Traffic};
 use mqtt_codec::Version;
-use parking_lot::Mutex;
+
+use super::Budget;
 
 /// A bridge's current status. Counts are since it was started, unless they say otherwise.
 #[derive(Debug, Clone, Default)]
@@ -14,10 +14,12 @@ use parking_lot::Mutex;
 pub struct BridgeStatus {
     /// Its name.
     pub name: String,
-    /// The remote broker, without credentials. None for a bridge that has been removed.
+    /// The link in use or else the first, without credentials. None for a removed bridge.
     pub url: Option<String>,
     /// What it is doing.
     pub state: BridgeState,
+    /// Whether the remote broker can be reached, as it may be over budget too.
+    pub is_connected: bool,
     /// How long it has been in that state.
     pub state_age: Duration,
     /// What last went wrong, even if all is well again.
@@ -26,7 +28,7 @@ pub struct BridgeStatus {
     pub version: Option<Version>,
     /// Whether its connection is compressed.
     pub is_compressed: bool,
-    /// The messages that are unsent or unacknowledged.
+    /// The messages that are unsent or unacknowledged, in all its lanes.
     pub backlog: Backlog,
     /// Bytes written to the socket, after compression and TLS.
     pub link_bytes_sent: u64,
@@ -38,6 +40,8 @@ pub struct BridgeStatus {
     pub messages_received: u64,
     /// Messages dropped in either direction without a dead letter, such as those that expired.
     pub messages_dropped: u64,
+    /// Messages that a newer one replaced in a `latest_only` lane, since the broker started.
+    pub messages_replaced: u64,
     /// Messages sent or received that may be duplicates.
     pub possible_repeats: u64,
     /// Times that the remote session was found lost, or not as the bridge had left it: either broker
@@ -49,6 +53,70 @@ pub struct BridgeStatus {
     pub connections: u64,
     /// Dead letters that are kept now, from this run or before.
     pub dead_letters: u64,
+    /// Its lanes, the most urgent first.
+    pub lanes: Vec<LaneStatus>,
+    /// Its links, the best first.
+    pub links: Vec<LinkStatus>,
+    /// The budget of all its links together, if it has one.
+    pub budget: Option<BudgetStatus>,
+}
+
+/// The status of one of a bridge's lanes.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct LaneStatus {
+    /// Its name.
+    pub name: String,
+    /// Whether it has left the settings. It is listed until it has drained.
+    pub is_removed: bool,
+    /// Whether it has a connection.
+    pub is_connected: bool,
+    /// The messages that are unsent or unacknowledged.
+    pub backlog: Backlog,
+    /// Messages that the remote broker has accepted.
+    pub messages_sent: u64,
+    /// Messages from the remote broker that this broker has accepted.
+    pub messages_received: u64,
+    /// Messages that a newer one replaced, since the broker started.
+    pub messages_replaced: u64,
+}
+
+/// The status of one of a bridge's links.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct LinkStatus {
+    /// Its name, or else its URL.
+    pub name: String,
+    /// Its URL, without credentials.
+    pub url: String,
+    /// Whether the bridge is connected over it.
+    pub is_in_use: bool,
+    /// The names of the lanes that it carries.
+    pub lanes: Vec<String>,
+    /// Its own budget, if it has one.
+    pub budget: Option<BudgetStatus>,
+    /// Its rate cap, if it has one.
+    pub max_bytes_per_second: Option<NonZeroU32>,
+    /// Bytes written to its sockets, after compression and TLS.
+    pub bytes_sent: u64,
+    /// Bytes read from its sockets.
+    pub bytes_received: u64,
+    /// What last went wrong on it, even if all is well again.
+    pub last_error: Option<String>,
+}
+
+/// How much of a budget is spent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BudgetStatus {
+    /// The budget.
+    pub budget: Budget,
+    /// The bytes that have crossed in this period, through restarts too.
+    pub used_bytes: u64,
+    /// The time until the next period.
+    pub renews_in: Duration,
+    /// Whether only the lanes with `over_budget` still flow.
+    pub is_spent: bool,
 }
 
 /// What a bridge is doing. In every state it collects its messages on disk.
@@ -61,6 +129,8 @@ pub enum BridgeState {
     Connected,
     /// The remote broker is reachable but accepts no messages, so the bridge waits.
     FarEndFull,
+    /// A budget is spent, so only the lanes with `over_budget` flow, if there are any.
+    OverBudget,
     /// It is not running, but has left a session or dead letters.
     #[default]
     Removed,
@@ -73,49 +143,13 @@ impl BridgeState {
             Self::Connecting => "connecting",
             Self::Connected => "connected",
             Self::FarEndFull => "far-end-full",
+            Self::OverBudget => "over-budget",
             Self::Removed => "removed",
         }
     }
 
-    /// Whether the remote broker can be reached.
+    /// Whether this state means that the remote broker can be reached.
     pub fn is_connected(self) -> bool {
         matches!(self, Self::Connected | Self::FarEndFull)
-    }
-}
-
-/// A bridge's status, written by its task and read by the API.
-#[derive(Clone)]
-pub(super) struct SharedStatus {
-    /// The status, and when its state last changed.
-    status: Arc<Mutex<(BridgeStatus, Instant)>>,
-    traffic: Traffic,
-}
-
-impl SharedStatus {
-    pub(super) fn new(options: &Options) -> Self {
-        let (url, state) = (Some(super::without_query(&options.url)), BridgeState::Connecting);
-        let status = BridgeStatus { url, state, ..BridgeStatus::default() };
-        let status = Arc::new(Mutex::new((status, Instant::now())));
-        Self { status, traffic: options.traffic.clone() }
-    }
-
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut BridgeStatus) -> T) -> T {
-        let (status, since) = &mut *self.status.lock();
-        let before = status.state;
-        let result = change(status);
-        if status.state != before {
-            *since = Instant::now();
-        }
-        result
-    }
-
-    pub(super) fn read(&self, now: Instant) -> BridgeStatus {
-        let (status, since) = self.status.lock().clone();
-        BridgeStatus {
-            state_age: now.saturating_duration_since(since),
-            link_bytes_sent: self.traffic.sent_bytes(),
-            link_bytes_received: self.traffic.received_bytes(),
-            ..status
-        }
     }
 }

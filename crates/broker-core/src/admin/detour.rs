@@ -4,7 +4,7 @@ use mqtt_codec::QoS;
 use segment_store::Offset;
 
 use super::{Admin, BacklogOf, Waiting};
-use crate::access::Owner;
+use crate::access::{Owner, split_lane};
 use crate::delivery::{Client, SKIPPED, queue_of};
 use crate::dispatch::{QueueError, Receipt, rewind};
 use crate::event::Subject;
@@ -128,7 +128,8 @@ fn take_out(state: &mut State, id: ReaderId, offset: Offset) -> bool {
     let is_to_come = state.readers().get(id).is_some_and(|reader| reader.skip(offset));
     match id {
         ReaderId::Session(id) => {
-            let was_sent = end_delivery(state, id, offset);
+            let was_sent = end_delivery(state, id, offset)
+                || state.sessions[id].drop_latest(&mut state.cx.journal, offset);
             state.sessions[id].record_progress(&mut state.cx.journal);
             is_to_come || was_sent
         }
@@ -187,7 +188,7 @@ fn keep_letter(state: &mut State, id: ReaderId, Waiting { message, .. }: &Waitin
         |reader| Record::Skipped(SkippedLetter { reader, properties, letter: letter(SKIPPED) });
     let (owner, attached, record) = match id {
         ReaderId::Session(id) if sessions[id].owner == Owner::Bridge => {
-            let owner = &*sessions[id].client_id;
+            let (owner, _) = split_lane(&sessions[id].client_id);
             (owner, &[][..], Record::Bridge(BridgeChange::DeadLetter(letter(owner), properties)))
         }
         ReaderId::Session(id) => {

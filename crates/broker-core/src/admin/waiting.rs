@@ -44,6 +44,8 @@ pub struct Waiting {
 pub struct BacklogRead {
     limit: usize,
     in_flight: Vec<(QueueId, Offset)>,
+    /// What waits in a lane's table of newest messages.
+    latest: Vec<(QueueId, Offset)>,
     /// What waits in each queue, and whether that includes its QoS 0 messages.
     queues: HashMap<QueueId, (Range<Offset>, bool)>,
     replays: Vec<(Selection, Range<Offset>)>,
@@ -65,6 +67,7 @@ impl Admin<'_> {
         let mut read = BacklogRead {
             limit: limit.clamp(1, MAX_ITEMS),
             in_flight: Vec::new(),
+            latest: Vec::new(),
             queues: HashMap::default(),
             replays: Vec::new(),
             skipped: BTreeSet::new(),
@@ -80,6 +83,11 @@ impl Admin<'_> {
             read.skipped.extend(detour.skipped);
             read.in_flight
                 .extend(readers.unacknowledged(id).into_iter().filter(|(_, at)| *at >= from));
+            if let ReaderId::Session(id) = id
+                && let Some(latest) = readers.sessions[id].latest()
+            {
+                read.latest.extend(latest.locations().filter(|(_, at)| *at >= from));
+            }
             for backlog in readers.backlogs(id, checkpoint.unwrap_or(end).max(from)) {
                 let takes_qos0 = match id {
                     ReaderId::Session(id) => {
@@ -102,6 +110,7 @@ impl Admin<'_> {
             }
         }
         read.in_flight.sort_unstable_by_key(|(_, offset)| *offset);
+        read.latest.sort_unstable_by_key(|(_, offset)| *offset);
         Ok(read)
     }
 
@@ -182,9 +191,13 @@ impl BacklogRead {
             Found { read: &self, messages: BTreeMap::new(), bytes: 0, end: Offset::MAX };
         // The reader reports the damage that it meets.
         let damage = &mut Vec::new();
-        for &(queue, offset) in &self.in_flight {
-            let only = offset..offset.next().min(found.end);
-            scan_briefly(persistence, &[queue], only, damage, |record| found.add(record, true))?;
+        for (list, is_in_flight) in [(&self.in_flight, true), (&self.latest, false)] {
+            for &(queue, offset) in list {
+                let only = offset..offset.next().min(found.end);
+                scan_briefly(persistence, &[queue], only, damage, |record| {
+                    found.add(record, is_in_flight)
+                })?;
+            }
         }
         let ranges = || self.queues.values().map(|(range, _)| range);
         if let Some(start) = ranges().map(|range| range.start).min() {

@@ -208,6 +208,14 @@ impl Readers<'_> {
     /// A reader's backlog as last counted, less what it has taken since.
     pub(crate) fn backlog_stats(&mut self, id: ReaderId) -> BacklogStats {
         let mut stats = self.in_flight(id);
+        if let ReaderId::Session(id) = id
+            && let Some(latest) = self.sessions.get_mut(id).and_then(|session| session.latest())
+        {
+            for (_, message) in latest.iter() {
+                let (bytes, oldest) = (message.bytes as u64, message.source.location().unzip().1);
+                stats += BacklogStats { messages: 1, bytes, oldest, ..BacklogStats::default() };
+            }
+        }
         let skipped = self.get(id).and_then(|reader| {
             let counted = reader.behind_at()?..reader.count.as_ref()?.end;
             Some(reader.detour()?.skipped.iter().filter(|offset| counted.contains(offset)).count()

@@ -5,6 +5,8 @@
 //! periodically: a crash may repeat a QoS 1 delivery, but never loses one.
 
 mod inflight;
+mod lane;
+mod latest;
 mod narrow;
 pub(super) mod reader;
 mod replay;
@@ -18,7 +20,8 @@ use mqtt_codec::{PacketId, QoS};
 use segment_store::Offset;
 
 use self::inflight::Inflight;
-use crate::access::{ClientKey, Owner};
+use self::lane::Lane;
+use crate::access::{ClientKey, Owner, split_lane};
 use crate::event::Subject;
 use crate::ids::{ConnectionId, Sequence, SessionNumber};
 use crate::log::{
@@ -47,6 +50,8 @@ pub(crate) struct Session {
     pub(crate) connection: Option<ConnectionId>,
     pub(crate) reader: Reader,
     pub(crate) inflight: Inflight,
+    /// Only for a session of one of this broker's bridges.
+    pub(crate) lane: Option<Box<Lane>>,
     presence: Presence,
     subscriptions: Subscriptions,
     /// Packet ids of the client's QoS 2 publishes that await their PUBREL.
@@ -70,6 +75,7 @@ impl Session {
             connection: None,
             reader: number.map_or(Reader::live(), |number| Reader::behind(number.0)),
             inflight: Inflight::default(),
+            lane: None,
             presence: Presence { expiry_secs: NEVER_EXPIRES, closed_at: None },
             subscriptions: Subscriptions::default(),
             receipts: BTreeSet::new(),
@@ -101,9 +107,14 @@ impl Session {
     /// Whether the session's own client published `stored`, as far as its record says.
     pub(crate) fn has_published(&self, stored: &StoredMessage<'_>) -> bool {
         stored.publisher.is_some_and(|sender| {
-            sender.client_id == &*self.client_id
+            (sender.client_id == &*self.client_id || self.is_same_bridge(sender.client_id))
                 && sender.user.is_none_or(|user| user == self.user().unwrap_or_default())
         })
+    }
+
+    /// Whether this session and the one with `client_id` are lanes of one of this broker's bridges.
+    pub(crate) fn is_same_bridge(&self, client_id: &str) -> bool {
+        self.owner == Owner::Bridge && split_lane(client_id).0 == split_lane(&self.client_id).0
     }
 
     fn name_bytes(&self) -> usize {
@@ -197,6 +208,12 @@ impl Session {
             SessionChange::Completed(sequence) => self.inflight.remove(*sequence),
             SessionChange::ReceiptHeld(packet_id) => drop(self.receipts.insert(*packet_id)),
             SessionChange::ReceiptReleased(packet_id) => drop(self.receipts.remove(packet_id)),
+            SessionChange::Latest(topic, message) => {
+                self.lane.get_or_insert_default().latest.set(topic, message.clone())
+            }
+            SessionChange::LatestTaken(topic) => {
+                self.lane.iter_mut().for_each(|lane| lane.latest.remove(topic))
+            }
         }
     }
 
@@ -270,12 +287,14 @@ impl Session {
         self.record_opening(journal);
         let subscriptions = self.subscriptions.iter().map(|(_, subscription)| subscription.clone());
         let narrowed = self.subscriptions.narrowed();
+        let latest = self.lane.iter().flat_map(|lane| lane.latest.in_line());
         let changes = std::iter::once(SessionChange::Presence(self.presence))
             .chain(subscriptions.map(SessionChange::Subscribed))
             .chain(
                 narrowed.map(|(queue, feeds)| SessionChange::Narrowed(queue, Some(feeds.into()))),
             )
-            .chain(self.receipts.iter().copied().map(SessionChange::ReceiptHeld));
+            .chain(self.receipts.iter().copied().map(SessionChange::ReceiptHeld))
+            .chain(latest.map(|(topic, message)| SessionChange::Latest(topic, message)));
         changes.for_each(|change| journal.append(&Record::Session(number, change)));
         self.record_progress(journal);
     }

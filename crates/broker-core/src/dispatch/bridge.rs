@@ -1,20 +1,19 @@
-//! The operations on a bridge's local session that no MQTT packet can express.
+//! The operations on the local session of a bridge's lane that no MQTT packet can express.
 
 use mqtt_codec::{FilterBuf, PacketId, Properties, PropertiesBuf, Property, QoS, Topic};
 use segment_store::{Offset, QueueId};
 
 use super::queues::QueueError;
-use crate::access::{ClientKey, Owner};
+use crate::access::{ClientKey, Owner, lane_id, split_lane};
 use crate::context::Context;
 use crate::delivery::{StoredBridge, bridge_client_id};
 use crate::ids::{Sequence, SessionId};
 use crate::log::{
     BridgeChange, Markers, Prefixes, Record, RemoteSession, SessionChange, Stage, StoredLetter,
-    StoredMessage,
+    StoredMessage, Usage,
 };
 use crate::message::Message;
 use crate::mqtt::{self, State};
-use crate::subscription::Subscription;
 
 /// The prefix of a dead letter's cause, if the message came from the remote broker.
 const INCOMING_CAUSE: &str = "incoming: ";
@@ -24,7 +23,7 @@ const INCOMING_LABEL: &str = "in";
 /// How far `skip_sequences` may move the next sequence number past the oldest one in use.
 const MAX_SKIPPED_SPAN: u64 = 48 << 10;
 
-/// One bridge's local session and stored state, from [`Queues::bridge`](super::Queues::bridge).
+/// One lane's local session and stored state, from [`Queues::bridge`](super::Queues::bridge).
 pub struct BridgeSession<'a> {
     state: &'a mut State,
     name: &'a str,
@@ -51,8 +50,7 @@ pub struct Rejection<'a> {
 impl<'a> BridgeSession<'a> {
     pub(crate) fn new(state: &'a mut State, name: &'a str) -> Self {
         let client_id = bridge_client_id(name);
-        let key = ClientKey { client_id: client_id.as_str().into(), owner: Owner::Bridge };
-        Self { id: state.sessions.find(&key), state, name, client_id }
+        Self { id: find(state, &client_id), state, name, client_id }
     }
 
     /// Whether the bridge has a local session, and so collects messages.
@@ -93,6 +91,76 @@ impl<'a> BridgeSession<'a> {
     pub fn set_prefixes(&mut self, prefixes: &Prefixes) {
         if self.prefixes() != *prefixes {
             self.record(BridgeChange::Prefixes(self.name, prefixes.clone()));
+        }
+    }
+
+    /// The remote filters whose messages this lane leaves to more urgent ones.
+    pub fn ceded(&self) -> Vec<FilterBuf> {
+        self.stored().map(|bridge| bridge.ceded.clone()).unwrap_or_default()
+    }
+
+    /// Records the ceded filters, unless that would change nothing.
+    pub fn set_ceded(&mut self, filters: &[FilterBuf]) {
+        if self.ceded() != filters {
+            self.record(BridgeChange::Ceded(self.name, filters.into()));
+        }
+    }
+
+    /// What was last recorded of the bridge's budgets.
+    pub fn usage(&self) -> Vec<Usage> {
+        self.stored().map(|bridge| bridge.usage.clone()).unwrap_or_default()
+    }
+
+    /// Records `usage`, unless that would change nothing.
+    pub fn set_usage(&mut self, usage: &[Usage]) {
+        if self.usage() != usage {
+            self.record(BridgeChange::Usage(self.name, usage.into()));
+        }
+    }
+
+    /// The bridge's named lanes that have a local session, whether or not they are still configured.
+    pub fn lanes(&self) -> Vec<String> {
+        let all = self.state.dispatching.bridges.lanes_of(self.name);
+        all.filter(|lane| find(self.state, &lane_id(&self.client_id, lane)).is_some())
+            .map(Into::into)
+            .collect()
+    }
+
+    /// The QoS that the lane last had its messages at.
+    pub fn qos(&self) -> Option<QoS> {
+        Some(self.state.sessions[self.id?].subscriptions().at(0)?.options.qos)
+    }
+
+    /// How many messages a newer one has replaced in this lane, since the broker started.
+    pub fn replaced(&self) -> u64 {
+        let lane = self.id.and_then(|id| self.state.sessions[id].lane.as_ref());
+        lane.map_or(0, |lane| lane.latest.replaced)
+    }
+
+    /// Whether the lane has read all that waited for it, and has no exchange unfinished.
+    pub fn is_drained(&self) -> bool {
+        self.id.map(|id| &self.state.sessions[id]).is_none_or(|session| {
+            session.reader.is_live()
+                && session.inflight.len() == 0
+                && session.receipts().next().is_none()
+                && !session.subscriptions().has_cursor()
+                && session.latest().is_none_or(|latest| latest.iter().next().is_none())
+        })
+    }
+
+    /// Ends the local session of a lane that is drained and no longer configured.
+    pub fn end(&mut self) {
+        let Some(id) = self.id.take() else { return };
+        if let Some(connection) = self.state.sessions[id].connection {
+            mqtt::close(self.state, connection, mqtt::Cause::Administrator);
+        }
+        mqtt::end_session(self.state, id);
+    }
+
+    /// Sends the lane whatever has become due with time, such as after its `min_interval`.
+    pub fn pump(&mut self) {
+        if let Some(connection) = self.id.and_then(|id| self.state.sessions[id].connection) {
+            mqtt::pump(self.state, connection);
         }
     }
 
@@ -150,13 +218,15 @@ impl<'a> BridgeSession<'a> {
         }
     }
 
-    /// Packet ids for SUBSCRIBE and UNSUBSCRIBE: the four that deliveries will reach last.
-    pub fn spare_ids(&self) -> [PacketId; 4] {
+    /// Packet ids for SUBSCRIBE and UNSUBSCRIBE: those that deliveries will reach last.
+    pub fn spare_ids<const N: usize>(&self) -> [PacketId; N] {
         let oldest = self.id.map_or(Sequence(0), |id| {
             let inflight = &self.state.sessions[id].inflight;
             inflight.iter().next().map_or(inflight.next_sequence(), |first| first.sequence)
         });
-        [1, 2, 3, 4].map(|back| Sequence(oldest.0 + u64::from(u16::MAX) - back).packet_id())
+        std::array::from_fn(|back| {
+            Sequence(oldest.0 + u64::from(u16::MAX) - 1 - back as u64).packet_id()
+        })
     }
 
     /// The offset that the next message will be stored at or after.
@@ -169,36 +239,6 @@ impl<'a> BridgeSession<'a> {
         let delivery = self.id.and_then(|id| self.state.sessions[id].inflight.find(packet_id));
         let location = delivery.and_then(|delivery| delivery.source.location());
         location.is_some_and(|(_, offset)| offset < end)
-    }
-
-    /// Stops new messages for each subscription not in `wanted`, but keeps its backlog, which
-    /// unsubscribing would drop. Returns the filters of those whose backlog is empty.
-    ///
-    /// Call this on each connection, before [`set_window`](Self::set_window) opens the window.
-    pub fn take_only(&mut self, wanted: &[FilterBuf]) -> Vec<FilterBuf> {
-        let State { cx, sessions, router, .. } = &mut *self.state;
-        let journal = &mut cx.journal;
-        let Some(session) = self.id.map(|id| &mut sessions[id]) else { return Vec::new() };
-        let (now, checkpoint) = (journal.next_offset(), session.reader.checkpoint(journal));
-        let mut drained = Vec::new();
-        let subscriptions = session.subscriptions().iter().map(|(_, old)| old.clone());
-        for old in Vec::from_iter(subscriptions) {
-            let is_wanted = wanted.contains(&old.filter);
-            let end = if is_wanted { Offset::MAX } else { old.span.end.min(now) };
-            let new = Subscription { span: old.span.start..end, ..old.clone() };
-            if !is_wanted {
-                if let Some(connection) = session.connection {
-                    router.detach(connection, &old);
-                }
-                if new.owed(checkpoint).is_empty() && new.retained.is_none() {
-                    drained.push(new.filter.clone());
-                }
-            }
-            if new != old {
-                session.change(journal, SessionChange::Subscribed(new));
-            }
-        }
-        drained
     }
 
     /// Stores a dead letter in the bridge's list and each of `queues`. Call [`Self::give_up`] next.
@@ -214,7 +254,7 @@ impl<'a> BridgeSession<'a> {
         if !capacity.admit(journal, message.len_bytes() + cause.len()) {
             return Err(QueueError::Full);
         }
-        let (dispatcher, unix_ms) = (self.client_id.as_str(), clock.unix_ms());
+        let (dispatcher, unix_ms) = (split_lane(&self.client_id).0, clock.unix_ms());
         let letter = StoredLetter { dispatcher, cause, attempts, unix_ms, topic, payload };
         let record = Record::Bridge(BridgeChange::DeadLetter(letter, properties));
         dispatching.dead_letters.append(journal, dispatcher, queues, &record);
@@ -259,18 +299,27 @@ impl<'a> BridgeSession<'a> {
         self.id.is_some_and(|id| self.state.sessions[id].subscriptions().get(queue).is_some())
     }
 
+    /// The named lane that takes `topic` now, if any does.
+    fn lane_for(&self, topic: Topic<'_>) -> Option<SessionId> {
+        let lanes = self.state.dispatching.bridges.lanes_of(self.name);
+        let mut sessions =
+            lanes.filter_map(|lane| find(self.state, &lane_id(&self.client_id, lane)));
+        sessions
+            .find(|id| self.state.sessions[*id].lane.as_ref().is_some_and(|lane| lane.takes(topic)))
+    }
+
     /// Queues a letter for this bridge alone, in the form that [`open_replay`] reads. The retain
     /// flag is cleared, since the remote broker may have a newer value by now.
     pub(crate) fn replay(&mut self, letter: &StoredLetter<'_>, original: Properties<'_>) {
-        let State { cx, sessions, router, .. } = &mut *self.state;
-        let journal = &mut cx.journal;
-        let route = self.client_id.parse().ok().and_then(|filter| router.find(&filter));
-        let (Some(id), Some(route), Ok(topic)) = (self.id, route, Topic::new(&self.client_id))
-        else {
+        let is_incoming = letter.cause.starts_with(INCOMING_CAUSE);
+        let Some(id) = self.lane_for(letter.topic).filter(|_| !is_incoming).or(self.id) else {
             return;
         };
+        let State { cx, sessions, router, .. } = &mut *self.state;
+        let (journal, client_id) = (&mut cx.journal, sessions[id].client_id.clone());
+        let route = client_id.parse().ok().and_then(|filter| router.find(&filter));
+        let (Some(route), Ok(topic)) = (route, Topic::new(&client_id)) else { return };
         let mut properties = PropertiesBuf::new();
-        let is_incoming = letter.cause.starts_with(INCOMING_CAUSE);
         let key = if is_incoming { INCOMING_LABEL } else { OUTGOING_LABEL };
         let label = Property::UserProperty(key, letter.topic.as_str());
         properties.push(label).expect("a topic fits a property");
@@ -286,6 +335,10 @@ impl<'a> BridgeSession<'a> {
             mqtt::pump(self.state, connection);
         }
     }
+}
+
+fn find(state: &State, client_id: &str) -> Option<SessionId> {
+    state.sessions.find(&ClientKey { client_id: client_id.into(), owner: Owner::Bridge })
 }
 
 /// The original topic and properties of a replayed dead letter, given the properties that it

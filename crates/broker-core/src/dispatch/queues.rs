@@ -296,7 +296,8 @@ impl Queues<'_> {
         self.state.dispatching.bridges.names().map(Into::into).collect()
     }
 
-    /// The bridge called `name`, whether or not it has run.
+    /// The default lane of the bridge called `name`, or with a name from [`lane_id`](super::lane_id)
+    /// another of its lanes, whether or not it has run.
     pub fn bridge<'b>(&'b mut self, name: &'b str) -> BridgeSession<'b> {
         BridgeSession::new(self.state, name)
     }

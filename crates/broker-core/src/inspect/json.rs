@@ -67,6 +67,23 @@ pub(super) fn record(record: &Record<'_>) -> Value {
             "kind": "bridge_prefixes", "bridge": name, "local": prefixes.local,
             "remote": prefixes.remote,
         }),
+        Record::Bridge(BridgeChange::Ceded(name, filters)) => json!({
+            "kind": "bridge_ceded", "bridge": name,
+            "filters": Value::from_iter(filters.iter().map(|filter| filter.as_str())),
+        }),
+        Record::Bridge(BridgeChange::Usage(name, budgets)) => json!({
+            "kind": "bridge_usage", "bridge": name,
+            "budgets": Value::from_iter(budgets.iter().map(|usage| json!({
+                "link": usage.link, "period_end_secs": usage.period_end_secs, "bytes": usage.bytes,
+            }))),
+        }),
+        Record::Bridge(BridgeChange::Site(site)) => {
+            let object = json!({
+                "kind": "site", "client_id": &*site.client_id, "user": site.owner.user(),
+                "lane": site.lane, "unix_ms": site.unix_ms,
+            });
+            with_bytes(object, "report", &site.report)
+        }
         Record::Bridge(BridgeChange::DeadLetter(letter, list)) => {
             with(dispatch(&DispatchChange::DeadLetter(*letter)), "properties", properties(*list))
         }
@@ -136,6 +153,13 @@ fn session(change: &SessionChange) -> Value {
             "kind": "narrowed", "queue": queue(*id),
             "feeds": feeds.as_ref().map(|feeds| Value::from_iter(feeds.iter().map(feed))),
         }),
+        SessionChange::Latest(topic, message) => json!({
+            "kind": "latest", "topic": topic.as_str(), "bytes": message.bytes,
+            "message": message.source.location().map(|(_, offset)| offset.get()),
+        }),
+        SessionChange::LatestTaken(topic) => {
+            json!({"kind": "latest_taken", "topic": topic.as_str()})
+        }
         SessionChange::ReceiptReleased(id) => {
             json!({"kind": "receipt_released", "packet_id": id.get()})
         }

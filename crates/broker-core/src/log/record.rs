@@ -16,7 +16,7 @@ mod tests;
 use mqtt_codec::{PacketId, Topic};
 use segment_store::{Offset, QueueId};
 
-use self::bridge::{BridgeChange, Markers, Prefixes, RemoteSession, Token};
+use self::bridge::{BridgeChange, Markers, Prefixes, RemoteSession, StoredSite, Token, Usage};
 use self::dispatch::{
     Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, ImportMark,
     LetterList, ListedLetter, Period, Retention, StoredLetter, TopicProgress,
@@ -25,7 +25,9 @@ use self::field::{Field, tagged, untagged};
 use self::history::{
     Detour, Replay, SkippedFor, SkippedLetter, Slice, StoredHistory, StoredReader,
 };
-use self::session::{Delivery, GroupProgress, Presence, Progress, SessionChange, Source, Stage};
+use self::session::{
+    Delivery, GroupProgress, LatestMessage, Presence, Progress, SessionChange, Source, Stage,
+};
 use self::will::{Will, WillChange};
 use crate::access::{Owner, Scope};
 use crate::ids::SessionNumber;
@@ -189,6 +191,8 @@ tagged! {
         8 => ReceiptHeld(packet_id),
         9 => ReceiptReleased(packet_id),
         10 => Narrowed(queue, feeds),
+        20 => Latest(topic, message),
+        21 => LatestTaken(topic),
     }
     Source {
         0 => Unstored,
@@ -205,6 +209,9 @@ tagged! {
         2 => DeadLetter(letter, properties),
         3 => Markers(name, markers),
         4 => Prefixes(name, prefixes),
+        5 => Ceded(name, filters),
+        6 => Usage(name, budgets),
+        7 => Site(site),
     }
     ForbiddenChange<'a> { 1 => Letter(letter), 2 => Removed(offsets), 3 => Listed(user, letters), }
     DispatchChange<'a> {
@@ -248,6 +255,9 @@ untagged! {
     Markers { tokens, generation, probes }
     Token { value, reads_left, is_placed }
     Prefixes { local, remote }
+    Usage { link, period_end_secs, bytes }
+    StoredSite { client_id, owner, lane, unix_ms, report }
+    LatestMessage { source, options, bytes }
     ImportMark { position, fingerprint }
     Era { from, ahead_ms }
     StoredHistory { queue, filters, former_filters, keep_ms, max_bytes, start, whole_from, slices }

@@ -1,5 +1,7 @@
 //! What the broker itself publishes under `$SYS`: statistics, and assigned client ids.
 
+use std::collections::BTreeSet;
+
 use mqtt_codec::{QoS, Topic};
 
 use super::system::SysValue;
@@ -41,6 +43,20 @@ pub(crate) fn announce_changes(state: &mut State, scratch: &mut Scratch) {
     }
 }
 
+/// Replaces the connectors' values, and announces those that have changed.
+pub(crate) fn announce_connectors(
+    state: &mut State,
+    scratch: &mut Scratch,
+    new: BTreeSet<SysValue>,
+) {
+    if state.cx.settings.sys_interval.is_some() {
+        let old = std::mem::replace(&mut state.system.connectors, new.into());
+        for value in state.system.connectors.clone().difference(&old) {
+            route::announce(state, &mut scratch.route, message(value));
+        }
+    }
+}
+
 /// Sends the `$SYS` values that a new subscription matches, as retained messages.
 pub(super) fn send_sys_values(
     state: &mut State,
@@ -51,7 +67,8 @@ pub(super) fn send_sys_values(
     if state.cx.settings.sys_interval.is_none() {
         return;
     }
-    for value in state.system.values_for_new_subscriber(&state.stats()).iter() {
+    let connectors = state.system.connectors.clone();
+    for value in state.system.values_for_new_subscriber(&state.stats()).iter().chain(&*connectors) {
         let message = message(value);
         if new.filter.as_filter().matches(message.topic)
             && state.recipient(client).check_read(message.topic)

@@ -12,7 +12,7 @@ use super::refuse::{self, answer};
 use super::room::NoRoom;
 use super::route::{Publisher, RouteBuffers, route, would_add_to_oversized};
 use super::violation::Violation;
-use super::{Scratch, State, access};
+use super::{Scratch, State, access, report};
 use crate::access::{ClientKey, Login};
 use crate::connection::Connections;
 use crate::context::Context;
@@ -60,7 +60,9 @@ pub(super) fn handle(
         if let Err(violation) = Violation::check_message(topic, message.properties) {
             return refuse::for_text(state, client, &message, None, violation);
         }
-        if access::check_publish(state, client, topic) {
+        if topic.as_str() == report::REPORT_TOPIC {
+            report::handle(state, client, message.payload);
+        } else if access::check_publish(state, client, topic) {
             // QoS 0 is never refused.
             let _ = route(state, buffers, message, Publisher::Client(client.session, None));
         }

@@ -1,5 +1,7 @@
 //! Storing a message if anything may need it later, and giving it to whoever can take it now.
 
+mod lane;
+
 use mqtt_codec::{PacketId, Properties, QoS};
 use segment_store::{Offset, QueueId};
 use smallvec::SmallVec;
@@ -251,7 +253,11 @@ impl RoutedMessage<'_> {
         subscribers: impl Iterator<Item = &'s Subscriber> + Clone,
         gate: Gate,
     ) {
-        let Some(client) = subscribers.clone().next().map(Client::from) else { return };
+        let Some(first) = subscribers.clone().next() else { return };
+        let (client, is_lane) = (Client::from(first), first.wanted.raises_from.is_some());
+        if is_lane && self.offer_to_lane(state, client, subscribers.clone()) {
+            return;
+        }
         if !state.recipient(client).check_read(self.message.topic) {
             return;
         }
@@ -493,6 +499,7 @@ impl RoutedMessage<'_> {
                 let held = session.number.zip(receipt);
                 let names_sender = self.is_kept
                     || message.retain
+                    || session.lane.as_ref().is_some_and(|lane| lane.has_siblings)
                     || matches.subscribers.iter().any(|subscriber| publisher.is_echo(subscriber));
                 let origin = held.map_or(Origin::Plain, |(number, id)| Origin::Receipt(number, id));
                 (origin, names_sender.then(|| session.sender()))

@@ -177,6 +177,18 @@ struct Wanted<'a> {
     replay_from: Option<Position>,
 }
 
+/// Adds or replaces a subscription for one of a bridge's lanes, which sends no SUBSCRIBE.
+/// Returns false if it is refused.
+pub(crate) fn subscribe_lane(
+    state: &mut State,
+    client: Client,
+    filter: Filter<'_>,
+    options: SubscribeOptions,
+) -> bool {
+    subscribe(state, client, Wanted { filter, options, id: None, replay_from: None }, &mut 0)
+        .is_ok()
+}
+
 /// Adds one subscription. `new_feed_bytes` sums the memory of the feeds that this SUBSCRIBE adds.
 fn subscribe(
     state: &mut State,
@@ -296,7 +308,7 @@ fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool
 }
 
 /// Removes a subscription and drops its backlog. Deliveries in flight continue [MQTT-3.10.4-3].
-fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonCode {
+pub(crate) fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonCode {
     let session = &state.sessions[client.session];
     let plain = replay::split(filter, Properties::EMPTY).map_or(filter, |(plain, _)| plain);
     // An earlier release may have stored a filter that starts with `$replay/` as it stands.

@@ -2,6 +2,7 @@
 //!
 //! The values act as retained QoS 0 messages but are not stored, so an idle broker writes nothing.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,6 +56,8 @@ pub(crate) struct System {
     last: Option<(Timestamp, BrokerStats)>,
     loads: [[f64; LOAD_MINUTES.len()]; LOADS.len()],
     announced: Vec<SysValue>,
+    /// The values that the connectors have set, such as those of bridges.
+    pub(crate) connectors: Arc<BTreeSet<SysValue>>,
     /// The values for new subscribers, cached until `bytes_received` shows another socket read.
     for_new_subscribers: Option<(u64, Arc<[SysValue]>)>,
 }

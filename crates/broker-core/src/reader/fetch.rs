@@ -8,11 +8,14 @@ use std::collections::{BTreeSet, VecDeque};
 use std::num::NonZeroU64;
 use std::ops::Range;
 
+use mqtt_codec::TopicBuf;
 use segment_store::{Offset, QueueId};
 
 use super::{BacklogScan, TextScan, TopicScan};
 use crate::ids::{ConnectionId, ReaderId, Sequence};
-use crate::log::{Page, Persistence, PersistenceError, Piece, PieceRead, Query, StoredPayload};
+use crate::log::{
+    LatestMessage, Page, Persistence, PersistenceError, Piece, PieceRead, Query, StoredPayload,
+};
 use crate::routing::Step;
 use crate::subscription::RetainedCursor;
 
@@ -32,6 +35,8 @@ pub(crate) enum Need {
     Retained(QueueId, RetainedCursor, Step),
     /// The next message of each of these queues, for the reader's cursors.
     Seek(Vec<(QueueId, Range<Offset>)>),
+    /// The next messages from a lane's table of newest ones.
+    Latest(Vec<(TopicBuf, LatestMessage)>),
 }
 
 /// A read that the broker wants done, from [`Broker::poll_fetch`](crate::Broker::poll_fetch).

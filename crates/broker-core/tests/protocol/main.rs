@@ -7,6 +7,7 @@ mod harness;
 mod access;
 mod admin;
 mod backlog_limit;
+mod bridge_lanes;
 mod bridge_session;
 mod chaos;
 mod conformance;

@@ -34,6 +34,8 @@ impl Frontend {
             gateway: Box::new(gateway),
             connect_timeout: settings.connect_timeout,
             max_packet_bytes: settings.max_packet_bytes,
+            #[cfg(feature = "compression")]
+            trunk_memory: mqtt_trunk::Memory::new(settings.max_total_pending_bytes / 2),
         };
         Self { workers, shared: Arc::new(shared), listeners: Mutex::default() }
     }

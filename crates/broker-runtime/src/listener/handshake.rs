@@ -3,6 +3,9 @@
 //!
 //! A handshake is a task of its own, so that an idle connection pays for none of its state.
 
+#[cfg(feature = "compression")]
+mod trunk;
+
 use std::future::{self, Future};
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
@@ -45,6 +48,8 @@ pub(super) struct Shared {
     pub(super) gateway: Box<dyn Gateway>,
     pub(super) connect_timeout: Duration,
     pub(super) max_packet_bytes: usize,
+    #[cfg(feature = "compression")]
+    pub(super) trunk_memory: mqtt_trunk::Memory,
 }
 
 /// One MQTT port.
@@ -202,8 +207,10 @@ impl Handshake {
     }
 
     /// Passes a client on once its login is decided. It stays on this worker, whose runtime its
-    /// socket is tied to. A bridge's offer of compression is accepted only if it has logged in.
+    /// socket is tied to. A bridge's offers are accepted only if it has logged in.
     fn hand_over<T: Transport>(&self, stream: T, login: Login, first_bytes: Vec<u8>) {
+        #[cfg(feature = "compression")]
+        let Err(stream) = self.accept_trunk(stream, &login, &first_bytes) else { return };
         #[cfg(feature = "compression")]
         let stream = match login {
             Login::Refused(_) => stream,

@@ -19,6 +19,9 @@ use super::verifier::Verifier;
 use super::{TlsClient, TlsFiles, pem, records};
 use crate::Error;
 
+/// Each handshake leaves two, so a fleet of a thousand can resume after a cut. Rustls keeps 256.
+const RESUMABLE_SESSIONS: usize = 2048;
+
 /// Answers TLS handshakes with the files that were last loaded. A reload reaches every clone.
 #[derive(Clone)]
 pub struct Acceptor(Arc<Mutex<Loaded>>);
@@ -97,6 +100,7 @@ impl Loaded {
                 None => WebPkiClientVerifier::no_client_auth(),
             })
             .with_cert_resolver(Arc::new(identity));
+        config.session_storage = rustls::server::ServerSessionMemoryCache::new(RESUMABLE_SESSIONS);
         // Rustls counts a record's header, and not what encryption adds.
         config.max_fragment_size = files.max_record_bytes.map(|max| max - records::CIPHER_BYTES);
         Ok(Self { files, config: Arc::new(config), verifier })

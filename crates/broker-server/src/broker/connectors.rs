@@ -1,6 +1,6 @@
 //! The calls of the `connectors` feature: dispatchers, bridges and dead-letter queues.
 
-use broker_connectors::bridge::{Bridge, BridgeStatus};
+use broker_connectors::bridge::{Bridge, BridgeStatus, Site};
 use broker_connectors::dead_letter::{DeadLetterHandler, DeadLetterQueue};
 use broker_connectors::dispatcher::Dispatcher;
 use broker_runtime::Error;
@@ -42,6 +42,11 @@ impl Broker {
     /// Every bridge, sorted by name, including removed ones whose sessions still collect messages.
     pub fn bridges(&self) -> Result<Vec<BridgeStatus>, Error> {
         self.connectors.bridges()
+    }
+
+    /// The other Holdfasts whose bridges report to this broker, by client id and then by user.
+    pub fn sites(&self) -> Result<Vec<Site>, Error> {
+        self.connectors.sites()
     }
 
     /// Starts a dead-letter queue, with any letters that earlier runs left under its name.

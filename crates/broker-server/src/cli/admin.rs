@@ -93,6 +93,12 @@ enum Command {
     DeadLetterQueues,
     /// List the bridges
     Bridges,
+    /// List the bridges' lanes, and what waits in each
+    Lanes,
+    /// List the bridges' links, and how much of each budget is spent
+    Links,
+    /// List the sites whose bridges report to this broker
+    Sites,
     /// Show each node's role and lag, or add, remove or replace one
     Cluster {
         #[command(subcommand)]
@@ -311,6 +317,9 @@ impl Admin {
             },
             Command::DeadLetterQueues => self.list(&views::DEAD_LETTER_QUEUES, Vec::new(), None),
             Command::Bridges => self.list(&views::BRIDGES, Vec::new(), None),
+            Command::Lanes => self.list(&views::LANES, Vec::new(), None),
+            Command::Links => self.list(&views::LINKS, Vec::new(), None),
+            Command::Sites => self.list(&views::SITES, Vec::new(), None),
             Command::Cluster { action } => self.cluster(action),
             Command::Backup { dir } => {
                 let backup::Summary { files, bytes } = backup::take(&self.client, &dir)?;

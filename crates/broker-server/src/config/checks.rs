@@ -83,11 +83,14 @@ pub(super) fn check_bridge(
     earlier: &[Bridge],
     queues: &[DeadLetterFile],
 ) -> Checked<()> {
-    let address = |bridge: &Bridge| parse_bridge_url(&bridge.url).map(|url| url.to_string());
+    let addresses = |bridge: &Bridge| {
+        let urls = bridge.links.iter().map(|link| &link.url).chain([&bridge.url]);
+        Vec::from_iter(urls.filter_map(|url| Some(parse_bridge_url(url).ok()?.to_string())))
+    };
     let shares_session = |other: &&Bridge| {
         bridge.client_id.is_some()
             && other.client_id == bridge.client_id
-            && address(other) == address(bridge)
+            && addresses(other).iter().any(|url| addresses(bridge).contains(url))
     };
     let outcome = if earlier.iter().any(|other| other.name == bridge.name) {
         Err("there is another of that name".into())

@@ -3,7 +3,7 @@
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use broker_connectors::bridge::{Bridge, BridgeProtocol};
+use broker_connectors::bridge::{Bridge, BridgeProtocol, Budget, Lane, Link};
 use broker_connectors::dispatcher::{AckBy, Dispatcher};
 use broker_core::dispatch::Start;
 use broker_core::{History, WhenFull};
@@ -221,8 +221,7 @@ sections! {
     BridgeTable("bridge") for Bridge {
         #[serde(deserialize_with = "required")]
         name: Name => name,
-        #[serde(deserialize_with = "required")]
-        url: BridgeUrl => url,
+        url: IfSet<BridgeUrl> => url,
         out: List<BridgeFilter> => outbound,
         r#in: List<BridgeFilter> => inbound,
         local_prefix: IfSet<Prefix> => local_prefix,
@@ -230,6 +229,10 @@ sections! {
         qos: QoS => qos,
         keep_qos0: bool => keep_qos0,
         compress: bool => compress,
+        one_session: Flag => one_session,
+        budget: Option<Budget> => budget,
+        max_bytes_per_second: Option<Rate> => max_bytes_per_second,
+        report_interval: OffOr<Time<SECOND, DAY>> => report_interval,
         dead_letters: List<Name> => dead_letters,
         client_id: Option<Text> => client_id,
         username: Option<Text> => username,
@@ -238,11 +241,34 @@ sections! {
         ca: File => ca,
         cert: File => cert,
         key: File => key,
+        alpn: Option<Text> => alpn,
         protocol: BridgeProtocol => protocol,
         max_inflight: Count16<NonZeroU16> => max_inflight,
         keep_alive: Time<SECOND, { 18 * HOUR }> => keep_alive,
         timeout: Time<10, DAY> => timeout,
         min_bytes_per_second: Rate => min_bytes_per_second,
         max_retry_delay: Time<10, DAY> => max_retry_delay,
+    }
+
+    LaneTable("bridge.lane") for Lane {
+        #[serde(deserialize_with = "required")]
+        name: Name => name,
+        out: List<BridgeFilter> => outbound,
+        r#in: List<BridgeFilter> => inbound,
+        local_prefix: Option<Prefix> => local_prefix,
+        remote_prefix: Option<Prefix> => remote_prefix,
+        qos: Option<QoS> => qos,
+        latest_only: Flag => latest_only,
+        min_interval: Option<Time<1, { 31 * DAY }>> => min_interval,
+        over_budget: Flag => over_budget,
+    }
+
+    LinkTable("bridge.link") for Link {
+        name: Option<Name> => name,
+        #[serde(deserialize_with = "required")]
+        url: BridgeUrl => url,
+        lanes: Option<Vec<Name>> => lanes,
+        budget: Option<Budget> => budget,
+        max_bytes_per_second: Option<Rate> => max_bytes_per_second,
     }
 }

@@ -1,16 +1,17 @@
 //! Reads and writes Holdfast's own file. The first fault in the file is the one reported, except
 //! that dispatchers and bridges are read last, since they refer to dead-letter queues.
 
+mod bridges;
+
 use std::fmt::Display;
 
-use broker_connectors::bridge::Bridge;
 use broker_connectors::dispatcher::Dispatcher;
 use broker_core::History;
 use serde::de::IntoDeserializer;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::checks::{check_bridge, check_dead_letter, check_dispatcher, check_listener};
+use super::checks::{check_dead_letter, check_dispatcher, check_listener};
 use super::format::Checked;
 use super::sections::{
     Auth, BridgeTable, Cluster, DeadLetterTable, DispatcherTable, HistoryTable, Http, Keys,
@@ -72,12 +73,7 @@ pub(super) fn read(config: &mut Config, source: &Source) -> Result<(), ConfigErr
                     |dispatcher, earlier| check_dispatcher(dispatcher, earlier, queues),
                 )?;
             }
-            BridgeTable::NAME => {
-                config.bridges = entry.read_all::<BridgeTable>(
-                    || Bridge::new("", ""),
-                    |bridge, earlier| check_bridge(bridge, earlier, queues),
-                )?;
-            }
+            BridgeTable::NAME => config.bridges = bridges::read(entry, queues)?,
             name => return Err(entry.error(unknown_key(name, SECTIONS))),
         }
     }
@@ -106,7 +102,7 @@ pub(super) fn write(config: &Config) -> String {
     blocks.extend(tables::<HistoryTable>(&config.mqtt.history));
     blocks.extend(tables::<DispatcherTable>(&config.dispatchers));
     blocks.extend(tables::<DeadLetterTable>(&config.dead_letters));
-    blocks.extend(tables::<BridgeTable>(&config.bridges));
+    blocks.extend(config.bridges.iter().flat_map(bridges::write));
     blocks.join("\n")
 }
 
@@ -166,21 +162,26 @@ impl Entry<'_> {
         defaults: fn() -> S::Settings,
         check: impl Fn(&S::Settings, &[S::Settings]) -> Checked<()>,
     ) -> Result<Vec<S::Settings>, ConfigError> {
-        let tables = self.value.get_ref().as_array();
-        let Some(tables) = tables.filter(|all| all.iter().all(|item| item.get_ref().is_table()))
-        else {
-            let hint = format!("write each {0} as [[{0}]], with two pairs of brackets", self.name);
-            return Err(self.error(hint));
-        };
         let mut all = Vec::new();
-        for value in tables.iter() {
-            let table = Entry { line: self.source.line_at(value.span().start), value, ..self };
+        for table in self.tables()? {
             let mut settings = defaults();
             table.read::<S>(&mut settings)?;
             check(&settings, &all).map_err(|cause| table.error(cause))?;
             all.push(settings);
         }
         Ok(all)
+    }
+
+    /// Each `[[table]]` of this name.
+    fn tables(self) -> Result<Vec<Self>, ConfigError> {
+        let tables = self.value.get_ref().as_array();
+        let Some(tables) = tables.filter(|all| all.iter().all(|item| item.get_ref().is_table()))
+        else {
+            let hint = format!("write each {0} as [[{0}]], with two pairs of brackets", self.name);
+            return Err(self.error(hint));
+        };
+        let line = |value: &Spanned<_>| self.source.line_at(value.span().start);
+        Ok(tables.iter().map(|value| Self { line: line(value), value, ..self }).collect())
     }
 
     /// Rewords serde's error about this table, and adds its line and key.

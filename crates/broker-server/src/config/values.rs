@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 
-use broker_connectors::bridge::{self, BridgeProtocol};
+use broker_connectors::bridge::{self, BridgeProtocol, Budget, Period};
 use broker_connectors::dispatcher::endpoint::{self, Endpoint, HIDDEN};
 use broker_connectors::dispatcher::{self, AckBy};
 use broker_core::dispatch::Start;
@@ -46,6 +46,7 @@ choices! {
     Level { "error" => ERROR, "warn" => WARN, "info" => INFO, "debug" => DEBUG, "protocol" => TRACE }
     LogFormat { "text" => Text, "json" => Json }
     AckBy { "body" => Body, "status" => Status }
+    Period { "day" => Day, "month" => Month }
     BridgeProtocol { "auto" => Auto, "5" => V5, "3.1.1" => V3_1_1, "3.1.1-plain" => V3_1_1Plain }
 }
 
@@ -169,16 +170,34 @@ impl Format for Start {
     }
 }
 
-/// A bridge's QoS, which cannot be 0.
 impl Format for QoS {
     type Setting = Self;
 
     fn read(value: &Value) -> Checked<Self> {
-        Ok(Self::from_level(Count::<u8, 1, 2>::read(value)?).expect("1 and 2 are levels"))
+        Ok(Self::from_level(Count::<u8, 0, 2>::read(value)?).expect("0 to 2 are levels"))
     }
 
     fn show(qos: &Self) -> Option<Value> {
         Some(qos.level().into())
+    }
+}
+
+type BudgetBytes = Size<NonZeroU64, 1000, { 1 << 50 }>;
+
+impl Format for Budget {
+    type Setting = Self;
+
+    fn read(value: &Value) -> Checked<Self> {
+        let hint = "write it as { bytes = \"5MB\", per = \"day\" }, or with \"month\"";
+        let table = value.as_table().filter(|table| table.len() == 2).ok_or(hint)?;
+        let (bytes, per) = table.get("bytes").zip(table.get("per")).ok_or(hint)?;
+        let bytes = BudgetBytes::read(bytes).map_err(|cause| format!("bytes: {cause}"))?;
+        Ok(Self::new(bytes, Period::read(per).map_err(|cause| format!("per: {cause}"))?))
+    }
+
+    fn show(budget: &Self) -> Option<Value> {
+        let (bytes, per) = (BudgetBytes::show(&budget.bytes)?, Period::show(&budget.per)?);
+        Some(BTreeMap::from([("bytes", bytes), ("per", per)]).into())
     }
 }
 

@@ -23,6 +23,7 @@ mod schemas;
 mod search;
 mod sessions;
 mod sign_in;
+mod sites;
 mod stats;
 mod topics;
 mod trace;
@@ -38,12 +39,13 @@ use mqtt_codec::Version;
 use utoipa_axum::routes;
 
 pub(super) use self::backlogs::{Backlog, Reader, await_count};
-pub(super) use self::bridges::Bridge;
+pub(super) use self::bridges::{Bridge, Budget, Lane, Link};
 pub(super) use self::description::describe;
 pub(super) use self::dispatchers::Dispatcher;
 pub(super) use self::histories::History;
 pub(super) use self::retained::Bookmarks;
 pub(super) use self::schemas::Message;
+pub(super) use self::sites::{Site, SiteBacklog, SiteDisk};
 pub(crate) use self::stats::Histogram;
 pub(super) use self::stats::{Disk, Stats};
 #[cfg(feature = "cli")]
@@ -108,6 +110,9 @@ pub(super) fn broker_routes() -> impl Iterator<Item = Route<App>> {
         routes!(dead_letters::replay_one),
         routes!(dead_letters::list_queues),
         routes!(bridges::list),
+        routes!(bridges::list_lanes),
+        routes!(bridges::list_links),
+        routes!(sites::list),
         routes!(backup::take),
     ];
     routes.into_iter().map(|route| (Audience::Administrators, route))

@@ -5,6 +5,7 @@
 //! In a cluster every node reports the state of the nodes, but only the leader reports the broker's
 //! figures. So a sum over all nodes counts nothing twice, and a leaderless node still answers.
 
+mod bridges;
 #[cfg(feature = "cluster")]
 mod cluster;
 
@@ -22,7 +23,7 @@ use ring::digest::{SHA256, digest};
 
 use super::Endpoint;
 use super::api::{
-    Backlog, Bridge, Disk, Dispatcher, Histogram, History, Reader, Stats, await_count,
+    Backlog, Bridge, Disk, Dispatcher, Histogram, History, Reader, Site, Stats, await_count,
 };
 use super::reply::Reply;
 
@@ -103,21 +104,6 @@ const DISPATCHER: &[Metric<Dispatcher>] = &[
     ("dead_letters", Gauge, "Its dead letters", |status| status.dead_letters),
 ];
 
-#[rustfmt::skip]
-const BRIDGE: &[Metric<Bridge>] = &[
-    ("connected", Gauge, "Whether it has its link", |bridge| bridge.connected.into()),
-    ("connections", Counter, "Times that it has connected", |bridge| bridge.connections),
-    ("messages_sent", Counter, "Messages sent to the remote broker", |bridge| bridge.messages_sent),
-    ("messages_received", Counter, "Messages from the remote broker", |bridge| bridge.messages_received),
-    ("messages_dropped", Counter, "Messages given up", |bridge| bridge.messages_dropped),
-    ("possible_repeats", Counter, "Messages that may have crossed twice", |bridge| bridge.possible_repeats),
-    ("restores_noticed", Counter, "Times that its remote session was lost or changed", |bridge| bridge.restores_noticed),
-    ("clones_noticed", Counter, "Times that another bridge had used its remote session", |bridge| bridge.clones_noticed),
-    ("link_sent_bytes", Counter, "Bytes written to the link", |bridge| bridge.link_bytes_sent),
-    ("link_received_bytes", Counter, "Bytes read from the link", |bridge| bridge.link_bytes_received),
-    ("dead_letters", Gauge, "Its dead letters", |bridge| bridge.dead_letters),
-];
-
 /// Metrics for Prometheus
 #[utoipa::path(
     get, path = "/metrics", operation_id = "metrics",
@@ -139,6 +125,7 @@ pub(super) async fn scrape(State(endpoint): State<Endpoint>) -> Reply {
             histories: History::all(&shared.engine)?,
             dispatchers: Dispatcher::find(&shared.engine, None)?,
             bridges: Bridge::all(&shared)?,
+            sites: Site::all(&shared)?,
         }));
     }
     prometheus_text::encode(&mut text, &registry).expect("a string takes any text");
@@ -158,6 +145,7 @@ struct Scrape {
     histories: Vec<History>,
     dispatchers: Vec<Dispatcher>,
     bridges: Vec<Bridge>,
+    sites: Vec<Site>,
 }
 
 impl Collector for Process {
@@ -198,7 +186,8 @@ impl Collector for Scrape {
         out.named("dispatcher", DISPATCHER, &self.dispatchers, |dispatcher| {
             (&dispatcher.name, &dispatcher.backlog)
         })?;
-        out.named("bridge", BRIDGE, &self.bridges, |bridge| (&bridge.name, &bridge.backlog))
+        out.bridges(&self.bridges)?;
+        out.sites(&self.sites)
     }
 }
 

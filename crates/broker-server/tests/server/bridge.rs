@@ -1,9 +1,13 @@
 //! Bridges between real brokers, over a link that is cut and stalled.
 
 mod changes;
+mod clouds;
 mod configuration;
 mod dead_letters;
+mod fleet;
 mod full;
+mod lanes;
+mod links;
 mod outages;
 mod packet_link;
 mod proxy;
@@ -88,6 +92,17 @@ fn settle(ship: &Broker) {
 
 fn publish_numbers(broker: &Broker, topic: &str, numbers: Range<u32>) {
     numbers.for_each(|number| broker.publish(&Message::new(topic, number.to_string())).unwrap());
+}
+
+/// Each number is followed by white space that no compressor can shrink below `noise_bytes`.
+fn publish_noisy(broker: &Broker, topic: &str, numbers: Range<u32>, noise_bytes: usize) {
+    for number in numbers {
+        let mut random = fastrand::Rng::with_seed(number.into());
+        let noise = (0..4 * noise_bytes).map(|_| [' ', '\t', '\n', '\r'][random.usize(..4)]);
+        broker
+            .publish(&Message::new(topic, number.to_string() + &String::from_iter(noise)))
+            .unwrap();
+    }
 }
 
 /// Checks that each comes for the first time in its turn. Returns how many came again meanwhile.

@@ -1,17 +1,81 @@
-//! Recognises a bridge's own messages when the remote broker sends them back. This is only the
-//! fallback for MQTT 3.1.1 without the bridge bit: at MQTT 5, `subscription_options` in
-//! `forwarder.rs` asks for No Local.
+//! Recognises a bridge's own messages when the remote broker sends them back.
 //!
-//! Each message sent cancels one incoming message with the same topic and payload. An echo that is
-//! missed (evicted, or of a resend) is a local duplicate, but is not forwarded again.
+//! Usually it does not: the bridge asks for No Local, or sets Mosquitto's bridge bit. But those
+//! cover only one session, so one lane's message may come back on another, and some brokers ignore
+//! them. At MQTT 5 such a message is sent with a *tag*, a user property that only this bridge gives
+//! to that topic and payload.
+//!
+//! At MQTT 3 each message sent cancels one incoming message with the same topic and payload. An echo
+//! that is missed (evicted, or of a resend) is a local duplicate, but is not forwarded again.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
 
+use broker_core::dispatch::split_lane;
+use mqtt_codec::{Property, Publish, QoS, Topic, Version};
+
+use super::Context;
+
+pub(super) const TAG_KEY: &str = "holdfast-origin";
+/// The memory for noticing that a broker ignores No Local.
+const WATCHED_BYTES: usize = 256 << 10;
 /// Far more messages than a broker has in flight or queued for one client.
 const MAX_AWAITED: usize = 1 << 16;
 const ENTRY_BYTES: usize = 128;
+
+/// Watches whether the remote broker honours No Local.
+#[derive(Default)]
+pub(super) struct NoLocal {
+    untagged: Echoes,
+    is_doubted: bool,
+}
+
+/// Prepares for the echo of an outgoing message, if there may be one. Returns its tag, if it needs one.
+pub(super) fn expect(
+    cx: &mut Context<'_>,
+    topic: &str,
+    payload: &[u8],
+    is_resend: bool,
+) -> Option<String> {
+    let (remote, taker) = (cx.remote, cx.plan.taker_of(Topic::new(topic).ok()?)?);
+    let comes_back = taker != cx.plan.rank || remote.echoes;
+    if remote.version < Version::V5 {
+        if comes_back && !is_resend {
+            cx.run.siblings.echoes.lock().expect(topic, payload, cx.held_bytes());
+        }
+        return None;
+    }
+    // AWS IoT Core, which has no QoS 2, has been reported to ignore No Local.
+    let is_doubted = cx.run.no_local.is_doubted || remote.max_qos < QoS::ExactlyOnce;
+    if comes_back || is_doubted {
+        return Some(tag(cx, topic, payload));
+    }
+    if !remote.is_compressed {
+        cx.run.no_local.untagged.expect(topic, payload, WATCHED_BYTES);
+    }
+    None
+}
+
+/// Whether an incoming message is an echo of one of this bridge's.
+pub(super) fn is_echo(cx: &mut Context<'_>, topic: &str, publish: &Publish<'_>) -> bool {
+    if cx.run.no_local.untagged.take(topic, publish.payload) {
+        // Somebody else may have published the same, so this one is kept.
+        cx.run.no_local = NoLocal { is_doubted: true, ..NoLocal::default() };
+        tracing::warn!(?topic, "the remote broker may ignore No Local, so messages will be tagged");
+    }
+    let is_tag = |property| matches!(property, Property::UserProperty(TAG_KEY, value) if value == tag(cx, topic, publish.payload));
+    publish.properties.iter().any(is_tag)
+        || cx.run.siblings.echoes.lock().take(topic, publish.payload)
+}
+
+fn tag(cx: &Context<'_>, topic: &str, payload: &[u8]) -> String {
+    let (client_id, _) = split_lane(&cx.session.client_id);
+    format!(
+        "{:x}",
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((client_id, topic, payload))
+    )
+}
 
 #[derive(Default)]
 pub(super) struct Echoes {

@@ -4,14 +4,19 @@
 //! ask whether there are any. So a filter removed from the settings is unsubscribed only once the
 //! remote broker is quiet, and its messages are accepted until it is quiet again after the
 //! UNSUBACK. Steady traffic looks like a backlog, so each of those waits has a limit.
+//!
+//! A message that matches the filters of two lanes comes on both. The less urgent one *cedes* it,
+//! and throws its copy away. But what was queued before the other lane subscribed has no other copy.
+//! So a lane cedes a filter only once the other has subscribed, and the remote broker is then quiet.
 
 use std::time::{Duration, Instant};
 
-use mqtt_codec::{FilterBuf, ReasonCode, SubAck};
+use mqtt_codec::{FilterBuf, QoS, ReasonCode, Version};
 
 use super::inbound::Inbound;
 use super::requests::Request;
 use super::{Context, Io, Ping, subscription_options};
+use crate::bridge::mapping::overlap;
 
 /// The remote broker is *quiet* after this many pause-then-ping rounds with no message. The first
 /// PINGRESP proves that it has every acknowledgement, and so is free to send more.
@@ -39,6 +44,8 @@ pub(super) struct Filters {
     answered: usize,
     /// Messages before this time add nothing to `busy_secs`, so each second counts once.
     busy_until: Option<Instant>,
+    /// When to ask whether an MQTT 3 broker is ignoring a SUBSCRIBE at QoS 2, as AWS IoT Core does.
+    pub(super) doubt_at: Option<Instant>,
 }
 
 #[derive(Default, PartialEq, Eq)]
@@ -52,9 +59,21 @@ enum Stage {
 
 impl Filters {
     /// Subscribes once per connection, if the remote session may lack a filter.
-    pub(super) fn begin(&mut self, cx: &mut Context<'_>, io: &mut impl Io) {
+    pub(super) fn begin(&mut self, cx: &mut Context<'_>, io: &mut impl Io, now: Instant) {
         if std::mem::replace(&mut self.has_begun, true) {
             return;
+        }
+        if !cx.remote.has_session {
+            // Nothing waits in a new session, so it can cede at once to the lanes that are connecting.
+            let carried = cx.carried.iter().filter(|rank| **rank < cx.plan.rank);
+            let theirs =
+                Vec::from_iter(carried.flat_map(|rank| &cx.plan.mappings[*rank].remote_filters));
+            let urgent = cx.plan.urgent_inbound.iter();
+            cx.ceded = urgent
+                .filter(|filter| theirs.contains(filter) || cx.ceded.contains(filter))
+                .cloned()
+                .collect();
+            io.cede(&cx.ceded);
         }
         let (wanted, removed) = (&cx.plan.mapping.remote_filters, removed(cx));
         // A session that may have been restored may also have a removed filter again.
@@ -68,9 +87,16 @@ impl Filters {
                 "fetching what waits for removed filters before unsubscribing"
             );
             self.stage = Stage::Draining;
+        } else if has_more_to_cede(cx) {
+            self.stage = Stage::Draining;
         }
         if !cx.run.is_subscribed && !wanted.is_empty() {
-            let options = subscription_options(cx.plan.bridge.qos, cx.remote.version);
+            let options =
+                subscription_options(cx.plan.bridge.qos.min(cx.remote.max_qos), cx.remote.version);
+            let is_unproven = options.qos == QoS::ExactlyOnce
+                && cx.remote.version < Version::V5
+                && cx.run.has_qos2.is_none();
+            self.doubt_at = is_unproven.then_some(now + cx.plan.bridge.timeout / 2);
             if let Err(cause) = cx.requests.subscribe(Request::AddFilters, wanted, options, io) {
                 cx.warn(format!("cannot subscribe at the remote broker: {cause}"));
             }
@@ -87,8 +113,14 @@ impl Filters {
     ) {
         let is_busy = inbound.take_is_busy();
         let has_taken = std::mem::replace(&mut self.answered, inbound.answered) != self.answered;
+        if self.doubt_at.take_if(|at| *at <= now).is_some() {
+            cx.ping(Ping::Qos2, io);
+        }
         if matches!(self.stage, Stage::Done | Stage::Unsubscribing) {
             return;
+        }
+        if !have_heirs_subscribed(cx) {
+            return self.ping_at = Some(now + PAUSE);
         }
         if is_busy {
             (self.quiet_rounds, self.ping_at, self.ping) = (0, None, self.ping.map(|_| false));
@@ -97,13 +129,17 @@ impl Filters {
             self.busy_until = Some(now + Duration::from_secs(1));
             cx.run.removal.busy_secs += 1;
         }
-        let is_overdue = cx.run.removal.busy_secs >= MAX_BUSY_SECS;
+        let is_overdue = cx.run.removal.busy_secs >= MAX_BUSY_SECS && !removed(cx).is_empty();
         if is_overdue && self.stage == Stage::Draining {
             cx.warn(
                 "unsubscribing removed filters after an hour of messages with no pause; if any \
                  still wait for those filters, the remote broker may drop them"
                     .into(),
             );
+        }
+        if self.quiet_rounds == QUIET_ROUNDS && has_more_to_cede(cx) {
+            cx.ceded.clone_from(&cx.plan.urgent_inbound);
+            io.cede(&cx.ceded);
         }
         if is_overdue || self.quiet_rounds == QUIET_ROUNDS {
             (self.quiet_rounds, self.ping_at, cx.run.removal.busy_secs) = (0, None, 0);
@@ -118,9 +154,12 @@ impl Filters {
         self.quiet_rounds += u32::from(self.ping.take() == Some(true));
     }
 
-    pub(super) fn handle_suback(&mut self, cx: &mut Context<'_>, ack: &SubAck<'_>) {
+    pub(super) fn handle_suback(&mut self, cx: &mut Context<'_>, reasons: &[ReasonCode]) {
+        if cx.remote.version < Version::V5 && cx.plan.bridge.qos == QoS::ExactlyOnce {
+            (self.doubt_at, cx.run.has_qos2) = (None, cx.run.has_qos2.or(Some(true)));
+        }
         let (plan, mut is_granted) = (cx.plan, true);
-        for (filter, &reason) in plan.mapping.remote_filters.iter().zip(&ack.reasons) {
+        for (filter, &reason) in plan.mapping.remote_filters.iter().zip(reasons) {
             let filter = filter.as_str();
             if reason.is_error() {
                 is_granted = false;
@@ -136,6 +175,7 @@ impl Filters {
             }
         }
         cx.run.is_subscribed = is_granted;
+        cx.run.siblings.subscribed.lock().extend(is_granted.then_some(plan.rank));
     }
 
     pub(super) fn handle_unsuback(&mut self, cx: &mut Context<'_>) {
@@ -143,7 +183,7 @@ impl Filters {
     }
 
     fn advance(&mut self, cx: &mut Context<'_>, io: &mut impl Io) {
-        if std::mem::take(&mut self.stage) == Stage::Unsubscribed {
+        if std::mem::take(&mut self.stage) == Stage::Unsubscribed || removed(cx).is_empty() {
             cx.session.filters.clone_from(&cx.plan.mapping.remote_filters);
             cx.is_unrecorded = true;
             return;
@@ -158,4 +198,22 @@ impl Filters {
 fn removed(cx: &Context<'_>) -> Vec<FilterBuf> {
     let wanted = &cx.plan.mapping.remote_filters;
     cx.session.filters.iter().filter(|filter| !wanted.contains(filter)).cloned().collect()
+}
+
+fn has_more_to_cede(cx: &Context<'_>) -> bool {
+    cx.plan.urgent_inbound.iter().any(|filter| !cx.ceded.contains(filter))
+}
+
+/// Whether every other lane that is to take over some of this one's topics has subscribed.
+fn have_heirs_subscribed(cx: &Context<'_>) -> bool {
+    let (removed, subscribed) = (removed(cx), cx.run.siblings.subscribed.lock());
+    let is_inherited = |filter: &FilterBuf| {
+        removed.iter().any(|old| overlap(old, filter))
+            || (cx.plan.urgent_inbound.contains(filter) && !cx.ceded.contains(filter))
+    };
+    cx.plan.mappings.iter().enumerate().all(|(rank, other)| {
+        rank == cx.plan.rank
+            || subscribed.contains(&rank)
+            || !other.remote_filters.iter().any(is_inherited)
+    })
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use broker_core::dispatch::Markers;
 use mqtt_client::Error;
-use mqtt_codec::{QoS, SubAck, SubscribeOptions, Version};
+use mqtt_codec::{QoS, ReasonCode, SubscribeOptions, Version};
 
 use super::inbound::Inbound;
 use super::marker::{self, Finding, Probe};
@@ -89,7 +89,12 @@ impl Handshake {
         let support = &mut cx.run.marker_support;
         support.is_proven |= cx.markers.tokens.iter().any(|token| token.is_placed);
         let is_v5 = cx.remote.version == Version::V5;
-        let uses_markers = is_v5 && support.should_offer();
+        let uses_markers = is_v5 && cx.plan.wants_markers() && support.should_offer();
+        if !cx.plan.wants_markers() {
+            support.has_warned = true;
+            // A restore goes unnoticed, and may have taken the subscriptions with it.
+            cx.run.is_subscribed &= !is_v5;
+        }
         if !is_v5 {
             support.warn_once("the check needs MQTT 5, and the link uses 3.1.1");
         } else if !uses_markers {
@@ -138,15 +143,15 @@ impl Handshake {
         &mut self,
         cx: &mut Context<'_>,
         inbound: &mut Inbound,
-        ack: &SubAck<'_>,
+        reasons: &[ReasonCode],
     ) {
         let Step::Probing(probe) = &self.step else { return };
-        let (finding, generation) = probe.read(&mut cx.markers, &ack.reasons);
+        let (finding, generation) = probe.read(&mut cx.markers, reasons);
         self.step = self.judge(cx, inbound, finding, generation);
     }
 
-    pub(super) fn handle_placed(&mut self, cx: &mut Context<'_>, ack: &SubAck<'_>) {
-        let refusal = ack.reasons.iter().find(|reason| reason.is_error());
+    pub(super) fn handle_placed(&mut self, cx: &mut Context<'_>, reasons: &[ReasonCode]) {
+        let refusal = reasons.iter().find(|reason| reason.is_error());
         marker::note_answer(&mut cx.markers, refusal.is_none());
         let support = &mut cx.run.marker_support;
         support.is_proven = true;
@@ -292,7 +297,9 @@ fn reset_session(cx: &mut Context<'_>, inbound: &mut Inbound) {
     inbound.forget_receipts(cx);
     cx.session.filters.clone_from(&cx.plan.mapping.remote_filters);
     (cx.session.has_own_ids, cx.markers) = (true, Markers::default());
-    cx.run.echoes = Default::default();
+    if cx.plan.mappings.len() == 1 {
+        *cx.run.siblings.echoes.lock() = Default::default();
+    }
     cx.is_unrecorded = true;
 }
 

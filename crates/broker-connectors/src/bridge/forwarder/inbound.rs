@@ -9,12 +9,13 @@ use std::time::Instant;
 
 use broker_core::dispatch::open_replay;
 use mqtt_codec::{
-    Ack, Delivery, Packet, PacketId, PropertiesBuf, Property, Publish, QoS, ReasonCode, Topic,
-    Version,
+    Ack, Delivery, FilterBuf, Packet, PacketId, PropertiesBuf, Property, Publish, QoS, ReasonCode,
+    Topic, Version,
 };
 
 use super::refused::{Incoming, Refused};
-use super::{Commit, Context, Io, has_unportable_text};
+use super::{Commit, Context, Io, echo, has_unportable_text};
+use crate::bridge::plan::Plan;
 
 #[derive(Default)]
 pub(super) struct Inbound {
@@ -110,15 +111,22 @@ impl Inbound {
         }
         let (delivery, is_replay) = (publish.delivery, false);
         let remote = publish.topic.map_or("", Topic::as_str);
-        let is_echo = cx.run.echoes.take(remote, publish.payload);
-        let Some(topic) = publish.topic.filter(|_| !is_echo) else {
-            if !is_echo {
+        let is_in = |filters: &[FilterBuf]| {
+            publish
+                .topic
+                .is_some_and(|topic| filters.iter().any(|filter| filter.as_filter().matches(topic)))
+        };
+        let is_unwanted = is_in(&cx.ceded) || echo::is_echo(cx, remote, publish);
+        let Some(topic) = publish.topic.filter(|_| !is_unwanted) else {
+            if !is_unwanted {
                 self.refused.count_drop(cx, remote, "it has a topic alias, and none is allowed");
             }
             let pending = PendingAck { delivery, is_replay, due: Some(Commit::NONE) };
             return self.pending.extend(is_answered.then_some(pending));
         };
         match delivery.qos() {
+            // Until this lane has ceded the filter, a more urgent one may get the same message.
+            _ if is_in(&cx.plan.urgent_inbound) => cx.counters.repeats += 1,
             _ if !publish.dup => {}
             QoS::ExactlyOnce if self.receipts != Receipts::Forgotten => self.resends += 1,
             _ => cx.counters.repeats += 1,
@@ -294,10 +302,12 @@ fn encode_for_core(
     remote: Topic<'_>,
     publish: &Publish<'_>,
 ) -> Result<(), &'static str> {
-    let mapping = &cx.plan.mapping;
-    let local = mapping
-        .to_local(remote)
-        .or_else(|| mapping.to_local_as_before(remote, &cx.session.filters, &cx.prefixes.remote));
+    let Plan { mapping, mappings, bridge, .. } = cx.plan;
+    // With one session every lane's messages come here, and so does any lane's replayed letter.
+    let first = || mappings.iter().find_map(|lane| lane.to_local(remote));
+    let local = if bridge.one_session { first() } else { mapping.to_local(remote) }
+        .or_else(|| mapping.to_local_as_before(remote, &cx.session.filters, &cx.prefixes.remote))
+        .or_else(first);
     let local = local.ok_or("no filter of this bridge matches it")?;
     let topic = Topic::new(&local).map_err(|_| "its topic is too long for the local prefix")?;
     if local.split('/').count() > cx.settings.max_topic_levels.get() {

@@ -1,9 +1,14 @@
 //! The forwarder's outputs.
 
+use std::time::Instant;
+
 use broker_core::dispatch::{Markers, Rejection, RemoteSession};
 use mqtt_client::SendError;
-use mqtt_codec::{Packet, PacketId, Version};
+use mqtt_codec::{FilterBuf, Packet, PacketId, Version};
 use segment_store::Offset;
+
+/// How many SUBSCRIBEs and UNSUBSCRIBEs may be unanswered at once.
+pub(crate) const SPARE_IDS: usize = 16;
 
 /// The forwarder's side effects, apart from its packets for the core. Tests replace them.
 pub(crate) trait Io {
@@ -16,7 +21,18 @@ pub(crate) trait Io {
     fn set_window(&mut self, window: u16);
 
     /// Packet ids for SUBSCRIBE and UNSUBSCRIBE, which no delivery has or will soon have.
-    fn spare_ids(&mut self) -> [PacketId; 4];
+    fn spare_ids(&mut self) -> [PacketId; SPARE_IDS];
+
+    /// Whether a message of this size may go on the link, which other lanes and a budget limit.
+    fn admit(&mut self, bytes: usize) -> Admission;
+
+    fn note_sent(&mut self, bytes: usize, now: Instant);
+
+    /// Says how many of the messages that were sent are still unanswered.
+    fn note_in_flight(&mut self, count: usize, now: Instant);
+
+    /// Records the remote filters whose messages are left to more urgent lanes.
+    fn cede(&mut self, filters: &[FilterBuf]);
 
     fn record(&mut self, remote: &RemoteSession, markers: &Markers);
 
@@ -32,6 +48,15 @@ pub(crate) trait Io {
 
     /// How many of these deliveries are of messages that were stored before `end`.
     fn count_stored_before(&mut self, deliveries: &[PacketId], end: Offset) -> usize;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Admission {
+    Now,
+    /// `Forwarder::pump` will be called when there may be room.
+    Later,
+    /// The message is larger than what is left of a budget.
+    OverBudget,
 }
 
 /// Identifies a call of [`Io::commit`] by its number within the connection.

@@ -120,10 +120,11 @@ pub(super) fn add_token(markers: &mut Markers, random: u64) {
     markers.tokens.push(token);
 }
 
-/// What to subscribe to: the newest token, and the generation's set bits.
+/// What to subscribe to: the generation's set bits, and the newest token. That is last, so that
+/// finding it proves that all were placed, even if they went in several packets.
 pub(super) fn filters_to_place(markers: &Markers) -> Vec<FilterBuf> {
     let token = markers.tokens.last().into_iter().flat_map(token_copies);
-    token.chain(bit_copies(markers.generation)).collect()
+    bit_copies(markers.generation).chain(token).collect()
 }
 
 /// What to unsubscribe from next: the older tokens, and the clear bits of a raised generation.

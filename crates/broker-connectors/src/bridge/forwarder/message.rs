@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use broker_core::dispatch::{BRIDGE_PREFIX, Rejection, open_replay};
 use mqtt_codec::{Delivery, Packet, PropertiesBuf, Property, Publish, QoS, Topic, TopicBuf};
 
+use super::echo::TAG_KEY;
 use super::window::Flight;
 use super::{Context, Io, Negotiated, has_unportable_text};
 
@@ -22,6 +23,10 @@ pub(super) struct Message {
     pub(super) remote_topic: String,
     pub(super) payload: Vec<u8>,
     pub(super) topic: TopicBuf,
+    /// The value that marks it as this bridge's, if it may come back.
+    pub(super) tag: Option<String>,
+    /// Whether its lane is at QoS 0.
+    is_unacknowledged: bool,
     retain: bool,
     /// Without the expiry.
     properties: PropertiesBuf,
@@ -65,6 +70,8 @@ impl Message {
             remote_topic: cx.plan.mapping.to_remote(topic, &cx.prefixes.local),
             payload: publish.payload.into(),
             topic: topic.to_buf(),
+            tag: None,
+            is_unacknowledged: cx.plan.bridge.qos == QoS::AtMostOnce,
             retain: publish.retain,
             properties,
             expires_at,
@@ -88,10 +95,12 @@ impl Message {
         self.expires_at.is_some_and(|at| at <= now)
     }
 
-    /// The delivery on the link: the core's, lowered to the remote broker's Maximum QoS.
+    /// The delivery on the link: the core's, lowered to the lane's QoS 0 or the remote broker's
+    /// Maximum QoS.
     pub(super) fn link_delivery(&self, remote: &Negotiated) -> Delivery {
         match (self.delivery, remote.max_qos) {
             (_, QoS::AtMostOnce) => Delivery::AtMostOnce,
+            (Delivery::AtLeastOnce(_), _) if self.is_unacknowledged => Delivery::AtMostOnce,
             (Delivery::ExactlyOnce(id), QoS::AtLeastOnce) => Delivery::AtLeastOnce(id),
             (delivery, _) => delivery,
         }
@@ -111,6 +120,9 @@ impl Message {
             // The expiry that is sent is the time remaining [MQTT5-3.3.2-6].
             let secs = at.saturating_duration_since(now).as_secs_f64().ceil().max(1.0) as u32;
             properties.push(Property::MessageExpiryInterval(secs)).expect("any number fits");
+        }
+        if let Some(tag) = &self.tag {
+            properties.push(Property::UserProperty(TAG_KEY, tag)).expect("both texts are short");
         }
         let publish = Publish {
             topic: Some(topic),

@@ -10,13 +10,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use mqtt_client::Backoff;
-use mqtt_codec::{Ack, Delivery, Packet, PacketId, Publish, QoS, ReasonCode, Topic};
+use mqtt_codec::{Ack, Delivery, Packet, PacketId, Publish, QoS, ReasonCode};
 
 use self::pacing::{most_in_flight, most_unanswered};
 use super::message::{Message, Stage};
 use super::parked::Parked;
 use super::window::Window;
-use super::{Context, Io, Ping};
+use super::{Context, Io, Ping, echo};
 
 /// The most bytes of unsent messages to fetch from the core.
 const AHEAD_BYTES: usize = 1 << 20;
@@ -43,6 +43,7 @@ pub(super) struct Outbound {
     backoff: Backoff,
     pub(super) is_remote_full: bool,
     is_on_trial: bool,
+    is_over_budget: bool,
     last_burst: Instant,
     deadline: Option<Instant>,
     /// For each unanswered ping, how many messages sent at QoS 0 its response acknowledges.
@@ -76,6 +77,7 @@ impl Outbound {
             backoff: cx.plan.backoff(),
             is_remote_full: false,
             is_on_trial: false,
+            is_over_budget: false,
             last_burst: now,
             deadline: None,
             awaiting_ping: VecDeque::new(),
@@ -87,6 +89,10 @@ impl Outbound {
             finished: 0,
             uncounted: Vec::new(),
         }
+    }
+
+    pub(super) fn is_sending(&self) -> bool {
+        self.window.in_flight + self.releasing > 0
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -113,14 +119,7 @@ impl Outbound {
         } else if cx.run.repeats_end.is_some() {
             self.uncounted.extend(message.delivery.packet_id());
         }
-        let comes_back = |topic| cx.plan.mapping.to_local(topic).is_some();
-        if cx.remote.echoes
-            && !message.dup
-            && Topic::new(&message.remote_topic).is_ok_and(comes_back)
-        {
-            let max_bytes = cx.held_bytes();
-            cx.run.echoes.expect(&message.remote_topic, &message.payload, max_bytes);
-        }
+        message.tag = echo::expect(cx, &message.remote_topic, &message.payload, message.dup);
         let poison = &cx.run.poison;
         if self.messages.is_empty() && poison.is_trial_due() && poison.last_accepted.is_none() {
             self.paused_until = Some(now + CANARY_WAIT);
@@ -180,6 +179,7 @@ impl Outbound {
     }
 
     pub(super) fn pump(&mut self, cx: &mut Context<'_>, io: &mut impl Io, now: Instant) {
+        io.note_in_flight(self.window.in_flight, now);
         self.count_repeats(cx, io);
         for id in std::mem::take(&mut self.releases) {
             let has_qos2 = cx.remote.max_qos == QoS::ExactlyOnce;
@@ -222,14 +222,20 @@ impl Outbound {
         self.deadline = self.linger(cx).filter(|until| *until > now + SHORTEST_LINGER);
         let unreleased = usize::from(most_in_flight(cx)).saturating_sub(self.releasing);
         let most = self.slow_start.min(most_unanswered(cx)).min(unreleased);
-        let may_start =
-            self.deadline.is_none() && !self.is_on_trial && self.window.has_room_for_burst();
+        // A trunk has its own window, and so do lanes that share a link without one.
+        let is_paced = !cx.remote.is_trunk && cx.plan.mappings.len() == 1;
+        let may_start = self.deadline.is_none()
+            && !self.is_on_trial
+            && (!is_paced || self.window.has_room_for_burst());
         while may_start
             && self.window.in_flight < most
-            && self.window.has_room()
+            && (!is_paced || self.window.has_room())
             && let Some(message) = self.messages.get(self.next)
         {
             if message.stage == Stage::Unsent {
+                if !self.is_admitted(cx, message.len_bytes(), io, now) {
+                    break;
+                }
                 self.send_one(cx, self.next, io, now);
             }
             self.next += 1;
@@ -252,6 +258,7 @@ impl Outbound {
             Stage::Rejected(cause)
         } else {
             self.unpinged += usize::from(message.link_delivery(&cx.remote) == Delivery::AtMostOnce);
+            io.note_sent(message.len_bytes(), now);
             Stage::Sent(self.window.on_sent(message.len_bytes(), now))
         };
     }
@@ -346,7 +353,7 @@ impl Outbound {
         self.acknowledge(cx, message.delivery);
         (cx.has_progressed, cx.forwarded) = (true, cx.forwarded + 1);
         if message.stage != Stage::Accepted {
-            cx.run.echoes.take(&message.remote_topic, &message.payload);
+            cx.run.siblings.echoes.lock().take(&message.remote_topic, &message.payload);
             return;
         }
         self.is_remote_full &= self.paused_until.is_some();

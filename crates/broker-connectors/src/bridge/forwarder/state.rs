@@ -1,13 +1,15 @@
 //! A forwarder's initial and shared state.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use broker_core::Settings;
 use broker_core::dispatch::{Markers, Prefixes, RemoteSession};
-use mqtt_codec::{PacketId, QoS, Version};
+use mqtt_codec::{FilterBuf, PacketId, QoS, Version};
+use parking_lot::Mutex;
 use segment_store::Offset;
 
-use super::echo::Echoes;
+use super::echo::{Echoes, NoLocal};
 use super::filters::Removal;
 use super::handshake::MarkerSupport;
 use super::parked::ParkedStages;
@@ -15,9 +17,10 @@ use super::poison::PoisonDetector;
 use super::requests::Requests;
 use super::stale_ids::{IdReleaser, StaleIds};
 use super::{Io, ToCore};
-use crate::bridge::settings::Plan;
+use crate::bridge::plan::Plan;
 
-/// A bridge holds at most `max_total_pending_bytes` divided by this in each direction.
+/// A bridge holds at most `max_total_pending_bytes` divided by this in each direction, shared
+/// equally between its lanes.
 pub(super) const MEMORY_SHARE: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
@@ -28,10 +31,15 @@ pub(crate) struct Negotiated {
     pub(crate) is_unbroken: bool,
     /// Whether the remote broker sends the bridge's own messages back.
     pub(crate) echoes: bool,
+    /// Whether the connection is compressed, which also shows that the remote broker is Holdfast.
     pub(crate) is_compressed: bool,
+    /// Whether it is a lane of a trunk, which does its own pacing.
+    pub(crate) is_trunk: bool,
     pub(crate) receive_maximum: u16,
     pub(crate) max_qos: QoS,
     pub(crate) retains: bool,
+    /// How long the remote broker keeps the session after a connection, unless that is for ever.
+    pub(crate) session_expiry_secs: Option<u32>,
 }
 
 /// What the core has stored from earlier connections.
@@ -40,19 +48,31 @@ pub(crate) struct StoredState {
     pub(crate) session: RemoteSession,
     pub(crate) markers: Markers,
     pub(crate) prefixes: Prefixes,
+    pub(crate) ceded: Vec<FilterBuf>,
     pub(crate) receipts: Vec<PacketId>,
     pub(crate) releases: Vec<PacketId>,
     /// Each unfinished delivery, and whether it is to be resent at QoS 2.
     pub(crate) deliveries: Vec<(PacketId, bool)>,
     pub(crate) next_sequence: u64,
     pub(crate) log_end: Offset,
+    /// The ranks of the lanes that the link carries.
+    pub(crate) carried: Vec<usize>,
 }
 
-/// What a bridge keeps in memory between connections. Losing it costs only time and duplicates.
+/// What the lanes of one bridge know of each other.
+#[derive(Default)]
+pub(crate) struct Siblings {
+    /// The ranks of the lanes whose filters the remote broker has granted in this run.
+    pub(super) subscribed: Mutex<BTreeSet<usize>>,
+    /// What one lane sends may come back on another.
+    pub(super) echoes: Mutex<Echoes>,
+}
+
+/// What a lane keeps in memory between connections. Losing it costs only time and duplicates.
 #[derive(Default)]
 pub(crate) struct RunState {
     /// Whether the client id was generated in this run, so that no other store can have used it.
-    pub(crate) has_new_id: bool,
+    pub(super) has_new_id: bool,
     pub(super) stale: StaleIds,
     /// After a restore, messages stored before this offset may have been sent already.
     pub(super) repeats_end: Option<Offset>,
@@ -62,7 +82,17 @@ pub(crate) struct RunState {
     pub(super) has_warned_of_window: bool,
     pub(super) poison: PoisonDetector,
     pub(super) parked_stages: ParkedStages,
-    pub(super) echoes: Echoes,
+    pub(super) no_local: NoLocal,
+    /// Whether an MQTT 3 broker has answered a SUBSCRIBE at QoS 2, once that is known.
+    pub(super) has_qos2: Option<bool>,
+    pub(super) has_warned_of_expiry: bool,
+    pub(super) siblings: Arc<Siblings>,
+}
+
+impl RunState {
+    pub(crate) fn new(has_new_id: bool, siblings: Arc<Siblings>) -> Self {
+        Self { has_new_id, siblings, ..Self::default() }
+    }
 }
 
 pub(super) struct Context<'a> {
@@ -75,6 +105,9 @@ pub(super) struct Context<'a> {
     /// Whether `session` or `markers` has changed since it was last stored.
     pub(super) is_unrecorded: bool,
     pub(super) prefixes: Prefixes,
+    /// The remote filters whose messages come on more urgent lanes too, and are thrown away here.
+    pub(super) ceded: Vec<FilterBuf>,
+    pub(super) carried: Vec<usize>,
     pub(super) releaser: IdReleaser,
     /// The end of the log when the connection began.
     pub(super) log_end: Offset,
@@ -92,6 +125,8 @@ pub(super) struct Context<'a> {
 pub(super) enum Ping {
     Outbound,
     Filters,
+    /// It follows a SUBSCRIBE at QoS 2 that has had no answer.
+    Qos2,
 }
 
 /// Counts not yet added to the bridge's status.
@@ -125,6 +160,6 @@ impl Context<'_> {
 
     /// The most bytes of messages to hold for one direction. One message always fits.
     pub(super) fn held_bytes(&self) -> usize {
-        (self.settings.max_total_pending_bytes / MEMORY_SHARE).max(1)
+        (self.settings.max_total_pending_bytes / MEMORY_SHARE / self.plan.mappings.len()).max(1)
     }
 }

@@ -26,9 +26,11 @@ const V5: Negotiated = Negotiated {
     is_unbroken: true,
     echoes: false,
     is_compressed: false,
+    is_trunk: false,
     receive_maximum: u16::MAX,
     max_qos: ExactlyOnce,
     retains: true,
+    session_expiry_secs: None,
 };
 const V3: Negotiated = Negotiated { version: Version::V3_1_1, ..V5 };
 
@@ -133,8 +135,10 @@ impl Rig {
         let mut bridge = Bridge::new("shore", "tcp://shore");
         (bridge.outbound, bridge.inbound) = (vec!["#".into()], vec!["in/#".into()]);
         change(&mut bridge);
-        let (settings, run, io) = Default::default();
-        Self { plan: bridge.plan().unwrap(), settings, run, io }
+        let (settings, io) = Default::default();
+        // Most tests leave the SUBSCRIBE unanswered, which must not be taken for a lack of QoS 2.
+        let run = RunState { has_qos2: Some(true), ..RunState::default() };
+        Self { plan: bridge.plan(&[]).unwrap().0.pop().unwrap(), settings, run, io }
     }
 
     fn open(&mut self, remote: Negotiated, stored: StoredState) -> Link<'_> {
@@ -150,7 +154,7 @@ impl Rig {
 
     /// Forgets all that is not on disk.
     fn restart(&mut self) {
-        self.run = RunState::default();
+        self.run = RunState { has_qos2: Some(true), ..RunState::default() };
     }
 
     /// As [`Self::open`], but discards the packets sent so far, such as the SUBSCRIBE.
@@ -317,9 +321,19 @@ impl Io for Recorder {
         self.window = window;
     }
 
-    fn spare_ids(&mut self) -> [PacketId; 4] {
-        [255, 254, 253, 252].map(id)
+    fn spare_ids(&mut self) -> [PacketId; SPARE_IDS] {
+        std::array::from_fn(|back| id(255 - back as u8))
     }
+
+    fn admit(&mut self, _: usize) -> Admission {
+        Admission::Now
+    }
+
+    fn note_sent(&mut self, _: usize, _: Instant) {}
+
+    fn note_in_flight(&mut self, _: usize, _: Instant) {}
+
+    fn cede(&mut self, _: &[FilterBuf]) {}
 
     fn record(&mut self, remote: &RemoteSession, markers: &Markers) {
         (self.recorded, self.world.markers) = (Some(remote.clone()), markers.clone());

@@ -11,6 +11,9 @@ use std::time::{Duration, Instant};
 
 const FIRST_BYTES: usize = 16 << 10;
 const LEAST_BYTES: usize = 4 << 10;
+/// Where lanes share the window, it starts and may stay lower, since an alarm queues behind it.
+const SHARED_FIRST_BYTES: usize = 2 << 10;
+const SHARED_LEAST_BYTES: usize = 1 << 10;
 const MOST_BYTES: usize = 16 << 20;
 /// Allows for the remote broker's disk syncs on a link whose round trip is almost zero.
 const SLACK: Duration = Duration::from_millis(50);
@@ -18,10 +21,11 @@ const SLACK: Duration = Duration::from_millis(50);
 const ROUND_TRIPS_TRUSTED: u32 = 100;
 
 #[derive(Default)]
-pub(super) struct Window {
+pub(crate) struct Window {
+    least_bytes: usize,
     limit_bytes: usize,
-    pub(super) in_flight: usize,
-    pub(super) in_flight_bytes: usize,
+    pub(crate) in_flight: usize,
+    pub(crate) in_flight_bytes: usize,
     delivered_bytes: u64,
     /// The shortest round trip, and when to measure it again.
     round_trip: Option<(Duration, Instant)>,
@@ -30,20 +34,33 @@ pub(super) struct Window {
 
 /// A message in flight, whose acknowledgement will measure the link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Flight {
+pub(crate) struct Flight {
     pub(super) began: Instant,
-    bytes: usize,
+    pub(crate) bytes: usize,
     delivered_before: u64,
     remeasures: bool,
 }
 
 impl Window {
     pub(super) fn new() -> Self {
-        Self { limit_bytes: FIRST_BYTES, ..Self::default() }
+        Self { limit_bytes: FIRST_BYTES, least_bytes: LEAST_BYTES, ..Self::default() }
+    }
+
+    pub(crate) fn shared() -> Self {
+        Self { limit_bytes: SHARED_FIRST_BYTES, least_bytes: SHARED_LEAST_BYTES, ..Self::default() }
+    }
+
+    pub(crate) fn limit_bytes(&self) -> usize {
+        self.limit_bytes
+    }
+
+    /// Whether it is being drained, to measure the round trip again.
+    pub(crate) fn is_emptying(&self) -> bool {
+        self.is_emptying
     }
 
     /// Two messages always fit, so that the link does not idle between large ones.
-    pub(super) fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.in_flight < 2 || self.in_flight_bytes < self.limit_bytes
     }
 
@@ -58,8 +75,8 @@ impl Window {
         self.round_trip.map_or(Duration::ZERO, |(shortest, _)| shortest)
     }
 
-    pub(super) fn on_sent(&mut self, bytes: usize, now: Instant) -> Flight {
-        let remeasures = std::mem::take(&mut self.is_emptying);
+    pub(crate) fn on_sent(&mut self, bytes: usize, now: Instant) -> Flight {
+        let remeasures = self.in_flight < 2 && std::mem::take(&mut self.is_emptying);
         if let Some((shortest, due)) = self.round_trip.as_mut().filter(|_| remeasures) {
             *due = trusted_until(*shortest, now);
         }
@@ -67,9 +84,14 @@ impl Window {
         Flight { began: now, bytes, delivered_before: self.delivered_bytes, remeasures }
     }
 
-    pub(super) fn on_acked(&mut self, flight: Flight, now: Instant) {
+    /// Forgets a message whose connection has ended.
+    pub(crate) fn on_lost(&mut self, flight: Flight) {
         self.in_flight -= 1;
         self.in_flight_bytes -= flight.bytes;
+    }
+
+    pub(crate) fn on_acked(&mut self, flight: Flight, now: Instant) {
+        self.on_lost(flight);
         self.delivered_bytes += flight.bytes as u64;
         let elapsed = now.saturating_duration_since(flight.began).max(Duration::from_micros(1));
         let known =
@@ -84,7 +106,7 @@ impl Window {
         let wanted = (delivered as f64 * target.div_duration_f64(elapsed).min(2.0)) as usize;
         // Never shrink on a quick answer: there may just have been little to send.
         let limit = if elapsed < target { wanted.max(self.limit_bytes) } else { wanted };
-        self.limit_bytes = limit.clamp(LEAST_BYTES, MOST_BYTES);
+        self.limit_bytes = limit.clamp(self.least_bytes, MOST_BYTES);
     }
 }
 

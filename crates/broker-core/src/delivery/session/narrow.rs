@@ -3,7 +3,7 @@
 use segment_store::{Offset, QueueId};
 
 use super::Session;
-use crate::access::{Rights, Rules, Scope};
+use crate::access::{Owner, Rights, Rules, Scope};
 use crate::ids::SessionId;
 use crate::log::{Journal, SessionChange};
 use crate::routing::Router;
@@ -37,6 +37,10 @@ impl Session {
         router: &mut Router,
         journal: &mut Journal,
     ) {
+        // A bridge's lanes are narrowed by each other, not by rights.
+        if self.owner == Owner::Bridge {
+            return;
+        }
         let changes = Vec::from_iter(
             queues.iter().filter_map(|queue| plan(self, *queue, rights, router, journal)),
         );

@@ -7,6 +7,8 @@
 //! After [`SessionReader::advance`], a session has a read under way, has no room, or is owed
 //! nothing. So it must be called whenever a read ends or the client may have gained room.
 
+mod latest;
+
 use itertools::Itertools;
 use mqtt_codec::{Ack, Packet, QoS};
 use segment_store::QueueId;
@@ -50,8 +52,14 @@ impl SessionReader<'_> {
         Recipient::new(self.cx, self.connections, self.sessions, self.client)
     }
 
+    /// How many more messages the session can take from the log.
     #[inline]
     pub(super) fn room(&self) -> usize {
+        self.session().latest().map_or_else(|| self.client_room(), |latest| latest.room())
+    }
+
+    #[inline]
+    fn client_room(&self) -> usize {
         self.client.room(self.connections, self.sessions, &self.cx.settings)
     }
 
@@ -88,6 +96,7 @@ impl SessionReader<'_> {
             Need::Resend(sequences) => self.resend(buffers, &sequences, page),
             Need::Backlog => self.send_backlog(buffers, page),
             Need::Replay => self.send_replay(buffers, page),
+            Need::Latest(ready) => self.send_latest(buffers, ready, page),
             Need::Seek(sought) => {
                 if let Some(cursors) = &mut self.sessions[self.client.session].reader.cursors {
                     cursors.handle_seek(&sought, page);
@@ -105,13 +114,18 @@ impl SessionReader<'_> {
     }
 
     fn next_read(&mut self) -> Option<(Need, Query)> {
+        if self.session().latest().is_some() {
+            return self.next_latest_read();
+        }
         if self.session().inflight.has_resends() {
             return self.resend_read();
         }
         let room = self.room();
-        if room == 0 {
-            return None;
-        }
+        if room == 0 { None } else { self.pull_read(room) }
+    }
+
+    /// The next read of messages that the session has not had yet.
+    fn pull_read(&mut self, room: usize) -> Option<(Need, Query)> {
         loop {
             if let Some(read) = self.backlog_read(room) {
                 return Some(read);
@@ -161,7 +175,8 @@ impl SessionReader<'_> {
                 self.give_up(sequence);
                 continue;
             };
-            if !self.recipient().check_read(logged.stored.message.topic) {
+            if !self.recipient().check_read(logged.stored.message.topic) || self.is_replaced(logged)
+            {
                 self.give_up(sequence);
                 continue;
             }
@@ -272,6 +287,8 @@ impl SessionReader<'_> {
                 Some(_) if !self.recipient().check_read(logged.stored.message.topic) => {
                     forbidden += 1
                 }
+                Some(Owed { queue, options, .. })
+                    if self.keep_latest(logged, Source::Subscription(queue, offset), &options) => {}
                 Some(Owed { queue, options, is_for_replay }) => {
                     let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
                     let outgoing =
@@ -335,16 +352,19 @@ impl SessionReader<'_> {
                 && self.retained.is_current(&topic, offset)
                 && !stored.message.has_expired(now)
                 && !(subscription.options.no_local && self.session().has_published(&stored))
+                && self.session().lane.as_ref().is_none_or(|lane| !lane.cedes(stored.message.topic))
                 && self.recipient().check_read(stored.message.topic)
             {
                 let options = DeliveryOptions::new(&stored.message, [subscription.wanted()]);
                 // A retained message sent for a new subscription has the retain flag
                 // [MQTT-3.3.1-8].
                 let options = DeliveryOptions { retain: true, ..options };
-                let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
-                let outgoing =
-                    &mut Outgoing::from_log(logged, RETAINED_QUEUE, piece_bytes, buffers, now);
-                self.recipient().send(outgoing, options, Source::Retained(offset), gate);
+                if !self.keep_latest(logged, Source::Retained(offset), &options) {
+                    let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
+                    let outgoing =
+                        &mut Outgoing::from_log(logged, RETAINED_QUEUE, piece_bytes, buffers, now);
+                    self.recipient().send(outgoing, options, Source::Retained(offset), gate);
+                }
             }
             cursor.after = Some(topic);
             left -= 1;

@@ -94,6 +94,9 @@ impl SessionReader<'_> {
             {
                 let logged = logged.for_replay(now);
                 let options = DeliveryOptions::new(&logged.stored.message, wanted.iter().copied());
+                if self.keep_latest(logged, Source::Replayed(queue, offset), &options) {
+                    return true;
+                }
                 has_qos2 |= options.qos == QoS::ExactlyOnce;
                 let piece_bytes = self.connections.piece_bytes(&self.cx.settings);
                 let outgoing = &mut Outgoing::from_log(logged, queue, piece_bytes, buffers, now);
@@ -125,7 +128,9 @@ impl SessionReader<'_> {
         routes: &mut Vec<RouteId>,
     ) -> SmallVec<[SubscriptionOptions; 2]> {
         let (session, topic) = (&self.sessions[self.client.session], stored.message.topic);
-        if session.reader.has_skipped(record.offset()) {
+        if session.reader.has_skipped(record.offset())
+            || session.lane.as_ref().is_some_and(|lane| lane.cedes(topic))
+        {
             return SmallVec::new();
         }
         let is_due = |replay: &&Replay| {

@@ -1,7 +1,10 @@
-//! What a bridge stores besides its session.
+//! What a bridge stores besides its sessions, and what is kept of the sites that report here.
+
+use std::sync::Arc;
 
 use mqtt_codec::{FilterBuf, Properties};
 
+use crate::access::Owner;
 use crate::log::StoredLetter;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -11,6 +14,33 @@ pub(crate) enum BridgeChange<'a> {
     DeadLetter(StoredLetter<'a>, Properties<'a>),
     Markers(&'a str, Markers),
     Prefixes(&'a str, Prefixes),
+    /// The remote filters whose messages this lane leaves to more urgent ones.
+    Ceded(&'a str, Vec<FilterBuf>),
+    Usage(&'a str, Vec<Usage>),
+    Site(StoredSite),
+}
+
+/// How much of one of a bridge's budgets is spent.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[expect(clippy::exhaustive_structs, reason = "callers write it as a literal")]
+pub struct Usage {
+    /// The name of the link whose budget it is, or empty for the bridge's own.
+    pub link: String,
+    /// When the budget renews, in seconds since the Unix epoch.
+    pub period_end_secs: u64,
+    /// The bytes that have crossed since it last renewed.
+    pub bytes: u64,
+}
+
+/// The last report of another broker's bridge.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct StoredSite {
+    pub(crate) client_id: Arc<str>,
+    pub(crate) owner: Owner,
+    /// The lane whose session sent it, unless that was the default one.
+    pub(crate) lane: Option<String>,
+    pub(crate) unix_ms: u64,
+    pub(crate) report: Box<[u8]>,
 }
 
 /// What is known of a bridge's session on the remote broker.

@@ -1,6 +1,6 @@
 //! The stored forms of sessions and shared groups.
 
-use mqtt_codec::{FilterBuf, PacketId, QoS};
+use mqtt_codec::{FilterBuf, PacketId, QoS, TopicBuf};
 use segment_store::{Offset, QueueId};
 
 use crate::ids::{RETAINED_QUEUE, Sequence};
@@ -26,6 +26,17 @@ pub(crate) enum SessionChange {
     ReceiptReleased(PacketId),
     /// Sets the feeds of the subscription with this queue id. `None` ends its narrowing.
     Narrowed(QueueId, Option<Vec<Feed>>),
+    /// In a lane that keeps only the newest message of each topic, this one now waits.
+    Latest(TopicBuf, LatestMessage),
+    /// This topic's newest message has been sent, or has expired.
+    LatestTaken(TopicBuf),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct LatestMessage {
+    pub(crate) source: Source,
+    pub(crate) options: DeliveryOptions,
+    pub(crate) bytes: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -152,6 +152,43 @@ fn samples(properties: &PropertiesBuf) -> Vec<(Record<'_>, &'static [u8])> {
             b"\x04\xac\x02\x0a\x01\x02\x03\x04\x05\x06\x07\x08\x01\x01\
               \x01\x02\x03\x04\x05\x06\x07\x08\x01\x01a\x01\x01b\x04\x09",
         ),
+        (
+            session(SessionChange::Latest(
+                "a".parse().unwrap(),
+                LatestMessage {
+                    source: Source::Retained(AT),
+                    options: DeliveryOptions {
+                        qos: QoS::AtLeastOnce,
+                        retain: true,
+                        subscription_ids: [].into_iter().collect(),
+                    },
+                    bytes: 5,
+                },
+            )),
+            b"\x04\xac\x02\x14\x01a\x02\x09\x01\x01\0\x05",
+        ),
+        (session(SessionChange::LatestTaken("a".parse().unwrap())), b"\x04\xac\x02\x15\x01a"),
+        (
+            Record::Bridge(BridgeChange::Ceded("b", vec!["#".parse().unwrap()])),
+            b"\x0d\x05\x01b\x01\x01#",
+        ),
+        (
+            Record::Bridge(BridgeChange::Usage(
+                "b",
+                vec![Usage { link: "l".into(), period_end_secs: 2, bytes: 3 }],
+            )),
+            b"\x0d\x06\x01b\x01\x01l\x02\x03",
+        ),
+        (
+            Record::Bridge(BridgeChange::Site(StoredSite {
+                client_id: "c".into(),
+                owner: Owner::User("u".into()),
+                lane: Some("l".into()),
+                unix_ms: 4,
+                report: [7].into(),
+            })),
+            b"\x0d\x07\x01c\x01\x01u\x01\x01l\x04\x01\x07",
+        ),
         (Record::TextChecked, b"\x10"),
         (Record::Group(group), b"\x07\x0a$share/g/a\x09\x01\x09\0"),
         (Record::GroupHandover(QUEUE, AT), b"\x08\x01\x02\x03\x04\x05\x06\x07\x08\x09"),

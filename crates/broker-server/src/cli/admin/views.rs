@@ -219,6 +219,61 @@ pub(super) const DEAD_LETTER_QUEUES: View = View {
     ],
 };
 
+const BUDGET: Column = ("BUDGET", "budget.bytes", Size);
+const SPENT: Column = ("USED", "budget.used_bytes", Size);
+
+pub(super) const LANES: View = View {
+    route: "bridges/lanes",
+    plural: "lanes",
+    columns: &[
+        ("BRIDGE", "bridge", Text),
+        ("LANE", "name", Text),
+        ("ONLINE", "connected", Flag),
+        WAITING,
+        SIZE,
+        INFLIGHT,
+        OLDEST,
+        ("SENT", "messages_sent", Number),
+        ("RECEIVED", "messages_received", Number),
+        ("REPLACED", "messages_replaced", Number),
+        ("REMOVED", "removed", Flag),
+    ],
+};
+
+pub(super) const LINKS: View = View {
+    route: "bridges/links",
+    plural: "links",
+    columns: &[
+        ("BRIDGE", "bridge", Text),
+        ("LINK", "name", Text),
+        ("IN USE", "in_use", Flag),
+        ("OUT", "bytes_sent", Size),
+        ("IN", "bytes_received", Size),
+        BUDGET,
+        SPENT,
+        ("RENEWS IN", "budget.renews_in_seconds", Seconds),
+        ("LAST FAILURE", "last_failure", Text),
+    ],
+};
+
+pub(super) const SITES: View = View {
+    route: "sites",
+    plural: "sites",
+    columns: &[
+        ("CLIENT ID", "client_id", Text),
+        ("USER", "user", Text),
+        ("ONLINE", "connected", Flag),
+        ("HEARD", "last_heard_seconds_ago", Seconds),
+        ("LINK", "link", Text),
+        WAITING,
+        SIZE,
+        OLDEST,
+        ("DISK ROOM", "disk.room_bytes", Size),
+        BUDGET,
+        SPENT,
+    ],
+};
+
 pub(super) const BRIDGES: View = View {
     route: "bridges",
     plural: "bridges",
@@ -232,6 +287,8 @@ pub(super) const BRIDGES: View = View {
         OLDEST,
         ("LINK OUT", "link_bytes_sent", Size),
         ("LINK IN", "link_bytes_received", Size),
+        BUDGET,
+        SPENT,
         ("REPEATS", "possible_repeats", Number),
         ("RESTORES", "restores_noticed", Number),
         ("CLONES", "clones_noticed", Number),

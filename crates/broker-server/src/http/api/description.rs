@@ -8,7 +8,8 @@ use utoipa::openapi::{Paths, Ref};
 
 use super::{
     Route, backlogs, bridges, dead_letters, dispatchers, events, groups, histories, messages,
-    publish, retained, retained_filter, schemas, sessions, sign_in, stats, topics, trace, waiting,
+    publish, retained, retained_filter, schemas, sessions, sign_in, sites, stats, topics, trace,
+    waiting,
 };
 use crate::http::access::Audience;
 use crate::http::reply::Refusal;
@@ -43,6 +44,7 @@ use crate::http::{Endpoint, POST_PATHS, ingest};
             sessions::Loss, sessions::Session, sign_in::SignInStatus, stats::Stats,
             events::Event, topics::BranchPage, topics::TopicCount, topics::TopicPage,
             topics::TopicStatus, trace::TracePage,
+            sites::Site,
         ),
     ),
 )]

@@ -42,7 +42,7 @@ fn each_list_is_a_table_or_the_apis_own_items() {
         ("dispatchers", "orders|yes|*|*|*|*|0|4|0|-"),
         ("dead-letters --limit 1", "*|*|orders|order.new|the consumer answered NACK|0"),
         ("dead-letter-queues", "filed|yes|0"),
-        ("bridges", "shore|connecting|*|1|*|0|*|0 B|0 B|0|0|0|0|*"),
+        ("bridges", "shore|connecting|*|1|*|0|*|0 B|0 B|-|-|0|0|0|0|*"),
     ] {
         let arguments = Vec::from_iter(command.split(' '));
         let table = server.admin(folder, &arguments).succeeded().stdout;

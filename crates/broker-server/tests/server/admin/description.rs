@@ -1,11 +1,13 @@
 //! The OpenAPI description against what is served.
 
 use anyhow::ensure;
+use mqtt_codec::{QoS, Version};
 use serde_json::{Value, json};
 
 use super::Busy;
 use crate::http::Server;
 use crate::http::client::{Client, JSON};
+use crate::mqtt::{Login, Publication};
 use crate::process::Folder;
 
 const METHODS: [&str; 5] = ["get", "post", "put", "patch", "delete"];
@@ -90,6 +92,10 @@ fn every_operation_answers_as_it_is_described() {
     let mut busy = Busy::start();
     let description = Description::of(&mut busy.server);
     busy.server.publish([super::message("kept", "1").retained()]);
+    let mut site = Login::persistent(Version::V5, "ship").open(busy.server.mqtt);
+    let report = json!(["shore", "satellite", [1, 2], [9, 0, 1, 1, 0], [["default", 1, 1, 1]]]);
+    site.publish(&Publication::new("$bridge/report", report.to_string(), QoS::AtMostOnce));
+    site.ping();
     let letters = busy.server.http.letters();
     let waiting = busy.server.items("backlogs show session pump").remove(0)["offset"].take();
     let posted = json!({ "topic": { "name": "a" }, "content": 1 });

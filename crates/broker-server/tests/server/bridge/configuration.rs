@@ -10,6 +10,8 @@ use crate::mqtt::{Login, Publication};
 use crate::process::{Folder, LOOPBACK};
 use crate::secure::authority::Authority;
 
+const LANE: &str = "[[bridge.lane]]\nname = 'a'\nout = ['a/#']\n";
+const LINK: &str = "[[bridge.link]]\nurl = 'tcp://ship:hunter2@shore.example'\n";
 const START: &str = "[[bridge]]\nname = 'shore'\n";
 const USUAL: &str = "url = 'tcp://shore.example'\nout = ['ship/#']\n";
 /// The password is `hunter2`.
@@ -41,7 +43,18 @@ fn a_table_that_cannot_work_is_refused_with_its_cause() {
         ("url = 'tcp://shore'".into(), "needs filters"),
         (format!("{USUAL}in = ['a/#/b']"), "\"a/#/b\" is not a filter"),
         (format!("{USUAL}in = ['$share/g/a']"), "shared subscription"),
-        (format!("{USUAL}qos = 0"), "bridge.qos: must be from 1 to 2"),
+        (format!("{USUAL}qos = 3"), "bridge.qos: must be from 0 to 2"),
+        (format!("{USUAL}budget = '5MB'"), "bridge.budget: write it as { bytes ="),
+        (format!("{USUAL}budget = {{ bytes = '5MB', per = 'week' }}"), "is not one of day, month"),
+        (format!("{USUAL}[bridge.lane]\nname = 'a'"), "write each bridge.lane as [[bridge.lane]]"),
+        (format!("{USUAL}{LANE}latest = true"), ":8: bridge.lane.latest: unknown key"),
+        (format!("{USUAL}{LANE}min_interval = '5m'"), "so it needs latest_only = true"),
+        (format!("{USUAL}{LANE}{LANE}"), "lane \"a\": there is another of that name"),
+        (format!("{USUAL}[[bridge.lane]]\nname = 'default'"), "that name is taken"),
+        (format!("{USUAL}{LINK}"), "it has both a url and links"),
+        (format!("{LANE}{LINK}lanes = ['b']"), "lists the lane \"b\", which does not exist"),
+        (format!("out = ['#']\n{LANE}{LINK}lanes = ['a']"), "no link carries the lane \"default\""),
+        (format!("{LANE}{LINK}{LINK}"), "two links are called"),
         (format!("{USUAL}remote_prefix = 'fleet/7'"), "write \"fleet/7/\""),
         (format!("{USUAL}remote_prefix = 'fleet/+/'"), "cannot start a topic"),
         (format!("{USUAL}password = 'hunter2'"), "needs a username"),

@@ -7,7 +7,10 @@ use broker_server::{MemoryPersistence, Message, QoS};
 use mqtt_codec::Version::V5;
 
 use super::proxy::Proxy;
-use super::{bridge, expect_numbers, publish_numbers, settle, ship, status, table, text, until};
+use super::{
+    bridge, expect_numbers, publish_noisy, publish_numbers, settle, ship, status, table, text,
+    until,
+};
 use crate::embedded::serve;
 use crate::faulty_store::{Call, Fault, FaultyStore};
 use crate::mqtt::{Login, Publication};
@@ -46,7 +49,7 @@ fn a_link_that_goes_silent_in_mid_drain_loses_nothing_whether_or_not_its_connect
             bridge.min_bytes_per_second = 100_000.try_into().unwrap();
         }
         let (ship, _) = ship(MemoryPersistence::new(), &bridge);
-        publish_numbers(&ship, "ship/log", 0..2000);
+        publish_noisy(&ship, "ship/log", 0..2000, 8);
         link.stall_after(2000, address);
         link.resume(survives);
         expect_numbers(&mut office, 0..2000);

@@ -23,6 +23,8 @@ struct State {
     era: u32,
     /// How many more bytes pass towards the server, before both directions stall.
     allowance: Option<usize>,
+    /// The bytes that have passed, both ways.
+    bytes: u64,
     is_dropped: bool,
 }
 
@@ -53,6 +55,10 @@ impl Proxy {
             state.sockets.drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
             (state.server, state.era, state.allowance) = (server, state.era + 1, None);
         });
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.shared.0.lock().bytes
     }
 
     /// Stalls after this many more bytes.
@@ -103,6 +109,7 @@ fn carry(
         }
         state.allowance =
             state.allowance.map(|left| left.saturating_sub(if is_up { count } else { 0 }));
+        state.bytes += count as u64;
         drop(state);
         if count == 0 || to.write_all(&chunk[..count]).is_err() {
             return drop(to.shutdown(Shutdown::Both));

@@ -94,7 +94,7 @@ fn every_message_of_a_ship_and_of_its_copy_arrives_over_compressed_links() {
 
 /// It sends `ship/#` at QoS 2, compressed and under a random client id. It has not been started.
 fn plain_ship(link: &Proxy) -> Site {
-    Site::new(Kind::Holdfast, table(link.address) + "qos = 2")
+    Site::new(Kind::Holdfast, table(link.address) + "qos = 2").patient()
 }
 
 /// A shore with a reader of `ship/log`, and a ship that has connected to it.
@@ -123,7 +123,7 @@ fn strand(ship: &Site, link: &PacketLink, shore: &Site, first: u32) {
 /// Stops `ship`, and starts it and a copy of it with a link of its own, which is down.
 fn clone_of(ship: &mut Site) -> (Site, PacketLink) {
     let (backup, link) = (ship.backup(), PacketLink::new());
-    let mut clone = Site::ship(&link, "");
+    let mut clone = Site::ship(&link, "").patient();
     clone.restore(&backup);
     ship.start();
     (clone, link)
@@ -238,7 +238,8 @@ fn clones_that_take_turns_lose_no_resend_and_are_noticed(kind: Kind) {
 
 fn clones_that_are_online_at_once_lose_nothing_and_are_noticed(kind: Kind) {
     const EACH: u32 = 500;
-    let (shore, link, mut ship) = voyage(kind, "");
+    let (shore, link, ship) = voyage(kind, "");
+    let mut ship = ship.patient();
     link.down();
     let (clone, clone_link) = clone_of(&mut ship);
     ship.publish("ship/log", 0..EACH);

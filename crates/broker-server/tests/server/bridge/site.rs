@@ -46,6 +46,14 @@ impl Site {
         Self { process: None, kind, folder, mqtt: nowhere, http: nowhere }
     }
 
+    /// Lets its retries slow down, as they must if clones are to take turns. With the usual 20 ms, each
+    /// would be taken over before its handshake ended, on a busy machine.
+    pub(super) fn patient(self) -> Self {
+        let settings = fs::read_to_string(self.folder.path("settings")).unwrap();
+        self.folder.write("settings", settings.replace("'20ms'", "'4s'"));
+        self
+    }
+
     pub(super) fn started(mut self) -> Self {
         self.start();
         self

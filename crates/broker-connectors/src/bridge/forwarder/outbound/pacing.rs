@@ -5,12 +5,16 @@ use std::time::{Duration, Instant};
 use mqtt_codec::{QoS, Version};
 
 use super::{AHEAD_BYTES, BURST_BYTES, Context, Io, Outbound};
+use crate::bridge::forwarder::Admission;
 
 /// How many messages to prefetch from the core beyond those in flight, up to `AHEAD_BYTES`.
 const AHEAD: usize = 128;
+const LATEST_AHEAD: usize = 8;
 /// MQTT 3 has no Receive Maximum, and a default Mosquitto drops QoS 2 messages past this many.
 const UNSTATED_QOS2_WINDOW: u16 = 20;
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
+/// How often a message that is larger than the rest of a budget is offered again.
+const BUDGET_POLL: Duration = Duration::from_secs(10);
 const LONG_ROUND_TRIP: Duration = Duration::from_millis(100);
 
 impl Outbound {
@@ -25,10 +29,33 @@ impl Outbound {
         }
     }
 
+    pub(super) fn is_admitted(
+        &mut self,
+        cx: &mut Context<'_>,
+        bytes: usize,
+        io: &mut impl Io,
+        now: Instant,
+    ) -> bool {
+        let admission = io.admit(bytes);
+        let was_over =
+            std::mem::replace(&mut self.is_over_budget, admission == Admission::OverBudget);
+        if self.is_over_budget {
+            self.deadline = Some(now + BUDGET_POLL);
+        }
+        if self.is_over_budget && !was_over {
+            cx.warn(format!(
+                "a message of {bytes} bytes is larger than what is left of the budget; its lane \
+                 waits for that to renew, or for another link"
+            ));
+        }
+        admission == Admission::Now
+    }
+
     pub(super) fn size_core_window(&mut self, cx: &mut Context<'_>, io: &mut impl Io) {
         let (limit, round_trip) = (most_in_flight(cx), self.window.round_trip());
         if self.window.in_flight >= most_unanswered(cx)
             && self.window.has_room_for_burst()
+            && !cx.remote.is_trunk
             && round_trip >= LONG_ROUND_TRIP
             && !std::mem::replace(&mut cx.run.has_warned_of_window, true)
         {
@@ -40,8 +67,13 @@ impl Outbound {
             );
         }
         let is_trial_due = cx.run.poison.is_trial_due();
-        // Rounded up, so that the core's window seldom has to be changed.
-        let wanted = (self.window.in_flight + self.releasing + AHEAD).next_multiple_of(AHEAD / 2);
+        let busy = self.window.in_flight + self.releasing;
+        let wanted = match cx.plan.lane.latest_only {
+            // What is fetched can no longer be replaced.
+            true if !cx.remote.is_trunk => busy + LATEST_AHEAD,
+            // Rounded up, so that the core's window seldom has to be changed.
+            _ => (busy + AHEAD).next_multiple_of(AHEAD / 2),
+        };
         let wanted = if is_trial_due { wanted } else { wanted.min(limit.into()) };
         let window = (wanted + self.parked.len()).try_into().unwrap_or(u16::MAX);
         let window = if self.has_memory(cx, is_trial_due) { window } else { 0 };
@@ -57,6 +89,8 @@ impl Outbound {
     pub(super) fn linger(&self, cx: &Context<'_>) -> Option<Instant> {
         let is_near_limit = 2 * (self.messages.len() + self.releasing) >= most_in_flight(cx).into();
         let is_worth_it = cx.remote.is_compressed
+            && !cx.remote.is_trunk
+            && cx.plan.rank + 1 == cx.plan.mappings.len()
             && self.window.in_flight > 0
             && self.unsent_bytes > 0
             && (is_near_limit || self.unsent_bytes < BURST_BYTES);
