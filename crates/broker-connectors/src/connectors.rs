@@ -8,7 +8,7 @@ use broker_runtime::shutdown::NamedTasks;
 
 use crate::bridge::{Bridge, BridgeStatus, Bridges, Site};
 use crate::dead_letter::{self, DeadLetterHandler, DeadLetterQueue, Workers};
-use crate::dispatcher::{self, Dispatcher, MemoryBudget};
+use crate::dispatcher::{self, Destination, Dispatcher, MemoryBudget, Sink};
 
 /// How long a stop waits for the bridges, and then for the dispatchers' requests in flight.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,8 +36,18 @@ impl Connectors {
     /// Starts a dispatcher, and waits for its registration to be on disk.
     pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
         let invalid = |reason| Error::invalid_dispatcher(&dispatcher.name, reason);
+        self.start_dispatcher(dispatcher, Destination::open(dispatcher).map_err(invalid)?)
+    }
+
+    /// As [`add_dispatcher`](Self::add_dispatcher), with `sink` in place of the dispatcher's `url`.
+    pub fn add_sink(&self, dispatcher: &Dispatcher, sink: impl Sink) -> Result<(), Error> {
+        self.start_dispatcher(dispatcher, Destination::new(|_, _| sink))
+    }
+
+    fn start_dispatcher(&self, dispatcher: &Dispatcher, to: Destination) -> Result<(), Error> {
+        let invalid = |reason| Error::invalid_dispatcher(&dispatcher.name, reason);
         self.letter_workers.check(&dispatcher.dead_letters).map_err(invalid)?;
-        dispatcher::start(&self.engine, dispatcher, &self.dispatchers, &self.dispatch_memory)
+        dispatcher::start(&self.engine, dispatcher, to, &self.dispatchers, &self.dispatch_memory)
     }
 
     /// Stops a dispatcher, and returns whether it was running.

@@ -1,13 +1,20 @@
-//! Dispatchers: each posts the messages of the topics that it matches to one HTTP consumer.
+//! Dispatchers: each sends the messages of the topics that it matches to one destination.
 
 mod consumer;
+mod destination;
 pub mod endpoint;
+mod local;
 mod memory;
 mod reply;
+mod sender;
 mod settings;
+mod sink;
 mod task;
 pub mod tls;
+mod transform;
+mod webhook;
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use broker_core::dispatch::QueueError;
@@ -15,20 +22,34 @@ use broker_runtime::Error;
 use broker_runtime::engine::Engine;
 use broker_runtime::listener::Reserved;
 use broker_runtime::shutdown::NamedTasks;
+use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
+pub(crate) use self::destination::Destination;
+pub use self::destination::show_url;
 pub(crate) use self::memory::MemoryBudget;
-pub use self::settings::{AckBy, Dispatcher, check_name, filter, pattern};
+use self::sender::Sender;
+pub use self::settings::{AckBy, BodyFormat, Dispatcher, check_name, filter, pattern};
+pub use self::sink::{Batch, Item, Sink, SinkError};
+pub use self::transform::{Outputs, Transform};
 
 /// Registers a dispatcher, waits for that to be durable, and runs it as one of `tasks`.
 pub(crate) fn start(
     engine: &Engine,
     dispatcher: &Dispatcher,
+    destination: Destination,
     tasks: &NamedTasks,
     memory: &MemoryBudget,
 ) -> Result<(), Error> {
     let invalid = |reason| Error::invalid_dispatcher(&dispatcher.name, reason);
-    let (settings, consumer) = dispatcher.prepare().map_err(invalid)?;
+    let ((mut settings, transform), memory) =
+        (dispatcher.prepare().map_err(invalid)?, memory.allowance());
+    let nonzero = |count| NonZeroUsize::new(count).unwrap_or(NonZeroUsize::MIN);
+    settings.concurrency = settings.concurrency.min(nonzero(destination.max_concurrency));
+    settings.batch = dispatcher.batch.unwrap_or(nonzero(destination.batch));
+    settings.batch_bytes = memory.batch_bytes();
+    let (concurrency, batch) = (settings.concurrency.get(), settings.batch.get());
+
     let taken = || invalid(QueueError::AlreadyRunning.to_string());
     let work = tasks.work(&dispatcher.name).ok_or_else(taken)?;
     let seed = random_seed();
@@ -37,13 +58,23 @@ pub(crate) fn start(
     let id = id.map_err(|cause| invalid(cause.to_string()))?;
     pollster::block_on(engine.durable(receipt))?;
 
-    info!(dispatcher = ?dispatcher.name, consumer = %consumer.endpoint, "dispatching");
-    let (engine_of_task, descriptors) =
-        (engine.clone(), Reserved::new(dispatcher.concurrency.get()));
-    let memory = memory.allowance();
+    let Destination { attach, shown, outputs_message, has_own_timeout, has_check, .. } =
+        destination;
+    info!(dispatcher = ?dispatcher.name, consumer = %shown, "dispatching");
+    let sender = Arc::new(Sender {
+        engine: engine.clone(),
+        outlet: attach(engine, id),
+        transforming: Semaphore::new(transform.as_ref().map_or(4, Transform::parallelism)),
+        transform,
+        outputs_message,
+        timeout: (!has_own_timeout).then_some(dispatcher.timeout),
+        batch,
+        batch_bytes: memory.batch_bytes(),
+    });
+    let (engine_of_task, descriptors) = (engine.clone(), Reserved::new(concurrency));
     engine.spawn(async move {
         // An error means that the engine has stopped, which is reported elsewhere.
-        let _ = task::run(&engine_of_task, id, Arc::new(consumer), &memory, &work).await;
+        let _ = task::run(id, sender, has_check, &memory, &work).await;
         let _ = engine_of_task.queues(|queues| queues.unregister(id));
         drop(descriptors);
     });

@@ -10,6 +10,7 @@
 mod backlog;
 mod client;
 mod detour;
+mod dispatched;
 mod events;
 mod history;
 mod message;

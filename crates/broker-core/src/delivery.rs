@@ -9,17 +9,20 @@ mod session;
 
 pub(crate) use self::dispatching::Dispatching;
 pub use self::dispatching::Event;
+pub use self::dispatching::answer::Answer;
 pub(crate) use self::dispatching::bridge::StoredBridge;
 pub use self::dispatching::bridge::bridge_client_id;
 pub(crate) use self::dispatching::dead_letter::Letter;
 pub use self::dispatching::dead_letter::{
     DeadLetter, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED,
 };
-pub use self::dispatching::dispatcher::{DispatcherSettings, DispatcherStatus, Start};
+pub use self::dispatching::dispatcher::{
+    DispatcherSettings, DispatcherState, DispatcherStatus, Start,
+};
 pub use self::dispatching::forbidden::FORBIDDEN;
 pub(crate) use self::dispatching::forbidden::NotKept;
 pub use self::dispatching::import::Import;
-pub use self::dispatching::lease::{Answer, Dispatch, Lease, Turn};
+pub use self::dispatching::lease::{Dispatch, Lease, Turn, idempotency_key};
 pub(crate) use self::dispatching::topic_queue::{Activity, queue_of};
 pub(crate) use self::group::SharedGroups;
 pub(crate) use self::group::reader::GroupReader;

@@ -4,12 +4,11 @@
 //!
 //! A *topic queue* holds every message that was posted to its topic, and every MQTT message on it
 //! that a dispatcher matches. A *dispatcher* pushes messages to a consumer. It has a checkpoint in
-//! each queue that it matches, and at most one message of each under way. The broker decides what
+//! each queue that it matches, and at most one batch of each under way. The broker decides what
 //! is sent and when it is retried. Sending is the driver's job:
 //!
-//! 1. [`Queues::poll_lease`] gives a topic's turn to the driver.
-//! 2. [`Lease::read`] gets the topic's next message, from an earlier turn's page or else
-//!    from the log.
+//! 1. [`Queues::poll_lease`] gives the turn of one or more topics to the driver.
+//! 2. [`Lease::read`] gets their next messages, from an earlier turn's page or else from the log.
 //! 3. [`Queues::finish`] takes the consumer's answer.
 
 mod bridge;
@@ -17,6 +16,7 @@ mod forbidden;
 mod lanes;
 mod queues;
 pub(crate) mod rewind;
+mod sending;
 mod sites;
 mod skipped;
 
@@ -26,9 +26,9 @@ pub use self::queues::{QueueError, Queues, Receipt};
 pub use self::sites::Site;
 pub use crate::access::{BRIDGE_PREFIX, DEFAULT_LANE, lane_id, split_lane};
 pub use crate::delivery::{
-    Answer, DeadLetter, Dispatch, DispatcherSettings, DispatcherStatus, Event, FORBIDDEN, Import,
-    Lease, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED, Start, Turn,
-    bridge_client_id,
+    Answer, DeadLetter, Dispatch, DispatcherSettings, DispatcherState, DispatcherStatus, Event,
+    FORBIDDEN, Import, Lease, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED, Start,
+    Turn, bridge_client_id, idempotency_key,
 };
 pub use crate::ids::DispatcherId;
 pub use crate::log::{ImportMark, Markers, Prefixes, RemoteSession, Token, Usage};

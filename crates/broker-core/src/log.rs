@@ -25,8 +25,8 @@ pub(crate) use self::record::bridge::{BridgeChange, StoredSite};
 pub use self::record::bridge::{Markers, Prefixes, RemoteSession, Token, Usage};
 pub use self::record::dispatch::ImportMark;
 pub(crate) use self::record::dispatch::{
-    Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, LetterList,
-    ListedLetter, Period, Retention, StoredLetter, TopicProgress,
+    Checkpoint, DeadMessage, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter,
+    LetterList, ListedLetter, Period, Retention, StoredLetter, TopicProgress,
 };
 pub(crate) use self::record::history::{
     Detour, Replay, SkippedFor, SkippedLetter, Slice, StoredHistory, StoredReader,

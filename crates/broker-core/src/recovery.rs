@@ -253,7 +253,7 @@ impl Replay {
             self.retained.apply(offset, &stored.message);
         }
         match stored.origin {
-            Origin::Plain | Origin::Posted(_) => {}
+            Origin::Plain | Origin::Posted(_) | Origin::Republished(_) => {}
             Origin::Receipt(number, packet_id) => {
                 if let Some(session) = self.session(number) {
                     session.hold_receipt(packet_id, Gate::OPEN);

@@ -47,6 +47,8 @@ enum Command {
     Passwd(passwd::Options),
     /// Look into a running broker, and act on its clients, sessions and messages
     Admin(admin::Options),
+    /// Try a dispatcher's jq program on a sample, or on stored messages
+    Transform(admin::transform::Options),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -150,6 +152,7 @@ fn run(arguments: Arguments) -> anyhow::Result<()> {
         Some(Command::ImportMmmq(options)) => import::run(options),
         Some(Command::Passwd(options)) => passwd::run(options),
         Some(Command::Admin(options)) => admin::run(options),
+        Some(Command::Transform(options)) => admin::transform::run(options),
         Some(Command::Completions { shell }) => completions::run(shell),
     }
 }

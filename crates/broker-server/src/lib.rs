@@ -23,7 +23,7 @@ mod logging;
 
 pub use broker::Broker;
 #[cfg(feature = "connectors")]
-pub use broker_connectors::dispatcher::{AckBy, Dispatcher};
+pub use broker_connectors::dispatcher::{AckBy, BodyFormat, Dispatcher};
 #[doc(inline)]
 pub use broker_core::dispatch::Start;
 pub use broker_core::{
@@ -47,4 +47,11 @@ pub mod persistence {
         Backup, BackupFile, Batch, Corruption, Damage, Offset, Options, Pins, QueueId, Record,
         Snapshot, Space,
     };
+}
+
+/// All that it takes to give a dispatcher a destination of your own, with [`Broker::add_sink`].
+#[cfg(feature = "connectors")]
+pub mod sink {
+    pub use broker_connectors::dispatcher::{Batch, Item, Sink, SinkError};
+    pub use broker_core::admin::Message;
 }

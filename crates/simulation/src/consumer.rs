@@ -110,6 +110,10 @@ impl Consumers {
         settings.filters = vec![dispatcher.filter.parse().expect("the filter is valid")];
         settings.attempts = cx.plan.attempts.unwrap_or(NonZeroU32::MIN);
         settings.concurrency = NonZeroUsize::MIN.saturating_add(cx.rng.usize(..3));
+        if cx.rng.bool() {
+            settings.batch = NonZeroUsize::MIN.saturating_add(cx.rng.usize(..12));
+            settings.batch_bytes = cx.rng.usize(100..5000);
+        }
         settings.dead_letters = vec![DEAD_LETTER_QUEUE.into()];
         let id = cx.queues.register(settings, cx.rng.u64(..)).expect("it is not running yet");
         self.running[index] = Some(id);
@@ -135,9 +139,15 @@ impl Consumers {
             self.leases.extend(leases.map(|lease| (index, lease)));
         }
         let Some((index, lease)) = cx.rng.take_any(&mut self.leases) else { return Ok(false) };
-        let turn = lease.read(cx.store)?;
-        if let Some(dispatch) = turn.dispatch() {
-            cx.model.dispatched(index, &dispatch, &answer);
+        let mut turn = lease.read(cx.store)?;
+        if cx.rng.one_in(4) {
+            turn.truncate(cx.rng.usize(1..4));
+        }
+        if answer == Answer::Ack || turn.dispatches().count() == 1 {
+            turn.dispatches().for_each(|sent| cx.model.dispatched(index, &sent, &answer));
+        } else if let Some(first) = turn.dispatch() {
+            // The NACK of a batch counts against none of its messages.
+            cx.model.dispatched(index, &first, &Answer::Failed("in a batch".into()));
         }
         self.answers.push((turn, answer));
         Ok(true)

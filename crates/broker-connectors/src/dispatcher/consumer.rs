@@ -17,7 +17,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::time::timeout;
 
 use super::endpoint::{self, Endpoint, IDEMPOTENCY_KEY};
-use super::{AckBy, Dispatcher, reply, tls};
+use super::{AckBy, BodyFormat, Dispatcher, reply, tls};
 use crate::envelope::{self, Outgoing};
 
 const MAX_REPLY_BYTES: usize = 64 << 10;
@@ -28,7 +28,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct Consumer {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    pub(super) endpoint: Endpoint,
+    endpoint: Endpoint,
     headers: HeaderMap,
     ack: AckBy,
     timeout: Duration,
@@ -36,7 +36,7 @@ pub(super) struct Consumer {
 }
 
 pub(super) struct RequestBody {
-    json: Bytes,
+    bytes: Bytes,
     idempotency_key: HeaderValue,
 }
 
@@ -46,23 +46,36 @@ impl RequestBody {
         envelope::json_len(&Outgoing::new(topic, payload))
     }
 
-    pub(super) fn new(dispatch: Dispatch<'_>) -> Self {
+    pub(super) fn new(bytes: Vec<u8>, idempotency_key: String) -> Self {
+        let idempotency_key = idempotency_key.try_into().expect("a key is ASCII");
+        Self { bytes: bytes.into(), idempotency_key }
+    }
+
+    /// The request of mmmq's protocol.
+    pub(super) fn of_message(dispatch: Dispatch<'_>) -> Self {
         let message = Outgoing::new(dispatch.topic, dispatch.payload);
         // Sized exactly: a buffer that doubles would exceed the memory reserved for it.
         let mut body = Vec::with_capacity(envelope::json_len(&message));
         envelope::write_json(&mut body, &message);
-        let idempotency_key = dispatch.idempotency_key.try_into().expect("a key is ASCII");
-        Self { json: body.into(), idempotency_key }
+        Self::new(body, dispatch.idempotency_key)
     }
 }
 
 impl Consumer {
     pub(super) fn new(dispatcher: &Dispatcher) -> Result<Self, String> {
-        let Dispatcher { ack, timeout, .. } = *dispatcher;
-        if timeout.is_zero() {
-            return Err("its timeout is zero".into());
+        let (timeout, mut endpoint) = (dispatcher.timeout, dispatcher.url.parse::<Endpoint>()?);
+        let ack = match dispatcher.ack {
+            AckBy::Auto if dispatcher.is_mmmq() => AckBy::Body,
+            AckBy::Auto => AckBy::Status,
+            chosen => chosen,
+        };
+        if !dispatcher.is_mmmq() {
+            endpoint.default_to_root();
         }
-        let endpoint: Endpoint = dispatcher.url.parse()?;
+        let content_type = match dispatcher.format {
+            BodyFormat::Json => "application/json",
+            BodyFormat::Lines => "text/plain; charset=utf-8",
+        };
         let mut headers = HeaderMap::new();
         for (name, value) in &dispatcher.headers {
             let (name, value) = endpoint::header(name, value)?;
@@ -74,7 +87,7 @@ impl Consumer {
             return Err("it has both a user in its URL and an Authorization header".into());
         }
         for (name, default) in [
-            (CONTENT_TYPE, "application/json"),
+            (CONTENT_TYPE, content_type),
             (ACCEPT, "application/json, */*;q=0.1"),
             (USER_AGENT, concat!("Holdfast/", env!("CARGO_PKG_VERSION"))),
         ] {
@@ -100,7 +113,7 @@ impl Consumer {
         Ok(Self { client, endpoint, headers, ack, timeout, prefers_later_uri: false.into() })
     }
 
-    /// Posts a message. If the URL has no path and the consumer does not serve one of mmmq's two
+    /// Posts a body. If the URL has no path and the consumer does not serve one of mmmq's two
     /// paths, tries the other at once and prefers it from then on.
     pub(super) async fn send(&self, body: RequestBody) -> Answer {
         let Endpoint { uri, later_uri, .. } = &self.endpoint;
@@ -124,7 +137,7 @@ impl Consumer {
 
     /// Also returns the reply's status, if a reply came.
     async fn post(&self, uri: &Uri, body: &RequestBody) -> (Answer, Option<StatusCode>) {
-        let mut request = Request::new(Full::new(body.json.clone()));
+        let mut request = Request::new(Full::new(body.bytes.clone()));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = uri.clone();
         *request.headers_mut() = self.headers.clone();

@@ -37,6 +37,16 @@ impl Endpoint {
         self.uri.scheme() == Some(&Scheme::HTTPS)
     }
 
+    /// Gives a URL that had no path the path `/`, in place of mmmq's.
+    pub(super) fn default_to_root(&mut self) {
+        if self.later_uri.take().is_some() {
+            let target = self.uri.query().map_or("/".into(), |query| format!("/?{query}"));
+            let mut parts = self.uri.clone().into_parts();
+            parts.path_and_query = target.parse().ok();
+            self.uri = Uri::from_parts(parts).expect("only its path has changed");
+        }
+    }
+
     /// Whether this URL posts messages to a broker bound to `address`, judged without DNS.
     pub(super) fn is_ingest_at(&self, address: &Address) -> bool {
         let ip = |host: &str| match host {

@@ -10,6 +10,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// A request is not counted if its record and body together are at most this size.
 pub(super) const UNCOUNTED_BYTES: usize = 16 << 10;
+/// A batch is counted at this many times its records: those, its messages, its outputs and a body.
+pub(super) const COPIES: usize = 4;
+const MAX_BATCH_BYTES: usize = 1 << 20;
 /// Bytes per permit. Counting single bytes would overflow the semaphore's 32-bit requests.
 const PERMIT_BYTES: usize = 4 << 10;
 
@@ -24,7 +27,7 @@ pub(super) struct Allowance {
 }
 
 /// Memory reserved for one request, and released on drop.
-pub(super) type Reservation = [OwnedSemaphorePermit; 2];
+pub(super) struct Reservation([OwnedSemaphorePermit; 2]);
 
 #[derive(Clone)]
 struct Pool {
@@ -45,7 +48,22 @@ impl MemoryBudget {
 impl Allowance {
     /// Waits for room, first come first served.
     pub(super) async fn reserve(&self, bytes: usize) -> Reservation {
-        [self.dispatcher.take(bytes).await, self.total.take(bytes).await]
+        Reservation([self.dispatcher.take(bytes).await, self.total.take(bytes).await])
+    }
+
+    /// The most records in a batch. There is room for four such batches at least.
+    pub(super) fn batch_bytes(&self) -> usize {
+        (self.dispatcher.size_bytes / (4 * COPIES)).clamp(UNCOUNTED_BYTES, MAX_BATCH_BYTES)
+    }
+}
+
+impl Reservation {
+    /// Releases what is beyond `bytes`, or everything if that is too little to count.
+    pub(super) fn shrink(mut self, bytes: usize) -> Option<Self> {
+        for held in &mut self.0 {
+            drop(held.split(held.num_permits().saturating_sub(permits(bytes) as usize)));
+        }
+        (bytes > UNCOUNTED_BYTES).then_some(self)
     }
 }
 

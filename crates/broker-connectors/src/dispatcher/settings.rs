@@ -8,13 +8,14 @@ use broker_core::dispatch::{DispatcherSettings, Pattern, Start};
 use broker_runtime::listener::Address;
 use mqtt_codec::{Filter, FilterBuf};
 
-use super::consumer::Consumer;
+use super::destination::Destination;
 use super::endpoint::Endpoint;
+use super::transform::Transform;
 
 /// Short enough to be part of a file's name on any system.
 const MAX_NAME_BYTES: usize = 200;
 
-/// What to send to an HTTP consumer, and how. Start from [`new`](Self::new), and give it to
+/// What to send where, and how. Start from [`new`](Self::new), and give it to
 /// `Broker::add_dispatcher`. `Debug` leaves out the URL and the headers, which may hold secrets.
 #[derive(Clone, derive_more::Debug, PartialEq, Eq)]
 #[debug("Dispatcher {{ name: {name:?}, patterns: {patterns:?}, filters: {filters:?}, .. }}")]
@@ -22,21 +23,29 @@ const MAX_NAME_BYTES: usize = 200;
 pub struct Dispatcher {
     /// Identifies its checkpoints and dead letters. Letters, digits, `.`, `_` and `-` only.
     pub name: String,
-    /// The consumer's `http://` or `https://` URL. The default path is `/messages`, with a fallback
-    /// to `/mmmq/messages` under [`AckBy::Body`]. A user and password in the URL are sent as Basic
-    /// authentication.
+    /// The destination. `local:` publishes the transform's outputs in this broker.
+    ///
+    /// In an `http://` or `https://` URL, a user and password are sent as Basic authentication.
+    /// Without `transform`, `batch` or `format` the requests are mmmq's, and the default path is
+    /// `/messages`, with a fallback to `/mmmq/messages` unless `ack` is [`AckBy::Status`].
     pub url: String,
     /// Ant patterns for the topics to send, such as `order.*`.
     pub patterns: Vec<String>,
     /// MQTT filters for more topics to send, such as `plant/+/alarm`.
     pub filters: Vec<String>,
+    /// A jq program. Its input is the message as JSON, and its outputs are what is sent.
+    pub transform: Option<String>,
+    /// The most messages that are sent together. `None` leaves that to the destination.
+    pub batch: Option<NonZeroUsize>,
+    /// How outputs are written in an HTTP body.
+    pub format: BodyFormat,
     /// The names of the dead-letter queues that get its dead letters.
     pub dead_letters: Vec<String>,
     /// Where it starts in a topic that has messages already.
     pub start: Start,
     /// How many NACKs in a row make a message a dead letter.
     pub attempts: NonZeroU32,
-    /// How many topics may have a request in flight at once.
+    /// How many requests or batches may be under way at once, each for other topics.
     pub concurrency: NonZeroUsize,
     /// How the consumer says ACK or NACK.
     pub ack: AckBy,
@@ -53,15 +62,27 @@ pub struct Dispatcher {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AckBy {
+    /// `Body` for mmmq's requests, and `Status` for any other.
+    Auto,
     /// As in mmmq: a 2xx reply with `{"acknowledgement":"ACK"}` or `"NACK"`.
     Body,
     /// As a plain webhook does: 2xx is ACK, and 409 without `Retry-After` is NACK.
     Status,
 }
 
+/// How a transform's outputs are written in an HTTP body.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BodyFormat {
+    /// As JSON: one output, or with `batch` an array of them.
+    Json,
+    /// One output on each line. A string is written without its quotes.
+    Lines,
+}
+
 impl Dispatcher {
     /// Creates a dispatcher that matches no topic yet. It starts at the earliest message, makes 3
-    /// attempts, serves 64 topics at once, reads ACK from the body, and times out after 30 s.
+    /// attempts, serves 64 topics at once, and times out after 30 s.
     pub fn new(name: impl Into<String>, url: impl Into<String>) -> Self {
         let DispatcherSettings { name, start, attempts, concurrency, .. } =
             DispatcherSettings::new(name);
@@ -75,7 +96,10 @@ impl Dispatcher {
             start,
             attempts,
             concurrency,
-            ack: AckBy::Body,
+            transform: None,
+            batch: None,
+            format: BodyFormat::Json,
+            ack: AckBy::Auto,
             timeout: Duration::from_secs(30),
             headers,
             ca,
@@ -84,16 +108,30 @@ impl Dispatcher {
 
     /// Checks that the dispatcher could start. The error never quotes a secret.
     pub fn check(&self) -> Result<(), String> {
-        self.prepare().map(drop)
+        self.prepare().and_then(|_| Destination::open(self)).map(drop)
     }
 
     /// Whether its consumer is a broker that listens on `address` of this machine.
     pub fn posts_to(&self, address: &Address) -> bool {
-        self.url.parse::<Endpoint>().is_ok_and(|endpoint| endpoint.is_ingest_at(address))
+        self.url.parse::<Endpoint>().is_ok_and(|mut endpoint| {
+            if !self.is_mmmq() {
+                endpoint.default_to_root();
+            }
+            endpoint.is_ingest_at(address)
+        })
     }
 
-    pub(super) fn prepare(&self) -> Result<(DispatcherSettings, Consumer), String> {
+    /// Whether its requests, if it makes any, are those of mmmq's protocol.
+    pub(super) fn is_mmmq(&self) -> bool {
+        self.transform.is_none() && self.batch.is_none() && self.format == BodyFormat::Json
+    }
+
+    /// Checks the settings that do not depend on the destination.
+    pub(super) fn prepare(&self) -> Result<(DispatcherSettings, Option<Transform>), String> {
         check_name(&self.name)?;
+        if self.timeout.is_zero() {
+            return Err("its timeout is zero".into());
+        }
         if self.patterns.is_empty() && self.filters.is_empty() {
             return Err("it needs patterns or filters; the pattern \"**\" takes every topic".into());
         }
@@ -105,7 +143,7 @@ impl Dispatcher {
         settings.dead_letters = self.dead_letters.clone();
         (settings.start, settings.attempts) = (self.start, self.attempts);
         settings.concurrency = self.concurrency;
-        Ok((settings, Consumer::new(self)?))
+        Ok((settings, self.transform.as_deref().map(Transform::new).transpose()?))
     }
 }
 

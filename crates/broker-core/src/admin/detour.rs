@@ -11,8 +11,8 @@ use crate::event::Subject;
 use crate::history::Coverage;
 use crate::ids::{ReaderId, SessionId};
 use crate::log::{
-    BridgeChange, DispatchChange, Record, SessionChange, SkippedFor, SkippedLetter, Stage,
-    StoredLetter, Topics,
+    BridgeChange, DeadMessage, DispatchChange, Record, SessionChange, SkippedFor, SkippedLetter,
+    Stage, StoredLetter, Topics,
 };
 use crate::mqtt::{self, State};
 use crate::position::Position;
@@ -204,7 +204,8 @@ fn keep_letter(state: &mut State, id: ReaderId, Waiting { message, .. }: &Waitin
             let owner = dispatcher.definition.name.as_str();
             let attached =
                 dispatcher.settings.as_ref().map_or(&[][..], |settings| &settings.dead_letters);
-            (owner, attached, Record::Dispatch(DispatchChange::DeadLetter(letter(owner))))
+            let dead = DeadMessage::new(owner, cause, 0, unix_ms, message.as_stored());
+            (owner, attached, Record::Dispatch(DispatchChange::DeadMessage(dead)))
         }
     };
     dispatching.dead_letters.append(&mut cx.journal, owner, attached, &record);

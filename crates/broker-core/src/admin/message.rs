@@ -8,9 +8,10 @@ use mqtt_codec::{PropertiesBuf, Property, QoS, TopicBuf};
 use serde_core::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Value, json};
 
-use crate::log::{LoggedMessage, Origin};
+use crate::log::{LoggedMessage, Origin, StoredMessage};
+use crate::message::Sender;
 use crate::position::Rfc3339;
-use crate::time::Calendar;
+use crate::time::{Calendar, Timestamp};
 
 /// A payload that is nested deeper counts as text, since many JSON parsers would refuse it, and
 /// with it every other message of an export.
@@ -22,11 +23,11 @@ const MAX_JSON_DEPTH: u8 = 64;
 pub struct Message {
     /// Its place in the log. Offsets rise with time, in steps of any size.
     pub offset: u64,
-    /// When the broker received it. Known for posts, and for all that a history keeps.
+    /// When the broker received it. Known for posts, and for all that a history or dispatcher takes.
     pub time: Option<SystemTime>,
     /// The topic.
     pub topic: TopicBuf,
-    /// The publisher's client id. Known for all that a history keeps, except posts and events.
+    /// The publisher's client id. Known for all that a history or dispatcher takes, except posts and events.
     pub client_id: Option<String>,
     /// The publisher's user name, if it is known to have had one.
     pub user: Option<String>,
@@ -38,6 +39,10 @@ pub struct Message {
     pub properties: PropertiesBuf,
     /// The payload.
     pub payload: Vec<u8>,
+    /// `time` on the broker's timeline.
+    received_at: Option<Timestamp>,
+    /// The path of [`Origin::Republished`], or nothing.
+    pub(super) path: Vec<u8>,
 }
 
 impl Message {
@@ -58,7 +63,27 @@ impl Message {
             retain: stored.message.retain,
             properties,
             payload: stored.message.payload.into(),
+            received_at: stored.time.or(posted_at),
+            path: stored.origin.path().into(),
         }
+    }
+
+    pub(super) fn as_stored(&self) -> StoredMessage<'_> {
+        let Self { qos, retain, .. } = *self;
+        let plain = crate::message::Message::plain(self.topic.as_topic(), &self.payload);
+        let properties = self.properties.as_properties();
+        let user = Some(self.user.as_deref().unwrap_or_default());
+        StoredMessage {
+            origin: Origin::Republished(&self.path),
+            time: self.received_at,
+            publisher: self.client_id.as_deref().map(|client_id| Sender { client_id, user }),
+            message: crate::message::Message { qos, retain, properties, ..plain },
+        }
+    }
+
+    /// The payload, if [`to_json`](Self::to_json) counts it as JSON.
+    pub fn json_payload(&self) -> Option<&str> {
+        str::from_utf8(&self.payload).ok().filter(|text| is_json(text))
     }
 
     /// The message as one line of JSON, with `offset`, `time`, `topic`, `client_id`, `user`, `qos`,

@@ -1,12 +1,15 @@
 //! The state of topic queues, dispatchers, dead letters and bridges, behind [`crate::dispatch`].
 
+pub(super) mod answer;
 pub(super) mod bridge;
 pub(super) mod dead_letter;
 pub(super) mod dispatcher;
 pub(super) mod forbidden;
+mod health;
 pub(super) mod import;
 pub(super) mod lease;
 mod retention;
+mod schedule;
 pub(super) mod topic_queue;
 
 use std::collections::VecDeque;
@@ -118,7 +121,9 @@ impl Dispatching {
             DispatchChange::TopicEnded(queue) => self.topics.apply_end(queue),
             DispatchChange::Dispatcher(definition) => self.dispatchers.apply(definition),
             DispatchChange::DispatcherEnded(id) => self.apply_dispatcher_end(id),
-            DispatchChange::DeadLetter(_) => self.dead_letters.add(raw.queues(), raw.offset()),
+            DispatchChange::DeadLetter(_) | DispatchChange::DeadMessage(_) => {
+                self.dead_letters.add(raw.queues(), raw.offset())
+            }
             DispatchChange::Letters(queue, list) => self.dead_letters.apply(queue, list),
             DispatchChange::Retention(retention) => self.retention = retention,
             DispatchChange::Rewinding(id, rewind) => self.dispatchers.apply_rewind(id, rewind),
@@ -138,7 +143,7 @@ impl Dispatching {
     /// Resets the NACK count of a dispatcher whose oldest messages in `queue` were dropped.
     pub(crate) fn note_skipped(&mut self, id: DispatcherId, queue: QueueId) {
         if let Some(reader) = self.topics.get_mut(queue).and_then(|topic| topic.reader(id)) {
-            reader.nacks = 0;
+            (reader.nacks, reader.suspects) = (0, 0);
             self.topics.note_progress(queue);
         }
     }

@@ -90,6 +90,9 @@ pub enum QueueError {
         "this Persistence cannot read one topic of a history, so no dispatcher can start there"
     )]
     NoTopicIndex,
+    /// The message has been published again by too many dispatchers in a row.
+    #[error("the message has passed through too many local dispatchers")]
+    TooManyHops,
     /// The dispatcher cannot be dropped while it has dead letters.
     #[error("the dispatcher has {0} dead letters, which must be purged first")]
     HasDeadLetters(u64),
@@ -131,7 +134,8 @@ impl Queues<'_> {
         Ok(self.receipt())
     }
 
-    fn check_topic(&self, topic: Topic<'_>) -> Result<(), QueueError> {
+    /// Whether a message may be published to `topic` here.
+    pub fn check_topic(&self, topic: Topic<'_>) -> Result<(), QueueError> {
         if self.state.cx.settings.is_too_deep(topic.as_str()) {
             return Err(QueueError::TooManyLevels);
         }
@@ -221,7 +225,8 @@ impl Queues<'_> {
             (stopped.settings, stopped.schedule) = Default::default();
         }
         for reader in topics.iter_mut().filter_map(|(_, topic)| topic.reader(dispatcher)) {
-            (reader.activity, reader.nacks, reader.failures) = (Activity::Suspended, 0, 0);
+            reader.activity = Activity::Suspended;
+            (reader.nacks, reader.failures, reader.suspects) = (0, 0, 0);
         }
     }
 
@@ -262,11 +267,10 @@ impl Queues<'_> {
         let Dispatching { dispatchers, topics, dead_letters, .. } = &self.state.dispatching;
         let mut all = BTreeMap::new();
         for dispatcher in dispatchers.iter() {
-            let name = dispatcher.definition.name.clone();
-            let dead_letters = dead_letters.count(Letters::Dispatcher(&name));
-            let is_running = dispatcher.is_running();
-            let counted = dispatcher.status.clone();
-            let status = DispatcherStatus { name, is_running, dead_letters, ..counted };
+            let mut status = dispatcher.status.clone();
+            status.name = dispatcher.definition.name.clone();
+            status.dead_letters = dead_letters.count(Letters::Dispatcher(&status.name));
+            status.is_running = dispatcher.is_running();
             all.insert(dispatcher.id(), status);
         }
         for topic in topics.iter() {
@@ -278,15 +282,18 @@ impl Queues<'_> {
                 status.topics_suspended += u64::from(reader.activity == Activity::Suspended);
             }
         }
+        for (dispatcher, status) in dispatchers.iter().zip(all.values_mut()) {
+            dispatcher.complete(status, &self.state.cx);
+        }
         all.into_values().collect()
     }
 
-    /// Leases the next topic that has a message to send, if the dispatcher's concurrency allows.
+    /// Leases the next topics that have messages to send, if the dispatcher's concurrency allows.
     pub fn poll_lease(&mut self, dispatcher: DispatcherId) -> Option<Lease> {
         self.state.dispatching.poll_lease(&self.state.cx, dispatcher)
     }
 
-    /// Ends a topic's turn. By `answer`, its message is finished, retried or made a dead letter.
+    /// Ends a turn. By `answer`, its messages are finished, retried or made dead letters.
     pub fn finish(&mut self, turn: Turn, answer: Answer) {
         self.state.dispatching.finish(&mut self.state.cx, turn, answer);
     }
@@ -415,7 +422,9 @@ impl Queues<'_> {
                 dispatching.topics.open(journal, queue, None, [reader].into_iter());
             }
             let message = Message::plain(letter.topic, letter.payload);
-            let stored = StoredMessage::plain(message);
+            let mut stored = page.message_at(*offset).unwrap_or(StoredMessage::plain(message));
+            // A stored message with this flag is its topic's retained message.
+            stored.message.retain = false;
             let offset = journal.append_to(&[queue], &Record::Message(stored));
             dispatching.add_message(queue, offset, &stored, None);
         }

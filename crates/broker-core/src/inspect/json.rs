@@ -128,6 +128,10 @@ fn message(StoredMessage { origin, time: at, publisher, message }: &StoredMessag
         }
         Origin::Will(client_id) => with(object, "will_of", *client_id),
         Origin::Posted(at) => with(object, "posted_at", at.0),
+        Origin::Republished(path) => {
+            let ids = path.as_chunks().0.iter().map(|id| u64::from_le_bytes(*id));
+            with(object, "republished_by", Value::from_iter(ids))
+        }
     };
     with_bytes(object, "payload", message.payload)
 }
@@ -272,6 +276,12 @@ fn dispatch(change: &DispatchChange<'_>) -> Value {
                 "topic": letter.topic.as_str(),
             });
             with_bytes(object, "payload", letter.payload)
+        }
+        DispatchChange::DeadMessage(dead) => {
+            let mut about = *dead;
+            about.stored.message.payload = &[];
+            let letter = dispatch(&DispatchChange::DeadLetter(dead.letter()));
+            with(letter, "message", message(&about.stored))
         }
         DispatchChange::Letters(id, list) => json!({
             "kind": "dead_letter_list", "queue": queue(*id), "range": range(&list.range),

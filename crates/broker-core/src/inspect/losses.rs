@@ -115,7 +115,7 @@ impl Owners {
                 self.queues.entry(progress.queue).and_modify(|known| *known = owner);
             }
             Record::Dispatch(DispatchChange::Letters(queue, _)) => self.learn_letters(*queue),
-            Record::Dispatch(DispatchChange::DeadLetter(_))
+            Record::Dispatch(DispatchChange::DeadLetter(_) | DispatchChange::DeadMessage(_))
             | Record::Forbidden(_)
             | Record::Skipped(_)
             | Record::Bridge(BridgeChange::DeadLetter(..)) => {

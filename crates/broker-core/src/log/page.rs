@@ -8,6 +8,7 @@ use segment_store::{Corruption, Offset, QueueId};
 use super::{
     Journal, MAX_PIECE_BYTES, PayloadPlace, Persistence, Record, Result, Selection, StoredMessage,
 };
+use crate::ids::history_topic_queue;
 use crate::time::Timestamp;
 
 /// A read ends at the first record that takes it past this size.
@@ -57,13 +58,23 @@ impl Query {
         self.fill(Page { max_bytes: Some(max_bytes), ..Page::default() }, persistence)
     }
 
+    /// As [`Self::run_within`], but a first record that is too large is left out too.
+    pub(crate) fn run_strictly_within(
+        self,
+        max_bytes: usize,
+        persistence: &dyn Persistence,
+    ) -> Result<Page> {
+        let page = Page { max_bytes: Some(max_bytes), is_strict: true, ..Page::default() };
+        self.fill(page, persistence)
+    }
+
     fn fill(self, mut page: Page, persistence: &dyn Persistence) -> Result<Page> {
         match self {
             Self::Scan { queues, range, limit } => {
                 page.scanned_to = Some(range.end);
                 persistence.read(&queues, range, &mut |result| {
                     if let Some(end) = page.ends_before(&result) {
-                        page.scanned_to = Some(end);
+                        (page.scanned_to, page.is_cut) = (Some(end), result.is_ok());
                         return ControlFlow::Break(());
                     }
                     let Some(offset) = page.push(result) else { return ControlFlow::Continue(()) };
@@ -142,6 +153,10 @@ pub(crate) struct Page {
     bytes: Vec<u8>,
     entries: Vec<(Offset, Range<usize>)>,
     max_bytes: Option<usize>,
+    /// Whether `max_bytes` holds for the first record too.
+    is_strict: bool,
+    /// Whether the page ends before a record that did not fit.
+    pub(crate) is_cut: bool,
     leaves_large_payloads: bool,
     /// The payload that was left in the log. It ends the page, so there is one at most.
     left_in_log: Option<(Offset, PayloadPlace)>,
@@ -176,6 +191,13 @@ impl<'a> LoggedMessage<'a> {
         message.qos = message.qos.max(QoS::AtLeastOnce);
         message.expires_at.take_if(|at| *at <= now);
         self
+    }
+
+    /// When the message came, if it entered a history. A dispatcher's messages have a time too.
+    pub(crate) fn history_time(&self) -> Option<Timestamp> {
+        let time = self.stored.time?;
+        let history = history_topic_queue(self.stored.message.topic);
+        self.record.queues().any(|queue| queue == history).then_some(time)
     }
 
     /// The size of the record in the log, with any payload that was left there.
@@ -216,11 +238,11 @@ impl Page {
     /// The page's end, if `next` would exceed `max_bytes` or is damage. Such a page may be reread
     /// from any record, so damage is left to the next page and is counted only once.
     fn ends_before(&self, next: &Result<segment_store::Record<'_>, Corruption>) -> Option<Offset> {
-        let (max_bytes, (last, _)) = self.max_bytes.zip(self.entries.last())?;
+        let max_bytes = self.max_bytes.filter(|_| self.is_strict || !self.entries.is_empty())?;
         match next {
             Ok(record) if self.bytes.len() + record.as_bytes().len() <= max_bytes => None,
             Ok(record) => Some(record.offset()),
-            Err(_) => Some(last.next()),
+            Err(_) => self.entries.last().map(|(last, _)| last.next()),
         }
     }
 

@@ -18,8 +18,8 @@ use segment_store::{Offset, QueueId};
 
 use self::bridge::{BridgeChange, Markers, Prefixes, RemoteSession, StoredSite, Token, Usage};
 use self::dispatch::{
-    Checkpoint, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter, ImportMark,
-    LetterList, ListedLetter, Period, Retention, StoredLetter, TopicProgress,
+    Checkpoint, DeadMessage, Definition, DispatchChange, ForbiddenChange, ForbiddenLetter,
+    ImportMark, LetterList, ListedLetter, Period, Retention, StoredLetter, TopicProgress,
 };
 use self::field::{Field, tagged, untagged};
 use self::history::{
@@ -30,7 +30,7 @@ use self::session::{
 };
 use self::will::{Will, WillChange};
 use crate::access::{Owner, Scope};
-use crate::ids::SessionNumber;
+use crate::ids::{DispatcherId, SessionNumber};
 use crate::message::{DeliveryOptions, Message, Sender};
 use crate::subscription::{Feed, Purpose, RetainedCursor, Subscription};
 use crate::time::{ClockNote, Era, Mark, Timestamp};
@@ -75,9 +75,9 @@ pub(crate) enum Record<'a> {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct StoredMessage<'a> {
     pub(crate) origin: Origin<'a>,
-    /// When the message came, if a history keeps it.
+    /// When the message came, if a history or a dispatcher takes it.
     pub(crate) time: Option<Timestamp>,
-    /// The publisher, if a history or a No Local subscription may need to know it.
+    /// The publisher, if a history, a dispatcher or a No Local subscription may need to know it.
     pub(crate) publisher: Option<Sender<'a>>,
     pub(crate) message: Message<'a>,
 }
@@ -125,6 +125,27 @@ pub(crate) enum Origin<'a> {
     Will(&'a str),
     /// The message was posted at this time, from which its retention counts.
     Posted(Timestamp),
+    /// Dispatchers made the message, each from the last one's output. The *path* has their ids.
+    Republished(&'a [u8]),
+}
+
+/// The most dispatchers in a path. A message may be split at each, so this bounds what it becomes.
+const MAX_HOPS: usize = 8;
+
+impl<'a> Origin<'a> {
+    pub(crate) fn path(self) -> &'a [u8] {
+        if let Self::Republished(path) = self { path } else { &[] }
+    }
+
+    pub(crate) fn has_passed(self, dispatcher: DispatcherId) -> bool {
+        self.path().as_chunks().0.contains(&dispatcher.0.get().to_le_bytes())
+    }
+
+    /// Returns `None` if the path is full.
+    pub(crate) fn extend_path(path: &[u8], dispatcher: DispatcherId) -> Option<Vec<u8>> {
+        let id = dispatcher.0.get().to_le_bytes();
+        (path.len() < MAX_HOPS * id.len()).then(|| [path, &id].concat())
+    }
 }
 
 /// Where a topic's retained message is in the log.
@@ -179,7 +200,7 @@ tagged! {
     StoredReader { 1 => Session(number), 2 => Group(queue), 3 => Dispatcher(id, queue), }
     SkippedFor<'a> { 1 => Session(client_id, owner), 2 => Group(filter), }
     Purpose { 0 => Plain, 1 => Bridge(raises_from), 2 => Replay(position), }
-    Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), }
+    Origin<'a> { 0 => Plain, 1 => Receipt(number, packet_id), 2 => Will(client_id), 3 => Posted(at), 5 => Republished(path), }
     SessionChange {
         1 => Presence(presence),
         2 => Subscribed(subscription),
@@ -224,6 +245,7 @@ tagged! {
         7 => Retention(retention),
         8 => Imported(topic, mark),
         9 => Rewinding(id, replay),
+        10 => DeadMessage(dead),
     }
 }
 
@@ -246,6 +268,7 @@ untagged! {
     Checkpoint { dispatcher, offset }
     Definition { id, name, seed, patterns, filters }
     StoredLetter<'a> { dispatcher, cause, attempts, unix_ms, topic, payload }
+    DeadMessage<'a> { dispatcher, cause, attempts, unix_ms, stored }
     ForbiddenLetter<'a> { sender, qos, retain, letter }
     ListedLetter { offset, bytes }
     LetterList { range, count, removed }

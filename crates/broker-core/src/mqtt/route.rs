@@ -51,6 +51,8 @@ pub(crate) enum Publisher<'a> {
     Post,
     /// An administrator, through the API.
     Administrator,
+    /// The last dispatcher of this path, which is that of [`Origin::Republished`].
+    Dispatcher(&'a [u8]),
     /// The broker's `$SYS` messages, which are never stored.
     System,
     /// The broker, publishing an event. Unless it `may_queue`, it joins no backlog.
@@ -493,11 +495,13 @@ impl RoutedMessage<'_> {
             Publisher::System | Publisher::Administrator | Publisher::Event { .. } => {
                 (Origin::Plain, None)
             }
+            Publisher::Dispatcher(path) => (Origin::Republished(path), None),
             Publisher::Will(sender) | Publisher::Replay(sender) => (Origin::Plain, Some(sender)),
             Publisher::Client(session, receipt) => {
                 let session = &state.sessions[session];
                 let held = session.number.zip(receipt);
                 let names_sender = self.is_kept
+                    || self.is_queued
                     || message.retain
                     || session.lane.as_ref().is_some_and(|lane| lane.has_siblings)
                     || matches.subscribers.iter().any(|subscriber| publisher.is_echo(subscriber));
@@ -505,7 +509,9 @@ impl RoutedMessage<'_> {
                 (origin, names_sender.then(|| session.sender()))
             }
         };
-        let time = self.is_kept.then(|| state.cx.clock.now());
+        // A post has its time in its origin.
+        let is_dispatched = self.is_queued && !matches!(origin, Origin::Posted(_));
+        let time = (self.is_kept || is_dispatched).then(|| state.cx.clock.now());
         let stored = StoredMessage { origin, time, publisher, message };
         if let Some(queue) = topic_queue {
             state.dispatching.add_message(queue, offset, &stored, state.cx.settings.retention);
@@ -513,7 +519,7 @@ impl RoutedMessage<'_> {
         state.cx.stats.messages_stored += 1;
         let before_bytes = state.cx.journal.appended_bytes();
         state.cx.journal.append_to(self.queues, &Record::Message(stored));
-        if let Some(at) = time {
+        if let Some(at) = time.filter(|_| self.is_kept) {
             let bytes = (state.cx.journal.appended_bytes() - before_bytes) as usize;
             let names = |queue| matches.histories.contains(&queue);
             state.cx.histories.add(names, Mark { offset, at }, bytes);

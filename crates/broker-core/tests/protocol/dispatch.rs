@@ -1,5 +1,6 @@
 //! Topic queues, dispatchers and dead letters. The test plays the consumer.
 
+mod batches;
 mod dead_letters;
 mod history;
 mod import;

@@ -2,7 +2,7 @@
 
 use broker_connectors::bridge::{Bridge, BridgeStatus, Site};
 use broker_connectors::dead_letter::{DeadLetterHandler, DeadLetterQueue};
-use broker_connectors::dispatcher::Dispatcher;
+use broker_connectors::dispatcher::{Dispatcher, Sink};
 use broker_runtime::Error;
 
 use super::Broker;
@@ -15,6 +15,12 @@ impl Broker {
     /// dropped through the API.
     pub fn add_dispatcher(&self, dispatcher: &Dispatcher) -> Result<(), Error> {
         self.connectors.add_dispatcher(dispatcher)
+    }
+
+    /// As [`add_dispatcher`](Self::add_dispatcher), but its messages go to `sink`. Its `url` and
+    /// its HTTP settings are not used. Without `batch`, each batch has one message.
+    pub fn add_sink(&self, dispatcher: &Dispatcher, sink: impl Sink) -> Result<(), Error> {
+        self.connectors.add_sink(dispatcher, sink)
     }
 
     /// Stops a dispatcher, and returns whether it was running. Its requests under way get 2 s to

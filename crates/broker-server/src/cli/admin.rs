@@ -11,6 +11,7 @@ mod status;
 mod table;
 mod topics;
 mod trace;
+pub(super) mod transform;
 mod views;
 mod waiting;
 

@@ -4,7 +4,7 @@ use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use broker_connectors::bridge::{Bridge, BridgeProtocol, Budget, Lane, Link};
-use broker_connectors::dispatcher::{AckBy, Dispatcher};
+use broker_connectors::dispatcher::{AckBy, BodyFormat, Dispatcher};
 use broker_core::dispatch::Start;
 use broker_core::{History, WhenFull};
 use broker_runtime::listener::{Address, ListenUrl};
@@ -18,7 +18,7 @@ use tracing::Level;
 use super::format::{Count, Format, IfSet, Parsed, Size, Time};
 use super::values::{
     AlwaysOr, BridgeFilter, BridgeUrl, DispatcherFilter, DispatcherUrl, ForeverOr, Headers,
-    HostName, MAX_NODE, Name, OffOr, Origin, Password, Pattern, Peers, Prefix, Rate, Text,
+    HostName, MAX_NODE, Name, OffOr, Origin, Password, Pattern, Peers, Prefix, Program, Rate, Text,
 };
 use super::{Config, DeadLetterFile, Listener};
 use crate::cluster::{ClusterSettings, NodeId};
@@ -199,6 +199,9 @@ sections! {
         url: DispatcherUrl => url,
         patterns: List<Pattern> => patterns,
         filters: List<DispatcherFilter> => filters,
+        transform: Option<Program> => transform,
+        batch: Option<Count16<NonZeroUsize>> => batch,
+        format: BodyFormat => format,
         dead_letters: List<Name> => dead_letters,
         start: Start => start,
         attempts: Count16<NonZeroU32> => attempts,

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use std::num::{NonZeroU32, NonZeroU64};
 
 use broker_connectors::bridge::{self, BridgeProtocol, Budget, Period};
-use broker_connectors::dispatcher::endpoint::{self, Endpoint, HIDDEN};
-use broker_connectors::dispatcher::{self, AckBy};
+use broker_connectors::dispatcher::endpoint::{self, HIDDEN};
+use broker_connectors::dispatcher::{self, AckBy, BodyFormat, Transform};
 use broker_core::dispatch::Start;
 use broker_core::{Position, WhenFull};
 use broker_runtime::listener::{Address, ListenUrl};
@@ -45,7 +45,8 @@ choices! {
     WhenFull { "refuse" => Refuse, "drop-oldest" => DropOldest }
     Level { "error" => ERROR, "warn" => WARN, "info" => INFO, "debug" => DEBUG, "protocol" => TRACE }
     LogFormat { "text" => Text, "json" => Json }
-    AckBy { "body" => Body, "status" => Status }
+    BodyFormat { "json" => Json, "lines" => Lines }
+    AckBy { "auto" => Auto, "body" => Body, "status" => Status }
     Period { "day" => Day, "month" => Month }
     BridgeProtocol { "auto" => Auto, "5" => V5, "3.1.1" => V3_1_1, "3.1.1-plain" => V3_1_1Plain }
 }
@@ -105,7 +106,8 @@ strings! {
     Origin: |origin| check_origin(origin).map_err(|cause| format!("{origin:?}: {cause}")),
     Pattern: dispatcher::pattern,
     DispatcherFilter: dispatcher::filter,
-    DispatcherUrl: str::parse::<Endpoint> => |url: &str| url.parse::<Endpoint>().ok(),
+    DispatcherUrl: dispatcher::show_url => |url: &str| dispatcher::show_url(url).ok(),
+    Program: Transform::new,
     BridgeFilter: bridge::filter,
     BridgeUrl: parse_bridge_url => show_bridge_url,
     Prefix: bridge::check_prefix,

@@ -102,6 +102,7 @@ const DISPATCHER: &[Metric<Dispatcher>] = &[
     ("acknowledged", Counter, "Messages that its consumer acknowledged", |status| status.acknowledged),
     ("failures", Counter, "Requests that got neither ACK nor NACK", |status| status.failures),
     ("dead_letters", Gauge, "Its dead letters", |status| status.dead_letters),
+    ("loops_cut", Counter, "Messages passed over because they were made from its own outputs", |status| status.loops_cut),
 ];
 
 /// Metrics for Prometheus
@@ -186,6 +187,13 @@ impl Collector for Scrape {
         out.named("dispatcher", DISPATCHER, &self.dispatchers, |dispatcher| {
             (&dispatcher.name, &dispatcher.backlog)
         })?;
+        let states = self.dispatchers.iter().map(|status| {
+            let error = label(status.last_failure.as_deref().unwrap_or_default());
+            let (name, state) = (label(&status.name), status.state.into());
+            (vec![("dispatcher", name), ("state", state), ("last_failure", error)], &())
+        });
+        let help = "What it is doing, and why it last failed";
+        out.table("dispatcher_", &[("info", Gauge, help, |()| 1)], states)?;
         out.bridges(&self.bridges)?;
         out.sites(&self.sites)
     }

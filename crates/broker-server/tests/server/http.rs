@@ -12,6 +12,9 @@ mod ingest;
 mod kill;
 mod limits;
 mod mmmq;
+mod sinks;
+mod time_series;
+mod transforms;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};

@@ -6,6 +6,7 @@ mod latency;
 mod reading;
 mod scale;
 mod segments;
+mod sinks;
 
 use std::time::Duration;
 
@@ -20,10 +21,11 @@ use super::load::{Shape, Workload};
 const BACKLOG: Workload = Workload::new(Shape::Pairs(100), 1, 256, 64);
 
 /// Each group's name, the title of its table, and its scenarios.
-pub(super) const GROUPS: [(&str, &str, &[Probe]); 4] = [
+pub(super) const GROUPS: [(&str, &str, &[Probe]); 5] = [
     ("costs", "What access control, dispatchers and syncing cost", &costs::PROBES),
     ("latency", "Latency at a fixed rate, from when each message was due", &latency::PROBES),
     ("scale", "Many subscriptions, clients and messages", &scale::PROBES),
+    ("sinks", "A dispatcher's transform and batches", &sinks::PROBES),
     ("memory", "Anonymous resident memory, and restart", &footprint::PROBES),
 ];
 

@@ -19,7 +19,7 @@ use super::record;
 use crate::ids::private_queue;
 use crate::log::{
     BridgeChange, DispatchChange, ForbiddenChange, Journal, LetterList, MAX_PAGE_MESSAGES, Page,
-    Persistence, PersistenceError, Query, Record, StoredLetter,
+    Persistence, PersistenceError, Query, Record, StoredLetter, StoredMessage,
 };
 
 /// The prefix of the stand-in name for a dead-letter queue whose name is not in the log, as in
@@ -85,7 +85,7 @@ pub struct LetterQueueStatus {
     pub dead_letters: u64,
 }
 
-/// A dead letter and its message's properties, which are empty unless it is a bridge's.
+/// A dead letter and its message's properties, if they were kept.
 pub(crate) type Letter<'a> = (StoredLetter<'a>, Properties<'a>);
 
 /// A read of a list, from [`Queues::read_letters`](crate::dispatch::Queues::read_letters).
@@ -160,6 +160,14 @@ impl LettersPage {
         self.read.listed.is_some()
     }
 
+    /// The whole message of the letter at `offset`, if its record has that.
+    pub(crate) fn message_at(&self, offset: Offset) -> Option<StoredMessage<'_>> {
+        match Record::decode(self.page.record_from(offset)?.body())? {
+            Record::Dispatch(DispatchChange::DeadMessage(dead)) => Some(dead.stored),
+            _ => None,
+        }
+    }
+
     fn end(&self) -> Offset {
         self.page.scanned_to.unwrap_or(self.read.range.end)
     }
@@ -170,6 +178,9 @@ impl LettersPage {
         kept.filter_map(|raw| match Record::decode(raw.body())? {
             Record::Dispatch(DispatchChange::DeadLetter(letter)) => {
                 Some((raw.offset(), (letter, Properties::EMPTY)))
+            }
+            Record::Dispatch(DispatchChange::DeadMessage(dead)) => {
+                Some((raw.offset(), (dead.letter(), dead.stored.message.properties)))
             }
             Record::Bridge(BridgeChange::DeadLetter(letter, properties)) => {
                 Some((raw.offset(), (letter, properties)))

@@ -1,21 +1,23 @@
-//! Dispatchers: what each matches, and whose turn it is among its topics.
+//! Dispatchers: what each matches, and how it is doing.
 //!
 //! What a dispatcher matches is in the log. So one that is not running still collects its messages,
 //! as a persistent session does while its client is away.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::{NonZeroU32, NonZeroUsize};
+use std::time::SystemTime;
 
-use foldhash::HashMap;
 use mqtt_codec::FilterBuf;
 use segment_store::{Offset, QueueId};
 
+use super::health::RATE_SECONDS;
 use super::record;
+use super::schedule::Schedule;
+use crate::context::Context;
 use crate::ids::DispatcherId;
-use crate::log::{Definition, DispatchChange, Journal, Page, Replay};
+use crate::log::{Definition, DispatchChange, Journal, Replay};
 use crate::pattern::Pattern;
 use crate::position::Position;
-use crate::time::Timestamp;
 
 /// Which topics a dispatcher takes, and how it retries. Start from [`new`](Self::new).
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,15 +33,19 @@ pub struct DispatcherSettings {
     pub start: Start,
     /// How many NACKs in a row make a message a dead letter.
     pub attempts: NonZeroU32,
-    /// How many topics may have a message under way at once. Failing topics take at most half of
-    /// these slots, and so never hold up the others.
+    /// How many batches may be under way at once. Failing topics take at most half of these
+    /// places, and so never hold up the others.
     pub concurrency: NonZeroUsize,
+    /// The most messages in a batch.
+    pub batch: NonZeroUsize,
+    /// The most that a batch's records take, unless its first alone is larger.
+    pub batch_bytes: usize,
     /// The names of the dead-letter queues that get its dead letters.
     pub dead_letters: Vec<String>,
 }
 
 impl DispatcherSettings {
-    /// A dispatcher that matches nothing yet, with 3 attempts and 64 topics at once.
+    /// A dispatcher that matches nothing yet, with 3 attempts, and 64 single messages at once.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -48,6 +54,8 @@ impl DispatcherSettings {
             start: Start::Earliest,
             attempts: const { NonZeroU32::new(3).unwrap() },
             concurrency: const { NonZeroUsize::new(64).unwrap() },
+            batch: NonZeroUsize::MIN,
+            batch_bytes: 1 << 20,
             dead_letters: Vec::new(),
         }
     }
@@ -66,6 +74,29 @@ pub enum Start {
     History(Position),
 }
 
+/// What a dispatcher is doing. Where several apply, it is the first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DispatcherState {
+    /// It is not registered, and only collects messages.
+    #[default]
+    Stopped,
+    /// It is searching the history for its topics.
+    Rewinding,
+    /// Its destination has asked for a pause.
+    Paused,
+    /// It backs off as a whole, or its destination has failed a check.
+    Down,
+    /// The last attempt failed in some of its topics.
+    Retrying,
+    /// Its last few messages all became dead letters.
+    Refusing,
+    /// It has messages to send.
+    Delivering,
+    /// Nothing waits for it.
+    Idle,
+}
+
 /// A dispatcher as it stands now. Counts are since the broker started, unless they say otherwise.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -74,6 +105,8 @@ pub struct DispatcherStatus {
     pub name: String,
     /// Whether it has been registered since the broker started. If not, it only collects messages.
     pub is_running: bool,
+    /// What it is doing.
+    pub state: DispatcherState,
     /// Topics in which the dispatcher has a checkpoint.
     pub topics: u64,
     /// Topics with messages past the checkpoint.
@@ -86,10 +119,27 @@ pub struct DispatcherStatus {
     pub acknowledged: u64,
     /// Dispatches that got neither ACK nor NACK.
     pub failures: u64,
-    /// The cause of the latest failure.
+    /// The cause of the latest failure or dead letter.
     pub last_failure: Option<String>,
+    /// When that was.
+    pub last_failure_at: Option<SystemTime>,
+    /// Messages that it passed over, because they were made from its own outputs.
+    pub loops_cut: u64,
     /// Dead letters that are kept now, from this run or before.
     pub dead_letters: u64,
+    recently_acknowledged: u64,
+}
+
+impl DispatcherStatus {
+    /// The rate of acknowledged messages, over the last five seconds.
+    pub fn messages_per_second(&self) -> f64 {
+        self.recently_acknowledged as f64 / RATE_SECONDS as f64
+    }
+
+    pub(crate) fn note_failure(&mut self, cause: String, cx: &Context) {
+        let now = cx.clock.wall_at(cx.clock.now());
+        (self.last_failure, self.last_failure_at) = (Some(cause), Some(now));
+    }
 }
 
 #[derive(Debug)]
@@ -113,82 +163,21 @@ impl Dispatcher {
     pub(crate) fn is_running(&self) -> bool {
         self.settings.is_some()
     }
-}
 
-/// One dispatcher's topics that have messages to send.
-#[derive(Debug, Default)]
-pub(crate) struct Schedule {
-    /// The topics that wait for a turn, each with the offset that must be durable first.
-    waiting: VecDeque<(QueueId, Offset)>,
-    retries: BTreeSet<(Timestamp, QueueId)>,
-    leased: usize,
-    leased_retries: usize,
-    /// The consumer has asked to be sent nothing before this.
-    paused_until: Timestamp,
-    /// Partly dispatched pages, kept for their topics' next turns. At most `concurrency` are kept.
-    pub(crate) pages: HashMap<QueueId, Page>,
-}
-
-impl Schedule {
-    pub(crate) fn push(&mut self, queue: QueueId, durable: Offset) {
-        self.waiting.push_back((queue, durable));
-    }
-
-    pub(crate) fn push_first(&mut self, queue: QueueId) {
-        self.waiting.push_front((queue, Offset::ZERO));
-    }
-
-    pub(crate) fn push_retry(&mut self, queue: QueueId, due: Timestamp) {
-        self.retries.insert((due, queue));
-    }
-
-    /// Ends the wait of a topic whose last dispatch failed.
-    pub(crate) fn retry_now(&mut self, queue: QueueId) {
-        let count = self.retries.len();
-        self.retries.retain(|(_, failing)| *failing != queue);
-        if self.retries.len() < count {
-            self.push_first(queue);
-        }
-    }
-
-    pub(crate) fn pause(&mut self, until: Timestamp) {
-        self.paused_until = self.paused_until.max(until);
-    }
-
-    /// The next topic to lease, and whether it is a retry.
-    pub(crate) fn lease(
-        &mut self,
-        concurrency: usize,
-        now: Timestamp,
-        durable: Offset,
-    ) -> Option<(QueueId, bool)> {
-        if self.leased >= concurrency || now < self.paused_until {
-            return None;
-        }
-        let is_retry = self.leased_retries < concurrency.div_ceil(2)
-            && self.retries.first().is_some_and(|(due, _)| *due <= now);
-        let queue = if is_retry {
-            self.retries.pop_first()?.1
-        } else {
-            self.waiting.pop_front_if(|(_, needed)| *needed <= durable)?.0
+    /// Fills in the state and the rate of a status whose topics have been counted.
+    pub(crate) fn complete(&self, status: &mut DispatcherStatus, cx: &Context) {
+        let (health, now) = (&self.schedule.health, cx.clock.now());
+        status.recently_acknowledged = health.recently_acknowledged(now);
+        status.state = match () {
+            () if !self.is_running() => DispatcherState::Stopped,
+            () if self.rewind.is_some() => DispatcherState::Rewinding,
+            () if health.is_paused(now) => DispatcherState::Paused,
+            () if health.is_down() || health.has_failed_check => DispatcherState::Down,
+            () if status.topics_failing > 0 => DispatcherState::Retrying,
+            () if health.is_refusing() => DispatcherState::Refusing,
+            () if self.schedule.is_idle() => DispatcherState::Idle,
+            () => DispatcherState::Delivering,
         };
-        self.leased += 1;
-        self.leased_retries += usize::from(is_retry);
-        Some((queue, is_retry))
-    }
-
-    /// Whether more topics have messages than can be leased at once.
-    pub(crate) fn is_crowded(&self, concurrency: usize) -> bool {
-        self.leased + self.waiting.len() > concurrency
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.retries.is_empty()
-    }
-
-    pub(crate) fn end_lease(&mut self, is_retry: bool) {
-        self.leased -= 1;
-        self.leased_retries -= usize::from(is_retry);
     }
 }
 

@@ -34,6 +34,8 @@ pub(crate) struct TopicReader {
     /// Consecutive NACKs of the message at the checkpoint.
     pub(crate) nacks: u32,
     pub(crate) failures: u32,
+    /// One of this many next messages has had a batch refused, or zero.
+    pub(crate) suspects: u32,
 }
 
 impl TopicReader {
@@ -95,7 +97,7 @@ impl TopicQueue {
         self.end = self.end.max(past.end);
         if let Some(reader) = self.reader(dispatcher) {
             reader.reader.rewind(past.start, past.end);
-            (reader.nacks, reader.failures) = (0, 0);
+            (reader.nacks, reader.failures, reader.suspects) = (0, 0, 0);
         }
     }
 
@@ -121,7 +123,14 @@ impl TopicQueue {
         activity: Activity,
     ) {
         let reader = Reader::behind(checkpoint);
-        self.readers.push(TopicReader { dispatcher, reader, activity, nacks: 0, failures: 0 });
+        self.readers.push(TopicReader {
+            dispatcher,
+            reader,
+            activity,
+            nacks: 0,
+            failures: 0,
+            suspects: 0,
+        });
     }
 
     pub(crate) fn remove_reader(&mut self, dispatcher: DispatcherId) {

@@ -186,7 +186,7 @@ impl SessionReader<'_> {
                 || self.session().subscriptions().is_for_replay(logged.record)
             {
                 (logged, stamp) =
-                    (logged.for_replay(now), self.recipient().stamp(offset, logged.stored.time));
+                    (logged.for_replay(now), self.recipient().stamp(offset, logged.history_time()));
             }
             let mut outgoing =
                 Outgoing::from_log(logged, queue, piece_bytes, buffers, now).duplicate();
@@ -412,7 +412,7 @@ fn owed(session: &Session, logged: LoggedMessage<'_>) -> Option<Owed> {
         feeds = feeds.into_iter().unique_by(|feed| feed.subscription.filter.as_str()).collect();
     }
     let is_for_replay =
-        logged.stored.time.is_some() && feeds.iter().any(|feed| feed.subscription.is_replay());
+        feeds.iter().any(|feed| feed.subscription.is_replay()) && logged.history_time().is_some();
     if is_for_replay {
         message.qos = message.qos.max(QoS::AtLeastOnce);
     }

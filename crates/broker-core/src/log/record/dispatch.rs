@@ -7,6 +7,7 @@ use mqtt_codec::{FilterBuf, QoS, Topic, TopicBuf};
 use segment_store::{Offset, QueueId};
 
 use super::history::Replay;
+use super::{Origin, StoredMessage};
 use crate::ids::{DispatcherId, private_queue};
 use crate::message::Sender;
 use crate::pattern::Pattern;
@@ -18,8 +19,10 @@ pub(crate) enum DispatchChange<'a> {
     TopicEnded(QueueId),
     Dispatcher(Definition),
     DispatcherEnded(DispatcherId),
-    /// A dead letter, in its dispatcher's list and that of each attached dead-letter queue.
+    /// A dead letter in format version 1, which kept only the message's topic and payload.
     DeadLetter(StoredLetter<'a>),
+    /// A dead letter, in its dispatcher's list and that of each attached dead-letter queue.
+    DeadMessage(DeadMessage<'a>),
     /// The letters still in a dead-letter list. Its `removed` offsets add to those known.
     Letters(QueueId, LetterList),
     /// The ages of all posts. Only a snapshot has this, since each post's record has its own time.
@@ -78,6 +81,42 @@ pub(crate) struct StoredLetter<'a> {
     pub(crate) unix_ms: u64,
     pub(crate) topic: Topic<'a>,
     pub(crate) payload: &'a [u8],
+}
+
+/// A dispatcher's dead letter, with its message as a replay stores it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct DeadMessage<'a> {
+    pub(crate) dispatcher: &'a str,
+    pub(crate) cause: &'a str,
+    pub(crate) attempts: u32,
+    pub(crate) unix_ms: u64,
+    pub(crate) stored: StoredMessage<'a>,
+}
+
+impl<'a> DeadMessage<'a> {
+    /// Keeps the message's time, sender and properties, but not its expiry or any change of state.
+    pub(crate) fn new(
+        dispatcher: &'a str,
+        cause: &'a str,
+        attempts: u32,
+        unix_ms: u64,
+        mut stored: StoredMessage<'a>,
+    ) -> Self {
+        if let Origin::Posted(at) = stored.origin {
+            stored.time = Some(at);
+        }
+        if stored.origin.path().is_empty() {
+            stored.origin = Origin::Plain;
+        }
+        stored.message.expires_at = None;
+        Self { dispatcher, cause, attempts, unix_ms, stored }
+    }
+
+    pub(crate) fn letter(self) -> StoredLetter<'a> {
+        let Self { dispatcher, cause, attempts, unix_ms, stored } = self;
+        let (topic, payload) = (stored.message.topic, stored.message.payload);
+        StoredLetter { dispatcher, cause, attempts, unix_ms, topic, payload }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

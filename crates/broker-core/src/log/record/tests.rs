@@ -346,6 +346,9 @@ fn history_samples() -> Vec<(Record<'static>, &'static [u8])> {
         topic,
         payload: b"hi",
     };
+    let origin = Origin::Republished(b"\x09\0\0\0\0\0\0\0");
+    let plain = StoredMessage::plain(Message::plain(letter.topic, letter.payload));
+    let republished = StoredMessage { origin, ..plain };
     let skipped =
         |reader| Record::Skipped(SkippedLetter { reader, properties: Properties::EMPTY, letter });
     let (id, none) = (DispatcherId(AT), Detour::default);
@@ -370,6 +373,10 @@ fn history_samples() -> Vec<(Record<'static>, &'static [u8])> {
         ),
         (skipped(SkippedFor::Session("c", Owner::Anybody)), b"\x15\x01\x01c\0\0\x01d\x02no\0\x04\x01a\x02hi"),
         (skipped(SkippedFor::Group("g".parse().unwrap())), b"\x15\x02\x01g\0\x01d\x02no\0\x04\x01a\x02hi"),
+        (
+            Record::Dispatch(DispatchChange::DeadMessage(DeadMessage::new("d", "no", 1, 4, republished))),
+            b"\x0b\x0a\x01d\x02no\x01\x04\x05\x08\x09\0\0\0\0\0\0\0\0\x01\0\0\x01a\0\x02hi",
+        ),
         (Record::Dispatch(DispatchChange::Rewinding(id, Some(replay))), b"\x0b\x09\x09\x01\0\x04\x09\x05\x03"),
         (
             Record::Session(NUMBER, SessionChange::Subscribed(subscription)),

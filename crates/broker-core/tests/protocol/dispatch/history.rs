@@ -78,3 +78,21 @@ fn a_skip_unblocks_a_failing_topic_at_once_and_keeps_a_dead_letter() {
     assert_eq!(Consumer::start(&rig).drain(), ["3"]);
     assert_eq!(rig.queues(|queues| queues.count_letters(OWN)), 2);
 }
+
+#[test]
+fn a_message_that_has_a_time_only_for_a_dispatcher_is_not_part_of_any_history() {
+    let rig = keeping(Rig::new());
+    let _consumer = Consumer::start(&rig);
+    rig.subscriber(v5("reader").persistent(), "$replay/earliest/#", 1).disconnect();
+    rig.publish_all([qos1("shore/a", "dispatched"), qos1("ship/a", "kept")]);
+    rig.crash();
+    let received = rig.resume(v5("reader").persistent()).drain();
+    let is_stamped = |message: &Message| {
+        message
+            .properties()
+            .into_iter()
+            .any(|property| matches!(property, UserProperty("holdfast-time", _)))
+    };
+    assert_eq!(payloads(&received), ["dispatched", "kept"]);
+    assert_eq!(Vec::from_iter(received.iter().map(is_stamped)), [false, true]);
+}

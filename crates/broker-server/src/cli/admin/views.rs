@@ -184,11 +184,12 @@ pub(super) const DISPATCHERS: View = View {
     plural: "dispatchers",
     columns: &[
         ("NAME", "name", Text),
-        ("RUNNING", "running", Flag),
+        ("STATE", "state", Text),
         WAITING,
         SIZE,
         OLDEST,
         GROWING,
+        ("RATE", "messages_per_second", Rate),
         ("ACKED", "acknowledged", Number),
         ("DEAD", "dead_letters", Number),
         ("FAILURES", "failures", Number),

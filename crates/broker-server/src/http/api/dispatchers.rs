@@ -1,7 +1,8 @@
 //! Dispatchers: how each is doing, and dropping what one no longer needs.
 
 use axum::extract::{Query, State};
-use broker_core::dispatch::DispatcherStatus;
+use broker_core::Rfc3339;
+use broker_core::dispatch::{DispatcherState, DispatcherStatus};
 use broker_runtime::engine::Engine;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -48,6 +49,12 @@ pub(in crate::http) struct Dispatcher {
     pub name: String,
     /// False if it is not in the configuration.
     pub running: bool,
+    /// `stopped`, `rewinding`, `paused`, `down`, `retrying`, `refusing`, `delivering` or `idle`.
+    pub state: &'static str,
+    /// Messages acknowledged a second, over the last five seconds.
+    pub messages_per_second: f64,
+    /// The age of the oldest message that waits for it, or 0.
+    pub lag_seconds: f64,
     /// Topics in which it has a checkpoint. Its replayed letters count as one.
     pub topics: u64,
     /// Topics with messages waiting.
@@ -62,8 +69,14 @@ pub(in crate::http) struct Dispatcher {
     pub acknowledged: u64,
     /// Failed requests since the start.
     pub failures: u64,
+    /// The cause of its latest failure or dead letter.
     #[schema(required)]
     pub last_failure: Option<String>,
+    /// When that was, in RFC 3339.
+    #[schema(required)]
+    pub last_failure_at: Option<String>,
+    /// Messages passed over since the start, because they were made from its own outputs.
+    pub loops_cut: u64,
     /// Letters in its list.
     pub dead_letters: u64,
     pub backlog: Backlog,
@@ -76,12 +89,19 @@ impl Dispatcher {
         found.retain(|status| name.is_none_or(|name| status.name == name));
         found.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let describe = |status: DispatcherStatus| {
+            let backlog: Backlog =
+                super::admin(engine, |admin| admin.dispatcher_backlog(&status.name).into())?;
             super::admin(engine, |admin| Self {
+                state: state_name(status.state),
+                messages_per_second: status.messages_per_second(),
+                lag_seconds: backlog.oldest_age_seconds.unwrap_or(0.0),
+                last_failure_at: status.last_failure_at.map(|at| Rfc3339(at).to_string()),
+                loops_cut: status.loops_cut,
                 messages_suspended: match status.topics_suspended {
                     0 => 0,
                     _ => admin.suspended_messages(&status.name),
                 },
-                backlog: admin.dispatcher_backlog(&status.name).into(),
+                backlog,
                 name: status.name,
                 running: status.is_running,
                 topics: status.topics,
@@ -95,6 +115,19 @@ impl Dispatcher {
             })
         };
         found.into_iter().map(describe).collect()
+    }
+}
+
+fn state_name(state: DispatcherState) -> &'static str {
+    match state {
+        DispatcherState::Stopped => "stopped",
+        DispatcherState::Rewinding => "rewinding",
+        DispatcherState::Paused => "paused",
+        DispatcherState::Down => "down",
+        DispatcherState::Retrying => "retrying",
+        DispatcherState::Refusing => "refusing",
+        DispatcherState::Idle => "idle",
+        _ => "delivering",
     }
 }
 

@@ -39,7 +39,7 @@ fn each_list_is_a_table_or_the_apis_own_items() {
         ("backlogs show session pump", "*|*|no|pump/1|1|utf-8|*"),
         ("groups", "$share/crew/jobs|0|2|*|0|*|*|no"),
         ("retained", "state|1|2 B|-|utf-8|on"),
-        ("dispatchers", "orders|yes|*|*|*|*|0|4|0|-"),
+        ("dispatchers", "orders|refusing|*|*|*|*|0.0|0|4|0|the consumer answered NACK"),
         ("dead-letters --limit 1", "*|*|orders|order.new|the consumer answered NACK|0"),
         ("dead-letter-queues", "filed|yes|0"),
         ("bridges", "shore|connecting|*|1|*|0|*|0 B|0 B|-|-|0|0|0|0|*"),

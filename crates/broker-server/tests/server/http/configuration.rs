@@ -23,7 +23,8 @@ fn check_prints_the_defaults_and_what_it_prints_loads_again() {
         dead_letters = ["lost"]
         attempts = 1
         concurrency = 64
-        ack = "body"
+        format = "json"
+        ack = "auto"
         timeout = "30s"
         [[dead_letter]]
         name = "lost"

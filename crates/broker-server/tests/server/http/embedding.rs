@@ -229,7 +229,8 @@ fn a_hundred_thousand_topics_with_a_stuck_consumer_cost_no_file_thread_or_reques
     let mut server = super::Server::start(&folder, &super::orders(&consumer.url, ""));
     let _stuck = [(); 64].map(|()| consumer.next());
     assert_eq!(server.http.status_at("topics", 100_000)["topics_behind"], 100_000);
-    assert!(consumer.is_unused());
+    // Every three seconds, 32 that hang make way for other topics.
+    assert!((0..1000).any(|_| consumer.is_unused()));
     let process = std::path::PathBuf::from(format!("/proc/{}", server.process.pid()));
     for (path, most) in
         [(folder.path("data"), 20), (process.join("task"), 30), (process.join("fd"), 200)]

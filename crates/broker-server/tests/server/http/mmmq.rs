@@ -87,7 +87,8 @@ fn either_form_of_host_becomes_the_same_dispatcher_however_the_file_was_saved() 
         start = "latest"
         attempts = 3
         concurrency = 64
-        ack = "body"
+        format = "json"
+        ack = "auto"
         timeout = "30s"
     };
     for host in [
