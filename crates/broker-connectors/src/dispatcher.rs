@@ -3,8 +3,12 @@
 mod consumer;
 mod destination;
 pub mod endpoint;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod local;
+mod login;
 mod memory;
+mod postgres;
 mod reply;
 mod sender;
 mod settings;
@@ -29,7 +33,7 @@ pub(crate) use self::destination::Destination;
 pub use self::destination::show_url;
 pub(crate) use self::memory::MemoryBudget;
 use self::sender::Sender;
-pub use self::settings::{AckBy, BodyFormat, Dispatcher, check_name, filter, pattern};
+pub use self::settings::{AckBy, BodyFormat, Dispatcher, Sasl, check_name, filter, pattern};
 pub use self::sink::{Batch, Item, Sink, SinkError};
 pub use self::transform::{Outputs, Transform};
 
@@ -58,8 +62,9 @@ pub(crate) fn start(
     let id = id.map_err(|cause| invalid(cause.to_string()))?;
     pollster::block_on(engine.durable(receipt))?;
 
-    let Destination { attach, shown, outputs_message, has_own_timeout, has_check, .. } =
-        destination;
+    let Destination {
+        attach, shown, outputs_message, has_own_timeout, has_check, is_one_lane, ..
+    } = destination;
     info!(dispatcher = ?dispatcher.name, consumer = %shown, "dispatching");
     let sender = Arc::new(Sender {
         engine: engine.clone(),
@@ -67,6 +72,7 @@ pub(crate) fn start(
         transforming: Semaphore::new(transform.as_ref().map_or(4, Transform::parallelism)),
         transform,
         outputs_message,
+        is_one_lane,
         timeout: (!has_own_timeout).then_some(dispatcher.timeout),
         batch,
         batch_bytes: memory.batch_bytes(),

@@ -236,6 +236,7 @@ impl Broker {
         if let Some(marks) = cx.marks.note_batch(cx.journal.open_offset(), cx.clock.now()) {
             cx.journal.append(&Record::Marks(marks));
         }
+        self.state.dispatching.provenances.record_changes(&mut cx.journal);
         if cx.clock.is_note_stale() {
             cx.record_clock();
         }

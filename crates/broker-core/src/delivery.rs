@@ -16,6 +16,7 @@ pub(crate) use self::dispatching::dead_letter::Letter;
 pub use self::dispatching::dead_letter::{
     DeadLetter, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED,
 };
+pub(crate) use self::dispatching::dispatcher::Dispatcher;
 pub use self::dispatching::dispatcher::{
     DispatcherSettings, DispatcherState, DispatcherStatus, Start,
 };
@@ -23,7 +24,8 @@ pub use self::dispatching::forbidden::FORBIDDEN;
 pub(crate) use self::dispatching::forbidden::NotKept;
 pub use self::dispatching::import::Import;
 pub use self::dispatching::lease::{Dispatch, Lease, Turn, idempotency_key};
-pub(crate) use self::dispatching::topic_queue::{Activity, queue_of};
+pub use self::dispatching::provenance::Identity;
+pub(crate) use self::dispatching::topic_queue::{Activity, TopicQueue, queue_of};
 pub(crate) use self::group::SharedGroups;
 pub(crate) use self::group::reader::GroupReader;
 pub use self::readers::ReaderName;

@@ -14,6 +14,7 @@
 mod bridge;
 mod forbidden;
 mod lanes;
+mod provenance;
 mod queues;
 pub(crate) mod rewind;
 mod sending;
@@ -22,15 +23,18 @@ mod skipped;
 
 pub use self::bridge::{BridgeSession, Rejection, is_incoming_replay, open_replay};
 pub use self::lanes::Intake;
+pub use self::provenance::ExactlyOnce;
 pub use self::queues::{QueueError, Queues, Receipt};
 pub use self::sites::Site;
 pub use crate::access::{BRIDGE_PREFIX, DEFAULT_LANE, lane_id, split_lane};
 pub use crate::delivery::{
     Answer, DeadLetter, Dispatch, DispatcherSettings, DispatcherState, DispatcherStatus, Event,
-    FORBIDDEN, Import, Lease, LetterQueueStatus, Letters, LettersPage, LettersRead, SKIPPED, Start,
-    Turn, bridge_client_id, idempotency_key,
+    FORBIDDEN, Identity, Import, Lease, LetterQueueStatus, Letters, LettersPage, LettersRead,
+    SKIPPED, Start, Turn, bridge_client_id, idempotency_key,
 };
 pub use crate::ids::DispatcherId;
-pub use crate::log::{ImportMark, Markers, Prefixes, RemoteSession, Token, Usage};
+pub use crate::log::{
+    Commit, ImportMark, Markers, Prefixes, Provenance, RemoteSession, Token, Usage,
+};
 pub use crate::mqtt::REPORT_TOPIC;
 pub use crate::pattern::Pattern;

@@ -31,6 +31,8 @@ pub(crate) use self::record::dispatch::{
 pub(crate) use self::record::history::{
     Detour, Replay, SkippedFor, SkippedLetter, Slice, StoredHistory, StoredReader,
 };
+pub use self::record::provenance::{Commit, Provenance};
+pub(crate) use self::record::provenance::{Epoch, ProvenanceChange};
 pub(crate) use self::record::session::{
     Delivery, GroupProgress, LatestMessage, Presence, Progress, SessionChange, Source, Stage,
 };

@@ -84,6 +84,7 @@ pub(crate) fn recover(
         state.cx.capacity.update(space, &state.cx.journal);
         state.cx.capacity.backlogs.awaits_first_count = state.cx.capacity.is_nearly_full();
     }
+    state.dispatching.provenances.begin_epoch(end);
     configure_histories(&mut state);
     let connected = connected_clients(&state);
     resume_service(&mut state);
@@ -200,6 +201,7 @@ impl Replay {
                 self.latest = newest.map(|slice| slice.last_at).fold(self.latest, Timestamp::max);
                 self.histories.restore(stored);
             }
+            Record::Provenance(id, change) => self.dispatching.provenances.apply(id, change),
             Record::Calendar(eras) => self.calendar = Calendar::restore(eras),
             Record::Detour(name, detour) => {
                 let reader = match name {

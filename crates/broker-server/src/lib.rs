@@ -23,7 +23,7 @@ mod logging;
 
 pub use broker::Broker;
 #[cfg(feature = "connectors")]
-pub use broker_connectors::dispatcher::{AckBy, BodyFormat, Dispatcher};
+pub use broker_connectors::dispatcher::{AckBy, BodyFormat, Dispatcher, Sasl};
 #[doc(inline)]
 pub use broker_core::dispatch::Start;
 pub use broker_core::{

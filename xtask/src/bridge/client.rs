@@ -17,14 +17,14 @@ const WINDOW: usize = 20;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(derive_more::Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) struct Message {
+pub(crate) struct Message {
     pub(super) topic: String,
     #[debug("{}", String::from_utf8_lossy(&payload[..payload.len().min(300)]))]
     pub(super) payload: Vec<u8>,
     pub(super) retain: bool,
 }
 
-pub(super) struct Client {
+pub(crate) struct Client {
     connection: Connection,
     runtime: Runtime,
 }
@@ -36,7 +36,7 @@ enum Heard {
 }
 
 impl Message {
-    pub(super) fn new(topic: impl Into<String>, payload: impl Into<Vec<u8>>) -> Self {
+    pub(crate) fn new(topic: impl Into<String>, payload: impl Into<Vec<u8>>) -> Self {
         Self { topic: topic.into(), payload: payload.into(), retain: false }
     }
 
@@ -46,7 +46,7 @@ impl Message {
 }
 
 impl Client {
-    pub(super) fn open(address: SocketAddr, client_id: &str) -> Result<Self> {
+    pub(crate) fn open(address: SocketAddr, client_id: &str) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let mut options = Options::new(format!("tcp://{address}").parse()?, client_id);
         (options.clean_start, options.keep_alive_secs) = (false, 0);
@@ -60,7 +60,7 @@ impl Client {
     }
 
     /// Returns once all are acknowledged.
-    pub(super) fn publish(&mut self, messages: &[Message], qos: QoS) -> Result<()> {
+    pub(crate) fn publish(&mut self, messages: &[Message], qos: QoS) -> Result<()> {
         messages.chunks(WINDOW).try_for_each(|batch| self.publish_batch(batch, qos))
     }
 

@@ -1,6 +1,6 @@
 //! `cargo xtask bridge-test`: real brokers, bridged over a satellite link.
 
-mod client;
+pub(crate) mod client;
 mod cost;
 mod ship;
 mod station;

@@ -25,6 +25,7 @@ pub(super) struct Sender {
     /// Limits the batches that are being transformed, and so their threads and memory.
     pub(super) transforming: Semaphore,
     pub(super) outputs_message: bool,
+    pub(super) is_one_lane: bool,
     /// `None` if the sink applies it itself.
     pub(super) timeout: Option<Duration>,
     /// The most messages, and the most outputs, in a batch.
@@ -162,7 +163,7 @@ impl Sender {
         tokio::select! {
             biased;
             outcome = sending => Some(outcome),
-            () = hanging => None,
+            () = hanging, if !self.is_one_lane => None,
         }
     }
 }

@@ -23,7 +23,8 @@ const MAX_NAME_BYTES: usize = 200;
 pub struct Dispatcher {
     /// Identifies its checkpoints and dead letters. Letters, digits, `.`, `_` and `-` only.
     pub name: String,
-    /// The destination. `local:` publishes the transform's outputs in this broker.
+    /// The destination: `postgres://USER@HOST/DATABASE`, `kafka://HOST:PORT/TOPIC` (`kafkas://` for
+    /// TLS), an HTTP URL, or `local:`, which publishes the transform's outputs in this broker.
     ///
     /// In an `http://` or `https://` URL, a user and password are sent as Basic authentication.
     /// Without `transform`, `batch` or `format` the requests are mmmq's, and the default path is
@@ -53,8 +54,21 @@ pub struct Dispatcher {
     pub timeout: Duration,
     /// Names and values to add to each request.
     pub headers: Vec<(String, String)>,
-    /// A PEM file of certificate authorities to trust besides the system's.
+    /// A PEM file of certificate authorities to trust besides the system's, or for PostgreSQL and
+    /// Kafka in their place.
     pub ca: Option<PathBuf>,
+    /// A PEM file of the certificate chain to show PostgreSQL or Kafka.
+    pub cert: Option<PathBuf>,
+    /// A PEM file of the private key for `cert`.
+    pub key: Option<PathBuf>,
+    /// A file that holds the password for PostgreSQL or Kafka.
+    pub password_file: Option<PathBuf>,
+    /// The PostgreSQL table, spelled as in SQL.
+    pub table: Option<String>,
+    /// How to log in to Kafka.
+    pub sasl: Option<Sasl>,
+    /// The largest record to send to Kafka, or else 1 MiB. A larger one is a dead letter.
+    pub max_record_bytes: Option<usize>,
 }
 
 /// How a consumer says ACK or NACK. In both modes 400 and 422 are also NACK, and so is 413 without
@@ -80,6 +94,18 @@ pub enum BodyFormat {
     Lines,
 }
 
+/// How a dispatcher proves its user and password to Kafka.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sasl {
+    /// Sends the password itself.
+    Plain,
+    /// SCRAM-SHA-256.
+    ScramSha256,
+    /// SCRAM-SHA-512.
+    ScramSha512,
+}
+
 impl Dispatcher {
     /// Creates a dispatcher that matches no topic yet. It starts at the earliest message, makes 3
     /// attempts, serves 64 topics at once, and times out after 30 s.
@@ -103,6 +129,12 @@ impl Dispatcher {
             timeout: Duration::from_secs(30),
             headers,
             ca,
+            cert: None,
+            key: None,
+            password_file: None,
+            table: None,
+            sasl: None,
+            max_record_bytes: None,
         }
     }
 

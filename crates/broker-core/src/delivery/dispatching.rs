@@ -8,6 +8,7 @@ pub(super) mod forbidden;
 mod health;
 pub(super) mod import;
 pub(super) mod lease;
+pub(super) mod provenance;
 mod retention;
 mod schedule;
 pub(super) mod topic_queue;
@@ -23,6 +24,7 @@ use self::dead_letter::DeadLetters;
 use self::dispatcher::{Dispatcher, Dispatchers};
 use self::forbidden::Forbidden;
 use self::import::Imports;
+use self::provenance::Provenances;
 use self::topic_queue::{Activity, TopicQueues};
 use crate::ids::DispatcherId;
 use crate::log::{DispatchChange, Journal, Origin, Record, Retention, StoredMessage};
@@ -47,6 +49,7 @@ pub(crate) struct Dispatching {
     pub(crate) forbidden: Forbidden,
     pub(crate) retention: Retention,
     pub(crate) imports: Imports,
+    pub(crate) provenances: Provenances,
     /// Events, each with the offset that must be durable first. `None` until events are enabled.
     pub(crate) events: Option<VecDeque<(Offset, Event)>>,
 }
@@ -164,6 +167,7 @@ impl Dispatching {
     /// indices to pass to [`Self::write_snapshot`] for those.
     pub(crate) fn begin_snapshot(&self, journal: &mut Journal, pins: &mut Pins) -> usize {
         self.dispatchers.write_snapshot(journal);
+        self.provenances.write_snapshot(journal);
         self.bridges.write_snapshot(journal);
         self.dead_letters.write_snapshot(journal, pins);
         self.forbidden.write_snapshot(journal, pins);
@@ -181,6 +185,7 @@ impl Dispatching {
 
     pub(crate) fn apply_dispatcher_end(&mut self, id: DispatcherId) {
         self.dispatchers.remove(id);
+        self.provenances.remove(id);
         self.topics.iter_mut().for_each(|(_, topic)| topic.remove_reader(id));
     }
 

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use crate::access::Owner;
 use crate::log::{
-    BridgeChange, Delivery, Detour, DispatchChange, ForbiddenChange, Origin, Record, Replay,
-    SessionChange, SkippedFor, Source, StoredHistory, StoredMessage, StoredReader, TopicProgress,
-    WillChange,
+    BridgeChange, Commit, Delivery, Detour, DispatchChange, ForbiddenChange, Origin,
+    ProvenanceChange, Record, Replay, SessionChange, SkippedFor, Source, StoredHistory,
+    StoredMessage, StoredReader, TopicProgress, WillChange,
 };
 use crate::subscription::{Feed, Purpose, Subscription};
 use crate::time::Timestamp;
@@ -96,6 +96,7 @@ pub(super) fn record(record: &Record<'_>) -> Value {
                 eras.iter().map(|era| json!({"from": era.from.0, "wall_ahead_ms": era.ahead_ms}));
             json!({"kind": "calendar", "eras": Value::from_iter(eras)})
         }
+        Record::Provenance(id, change) => with(provenance(change), "dispatcher", id.0.get()),
         Record::Detour(reader, changes) => detour(*reader, changes),
         Record::Skipped(skipped) => {
             let reader = match &skipped.reader {
@@ -110,6 +111,23 @@ pub(super) fn record(record: &Record<'_>) -> Value {
         }
         Record::DeadLetterQueue(name) => json!({"kind": "dead_letter_queue", "name": name}),
     }
+}
+
+fn provenance(change: &ProvenanceChange) -> Value {
+    let hex = |id: u64| format!("{id:016x}");
+    let commit = |&Commit { writer, number, messages, lowest }: &Commit| json!({"writer": hex(writer), "number": number, "messages": messages, "lowest": lowest});
+    let whole = match change {
+        ProvenanceChange::Confirmed(last) => return with(commit(last), "kind", "confirmed"),
+        ProvenanceChange::Whole(whole) => whole,
+    };
+    let epochs = whole.epochs.iter().map(|at| json!({"start": at.start.get(), "id": hex(at.id)}));
+    let rewinds = whole.rewinds.iter().map(|range| json!([range.start.get(), range.end.get()]));
+    json!({
+        "kind": "provenance", "id": hex(whole.id), "epochs": Value::from_iter(epochs),
+        "unnamed_from": whole.unnamed_from.map(|offset| offset.get()),
+        "rewinds": Value::from_iter(rewinds), "resent_below": whole.resent_below.get(),
+        "commits": Value::from_iter(whole.commits.iter().map(commit)),
+    })
 }
 
 fn message(StoredMessage { origin, time: at, publisher, message }: &StoredMessage<'_>) -> Value {

@@ -7,6 +7,7 @@ pub(super) mod bridge;
 pub(super) mod dispatch;
 mod field;
 pub(super) mod history;
+pub(super) mod provenance;
 pub(super) mod session;
 pub(super) mod will;
 
@@ -25,6 +26,7 @@ use self::field::{Field, tagged, untagged};
 use self::history::{
     Detour, Replay, SkippedFor, SkippedLetter, Slice, StoredHistory, StoredReader,
 };
+use self::provenance::{Commit, Epoch, Provenance, ProvenanceChange};
 use self::session::{
     Delivery, GroupProgress, LatestMessage, Presence, Progress, SessionChange, Source, Stage,
 };
@@ -68,6 +70,7 @@ pub(crate) enum Record<'a> {
     /// It follows each record of its reader's progress, which clears it.
     Detour(StoredReader, Detour),
     Skipped(SkippedLetter<'a>),
+    Provenance(DispatcherId, ProvenanceChange),
 }
 
 /// A message record. Its queues are, in order: that of every filter it matched, the retained queue
@@ -196,7 +199,9 @@ tagged! {
         19 => Calendar(eras),
         20 => Detour(reader, detour),
         21 => Skipped(letter),
+        26 => Provenance(dispatcher, change),
     }
+    ProvenanceChange { 1 => Whole(provenance), 2 => Confirmed(commit), }
     StoredReader { 1 => Session(number), 2 => Group(queue), 3 => Dispatcher(id, queue), }
     SkippedFor<'a> { 1 => Session(client_id, owner), 2 => Group(filter), }
     Purpose { 0 => Plain, 1 => Bridge(raises_from), 2 => Replay(position), }
@@ -282,6 +287,9 @@ untagged! {
     StoredSite { client_id, owner, lane, unix_ms, report }
     LatestMessage { source, options, bytes }
     ImportMark { position, fingerprint }
+    Provenance { id, epochs, unnamed_from, rewinds, resent_below, commits }
+    Epoch { start, id }
+    Commit { writer, number, messages, lowest }
     Era { from, ahead_ms }
     StoredHistory { queue, filters, former_filters, keep_ms, max_bytes, start, whole_from, slices }
     Slice { first_at, last_at, end, messages, bytes }

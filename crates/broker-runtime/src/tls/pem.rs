@@ -20,7 +20,8 @@ pub(super) fn revocations(
     sections(path, &read(path)?, "revocation list")
 }
 
-pub(super) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
+/// The first private key in a file.
+pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
     let text = read(path)?;
     // PKCS #8 marks encryption in its label, and the older formats in a header.
     if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {

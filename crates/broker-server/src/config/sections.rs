@@ -4,7 +4,7 @@ use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use broker_connectors::bridge::{Bridge, BridgeProtocol, Budget, Lane, Link};
-use broker_connectors::dispatcher::{AckBy, BodyFormat, Dispatcher};
+use broker_connectors::dispatcher::{AckBy, BodyFormat, Dispatcher, Sasl};
 use broker_core::dispatch::Start;
 use broker_core::{History, WhenFull};
 use broker_runtime::listener::{Address, ListenUrl};
@@ -202,6 +202,12 @@ sections! {
         transform: Option<Program> => transform,
         batch: Option<Count16<NonZeroUsize>> => batch,
         format: BodyFormat => format,
+        table: Option<Text> => table,
+        sasl: Option<Sasl> => sasl,
+        max_record_bytes: Option<Size<usize, { 1 << 10 }, { 96 << 20 }>> => max_record_bytes,
+        password_file: File => password_file,
+        cert: File => cert,
+        key: File => key,
         dead_letters: List<Name> => dead_letters,
         start: Start => start,
         attempts: Count16<NonZeroU32> => attempts,

@@ -6,7 +6,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use broker_connectors::bridge::{self, BridgeProtocol, Budget, Period};
 use broker_connectors::dispatcher::endpoint::{self, HIDDEN};
-use broker_connectors::dispatcher::{self, AckBy, BodyFormat, Transform};
+use broker_connectors::dispatcher::{self, AckBy, BodyFormat, Sasl, Transform};
 use broker_core::dispatch::Start;
 use broker_core::{Position, WhenFull};
 use broker_runtime::listener::{Address, ListenUrl};
@@ -48,6 +48,7 @@ choices! {
     BodyFormat { "json" => Json, "lines" => Lines }
     AckBy { "auto" => Auto, "body" => Body, "status" => Status }
     Period { "day" => Day, "month" => Month }
+    Sasl { "plain" => Plain, "scram-sha-256" => ScramSha256, "scram-sha-512" => ScramSha512 }
     BridgeProtocol { "auto" => Auto, "5" => V5, "3.1.1" => V3_1_1, "3.1.1-plain" => V3_1_1Plain }
 }
 

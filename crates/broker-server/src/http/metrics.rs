@@ -103,6 +103,8 @@ const DISPATCHER: &[Metric<Dispatcher>] = &[
     ("failures", Counter, "Requests that got neither ACK nor NACK", |status| status.failures),
     ("dead_letters", Gauge, "Its dead letters", |status| status.dead_letters),
     ("loops_cut", Counter, "Messages passed over because they were made from its own outputs", |status| status.loops_cut),
+    ("lost_by_destination", Counter, "Messages that its database had committed and was found to lack", |status| status.lost_by_destination),
+    ("recovered", Counter, "Lost messages that it has written again", |status| status.recovered),
 ];
 
 /// Metrics for Prometheus

@@ -74,6 +74,11 @@ impl Cluster {
         self.nodes[index].as_mut().unwrap()
     }
 
+    /// Takes a node out of those that count as running.
+    pub(crate) fn take(&mut self, index: usize) -> Server {
+        self.nodes[index].take().unwrap()
+    }
+
     fn mqtt(&mut self, index: usize) -> SocketAddr {
         self.node(index).mqtt
     }

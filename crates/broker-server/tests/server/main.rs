@@ -10,10 +10,12 @@ mod closing;
 mod cluster;
 mod embedded;
 mod faulty_store;
+mod fleet;
 mod full;
 mod history;
 mod hrotti;
 mod http;
+mod kafka;
 mod kill;
 mod library;
 mod lifecycle;
@@ -23,6 +25,8 @@ mod mqtt;
 mod old_names;
 mod packet_size;
 mod packets;
+#[cfg(target_os = "linux")]
+mod postgres;
 mod process;
 mod secure;
 #[cfg(target_os = "linux")]

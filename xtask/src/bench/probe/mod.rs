@@ -3,6 +3,7 @@
 mod costs;
 mod footprint;
 mod latency;
+mod postgres;
 mod reading;
 mod scale;
 mod segments;

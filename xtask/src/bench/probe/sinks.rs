@@ -25,7 +25,7 @@ const ONE_TOPIC: Shape = Shape::Pairs(1);
 /// A drain that stands still for this long has failed.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-pub(super) const PROBES: [Probe; 3] = [
+pub(super) const PROBES: [Probe; 5] = [
     Probe {
         name: "sink-hot",
         title: "200,000 messages on one topic, to a consumer 20 ms away",
@@ -43,6 +43,18 @@ pub(super) const PROBES: [Probe; 3] = [
         title: "2,000,000 messages on one topic, to a consumer that answers at once",
         runs: |kind| kind == Kind::Holdfast,
         measure: |trial| drain(trial, ONE_TOPIC, 2_000_000, Duration::ZERO),
+    },
+    Probe {
+        name: "sink-postgres",
+        title: "500,000 messages on 100 topics, through a transform into PostgreSQL",
+        runs: |kind| kind == Kind::Holdfast,
+        measure: |trial| super::postgres::measure(trial, false),
+    },
+    Probe {
+        name: "sink-postgres-index",
+        title: "The same, into a table with an index on ship and time",
+        runs: |kind| kind == Kind::Holdfast,
+        measure: |trial| super::postgres::measure(trial, true),
     },
 ];
 

@@ -125,6 +125,10 @@ pub struct DispatcherStatus {
     pub last_failure_at: Option<SystemTime>,
     /// Messages that it passed over, because they were made from its own outputs.
     pub loops_cut: u64,
+    /// Messages that the destination had confirmed, and was later found to lack.
+    pub lost_by_destination: u64,
+    /// How many of those have been written again.
+    pub recovered: u64,
     /// Dead letters that are kept now, from this run or before.
     pub dead_letters: u64,
     recently_acknowledged: u64,

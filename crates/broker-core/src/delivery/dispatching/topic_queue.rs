@@ -72,6 +72,11 @@ impl TopicQueue {
         QUEUE_MEMORY_BYTES + self.name().map_or(0, |name| name.as_str().len())
     }
 
+    /// Every message of the queue from here on is still in the log.
+    pub(crate) fn start(&self) -> Offset {
+        self.start
+    }
+
     pub(crate) fn end(&self) -> Offset {
         self.end
     }

@@ -415,3 +415,28 @@ fn a_body_that_is_shorter_longer_or_of_another_tag_is_no_record() {
         assert_eq!(Record::decode(&[&[0x7f], &bytes[1..]].concat()), None, "{record:?}");
     }
 }
+
+#[test]
+fn provenance_keeps_its_stored_form() {
+    let (at, commit) = (Offset::new, Commit { writer: 1, number: 2, messages: 3, lowest: 4 });
+    let provenance = Provenance {
+        id: 5,
+        epochs: vec![Epoch { start: at(6), id: 7 }],
+        unnamed_from: Some(at(8)),
+        rewinds: vec![at(10)..at(11)],
+        resent_below: at(12),
+        commits: vec![commit],
+    };
+    for (change, bytes) in [
+        (ProvenanceChange::Confirmed(commit), &b"\x1a\x09\x02\x01\x02\x03\x04"[..]),
+        (
+            ProvenanceChange::Whole(provenance),
+            b"\x1a\x09\x01\x05\x01\x06\x07\x01\x08\x01\x0a\x0b\x0c\x01\x01\x02\x03\x04",
+        ),
+    ] {
+        let (record, mut encoded) = (Record::Provenance(DispatcherId(at(9)), change), Vec::new());
+        record.encode(&mut encoded);
+        assert_eq!(encoded, bytes, "{record:?}");
+        assert_eq!(Record::decode(bytes), Some(record));
+    }
+}

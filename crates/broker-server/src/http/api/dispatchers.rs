@@ -77,6 +77,10 @@ pub(in crate::http) struct Dispatcher {
     pub last_failure_at: Option<String>,
     /// Messages passed over since the start, because they were made from its own outputs.
     pub loops_cut: u64,
+    /// Messages that PostgreSQL had committed and was found to lack, since the start.
+    pub lost_by_destination: u64,
+    /// How many of those have been written again.
+    pub recovered: u64,
     /// Letters in its list.
     pub dead_letters: u64,
     pub backlog: Backlog,
@@ -97,6 +101,8 @@ impl Dispatcher {
                 lag_seconds: backlog.oldest_age_seconds.unwrap_or(0.0),
                 last_failure_at: status.last_failure_at.map(|at| Rfc3339(at).to_string()),
                 loops_cut: status.loops_cut,
+                lost_by_destination: status.lost_by_destination,
+                recovered: status.recovered,
                 messages_suspended: match status.topics_suspended {
                     0 => 0,
                     _ => admin.suspended_messages(&status.name),
