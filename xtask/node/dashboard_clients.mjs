@@ -1,11 +1,12 @@
-// The dashboard in Chromium: looking into a client, and into the backlog of any reader.
+// The dashboard in Chromium: finding the readers that are behind, and looking into a client.
 
 import assert from "node:assert/strict";
 import { check } from "./check.mjs";
 import { binary, drive, leaveSession, MARKUP } from "./dashboard_driver.mjs";
 import { startHoldfast } from "./holdfast.mjs";
 
-await drive("dashboard clients", async ({ page, rows, card, shoot, isTidy, open, rowsAre, onPhoneInTheDark }) => {
+await drive("dashboard clients", async ({ page, pollFaster, rows, card, shoot, isTidy, open, rowsAre, onPhoneInTheDark }) => {
+  await pollFaster();
   const broker = await startHoldfast(binary, "clients", "");
   const publisher = await broker.connect("publisher");
   const backlogs = page.locator("#backlogs tbody tr");

@@ -81,6 +81,12 @@ async function newDriver(browser) {
       await within.getByRole("button", { name, exact: true }).click();
       await page.getByRole("dialog").getByRole("button", { name }).click();
     },
+    /** Shortens the pause between the page's readings, which is where a check spends most of its time. @type {() => Promise<unknown>} */
+    pollFaster: () =>
+      page.addInitScript(() => {
+        const usual = window.setTimeout;
+        Object.assign(window, { setTimeout: (/** @type {() => void} */ step, ms = 0) => usual(step, ms === 1000 ? 250 : ms) });
+      }),
     /** @type {(steps: () => Promise<void>) => Promise<void>} */
     async onPhoneInTheDark(steps) {
       await page.emulateMedia({ colorScheme: "dark" });

@@ -6,7 +6,8 @@ import { check } from "./check.mjs";
 import { binary, drive, MARKUP } from "./dashboard_driver.mjs";
 import { startHoldfast } from "./holdfast.mjs";
 
-await drive("dashboard messages", async ({ page, rows, names, see, shoot, isTidy, open, rowsAre }) => {
+await drive("dashboard messages", async ({ page, pollFaster, rows, names, see, shoot, isTidy, open, rowsAre, act }) => {
+  await pollFaster();
   const broker = await startHoldfast(binary, "messages", "");
   const publisher = await broker.connect("publisher", { protocolVersion: 5 });
   /** @type {(topic: string, payload: string | Buffer) => Promise<unknown>} */
@@ -31,6 +32,19 @@ await drive("dashboard messages", async ({ page, rows, names, see, shoot, isTidy
     await page.getByRole("button", { name: "Previous" }).click();
     await see("1 to 25 of 112");
     await page.getByRole("searchbox").fill("nothing");
+    await rowsAre(0);
+  });
+
+  await check("dashboard: deletes the retained messages of a filter, and spares those that came after its question", async () => {
+    await page.getByRole("searchbox").fill("site/#");
+    await rowsAre(2);
+    await page.getByRole("button", { name: "Delete all" }).click();
+    await see("Delete 2 retained messages?");
+    await retain("site/9", "1");
+    await page.getByRole("dialog").getByRole("button", { name: "Delete all" }).click();
+    await rowsAre(1);
+    assert.deepEqual(await names(), ["site/9"]);
+    await act(page.locator("#page"), "Delete all");
     await rowsAre(0);
   });
 

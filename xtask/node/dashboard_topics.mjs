@@ -1,4 +1,4 @@
-// The dashboard in Chromium: the topic tree, and a topic's values, chart and history.
+// The dashboard in Chromium: the topic tree, and a topic's values and chart where no history is set.
 
 import assert from "node:assert/strict";
 import { check } from "./check.mjs";
@@ -7,7 +7,8 @@ import { startHoldfast } from "./holdfast.mjs";
 
 const MANY = 10_000;
 
-await drive("dashboard topics", async ({ page, see, card, shoot, isTidy, open, onPhoneInTheDark }) => {
+await drive("dashboard topics", async ({ page, pollFaster, see, card, shoot, isTidy, open, onPhoneInTheDark }) => {
+  await pollFaster();
   const broker = await startHoldfast(binary, "topics", "");
   const publisher = await broker.connect("publisher", { protocolVersion: 5 });
   /** @type {(topic: string, payload: string | Buffer, options?: import("mqtt").IClientPublishOptions) => Promise<unknown>} */
@@ -76,6 +77,16 @@ await drive("dashboard topics", async ({ page, see, card, shoot, isTidy, open, o
     await text.fill((await text.inputValue()).replace("1600", "0.10"));
     await text.press("Control+Enter");
     await readout.filter({ hasText: /^0.10/ }).waitFor();
+  });
+
+  await check("dashboard: a retained topic shows its properties, and all of a long payload", async () => {
+    const properties = { contentType: MARKUP, userProperties: { unit: ["bar", "psi"] } };
+    await publish("ship/engine", `${"x".repeat(70_000)}end`, { retain: true, properties });
+    await card("Topic ship/engine").locator(".facts", { hasText: `Content type${MARKUP}unitbarunitpsi` }).waitFor();
+    await see("70,003 bytes");
+    await isTidy("properties");
+    await publish("ship/engine", '{"rpm":0.10}');
+    await card("Topic ship/engine").getByText("Content type").waitFor({ state: "detached" });
   });
 
   await check("dashboard: hostile topics stay text in the tree, and each opens its own page", async () => {

@@ -1,9 +1,9 @@
-// What can be done to a row. Each action asks the broker what would be lost, asks the user to confirm, and changes no more than that.
+// What can be done to a row or a reader. Each action asks the broker what would be lost, asks the user to confirm, and changes no more than that.
 
 import { ask, change, read } from "./api.mjs";
-import { counted } from "./format.mjs";
+import { counted, coverageNote } from "./format.mjs";
 
-/** @import { Bridge, DeadLetter, Dispatcher, Loss, Page, Retained } from "./types.mjs" */
+/** @import { Bridge, DeadLetter, Dispatcher, Loss, Message, Page, ReaderName, Retained, Rewound } from "./types.mjs" */
 /** @import { Action } from "./parts/dialog.mjs" */
 
 /** @type {(loss: Loss) => string} */
@@ -119,3 +119,44 @@ export const onBridge = ({ name, state, dead_letters }) => [
   ...onAllLetters("bridge", name, dead_letters),
   ...(state === "removed" ? [dropSession(`$bridge/${name}`, "")] : []),
 ];
+
+/** @type {(filter: string) => Action} */
+export const deleteAllRetained = (filter) => ({
+  verb: "Delete all",
+  subject: filter,
+  async prepare() {
+    /** @type {{ count: number, through: number }} */
+    const { count, through } = await ask("retained/count", { filter });
+    return {
+      question: `Delete ${counted(count, "retained message")}?`,
+      effect: "New subscribers will get no value for their topics. Any that come after this question stay.",
+      request: () => change("POST", "retained/purge", { filter, through }),
+    };
+  },
+});
+
+/** @type {(reader: ReaderName, message: Message) => Action} */
+export const skip = (reader, { topic, offset }) => ({
+  verb: "Skip",
+  subject: topic,
+  prepare: () => ({
+    question: "Skip this message?",
+    effect: `This ${reader.kind} goes on without it, and it is kept as a dead letter. Other readers still get it.`,
+    request: () => change("POST", "backlogs/skip", { ...reader, offset }),
+  }),
+});
+
+/** @type {(reader: ReaderName, position: string, when: string) => Action} */
+export const rewind = ({ kind, name, user }, position, when) => ({
+  verb: "Rewind",
+  subject: name,
+  async prepare() {
+    /** @type {Rewound} */
+    const { messages, counted_all, coverage } = await ask("backlogs/rewind", { kind, name, user, position, dry_run: true });
+    return {
+      question: `Send it ${counted_all ? "" : "at least "}${counted(messages, "message")} from the history?`,
+      effect: `It gets what is kept of all its topics from ${when}, even what it has had, and then goes on as before. ${coverageNote(coverage)}`,
+      request: () => change("POST", "backlogs/rewind", { kind, name, user, position }).then(() => ({ rewound: 1 })),
+    };
+  },
+});

@@ -29,8 +29,8 @@ export const latency = orDash((seconds) => (seconds < 1 ? `${brief.format(second
 export const duration = orDash((value) => {
   const seconds = Math.floor(value);
   const [minutes, hours, days] = [60, 3600, 86_400].map((unit) => Math.floor(seconds / unit));
-  if (days) return `${whole.format(days)} d ${hours % 24} h`;
-  if (hours) return `${hours} h ${minutes % 60} min`;
+  if (days) return `${whole.format(days)} d${hours % 24 ? ` ${hours % 24} h` : ""}`;
+  if (hours) return `${hours} h${minutes % 60 ? ` ${minutes % 60} min` : ""}`;
   return minutes ? `${minutes} min` : `${seconds} s`;
 });
 
@@ -54,3 +54,7 @@ export function moment(time) {
   const at = new Date(time);
   return `${day(at) === day(new Date()) ? "" : `${day(at)} `}${clock(at)}.${padded(at.getMilliseconds(), 3)}`;
 }
+
+/** @type {(coverage: import("./types.mjs").Coverage) => string} What a history lacks, as a sentence, if anything. */
+export const coverageNote = ({ kind, since, text }) =>
+  kind === "whole" ? "" : kind === "since" && since ? `Nothing is kept from before ${moment(since)}.` : `${capitalised(text)}.`;

@@ -3,6 +3,7 @@
 import { address, here } from "./address.mjs";
 import { card, find, html, update } from "./dom.mjs";
 import { clientPage } from "./pages/client.mjs";
+import { historyPage } from "./pages/history.mjs";
 import { letterPage } from "./pages/letter.mjs";
 import * as lists from "./pages/lists.mjs";
 import { publishPage } from "./pages/publish.mjs";
@@ -27,6 +28,7 @@ const SECTIONS = [
     "Topics",
     [
       { title: "Live", pages: { topics: topicsPage } },
+      { title: "History", pages: { history: historyPage } },
       { title: "Retained", pages: { retained: lists.retained, "retained-message": retainedPage } },
       { title: "Publish", pages: { publish: publishPage } },
     ],

@@ -8,7 +8,7 @@
  * @typedef {{ messages: number, groups: number, follows_disconnect: boolean }} Loss
  * @typedef {{ name: string, running: boolean, dead_letters: number }} DeadLetterQueue
  * @typedef {{ filter: string, qos: number }} Subscription
- * @typedef {{ filter: string, members_connected: number, backlog: Backlog }} Group
+ * @typedef {{ filter: string, members_connected: number, replaying: boolean, backlog: Backlog }} Group
  *
  * @typedef {{ node: number, leader: number | null, nodes: ClusterNode[] }} Cluster
  * @typedef {{ id: number, address: string, role: string, progress: { lag_records: number, room_bytes: number, clock_skew_ms: number | null } | null, error: string | null }} ClusterNode
@@ -55,6 +55,7 @@
  * @property {number | null} expires_in_seconds
  * @property {number} subscriptions
  * @property {Subscription[]} filters
+ * @property {boolean} replaying
  * @property {Backlog} backlog
  *
  * @typedef {object} Retained
@@ -66,7 +67,7 @@
  * @property {"utf-8" | "base64"} encoding
  * @property {number | null} expires_in_seconds
  *
- * @typedef {Omit<Retained, "preview"> & { payload: string }} WholeRetained
+ * @typedef {Omit<Retained, "preview"> & Pick<Message, "payload" | "properties">} WholeRetained
  *
  * @typedef {{ time: string | null, qos: number, payload: string, encoding: string, payload_bytes: number, cut: boolean, sampled: boolean }} LastMessage
  * @typedef {{ topic: string, retained: boolean, messages: number, messages_per_second: number | null, last: LastMessage | null }} TopicStatus
@@ -75,6 +76,12 @@
  *
  * @typedef {{ time: string, direction: "in" | "out" | "note", text: string }} TraceLine
  * @typedef {{ items: TraceLine[], next: string, lost: number, restarted: boolean }} TracePage
+ *
+ * @typedef {{ kind: string, name: string, user?: string, topic?: string }} ReaderName
+ * @typedef {{ kind: "whole" | "since" | "some_topics" | "nothing", since: string | null, text: string }} Coverage
+ * @typedef {{ items: Message[], next: string | null, coverage: Coverage, gap: string | null }} MessagePage
+ * @typedef {{ messages: number, counted_all: boolean, coverage: Coverage }} Rewound
+ * @typedef {{ filters: string[], configured: boolean, keep_seconds: number | null, max_bytes: number | null, messages: number, bytes: number, oldest: string | null }} History
  *
  * @typedef {object} Message
  * @property {number} offset

@@ -1,10 +1,11 @@
-// One client: its connection, its session, its subscriptions, its recent events and its packets.
+// One client: its connection, its session, its subscriptions, its recent events, its backlog and its packets.
 
 import { disconnect, dropSession } from "../actions.mjs";
 import { address, parameter } from "../address.mjs";
 import { read, shortened, unlessAbsent } from "../api.mjs";
 import { card, html, link, note, stacked, untrusted, untrustedIfAny } from "../dom.mjs";
 import { bytes, count, duration } from "../format.mjs";
+import { backlogCard } from "../parts/backlog.mjs";
 import { backlogFacts, lifetime, sessionState } from "../parts/cells.mjs";
 import { detailsCard } from "../parts/details.mjs";
 import { eventLayout } from "../parts/events.mjs";
@@ -57,7 +58,7 @@ export function clientPage(root, signal) {
     facts: ({ session, client }) => [
       ["State", stacked(sessionState(session), client ? `for ${duration(client.connected_seconds)}` : null)],
       ["User", untrustedIfAny(session.user) ?? note("none")],
-      ["Session", lifetime(session)],
+      ["Session", stacked(lifetime(session), session.replaying ? "replaying history" : null)],
       ["From", client ? stacked(client.address ?? "this process", `MQTT ${client.protocol}`) : null],
       ["Keep-alive", client ? (client.keep_alive_seconds ? `${count(client.keep_alive_seconds)} s` : "none") : null],
       ["Dropped", client ? stacked(count(client.dropped), client.pending_bytes ? `${bytes(client.pending_bytes)} unsent` : null) : null],
@@ -66,7 +67,7 @@ export function clientPage(root, signal) {
     actions: ({ client }) => [...(client ? [disconnect(id, user)] : []), dropSession(id, user)],
   };
   const [subscriptions, events] = [card("Subscriptions", []), card("Recent events", [])];
-  root.append(detailsCard(details, signal), html("div", { class: "pair" }, subscriptions, events), traceCard(id, signal));
+  root.append(detailsCard(details, signal), html("div", { class: "pair" }, subscriptions, events), backlogCard({ kind: "session", name: id, user }, signal), traceCard(id, signal));
   /** @type {Source<Subscription>["read"]} */
   const readSubscriptions = async (from, limit) => (await read("subscriptions", { client_id: id, user, from, limit }).catch(unlessAbsent)) ?? { items: [], next: null };
   new Pager(subscriptions, SUBSCRIPTIONS, { read: readSubscriptions, name: "subscriptions" }, signal);

@@ -1,17 +1,20 @@
 // The pages that list something: their columns, and what can be done to a row.
 
-import { deleteRetained, disconnect, dropSession, onAllLetters, onBridge, onDispatcher, onLetter } from "../actions.mjs";
+import { deleteAllRetained, deleteRetained, disconnect, dropSession, onAllLetters, onBridge, onDispatcher, onLetter } from "../actions.mjs";
 import { address, clientAddress, parameter, remember } from "../address.mjs";
 import { read } from "../api.mjs";
 import { card, html, link, note, stacked, state, textBox, untrusted, untrustedIfAny } from "../dom.mjs";
 import { bytes, count, counted, duration, moment } from "../format.mjs";
 import { BACKLOG_COLUMNS, bridgeState, bridgeStory, dispatcherState, letterCount, lifetime, sessionState } from "../parts/cells.mjs";
+import { showActions } from "../parts/dialog.mjs";
 import { eventLayout } from "../parts/events.mjs";
 import { Pager } from "../parts/pager.mjs";
 import { preview } from "../parts/payload.mjs";
 
 /** @import { Content } from "../dom.mjs" */
 /** @import { Page } from "../navigation.mjs" */
+/** @import { Action } from "../parts/dialog.mjs" */
+/** @import { Source } from "../parts/pager.mjs" */
 /** @import { Layout } from "../parts/table.mjs" */
 /** @import { Bridge, Client, DeadLetter, DeadLetterQueue, Dispatcher, Group, Retained, Session } from "../types.mjs" */
 
@@ -19,17 +22,20 @@ const FILTERS_SHOWN = 3;
 
 /**
  * @template Item
- * @param {{ route: string, title: string, searchBy?: string }} list `searchBy` is the label of the search box, if the route has a search.
+ * @param {{ route: string, title: string, searchBy?: string, onAll?: (search: string) => Action[] }} list
+ * `searchBy` is the label of the search box, if the route has a search. `onAll` gives what can be done to all that a search finds.
  * @param {Layout<Item>} layout
  * @returns {Page}
  */
-const listPage = ({ route, title, searchBy }, layout) => (root, signal) => {
-  const box = searchBy === undefined ? undefined : textBox(searchBy, parameter("search"), "search");
+const listPage = ({ route, title, searchBy, onAll }, layout) => (root, signal) => {
+  const [box, buttons] = [searchBy === undefined ? undefined : textBox(searchBy, parameter("search"), "search"), html("span", { class: "controls" })];
+  /** @type {Source<Item>} */
   const source = {
-    read: (/** @type {string | null} */ from, /** @type {number} */ limit) => read(route, { search: box?.value, from, limit }),
+    read: (from, limit) => read(route, { search: box?.value, from, limit }),
     empty: () => (box?.value ? "Nothing matches." : undefined),
+    seen: ([{ total }]) => showActions(buttons, (total && box && onAll?.(box.value)) || [], pager.refresh),
   };
-  const pager = new Pager(root.appendChild(card(title, box ? [box] : [])), layout, source, signal);
+  const pager = new Pager(root.appendChild(card(title, box ? [buttons, box] : [])), layout, source, signal);
   box?.addEventListener("input", () => {
     remember({ search: box.value || null });
     pager.restart();
@@ -146,7 +152,10 @@ export const clients = listPage({ route: "clients", title: "Connected clients", 
 export const sessions = listPage({ route: "sessions", title: "Sessions", searchBy: "Search by client id, user or filter" }, SESSIONS);
 export const groups = listPage({ route: "groups", title: "Shared groups", searchBy: "Search by group or filter" }, GROUPS);
 export const events = listPage({ route: "events", title: "Recent events" }, eventLayout(true));
-export const retained = listPage({ route: "retained", title: "Retained messages", searchBy: "Search by text, or by a filter such as site/#" }, RETAINED);
+export const retained = listPage(
+  { route: "retained", title: "Retained messages", searchBy: "Search, or filter as in site/#", onAll: (search) => (/[+#]/.test(search) ? [deleteAllRetained(search)] : []) },
+  RETAINED,
+);
 export const dispatchers = listPage({ route: "dispatchers", title: "Dispatchers" }, DISPATCHERS);
 export const letterQueues = listPage({ route: "dead-letter-queues", title: "Dead-letter queues" }, LETTER_QUEUES);
 export const bridges = listPage({ route: "bridges", title: "Bridges" }, BRIDGES);

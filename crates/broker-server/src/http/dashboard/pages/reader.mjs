@@ -1,10 +1,11 @@
-// The page of a shared group, a dispatcher or a bridge.
+// The page of a shared group, a dispatcher or a bridge: how it is doing, and its backlog.
 
 import { onBridge, onDispatcher } from "../actions.mjs";
 import { address, parameter } from "../address.mjs";
 import { read } from "../api.mjs";
 import { link, stacked, untrustedIfAny } from "../dom.mjs";
 import { bytes, count } from "../format.mjs";
+import { backlogCard } from "../parts/backlog.mjs";
 import { backlogFacts, bridgeState, bridgeStory, dispatcherState, letterCount } from "../parts/cells.mjs";
 import { detailsCard } from "../parts/details.mjs";
 
@@ -37,9 +38,13 @@ export function groupPage(root, signal) {
       const { items } = await read("groups", { search: name, limit: 1 });
       return items.find(({ filter }) => filter === name) ?? null;
     },
-    facts: (group) => [["Members online", stacked(count(group.members_connected), link(address("sessions", { search: name }), "List all members"))], ...backlogFacts(group.backlog)],
+    facts: (group) => [
+      ["Members online", stacked(count(group.members_connected), link(address("sessions", { search: name }), "List all members"))],
+      ...backlogFacts(group.backlog),
+      ["State", group.replaying ? "replaying history" : null],
+    ],
   };
-  root.append(detailsCard(details, signal));
+  root.append(detailsCard(details, signal), backlogCard({ kind: "group", name }, signal));
 }
 
 /** @type {Page} */
@@ -61,7 +66,7 @@ export function dispatcherPage(root, signal) {
     ],
     actions: onDispatcher,
   };
-  root.append(detailsCard(details, signal));
+  root.append(detailsCard(details, signal), backlogCard({ kind: "dispatcher", name, topic: parameter("topic") ?? undefined }, signal));
 }
 
 /** @type {Page} */
@@ -83,5 +88,5 @@ export function bridgePage(root, signal) {
     ],
     actions: onBridge,
   };
-  root.append(detailsCard(details, signal));
+  root.append(detailsCard(details, signal), backlogCard({ kind: "bridge", name }, signal));
 }

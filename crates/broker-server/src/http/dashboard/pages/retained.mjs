@@ -6,6 +6,7 @@ import { ask, unlessAbsent } from "../api.mjs";
 import { link } from "../dom.mjs";
 import { count, duration } from "../format.mjs";
 import { detailsCard } from "../parts/details.mjs";
+import { propertyFacts } from "../parts/message.mjs";
 import { PayloadView } from "../parts/payload.mjs";
 
 /** @import { Page } from "../navigation.mjs" */
@@ -21,10 +22,11 @@ export function retainedPage(root, signal) {
     name: topic,
     absent: "The topic has no retained message.",
     read: () => ask("retained/read", { topic }).catch(unlessAbsent),
-    facts: ({ qos, expires_in_seconds }) => [
+    facts: ({ qos, expires_in_seconds, properties }) => [
       ["Topic", link(topicAddress(topic), "Show it live")],
       ["QoS", count(qos)],
       ["Expires", expires_in_seconds === null ? "never" : `in ${duration(expires_in_seconds)}`],
+      ...propertyFacts(properties),
     ],
     actions: (message) => [deleteRetained(message)],
     more: [view.element],

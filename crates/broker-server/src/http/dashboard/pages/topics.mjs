@@ -34,7 +34,7 @@ function unlessNoFilter(error) {
 
 /** @type {Page} */
 export function topicsPage(root, signal) {
-  const box = textBox("Search by text, or by a filter such as site/#", parameter("search"), "search");
+  const box = textBox("Search, or filter as in site/#", parameter("search"), "search");
   const tree = new Tree((parent, from) => (box.value ? search(box.value, from) : read("topics/children", { parent, from, limit: PAGE_ITEMS })), signal);
   const [summary, pane, back] = [html("span", { class: "note" }), html("div", { class: "stack" }), html("a", { class: "back" }, "← All topics")];
   const explorer = root.appendChild(html("div", { class: "explorer" }, card("Topics", [summary], box, tree.element), pane));

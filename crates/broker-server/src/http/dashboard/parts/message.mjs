@@ -12,6 +12,8 @@ import { PayloadView, preview } from "./payload.mjs";
 
 /** @typedef {Payload & Partial<Omit<Message, keyof Payload>> & { topic: string }} Shown As much of a message as is known. */
 
+/** How much of each payload a list asks for. */
+export const PREVIEW_BYTES = 1024;
 /** A message may have thousands. */
 const PROPERTIES_SHOWN = 100;
 

@@ -11,8 +11,10 @@ import { Table } from "./table.mjs";
 
 /**
  * @template Item
+ * @template {Page<Item>} [Reply=Page<Item>]
  * @typedef {object} Source
- * @property {(from: string | null, limit: number) => Promise<Page<Item>>} read If a page has a `total`, `from` counts the items before it.
+ * @property {(from: string | null, limit: number) => Promise<Reply>} read If a reply has a `total`, `from` counts the items before it.
+ * @property {(replies: Reply[]) => void} [seen] Is given the replies that make up the page that is shown.
  * @property {string} [name] Of the address's parameter for the page, where a view has several lists.
  * @property {number} [pageItems]
  * @property {() => string | undefined} [empty] Replaces the layout's text for an empty list.
@@ -22,7 +24,10 @@ const PAGE_ITEMS = 25;
 /** A reply may be short before the end of its list. After this many requests, a short page is shown. */
 const MAX_REQUESTS = 20;
 
-/** @template Item */
+/**
+ * @template Item
+ * @template {Page<Item>} Reply
+ */
 export class Pager {
   #source;
   #name;
@@ -43,7 +48,7 @@ export class Pager {
   /**
    * @param {HTMLElement} parent
    * @param {Layout<Item>} layout
-   * @param {Source<Item>} source
+   * @param {Source<Item, Reply>} source
    * @param {AbortSignal} signal
    */
   constructor(parent, layout, source, signal) {
@@ -53,7 +58,7 @@ export class Pager {
     this.#from = parameter(this.#name);
     const fault = parent.appendChild(faultLine());
     /** Reads the page at once. */
-    this.refresh = poll({ signal, fault }, () => this.#gather(), (page) => this.#show(page));
+    this.refresh = poll({ signal, fault }, () => this.#gather(), (replies) => this.#show(replies));
     this.#table = new Table(parent, layout, this.refresh);
     parent.append(this.#paging);
   }
@@ -85,22 +90,23 @@ export class Pager {
     void this.refresh();
   }
 
-  /** @type {() => Promise<Page<Item>>} */
+  /** @type {() => Promise<Reply[]>} */
   async #gather() {
-    /** @type {Item[]} */
-    const items = [];
-    let [from, total] = [this.#from, /** @type {number | undefined} */ (undefined)];
-    for (let requests = 0; requests < MAX_REQUESTS && items.length < this.#pageItems; requests += 1) {
-      const page = await this.#source.read(from, this.#pageItems - items.length);
-      items.push(...page.items);
-      [from, total] = [page.next === null ? null : String(page.next), page.total];
-      if (from === null) break;
-    }
-    return { items, next: from, total };
+    /** @type {Reply[]} */
+    const replies = [];
+    let [from, wanted] = [this.#from, this.#pageItems];
+    do {
+      const reply = await this.#source.read(from, wanted);
+      replies.push(reply);
+      [from, wanted] = [reply.next === null ? null : String(reply.next), wanted - reply.items.length];
+    } while (from !== null && wanted > 0 && replies.length < MAX_REQUESTS);
+    return replies;
   }
 
-  /** @type {(page: Page<Item>) => void} */
-  #show({ items, next, total }) {
+  /** @type {(replies: Reply[]) => void} */
+  #show(replies) {
+    const [items, { next, total }] = [replies.flatMap(({ items }) => items), replies[replies.length - 1]];
+    this.#source.seen?.(replies);
     if (items.length === 0 && next === null && this.#from !== null) return this.#turnTo(this.#earlier.pop() ?? null);
     [this.#next, this.#isCounted] = [next === null ? null : String(next), total !== undefined];
     this.#table.show(items, next === null ? this.#source.empty?.() : "Nothing so far. The next page looks further.");

@@ -9,7 +9,7 @@ import { clock, day, moment } from "../format.mjs";
 const COLUMNS = 600;
 /** With more readings than this, their dots would hide the line. */
 const MOST_DOTS = 80;
-const SHORTEST_SPAN_MS = 10_000;
+const SHORTEST_SPAN_MS = 1000;
 const DAY_MS = 86_400_000;
 
 /** @type {(low: number, high: number) => number[]} Round values from at or below `low` to at or above `high`. */

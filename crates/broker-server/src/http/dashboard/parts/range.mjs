@@ -31,6 +31,7 @@ export class Range {
   from = parameter("from") ?? "earliest";
   to = parameter("to");
   #menu = select("Time range", [...SPANS.map(([position, words]) => /** @type {[string, string]} */ ([position, words])), ["between", "Between…"]], null);
+  #given = html("option", { value: "given", disabled: "" }, "As in the address");
   #boxes = [timeBox("From"), timeBox("To")];
   #between = html("span", { class: "controls" }, this.#boxes[0], note("to"), this.#boxes[1]);
   #changed;
@@ -39,6 +40,9 @@ export class Range {
   /** @param {() => void} changed */
   constructor(changed) {
     this.#changed = changed;
+    const isPlain = (/** @type {string | null} */ position) => position === null || position === "earliest" || !Number.isNaN(timeOf(position));
+    // The address may have positions that the controls cannot make, such as one message's offset.
+    if (!(isPlain(this.to) && (isPlain(this.from) || this.lengthMs() < Infinity))) this.#menu.prepend(this.#given);
     this.#show();
     this.#menu.addEventListener("change", () => {
       if (this.#menu.value !== "between") return this.#set(this.#menu.value, null);
@@ -63,6 +67,7 @@ export class Range {
   /** @type {(from: string, to: string | null) => void} */
   #set(from, to) {
     [this.from, this.to] = [from, to];
+    this.#given.remove();
     this.#show();
     this.#announce();
   }
@@ -76,7 +81,8 @@ export class Range {
   /** @type {() => void} */
   #show() {
     const isSpan = this.to === null && SPANS.some(([position]) => position === this.from);
-    [this.#menu.value, this.#between.hidden] = [isSpan ? this.from : "between", isSpan];
+    this.#menu.value = this.#given.parentNode ? "given" : isSpan ? this.from : "between";
+    this.#between.hidden = this.#menu.value !== "between";
     [this.from, this.to].forEach((position, index) => setTime(this.#boxes[index], timeOf(position)));
   }
 }
