@@ -207,6 +207,7 @@ await drive("dashboard", async ({ context, page, rows, names, see, card, shoot, 
     await rowsAre(4);
     await see('{"id":18446744073709551615, "price": 10.50}');
     await troubles.getByText("4 dead letters").waitFor();
+    await troubles.getByText("Dispatcher .. has its messages refused").waitFor();
     await shoot("dead-letters");
     await rows.first().getByRole("link").click();
     await page.locator("pre", { hasText: '"price": 10.50' }).waitFor();
@@ -221,7 +222,7 @@ await drive("dashboard", async ({ context, page, rows, names, see, card, shoot, 
     await shoot("dispatchers");
     await act(rows, "Replay all");
     await see("Replayed 2: ..");
-    await rows.locator('[data-heading="Delivered"]', { hasText: "3" }).waitFor();
+    await rows.locator('[data-heading="Delivered"]', { hasText: /^3/ }).waitFor();
     assert.deepEqual(consumed.map((body) => body.match(/"id":(\d+)/)?.[1]), ["3", "18446744073709551615", "4"]);
   });
 

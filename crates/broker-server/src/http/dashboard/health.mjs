@@ -4,6 +4,7 @@ import { address } from "./address.mjs";
 import { read, waiting } from "./api.mjs";
 import { find, html, link, untrusted, update } from "./dom.mjs";
 import { count, counted } from "./format.mjs";
+import { DISPATCHER_TROUBLES } from "./parts/cells.mjs";
 
 /** @import { Content } from "./dom.mjs" */
 /** @import { Bridge, ClusterNode, Dispatcher, Page, Stats } from "./types.mjs" */
@@ -49,9 +50,10 @@ function bridgeTroubles({ name, state, backlog }) {
 }
 
 /** @type {(dispatcher: Dispatcher) => Trouble[]} */
-function dispatcherTroubles({ name, running, topics_failing, backlog }) {
+function dispatcherTroubles({ name, running, state, backlog }) {
   if (!running) return waiting(backlog) ? about("Dispatcher", name, false, "was removed, and still collects messages") : [];
-  return topics_failing ? about("Dispatcher", name, true, "is failing") : [];
+  const words = DISPATCHER_TROUBLES[state];
+  return words ? about("Dispatcher", name, true, words) : [];
 }
 
 /** @type {(stats: Stats, connectors: Connectors) => Trouble[]} The severe ones come first. */

@@ -115,7 +115,11 @@
  * @property {string} name
  * @property {boolean} running
  * @property {number} topics
+ * @property {"stopped" | "rewinding" | "paused" | "down" | "retrying" | "refusing" | "delivering" | "idle"} state
+ * @property {number} messages_per_second
  * @property {number} topics_failing
+ * @property {string | null} last_failure_at
+ * @property {number} loops_cut
  * @property {number} topics_suspended
  * @property {number} messages_suspended
  * @property {number} acknowledged

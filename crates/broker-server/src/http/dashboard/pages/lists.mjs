@@ -5,7 +5,7 @@ import { address, clientAddress, parameter, remember } from "../address.mjs";
 import { read } from "../api.mjs";
 import { card, html, link, note, stacked, state, textBox, untrusted, untrustedIfAny } from "../dom.mjs";
 import { bytes, count, counted, duration, moment } from "../format.mjs";
-import { BACKLOG_COLUMNS, bridgeState, bridgeStory, dispatcherState, letterCount, lifetime, sessionState } from "../parts/cells.mjs";
+import { BACKLOG_COLUMNS, bridgeState, bridgeStory, delivered, DISPATCHER_TROUBLES, dispatcherState, letterCount, lifetime, sessionState } from "../parts/cells.mjs";
 import { showActions } from "../parts/dialog.mjs";
 import { eventLayout } from "../parts/events.mjs";
 import { Pager } from "../parts/pager.mjs";
@@ -112,9 +112,9 @@ const DISPATCHERS = {
   key: (dispatcher) => dispatcher.name,
   columns: [
     ["Name", "name", ({ name }) => link(address("dispatcher", { name }), untrusted(name))],
-    ["State", "text", (dispatcher) => stacked(dispatcherState(dispatcher), dispatcher.topics_failing ? untrustedIfAny(dispatcher.last_failure, 200) : null)],
+    ["State", "text", (dispatcher) => stacked(dispatcherState(dispatcher), DISPATCHER_TROUBLES[dispatcher.state] ? untrustedIfAny(dispatcher.last_failure, 200) : null)],
     ["Topics", "number", ({ topics, topics_suspended }) => stacked(count(topics), topics_suspended ? `${count(topics_suspended)} suspended` : null)],
-    ["Delivered", "number", (dispatcher) => count(dispatcher.acknowledged)],
+    ["Delivered", "number", delivered],
     ...BACKLOG_COLUMNS,
     ["Dead letters", "number", ({ name, dead_letters }) => letterCount("dispatcher", name, dead_letters)],
   ],

@@ -3,10 +3,10 @@
 import { onBridge, onDispatcher } from "../actions.mjs";
 import { address, parameter } from "../address.mjs";
 import { read } from "../api.mjs";
-import { link, stacked, untrustedIfAny } from "../dom.mjs";
-import { bytes, count } from "../format.mjs";
+import { link, stacked, untrusted, untrustedIfAny } from "../dom.mjs";
+import { bytes, count, moment } from "../format.mjs";
 import { backlogCard } from "../parts/backlog.mjs";
-import { backlogFacts, bridgeState, bridgeStory, dispatcherState, letterCount } from "../parts/cells.mjs";
+import { backlogFacts, bridgeState, bridgeStory, delivered, dispatcherState, letterCount } from "../parts/cells.mjs";
 import { detailsCard } from "../parts/details.mjs";
 
 /** @import { Page } from "../navigation.mjs" */
@@ -59,10 +59,11 @@ export function dispatcherPage(root, signal) {
     facts: (dispatcher) => [
       ["State", dispatcherState(dispatcher)],
       ["Topics", stacked(count(dispatcher.topics), dispatcher.topics_suspended ? `${count(dispatcher.topics_suspended)} suspended` : null)],
-      ["Delivered", count(dispatcher.acknowledged)],
+      ["Delivered", delivered(dispatcher)],
       ...backlogFacts(dispatcher.backlog),
       ["Dead letters", letterCount("dispatcher", name, dispatcher.dead_letters)],
-      ["Last failure", untrustedIfAny(dispatcher.last_failure, 2000)],
+      ["Loops cut", dispatcher.loops_cut ? count(dispatcher.loops_cut) : null],
+      ["Last failure", dispatcher.last_failure === null ? null : stacked(untrusted(dispatcher.last_failure, 2000), dispatcher.last_failure_at && moment(dispatcher.last_failure_at))],
     ],
     actions: onDispatcher,
   };

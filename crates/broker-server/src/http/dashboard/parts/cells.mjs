@@ -3,7 +3,7 @@
 import { address, clientAddress } from "../address.mjs";
 import { waiting } from "../api.mjs";
 import { html, link, stacked, state, untrusted } from "../dom.mjs";
-import { bytes, count, duration } from "../format.mjs";
+import { bytes, count, duration, eachSecond, rate } from "../format.mjs";
 
 /** @import { Content } from "../dom.mjs" */
 /** @import { Backlog, Bridge, Dispatcher, Reader, Session } from "../types.mjs" */
@@ -41,11 +41,17 @@ export function lifetime({ connected, persistent, expires_in_seconds }) {
   return !persistent ? "clean" : connected ? "persistent" : "never expires";
 }
 
+/** What is said of a dispatcher in each state that needs attention. @type {Partial<Record<Dispatcher["state"], string>>} */
+export const DISPATCHER_TROUBLES = { paused: "was told to wait", down: "is down", retrying: "is retrying", refusing: "has its messages refused" };
+
 /** @type {(dispatcher: Dispatcher) => HTMLElement} */
-export function dispatcherState({ running, topics_failing, dead_letters }) {
-  if (!running) return state("idle", "removed");
-  return topics_failing ? state("bad", "failing") : dead_letters ? state("warn", "has dead letters") : state("good", "running");
+export function dispatcherState(dispatcher) {
+  if (!dispatcher.running) return state("idle", "removed");
+  return state(DISPATCHER_TROUBLES[dispatcher.state] ? "bad" : dispatcher.state === "stopped" ? "idle" : "good", dispatcher.state);
 }
+
+/** @type {(dispatcher: Dispatcher) => Content[]} */
+export const delivered = ({ acknowledged, messages_per_second }) => stacked(count(acknowledged), messages_per_second ? eachSecond(rate)(messages_per_second) : null);
 
 /** @type {(bridge: Bridge) => HTMLElement} */
 export function bridgeState(bridge) {
