@@ -36,17 +36,20 @@ async function newDriver(browser) {
   const page = await context.newPage();
   /** @type {string[]} */
   const faults = [];
-  const origins = new Set();
   page.on("pageerror", (error) => faults.push(error.stack ?? error.message));
   page.on("console", (message) => /Content.Security.Policy|Trusted/i.test(message.text()) && faults.push(message.text()));
-  page.on("request", (request) => origins.add(new URL(request.url()).origin));
+  /** The brokers whose pages the checks have opened. */
+  const origins = new Set();
+  page.on("request", (request) => {
+    if (request.isNavigationRequest()) origins.add(new URL(request.url()).origin);
+    else if (!origins.has(new URL(request.url()).origin)) faults.push(request.url());
+  });
   const rows = page.locator("#page tbody tr");
 
   return {
     context,
     page,
     faults,
-    origins,
     rows,
     /** @type {() => Promise<string[]>} */
     names: () => rows.locator("td.name").allTextContents(),
@@ -114,10 +117,7 @@ export async function drive(subject, checks) {
     await withChromium(async (browser) => {
       const driver = await newDriver(browser);
       await checks(driver);
-      await check(`${subject}: throws nothing, breaks no policy, and asks no other address`, async () => {
-        assert.deepEqual(driver.faults, []);
-        assert.equal(driver.origins.size, 1, [...driver.origins].join(" "));
-      });
+      await check(`${subject}: throws nothing, breaks no policy, and asks no other address`, async () => assert.deepEqual(driver.faults, []));
     });
   } finally {
     killAll();

@@ -70,7 +70,14 @@ fn check(options: &Options) -> Result<Tally> {
 /// Leaves its screenshots in `target/xtask/dashboard`.
 fn dashboard(binary: &Path, tally: &mut Tally) -> Result<()> {
     let (node, screenshots) = (Node::prepare()?, workspace::cache("dashboard")?);
-    for name in ["dashboard", "dashboard_clients", "dashboard_history", "dashboard_messages", "dashboard_topics"] {
+    for name in [
+        "dashboard",
+        "dashboard_bridges",
+        "dashboard_clients",
+        "dashboard_history",
+        "dashboard_messages",
+        "dashboard_topics",
+    ] {
         let folder = workspace::scratch()?;
         let mut script = node.script(&format!("{name}.mjs"))?;
         script.arg(path::absolute(binary)?).arg(&screenshots).current_dir(&folder);

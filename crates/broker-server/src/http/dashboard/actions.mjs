@@ -2,6 +2,7 @@
 
 import { ask, change, read } from "./api.mjs";
 import { counted, coverageNote } from "./format.mjs";
+import { DEFAULT_LANE } from "./parts/cells.mjs";
 
 /** @import { Bridge, DeadLetter, Dispatcher, Loss, Message, Page, ReaderName, Retained, Rewound } from "./types.mjs" */
 /** @import { Action } from "./parts/dialog.mjs" */
@@ -115,9 +116,10 @@ export const onDispatcher = ({ name, running, topics_suspended, dead_letters }) 
 ];
 
 /** @type {(bridge: Bridge) => Action[]} */
-export const onBridge = ({ name, state, dead_letters }) => [
+export const onBridge = ({ name, state, lanes, dead_letters }) => [
   ...onAllLetters("bridge", name, dead_letters),
-  ...(state === "removed" ? [dropSession(`$bridge/${name}`, "")] : []),
+  // One with named lanes is dropped lane by lane, on its own page.
+  ...(state === "removed" && lanes.every((lane) => lane.name === DEFAULT_LANE) ? [dropSession(`$bridge/${name}`, "")] : []),
 ];
 
 /** @type {(filter: string) => Action} */

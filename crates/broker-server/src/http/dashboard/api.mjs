@@ -3,7 +3,7 @@
 import { toQuery } from "./address.mjs";
 
 /** @import { Parameters } from "./address.mjs" */
-/** @import { Backlog } from "./types.mjs" */
+/** @import { Backlog, Page } from "./types.mjs" */
 
 /** Reads time out, since a frozen or unreachable broker sends no error. */
 const READ_TIMEOUT_MS = 5000;
@@ -58,6 +58,39 @@ export const url = (route, query = {}) => `api/v1/${route}?${toQuery(query)}`;
  * @returns {Promise<Answer>}
  */
 export const read = (route, query) => request(url(route, query), { signal: AbortSignal.timeout(READ_TIMEOUT_MS) });
+
+/**
+ * Every item of a short list.
+ * @template Item
+ * @param {string} route
+ * @returns {Promise<Item[]>}
+ */
+export async function readAll(route) {
+  /** @type {Item[]} */
+  const items = [];
+  /** @type {Page<Item>["next"]} */
+  let from = null;
+  do {
+    /** @type {Page<Item>} */
+    const page = await read(route, { limit: 1000, from });
+    items.push(...page.items);
+    from = page.next;
+  } while (from !== null);
+  return items;
+}
+
+/**
+ * One item of a list that is sorted by name.
+ * @template {{ name: string }} Item
+ * @param {string} route
+ * @param {string} name
+ * @returns {Promise<Item | null>}
+ */
+export async function readNamed(route, name) {
+  /** @type {{ items: Item[] }} */
+  const { items } = await read(route, { from: name, limit: 1 });
+  return items.find((item) => item.name === name) ?? null;
+}
 
 /**
  * A read that names its client id or topic in a body, since that may be longer than any URL.

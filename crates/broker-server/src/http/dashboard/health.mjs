@@ -1,41 +1,20 @@
 // The broker's condition, which every page shows: in the header, in the tab's title, and as a list of what needs attention.
 
 import { address } from "./address.mjs";
-import { read, waiting } from "./api.mjs";
+import { readAll, waiting } from "./api.mjs";
 import { find, html, link, untrusted, update } from "./dom.mjs";
 import { count, counted } from "./format.mjs";
-import { DISPATCHER_TROUBLES } from "./parts/cells.mjs";
+import { DISPATCHER_TROUBLES, NEARLY_FULL_PERCENT } from "./parts/cells.mjs";
 
 /** @import { Content } from "./dom.mjs" */
-/** @import { Bridge, ClusterNode, Dispatcher, Page, Stats } from "./types.mjs" */
+/** @import { Bridge, ClusterNode, Dispatcher, Stats } from "./types.mjs" */
 
 /**
  * @typedef {{ bridges: Bridge[], dispatchers: Dispatcher[] }} Connectors
  * @typedef {{ isSevere: boolean, href: string, words: Content[] }} Trouble
  */
 
-/** The broker's log starts to warn at the same percentage. */
-export const NEARLY_FULL_PERCENT = 80;
 const TROUBLES_SHOWN = 4;
-
-/**
- * @template Item
- * @param {string} route
- * @returns {Promise<Item[]>}
- */
-async function readAll(route) {
-  /** @type {Item[]} */
-  const items = [];
-  /** @type {Page<Item>["next"]} */
-  let from = null;
-  do {
-    /** @type {Page<Item>} */
-    const page = await read(route, { limit: 1000, from });
-    items.push(...page.items);
-    from = page.next;
-  } while (from !== null);
-  return items;
-}
 
 /** @type {() => Promise<Connectors>} */
 export const readConnectors = async () => ({ bridges: await readAll("bridges"), dispatchers: await readAll("dispatchers") });
@@ -46,6 +25,7 @@ const about = (kind, name, isSevere, words) => [{ isSevere, href: address(kind.t
 /** @type {(bridge: Bridge) => Trouble[]} */
 function bridgeTroubles({ name, state, backlog }) {
   if (state === "removed") return waiting(backlog) ? about("Bridge", name, false, "was removed, and still collects messages") : [];
+  if (state === "over-budget") return about("Bridge", name, false, "has spent its budget");
   return state === "connected" ? [] : about("Bridge", name, true, state === "far-end-full" ? "finds the remote broker full" : "is down");
 }
 

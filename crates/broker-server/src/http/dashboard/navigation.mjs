@@ -2,13 +2,15 @@
 
 import { address, here } from "./address.mjs";
 import { card, find, html, update } from "./dom.mjs";
+import { bridgePage } from "./pages/bridge.mjs";
 import { clientPage } from "./pages/client.mjs";
 import { historyPage } from "./pages/history.mjs";
 import { letterPage } from "./pages/letter.mjs";
 import * as lists from "./pages/lists.mjs";
 import { publishPage } from "./pages/publish.mjs";
-import { bridgePage, dispatcherPage, groupPage } from "./pages/reader.mjs";
+import { dispatcherPage, groupPage } from "./pages/reader.mjs";
 import { retainedPage } from "./pages/retained.mjs";
+import { sitesPage } from "./pages/sites.mjs";
 import { topicsPage } from "./pages/topics.mjs";
 import { closeMessage } from "./parts/message.mjs";
 import { setPaused } from "./poll.mjs";
@@ -43,7 +45,13 @@ const SECTIONS = [
     ],
   ],
   ["Dispatchers", [{ title: "Dispatchers", pages: { dispatchers: lists.dispatchers, dispatcher: dispatcherPage } }]],
-  ["Bridges", [{ title: "Bridges", pages: { bridges: lists.bridges, bridge: bridgePage } }]],
+  [
+    "Bridges",
+    [
+      { title: "From here", pages: { bridges: lists.bridges, bridge: bridgePage } },
+      { title: "Sites", pages: { sites: sitesPage } },
+    ],
+  ],
   [
     "Dead letters",
     [

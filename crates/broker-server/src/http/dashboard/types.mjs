@@ -147,6 +147,25 @@
  * @property {number} link_bytes_sent
  * @property {number} link_bytes_received
  * @property {number} dead_letters
+ * @property {Lane[]} lanes
+ * @property {Link[]} links
+ * @property {Budget | null} budget
+ *
+ * @typedef {{ bytes: number, per: string, used_bytes: number, renews_in_seconds: number, spent: boolean }} Budget
+ * @typedef {{ bridge: string, name: string, removed: boolean, connected: boolean, backlog: Backlog, messages_sent: number, messages_received: number, messages_replaced: number }} Lane
+ * @typedef {{ name: string, url: string, in_use: boolean, lanes: string[], budget: Budget | null, max_bytes_per_second: number | null, bytes_sent: number, bytes_received: number, last_failure: string | null }} Link
+ *
+ * @typedef {Pick<Backlog, "messages" | "bytes" | "oldest_age_seconds">} SiteBacklog
+ * @typedef {object} Site
+ * @property {string} client_id
+ * @property {string | null} user
+ * @property {boolean} connected
+ * @property {number} last_heard_seconds_ago
+ * @property {string} link
+ * @property {{ used_bytes: number, room_bytes: number } | null} disk
+ * @property {Budget | null} budget
+ * @property {SiteBacklog} backlog
+ * @property {{ name: string, backlog: SiteBacklog }[]} lanes
  */
 
 /**

@@ -4,8 +4,7 @@ import { address, parameter, remember } from "../address.mjs";
 import { read, waiting } from "../api.mjs";
 import { find, html, link, note, stacked, untrusted, untrustedIfAny, update } from "../dom.mjs";
 import { bytes, capitalised, count, duration, eachSecond, latency, rate } from "../format.mjs";
-import { NEARLY_FULL_PERCENT } from "../health.mjs";
-import { backlogDetail, bridgeState, dispatcherState, readerAddress, waitingCount } from "../parts/cells.mjs";
+import { backlogDetail, bridgeState, dispatcherState, gauge, readerAddress, waitingCount } from "../parts/cells.mjs";
 import { Chart, sparkline } from "../parts/chart.mjs";
 import { Table } from "../parts/table.mjs";
 import { poll } from "../poll.mjs";
@@ -193,11 +192,10 @@ export class Overview {
     const latest = (/** @type {(stats: Stats) => number} */ counter) => this.#stats.latest(perSecond(counter));
     /** @type {(mqttBytes: number | null, others: number | null, verb: string) => string} */
     const flow = (mqttBytes, others, verb) => (others ? `${rate(others)}/s ${verb}` : eachSecond(bytes)(mqttBytes));
-    // The broker counts each bridge as a client, even while its link is down.
-    const removed = bridges.filter(({ state }) => state === "removed").length;
-    const [online, away] = [stats.clients_connected - (bridges.length - removed), stats.clients_disconnected - removed];
-    const scale = { max: 100, low: NEARLY_FULL_PERCENT, high: 95, optimum: 0, "aria-label": "Share of the store in use" };
-    const meter = html("meter", { ...scale, value: disk?.full ? 100 : (disk?.used_percent ?? 0) });
+    // The broker counts each lane of a bridge as a client, even while its link is down.
+    const lanes = (/** @type {boolean} */ isRemoved) => bridges.filter(({ state }) => (state === "removed") === isRemoved).flatMap(({ lanes }) => lanes).length;
+    const [online, away] = [stats.clients_connected - lanes(false), stats.clients_disconnected - lanes(true)];
+    const meter = gauge(disk?.full ? 1 : (disk?.used_percent ?? 0) / 100, "Share of the store in use");
     /** @type {[label: string, value: string, ...detail: Content[]][]} */
     const tiles = [
       ["Clients", count(Math.max(0, online)), `and ${count(Math.max(0, away))} away`],

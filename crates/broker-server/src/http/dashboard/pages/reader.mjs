@@ -1,29 +1,17 @@
-// The page of a shared group, a dispatcher or a bridge: how it is doing, and its backlog.
+// The page of a shared group or a dispatcher: how it is doing, and its backlog.
 
-import { onBridge, onDispatcher } from "../actions.mjs";
+import { onDispatcher } from "../actions.mjs";
 import { address, parameter } from "../address.mjs";
-import { read } from "../api.mjs";
-import { link, stacked, untrusted, untrustedIfAny } from "../dom.mjs";
-import { bytes, count, moment } from "../format.mjs";
+import { read, readNamed } from "../api.mjs";
+import { link, stacked, untrusted } from "../dom.mjs";
+import { count, moment } from "../format.mjs";
 import { backlogCard } from "../parts/backlog.mjs";
-import { backlogFacts, bridgeState, bridgeStory, delivered, dispatcherState, letterCount } from "../parts/cells.mjs";
+import { backlogFacts, delivered, dispatcherState, letterCount } from "../parts/cells.mjs";
 import { detailsCard } from "../parts/details.mjs";
 
 /** @import { Page } from "../navigation.mjs" */
 /** @import { Details } from "../parts/details.mjs" */
-/** @import { Bridge, Dispatcher, Group } from "../types.mjs" */
-
-/**
- * @template {{ name: string }} Item
- * @param {string} route
- * @param {string} name
- * @returns {Promise<Item | null>}
- */
-async function readNamed(route, name) {
-  /** @type {{ items: Item[] }} */
-  const { items } = await read(route, { from: name, limit: 1 });
-  return items.find((item) => item.name === name) ?? null;
-}
+/** @import { Dispatcher, Group } from "../types.mjs" */
 
 /** @type {Page} */
 export function groupPage(root, signal) {
@@ -68,26 +56,4 @@ export function dispatcherPage(root, signal) {
     actions: onDispatcher,
   };
   root.append(detailsCard(details, signal), backlogCard({ kind: "dispatcher", name, topic: parameter("topic") ?? undefined }, signal));
-}
-
-/** @type {Page} */
-export function bridgePage(root, signal) {
-  const name = parameter("name") ?? "";
-  /** @type {Details<Bridge>} */
-  const details = {
-    kind: "Bridge",
-    name,
-    absent: "There is no such bridge.",
-    read: () => readNamed("bridges", name),
-    facts: (bridge) => [
-      ["State", stacked(bridgeState(bridge), bridgeStory(bridge))],
-      ["Remote broker", untrustedIfAny(bridge.url)],
-      ["Sent", stacked(count(bridge.messages_sent), `${bytes(bridge.link_bytes_sent)} on the link`)],
-      ["Received", stacked(count(bridge.messages_received), `${bytes(bridge.link_bytes_received)} on the link`)],
-      ...backlogFacts(bridge.backlog),
-      ["Dead letters", letterCount("bridge", name, bridge.dead_letters)],
-    ],
-    actions: onBridge,
-  };
-  root.append(detailsCard(details, signal), backlogCard({ kind: "bridge", name }, signal));
 }

@@ -6,8 +6,13 @@ import { html, link, stacked, state, untrusted } from "../dom.mjs";
 import { bytes, count, duration, eachSecond, rate } from "../format.mjs";
 
 /** @import { Content } from "../dom.mjs" */
-/** @import { Backlog, Bridge, Dispatcher, Reader, Session } from "../types.mjs" */
+/** @import { Backlog, Bridge, Budget, Dispatcher, Reader, Session } from "../types.mjs" */
 /** @import { Layout } from "./table.mjs" */
+
+/** The broker's log starts to warn at the same percentage. */
+export const NEARLY_FULL_PERCENT = 80;
+export const DEFAULT_LANE = "default";
+const LANE_INFIX = ":lane:";
 
 /** @type {(backlog: Backlog) => Content} */
 export const waitingCount = (backlog) =>
@@ -29,8 +34,25 @@ export const backlogFacts = (backlog) => BACKLOG_COLUMNS.map(([name, , cell]) =>
 /** @type {(kind: "dispatcher" | "bridge", name: string, letters: number) => Content} */
 export const letterCount = (kind, name, letters) => (letters ? link(address("dead-letters", { [kind]: name }), count(letters)) : "0");
 
+/** @type {(bridge: string, lane: string) => string} Each lane is a reader, with this name. */
+export const laneReader = (bridge, lane) => (lane === DEFAULT_LANE ? bridge : `${bridge}${LANE_INFIX}${lane}`);
+
 /** @type {(reader: Pick<Reader, "kind" | "name"> & Partial<Reader>) => string} */
-export const readerAddress = ({ kind, name, user, topic }) => (kind === "session" ? clientAddress(name, user ?? null) : address(kind, { name, topic }));
+export function readerAddress({ kind, name, user, topic }) {
+  if (kind === "session") return clientAddress(name, user ?? null);
+  const [owner, lane] = kind === "bridge" ? name.split(LANE_INFIX) : [name];
+  return address(kind, { name: owner, lane, topic });
+}
+
+/** @type {(share: number, label: string) => HTMLElement} `share` is from 0 to 1. */
+export const gauge = (share, label) => html("meter", { max: 100, low: NEARLY_FULL_PERCENT, high: 95, optimum: 0, value: Math.round(100 * share), "aria-label": label });
+
+/** @type {(budget: Budget | null) => Content[] | null} */
+export function budgetUse(budget) {
+  if (!budget) return null;
+  const use = html("span", { title: `Renews in ${duration(budget.renews_in_seconds)}` }, budget.spent ? `spent, renews in ${duration(budget.renews_in_seconds)}` : `${bytes(budget.used_bytes)} of ${bytes(budget.bytes)} a ${budget.per}`);
+  return stacked(gauge(budget.spent ? 1 : budget.used_bytes / budget.bytes, "Share of the budget used"), use);
+}
 
 /** @type {(session: Session) => HTMLElement} */
 export const sessionState = ({ connected, away_seconds }) => (connected ? state("good", "online") : state("idle", `away ${duration(away_seconds)}`));
@@ -55,7 +77,7 @@ export const delivered = ({ acknowledged, messages_per_second }) => stacked(coun
 
 /** @type {(bridge: Bridge) => HTMLElement} */
 export function bridgeState(bridge) {
-  const tone = bridge.state === "connected" ? "good" : bridge.state === "removed" ? "idle" : "bad";
+  const tone = bridge.state === "connected" ? "good" : bridge.state === "removed" ? "idle" : bridge.state === "over-budget" ? "warn" : "bad";
   return state(tone, bridge.state.replaceAll("-", " "));
 }
 
