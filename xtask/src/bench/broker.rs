@@ -53,11 +53,13 @@ pub(super) struct Setup {
     pub(super) all_cores: bool,
     /// How many dispatchers Holdfast has. None of them matches a message.
     pub(super) dispatchers: usize,
+    /// Whether Holdfast keeps a history of every topic.
+    pub(super) has_history: bool,
 }
 
 impl Setup {
     pub(super) const PLAIN: Self =
-        Self { dialect: Dialect::Plain, all_cores: false, dispatchers: 0 };
+        Self { dialect: Dialect::Plain, all_cores: false, dispatchers: 0, has_history: false };
 }
 
 /// A broker that is installed here.
@@ -139,7 +141,7 @@ impl Broker {
         &self,
         folder: &Path,
         address: SocketAddr,
-        Setup { dialect, all_cores, dispatchers }: Setup,
+        Setup { dialect, all_cores, dispatchers, has_history }: Setup,
         threads: usize,
     ) -> Result<Command> {
         let (file, settings) = match self.kind {
@@ -154,6 +156,10 @@ impl Broker {
                     command.arg("--config").arg(access::configure(&self.program, folder)?);
                 } else if dispatchers > 0 {
                     command.arg("--config").arg(dispatchers::configure(folder, dispatchers)?);
+                } else if has_history {
+                    let config = folder.join("holdfast.toml");
+                    fs::write(&config, "[[history]]\nfilters = ['fleet/#']\nkeep = '7d'\n")?;
+                    command.arg("--config").arg(config);
                 }
                 return Ok(command);
             }

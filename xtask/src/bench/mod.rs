@@ -39,7 +39,7 @@ pub(crate) struct Options {
     /// What to run: scenarios, or groups of them. `rates` is the nine from pairs-0 to ping-1, and
     /// posts. `v5`, `ws`, `16b`, `64k` and `cores` vary the nine. `costs` sets pairs-1 with ACLs
     /// or dispatchers beside the plain broker, and ping-1 beside the disk. `latency`, `scale` and
-    /// `memory` are slow, and the last needs 7 GiB of disk. `cluster` measures three nodes
+    /// `memory` are slow, and the last needs 7 GiB of disk, as does `history`. `cluster` measures three nodes
     #[arg(long, value_delimiter = ',', default_value = Variant::Base.group(), value_parser = scenario_names())]
     scenarios: Vec<String>,
     /// The brokers to run [default: Holdfast, and each peer found on PATH]

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::connection::Connection;
-use super::{Generator, Workload, login};
+use super::{Generator, Workload, login, replay};
 
 /// A backlog that a broker has acknowledged.
+#[derive(Clone, Copy)]
 pub(crate) struct Backlog {
     broker: SocketAddr,
     workload: Workload,
@@ -54,6 +55,11 @@ impl Backlog {
         let first_delivery = Instant::now();
         drain.generator.take(drain.deliveries)?;
         Ok(first_delivery)
+    }
+
+    /// Makes the same messages wait again, as replays from a history.
+    pub(crate) fn ask_for_replay(self) -> Result<()> {
+        replay::ask_and_leave(self.broker, &self.workload)
     }
 
     /// Begins a drain that the caller drives, between other work.

@@ -73,7 +73,7 @@ fn run(trial: Trial, workload: Workload) -> Result<Run> {
     run_as(trial, workload, Setup { dialect: workload.dialect, ..Setup::PLAIN })
 }
 
-fn run_as(trial: Trial, workload: Workload, setup: Setup) -> Result<Run> {
+pub(super) fn run_as(trial: Trial, workload: Workload, setup: Setup) -> Result<Run> {
     trial.broker.serve_as(trial.host, setup, |server, at, _| {
         Run::of_workload(server.pid(), at, &workload, trial.duration)
     })

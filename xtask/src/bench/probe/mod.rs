@@ -2,6 +2,7 @@
 
 mod costs;
 mod footprint;
+mod history;
 mod latency;
 mod postgres;
 mod reading;
@@ -28,6 +29,7 @@ pub(super) const GROUPS: [(&str, &str, &[Probe]); 5] = [
     ("scale", "Many subscriptions, clients and messages", &scale::PROBES),
     ("sinks", "A dispatcher's transform and batches", &sinks::PROBES),
     ("memory", "Anonymous resident memory, and restart", &footprint::PROBES),
+    ("history", "Keeping a history, and reading it", &history::PROBES),
 ];
 
 pub(super) struct Probe {
