@@ -59,5 +59,11 @@ pub(crate) fn private_queue(kind: &str, name: &str) -> QueueId {
 /// The queue through which the messages of one topic are found, in all histories.
 #[inline]
 pub(crate) fn history_topic_queue(topic: Topic<'_>) -> QueueId {
-    QueueId::new(QueueId::named(topic.as_str()).get() ^ 1)
+    history_queue_beside(QueueId::named(topic.as_str()))
+}
+
+/// As [`history_topic_queue`], from the queue of the filter that is just that topic.
+#[inline]
+pub(crate) fn history_queue_beside(exact: QueueId) -> QueueId {
+    QueueId::new(exact.get() ^ 1)
 }

@@ -100,6 +100,11 @@ impl Pins {
         self.singles.iter().copied()
     }
 
+    /// The offset from which every record of `queue` is kept, if there is one.
+    pub(crate) fn tail(&self, queue: QueueId) -> Option<Offset> {
+        self.tails.get(&queue).copied()
+    }
+
     /// No record below this offset is kept.
     pub(crate) fn lowest(&self) -> Offset {
         let starts = self.ranges().map(|(_, range)| range.start);

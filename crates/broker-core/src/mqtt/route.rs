@@ -11,7 +11,7 @@ use super::{State, access};
 use crate::connection::{EncodeBuffers, Outgoing};
 use crate::context::Context;
 use crate::delivery::{Client, Sessions};
-use crate::ids::{RETAINED_QUEUE, SessionId, history_topic_queue};
+use crate::ids::{RETAINED_QUEUE, SessionId, history_queue_beside, history_topic_queue};
 use crate::log::{Account, Gate, Origin, Record, Source, StoredMessage};
 use crate::message::{DeliveryOptions, Message, Sender, SubscriptionOptions};
 use crate::routing::{Matches, Route, Router, Subscriber};
@@ -487,7 +487,11 @@ impl RoutedMessage<'_> {
         }
         if self.is_kept {
             self.queues.extend_from_slice(&matches.histories);
-            self.queues.push(history_topic_queue(message.topic));
+            // A route for just this topic has hashed it already.
+            self.queues.push(match matches.routes.first().map(|route| &state.router[*route]) {
+                Some(route) if route.is_exact => history_queue_beside(route.queue),
+                _ => history_topic_queue(message.topic),
+            });
         }
         self.queues.extend(topic_queue);
         let (origin, publisher) = match publisher {

@@ -48,6 +48,8 @@ pub(crate) struct Route {
     /// No record at or past this offset names the queue, durable or not.
     pub(crate) end: Offset,
     pub(crate) is_shared: bool,
+    /// Whether the filter is one topic, and the queue is made from its text.
+    pub(crate) is_exact: bool,
     /// Whether this is the route of a scope that excludes some of its filter's topics.
     has_exceptions: bool,
     /// Whether this route feeds replays, and so takes the QoS 0 messages that a history keeps.
@@ -68,6 +70,7 @@ impl Route {
             queue,
             end: Offset::ZERO,
             is_shared: filter.as_filter().shared().is_some(),
+            is_exact: false,
             has_exceptions: false,
             is_for_replay: false,
             online: Online::None,
@@ -297,7 +300,9 @@ impl Router {
     /// past `end`.
     pub(crate) fn add(&mut self, filter: &FilterBuf, keeps: Keeps, end: Offset) {
         let id = self.find(filter).unwrap_or_else(|| {
-            let route = Route { end, ..Route::new(filter, QueueId::named(filter.as_str())) };
+            let is_exact = pattern(filter).is_none();
+            let route =
+                Route { end, is_exact, ..Route::new(filter, QueueId::named(filter.as_str())) };
             let id = self.routes.insert(route);
             if let Some(pattern) = pattern(filter) {
                 self.patterns.insert(pattern, id);

@@ -10,11 +10,16 @@ use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashMap;
+
 use super::{Row, sort, words};
 use crate::Offset;
 
 /// Merging runs past this many postings would stall an append, and save a reader little.
 const LONG_RUN: usize = 8192;
+
+/// With fewer postings than this for the average queue, counting them does not pay.
+const MIN_ROWS_PER_QUEUE: usize = 8;
 
 /// Cheap to clone: the runs are shared.
 #[derive(Clone, Default)]
@@ -36,7 +41,7 @@ impl Runs {
         if rows.is_empty() {
             return;
         }
-        sort(&mut rows);
+        sort_batch(&mut rows);
         while let Some(older) =
             self.0.pop_if(|older| older.rows.len() < LONG_RUN.min(2 * rows.len()))
         {
@@ -68,6 +73,31 @@ impl Runs {
             Some(stretch)
         })
     }
+}
+
+/// Sorts postings that are in order of offset. A batch usually has many for each queue, and then a
+/// counting sort takes a fraction of the time.
+fn sort_batch(rows: &mut Vec<Row>) {
+    if rows.len() < MIN_ROWS_PER_QUEUE * MIN_ROWS_PER_QUEUE {
+        return sort(rows);
+    }
+    let mut places = HashMap::<u64, usize>::default();
+    for row in rows.iter() {
+        *places.entry(queue(row)).or_default() += 1;
+        if places.len() > rows.len() / MIN_ROWS_PER_QUEUE {
+            return sort(rows);
+        }
+    }
+    let mut counts = Vec::from_iter(places.iter_mut());
+    counts.sort_unstable_by_key(|(queue, _)| **queue);
+    counts.into_iter().fold(0, |start, (_, count)| start + std::mem::replace(count, start));
+    let mut sorted = vec![[0; _]; rows.len()];
+    for row in rows.iter() {
+        let place = places.get_mut(&queue(row)).expect("every queue has been counted");
+        sorted[*place] = *row;
+        *place += 1;
+    }
+    *rows = sorted;
 }
 
 /// Within a queue, every posting of `older` precedes those of `newer`, so slices are copied whole.

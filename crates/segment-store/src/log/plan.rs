@@ -10,10 +10,13 @@ use foldhash::HashMap;
 
 use super::catalog::Catalog;
 use crate::index::{Hole, Index, MAX_POSTINGS, Posting, ROW_BYTES};
-use crate::segment::{HEADER_BYTES, SealedSegment};
+use crate::segment::{Extent, HEADER_BYTES, SealedSegment};
 use crate::{Offset, Pins, QueueId, Result};
 
 const SAMPLES: u64 = 16;
+
+/// With fewer postings than this, a segment is always counted exactly.
+const MANY_POSTINGS: usize = 4096;
 
 /// A segment is sparse, and gets rewritten, when less than this much of it is pinned.
 const SPARSE_PERCENT: u64 = 60;
@@ -72,9 +75,13 @@ impl Planner {
         let mut earlier = std::mem::take(&mut self.counts);
         let (mut dead, mut groups) = (Vec::new(), Vec::<Group>::new());
         for segment in segments {
-            let count = match earlier.remove(&segment.extent.id) {
-                Some(count) if count.is_current(pins) => count,
-                _ => {
+            let known = match earlier.remove(&segment.extent.id) {
+                Some(count) if count.is_current(pins) => Some(count),
+                _ => Count::of_one_queue(segment.index(&catalog.folder)?, &segment.extent, pins),
+            };
+            let count = match known {
+                Some(count) => count,
+                None => {
                     let pinned = Pinned::find(segment.index(&catalog.folder)?, pins);
                     if pinned.postings.is_empty() && pinned.holes.is_empty() {
                         dead.push(Arc::clone(segment));
@@ -136,6 +143,26 @@ impl Count {
             }
         }
         Self { bytes, postings: pinned.postings.len(), samples }
+    }
+
+    /// The count of a large segment that one queue's pins keep nearly whole, as a history's or a
+    /// long backlog's do. That takes one pass over the index, and no sorting.
+    fn of_one_queue(index: &Index, extent: &Extent, pins: &Pins) -> Option<Self> {
+        let rows = index.rows();
+        let rows = Some(rows.as_chunks().0).filter(|rows| rows.len() >= MANY_POSTINGS)?;
+        let bytes = extent.len_bytes - HEADER_BYTES;
+        let queue_of = |row: &[u8; ROW_BYTES]| Posting::from_row(row).queue;
+        let first = rows.chunk_by(|a, b| queue_of(a) == queue_of(b)).find_map(|rows| {
+            let from = pins.tail(queue_of(&rows[0]))?;
+            let pinned =
+                rows.iter().map(Posting::from_row).filter(|posting| posting.offset >= from);
+            let pinned_bytes: u64 =
+                pinned.clone().map(|posting| u64::from(posting.len_bytes)).sum();
+            let is_dense = pinned_bytes * 100 >= bytes * SPARSE_PERCENT_ON_LOW_DISK;
+            pinned.take(1).find(|_| is_dense)
+        })?;
+        // A tail is unpinned from its start, so its first record is sample enough.
+        Some(Self { bytes, postings: rows.len(), samples: vec![(first.queue, first.offset)] })
     }
 
     fn is_current(&self, pins: &Pins) -> bool {

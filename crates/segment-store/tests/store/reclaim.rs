@@ -164,3 +164,22 @@ fn a_snapshot_that_is_not_durable_or_not_the_newest_is_refused() {
     reclaim(4..5).unwrap();
     assert!(matches!(reclaim(2..3), Err(Error::StaleSnapshot { .. })));
 }
+
+#[test]
+fn large_segments_that_one_queue_pins_stay_whole_and_shrink_as_its_tail_does() {
+    let disk = SimDisk::new(0);
+    let log = open(&disk, 1 << 20);
+    let topics = [3, 9, 5].map(|topic| [segment_store::QueueId::new(topic), A]);
+    let records = Vec::from_iter((0..600).map(|index| topics[index % 3].as_slice()));
+    (0..50).for_each(|_| append(&log, &records));
+    let written = files(&disk, ".mmm");
+    snapshot(&log, &keep_from(A, 0));
+    append(&log, &[[B].as_slice(); 8000]);
+    snapshot(&log, &keep_from(A, 0));
+    assert_eq!(log.replay_start().get(), 30_000);
+    assert!(written.iter().all(|file| files(&disk, ".mmm").contains(file)));
+    assert!(read(&log, &topics[1][..1], ALL).intact().into_iter().eq((1..30_000).step_by(3)));
+
+    snapshot(&log, &keep_from(A, 10_000));
+    assert!(read(&log, &[A], ALL).intact().into_iter().eq(10_000..30_000));
+}

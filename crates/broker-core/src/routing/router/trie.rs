@@ -135,23 +135,27 @@ impl<T: Copy + PartialEq> Trie<T> {
             return;
         }
         let topic = topic.as_str();
-        self.stack.push((ROOT, 0));
-        while let Some((id, start)) = self.stack.pop() {
+        let mut next = Some((ROOT, 0));
+        while let Some((id, start)) = next.take().or_else(|| self.stack.pop()) {
             let node = &self.nodes[id];
             // A leading wildcard does not match a topic that starts with `$` [MQTT-4.7.2-1].
             let wildcards_apply = id != ROOT || !topic.starts_with('$');
             if let Some(rest) = node.any_rest.filter(|_| wildcards_apply) {
-                matching.extend_from_slice(&self.nodes[rest].routes);
+                matching.extend(self.nodes[rest].routes.iter().copied());
             }
             let Some(rest) = topic.get(start..) else {
-                matching.extend_from_slice(&node.routes);
+                matching.extend(node.routes.iter().copied());
                 continue;
             };
-            let level = &rest[..rest.bytes().position(|byte| byte == b'/').unwrap_or(rest.len())];
-            let children = [node.literals.get(level), node.any_level.filter(|_| wildcards_apply)];
-            for child in children.into_iter().flatten() {
-                self.stack.push((child, start + level.len() + 1));
+            let any_level = node.any_level.filter(|_| wildcards_apply);
+            if any_level.is_none() && matches!(node.literals, Literals::None) {
+                continue;
             }
+            let level = &rest[..rest.bytes().position(|byte| byte == b'/').unwrap_or(rest.len())];
+            let mut children = any_level.into_iter().chain(node.literals.get(level));
+            let after = start + level.len() + 1;
+            next = children.next().map(|child| (child, after));
+            self.stack.extend(children.map(|child| (child, after)));
         }
     }
 }
