@@ -6,6 +6,7 @@ mod damage;
 mod driver;
 mod fixture;
 mod history;
+mod later_records;
 mod large_state;
 mod survivors;
 mod wear;

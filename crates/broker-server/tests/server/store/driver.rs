@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use broker_core::access::Login;
+use broker_core::admin::Admin;
 use broker_core::dispatch::Queues;
 use broker_core::{Broker, ConnectionId, Inbound, Persistence, SegmentPersistence, Settings};
 use bytes::Buf;
@@ -75,6 +76,16 @@ impl Driver {
     pub(super) fn queues(&mut self) -> Queues<'_> {
         self.settle();
         self.broker.queues(self.now)
+    }
+
+    pub(super) fn admin(&mut self) -> Admin<'_> {
+        self.settle();
+        self.broker.admin(self.now)
+    }
+
+    pub(super) fn set_clock(&mut self, since_1970: Duration) {
+        self.wall = SystemTime::UNIX_EPOCH + since_1970;
+        self.pass(Duration::ZERO);
     }
 
     pub(super) fn pass(&mut self, time: Duration) {
