@@ -15,7 +15,7 @@ use crate::position::Position;
 use crate::reader::{Fetches, Need, Ticket};
 use crate::settings::Settings;
 use crate::stats::BrokerStats;
-use crate::time::{Calendar, Clock, Marks};
+use crate::time::{Calendar, Clock, Marks, Timestamp};
 
 /// The estimated bytes that one session or subscription adds to the stored snapshots.
 const STATE_ITEM_BYTES: u64 = 256;
@@ -34,6 +34,7 @@ pub(crate) struct Context {
     pub(crate) fetches: Fetches,
     /// Whether the store can read one topic of a history.
     pub(crate) has_topic_index: bool,
+    pub(crate) next_gap_warning: Timestamp,
     pub(crate) events: EventQueue,
 }
 
@@ -75,7 +76,11 @@ impl Context {
     #[cold]
     pub(crate) fn report_history_gap(&mut self, reader: Subject, coverage: Coverage) {
         self.stats.history_gaps += 1;
-        tracing::warn!(reader = ?reader.client_id, "a replay is incomplete: {coverage}");
+        // At most one line a second, since one SUBSCRIBE can ask for thousands of replays.
+        if self.clock.now() >= self.next_gap_warning {
+            self.next_gap_warning = self.clock.now().after_secs(1);
+            tracing::warn!(reader = ?reader.client_id, "a replay is incomplete: {coverage}");
+        }
         let kept_from = if let Coverage::Since(time) = coverage { Some(time) } else { None };
         let why = Why { code: "history_gap", text: coverage.to_string().into() };
         self.report(reader, Detail::HistoryGap(why, kept_from));

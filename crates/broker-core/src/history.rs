@@ -62,22 +62,26 @@ impl Histories {
         self.list = stored.into_iter().map(restore).collect();
     }
 
-    /// Follows new settings. Each takes over the history whose filters are most like its own. A
-    /// history that none takes over stops growing, and keeps what it has within its limits.
+    /// Follows new settings. A history passes to a table with its topics, or else to the most generous
+    /// one to which it loses nothing. With no such table it stops growing, and keeps its limits.
     pub(crate) fn configure(&mut self, wanted: &[History], journal: &mut Journal, now: Timestamp) {
         let before = self.stored();
         let here = Mark { offset: journal.next_offset(), at: now };
         let mut old = std::mem::take(&mut self.list);
         let mut heirs = Vec::from_iter(wanted.iter().map(|_| None));
-        let tests: [fn(&Kept, &History) -> bool; 2] = [
-            |kept, new| {
-                new.filters.iter().any(|filter| kept.all_filters().any(|had| had == filter))
-            },
-            |kept, new| kept.overlaps(&new.filters),
+        let tests: [fn(&Kept, &History) -> bool; 3] = [
+            |kept, new| kept.has_topics_of(new) && kept.limits() == limits(new),
+            Kept::has_topics_of,
+            Kept::loses_nothing_to,
         ];
-        for is_alike in tests {
-            for (heir, new) in heirs.iter_mut().zip(wanted).filter(|(heir, _)| heir.is_none()) {
-                *heir = old.iter().position(|kept| is_alike(kept, new)).map(|at| old.remove(at));
+        for may_inherit in tests {
+            for kept in std::mem::take(&mut old) {
+                let free = heirs.iter_mut().zip(wanted).filter(|(heir, _)| heir.is_none());
+                let fitting = free.filter(|(_, new)| may_inherit(&kept, new));
+                match fitting.rev().max_by_key(|(_, new)| limits(new)) {
+                    Some((heir, _)) => *heir = Some(kept),
+                    None => old.push(kept),
+                }
             }
         }
         for (index, (heir, new)) in heirs.into_iter().zip(wanted).enumerate() {
@@ -207,6 +211,31 @@ impl Kept {
         self.all_filters().any(meets)
     }
 
+    /// Whether `new` takes just the topics that this history does, or did before it was removed.
+    fn has_topics_of(&self, new: &History) -> bool {
+        let is_removed = self.filters().next().is_none();
+        let had = Vec::from_iter(self.all_filters().take(if is_removed {
+            usize::MAX
+        } else {
+            self.stored.filters.len()
+        }));
+        let new = Vec::from_iter(&new.filters);
+        let covers = |wide: &[&FilterBuf], narrow: &[&FilterBuf]| {
+            narrow.iter().all(|one| wide.iter().any(|filter| contains(filter.as_filter(), one)))
+        };
+        covers(&had, &new) && covers(&new, &had)
+    }
+
+    /// Whether `new` shares a topic with this history, and would keep each message as long.
+    fn loses_nothing_to(&self, new: &History) -> bool {
+        let ((keep_ms, max_bytes), (new_keep_ms, new_max_bytes)) = (self.limits(), limits(new));
+        self.overlaps(&new.filters) && keep_ms <= new_keep_ms && max_bytes <= new_max_bytes
+    }
+
+    fn limits(&self) -> (u64, u64) {
+        (self.stored.keep_ms.unwrap_or(u64::MAX), self.stored.max_bytes.unwrap_or(u64::MAX))
+    }
+
     fn end(&self) -> Offset {
         self.stored.slices.last().map_or(self.stored.start, |last| last.end)
     }
@@ -226,6 +255,11 @@ impl Kept {
             }
         }
     }
+}
+
+/// The milliseconds and bytes that `history` keeps at most.
+fn limits(history: &History) -> (u64, u64) {
+    (history.keep.map_or(u64::MAX, millis), history.max_bytes.unwrap_or(u64::MAX))
 }
 
 /// Whether `wide` matches every topic that `narrow` does.

@@ -1,10 +1,12 @@
 //! An application message, and the options with which it is delivered to one subscriber.
 
+use std::borrow::Cow;
 use std::num::NonZeroU32;
 
 use mqtt_codec::{
     DisallowedCharacter, Properties, PropertiesBuf, PropertyId, QoS, SubscribeOptions, Topic,
 };
+use segment_store::QueueId;
 
 use crate::access::Owner;
 use crate::time::Timestamp;
@@ -71,6 +73,18 @@ impl<'a> Sender<'a> {
     pub(crate) fn named_user(self) -> Option<&'a str> {
         self.user.filter(|user| !user.is_empty())
     }
+}
+
+/// A stored message has at most about this much of its publisher's client id, and of its user name.
+/// Otherwise a burst of tiny messages from a client with a long name could become gigabytes.
+const MAX_NAME_BYTES: usize = 256;
+
+/// `name`, or if that is too long to repeat in every message, its start and a hash of it all.
+pub(crate) fn shortened(name: &str) -> Cow<'_, str> {
+    if name.len() <= MAX_NAME_BYTES {
+        return name.into();
+    }
+    format!("{}…{}", &name[..name.floor_char_boundary(MAX_NAME_BYTES)], QueueId::named(name)).into()
 }
 
 /// The subscription identifiers of one delivery. The usual none or one need no allocation.

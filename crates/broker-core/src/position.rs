@@ -22,7 +22,7 @@ pub enum Position {
 }
 
 /// Text that is not a [`Position`].
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error(
     "a position is `earliest`, a time with its zone such as 2030-01-31T03:10:00Z, a span back \
      from now such as -1h or -7d, or an offset"

@@ -54,6 +54,7 @@ pub(crate) fn recover(
         clock,
         calendar,
         histories: replay.histories,
+        next_gap_warning: Timestamp(0),
         has_topic_index: persistence.keeps_every_queue_of_a_pin(),
         marks,
         journal: Journal::new(end),

@@ -270,13 +270,13 @@ impl HistoryRead {
                     self.selection.scan(persistence, unread.clone(), damage, |record| {
                         let found = LoggedMessage::new(record)
                             .map(|found| Message::new(found, &self.calendar));
-                        bytes += found.as_ref().map_or(0, |message| message.payload.len());
+                        bytes += found.as_ref().map_or(0, |message| message.len_bytes());
                         window.extend(found);
                         while messages.len() + window.len() > self.limit()
                             || (bytes > MAX_PAGE_BYTES && messages.len() + window.len() > 1)
                         {
                             let Some(dropped) = window.pop_front() else { break };
-                            (bytes, is_full) = (bytes - dropped.payload.len(), true);
+                            (bytes, is_full) = (bytes - dropped.len_bytes(), true);
                         }
                         ControlFlow::Continue(())
                     })?;

@@ -86,6 +86,12 @@ impl Message {
         str::from_utf8(&self.payload).ok().filter(|text| is_json(text))
     }
 
+    pub(crate) fn len_bytes(&self) -> usize {
+        self.topic.as_str().len()
+            + self.properties.as_properties().as_bytes().len()
+            + self.payload.len()
+    }
+
     /// The message as one line of JSON, with `offset`, `time`, `topic`, `client_id`, `user`, `qos`,
     /// `retain`, `properties` and `payload`.
     ///

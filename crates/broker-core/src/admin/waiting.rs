@@ -158,15 +158,14 @@ impl Found<'_> {
         {
             let (message, queues) =
                 (Message::new(logged, &self.read.calendar), record.queues().collect());
-            self.bytes += message.payload.len();
+            self.bytes += message.len_bytes();
             self.messages.insert(offset, Waiting { message, is_in_flight, queues });
         }
         while (self.messages.len() > self.read.limit
             || (self.bytes > MAX_PAGE_BYTES && self.messages.len() > 1))
             && let Some((last, dropped)) = self.messages.pop_last()
         {
-            (self.end, self.bytes) =
-                (self.end.min(last), self.bytes - dropped.message.payload.len());
+            (self.end, self.bytes) = (self.end.min(last), self.bytes - dropped.message.len_bytes());
         }
         if offset < self.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     }

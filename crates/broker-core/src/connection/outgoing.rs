@@ -83,6 +83,8 @@ pub(crate) struct Outgoing<'a> {
     /// A payload that each recipient is sent from the log, in place of the one in `message`.
     in_log: Option<Box<StoredPayload>>,
     stamp: Option<Stamp>,
+    /// Whether properties that imitate a stamp are left out, though the message has no stamp.
+    hides_forgeries: bool,
     shape: Shape,
     packet_id_at: Option<usize>,
     shared_payload: Option<Arc<SharedPayload>>,
@@ -104,6 +106,7 @@ impl<'a> Outgoing<'a> {
             payload_bytes: message.payload.len(),
             in_log: None,
             stamp: None,
+            hides_forgeries: false,
             shape,
             packet_id_at,
             shared_payload,
@@ -154,6 +157,11 @@ impl<'a> Outgoing<'a> {
     /// Sets the stamp that the next recipients get, if any.
     pub(crate) fn set_stamp(&mut self, stamp: Option<Stamp>) {
         (self.stamp, self.shape) = (stamp, Shape::UNIQUE);
+    }
+
+    /// Says whether the next recipients expect stamps, and so must get no imitation of one.
+    pub(crate) fn hide_forgeries(&mut self, hides: bool) {
+        (self.hides_forgeries, self.shape) = (hides, Shape::UNIQUE);
     }
 
     /// Encodes the packet for one recipient, and returns whether that succeeded.
@@ -218,8 +226,11 @@ impl<'a> Outgoing<'a> {
     ) -> Result<(), EncodeError> {
         let EncodeBuffers { head, properties, stamped, time_text, .. } = &mut *self.buffers;
         let mut message = self.message;
-        if let (Some(stamp), Version::V5) = (self.stamp, version) {
-            stamp.write(message.properties, time_text, stamped)?;
+        if version == Version::V5 && (self.stamp.is_some() || self.hides_forgeries) {
+            copy_without_stamp(message.properties, stamped)?;
+            if let Some(stamp) = self.stamp {
+                stamp.write(time_text, stamped)?;
+            }
             message.properties = stamped.as_properties();
         }
         let publish = Publish {
@@ -245,24 +256,31 @@ impl<'a> Outgoing<'a> {
     }
 }
 
+/// Fills `buffer` with the `published` properties, but for any that imitate a stamp.
+fn copy_without_stamp(
+    published: Properties<'_>,
+    buffer: &mut PropertiesBuf,
+) -> Result<(), EncodeError> {
+    let is_forged = |property: &Property<'_>| {
+        matches!(
+            property,
+            Property::UserProperty(TIME_PROPERTY | OFFSET_PROPERTY | GAP_PROPERTY, _)
+        )
+    };
+    buffer.clear();
+    published
+        .iter()
+        .filter(|property| !is_forged(property))
+        .try_for_each(|property| buffer.push(property))
+}
+
 impl Stamp {
-    /// Fills `buffer` with the `published` properties and then the stamp's, which no publisher can
-    /// forge: its own of those names are left out.
+    /// Appends the stamp's properties to `buffer`.
     fn write(
         self,
-        published: Properties<'_>,
         (known, time): &mut (Option<SystemTime>, String),
         buffer: &mut PropertiesBuf,
     ) -> Result<(), EncodeError> {
-        buffer.clear();
-        for property in published.iter() {
-            if !matches!(
-                property,
-                Property::UserProperty(TIME_PROPERTY | OFFSET_PROPERTY | GAP_PROPERTY, _)
-            ) {
-                buffer.push(property)?;
-            }
-        }
         if known.replace(self.time) != Some(self.time) {
             time.clear();
             write!(time, "{}", Rfc3339(self.time)).expect("a string takes any text");

@@ -28,7 +28,7 @@ use crate::log::{
     Delivery, Gate, Journal, Presence, Progress, Record, SessionChange, Source, Stage,
     StoredMessage, StoredReader,
 };
-use crate::message::{DeliveryOptions, Sender};
+use crate::message::{DeliveryOptions, Sender, shortened};
 use crate::reader::Reader;
 use crate::subscription::Subscriptions;
 use crate::time::Timestamp;
@@ -52,6 +52,8 @@ pub(crate) struct Session {
     pub(crate) inflight: Inflight,
     /// Only for a session of one of this broker's bridges.
     pub(crate) lane: Option<Box<Lane>>,
+    /// The client id and user name as its stored messages have them, if either is shortened.
+    short_names: Option<Box<(String, String)>>,
     presence: Presence,
     subscriptions: Subscriptions,
     /// Packet ids of the client's QoS 2 publishes that await their PUBREL.
@@ -69,6 +71,7 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn new(client_id: Arc<str>, owner: Owner, number: Option<SessionNumber>) -> Self {
         Self {
+            short_names: short_names(&client_id, &owner),
             client_id,
             owner,
             number,
@@ -102,6 +105,15 @@ impl Session {
 
     pub(crate) fn sender(&self) -> Sender<'_> {
         Sender::new(&self.client_id, &self.owner)
+    }
+
+    /// As [`Self::sender`], with names that are short enough to store in every message.
+    #[inline]
+    pub(crate) fn short_sender(&self) -> Sender<'_> {
+        match self.short_names.as_deref() {
+            Some((client_id, user)) => Sender { client_id, user: Some(user) },
+            None => self.sender(),
+        }
     }
 
     /// Whether the session's own client published `stored`, as far as its record says.
@@ -298,4 +310,10 @@ impl Session {
         changes.for_each(|change| journal.append(&Record::Session(number, change)));
         self.record_progress(journal);
     }
+}
+
+fn short_names(client_id: &str, owner: &Owner) -> Option<Box<(String, String)>> {
+    let user = owner.user().unwrap_or_default();
+    let short = (shortened(client_id), shortened(user));
+    (short.0 != client_id || short.1 != user).then(|| Box::new((short.0.into(), short.1.into())))
 }

@@ -21,6 +21,8 @@ use crate::ids::ConnectionId;
 use crate::log::{Gate, RECORD_OVERHEAD_BYTES};
 use crate::message::Message;
 
+const MAX_REFUSED_NAME_BYTES: usize = 128;
+
 /// In a store that is half full, backlogs with events may take one part in this many.
 const BACKLOG_SHARE: u64 = 32;
 /// No event is stored once the room that is left is less than one part in this many.
@@ -78,12 +80,14 @@ pub(super) fn report_refused_login(
     connect: &Connect<'_>,
     violation: &Violation,
 ) {
+    // Anybody can cause these events, with no password, so they stay small.
+    let cut = |name: &str| name[..name.floor_char_boundary(MAX_REFUSED_NAME_BYTES)].into();
     let connection = &state.connections[connection];
     let user = match &connection.login {
         Login::User(user) => Some(user.clone()),
-        _ => connect.username.map(Into::into),
+        _ => connect.username.map(cut),
     };
-    let subject = Subject { client_id: connect.client_id.into(), user, address: connection.peer };
+    let subject = Subject { client_id: cut(connect.client_id), user, address: connection.peer };
     state.cx.report(subject, Detail::Refused(Request::Connect, violation.why(), 1));
 }
 

@@ -13,7 +13,7 @@ use crate::delivery::Client;
 use crate::history::Coverage;
 use crate::ids::SessionId;
 use crate::log::{Replay, Topics};
-use crate::position::Position;
+use crate::position::{Position, PositionError};
 use crate::subscription::Purpose;
 
 const PREFIX: &str = "$replay/";
@@ -25,7 +25,7 @@ const MAX_REPLAYS: usize = 64;
 /// The plain filter of a SUBSCRIBE's `filter`, and the position that it is to be replayed from.
 pub(super) fn split<'a>(
     filter: Filter<'a>,
-    properties: Properties<'_>,
+    asked: Option<Result<Position, PositionError>>,
 ) -> Result<(Filter<'a>, Option<Position>), String> {
     let unshared = filter.shared().map_or(filter, |(_, inner)| inner);
     let (plain, position) = match unshared.as_str().strip_prefix(PREFIX) {
@@ -35,9 +35,9 @@ pub(super) fn split<'a>(
             let Some((position, Ok(plain))) = parts else {
                 return Err("a replay is written $replay/POSITION/FILTER".into());
             };
-            (plain, position)
+            (plain, position.parse())
         }
-        None => match properties.iter().find_map(asked_position) {
+        None => match asked {
             Some(position) => (filter, position),
             None => return Ok((filter, None)),
         },
@@ -45,12 +45,18 @@ pub(super) fn split<'a>(
     if filter.shared().or(plain.shared()).is_some() {
         return Err("a shared subscription cannot ask for a replay; rewind its group".into());
     }
-    let position = position.parse().map_err(|cause| format!("cannot replay: {cause}"))?;
+    let position = position.map_err(|cause| format!("cannot replay: {cause}"))?;
     Ok((plain, Some(position)))
 }
 
-fn asked_position(property: Property<'_>) -> Option<&str> {
-    if let Property::UserProperty(PROPERTY, position) = property { Some(position) } else { None }
+/// The position that a SUBSCRIBE's properties ask for, for all its plain filters.
+pub(super) fn asked_position(
+    properties: Properties<'_>,
+) -> Option<Result<Position, PositionError>> {
+    properties.iter().find_map(|property| match property {
+        Property::UserProperty(PROPERTY, position) => Some(position.parse()),
+        _ => None,
+    })
 }
 
 /// The replay that a subscription starts, and how much of it is kept. A client that subscribes

@@ -268,6 +268,11 @@ impl RoutedMessage<'_> {
                 SmallVec::<[_; 2]>::from_iter(subscribers.map(|subscriber| subscriber.wanted));
             return self.offer_to_replay(state, outgoing, client, &wanted, gate);
         }
+        let may_forge = !self.message.properties.is_empty()
+            && subscribers.clone().any(|subscriber| subscriber.wanted.is_replay);
+        if may_forge {
+            outgoing.hide_forgeries(true);
+        }
         let is_paced = subscribers
             .clone()
             .any(|subscriber| subscriber.is_paced && subscriber.wanted.waits_at(self.message.qos));
@@ -281,6 +286,9 @@ impl RoutedMessage<'_> {
             state.recipient(client).send(outgoing, options, self.source(), gate);
         } else {
             self.leave_in_log(state, client);
+        }
+        if may_forge {
+            outgoing.hide_forgeries(false);
         }
     }
 
@@ -510,7 +518,7 @@ impl RoutedMessage<'_> {
                     || session.lane.as_ref().is_some_and(|lane| lane.has_siblings)
                     || matches.subscribers.iter().any(|subscriber| publisher.is_echo(subscriber));
                 let origin = held.map_or(Origin::Plain, |(number, id)| Origin::Receipt(number, id));
-                (origin, names_sender.then(|| session.sender()))
+                (origin, names_sender.then(|| session.short_sender()))
             }
         };
         // A post has its time in its origin.

@@ -43,9 +43,9 @@ pub(super) fn handle_subscribe(
     state.sessions[client.session].record_progress(&mut state.cx.journal);
     let (mut reasons, mut system, mut granted) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     let (mut problem, mut new_feed_bytes) = (None, 0);
-    let mut replays = Vec::new();
+    let (mut replays, replay_from) = (Vec::new(), replay::asked_position(request.properties));
     for &(asked, options) in &request.filters {
-        let split = replay::split(asked, request.properties);
+        let split = replay::split(asked, replay_from);
         let filter = split.as_ref().map_or(asked, |(plain, _)| *plain);
         let queue = QueueId::named(filter.as_str());
         let wants_sys_values = filter.as_str().starts_with("$SYS/")
@@ -66,9 +66,10 @@ pub(super) fn handle_subscribe(
                 outcome
             }
             Err(cause) => {
-                let client_id = &state.sessions[client.session].client_id;
-                tracing::warn!(?client_id, cause, "refusing a subscription");
-                problem = Some(cause.clone());
+                if problem.replace(cause.clone()).is_none() {
+                    let client_id = &state.sessions[client.session].client_id;
+                    tracing::warn!(?client_id, cause, "refusing a subscription");
+                }
                 Err((
                     ReasonCode::TOPIC_FILTER_INVALID,
                     Why { code: "bad_filter", text: cause.into() },
@@ -310,7 +311,7 @@ fn wants_retained(options: SubscribeOptions, old: Option<&Subscription>) -> bool
 /// Removes a subscription and drops its backlog. Deliveries in flight continue [MQTT-3.10.4-3].
 pub(crate) fn unsubscribe(state: &mut State, client: Client, filter: Filter<'_>) -> ReasonCode {
     let session = &state.sessions[client.session];
-    let plain = replay::split(filter, Properties::EMPTY).map_or(filter, |(plain, _)| plain);
+    let plain = replay::split(filter, None).map_or(filter, |(plain, _)| plain);
     // An earlier release may have stored a filter that starts with `$replay/` as it stands.
     let is_stored = session.subscriptions().get(QueueId::named(filter.as_str())).is_some();
     let queue = QueueId::named(if is_stored { filter } else { plain }.as_str());

@@ -61,7 +61,9 @@ impl Calendar {
         }
         let back_ms = believed_ms.map_or(0, |believed| believed.saturating_sub(ahead_ms));
         let is_correction = back_ms <= CORRECTION_MS.cast_signed();
+        let dip = self.dip_ended_by(ahead_ms);
         match &mut self.eras[..] {
+            all if dip < all.len() => all[dip..].iter_mut().for_each(|era| era.ahead_ms = ahead_ms),
             [.., before, last] if is_undone(*before, *last, ahead_ms) => last.ahead_ms = ahead_ms,
             _ if is_correction || now.since(from) >= SETTLING => {
                 self.eras.push(Era { from, ahead_ms })
@@ -70,6 +72,17 @@ impl Calendar {
         }
         self.eras.drain(..self.eras.len().saturating_sub(MAX_ERAS));
         (self.doubted_since, self.has_changed) = (None, true);
+    }
+
+    /// The index from which on all eras are far behind a setting that `ahead_ms` has caught up with,
+    /// as after starts at a firmware's date. If there are none, the number of eras.
+    fn dip_ended_by(&self, ahead_ms: i64) -> usize {
+        let is_before_dip = |index: &usize| {
+            let (before_ms, later) = (self.eras[*index].ahead_ms, &self.eras[index + 1..]);
+            before_ms.saturating_sub(ahead_ms) <= CORRECTION_MS.cast_signed()
+                && later.iter().all(|era| before_ms.saturating_sub(era.ahead_ms) > MAX_OUTAGE_MS)
+        };
+        (0..self.eras.len()).find(is_before_dip).map_or(self.eras.len(), |index| index + 1)
     }
 
     /// The eras, if they have changed since they were last taken to be recorded.

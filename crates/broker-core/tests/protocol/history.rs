@@ -142,3 +142,38 @@ fn changing_or_removing_a_history_loses_nothing_that_it_has() {
     assert_eq!(kept(&rig, "+/a"), ["first", "second"]);
     assert_eq!(coverage(&rig, "ship/#", "earliest"), Coverage::SomeTopics);
 }
+
+#[test]
+fn splitting_or_reordering_tables_never_gives_messages_a_shorter_life() {
+    let kept_for = |filters: &[&str], seconds| {
+        let mut history = history(filters);
+        history.keep = Some(secs(seconds));
+        history
+    };
+    let (long, short) = (kept_for(&["ship/#"], 1000), kept_for(&["ship/#"], 1));
+    for (before, after) in [
+        (vec![kept_for(&["ship/#", "log"], 1000)], vec![kept_for(&["log"], 1), long.clone()]),
+        (vec![kept_for(&["ship/#", "log"], 1000)], vec![kept_for(&["log"], 1)]),
+        (vec![long.clone(), short.clone()], vec![short.clone(), long.clone()]),
+    ] {
+        let rig = Rig::new();
+        configure(&rig, before);
+        rig.publish(qos0("ship/a", "precious"));
+        rig.advance(secs(10));
+        configure(&rig, after);
+        rig.advance(secs(10));
+        assert_eq!(kept(&rig, "ship/a"), ["precious"]);
+    }
+}
+
+#[test]
+fn a_very_long_name_is_not_stored_whole_with_every_message_and_no_local_still_knows_it() {
+    let rig = keeping(Rig::new());
+    let [own, other] = ["a", "b"].map(|last| rig.connect(v5(&("x".repeat(60_000) + last))));
+    own.publish(qos1("ship/a", "own"));
+    other.publish(qos1("ship/a", "other"));
+    let found = run(&rig, query("#", "earliest"));
+    assert!(found.iter().all(|message| message.client_id.as_ref().unwrap().len() < 300));
+    own.subscribe_with(filter("$replay/earliest/#", 1).no_local());
+    assert_eq!(own.drain_payloads(), ["other"]);
+}

@@ -191,6 +191,7 @@ impl SessionReader<'_> {
             let mut outgoing =
                 Outgoing::from_log(logged, queue, piece_bytes, buffers, now).duplicate();
             outgoing.set_stamp(stamp);
+            outgoing.hide_forgeries(self.session().subscriptions().is_for_replay(logged.record));
             if self.connections[self.client.connection].prepare(&mut outgoing, &delivery.options) {
                 self.sessions[self.client.session].inflight.set_stage(sequence, Stage::Published);
                 let mut writer =
@@ -295,6 +296,11 @@ impl SessionReader<'_> {
                         &mut Outgoing::from_log(logged, queue, piece_bytes, buffers, now);
                     if is_for_replay {
                         outgoing.set_stamp(self.recipient().stamp(offset, logged.stored.time));
+                    }
+                    if !logged.stored.message.properties.is_empty() {
+                        outgoing.hide_forgeries(
+                            self.session().subscriptions().is_for_replay(logged.record),
+                        );
                     }
                     let source = Source::Subscription(queue, offset);
                     self.recipient().send(outgoing, options, source, Gate::OPEN);

@@ -45,6 +45,7 @@ impl SessionReader<'_> {
             all.filters.extend(session.topics(replay.subscription)?.filters);
             Some(all)
         });
+        let topics = topics.map(|topics| self.readable(topics));
         if start >= end.min(self.cx.histories.end(topics.as_ref())) {
             let session = &mut self.sessions[self.client.session];
             session.reader.advance_replays(end);
@@ -61,6 +62,17 @@ impl SessionReader<'_> {
             range: readable(start..end, &self.cx.journal),
             limit: if needs_no_window { MAX_PAGE_MESSAGES } else { room.min(MAX_PAGE_MESSAGES) },
         })
+    }
+
+    /// The parts of `topics` that the client may read. Nothing paces the reading of the others,
+    /// since nothing is sent for them.
+    fn readable(&self, topics: Topics) -> Topics {
+        let rights = &self.connections[self.client.connection].rights;
+        let parts = topics.filters.iter().flat_map(|filter| match rights.narrow(filter) {
+            Some(scopes) => scopes.into_iter().map(|scope| scope.filter).collect(),
+            None => vec![filter.clone()],
+        });
+        Some(Topics::of(parts)).filter(|parts| parts.filters.len() <= MAX_FILTERS).unwrap_or(topics)
     }
 
     /// Tells the client, and the log, of any messages that were given up before it reached them.

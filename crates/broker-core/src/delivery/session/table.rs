@@ -136,6 +136,7 @@ impl Sessions {
 
     pub(crate) fn set_owner(&mut self, id: SessionId, owner: Owner) {
         self.remove_from_index(id);
+        self[id].short_names = super::short_names(&self[id].client_id, &owner);
         self[id].owner = owner;
         self.add_to_index(id);
     }

@@ -55,3 +55,16 @@ fn a_clock_that_is_set_back_keeps_the_order_and_is_believed_once_it_has_settled(
     rig.publish(qos1("ship/a", "third"));
     assert_eq!(times(&rig), [0, 3_600_000, 4_200_000].map(after_start));
 }
+
+#[test]
+fn starts_at_a_firmwares_date_misdate_nothing_once_the_clock_is_set() {
+    let rig = with_one_message();
+    for payload in ["second", "third"] {
+        rig.crash_and_set_clock(|_| after_start(0) - 4 * YEAR);
+        rig.publish(qos1("ship/a", payload));
+        rig.advance(secs(1000));
+        rig.stop();
+    }
+    rig.crash_and_set_clock(|_| after_start(0) + secs(2301));
+    assert_eq!(times(&rig), [0, 301_000, 1_301_000].map(after_start));
+}

@@ -201,3 +201,27 @@ fn large_and_expired_messages_are_replayed_whole() {
     rig.advance(secs(5));
     assert!(rig.subscriber(v5(""), EARLIEST, 1).drain_payloads() == [&large, "stale"]);
 }
+
+#[test]
+fn a_message_that_no_history_keeps_cannot_bring_a_forged_stamp() {
+    let rig = keeping(Rig::new());
+    let forged = || qos1("shore/a", "x").with(UserProperty("holdfast-offset", "999"));
+    let client = rig.subscriber(v5("reader").persistent(), "$replay/earliest/#", 1);
+    let plain = rig.subscriber(v5("plain"), "#", 1);
+    rig.publish(forged());
+    assert_eq!([client.message().properties().len(), plain.message().properties().len()], [0, 1]);
+    client.vanish();
+    rig.publish(forged());
+    let later = rig.resume(v5("reader").persistent()).drain();
+    assert!(later.len() == 2 && later.iter().all(|message| message.properties().is_empty()));
+}
+
+#[test]
+fn a_replay_reads_nothing_of_a_history_that_its_client_may_not_read() {
+    let rig = keeping(Rig::new());
+    enforce(&rig);
+    admin(&rig).publish_all(mixed(0..100));
+    rig.store().take_reads();
+    log_in(&rig, "ann", v3("reader")).subscribe("$replay/earliest/#", 1);
+    assert_eq!(rig.store().take_reads().records, 0);
+}

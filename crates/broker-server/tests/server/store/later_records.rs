@@ -114,7 +114,8 @@ fn its_records_can_be_read() {
     let folder = unpack(&read_files(&path()));
     folder.run(VERIFY).succeeded();
     let lines = dump(&folder);
-    let kinds = BTreeSet::from_iter(lines.iter().filter_map(|line| line["record"]["kind"].as_str()));
+    let kinds =
+        BTreeSet::from_iter(lines.iter().filter_map(|line| line["record"]["kind"].as_str()));
     assert!(KINDS.split(' ').all(|kind| kinds.contains(kind)), "{kinds:?}");
 }
 
@@ -122,8 +123,10 @@ fn its_records_can_be_read() {
 fn its_history_has_every_message_with_its_time_and_sender() {
     let (_folder, mut driver) = open();
     let read = driver.admin().read_history(&HistoryQuery::new("ship/log".parse().unwrap()));
-    let lines = Vec::from_iter(read.run(&driver.store).unwrap().messages.iter().map(|one| one.to_json()));
-    let first = r#""time":"2027-01-15T08:00:00.000Z","topic":"ship/log","client_id":"sensor","user":"ann""#;
+    let lines =
+        Vec::from_iter(read.run(&driver.store).unwrap().messages.iter().map(|one| one.to_json()));
+    let first =
+        r#""time":"2027-01-15T08:00:00.000Z","topic":"ship/log","client_id":"sensor","user":"ann""#;
     assert!(lines.len() == 4 && lines[0].contains(first), "{lines:?}");
 }
 
@@ -131,7 +134,9 @@ fn its_history_has_every_message_with_its_time_and_sender() {
 fn its_replay_rewinds_and_skip_go_on() {
     let (_folder, mut driver) = open();
     let all = ["first", "second", "refused", "last"];
-    for of in [BacklogOf::Session("replaying".into()), group(), BacklogOf::Dispatcher("orders", None)] {
+    for of in
+        [BacklogOf::Session("replaying".into()), group(), BacklogOf::Dispatcher("orders", None)]
+    {
         assert_eq!(payloads(&mut driver, of), all, "{of:?}");
     }
     assert_eq!(payloads(&mut driver, BacklogOf::Session("away".into())), ["last"]);

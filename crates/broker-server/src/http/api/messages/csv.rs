@@ -30,7 +30,7 @@ pub(crate) fn write_rows(messages: &[StoredMessage], out: impl Write) -> io::Res
             &as_text(message.user.as_deref().unwrap_or_default()),
             &message.qos.to_string(),
             if message.retain { "true" } else { "false" },
-            message.properties.get(),
+            &message.properties.get().replace(';', "\\u003b"),
             &as_text(&payload),
             encoding,
         ])?;
@@ -50,19 +50,29 @@ fn payload_cell(message: &StoredMessage) -> (Cow<'_, str>, &'static str) {
     }
 }
 
-/// Puts `'` before whatever a spreadsheet could take for a formula. Text that begins with `'` gets
-/// another, so removing one from each cell that begins with it gives back the original.
-fn as_text(text: &str) -> Cow<'_, str> {
+/// Puts `'` before whatever a spreadsheet could take for a formula: at the start of the text, or after
+/// a semicolon, tab or line break, where one that splits at those would start a cell. A `'` in those
+/// places gets another, so removing one from each gives back the original.
+fn as_text(text: &str) -> String {
+    const SEPARATORS: [char; 4] = [';', '\t', '\r', '\n'];
     const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
-    let is_number =
-        text.ends_with(|last: char| last.is_ascii_digit()) && text.parse::<f64>().is_ok();
-    let could_run =
-        text.starts_with(['\t', '\r', '\n', '\'']) || text.trim_start().starts_with(FORMULA_STARTS);
-    if could_run && !(is_number && text.starts_with('-')) {
-        format!("'{text}").into()
-    } else {
-        text.into()
+    let mut marked = String::with_capacity(text.len());
+    for (index, part) in text.split_inclusive(SEPARATORS).enumerate() {
+        let bare = part.trim_matches(|letter: char| letter.is_whitespace() || letter == ';');
+        let is_negative_number = bare.starts_with('-')
+            && bare.ends_with(|last: char| last.is_ascii_digit())
+            && bare.parse::<f64>().is_ok();
+        let could_run =
+            bare.trim_start_matches(['"', ' ']).starts_with(FORMULA_STARTS) && !is_negative_number;
+        if could_run
+            || part.starts_with('\'')
+            || (index == 0 && part.starts_with(['\t', '\r', '\n']))
+        {
+            marked.push('\'');
+        }
+        marked.push_str(part);
     }
+    marked
 }
 
 #[cfg(test)]
@@ -78,5 +88,6 @@ mod tests {
         for formula in signs.into_iter().chain(["\t1", "\r1", "\n1", "'a"]) {
             assert_eq!(as_text(formula), format!("'{formula}"));
         }
+        assert_eq!(as_text("x;=1+1;-2.5\n@a\t'b"), "x;'=1+1;-2.5\n'@a\t''b");
     }
 }
