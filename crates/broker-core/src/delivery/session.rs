@@ -119,8 +119,10 @@ impl Session {
     /// Whether the session's own client published `stored`, as far as its record says.
     pub(crate) fn has_published(&self, stored: &StoredMessage<'_>) -> bool {
         stored.publisher.is_some_and(|sender| {
-            (sender.client_id == &*self.client_id || self.is_same_bridge(sender.client_id))
-                && sender.user.is_none_or(|user| user == self.user().unwrap_or_default())
+            [self.sender(), self.short_sender()].into_iter().any(|own| {
+                (sender.client_id == own.client_id || self.is_same_bridge(sender.client_id))
+                    && sender.user.is_none_or(|user| Some(user) == own.user)
+            })
         })
     }
 

@@ -23,7 +23,7 @@ use super::load::{Shape, Workload};
 const BACKLOG: Workload = Workload::new(Shape::Pairs(100), 1, 256, 64);
 
 /// Each group's name, the title of its table, and its scenarios.
-pub(super) const GROUPS: [(&str, &str, &[Probe]); 5] = [
+pub(super) const GROUPS: [(&str, &str, &[Probe]); 6] = [
     ("costs", "What access control, dispatchers and syncing cost", &costs::PROBES),
     ("latency", "Latency at a fixed rate, from when each message was due", &latency::PROBES),
     ("scale", "Many subscriptions, clients and messages", &scale::PROBES),

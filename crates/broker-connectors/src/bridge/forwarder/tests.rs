@@ -13,7 +13,7 @@ use std::time::Duration;
 use broker_core::dispatch::{Markers, Rejection, RemoteSession};
 use mqtt_client::{Error, SendError};
 use mqtt_codec::QoS::{AtLeastOnce, ExactlyOnce};
-use mqtt_codec::{Ack, Delivery, PacketId, Property, ReasonCode, SubAck};
+use mqtt_codec::{Ack, Delivery, FilterBuf, PacketId, Property, ReasonCode, SubAck};
 use segment_store::Offset;
 
 use super::*;

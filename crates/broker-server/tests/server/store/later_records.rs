@@ -164,7 +164,7 @@ fn its_lane_budget_site_and_commits_are_there() {
 
     driver.queues().exactly_once("orders").unwrap().name_epoch(10);
     let provenance = driver.queues().exactly_once("orders").unwrap().provenance().unwrap();
-    assert_eq!(provenance.commits.last(), Some(&COMMIT));
+    assert_eq!(provenance.commits().last(), Some(&COMMIT));
 }
 
 #[test]
