@@ -140,7 +140,7 @@ await drive("dashboard", async ({ context, page, rows, names, see, card, shoot, 
       for (const { shown } of HOSTILE) {
         await rows.locator("td.actions").first().waitFor();
         await rows.locator("td.name a").nth((await names()).indexOf(shown)).click();
-        await page.locator(".details").getByText(shows).waitFor();
+        await page.locator(".details :is(dd, pre)", { hasText: shows }).first().waitFor();
         await isTidy(shown);
         await page.goBack();
       }

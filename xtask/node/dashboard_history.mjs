@@ -84,18 +84,18 @@ await drive("dashboard history", async ({ page, pollFaster, see, card, shoot, is
     await onPhoneInTheDark(() => isTidy("the history, on a phone"));
   });
 
-  await check("dashboard: skips a message of a session, and rewinds it into the history", async () => {
+  await check("dashboard: rewinds a session into the history, and skips one of its messages", async () => {
     await publish("ship/log", "before it subscribed");
     await leaveSession(broker, "logger", "ship/log");
-    for (const text of ["poison", "good"]) await publish("ship/log", text);
     await page.goto(`${broker.http}/#client?id=logger`);
-    await rowsAre(2, waiting);
-    await shoot("backlog");
-    await act(backlog.locator("tr", { hasText: "poison" }), "Skip");
-    await rowsAre(1, waiting);
     await backlog.getByRole("button", { name: "Rewind" }).click();
     await see("Send it 1 message from the history?");
     await page.getByRole("dialog").getByRole("button", { name: "Rewind" }).click();
+    await rowsAre(1, waiting);
+    for (const text of ["poison", "good"]) await publish("ship/log", text);
+    await rowsAre(3, waiting);
+    await shoot("backlog");
+    await act(backlog.locator("tr", { hasText: "poison" }), "Skip");
     await rowsAre(2, waiting);
     assert.deepEqual(await waiting.allTextContents(), ["before it subscribed", "good"]);
     await onPhoneInTheDark(() => isTidy("a backlog on a phone"));
