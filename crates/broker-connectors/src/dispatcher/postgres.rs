@@ -119,14 +119,13 @@ impl Postgres {
         last: &mut Option<Commit>,
         items: &[Item],
     ) -> Result<(), SinkError> {
-        let (provenance, is_resent) = self.core(|core| {
-            let is_resent =
-                items.iter().map(|item| core.is_resent(item.queue, item.message.offset));
-            let is_resent = Vec::from_iter(is_resent);
-            (core.provenance().expect("the epoch was named before connecting"), is_resent)
+        let (provenance, messages) = self.core(|core| {
+            let provenance = core.provenance().expect("the epoch was named before connecting");
+            let messages = Vec::from_iter(items.iter().map(|Item { message, queue, .. }| {
+                (core.identity(&provenance, *queue, message.offset), message.offset)
+            }));
+            (provenance, messages)
         })?;
-        let offsets = items.iter().map(|item| item.message.offset);
-        let messages = Vec::from_iter(offsets.map(|offset| (provenance.identity(offset), offset)));
         let mut begun = connection.begin(&provenance, &messages).await?;
         if let Some(loss) = Loss::find(provenance.commits(), &begun.counts) {
             *last = None;
@@ -141,7 +140,7 @@ impl Postgres {
         for (index, &(identity, offset)) in messages.iter().enumerate() {
             if begun.bitmaps.mark(identity, offset) {
                 unwritten.push((index, &items[index]));
-                recovered += u64::from(is_resent[index]);
+                recovered += u64::from(identity.is_resent);
             }
         }
         copy::write(&connection.client, &begun.table, &self.settings.source, &unwritten).await?;
@@ -150,7 +149,7 @@ impl Postgres {
             let messages = provenance.commits().last().map_or(0, |commit| commit.messages);
             Commit { writer: random_seed(), messages, ..Commit::default() }
         });
-        let first_sent = is_resent.iter().filter(|is_resent| !**is_resent).count() as u64;
+        let first_sent = messages.iter().filter(|(identity, _)| !identity.is_resent).count() as u64;
         let messages = before.messages + first_sent + recovered;
         let commit = Commit { number: before.number + 1, messages, lowest, ..before };
         connection.commit(&self.settings.name, &begun, commit).await?;

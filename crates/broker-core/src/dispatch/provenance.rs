@@ -6,6 +6,7 @@ use segment_store::{Offset, QueueId};
 
 use super::queues::{QueueError, Queues};
 use super::rewind;
+use crate::delivery::Identity;
 use crate::history::Coverage;
 use crate::ids::DispatcherId;
 use crate::log::{Commit, Provenance};
@@ -60,13 +61,13 @@ impl ExactlyOnce<'_> {
         lost.map_or(Coverage::Whole, |range| rewind::resend(self.state, self.id, range))
     }
 
-    /// Whether a message of `queue` had been finished, and comes again because of a
-    /// [`resend`](Self::resend).
-    pub fn is_resent(&mut self, queue: u64, offset: u64) -> bool {
-        let (dispatching, offset) = (&mut self.state.dispatching, Offset::new(offset));
-        dispatching.provenances.get(self.id).is_some_and(|known| offset < known.resent_below)
-            && (dispatching.reader(self.id, QueueId::new(queue)))
-                .is_some_and(|reader| offset < reader.rewound_below())
+    /// The identity of the message of `queue` at `offset`, by this dispatcher's `provenance`.
+    pub fn identity(&mut self, provenance: &Provenance, queue: u64, offset: u64) -> Identity {
+        let offset = Offset::new(offset);
+        let is_rewound = (offset < provenance.resent_below || !provenance.rewinds.is_empty())
+            && (self.state.dispatching.reader(self.id, QueueId::new(queue)))
+                .is_some_and(|reader| offset < reader.rewound_below());
+        provenance.identity(offset, is_rewound)
     }
 
     /// Counts resent messages that the destination lacked, and now has again.

@@ -63,6 +63,8 @@ fn check_names_what_is_wrong_and_never_shows_the_password() {
     check(&url, "").failed_with(&["needs a table"]);
     check(&format!("{url}?sslmode=maybe"), NUMBERS).failed_with(&["sslmode is"]);
     check(&format!("{url}?sslmode=verify-ca"), NUMBERS).failed_with(&["needs a ca"]);
+    check(&format!("{url}?sslmode=require&sslrootcert=system"), NUMBERS)
+        .failed_with(&["verify-full"]);
     check(&format!("{url}?colour=red"), NUMBERS).failed_with(&["colour"]);
     check(&url, "table = 't'\npassword_file = 'p'").failed_with(&["both a password"]);
     check("http://127.0.0.1:1", "table = 't'").failed_with(&["table"]);

@@ -1,21 +1,25 @@
 //! Sends batches through librdkafka, which has threads of its own.
 
+use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::producer::{FutureProducer, FutureRecord, Producer as _};
+use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer as _};
 use rdkafka::{ClientConfig, ClientContext};
 use tokio::runtime::Handle;
 use tokio::task::{spawn_blocking, yield_now};
 
 use super::Settings;
-use super::record::Record;
+use super::record::Records;
 use crate::dispatcher::{Batch, Sink, SinkError};
 
 /// Other tasks get a turn after this many messages.
 const MESSAGES_PER_TURN: usize = 256;
+/// The answers are awaited before librdkafka is given more than this.
+const MAX_QUEUED_BYTES: usize = 4 << 20;
 
 pub(in crate::dispatcher) struct Kafka {
     settings: Settings,
@@ -48,7 +52,7 @@ impl Sink for Kafka {
         let producer = self.producer().await?;
         let (asker, topic) = (producer.clone(), self.settings.topic.clone());
         // Short, since nothing can end the wait when the broker stops.
-        let wait = self.settings.timeout.min(std::time::Duration::from_secs(5));
+        let wait = self.settings.timeout.min(Duration::from_secs(5));
         let ask = move || {
             let metadata = asker.client().client().fetch_metadata(Some(&topic), wait)?;
             let error = metadata.topics().iter().find_map(|topic| topic.error());
@@ -84,44 +88,39 @@ impl Kafka {
     async fn produce(&self, producer: &Producer, batch: &Batch) -> Result<(), SinkError> {
         let Settings { topic, max_record_bytes, has_transform, .. } = &self.settings;
         // Sizes come first, since whatever is sent before a refusal is sent twice.
-        let mut records = Vec::with_capacity(batch.items.len());
+        let mut messages = Vec::with_capacity(batch.items.len());
         for (index, item) in batch.items.iter().enumerate() {
-            for record in Record::all_of(item, *has_transform) {
-                let bytes = record.len_bytes();
-                if bytes > *max_record_bytes {
-                    let cause = format!(
-                        "the record has {bytes} bytes, and max_record_bytes is {max_record_bytes}"
-                    );
-                    return Err(SinkError::Refused { cause, item: Some(index) });
-                }
-                records.push(record);
-            }
+            let records = Records::new(item, *has_transform);
+            let refused = |cause| SinkError::Refused { cause, item: Some(index) };
+            records.check_size(*max_record_bytes).map_err(refused)?;
+            messages.push(records);
             if (index + 1).is_multiple_of(MESSAGES_PER_TURN) {
                 yield_now().await;
             }
         }
 
-        let (mut deliveries, mut errors) = (Vec::with_capacity(records.len()), Vec::new());
-        for record in records {
-            let sent = FutureRecord::to(topic).key(record.key).payload(&*record.value);
-            match producer.client().send_result(sent.headers(record.headers())) {
-                Ok(delivery) => deliveries.push(delivery),
-                Err((error, _)) => {
-                    errors.push(error);
-                    break;
+        let (mut deliveries, mut errors, mut queued_bytes) = (Vec::new(), Vec::new(), 0);
+        'sending: for records in &messages {
+            for value in &records.values {
+                let record = FutureRecord::to(topic).key(records.key).payload(&**value);
+                let sent = producer.client().send_result(record.headers(records.headers()));
+                match sent.map_err(|(error, _)| error) {
+                    Ok(delivery) => deliveries.push(delivery),
+                    Err(error) => errors.push(error),
+                }
+                queued_bytes += records.len_bytes(value);
+                if queued_bytes > MAX_QUEUED_BYTES {
+                    errors.extend(errors_of(mem::take(&mut deliveries)).await);
+                    queued_bytes = 0;
+                } else if deliveries.len().is_multiple_of(MESSAGES_PER_TURN) {
+                    yield_now().await;
+                }
+                if !errors.is_empty() {
+                    break 'sending;
                 }
             }
-            if deliveries.len().is_multiple_of(MESSAGES_PER_TURN) {
-                yield_now().await;
-            }
         }
-        // Every answer is awaited, so that nothing of this batch is under way beside the next.
-        for delivery in deliveries {
-            errors.extend(match delivery.await {
-                Ok(delivered) => delivered.err().map(|(error, _)| error),
-                Err(_) => Some(KafkaError::Canceled),
-            });
-        }
+        errors.extend(errors_of(deliveries).await);
         match (errors.iter().find(|error| !blames_record(error)), errors.first()) {
             (Some(error), _) => Err(SinkError::Unavailable(self.describe(producer, error))),
             // The server refuses records together, so the first need not be the one at fault.
@@ -151,6 +150,18 @@ impl Kafka {
         let earlier = earlier.map(|earlier| format!(", after {earlier}")).unwrap_or_default();
         format!("cannot produce to Kafka's topic {topic}: {cause}{earlier}")
     }
+}
+
+/// Waits for every answer, so that nothing of one batch is under way beside the next.
+async fn errors_of(deliveries: Vec<DeliveryFuture>) -> Vec<KafkaError> {
+    let mut errors = Vec::new();
+    for delivery in deliveries {
+        errors.extend(match delivery.await {
+            Ok(delivered) => delivered.err().map(|(error, _)| error),
+            Err(_) => Some(KafkaError::Canceled),
+        });
+    }
+    errors
 }
 
 fn blames_record(error: &KafkaError) -> bool {

@@ -13,30 +13,52 @@ use crate::dispatcher::Item;
 const RECORD_OVERHEAD_BYTES: usize = 100;
 /// The most that the two lengths of a header take.
 const HEADER_OVERHEAD_BYTES: usize = 10;
+/// Each output repeats its message's topic and properties, which no limit on outputs counts.
+const MAX_COPIED_BYTES: usize = 16 << 20;
 
-pub(super) struct Record<'a> {
+/// One message's records, which differ only in their values.
+pub(super) struct Records<'a> {
     pub(super) key: &'a str,
-    pub(super) value: Cow<'a, [u8]>,
+    /// One for each output, or with no transform the payload.
+    pub(super) values: Vec<Cow<'a, [u8]>>,
     headers: Vec<(&'a str, Cow<'a, [u8]>)>,
+    /// What each record takes besides its value.
+    shared_bytes: usize,
 }
 
-impl<'a> Record<'a> {
-    /// One for each output, or with no transform one for the payload.
-    pub(super) fn all_of(item: &'a Item, has_transform: bool) -> impl Iterator<Item = Self> {
-        let payload = (!has_transform).then_some(Cow::from(&item.message.payload));
-        let outputs = item.outputs.iter().filter(move |_| has_transform).map(|json| unquoted(json));
-        payload.into_iter().chain(outputs).map(move |value| Self {
-            key: item.message.topic.as_str(),
-            value,
-            headers: headers(&item.message),
-        })
+impl<'a> Records<'a> {
+    pub(super) fn new(Item { message, outputs, .. }: &'a Item, has_transform: bool) -> Self {
+        let values = match has_transform {
+            true => outputs.iter().map(|json| unquoted(json)).collect(),
+            false => vec![Cow::from(&message.payload)],
+        };
+        let (key, headers) = (message.topic.as_str(), headers(message));
+        let sizes =
+            headers.iter().map(|(name, value)| HEADER_OVERHEAD_BYTES + name.len() + value.len());
+        let shared_bytes = RECORD_OVERHEAD_BYTES + key.len() + sizes.sum::<usize>();
+        Self { key, values, headers, shared_bytes }
     }
 
-    /// At least its size in a request.
-    pub(super) fn len_bytes(&self) -> usize {
-        let headers = self.headers.iter();
-        let headers = headers.map(|(name, value)| HEADER_OVERHEAD_BYTES + name.len() + value.len());
-        RECORD_OVERHEAD_BYTES + self.key.len() + self.value.len() + headers.sum::<usize>()
+    /// At least the size in a request of the record with `value`.
+    pub(super) fn len_bytes(&self, value: &[u8]) -> usize {
+        self.shared_bytes + value.len()
+    }
+
+    /// Says why the message cannot be sent, if it is too large.
+    pub(super) fn check_size(&self, max_record_bytes: usize) -> Result<(), String> {
+        let mut sizes = self.values.iter().map(|value| self.len_bytes(value));
+        if let Some(bytes) = sizes.find(|bytes| *bytes > max_record_bytes) {
+            return Err(format!(
+                "the record has {bytes} bytes, and max_record_bytes is {max_record_bytes}"
+            ));
+        }
+        if self.shared_bytes.saturating_mul(self.values.len().saturating_sub(1)) > MAX_COPIED_BYTES
+        {
+            return Err(
+                "its outputs' copies of its topic and properties come to over 16 MiB".into()
+            );
+        }
+        Ok(())
     }
 
     pub(super) fn headers(&self) -> OwnedHeaders {

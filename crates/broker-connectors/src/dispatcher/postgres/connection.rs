@@ -18,10 +18,12 @@ use super::server::Server;
 use super::table::{self, Table};
 use crate::dispatcher::SinkError;
 
-/// A commit that is confirmed before it is on disk would be a loss that only a history can mend.
+/// Takes the lock `$1`, and makes the commit wait for the disk. With `$2` it takes a transaction id,
+/// so that a server that has run out of them does not seem to refuse a row.
 const LOCK: &str = "
-    SELECT pg_advisory_xact_lock($1), CASE current_setting('synchronous_commit')
-        WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END";
+    SELECT pg_advisory_xact_lock($1), CASE WHEN $2 THEN txid_current() END,
+        CASE current_setting('synchronous_commit')
+            WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END";
 
 /// Ends the session that has held the lock `$1` for `$2` seconds, and waits for its client. No time
 /// limit of the server's does that in the middle of a `COPY`.
@@ -105,7 +107,7 @@ impl Connection {
         let (begun, locked, columns, bitmaps, counts) = tokio::join!(
             biased;
             client.batch_execute(&begin),
-            async { client.execute(&self.lock, &[&key]).await },
+            async { client.execute(&self.lock, &[&key, &!messages.is_empty()]).await },
             async { client.query(&self.describe_table, &[&self.table_name]).await },
             self.positions.read_bitmaps(client, messages),
             self.positions.read_counts(client, provenance.commits()),

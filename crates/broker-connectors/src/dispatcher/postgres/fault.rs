@@ -41,11 +41,15 @@ pub(super) fn of_rows(error: Error, table: &str, items: &[usize]) -> SinkError {
     let (line, column) = place(server, table).unzip();
     let column = column.flatten();
     let is_bad_row = match &server.code().code()[..2] {
-        // A wrong value, a constraint, a limit such as an index entry's size, a view's check.
-        "22" | "23" | "54" | "44" => true,
-        // Some types, such as tsvector, report a wrong value as a syntax error.
-        "42" | "0A" => column.is_some(),
-        _ => *server.code() == SqlState::RAISE_EXCEPTION,
+        // The connection, a deadlock, resources, a lock, an operator, the operating system.
+        "08" | "40" | "53" | "55" | "57" | "58" => false,
+        // A wrong value, a constraint, a view's check, a limit such as an index entry's size, and
+        // a trigger's assertion.
+        "22" | "23" | "44" | "54" | "P0" => {
+            *server.code() != SqlState::SEQUENCE_GENERATOR_LIMIT_EXCEEDED
+        }
+        // A type may report a wrong value under any code, and a trigger may raise any.
+        _ => column.is_some() || server.routine() == Some("exec_stmt_raise"),
     };
     if !is_bad_row {
         return unavailable(error);

@@ -7,7 +7,8 @@ use std::collections::HashSet;
 use std::iter::Peekable;
 use std::str::Chars;
 
-/// The keys that a jq program spells out: in `{a, "b": 1, $c}`, and in `.d = 1`.
+/// The keys that a jq program spells out: in `{a, "b": 1, $c}`, and in `.d = 1`. Those of
+/// nested objects and of patterns are no columns, and do not count.
 pub(super) fn spelled_out(program: &str) -> HashSet<String> {
     let tokens = tokenize(program);
     let (mut keys, mut brackets) = (HashSet::new(), Vec::new());
@@ -16,20 +17,44 @@ pub(super) fn spelled_out(program: &str) -> HashSet<String> {
             Some(Token::Sign(sign)) => Some(*sign),
             _ => None,
         };
+        let word = |back: usize| match tokens.get(index.checked_sub(back)?) {
+            Some(Token::Word(word)) => Some(word.as_str()),
+            _ => None,
+        };
         match token {
-            Token::Sign(open @ ('{' | '[' | '(')) => brackets.push(*open),
+            Token::Sign('{') if sign(-1) == Some('=') || word(1) == Some("as") => {
+                brackets.push(Bracket::Inner)
+            }
+            Token::Sign('{') if brackets.iter().all(|open| *open == Bracket::Other) => {
+                brackets.push(Bracket::Row)
+            }
+            Token::Sign('{') => brackets.push(Bracket::Inner),
+            Token::Sign('[' | '(') => brackets.push(Bracket::Other),
             Token::Sign('}' | ']' | ')') => _ = brackets.pop(),
             Token::Sign(_) => {}
-            Token::Word(word) => {
-                let is_key = brackets.last() == Some(&'{') && matches!(sign(-1), Some('{' | ','));
-                let is_assigned = [sign(-1), sign(1)] == [Some('.'), Some('=')];
-                if is_key || (is_assigned && sign(2) != Some('=')) {
-                    keys.insert(word.clone());
+            Token::Word(name) => {
+                let is_key =
+                    brackets.last() == Some(&Bracket::Row) && matches!(sign(-1), Some('{' | ','));
+                let is_assigned = [sign(-1), sign(1)] == [Some('.'), Some('=')]
+                    && sign(2) != Some('=')
+                    && sign(-2) != Some(']')
+                    && matches!(word(2), None | Some("then" | "else"));
+                if is_key || is_assigned {
+                    keys.insert(name.clone());
                 }
             }
         }
     }
     keys
+}
+
+#[derive(PartialEq)]
+enum Bracket {
+    /// An object that may be an output.
+    Row,
+    /// Any other object, or a pattern.
+    Inner,
+    Other,
 }
 
 enum Token {
@@ -87,6 +112,8 @@ mod tests {
             ("select(.a == 1) | .payload | del(.b, .c) # {d}", &[]),
             (r#".payload + {time, "a \"b": ["c", "d", e], $f}"#, &["a \"b", "f", "time"]),
             (r#"{a: "\(.x | split("{"))", b: (.c, .d), (.e): 1}"#, &["a", "b"]),
+            (".payload + {meta: {source: .topic}} | .a.b = 1 | .c = {d: 1}", &["c", "meta"]),
+            (". as {payload: $p} | $p", &[]),
             (".topic as $t | .payload | .ship = $t", &["ship"]),
         ] {
             let mut keys = Vec::from_iter(spelled_out(program));

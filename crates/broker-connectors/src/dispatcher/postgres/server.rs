@@ -31,10 +31,14 @@ impl Server {
         let Dispatcher { ca, cert, key, password_file, .. } = dispatcher;
         let (mut ca, mut cert, mut key) = (ca.clone(), cert.clone(), key.clone());
         let (mut mode, mut passfile, mut others) = (None, None, Vec::new());
+        let mut trusts_system = false;
         for parameter in url.query.into_iter().flat_map(|query| query.split('&')) {
             let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
             let file = match name {
-                "sslrootcert" if value == "system" => continue,
+                "sslrootcert" if value == "system" => {
+                    trusts_system = true;
+                    continue;
+                }
                 "sslrootcert" => &mut ca,
                 "sslcert" => &mut cert,
                 "sslkey" => &mut key,
@@ -74,8 +78,11 @@ impl Server {
         if config.get_application_name().is_none() {
             config.application_name(format!("holdfast {}", dispatcher.name));
         }
-        let is_plain_safe = ca.is_none() && is_this_machine(&config);
+        let is_plain_safe = ca.is_none() && !trusts_system && is_this_machine(&config);
         let mode = mode.unwrap_or(if is_plain_safe { Mode::Prefer } else { Mode::VerifyFull });
+        if trusts_system && (mode != Mode::VerifyFull || ca.is_some()) {
+            return Err("sslrootcert=system needs sslmode=verify-full, and no ca file".into());
+        }
         config.ssl_mode(mode.negotiation());
         let tls = Tls { mode, ca, cert, key };
         Ok(Self { config, tls, password_file: password_file.clone(), passfile })
@@ -168,6 +175,7 @@ mod tests {
             ("postgres://localhost,db.example/fleet", Mode::VerifyFull),
             ("postgres://localhost/fleet?hostaddr=192.0.2.1", Mode::VerifyFull),
             ("postgres://localhost/fleet?sslrootcert=ca.pem", Mode::VerifyFull),
+            ("postgres://localhost/fleet?sslrootcert=system", Mode::VerifyFull),
             ("postgresql://me@[::1]:5433/fleet", Mode::Prefer),
             ("postgres://db.example/fleet?sslmode=disable", Mode::Disable),
         ] {

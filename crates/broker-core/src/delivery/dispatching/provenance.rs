@@ -25,6 +25,8 @@ pub struct Identity {
     pub epoch: u64,
     /// The id of the latest rewind that asked for the message again, if one did.
     pub rewind: Option<u64>,
+    /// Whether it had been finished, and comes again because the destination has lost data.
+    pub is_resent: bool,
 }
 
 impl Provenance {
@@ -33,12 +35,13 @@ impl Provenance {
         self.id
     }
 
-    /// The identity of the message at `offset`.
-    pub fn identity(&self, offset: u64) -> Identity {
-        let offset = Offset::new(offset);
-        let rewind = self.rewinds.iter().rfind(|rewind| rewind.contains(&offset));
+    /// `is_rewound` says whether the message's topic has been moved back over it. A rewind leaves
+    /// alone the topics that no history has.
+    pub(crate) fn identity(&self, offset: Offset, is_rewound: bool) -> Identity {
+        let rewind = self.rewinds.iter().rfind(|rewind| is_rewound && rewind.contains(&offset));
         let rewind = rewind.map(|rewind| self.epoch(rewind.end).wrapping_add(rewind.end.get()));
-        Identity { epoch: self.epoch(offset), rewind }
+        let is_resent = is_rewound && offset < self.resent_below;
+        Identity { epoch: self.epoch(offset), rewind, is_resent }
     }
 
     /// What the destination has confirmed, oldest first.
@@ -219,7 +222,8 @@ mod tests {
         all.name_epoch(&mut journal, id, 1000);
         all.note_rewind(&mut journal, id, at(10)..at(50));
         all.note_rewind(&mut journal, id, at(40)..at(60));
-        let rewinds = [9, 10, 40, 60].map(|offset| all.get(id).unwrap().identity(offset).rewind);
+        let rewinds =
+            [9, 10, 40, 60].map(|offset| all.get(id).unwrap().identity(at(offset), true).rewind);
         assert_eq!(rewinds, [None, Some(1050), Some(1060), None]);
     }
 }

@@ -183,3 +183,17 @@ fn it_verifies_the_server_and_logs_in_by_each_mechanism() {
     }
     assert_eq!(HashSet::<u64>::from_iter(kafka.numbers()), HashSet::from([0, 1, 2]));
 }
+
+#[test]
+#[ignore = "starts a Kafka cluster"]
+fn many_outputs_cannot_multiply_a_messages_properties_without_bound() {
+    let (kafka, folder) = (Kafka::start(1), Folder::new());
+    let mut server = Server::start(&folder, &kafka.settings("transform = 'range(.payload)'"));
+    let long = "x".repeat(45_000);
+    let split =
+        |outputs: &str| message("ship/1", outputs).with([Property::UserProperty("a", &long)]);
+    publish_all(server.mqtt, [split("1000"), split("100")]);
+    assert_eq!(drained(&mut server)["dead_letters"], 1);
+    assert!(server.http.letters()[0].to_string().contains("over 16 MiB"));
+    assert_eq!(kafka.records().len(), 100);
+}

@@ -125,6 +125,25 @@ fn a_rewind_writes_each_row_once_more_even_across_a_kill() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_rewind_repeats_nothing_that_is_under_way_in_a_topic_with_no_history() {
+    let (database, folder) = (Database::with(READINGS), Folder::new());
+    let proxy = Proxy::new(database.address());
+    let settings = HISTORY.replace("ship/#", "ship/0") + &writing_to(proxy.address, NUMBERS);
+    let mut server = Server::start(&folder, &settings);
+    publish(server.mqtt, 0..1);
+    drained(&mut server);
+    let catch = proxy.hold_at(COMMIT);
+    publish(server.mqtt, 1..2);
+    let held = catch.wait();
+    let rewind = json!({"kind": "dispatcher", "name": "fleet", "position": "earliest"});
+    server.http.change("backlogs/rewind", &rewind).ok();
+    held.deliver_unanswered();
+    drained(&mut server);
+    assert_eq!(database.numbers(), [0, 1, 0]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn brokers_restored_from_one_backup_write_their_new_messages_and_not_the_old() {
     let (database, folder) = (Database::with(READINGS), Folder::new());
     let settings = writing_to(database.address(), NUMBERS);

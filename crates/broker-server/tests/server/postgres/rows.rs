@@ -141,3 +141,25 @@ fn a_missing_table_column_or_privilege_is_named_and_waited_for() {
     assert_eq!(drained(&mut server)["dead_letters"], 0);
     database.assert_has_once(0..20);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_trigger_can_refuse_a_row_but_a_spent_sequence_is_waited_for() {
+    let database = Database::with(
+        "CREATE TABLE readings (id int GENERATED ALWAYS AS IDENTITY (MAXVALUE 2), n int);
+         SELECT setval('readings_id_seq', 2);
+         CREATE FUNCTION judge() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             ASSERT new.n <> 1;
+             IF new.n = 2 THEN RAISE 'no' USING ERRCODE = 'HF001'; END IF;
+             RETURN new;
+         END $$;
+         CREATE TRIGGER judge BEFORE INSERT ON readings FOR EACH ROW EXECUTE FUNCTION judge()",
+    );
+    let folder = Folder::new();
+    let mut server = Server::start(&folder, &writing_to(database.address(), NUMBERS));
+    publish(server.mqtt, 0..4);
+    failing_with(&mut server, "reached maximum value");
+    database.query("ALTER TABLE readings ALTER id SET MAXVALUE 1000");
+    assert_eq!(drained(&mut server)["dead_letters"], 2);
+    assert_eq!(database.query("SELECT n FROM readings ORDER BY n"), "0\n3");
+}
