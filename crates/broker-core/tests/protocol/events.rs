@@ -87,17 +87,35 @@ fn each_way_of_leaving_has_its_own_cause() {
 #[test]
 fn any_client_id_becomes_one_level() {
     let rig = Rig::new();
-    let watcher = watch(&rig, "$SYS/events/refused/+");
+    let watcher = watch(&rig, "$SYS/events/connected/+");
     let long = "/".repeat(65_535);
-    let cut = format!("{}%~", "%2F".repeat((65_535 - "$SYS/events/refused/%~".len()) / 3));
+    let cut = format!("{}%~", "%2F".repeat((65_535 - "$SYS/events/connected/%~".len()) / 3));
     for (client_id, level) in [
         ("a/b+#%2F", "a%2Fb%2B%23%252F"),
         ("温度 1", "温度 1"),
-        ("a\r\u{9b}\u{ffff}", "a%0D%C2%9B%EF%BF%BF"),
-        ("", ""),
         (&long, &cut),
     ] {
-        rig.dial_as(Who::Refused(Refusal::BadCredentials), v5(client_id));
+        let _client = rig.connect(v5(client_id));
+        let [message] = &watcher.drain()[..] else { panic!("not one event for {client_id:?}") };
+        assert_eq!(message.topic, format!("$SYS/events/connected/{level}"));
+        assert_eq!(
+            serde_json::from_str::<Value>(&message.payload).unwrap()["client_id"],
+            client_id
+        );
+    }
+}
+
+#[test]
+fn a_refused_client_id_becomes_one_short_level() {
+    let rig = Rig::new();
+    let watcher = watch(&rig, "$SYS/events/refused/+");
+    let (long, short, level) = ("/".repeat(65_535), "/".repeat(128), "%2F".repeat(128));
+    for (sent, client_id, level) in [
+        ("a\r\u{9b}\u{ffff}", "a\r\u{9b}\u{ffff}", "a%0D%C2%9B%EF%BF%BF"),
+        ("", "", ""),
+        (&long, &short, &level),
+    ] {
+        rig.dial_as(Who::Refused(Refusal::BadCredentials), v5(sent));
         let [message] = &watcher.drain()[..] else { panic!("not one event for {client_id:?}") };
         assert_eq!(message.topic, format!("$SYS/events/refused/{level}"));
         assert_eq!(
