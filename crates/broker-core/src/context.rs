@@ -20,6 +20,9 @@ use crate::time::{Calendar, Clock, Marks, Timestamp};
 /// The estimated bytes that one session or subscription adds to the stored snapshots.
 const STATE_ITEM_BYTES: u64 = 256;
 
+/// A position may be this far in the future, by the error of a client's clock, and not be reported.
+const CLOCK_ERROR_SECS: u32 = 60;
+
 /// The parts of a broker that belong to no client, reader or topic.
 pub(crate) struct Context {
     pub(crate) settings: Settings,
@@ -69,7 +72,13 @@ impl Context {
         position: Position,
         end: Offset,
     ) -> (Replay, Coverage) {
-        self.histories.plan_replay(topics, position, end, &self.calendar, self.clock.now())
+        let (replay, coverage) =
+            self.histories.plan_replay(topics, position, end, &self.calendar, self.clock.now());
+        let is_ahead = match position {
+            Position::Offset(offset) => offset > self.journal.next_offset().get(),
+            _ => replay.since > self.clock.now().after_secs(CLOCK_ERROR_SECS),
+        };
+        (replay, if is_ahead && coverage != Coverage::Nothing { Coverage::Ahead } else { coverage })
     }
 
     /// Counts, logs and reports that a replay for `reader` reaches past what is kept.

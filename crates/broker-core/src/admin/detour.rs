@@ -78,7 +78,12 @@ impl Admin<'_> {
         if coverage == Coverage::Nothing {
             return Err(QueueError::NoHistory);
         }
-        tracing::warn!(reader = ?of, %position, "an administrator is rewinding a reader");
+        let reader = match of {
+            BacklogOf::Session(name) => name.client_id,
+            BacklogOf::Group(filter) => filter.as_str(),
+            BacklogOf::Dispatcher(name, _) => name,
+        };
+        tracing::warn!(?reader, %position, "an administrator is rewinding a reader");
         Ok((coverage, Receipt::new(&mut self.state.cx)))
     }
 }

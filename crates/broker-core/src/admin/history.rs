@@ -52,7 +52,8 @@ pub struct HistoryQuery {
     pub filter: FilterBuf,
     /// The first position to include.
     pub from: Position,
-    /// The last position to include. `None` goes on to the newest message.
+    /// The last position to include, or `None` for the newest message. A whole second includes all
+    /// its milliseconds.
     pub to: Option<Position>,
     /// Whether to go backwards.
     pub is_newest_first: bool,
@@ -155,9 +156,7 @@ impl Admin<'_> {
             Some(Position::Offset(last)) => {
                 (Offset::new(last.saturating_add(1)), Selection::ALL_TIMES.end)
             }
-            Some(Position::Time(last)) => {
-                (Offset::MAX, calendar.first_from(last + Duration::from_millis(1)))
-            }
+            Some(Position::Time(last)) => (Offset::MAX, calendar.first_from(end_of(last))),
             Some(_) => (Offset::ZERO, Timestamp(0)),
             None => (Offset::MAX, Selection::ALL_TIMES.end),
         };
@@ -293,4 +292,10 @@ impl HistoryRead {
         }
         Ok((messages, end))
     }
+}
+
+/// The time just after `last`, where a whole second lasts until the next.
+fn end_of(last: SystemTime) -> SystemTime {
+    let since_1970 = last.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    last + Duration::from_millis(if since_1970.subsec_millis() == 0 { 1000 } else { 1 })
 }

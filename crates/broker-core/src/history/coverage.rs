@@ -23,6 +23,8 @@ pub enum Coverage {
     SomeTopics,
     /// None of its topics.
     Nothing,
+    /// Nothing yet: the position is in the future, or past the log's end.
+    Ahead,
 }
 
 impl fmt::Display for Coverage {
@@ -31,6 +33,9 @@ impl fmt::Display for Coverage {
             Self::Whole => f.write_str("the history has all that was asked for"),
             Self::Since(time) => write!(f, "the history reaches back only to {}", Rfc3339(*time)),
             Self::SomeTopics => f.write_str("the history keeps only some of these topics"),
+            Self::Ahead => f.write_str(
+                "the position is in the future, or is an offset past the end of the log",
+            ),
             Self::Nothing => {
                 f.write_str("no history keeps these topics; add a [[history]] for them")
             }

@@ -105,7 +105,10 @@ pub(crate) fn route(
         Publisher::Event { may_queue } => routed.admit_event(state, may_queue),
         _ => routed.admit(state)?,
     };
-    state.seen.note(matches.topic_hash, &message, state.cx.clock.now());
+    // Events have a topic for each client, which would swamp the list of topics.
+    if !matches!(publisher, Publisher::Event { .. }) {
+        state.seen.note(matches.topic_hash, &message, state.cx.clock.now());
+    }
     let mut durable_gate = Gate::OPEN;
     if may_store && routed.must_be_durable(&state.router, &state.sessions) {
         routed.store(state);

@@ -90,11 +90,9 @@ fn any_client_id_becomes_one_level() {
     let watcher = watch(&rig, "$SYS/events/connected/+");
     let long = "/".repeat(65_535);
     let cut = format!("{}%~", "%2F".repeat((65_535 - "$SYS/events/connected/%~".len()) / 3));
-    for (client_id, level) in [
-        ("a/b+#%2F", "a%2Fb%2B%23%252F"),
-        ("温度 1", "温度 1"),
-        (&long, &cut),
-    ] {
+    for (client_id, level) in
+        [("a/b+#%2F", "a%2Fb%2B%23%252F"), ("温度 1", "温度 1"), (&long, &cut)]
+    {
         let _client = rig.connect(v5(client_id));
         let [message] = &watcher.drain()[..] else { panic!("not one event for {client_id:?}") };
         assert_eq!(message.topic, format!("$SYS/events/connected/{level}"));

@@ -210,7 +210,7 @@ impl Entry<'_> {
 fn unknown_key(key: &str, hint: &str) -> String {
     let sections = plain_sections(&Config::default());
     match sections.iter().find(|(_, keys)| keys.iter().any(|(name, _)| *name == key)) {
-        Some((section, _)) => format!("unknown key here; it belongs in [{section}]"),
+        Some((section, _)) => format!("unknown key here; it belongs in [{section}], and {hint}"),
         None => format!("unknown key; {hint}"),
     }
 }

@@ -46,6 +46,18 @@ impl Config {
         if self.storage.memory && histories.iter().any(|history| history.max_bytes.is_none()) {
             warnings.push("a [[history]] without max_bytes can take all memory".into());
         }
+        for filter in histories.iter().flat_map(|history| &history.filters) {
+            let (text, events) = (filter.as_str(), mqtt_codec::Filter::new("$SYS/events/#"));
+            let has_events =
+                events.is_ok_and(|events| events.intersection(filter.as_filter()).is_some());
+            if text.contains('*') {
+                warnings.push(format!(
+                    "the history's filter {text:?} takes * literally; MQTT's wildcards are + and #"
+                ));
+            } else if text.starts_with("$SYS") && !has_events {
+                warnings.push(format!("the history's filter {text:?} keeps none of the broker's messages; events are under $SYS/events/"));
+            }
+        }
         for dispatcher in self.dispatchers.iter().filter(|_| histories.is_empty()) {
             if matches!(dispatcher.start, Start::History(from) if from != Position::Earliest) {
                 warnings.push(format!(

@@ -5,17 +5,16 @@
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use cpu_time::ThreadTime;
 use jaq_core::data::HasLut;
 use jaq_core::{DataT, Lut};
 
 use super::value::Value;
 
+/// This is processor time, so that a busy machine or a paused process makes no dead letter.
 const MAX_TIME: Duration = Duration::from_secs(1);
-/// A longer gap between looks at the clock counts as this, so that a pause of the whole process
-/// makes no dead letter.
-const LONGEST_GAP: Duration = Duration::from_millis(100);
 /// The clock is read after this many steps.
 const STEPS_PER_LOOK: usize = 1024;
 /// Work on this many bytes counts as a step.
@@ -47,8 +46,8 @@ pub(super) enum Limit {
 
 struct Meter {
     steps: Cell<usize>,
-    looked_at: Cell<Option<Instant>>,
-    spent: Cell<Duration>,
+    /// When the run first read the clock. Most runs end before they do.
+    began: Cell<Option<ThreadTime>>,
     bytes: Cell<usize>,
     handles: Cell<usize>,
     /// An address near the base of the run's stack.
@@ -59,8 +58,7 @@ thread_local! {
     static METER: Meter = const {
         Meter {
             steps: Cell::new(0),
-            looked_at: Cell::new(None),
-            spent: Cell::new(Duration::ZERO),
+            began: Cell::new(None),
             bytes: Cell::new(0),
             handles: Cell::new(0),
             stack_base: Cell::new(0),
@@ -72,8 +70,7 @@ thread_local! {
 pub(super) fn run<T>(job: impl FnOnce() -> T) -> Result<T, String> {
     METER.with(|meter| {
         meter.steps.set(0);
-        meter.looked_at.set(None);
-        meter.spent.set(Duration::ZERO);
+        meter.began.set(None);
         meter.stack_base.set(stack_address());
     });
     panic::catch_unwind(AssertUnwindSafe(job)).map_err(|payload| {
@@ -131,14 +128,14 @@ fn stack_address() -> usize {
 impl Meter {
     #[cold]
     fn look(&self) {
-        let now = Instant::now();
-        let gap = self.looked_at.replace(Some(now)).map_or(Duration::ZERO, |last| now - last);
-        self.spent.update(|spent| spent + gap.min(LONGEST_GAP));
+        let now = ThreadTime::now();
+        let began = self.began.get().unwrap_or(now);
+        self.began.set(Some(began));
         self.steps.set(0);
         if self.handles.get() > MAX_HANDLES {
             exceed(Limit::Memory);
         }
-        if self.spent.get() > MAX_TIME {
+        if now.duration_since(began) > MAX_TIME {
             exceed(Limit::Time);
         }
     }

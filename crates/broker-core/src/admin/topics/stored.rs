@@ -9,6 +9,7 @@ use mqtt_codec::{QoS, TopicBuf};
 use segment_store::Offset;
 
 use crate::admin::{Admin, MAX_ITEMS};
+use crate::event::is_event_topic;
 use crate::log::{LoggedMessage, Persistence, Result, Selection};
 use crate::message::Message;
 use crate::mqtt::State;
@@ -73,7 +74,9 @@ impl StoredTopicsRead {
         while !self.range.is_empty() && messages < MAX_MESSAGES && bytes < MAX_BYTES {
             let (range, damage) = (self.range.clone(), &mut Vec::new());
             self.range.start = self.selection.scan(persistence, range, damage, |record| {
-                if let Some(LoggedMessage { stored, .. }) = LoggedMessage::new(record) {
+                if let Some(LoggedMessage { stored, .. }) = LoggedMessage::new(record)
+                    && !is_event_topic(stored.message.topic.as_str())
+                {
                     let Message { topic, qos, payload, .. } = stored.message;
                     let (at, start) = (
                         stored.time.unwrap_or_default(),

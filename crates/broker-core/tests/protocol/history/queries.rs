@@ -107,3 +107,18 @@ fn json_keeps_a_payload_as_it_was_sent_on_one_line() {
     found[0].payload = vec![0xff, 0];
     assert!(found[0].to_json().ends_with(r#""payload":"/wA=","encoding":"base64"}"#));
 }
+
+#[test]
+fn a_whole_second_includes_its_milliseconds_and_a_position_yet_to_come_is_reported() {
+    let rig = keeping(Rig::new());
+    for payload in ["inside", "after"] {
+        rig.advance(millis(999));
+        rig.publish(qos0("ship/a", payload));
+    }
+    let mut second = query("ship/a", "2027-01-15T08:00:00Z");
+    second.to = Some(second.from);
+    assert_eq!(texts(&run(&rig, second)), ["inside"]);
+    for ahead in ["1800000000", "2030-01-01T00:00:00Z"] {
+        assert_eq!(coverage(&rig, "ship/a", ahead), Coverage::Ahead);
+    }
+}

@@ -61,6 +61,7 @@ pub(crate) enum Extent {
     Since,
     SomeTopics,
     Nothing,
+    Ahead,
 }
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -111,6 +112,7 @@ impl From<admin::Coverage> for Coverage {
             admin::Coverage::Whole => (Extent::Whole, None),
             admin::Coverage::Since(time) => (Extent::Since, Some(date(time))),
             admin::Coverage::Nothing => (Extent::Nothing, None),
+            admin::Coverage::Ahead => (Extent::Ahead, None),
             _ => (Extent::SomeTopics, None),
         };
         Self { kind, since, text: coverage.to_string() }

@@ -120,6 +120,17 @@ fn parse_query(filter: &str, from: Option<&str>, to: Option<&str>) -> Reply<Hist
     let mut query = HistoryQuery::new(parse_filter(filter)?);
     query.from = from.map_or(Ok(Position::Earliest), |from| parse_position("from", from))?;
     query.to = to.map(|to| parse_position("to", to)).transpose()?;
+    let is_backwards = match (query.from, query.to) {
+        (Position::Offset(from), Some(Position::Offset(to))) => from > to,
+        (Position::Ago(from), Some(Position::Ago(to))) => from < to,
+        (Position::Time(from), Some(Position::Time(to))) => {
+            from > to + std::time::Duration::from_secs(1)
+        }
+        _ => false,
+    };
+    if is_backwards {
+        return Err(Refusal::bad_request("`from` is after `to`; give the earlier position first"));
+    }
     Ok(query)
 }
 

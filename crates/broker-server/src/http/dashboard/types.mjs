@@ -78,7 +78,7 @@
  * @typedef {{ items: TraceLine[], next: string, lost: number, restarted: boolean }} TracePage
  *
  * @typedef {{ kind: string, name: string, user?: string, topic?: string }} ReaderName
- * @typedef {{ kind: "whole" | "since" | "some_topics" | "nothing", since: string | null, text: string }} Coverage
+ * @typedef {{ kind: "whole" | "since" | "some_topics" | "nothing" | "ahead", since: string | null, text: string }} Coverage
  * @typedef {{ items: Message[], next: string | null, coverage: Coverage, gap: string | null }} MessagePage
  * @typedef {{ messages: number, counted_all: boolean, coverage: Coverage }} Rewound
  * @typedef {{ filters: string[], configured: boolean, keep_seconds: number | null, max_bytes: number | null, messages: number, bytes: number, oldest: string | null }} History

@@ -54,7 +54,7 @@ fn a_reload_adds_changes_and_removes_a_history_which_keeps_what_it_has() {
     let folder = Folder::new();
     let mut server = Server::start(&folder, "");
     server.log(0..10, QoS::AtLeastOnce, 0);
-    server.reload_with(&folder, "[[history]]\nfilters = ['ship/1']");
+    server.reload_with(&folder, "[[history]]\nfilters = ['ship/1']\nkeep = '1d'");
     server.log(10..20, QoS::AtLeastOnce, 0);
     server.reload_with(&folder, SHIPS);
     server.log(20..23, QoS::AtLeastOnce, 0);

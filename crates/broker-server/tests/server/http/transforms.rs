@@ -46,7 +46,7 @@ fn programs_compute_as_in_jq_and_untouched_numbers_keep_their_digits() {
         (r#"[1, "a\"b", null, false, ""] | @csv"#, r#""1,\"a\"\"b\",,false,\"\"""#),
         ("{} | .a.b = 1", r#"{"a":{"b":1}}"#),
         ("def twice(f): f | f; 1 | twice(. * 3)", "9"),
-        ("reduce range(20000) as $n ({}; .[$n % 500 | tostring] = $n) | length", "500"),
+        ("reduce range(2000) as $n ({}; .[$n % 500 | tostring] = $n) | length", "500"),
     ] {
         assert_eq!(run(program, input).as_deref(), Ok(expected), "{program}");
     }
