@@ -89,8 +89,8 @@ mod tests {
             while let Some((_, rank)) = answers.pop_front_if(|(at, _)| *at <= now) {
                 in_flight[rank as usize] -= 1;
             }
-            for rank in 0..3 {
-                pacer.set_in_flight(rank, in_flight[rank], Some(now));
+            for (rank, count) in in_flight.into_iter().enumerate() {
+                pacer.set_in_flight(rank, count, Some(now));
             }
             for rank in 0..3 {
                 let mut wanted = if rank == 0 { u32::from(tick % 333 == 332) } else { u32::MAX };

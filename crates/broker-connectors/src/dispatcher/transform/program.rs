@@ -57,6 +57,10 @@ fn find_bodies<'s>(tokens: &[Token<&'s str>], found: &mut dyn FnMut(&'s str)) {
 
 fn compile_as_written(program: &str) -> Result<Filter<Metered>, String> {
     let arena = Arena::default();
+    #[expect(
+        clippy::map_identity,
+        reason = "it shortens the definitions' lifetime to the program's"
+    )]
     let definitions =
         library::definitions().map(|definition| -> load::parse::Def<&str> { definition });
     let loaded = Loader::new(definitions).load(&arena, File { code: program, path: () });

@@ -75,7 +75,9 @@ impl Admin {
                  settings and reload them, and it keeps what is published from then on",
                 options.filter
             ),
-            Extent::Since | Extent::SomeTopics => eprintln!("warning: {}", page.coverage.text),
+            Extent::Since | Extent::SomeTopics | Extent::Ahead => {
+                eprintln!("warning: {}", page.coverage.text)
+            }
         }
         if options.csv {
             self.out.write_all(csv::HEADER.as_bytes())?;
