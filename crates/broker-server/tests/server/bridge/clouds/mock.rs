@@ -198,7 +198,7 @@ impl State {
     fn deliver(&self, publish: &Publish<'_>) -> bool {
         let matches = |filter: &FilterBuf| filter.as_filter().matches(publish.topic.unwrap());
         let sessions = self.sessions.values().filter(|session| session.filters.iter().any(matches));
-        let packet = Packet::Publish(publish.clone());
+        let packet = Packet::Publish(*publish);
         sessions.inspect(|session| send(&session.socket, session.version, &packet)).count() > 0
     }
 }
