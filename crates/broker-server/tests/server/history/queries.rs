@@ -107,3 +107,25 @@ fn payloads_are_harmless_in_a_terminal_and_exact_in_their_raw_form() {
     ]);
     assert_eq!(Value::from_iter(shown), expected);
 }
+
+#[test]
+fn a_damaged_record_costs_one_message_and_makes_the_query_fail_after_the_rest() {
+    let folder = Folder::new();
+    let server = Server::start(&folder, SHIPS);
+    server.log(0..100, QoS::AtLeastOnce, 20);
+    server.process.stop();
+    for file in std::fs::read_dir(folder.path("data")).unwrap().map(|file| file.unwrap().path()) {
+        if file.extension().is_some_and(|extension| extension == "mmm") {
+            let mut bytes = std::fs::read(&file).unwrap();
+            if let Some(at) = bytes.windows(8).position(|part| part == b"42      ") {
+                bytes[at] = b'7';
+                std::fs::write(file, bytes).unwrap();
+            }
+        }
+    }
+
+    let server = Server::start(&folder, SHIPS);
+    let ended = server.ask("messages ship/# --json").failed_with(&["incomplete"]);
+    assert!(ended.stderr.contains("warning: damaged records"), "{}", ended.stderr);
+    assert_eq!(ended.stdout.lines().count(), 99);
+}

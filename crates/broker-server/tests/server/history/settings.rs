@@ -71,6 +71,16 @@ fn a_reload_adds_changes_and_removes_a_history_which_keeps_what_it_has() {
 }
 
 #[test]
+fn a_history_is_applied_before_a_dispatcher_of_the_same_reload() {
+    let (folder, consumer) = (Folder::new(), Consumer::start());
+    let mut server = Server::start(&folder, "");
+    let tables = format!("{}{SHIPS}", dispatcher("d", &consumer.url, "start = '-1h'"));
+    server.reload_with(&folder, &tables);
+    // Only a dispatcher that found the history can have asked it for more than it has.
+    assert_eq!(server.http.api("GET", "stats").ok()["history_gaps"], 1);
+}
+
+#[test]
 fn a_new_dispatcher_starts_in_the_history_only_if_it_is_told_to() {
     let (folder, consumers) = (Folder::new(), [(); 3].map(|()| Consumer::start()));
     let mut server = Server::start(&folder, SHIPS);
