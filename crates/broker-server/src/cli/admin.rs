@@ -4,6 +4,7 @@ mod backup;
 mod change;
 mod client;
 mod cluster;
+mod dead_letters;
 mod https;
 mod messages;
 mod pinned;
@@ -20,7 +21,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use broker_core::dispatch::{FORBIDDEN, SKIPPED};
 use clap::{Args, Subcommand};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -89,7 +89,7 @@ enum Command {
         action: Option<DispatcherAction>,
     },
     /// List, replay or purge dead letters
-    DeadLetters(DeadLetters),
+    DeadLetters(dead_letters::Options),
     /// List the dead-letter queues that are running or still hold letters
     DeadLetterQueues,
     /// List the bridges
@@ -175,71 +175,7 @@ enum RetainedAction {
     },
 }
 
-#[derive(Args)]
-struct DeadLetters {
-    #[command(flatten)]
-    owner: Owner,
-
-    /// List this many at most
-    #[arg(long, value_name = "N")]
-    limit: Option<usize>,
-
-    #[command(subcommand)]
-    action: Option<LetterAction>,
-}
-
-#[derive(Args)]
-struct Owner {
-    /// Only this dispatcher's letters
-    #[arg(long, value_name = "NAME", global = true)]
-    dispatcher: Option<String>,
-
-    /// Only this bridge's letters
-    #[arg(long, value_name = "NAME", global = true, conflicts_with = "dispatcher")]
-    bridge: Option<String>,
-
-    /// Only the MQTT 3 publishes that the ACL forbade
-    #[arg(long, global = true, conflicts_with_all = ["dispatcher", "bridge", "queue"])]
-    forbidden: bool,
-
-    /// Only the messages that were skipped for a session or group
-    #[arg(long, global = true, conflicts_with_all = ["dispatcher", "bridge", "queue", "forbidden"])]
-    skipped: bool,
-
-    /// Only the letters that this dead-letter queue has yet to hand over
-    #[arg(long, value_name = "NAME", global = true, conflicts_with_all = ["dispatcher", "bridge"])]
-    queue: Option<String>,
-}
-
-#[derive(Subcommand)]
-enum LetterAction {
-    /// Send again one letter, or all of a --dispatcher, --bridge or --queue, --forbidden or --skipped
-    Replay(Selection),
-    /// Delete one letter, or all of a --dispatcher, --bridge or --queue, --forbidden or --skipped
-    Purge(Selection),
-}
-
-#[derive(Args)]
-struct Selection {
-    /// Only the letter with this id
-    id: Option<u64>,
-
-    /// Only the letters up to this id, such as the last that was listed
-    #[arg(long, value_name = "ID", conflicts_with = "id")]
-    through: Option<u64>,
-}
-
 type Query<'a> = Vec<(&'static str, &'a str)>;
-
-impl Owner {
-    fn query(&self) -> Query<'_> {
-        let named =
-            [("dispatcher", &self.dispatcher), ("bridge", &self.bridge), ("queue", &self.queue)];
-        let named = named.into_iter().filter_map(|(key, name)| Some((key, name.as_deref()?)));
-        let own = self.forbidden.then_some(FORBIDDEN).or(self.skipped.then_some(SKIPPED));
-        named.chain(own.map(|owner| ("dispatcher", owner))).collect()
-    }
-}
 
 impl SessionName {
     fn query(&self) -> Query<'_> {
@@ -308,14 +244,7 @@ impl Admin {
                     self.drop_checkpoints(&name, dry_run)
                 }
             },
-            Command::DeadLetters(DeadLetters { owner, limit, action }) => match (action, limit) {
-                (None, _) => self.list(&views::DEAD_LETTERS, owner.query(), limit),
-                (Some(action), None) => self.change_letters(&action, owner.query()),
-                (Some(_), Some(_)) => anyhow::bail!(
-                    "--limit only shortens a list; to replay or purge the first letters, give the \
-                     id of the last of them with --through"
-                ),
-            },
+            Command::DeadLetters(options) => self.dead_letters(options),
             Command::DeadLetterQueues => self.list(&views::DEAD_LETTER_QUEUES, Vec::new(), None),
             Command::Bridges => self.list(&views::BRIDGES, Vec::new(), None),
             Command::Lanes => self.list(&views::LANES, Vec::new(), None),

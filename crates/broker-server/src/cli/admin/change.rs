@@ -1,14 +1,14 @@
-//! The commands that delete or replay something. Each reports how much it affected.
+//! The commands that disconnect or delete something. Each reports how much it affected.
 
 use anyhow::{Context, Result, bail};
-use broker_core::dispatch::{FORBIDDEN, QueueError};
+use broker_core::dispatch::QueueError;
 use http::Method;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Admin, LetterAction, Query, Selection, SessionName, table, views};
+use super::{Admin, SessionName, views};
 use crate::http::api::{Deleted, Loss, RetainedCount};
 
 /// What is lost when a dispatcher's suspended checkpoints are dropped.
@@ -93,30 +93,6 @@ impl Admin {
             let reply = self.client.post("retained/delete", json!({ "topic": filter }))?;
             self.report(reply.get(), &format!("deleted the retained message of {filter:?}"))
         }
-    }
-
-    pub(super) fn change_letters(&mut self, action: &LetterAction, owner: Query<'_>) -> Result<()> {
-        let (method, suffix, done, Selection { id, through }) = match action {
-            LetterAction::Replay(selection) => (Method::POST, "/replay", "replayed", selection),
-            LetterAction::Purge(selection) => (Method::DELETE, "", "purged", selection),
-        };
-        let route = match id {
-            Some(id) => format!("dead-letters/{id}{suffix}"),
-            None if !owner.is_empty() => format!("dead-letters{suffix}"),
-            None => bail!(
-                "give a letter's id, or --forbidden or --skipped, or --dispatcher, --bridge or \
-                 --queue with a name"
-            ),
-        };
-        let (through, mut query) = (through.map(|id| id.to_string()), owner);
-        query.extend(through.as_deref().map(|id| ("through", id)));
-        let reply = self.client.call(method, &route, &query, None)?;
-        let count = table::cell(&reply, done, table::Kind::Number);
-        let mut sentence = format!("dead letters {done}: {count}");
-        if matches!(action, LetterAction::Replay(_)) && query.contains(&("dispatcher", FORBIDDEN)) {
-            sentence.push_str("; any that the ACL still forbids stay in the list");
-        }
-        self.report(reply.get(), &sentence)
     }
 }
 
