@@ -22,6 +22,8 @@ const ACK: u64 = 4;
 const USUAL_RECORD_BYTES: usize = 16 << 10;
 /// The most that a frame has, before or after it is decoded.
 const MAX_FRAME_BYTES: usize = 256 << 10;
+/// The most that a frame of records decodes to: the usual amount, and one record with the longest topic.
+const MAX_RECORD_BYTES: usize = 128 << 10;
 /// What a record counts for against those limits, besides its bytes.
 const RECORD_OVERHEAD_BYTES: usize = 8;
 /// After a piece that DEFLATE could not shrink, this many are sent as they are.
@@ -127,9 +129,15 @@ pub(crate) struct FrameReader {
     pub(crate) bytes: BytesMut,
     model: Option<Model>,
     inflate: Option<Decompress>,
+    decoded_bytes: usize,
 }
 
 impl FrameReader {
+    /// Whether it has decoded so much since it last said so that other sockets should be polled.
+    pub(crate) fn take_should_yield(&mut self) -> bool {
+        self.decoded_bytes >= USUAL_RECORD_BYTES && std::mem::take(&mut self.decoded_bytes) > 0
+    }
+
     /// The next frame, if all of it has come.
     pub(crate) fn next(&mut self) -> Result<Option<Frame>, Error> {
         let mut rest = &self.bytes[..];
@@ -161,10 +169,11 @@ impl FrameReader {
 
     fn records(&mut self, bytes: &[u8]) -> Option<Vec<Record>> {
         let (model, mut decoder) = (self.model.get_or_insert_with(Model::new), Decoder::new(bytes));
-        let (mut records, mut room) = (Vec::new(), MAX_FRAME_BYTES);
+        let (mut records, mut room) = (Vec::new(), MAX_RECORD_BYTES);
         loop {
             let record = model.code(&mut decoder, &Record::default(), room)?;
             if record.head.is_empty() {
+                self.decoded_bytes += MAX_RECORD_BYTES - room;
                 return Some(records);
             }
             room =

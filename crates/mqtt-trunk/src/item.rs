@@ -16,6 +16,8 @@ pub(crate) const PUBCOMP: u8 = 7;
 
 /// The most acknowledgements in one run.
 pub(crate) const MAX_RUN: u16 = 1024;
+/// Further filters of a `Skip` are ignored, which costs only bytes.
+const MAX_SKIPPED: usize = 64;
 
 const LANE: u8 = 1;
 const READY: u8 = 2;
@@ -180,8 +182,8 @@ impl Item {
             }
             (1.., _) => Self::Packet { first, rest: owned(body) },
             (_, LANE) => Self::Lane(number(body)?),
-            (_, READY) => Self::Ready,
-            (_, CLOSE) => Self::Close,
+            (_, READY) if body.is_empty() => Self::Ready,
+            (_, CLOSE) if body.is_empty() => Self::Close,
             (_, BEGIN) => {
                 Self::Begin { name: name(body)?, skipped: number(body)?, head: owned(body) }
             }
@@ -193,7 +195,7 @@ impl Item {
             (_, FORGET) => Self::Forget(number(body)?),
             (_, LIMIT) => Self::Limit { window_bytes: number(body)?, held: number(body)? },
             (_, SKIP) => {
-                let texts = str::from_utf8(body).ok()?.split_terminator('\0');
+                let texts = str::from_utf8(body).ok()?.split_terminator('\0').take(MAX_SKIPPED);
                 Self::Skip(texts.map(|text| text.parse().ok()).collect::<Option<_>>()?)
             }
             _ => return None,

@@ -20,6 +20,11 @@ const MAX_WHOLE: usize = 16;
 /// A message is forgotten once this many trunks in a row have offered to resume it in vain.
 const MAX_OFFERS: u32 = 16;
 const PIECE_OVERHEAD_BYTES: usize = 64;
+/// What a message counts for besides its pieces. It is generous, so that they are few enough to search.
+const MESSAGE_OVERHEAD_BYTES: usize = 16 << 10;
+
+/// The SHA-256 of a peer's name, which may be long.
+type PeerKey = [u8; 32];
 
 /// The memory that a broker's trunks share for large messages. Clones share it too.
 ///
@@ -37,7 +42,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Peers {
-    by_name: HashMap<String, Peer>,
+    by_name: HashMap<PeerKey, Peer>,
     bytes: usize,
     trunks: u64,
 }
@@ -82,7 +87,7 @@ impl Partial {
     }
 
     fn memory_bytes(&self) -> usize {
-        self.bytes + self.pieces.len() * PIECE_OVERHEAD_BYTES
+        self.bytes + self.pieces.len() * PIECE_OVERHEAD_BYTES + MESSAGE_OVERHEAD_BYTES
     }
 }
 
@@ -95,6 +100,8 @@ impl Memory {
 
     /// Takes over the messages that `peer` has sent, from any earlier trunk.
     pub(crate) fn attach(&self, peer: String) -> Partials {
+        let digest = ring::digest::digest(&SHA256, peer.as_bytes());
+        let peer: PeerKey = digest.as_ref().try_into().expect("SHA-256 has 32 bytes");
         let Peers { by_name, bytes, trunks } = &mut *self.0.peers.lock();
         *trunks += 1;
         if trunks.is_multiple_of(64) {
@@ -103,7 +110,7 @@ impl Memory {
                 peer.forget(bytes, |_| true);
             }
         }
-        let entry = by_name.entry(peer.clone()).or_default();
+        let entry = by_name.entry(peer).or_default();
         (entry.trunk, entry.left_at) = (*trunks, None);
         Partials { memory: self.clone(), peer, trunk: *trunks }
     }
@@ -139,10 +146,10 @@ impl Peers {
                     ((message.is_whole(), peer.left_at.is_some(), message.bytes), name, index)
                 })
             });
-            let Some((_, name, index)) = all.clone().max().filter(|_| all.count() > 1) else {
+            let Some((_, &name, index)) = all.clone().max().filter(|_| all.count() > 1) else {
                 return;
             };
-            let peer = self.by_name.get_mut(&name.clone()).expect("it was just found");
+            let peer = self.by_name.get_mut(&name).expect("it was just found");
             self.bytes -= peer.messages.remove(index).memory_bytes();
         }
     }
@@ -151,7 +158,7 @@ impl Peers {
 /// One trunk's hold on its peer's messages.
 pub(crate) struct Partials {
     memory: Memory,
-    peer: String,
+    peer: PeerKey,
     trunk: u64,
 }
 
@@ -189,6 +196,7 @@ impl Partials {
                 is_dropped || is_same(old)
             });
             let (lane, pieces, hash) = (lane.into(), Vec::new(), Hash::new());
+            *bytes += MESSAGE_OVERHEAD_BYTES;
             peer.messages.push(Partial { lane, name, pieces, bytes: 0, hash, offers: 0 });
             Ok(())
         })?
@@ -214,7 +222,7 @@ impl Partials {
                 message.hash.add(&piece);
                 message.pieces.push(piece);
             }
-            if message.memory_bytes() > 2 * name.payload_bytes + (16 << 10) {
+            if message.memory_bytes() > 2 * (name.payload_bytes + MESSAGE_OVERHEAD_BYTES) {
                 return Err(Error::Malformed("a message in too many pieces"));
             }
             let whole = message.is_whole().then(|| message.pieces.clone());
@@ -239,6 +247,7 @@ impl Partials {
 
 impl Drop for Partials {
     fn drop(&mut self) {
+        let _ = self.with_peer(|peer, bytes| peer.forget(bytes, |message| message.bytes == 0));
         let by_name = &mut self.memory.0.peers.lock().by_name;
         match by_name.get_mut(&self.peer).filter(|peer| peer.trunk == self.trunk) {
             Some(peer) if peer.messages.is_empty() => drop(by_name.remove(&self.peer)),

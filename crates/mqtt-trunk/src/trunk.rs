@@ -161,11 +161,17 @@ impl Trunk {
 
     /// Runs until every lane is closed, or the link fails. The lanes' streams then end.
     pub async fn run(mut self) -> Result<(), Error> {
-        poll_fn(|cx| match self.turn(cx) {
-            Ok(false) => Poll::Pending,
-            ended => Poll::Ready(ended.map(drop)),
-        })
-        .await
+        loop {
+            let turns = poll_fn(|cx| match self.turn(cx) {
+                Ok(false) if !self.receiver.reader.take_should_yield() => Poll::Pending,
+                ended => Poll::Ready(ended),
+            });
+            if turns.await? {
+                return Ok(());
+            }
+            // Unlike waking itself, this lets the runtime poll its sockets first.
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Does a little of everything, so that other tasks get their turns. Returns whether it is over.

@@ -24,6 +24,8 @@ pub(super) struct Ledger {
     engine: Engine,
     bridge: String,
     accounts: Mutex<Vec<Account>>,
+    /// The counts of budgets that have left the settings, in case they come back in this period.
+    removed: Vec<Usage>,
     /// Told when a budget becomes spent.
     pub(super) spent: Notify,
 }
@@ -75,8 +77,13 @@ impl Ledger {
                 doubted_since: None,
             })
         });
+        let (accounts, mut removed) = (Vec::from_iter(accounts), stored.to_vec());
+        removed.retain(|usage| {
+            usage.period_end_secs > now_secs()
+                && accounts.iter().all(|own| own.usage.link != usage.link)
+        });
         let (engine, bridge) = (engine.clone(), bridge.name.clone());
-        Self { engine, bridge, accounts: Mutex::new(accounts.collect()), spent: Notify::new() }
+        Self { engine, bridge, accounts: Mutex::new(accounts), removed, spent: Notify::new() }
     }
 
     /// None if `link` has no budget.
@@ -149,7 +156,7 @@ impl Ledger {
         let usage = accounts
             .iter()
             .map(|account| Usage { bytes: account.recorded_bytes, ..account.usage.clone() });
-        let usage = Vec::from_iter(usage);
+        let usage = Vec::from_iter(usage.chain(self.removed.iter().cloned()));
         // It fails only if the broker is stopping, and the last record is then ahead anyway.
         let _ = self.engine.queues(|queues| queues.bridge(&self.bridge).set_usage(&usage));
     }
@@ -167,7 +174,7 @@ impl Account {
         Allowance { bytes: last_bytes.saturating_sub(margin), last_bytes }
     }
 
-    /// A clock that is far behind, as one that starts at 1970 is, renews nothing when it is put
+    /// A clock that is behind, as one that starts at 1970 is, renews nothing when it is put
     /// right. If it stays behind for a whole period, it is believed.
     fn renew(&mut self, now_secs: u64) {
         if self.checked_day.replace(now_secs / DAY_SECS) == Some(now_secs / DAY_SECS) {
@@ -175,7 +182,7 @@ impl Account {
         }
         let left_secs = self.usage.period_end_secs.saturating_sub(now_secs);
         let period_secs = if self.budget.per == Period::Day { DAY_SECS } else { 31 * DAY_SECS };
-        let is_over = if left_secs > 31 * DAY_SECS {
+        let is_over = if left_secs > period_secs {
             if self.doubted_since.get_or_insert_with(Instant::now).elapsed().as_secs() < period_secs
             {
                 return;
@@ -185,10 +192,10 @@ impl Account {
             left_secs == 0
         };
         if is_over {
-            (self.usage.bytes, self.recorded_bytes) = (0, 0);
+            (self.usage.bytes, self.recorded_bytes, self.usage.period_end_secs) = (0, 0, 0);
         }
-        (self.usage.period_end_secs, self.doubted_since) =
-            (period_end(self.budget.per, now_secs), None);
+        let end_secs = period_end(self.budget.per, now_secs).max(self.usage.period_end_secs);
+        (self.usage.period_end_secs, self.doubted_since) = (end_secs, None);
     }
 }
 
@@ -247,9 +254,10 @@ mod tests {
     }
 
     #[test]
-    fn a_clock_that_starts_at_1970_and_is_put_right_renews_nothing() {
+    fn a_clock_that_starts_behind_and_is_put_right_renews_nothing() {
         let mut account = spent(Period::Day, "2026-03-14 08:00:00");
-        for now in ["1970-01-01 00:00:30", "2026-03-14 08:05:00"] {
+        let right = "2026-03-14 08:05:00";
+        for now in ["1970-01-01 00:00:30", right, "2026-03-13 22:00:00", right] {
             account.renew(secs(now));
             assert_eq!(account.allowance().last_bytes, 0, "{now}");
         }

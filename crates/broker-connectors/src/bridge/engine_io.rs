@@ -101,9 +101,7 @@ impl Io for EngineIo<'_> {
 
     fn cede(&mut self, filters: &[FilterBuf]) {
         self.session(|session| session.set_ceded(filters));
-        if let Some((trunk, place)) =
-            self.passage.in_trunk(self.plan.rank).filter(|_| !filters.is_empty())
-        {
+        if let Some((trunk, place)) = self.passage.in_trunk(self.plan.rank) {
             trunk.skip(place, filters.into());
         }
     }

@@ -173,7 +173,10 @@ impl<'a> Forwarder<'a> {
             for replay in inbound.pump(cx, io, now) {
                 outbound.acknowledge(cx, replay);
             }
-            outbound.pump(cx, io, now);
+            // A lane subscribes before it sends, so that no answer to a message is missed.
+            if filters.has_begun {
+                outbound.pump(cx, io, now);
+            }
             // Forwarding may have made the session's token (see `marker`) due for renewal.
             handshake.pump(cx, inbound, io, now);
         }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Not;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use broker_core::dispatch::BridgeSession;
@@ -144,7 +144,7 @@ impl LaneTask {
         let (lane, is_exempt) = (&*self.lane, self.lane.plan.lane.over_budget);
         let is_closed = |state: &State| state.is_over || (state.is_spent && !is_exempt);
         loop {
-            let (passage, seat, start) = match self.passage.clone() {
+            let (passage, mut seat, start) = match self.passage.clone() {
                 Some(passage) => (passage, None, Start::Dial),
                 None => {
                     let Some((seat, start)) = self.passages.recv().await else {
@@ -155,11 +155,19 @@ impl LaneTask {
                 }
             };
             self.passage = passage.is_joint.not().then(|| passage.clone());
+            let is_refused = AtomicBool::new(false);
             let connecting = async {
                 let connected = match start {
                     Start::Connected(connected) => *connected,
                     Start::Stream(stream, shared) => {
-                        let (connection, own) = passage.dialer.resume(lane, stream).await?;
+                        let resumed = passage.dialer.resume(lane, stream).await;
+                        let (connection, own) = resumed.map_err(|cause| {
+                            is_refused.store(
+                                matches!(cause, mqtt_client::Error::Refused { .. }),
+                                Relaxed,
+                            );
+                            cause.to_string()
+                        })?;
                         (connection, shared.unwrap_or(own))
                     }
                     Start::Dial => {
@@ -181,6 +189,14 @@ impl LaneTask {
                 biased;
                 () = passage.until(is_closed) => self.passage = None,
                 connected = connecting => {
+                    // The other lanes go on, and may be what makes room for this one.
+                    if is_refused.load(Relaxed)
+                        && let (Some(seat), Some((trunk, place))) = (&mut seat, passage.in_trunk(lane.plan.rank))
+                    {
+                        seat.is_done = true;
+                        trunk.close(place);
+                        passage.state.send_modify(|state| state.has_refused_lane = true);
+                    }
                     let (remote, negotiated) = connected?;
                     return Ok(Line { seat: seat.unwrap_or_else(|| passage.seat()), remote, negotiated });
                 }

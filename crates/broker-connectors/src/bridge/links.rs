@@ -28,6 +28,8 @@ pub(super) const STABLE_AFTER: Duration = Duration::from_secs(10);
 const RENEWAL_POLL: Duration = Duration::from_secs(1);
 /// A CONNECT on a better link ends the connection in use. Its CONNACK is awaited this much longer.
 const TAKEOVER_WAIT: Duration = Duration::from_secs(2);
+/// A trunk with a refused lane is opened again after this many of the longest retry delay.
+const REFUSED_LANE_DELAYS: u32 = 4;
 
 pub(super) struct Links {
     bridge: Bridge,
@@ -255,6 +257,10 @@ impl Links {
             pending().await
         };
         self.is_trying_better.store(false, Relaxed);
+        let retrying = async {
+            passage.until(|state| state.has_refused_lane).await;
+            sleep(self.bridge.max_retry_delay.saturating_mul(REFUSED_LANE_DELAYS)).await;
+        };
         let mut trying = pin!(self.open_better(&dialer));
         let mut better = tokio::select! {
             biased;
@@ -262,6 +268,7 @@ impl Links {
             () = report::keep_sending(&self.monitor, &passage, self.bridge.report_interval) => None,
             () = passage.until(|state| state.is_over) => None,
             () = self.follow_budget(&passage) => None,
+            () = retrying => None,
             better = &mut trying => Some(better),
         };
         passage.end();

@@ -52,7 +52,7 @@ impl Local {
             record_settings(&mut queues.bridge(&plan.key), plan, &lane.client_id)
         })?;
         let mut options = BridgeOptions::new(0);
-        options.keeps_qos0 = plan.bridge.keep_qos0;
+        options.keeps_qos0 = plan.bridge.keep_qos0 || plan.lane.latest_only;
         let link = engine.link(None, Login::Bridge(options));
         let mut local = Self { link, input: Input::default(), releases: Vec::new() };
         let mut properties = PropertiesBuf::new();

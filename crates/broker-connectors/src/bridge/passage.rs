@@ -40,6 +40,8 @@ pub(super) struct State {
     pub(super) delay: Option<Duration>,
     /// Why the trunk ended, which its lanes cannot see.
     pub(super) cause: Option<String>,
+    /// Whether a lane of the trunk was refused. Only a new trunk can try it again.
+    pub(super) has_refused_lane: bool,
     seats: usize,
 }
 

@@ -122,10 +122,9 @@ impl Dialer {
         &self,
         lane: &Caller,
         stream: DuplexStream,
-    ) -> Result<(Connection, Negotiated), String> {
+    ) -> Result<(Connection, Negotiated), mqtt_client::Error> {
         *lane.unbroken.lock() = None;
-        let connection = Connection::resume(stream, &self.plan.options).await;
-        let connection = connection.map_err(|cause| cause.to_string())?;
+        let connection = Connection::resume(stream, &self.plan.options).await?;
         let negotiated = negotiated(&connection, true);
         Ok((connection, negotiated))
     }

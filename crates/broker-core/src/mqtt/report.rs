@@ -7,7 +7,9 @@ use crate::log::{BridgeChange, Record, StoredSite};
 
 /// The topic on which a bridge reports to the Holdfast at its other end, at QoS 0.
 pub const REPORT_TOPIC: &str = "$bridge/report";
-const MAX_REPORT_BYTES: usize = 8 << 10;
+const MAX_REPORT_BYTES: usize = 4 << 10;
+/// The longest client id or user of a site, each of which is repeated in many `$SYS` topics.
+const MAX_NAME_BYTES: usize = 256;
 
 /// Stores a report as that of the client's own session, so no site can report as another. It is
 /// dropped if there is no room.
@@ -17,6 +19,13 @@ pub(super) fn handle(state: &mut State, client: Client, report: &[u8]) {
     // It has been counted as a message, but no client published it.
     cx.stats.publishes_received -= 1;
     cx.stats.publish_bytes_received -= report.len() as u64;
+    let user_bytes = session.owner.shared_user().map_or(0, |user| user.len());
+    if !session.is_persistent()
+        || report.len() > MAX_REPORT_BYTES
+        || session.client_id.len().max(user_bytes) > MAX_NAME_BYTES
+    {
+        return;
+    }
     let (client_id, lane) = split_lane(&session.client_id);
     let site = StoredSite {
         client_id: client_id.into(),
@@ -25,12 +34,20 @@ pub(super) fn handle(state: &mut State, client: Client, report: &[u8]) {
         unix_ms: cx.clock.unix_ms(),
         report: report.into(),
     };
-    if session.is_persistent()
-        && report.len() <= MAX_REPORT_BYTES
-        && state.dispatching.bridges.has_room_for(&site)
-        && cx.capacity.admit(&cx.journal, report.len() + client_id.len())
+    let bridges = &mut state.dispatching.bridges;
+    if !bridges.has_room_for(&site)
+        || !cx.capacity.admit(&cx.journal, report.len() + client_id.len())
     {
+        return;
+    }
+    // Only a site's first report in each second goes to the disk.
+    if bridges.last_report_ms(&site).is_none_or(|last| last / 1000 != site.unix_ms / 1000) {
         cx.journal.append(&Record::Bridge(BridgeChange::Site(site.clone())));
-        state.dispatching.bridges.apply(BridgeChange::Site(site));
+    }
+    let is_new = bridges.last_report_ms(&site).is_none();
+    let next = is_new.then(|| StoredSite { client_id: "".into(), ..site.clone() });
+    bridges.apply(BridgeChange::Site(site));
+    if next.is_some_and(|next| !bridges.has_room_for(&next)) {
+        tracing::warn!(?client_id, "the list of sites is full, for this site's user or for all");
     }
 }

@@ -22,6 +22,8 @@ use crate::bridge::mapping::overlap;
 /// PINGRESP proves that it has every acknowledgement, and so is free to send more.
 const QUIET_ROUNDS: u32 = 2;
 const PAUSE: Duration = Duration::from_secs(1);
+/// How often a new session looks whether the more urgent lanes have subscribed.
+const HOLD_POLL: Duration = Duration::from_millis(5);
 /// A wait for quiet is abandoned after this many seconds in which messages came.
 pub(super) const MAX_BUSY_SECS: u32 = 3600;
 
@@ -30,11 +32,14 @@ pub(super) const MAX_BUSY_SECS: u32 = 3600;
 pub(super) struct Removal {
     busy_secs: u32,
     is_unsubscribed: bool,
+    /// Whether the session is new, and its first SUBSCRIBE is still held back.
+    is_held: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Filters {
-    has_begun: bool,
+    pub(super) has_begun: bool,
+    held_until: Option<Instant>,
     stage: Stage,
     quiet_rounds: u32,
     pub(super) ping_at: Option<Instant>,
@@ -60,21 +65,27 @@ enum Stage {
 impl Filters {
     /// Subscribes once per connection, if the remote session may lack a filter.
     pub(super) fn begin(&mut self, cx: &mut Context<'_>, io: &mut impl Io, now: Instant) {
-        if std::mem::replace(&mut self.has_begun, true) {
+        if self.has_begun {
             return;
         }
-        if !cx.remote.has_session {
-            // Nothing waits in a new session, so it can cede at once to the lanes that are connecting.
-            let carried = cx.carried.iter().filter(|rank| **rank < cx.plan.rank);
-            let theirs =
-                Vec::from_iter(carried.flat_map(|rank| &cx.plan.mappings[*rank].remote_filters));
-            let urgent = cx.plan.urgent_inbound.iter();
-            cx.ceded = urgent
-                .filter(|filter| theirs.contains(filter) || cx.ceded.contains(filter))
-                .cloned()
-                .collect();
-            io.cede(&cx.ceded);
+        if !cx.run.is_subscribed && !cx.remote.has_session {
+            cx.run.siblings.subscribed.lock().remove(&cx.plan.rank);
         }
+        if !cx.remote.has_session || cx.run.removal.is_held {
+            // Nothing waits in a new session. So it subscribes after the more urgent lanes, and cedes
+            // at once to those that have succeeded.
+            let until = *self.held_until.get_or_insert(now + cx.plan.bridge.timeout / 2);
+            let (ceded, is_awaited) = first_ceded(cx);
+            cx.run.removal.is_held = is_awaited && now < until;
+            self.ping_at = cx.run.removal.is_held.then_some(now + HOLD_POLL);
+            if cx.run.removal.is_held {
+                return;
+            }
+            if std::mem::replace(&mut cx.ceded, ceded) != cx.ceded {
+                io.cede(&cx.ceded);
+            }
+        }
+        self.has_begun = true;
         let (wanted, removed) = (&cx.plan.mapping.remote_filters, removed(cx));
         // A session that may have been restored may also have a removed filter again.
         cx.run.removal.is_unsubscribed &= cx.run.is_subscribed;
@@ -198,6 +209,18 @@ impl Filters {
 fn removed(cx: &Context<'_>) -> Vec<FilterBuf> {
     let wanted = &cx.plan.mapping.remote_filters;
     cx.session.filters.iter().filter(|filter| !wanted.contains(filter)).cloned().collect()
+}
+
+/// The filters that more urgent lanes have subscribed to, and whether a lane on this link has yet to.
+fn first_ceded(cx: &Context<'_>) -> (Vec<FilterBuf>, bool) {
+    let subscribed = cx.run.siblings.subscribed.lock();
+    let has = |rank: &usize, filter: &FilterBuf| {
+        *rank < cx.plan.rank && cx.plan.mappings[*rank].remote_filters.contains(filter)
+    };
+    let urgent = cx.plan.urgent_inbound.iter().cloned();
+    let (ceded, rest): (Vec<_>, Vec<_>) =
+        urgent.partition(|filter| subscribed.iter().any(|rank| has(rank, filter)));
+    (ceded, rest.iter().any(|filter| cx.carried.iter().any(|rank| has(rank, filter))))
 }
 
 fn has_more_to_cede(cx: &Context<'_>) -> bool {

@@ -10,6 +10,8 @@ use crate::log::{
 };
 
 const MAX_SITES: usize = 10_000;
+/// So that one login cannot fill the table.
+const MAX_SITES_OF_OWNER: usize = 1000;
 
 /// The client id of the bridge called `name`, under which its session and dead letters are kept.
 pub fn bridge_client_id(name: &str) -> String {
@@ -48,7 +50,13 @@ impl Bridges {
     }
 
     pub(crate) fn has_room_for(&self, site: &StoredSite) -> bool {
-        self.sites.len() < MAX_SITES || self.sites.contains_key(&site_key(site))
+        let own = || self.sites.values().filter(|other| other.owner == site.owner).count();
+        self.last_report_ms(site).is_some()
+            || (self.sites.len() < MAX_SITES && own() < MAX_SITES_OF_OWNER)
+    }
+
+    pub(crate) fn last_report_ms(&self, site: &StoredSite) -> Option<u64> {
+        self.sites.get(&site_key(site)).map(|last| last.unix_ms)
     }
 
     /// Applies a change. A dead letter is ignored here, since its list is kept elsewhere.

@@ -36,6 +36,18 @@ impl Handshake {
         let Some(connects) = connects.collect::<Option<Vec<_>>>() else { return Err(stream) };
 
         let (shared, peer) = (&self.listener.shared, self.source.peer);
+        // The socket's own permit covers one lane.
+        let permits = (1..connects.len()).map(|_| {
+            let mut permit = shared.admission.permit()?;
+            permit.assign(peer.ip()).map(|()| permit)
+        });
+        let permits = match permits.collect::<Result<Vec<_>, _>>() {
+            Ok(permits) => permits,
+            Err(limit) => {
+                shared.admission.report(limit, peer);
+                return Ok(());
+            }
+        };
         let (trunk, lanes) = Trunk::accepted(
             stream,
             &offer,
@@ -49,6 +61,7 @@ impl Handshake {
         }
         let client_id = site.to_owned();
         tokio::spawn(async move {
+            let _permits = permits;
             match trunk.run().await {
                 Ok(()) => {}
                 Err(cause @ (Error::Io(_) | Error::Closed)) => {

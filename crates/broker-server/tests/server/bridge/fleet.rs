@@ -98,7 +98,10 @@ fn a_report_counts_only_for_the_login_that_sends_it_and_one_that_is_no_report_fo
     let report = |messages: u32| {
         json!(["shore", "link", null, null, [["default", messages, 0, null]]]).to_string()
     };
-    for (user, payload) in [("ship-7", report(7)), ("ship-8", report(8)), ("ship-9", "{".into())] {
+    let long = "x".repeat(300);
+    for (user, payload) in
+        [("ship-7", report(7)), ("ship-8", report(8)), ("ship-9", "{".into()), (&*long, report(1))]
+    {
         let login = Login::persistent(Version::V5, &format!("{user}-bridge")).as_user(user, "");
         let mut client = login.open(shore.mqtt).subscribed("$bridge/#", QoS::AtMostOnce);
         client.publish(&Publication::new("$bridge/report", payload, QoS::AtMostOnce));

@@ -80,6 +80,10 @@ impl SessionReader<'_> {
             else {
                 break;
             };
+            if lane.latest.get(topic.as_str()).is_none() {
+                // It was skipped during the read.
+                continue;
+            }
             let logged = logged.filter(|logged| {
                 let has_expired = logged.stored.message.has_expired(now);
                 expired += u64::from(has_expired);
@@ -89,7 +93,7 @@ impl SessionReader<'_> {
             if logged.is_some() {
                 // One that was replaced during the read goes all the same, or a topic that changes
                 // faster than the disk syncs would never be sent.
-                lane.latest.replaced -= u64::from(!is_current);
+                lane.latest.replaced = lane.latest.replaced.saturating_sub(u64::from(!is_current));
                 lane.latest.rest(topic.clone(), session.inflight.next_sequence(), now);
             }
             if is_current {
