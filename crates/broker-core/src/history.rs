@@ -15,6 +15,7 @@ use mqtt_codec::{Filter, FilterBuf};
 use segment_store::{Offset, Pins, QueueId};
 
 pub use self::coverage::Coverage;
+pub(crate) use self::coverage::Unpinned;
 use self::limits::Freeing;
 use crate::ids::private_queue;
 use crate::log::{Journal, RECORD_OVERHEAD_BYTES, Record, Selection, Slice, StoredHistory, Topics};
@@ -42,6 +43,7 @@ pub(crate) struct Histories {
     /// Those in the settings, in that order, and then those that have left it and are not empty.
     list: Vec<Kept>,
     freeing: Freeing,
+    pub(crate) unpinned: Unpinned,
 }
 
 impl Histories {
@@ -153,7 +155,12 @@ impl Histories {
         let is_wanted = |had| wanted.iter().any(|filter| contains(filter.as_filter(), had));
         let takes_all = having.clone().flat_map(Kept::all_filters).all(is_wanted);
         let histories = having.map(|kept| (kept.stored.queue, kept.stored.start)).collect();
-        Selection { histories, topics: topics.filter(|_| !takes_all), times }
+        Selection { histories, topics: topics.filter(|_| !takes_all), times, backlog: Vec::new() }
+    }
+
+    /// All that the histories have of `topics`, and all that waits in the queues of `backlog`.
+    pub(crate) fn select_with(&self, topics: Option<Topics>, backlog: Vec<QueueId>) -> Selection {
+        Selection { backlog, ..self.select(topics, Selection::ALL_TIMES) }
     }
 
     /// No history that may have `topics` has a message at or past this offset.
@@ -166,6 +173,7 @@ impl Histories {
         if self.is_empty() {
             return;
         }
+        self.list.iter().for_each(|kept| self.unpinned.note(&kept.stored));
         self.list.retain(|kept| kept.bytes > 0 || !kept.stored.filters.is_empty());
         for Kept { stored, .. } in &mut self.list {
             stored.former_filters.retain(|(_, end)| *end > stored.start);

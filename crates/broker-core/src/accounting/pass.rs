@@ -190,12 +190,17 @@ impl Pass {
 
     fn apply_head(&mut self, readers: &mut Readers<'_>, answer: &ScanRequest) -> bool {
         let ScanRequest { id, span, end, .. } = answer;
+        let is_taking_the_past = readers.get(*id).is_some_and(|reader| reader.is_taking_the_past());
         // Ignore the scan if the reader has advanced since it was requested. Such a reader is being
         // read, and drops expired messages as it comes to them.
         let Some((_, count)) = readers.count(*id).filter(|(_, count)| count.head == Head::Sought)
         else {
             return false;
         };
+        if is_taking_the_past {
+            count.head = Head::Unknown;
+            return false;
+        }
         if *end <= count.end {
             count.add(-answer.messages.cast_signed(), -answer.bytes.cast_signed());
         }

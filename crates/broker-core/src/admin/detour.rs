@@ -51,8 +51,8 @@ impl Admin<'_> {
         Ok(Receipt::new(&mut state.cx))
     }
 
-    /// Gives a reader again what the histories have of its topics from `position` on, and then lets
-    /// it go on with its backlog. A dispatcher is rewound in all its topics.
+    /// Gives a reader again what the histories have of its topics from `position` on. What its
+    /// backlog has too comes once. A dispatcher is rewound in all its topics.
     pub fn rewind(
         &mut self,
         of: BacklogOf<'_>,
@@ -89,11 +89,8 @@ impl Admin<'_> {
 }
 
 /// The topics of a session or group, and the offset at which a rewind of it ends.
-pub(super) fn reach_of_rewind(state: &mut State, id: ReaderId) -> (Option<Topics>, Offset) {
-    let mut readers = state.readers();
-    let now = readers.cx.journal.next_offset();
-    let checkpoint = readers.get(id).and_then(|reader| reader.behind_at()).unwrap_or(now);
-    let end = if readers.backlogs(id, checkpoint).is_empty() { now } else { checkpoint };
+pub(super) fn reach_of_rewind(state: &State, id: ReaderId) -> (Option<Topics>, Offset) {
+    let end = state.cx.journal.next_offset();
     let topics = match id {
         ReaderId::Session(id) => state.sessions[id].topics(None),
         ReaderId::Group(queue) => {
@@ -104,7 +101,7 @@ pub(super) fn reach_of_rewind(state: &mut State, id: ReaderId) -> (Option<Topics
     (topics, end)
 }
 
-/// Starts a replay of all that a session or group takes, up to where its backlog begins.
+/// Starts a replay of all that a session or group takes, up to the log's end.
 fn replay_to(state: &mut State, id: ReaderId, position: Position) -> Coverage {
     let (topics, end) = reach_of_rewind(state, id);
     let (replay, coverage) = state.cx.plan_replay(topics.as_ref(), position, end);
@@ -133,8 +130,11 @@ fn take_out(state: &mut State, id: ReaderId, offset: Offset) -> bool {
     let is_to_come = state.readers().get(id).is_some_and(|reader| reader.skip(offset));
     match id {
         ReaderId::Session(id) => {
-            let was_sent = end_delivery(state, id, offset)
-                || state.sessions[id].drop_latest(&mut state.cx.journal, offset);
+            // After a rewind, a message may be in flight twice.
+            let mut was_sent = state.sessions[id].drop_latest(&mut state.cx.journal, offset);
+            while end_delivery(state, id, offset) {
+                was_sent = true;
+            }
             state.sessions[id].record_progress(&mut state.cx.journal);
             is_to_come || was_sent
         }

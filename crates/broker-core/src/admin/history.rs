@@ -8,10 +8,10 @@ use mqtt_codec::FilterBuf;
 use segment_store::{Corruption, Offset};
 
 use super::{Admin, Message};
-use crate::history::{Coverage, Kept};
+use crate::history::{Coverage, Kept, Unpinned};
 use crate::log::{LoggedMessage, MAX_PAGE_MESSAGES, Persistence, Result, Selection, Topics};
 use crate::position::Position;
-use crate::time::{Calendar, Timestamp};
+use crate::time::{Calendar, Mark, Timestamp};
 
 /// A page ends at the first message that takes it past this size.
 pub(super) const MAX_PAGE_BYTES: usize = 1 << 20;
@@ -81,6 +81,7 @@ pub struct HistoryRead {
     /// Whether no message that is published later can be within the query.
     is_closed: bool,
     coverage: Coverage,
+    unpinned: Unpinned,
     calendar: Calendar,
 }
 
@@ -91,7 +92,8 @@ pub struct HistoryPage {
     /// The messages, in the order asked for.
     pub messages: Vec<Message>,
     /// How much of the query is kept. After the first page it is `Whole`, unless a history has
-    /// given up messages that the query had yet to reach.
+    /// given up messages that the query had yet to reach. A query that goes backwards learns that
+    /// on its last page, which says again how far back it has reached.
     pub coverage: Coverage,
     /// How many damaged records were passed over, any of which may have been within the query.
     pub damaged: u64,
@@ -167,24 +169,22 @@ impl Admin<'_> {
         let topics = Topics::of([query.filter.clone()]);
         let (mut replay, mut coverage) =
             cx.plan_replay(Some(&topics), query.from, end.min(durable));
-        if let Some(cursor) = query.cursor.map(Offset::new) {
-            coverage = Coverage::Whole;
-            if query.is_newest_first {
-                replay.range.end = replay.range.end.min(cursor);
-            } else {
-                if cursor < replay.range.start && !replay.range.is_empty() {
-                    (replay.range.start, replay.reported_below) = (cursor, cursor);
-                    coverage = cx
-                        .histories
-                        .find_gap(Some(&topics), &mut replay, calendar)
-                        .unwrap_or(coverage);
-                }
-                replay.range.start = replay.range.start.max(cursor);
+        match query.cursor.map(Offset::new) {
+            Some(cursor) if query.is_newest_first => {
+                replay.range.end = replay.range.end.min(cursor)
             }
+            Some(cursor) => {
+                let start = replay.range.start.max(cursor);
+                (replay.range.start, replay.reported_below) = (cursor, cursor);
+                let gap = cx.histories.find_gap(Some(&topics), &mut replay, calendar);
+                (coverage, replay.range.start) = (gap.unwrap_or(Coverage::Whole), start);
+            }
+            None => {}
         }
         let selection = cx.histories.select(Some(topics), replay.since..until);
         let (range, calendar) = (replay.range, calendar.clone());
-        HistoryRead { query, selection, range, is_closed, coverage, calendar }
+        let unpinned = cx.histories.unpinned.clone();
+        HistoryRead { query, selection, range, is_closed, coverage, unpinned, calendar }
     }
 
     /// Whether a history of the query's topics has a message past its cursor, and the log is durable
@@ -217,6 +217,7 @@ impl HistoryRead {
     /// Does the read, which may wait for the disk.
     pub fn run(mut self, persistence: &dyn Persistence) -> Result<HistoryPage> {
         let asked_end = self.range.end;
+        let first = Mark { offset: self.range.start, at: self.selection.times.start };
         let range = self.selection.resolve_times(persistence, self.range.clone())?;
         let mut damage = Vec::new();
         let (messages, cursor, is_last) = if self.query.is_newest_first {
@@ -236,9 +237,17 @@ impl HistoryRead {
             })?;
             (messages, end.max(range.start), end >= range.end)
         };
+        let is_midway = self.query.is_newest_first && self.query.cursor.is_some() && !is_last;
+        let coverage = match (self.coverage, self.unpinned.overtook(&self.selection, first)) {
+            _ if is_midway => Coverage::Whole,
+            (Coverage::Whole | Coverage::Since(_), Some(at)) if !self.range.is_empty() => {
+                Coverage::Since(self.calendar.date_of(at))
+            }
+            (coverage, _) => coverage,
+        };
         Ok(HistoryPage {
             messages,
-            coverage: self.coverage,
+            coverage,
             damaged: damage.len() as u64,
             is_last,
             is_closed: is_last && (self.is_closed || range.end < asked_end),

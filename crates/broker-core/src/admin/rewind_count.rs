@@ -22,7 +22,7 @@ pub struct RewindCount {
 
 impl Admin<'_> {
     /// Begins to count the durable messages that [`rewind`](Self::rewind) would take from the
-    /// histories now. It changes nothing.
+    /// histories now, with those that the backlog has too. It changes nothing.
     pub fn count_rewind(
         &mut self,
         of: BacklogOf<'_>,

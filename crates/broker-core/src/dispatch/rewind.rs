@@ -101,7 +101,9 @@ pub(crate) fn start_scans(cx: &mut Context, Dispatching { dispatchers, .. }: &mu
     for id in std::mem::take(&mut dispatchers.to_scan) {
         let Some(dispatcher) = dispatchers.get(id) else { continue };
         let Some(Replay { range, since, .. }) = &dispatcher.rewind else { continue };
-        if range.end > cx.journal.durable() {
+        // A rewind records its new seed at `range.end`. No key may be made from that until it is
+        // durable, or the next rewind after a crash would make the same keys.
+        if range.end >= cx.journal.durable() {
             dispatchers.to_scan.insert(id);
             continue;
         }

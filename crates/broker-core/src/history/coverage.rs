@@ -1,13 +1,16 @@
 //! Where a position is in the log, and how much of what was asked for the histories have.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use mqtt_codec::FilterBuf;
-use segment_store::Offset;
+use parking_lot::Mutex;
+use segment_store::{Offset, QueueId};
 
 use super::{Histories, Kept, contains};
-use crate::log::{Replay, Topics};
+use crate::log::{Replay, Selection, StoredHistory, Topics};
 use crate::position::{Position, Rfc3339};
 use crate::time::{Calendar, Mark, Timestamp};
 
@@ -43,6 +46,28 @@ impl fmt::Display for Coverage {
     }
 }
 
+/// For each history, the offset below which the latest snapshot pins nothing, and the time from
+/// which it is whole. A query reads outside the lock, and learns from this what it may have missed.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Unpinned(Arc<Mutex<BTreeMap<QueueId, Mark>>>);
+
+impl Unpinned {
+    pub(super) fn note(&self, history: &StoredHistory) {
+        let mark = Mark { offset: history.start, at: history.whole_from.at };
+        self.0.lock().insert(history.queue, mark);
+    }
+
+    /// If messages of `selection` from `first` on have been unpinned since it was made, the time
+    /// from which it is still whole.
+    pub(crate) fn overtook(&self, selection: &Selection, first: Mark) -> Option<Timestamp> {
+        let marks = self.0.lock();
+        let ahead = selection.histories.iter().filter_map(|(queue, start)| {
+            marks.get(queue).filter(|mark| mark.offset > first.offset.max(*start))
+        });
+        ahead.map(|mark| mark.at).max().filter(|at| *at > first.at)
+    }
+}
+
 impl Histories {
     /// A replay of `topics` from `position` up to the offset `end`, and how much of that is kept.
     pub(crate) fn plan_replay(
@@ -70,14 +95,28 @@ impl Histories {
         replay: &mut Replay,
         calendar: &Calendar,
     ) -> Option<Coverage> {
-        let reached = replay.range.start.max(replay.reported_below);
-        if reached >= replay.range.end || self.iter().all(|kept| kept.stored.start <= reached) {
+        let next = replay.range.start;
+        if replay.range.is_empty() || self.iter().all(|kept| kept.stored.start <= next) {
             return None;
         }
-        let ahead = self.having(topics).filter(|kept| kept.stored.start > reached);
-        let ahead = ahead.filter(|kept| kept.stored.whole_from.at > replay.since);
-        let furthest = &ahead.max_by_key(|kept| kept.stored.start)?.stored;
-        replay.reported_below = furthest.start;
+        // What one history has given up, another may still have.
+        let is_whole = |filter| self.whole_from(filter).is_some_and(|whole| whole.offset <= next);
+        if topics.is_some_and(|all| all.patterns.is_empty() && all.filters.iter().all(is_whole)) {
+            return None;
+        }
+        // The history that reaches furthest back may overtake a replay far below `reported_below`.
+        // Moving the replay on with it is what makes that known only once.
+        let having = self.having(topics).map(|kept| &kept.stored);
+        let first = having.clone().map(|history| history.start).min()?;
+        replay.range.start = next.max(first).min(replay.range.end);
+        let reached = next.max(replay.reported_below);
+        let has_lost = |history: &&StoredHistory| {
+            let is_ahead = (history.start > reached && reached < replay.range.end)
+                || (history.start == first && first > next);
+            is_ahead && history.whole_from.at > replay.since
+        };
+        let furthest = having.filter(has_lost).max_by_key(|history| history.start)?;
+        replay.reported_below = replay.reported_below.max(furthest.start);
         Some(Coverage::Since(calendar.date_of(furthest.whole_from.at)))
     }
 

@@ -41,7 +41,7 @@ impl Histories {
         released: &mut Released,
         now: Timestamp,
     ) {
-        let Self { list, freeing } = self;
+        let Self { list, freeing, .. } = self;
         let mut give_up = |kept: &mut Kept, freeing: &mut Freeing| {
             let (start, bytes) = (kept.stored.start, kept.give_up_oldest());
             released.add_counted(start, bytes, now);

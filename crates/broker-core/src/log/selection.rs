@@ -54,6 +54,8 @@ pub(crate) struct Selection {
     /// `None` selects every topic that those histories have.
     pub(crate) topics: Option<Topics>,
     pub(crate) times: Range<Timestamp>,
+    /// Queues whose every record is selected too. `times` must then have no bounds.
+    pub(crate) backlog: Vec<QueueId>,
 }
 
 impl Selection {
@@ -67,12 +69,15 @@ impl Selection {
         damage: &mut Vec<Corruption>,
         mut visit: impl FnMut(Record<'_>) -> ControlFlow<()>,
     ) -> Result<Offset> {
-        let queues = self.queues(persistence);
+        let mut queues = self.queues(persistence);
         let start = seek(persistence, &queues, range.clone(), self.times.start)?;
+        queues.extend(&self.backlog);
         let takes_all = self.topics.is_none() && self.times.end == Self::ALL_TIMES.end;
         let mut is_past_times = false;
         let end = scan_briefly(persistence, &queues, start..range.end, damage, |record| {
-            if !self.is_kept(record) {
+            if !self.backlog.is_empty() && record.queues().any(|q| self.backlog.contains(&q)) {
+                return visit(record);
+            } else if !self.is_kept(record) {
                 return ControlFlow::Continue(());
             }
             if !takes_all && let Some(LoggedMessage { stored, .. }) = LoggedMessage::new(record) {

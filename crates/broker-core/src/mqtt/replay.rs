@@ -74,7 +74,7 @@ pub(super) fn plan(
         Some((Purpose::Replay(from), _)) if **from == position => return Ok(None),
         // Its backlog has all that the histories have, so the replay ends where that begins.
         Some((Purpose::Replay(_), old)) => {
-            old.span.start.max(session.reader.checkpoint(&state.cx.journal))
+            old.span.start.max(session.unsent_from(&state.cx.journal))
         }
         _ => now,
     };

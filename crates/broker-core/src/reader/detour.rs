@@ -1,6 +1,12 @@
 //! Replays, rewinds and skips: the ways in which a reader leaves the plain order of its queues.
 //!
 //! A reader with a replay is never live. The replay pins nothing, so a history may overtake it.
+//!
+//! The rewind of a session or group is a replay up to the log's end. Below the checkpoint it is read
+//! from the histories alone. From there on it is read together with the backlog, which lacks some
+//! of what they have, such as QoS 0, so that each message comes once and in its place.
+
+use std::ops::Range;
 
 use segment_store::{Offset, QueueId};
 
@@ -25,7 +31,44 @@ impl Reader {
     /// The offset from which the reader's own messages wait for a replay, or `Offset::MAX`.
     #[inline]
     pub(crate) fn replay_barrier(&self) -> Offset {
-        self.replays().iter().map(|replay| replay.range.end).fold(Offset::MAX, Offset::min)
+        let barrier = |replay: &Replay| match replay.subscription {
+            Some(_) => replay.range.end,
+            None if self.rewind_ahead().is_some() => Offset::MAX,
+            None => replay.range.end.min(self.checkpoint),
+        };
+        self.replays().iter().map(barrier).fold(Offset::MAX, Offset::min)
+    }
+
+    /// The rewind of a session or group, if all that is left of it lies within the backlog.
+    #[inline]
+    pub(crate) fn rewind_ahead(&self) -> Option<&Replay> {
+        let rewind = self.replays().iter().find(|replay| replay.subscription.is_none())?;
+        let Range { start, end } = rewind.range;
+        (self.checkpoint <= start && self.checkpoint < end).then_some(rewind)
+    }
+
+    /// The rewind, if the next page of the backlog is to be read together with it.
+    #[inline]
+    pub(crate) fn rewind_at_checkpoint(&self) -> Option<&Replay> {
+        self.rewind_ahead().filter(|rewind| rewind.range.start == self.checkpoint)
+    }
+
+    /// Whether the reader is at a part of its backlog that a rewind adds to, or takes though it has
+    /// expired. Nothing may then move its checkpoint on to its first live message.
+    pub(crate) fn is_taking_the_past(&self) -> bool {
+        self.checkpoint < self.rewound_below()
+            || (self.is_reading() && self.rewind_at_checkpoint().is_some())
+    }
+
+    /// Moves the rewind on to the checkpoint, after a page that was read for both.
+    pub(crate) fn advance_rewind(&mut self) {
+        let checkpoint = self.checkpoint;
+        self.detour_mut().replays.retain_mut(|replay| {
+            if replay.subscription.is_none() {
+                replay.range.start = replay.range.start.max(checkpoint);
+            }
+            replay.subscription.is_some() || checkpoint < replay.range.end
+        });
     }
 
     /// Starts a replay, in place of any for the same subscription.

@@ -11,7 +11,9 @@ use crate::context::Context;
 use crate::delivery::{Client, Recipient, Sessions};
 use crate::event::Subject;
 use crate::ids::ReaderId;
-use crate::log::{Gate, MAX_PAGE_MESSAGES, Page, Query, Record, Source, StoredMessage};
+use crate::log::{
+    Gate, LoggedMessage, MAX_PAGE_MESSAGES, Page, Query, Record, Source, StoredMessage,
+};
 use crate::message::DeliveryOptions;
 use crate::reader::{Need, Stretch};
 use crate::routing::{QueueBacklog, RouteId, Router, Subscriber};
@@ -125,7 +127,9 @@ impl GroupReader<'_> {
     pub(crate) fn handle_page(&mut self, buffers: &mut EncodeBuffers, queue: QueueId, page: &Page) {
         let Some(filter) = self.groups.get(queue).map(|group| group.filter.clone()) else { return };
         let Some(route) = self.router.find(&filter) else { return };
-        let (now, mut expired) = (self.cx.clock.now(), 0);
+        let (now, mut expired, mut has_qos2) = (self.cx.clock.now(), 0, false);
+        let rewind = self.groups.get(queue).and_then(|group| group.reader.rewind_at_checkpoint());
+        let is_rewinding = rewind.is_some() && page.scanned_to.is_some();
         let is_finished = page.messages().all(|(offset, logged)| {
             if page.scanned_to.is_some()
                 && self.groups.get(queue).is_some_and(|group| group.has_deferred())
@@ -145,6 +149,18 @@ impl GroupReader<'_> {
             let read_through = history.unwrap_or(queue);
             // A queue id is only a hash, so the topic must be matched too.
             let matches = |topic| filter.as_filter().matches(topic);
+            let keeper = logged.filter(|_| is_rewinding);
+            let keeper = keeper.and_then(|logged| self.keeper_for_rewind(queue, logged));
+            let is_waiting = |logged: &LoggedMessage<'_>| {
+                !is_rewinding || logged.record.queues().any(|named| named == queue)
+            };
+            if let Some((logged, keeper)) = logged.zip(keeper)
+                && !self.offer_past(buffers, route, logged, keeper, &mut has_qos2)
+            {
+                return false;
+            }
+            let logged = logged.filter(is_waiting);
+            let is_owed = is_owed && keeper.is_none();
             match logged.filter(|logged| is_owed && matches(logged.stored.message.topic)) {
                 Some(logged) if logged.stored.message.has_expired(now) => expired += 1,
                 Some(logged) => {
@@ -168,6 +184,11 @@ impl GroupReader<'_> {
         });
         if let Some(end) = page.scanned_to.filter(|_| is_finished) {
             self.groups.pass_below(queue, end);
+        }
+        if is_rewinding {
+            self.report_gap(queue);
+            self.groups.get_mut(queue).into_iter().for_each(|group| group.reader.advance_rewind());
+            self.record_replayed(queue, has_qos2);
         }
         if expired > 0 {
             self.cx.report_expired(Subject::named(filter.as_str()), expired);

@@ -11,10 +11,11 @@ mod latest;
 
 use itertools::Itertools;
 use mqtt_codec::{Ack, Packet, QoS};
-use segment_store::QueueId;
+use segment_store::{Offset, QueueId};
 use smallvec::SmallVec;
 
 use super::Session;
+use super::replay::Replayed;
 use crate::connection::{Connections, EncodeBuffers, Outgoing};
 use crate::context::Context;
 use crate::delivery::{Client, Recipient, Sessions};
@@ -126,8 +127,9 @@ impl SessionReader<'_> {
 
     /// The next read of messages that the session has not had yet.
     fn pull_read(&mut self, room: usize) -> Option<(Need, Query)> {
+        self.report_gaps();
         loop {
-            if let Some(read) = self.backlog_read(room) {
+            if let Some(read) = self.backlog_read(room).or_else(|| self.rewind_read(room)) {
                 return Some(read);
             }
             let session = self.session();
@@ -224,7 +226,9 @@ impl SessionReader<'_> {
         let (reader, subscriptions) = self.sessions[self.client.session].reader_and_subscriptions();
         let checkpoint = reader.behind_at()?;
         let barrier = subscriptions.retained_from().min(reader.replay_barrier());
-        if checkpoint >= barrier {
+        let rewind = reader.rewind_ahead().map_or(Offset::MAX..Offset::MAX, |it| it.range.clone());
+        let end = barrier.min(rewind.start);
+        if checkpoint >= end {
             return None;
         }
         let (router, journal) = (&*self.router, &self.cx.journal);
@@ -236,14 +240,14 @@ impl SessionReader<'_> {
         };
         match plan {
             Some(Plan::Scan(stretch)) => {
-                Some((Need::Backlog, reader.next_page(stretch, barrier, room, journal)?))
+                Some((Need::Backlog, reader.next_page(stretch, end, room, journal)?))
             }
             Some(Plan::Seek(mut list)) => {
                 list.iter_mut().for_each(|(_, range)| *range = readable(range.clone(), journal));
                 Some((Need::Seek(list.clone()), Query::Seek(list)))
             }
             None if !reader.replays().is_empty() => {
-                reader.advance_to(barrier);
+                reader.advance_to(barrier.min(rewind.end));
                 None
             }
             None => {
@@ -271,6 +275,7 @@ impl SessionReader<'_> {
 
     fn send_backlog(&mut self, buffers: &mut EncodeBuffers, page: &Page) {
         let (now, mut expired, mut forbidden) = (self.cx.clock.now(), 0, 0);
+        let mut rewound = self.session().reader.rewind_at_checkpoint().map(|_| Replayed::default());
         let is_finished = page.messages().all(|(offset, logged)| {
             self.sessions[self.client.session].reader.advance_to(offset);
             self.release_deferred();
@@ -283,7 +288,10 @@ impl SessionReader<'_> {
             if session.subscriptions().is_waiting(logged.record, logged.stored.message.qos) {
                 session.reader.count_out(offset, logged.record_bytes());
             }
-            match owed(session, logged) {
+            if rewound.as_mut().is_some_and(|sent| self.send_rewound(buffers, logged, sent)) {
+                return true;
+            }
+            match owed(self.session(), logged) {
                 Some(_) if logged.stored.message.has_expired(now) => expired += 1,
                 Some(_) if !self.recipient().check_read(logged.stored.message.topic) => {
                     forbidden += 1
@@ -314,6 +322,11 @@ impl SessionReader<'_> {
             session.reader.advance_to(end);
         }
         let client_id = session.client_id.clone();
+        if let Some(sent) = rewound {
+            self.report_gaps();
+            self.sessions[self.client.session].reader.advance_rewind();
+            self.record_replayed(&sent);
+        }
         self.sessions.note_progress(self.client.session);
         if expired > 0 {
             self.cx.report_expired(self.subject(), expired);

@@ -46,12 +46,20 @@ pub(crate) struct Slice {
 pub(crate) struct Replay {
     /// The queue of the one subscription that it is for, or `None` for all that the reader takes.
     pub(crate) subscription: Option<QueueId>,
-    /// The reader's own messages below the end of this range go first, and the others afterwards.
+    /// For a subscription: the session's own messages below the end of this range go first, and the
+    /// others afterwards.
     pub(crate) range: Range<Offset>,
     /// Messages from before this time are left out.
     pub(crate) since: Timestamp,
     /// What the histories had given up below this offset has been reported already.
     pub(crate) reported_below: Offset,
+}
+
+impl Replay {
+    /// Whether it has yet to reach the message of this offset and time.
+    pub(crate) fn awaits(&self, offset: Offset, time: Option<Timestamp>) -> bool {
+        self.range.contains(&offset) && time >= Some(self.since)
+    }
 }
 
 /// How replays, rewinds and skips change what a reader takes. Most readers have none.

@@ -96,3 +96,18 @@ fn a_message_that_has_a_time_only_for_a_dispatcher_is_not_part_of_any_history() 
     assert_eq!(payloads(&received), ["dispatched", "kept"]);
     assert_eq!(Vec::from_iter(received.iter().map(is_stamped)), [false, true]);
 }
+
+#[test]
+fn counting_a_rewound_backlog_drops_none_of_its_expired_past() {
+    let rig = keeping(Rig::new());
+    rig.publish_all([qos1("ship/a", 0), qos1("ship/a", 1).with(MessageExpiryInterval(1))]);
+    rig.advance(secs(5));
+    let consumer = from(&rig, "earliest");
+    consumer.expect("0").ack();
+    consumer.expect("1").fail();
+    for _ in 0..5 {
+        rig.broker(|broker, now| broker.admin(now).are_backlogs_current());
+        rig.advance(secs(2));
+    }
+    assert_eq!(consumer.drain(), ["1"]);
+}

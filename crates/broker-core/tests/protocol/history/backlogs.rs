@@ -149,3 +149,43 @@ fn a_rewind_needs_a_history_and_starts_at_once_for_a_connected_client() {
         assert_eq!(client.drain_payloads(), [numbers(0..3), numbers(0..4)].concat());
     }
 }
+
+#[test]
+fn a_rewind_adds_what_the_backlog_lacks_in_its_place() {
+    for ((filter, of), qos) in readers().into_iter().flat_map(|reader| [(reader, 1), (reader, 2)]) {
+        let rig = keeping(Rig::new());
+        rig.subscriber(login(), filter, qos).disconnect();
+        rig.publish_all([qos1("ship/a", 0), qos0("ship/a", "too early")]);
+        rig.advance(secs(100));
+        rig.publish_all((1..20).map(|number| Message::new("ship/a", number, (number % 3) as u8)));
+        rewind(&rig, of, "-1m");
+        rig.publish(qos1("ship/a", 20));
+        rig.crash();
+        assert_eq!(rig.resume(login()).drain_payloads(), numbers(0..21), "{filter} at QoS {qos}");
+    }
+}
+
+#[test]
+fn a_rewind_just_after_a_crash_repeats_what_was_sent_at_qos_2() {
+    for (filter, of) in readers() {
+        let rig = keeping(Rig::new());
+        let client = rig.subscriber(login(), filter, 2);
+        rig.publish_all(numbered("ship/a", 2, 0..2));
+        assert_eq!(client.drain().len(), 2);
+        rig.crash();
+        rewind(&rig, of, "earliest");
+        assert_eq!(rig.resume(login()).drain_payloads(), numbers(0..2), "{filter}");
+    }
+}
+
+#[test]
+fn a_skip_ends_both_deliveries_of_a_message_that_a_rewind_has_sent_again() {
+    let (rig, of) = (keeping(Rig::new()), readers()[0].1);
+    let client = rig.subscriber(login(), "ship/#", 1);
+    rig.publish(qos1("ship/a", "poison"));
+    rewind(&rig, of, "earliest");
+    assert_eq!(payloads(&client.messages()), ["poison", "poison"]);
+    client.vanish();
+    skip(&rig, of, "poison");
+    rig.resume(login()).expect_nothing();
+}

@@ -93,3 +93,51 @@ fn qos_0_that_finds_no_room_is_a_gap_that_queries_report() {
     rig.publish(qos0("ship/a", "missed"));
     assert_eq!(coverage(&rig, "ship/a", "-5s"), Coverage::Since(after_start(10_001)));
 }
+
+fn brief(filter: &str, keep_secs: u64) -> History {
+    let mut brief = history(&[filter]);
+    brief.keep = Some(secs(keep_secs));
+    brief
+}
+
+#[test]
+fn a_query_says_so_if_it_is_overtaken_between_pages_or_within_one() {
+    for (is_newest_first, is_within_page) in [(false, false), (true, false), (false, true)] {
+        let rig = Rig::with_snapshots();
+        configure(&rig, vec![brief("ship/#", 100), history(&["alarm"])]);
+        rig.publish_all(numbered("ship/a", 1, 0..4));
+        let mut asked = query("ship/#", "-0s");
+        (asked.is_newest_first, asked.limit) = (is_newest_first, 2);
+        let first = page(&rig, &asked);
+        assert_eq!((first.messages.len(), first.coverage), (2, Coverage::Whole));
+
+        let plan = || rig.broker(|broker, now| broker.admin(now).read_history(&first.rest));
+        let early = is_within_page.then(plan);
+        rig.advance(secs(200));
+        rig.force_snapshot();
+        let second = early.unwrap_or_else(plan).run(&*rig.store()).unwrap();
+        assert_eq!((second.messages.len(), second.coverage), (0, Coverage::Since(after_start(1))));
+    }
+}
+
+#[test]
+fn a_replay_is_told_of_a_gap_exactly_if_no_other_history_fills_it() {
+    let cases = [
+        // The longer history has all that the shorter gives up.
+        (vec![brief("ship/#", 1000), brief("ship/#", 100)], 0),
+        // The shorter had nothing left when the replay began.
+        (vec![brief("ship/a", 100), brief("ship/b", 1)], 1),
+    ];
+    for (histories, gaps) in cases {
+        let rig = Rig::new();
+        configure(&rig, histories);
+        rig.publish_all(numbered("ship/a", 1, 0..4).into_iter().chain([qos1("ship/b", 4)]));
+        rig.advance(secs(10));
+        let login = v5("reader").persistent().with(receive_maximum(1));
+        let client = rig.subscriber(login, "$replay/earliest/ship/#", 1);
+        let before = rig.stats().history_gaps;
+        rig.advance(secs(200));
+        assert_eq!(client.drain().len(), if gaps == 0 { 5 } else { 1 });
+        assert_eq!(rig.stats().history_gaps - before, gaps);
+    }
+}

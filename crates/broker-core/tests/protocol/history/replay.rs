@@ -225,3 +225,16 @@ fn a_replay_reads_nothing_of_a_history_that_its_client_may_not_read() {
     log_in(&rig, "ann", v3("reader")).subscribe("$replay/earliest/#", 1);
     assert_eq!(rig.store().take_reads().records, 0);
 }
+
+#[test]
+fn another_position_just_after_a_crash_repeats_what_was_sent_at_qos_2() {
+    let (rig, login) = (keeping(Rig::new()), v5("reader").persistent());
+    let client = rig.subscriber(login.clone(), EARLIEST, 2);
+    rig.publish_all(numbered("ship/a", 2, 0..2));
+    assert_eq!(client.drain().len(), 2);
+    rig.crash();
+    rig.hold_fetches();
+    let client = rig.subscriber(login, "$replay/-1h/ship/#", 2);
+    rig.release_fetches();
+    assert_eq!(client.drain_payloads(), numbers(0..2));
+}

@@ -41,7 +41,7 @@ fn a_skipped_message_stays_skipped_after_a_kill_and_is_replayed_or_purged_as_a_d
 }
 
 #[test]
-fn a_rewound_session_or_group_gets_what_the_dry_run_counted_and_then_its_backlog() {
+fn a_rewound_session_or_group_gets_what_the_dry_run_counted_with_its_backlog_once() {
     for (filter, reader) in READERS {
         let folder = Folder::new();
         let mut server = Server::start(&folder, SHIPS);
@@ -50,11 +50,11 @@ fn a_rewound_session_or_group_gets_what_the_dry_run_counted_and_then_its_backlog
         server.log(20..25, QoS::AtLeastOnce, 0);
         let rewind = format!("backlogs rewind {reader} -1h");
         let dry = server.ask(&format!("{rewind} --dry-run")).succeeded();
-        assert!(dry.stdout.starts_with("would rewind") && dry.stdout.ends_with("by 20 messages\n"));
+        assert!(dry.stdout.starts_with("would rewind") && dry.stdout.ends_with("by 25 messages\n"));
         assert!(dry.stderr.contains("reaches back only to"));
         assert_eq!(server.numbers(&format!("backlogs show {reader}")), all(20..25));
 
-        assert_eq!(server.items(&rewind)[0]["messages"], 20);
+        assert_eq!(server.items(&rewind)[0]["messages"], 25);
         let list = if reader.starts_with("group") { "groups?" } else { "sessions?prefix=service" };
         assert_eq!(server.http.list(list)[0]["replaying"], true);
         server.kill();
