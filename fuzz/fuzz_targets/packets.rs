@@ -8,7 +8,7 @@ use std::num::NonZeroU16;
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use broker_core::Settings;
+use broker_core::{History, Settings};
 use holdfast_fuzz::{Request, Rig, Socket, decode_all};
 use libfuzzer_sys::fuzz_target;
 use mqtt_codec::{Delivery, Packet, PacketId, Property, Version};
@@ -49,6 +49,9 @@ fuzz_target!(|steps: Vec<Step<'_>>| {
     settings.receive_maximum = NonZeroU16::new(4).unwrap();
     (settings.max_pending_bytes, settings.topic_alias_maximum) = (100, 2);
     settings.max_topic_levels = 4.try_into().unwrap();
+    let mut history = History::new(["a/+".parse().unwrap()]);
+    history.keep = Some(Duration::from_secs(100));
+    settings.history = vec![history];
     let (mut rig, mut payloads) = (Rig::new(settings), Payloads::new());
     let mut clients: [Option<Client>; 4] = Default::default();
 

@@ -13,7 +13,18 @@ use crate::{connect, encode};
 
 const CLIENT_IDS: [&str; 4] = ["a", "b", "c", ""];
 const TOPICS: [&str; 4] = ["a", "a/b", "$x", "a/b/c/d/e"];
-const FILTERS: [&str; 6] = ["a", "#", "a/+", "$share/g/#", "$share/h/a", "+/+/+/+/+"];
+const FILTERS: [&str; 10] = [
+    "a",
+    "#",
+    "a/+",
+    "$share/g/#",
+    "$share/h/a",
+    "+/+/+/+/+",
+    "$replay/earliest/#",
+    "$replay/-5s/#",
+    "$replay/9/a/+",
+    "$replay/earliest/$x",
+];
 
 #[derive(Debug, Arbitrary)]
 pub enum Request<'a> {

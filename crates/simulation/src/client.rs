@@ -4,10 +4,12 @@
 mod connection;
 mod inbox;
 mod random_action;
+mod reading;
 
 use std::collections::VecDeque;
 use std::num::NonZeroU32;
 
+use broker_core::Position;
 use fastrand::Rng;
 use mqtt_codec::{
     Ack, ConnAck, Connect, Delivery, Filter, Packet, PacketId, Properties, PropertiesBuf, Property,
@@ -36,6 +38,8 @@ pub(crate) struct Client {
     inbox: Inbox,
     /// The filters that it has yet to subscribe to in this session.
     wanted: Vec<&'static str>,
+    /// Where it will start in the history, if it reads that and gets a new session.
+    position: Position,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -48,7 +52,8 @@ struct Outgoing {
 impl Client {
     pub(crate) fn new(id: ClientId, behaviour: Behaviour) -> Self {
         let (outbox, inbox, wanted) = Default::default();
-        Self { id, behaviour, connection: None, unanswered: None, outbox, inbox, wanted }
+        let position = Position::Earliest;
+        Self { id, behaviour, connection: None, unanswered: None, outbox, inbox, wanted, position }
     }
 
     /// Whether the broker has answered everything, and finished every delivery.
@@ -272,6 +277,7 @@ impl Client {
                 self.send_publish(outgoing, true, model);
             }
         }
+        self.subscribe_to_read(model);
         true
     }
 

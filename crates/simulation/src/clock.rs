@@ -11,6 +11,11 @@ use fastrand::Rng;
 const START_MS: i64 = 1_800_000_000_000;
 const YEAR_MS: i64 = 365 * 86_400_000;
 
+/// What a clock that is right shows at this time of a run.
+pub(crate) fn true_date(now_ms: u64) -> SystemTime {
+    WallClock::default().at(now_ms)
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct WallClock {
     setting: Setting,

@@ -17,6 +17,7 @@ mod disk;
 mod machine;
 mod model;
 mod network;
+mod operator;
 mod plan;
 mod process;
 mod report;

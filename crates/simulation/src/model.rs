@@ -7,14 +7,20 @@
 mod connection;
 mod dispatch;
 mod group;
+mod history;
 mod message;
+mod operation;
+mod query;
+mod reader;
 mod retained;
 mod session;
 mod space;
 mod will;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
+use broker_core::access;
 use broker_core::dispatch::{Answer, DeadLetter, Dispatch, Letters};
 use fastrand::Rng;
 use mqtt_codec::{QoS, SubscribeOptions};
@@ -24,11 +30,16 @@ pub(crate) use self::connection::{Login, Will};
 pub(crate) use self::dispatch::DISPATCHERS;
 use self::dispatch::Dispatchers;
 use self::group::Groups;
+use self::history::Histories;
 pub(crate) use self::message::{Content, MessageId};
 use self::message::{Messages, Source};
+pub(crate) use self::operation::Operation;
+use self::operation::Readers;
+pub(crate) use self::query::Pages;
+pub(crate) use self::reader::Target;
 use self::session::Session;
 use self::space::Space;
-use crate::plan::Plan;
+use crate::plan::{Behaviour, Plan};
 use crate::report::{Count, Report, note};
 
 /// A logical time: a position in the order of all events that the clients have seen.
@@ -43,6 +54,7 @@ pub(crate) struct ClientId(usize);
 struct Context<'a> {
     messages: &'a Messages,
     space: &'a Space,
+    histories: &'a Histories,
     report: &'a mut Report,
 }
 
@@ -55,6 +67,8 @@ pub(crate) struct Arrival<'a> {
     pub(crate) retain: bool,
     pub(crate) dup: bool,
     pub(crate) group: Option<&'static str>,
+    /// The offset that a replay tells an MQTT 5 client.
+    pub(crate) offset: Option<u64>,
 }
 
 #[derive(Default)]
@@ -69,6 +83,9 @@ pub(crate) struct Model {
     clients: Vec<(Connections, Session)>,
     groups: Groups,
     dispatchers: Dispatchers,
+    users: BTreeMap<ClientId, String>,
+    histories: Histories,
+    readers: Readers,
 }
 
 impl Model {
@@ -77,14 +94,18 @@ impl Model {
             report,
             will_grace_ms: plan.settings.will_grace.as_millis() as u64,
             space: Space::new(plan),
+            histories: Histories::new(plan),
             dispatchers: Dispatchers::new(plan.attempts.map_or(0, u32::from)),
             ..Self::default()
         }
     }
 
-    pub(crate) fn add_client(&mut self, raises_from: Option<QoS>) -> ClientId {
+    pub(crate) fn add_client(&mut self, behaviour: &Behaviour) -> ClientId {
         let id = ClientId(self.clients.len());
-        self.clients.push((Connections::default(), Session::new(id, 0, raises_from)));
+        self.clients.push((Connections::default(), Session::new(id, 0, behaviour.raises_from())));
+        if let access::Login::User(name) = &behaviour.login {
+            self.users.insert(id, name.to_string());
+        }
         id
     }
 
@@ -121,6 +142,7 @@ impl Model {
         }
         let now = self.tick();
         self.messages.settle_where(now, |message| matches!(message.source, Source::Post { .. }));
+        self.readers.crashed.extend((!was_clean).then_some(self.life));
         self.life += 1;
     }
 
@@ -160,6 +182,7 @@ impl Model {
             *session = Session::new(client, now, session.raises_from);
             session.was_limited = connections.recent().iter().any(|recent| recent.is_limited);
         }
+        self.readers.note_connection(client, is_resumed, now);
         // A message that the client does not resend can no longer take effect.
         self.messages.settle_where(now, |message| {
             matches!(message.source, Source::Client { id, .. } if id == client)
@@ -203,7 +226,10 @@ impl Model {
     pub(crate) fn subscribed(&mut self, client: ClientId, filter: &str) {
         let now = self.tick();
         self.report.count(Count::SubscriptionChanges);
-        self.clients[client.0].1.confirm(filter, now);
+        match self.readers.target_of(client) {
+            Some(target) => self.readers.note_started(target, now),
+            None => self.clients[client.0].1.confirm(filter, now),
+        }
     }
 
     pub(crate) fn publishing(&mut self, id: ClientId, content: Content) -> MessageId {
@@ -229,6 +255,7 @@ impl Model {
     pub(crate) fn sending(&mut self, client: ClientId, message: MessageId) {
         self.messages[message].connection = Some(self.clients[client.0].0.began());
         self.space.note_sent(&self.messages[message]);
+        self.histories.note_sent(message, &self.messages[message]);
         self.needs_room(client);
     }
 
@@ -247,6 +274,7 @@ impl Model {
         let now = self.tick();
         self.report.count(Count::Acknowledged);
         self.messages[message].acknowledge(now);
+        self.histories.note_acknowledged(&self.messages[message], now, &self.messages);
     }
 
     pub(crate) fn delivered(&mut self, client: ClientId, arrival: &Arrival<'_>) {
@@ -284,8 +312,8 @@ impl Model {
         let verdict = self.observe(sent.topic, sent.payload).and_then(|message| {
             let Some(message) = message else { return Ok(()) };
             note!(self.report, "{name} sends {message} as {}: {answer:?}", sent.idempotency_key);
-            let Self { dispatchers, messages, space, report, .. } = self;
-            let cx = &Context { messages, space, report };
+            let Self { dispatchers, messages, space, histories, report, .. } = self;
+            let cx = &Context { messages, space, histories, report };
             dispatchers.check(dispatcher, message, &sent.idempotency_key, answer, cx)
         });
         self.judge(name, verdict);
@@ -315,9 +343,11 @@ impl Model {
 
     /// Every client is connected, and the broker has nothing more to send.
     pub(crate) fn drained(&mut self, counted_cuts: u64) {
-        let Self { clients, messages, report, groups, dispatchers, space, .. } = self;
+        let Self {
+            clients, messages, report, groups, dispatchers, space, histories, readers, ..
+        } = self;
         let cuts_before = report.counts().get(Count::CutMessages);
-        let cx = &mut Context { messages, space, report };
+        let cx = &mut Context { messages, space, histories, report };
         let sessions = Vec::from_iter(clients.iter().map(|(_, session)| session));
         let verdict = (sessions.iter())
             .try_for_each(|session| {
@@ -325,7 +355,8 @@ impl Model {
                 retained::check_nothing_owed(session, cx)
             })
             .and_then(|()| groups.check_nothing_owed(&sessions, cx))
-            .and_then(|()| dispatchers.check_nothing_owed(cx));
+            .and_then(|()| dispatchers.check_nothing_owed(cx))
+            .and_then(|()| readers.check_nothing_owed(cx));
         let missing = report.counts().get(Count::CutMessages) - cuts_before;
         let counted = space.counted_cuts + counted_cuts;
         self.judge("at the end", verdict);
@@ -338,7 +369,10 @@ impl Model {
 
     fn check_arrival(&mut self, client: ClientId, arrival: &Arrival<'_>) -> Verdict {
         let Some(message) = self.observe(arrival.topic, arrival.payload)? else { return Ok(()) };
-        let Self { clients, messages, report, groups, space, moment, .. } = self;
+        if let Some(target) = self.readers.target_of(client) {
+            return self.check_reading(client, target, message, arrival);
+        }
+        let Self { clients, messages, report, groups, space, histories, moment, .. } = self;
         let session = &mut clients[client.0].1;
         if (messages[message].content.qos, arrival.qos) == (QoS::ExactlyOnce, QoS::AtMostOnce) {
             report.count(Count::DowngradedDeliveries);
@@ -355,7 +389,11 @@ impl Model {
             report.count(Count::RetainedDeliveries);
             retained::check_arrival(session, message, arrival, messages, *moment)
         } else {
-            session.check_arrival(message, arrival.qos, &mut Context { messages, space, report })
+            session.check_arrival(
+                message,
+                arrival.qos,
+                &mut Context { messages, space, histories, report },
+            )
         }
     }
 
@@ -385,8 +423,14 @@ impl Model {
         }
     }
 
+    fn context(&mut self) -> Context<'_> {
+        let Self { messages, space, histories, report, .. } = self;
+        Context { messages, space, histories, report }
+    }
+
     fn tick(&mut self) -> Moment {
         self.moment += 1;
+        self.histories.note_time(self.moment, self.report.now_ms);
         self.moment
     }
 
@@ -403,7 +447,7 @@ impl fmt::Display for ClientId {
     }
 }
 
-fn covers(filter: &str, topic: &str) -> bool {
+pub(crate) fn covers(filter: &str, topic: &str) -> bool {
     let shared = filter.strip_prefix("$share/").and_then(|rest| rest.split_once('/'));
     let filter = shared.map_or(filter, |(_, inner)| inner);
     if topic.starts_with('$') && filter.starts_with(['+', '#']) {

@@ -3,6 +3,8 @@
 //! Each run omits some features altogether (swarm testing): a bug that needs a quiet subscriber or
 //! a slow disk would rarely show in an even mix of everything.
 
+mod history;
+
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
@@ -11,6 +13,7 @@ use broker_core::{Settings, WhenFull};
 use fastrand::Rng;
 use mqtt_codec::{QoS, Version};
 
+pub(crate) use self::history::{GUEST, HistoryPlan, Kind, Reading};
 use crate::chance::Chance;
 use crate::report::Count;
 
@@ -63,6 +66,8 @@ pub(crate) struct Plan {
     /// NACKs in a row that make a dead letter. None for a run with no dispatchers.
     pub(crate) attempts: Option<NonZeroU32>,
     pub(crate) clients: Vec<Behaviour>,
+    /// None for a run in which nobody reads a history.
+    pub(crate) history: Option<HistoryPlan>,
 }
 
 /// What keeps the log within [`BOUND_BYTES`].
@@ -84,6 +89,8 @@ pub(crate) enum Opening {
     LoweredLimit,
     /// A backlog fills the store in stages, with a trickle of messages at each.
     Trickle,
+    /// A history is sent several times what the store holds, and then a trickle.
+    Overflow,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -98,6 +105,7 @@ pub(crate) enum Action {
     FetchGoesOn,
     Reclaim,
     ConsumerActs,
+    OperatorActs,
     DiskStalls,
     Tick,
     TimeJumps,
@@ -105,7 +113,7 @@ pub(crate) enum Action {
     WallClockAdvances,
     /// To 1970, years ahead, or right.
     WallClockIsSet,
-    /// New access rules, which last until the broker restarts.
+    /// New access rules, which last until the broker restarts unless they forbid something.
     RulesChange,
     Crash,
     DiskFault,
@@ -130,6 +138,8 @@ pub(crate) struct Behaviour {
     pub(crate) publish_levels: &'static [QoS],
     pub(crate) retains_one_in: u32,
     pub(crate) filters: Vec<&'static str>,
+    /// For a reader of the history, in place of `filters`.
+    pub(crate) reading: Option<Reading>,
     pub(crate) subscribe_levels: &'static [QoS],
     pub(crate) resubscribes_one_in: u32,
     pub(crate) stops_reading_one_in: u32,
@@ -182,18 +192,26 @@ impl Plan {
             max_will_bytes: 0,
             attempts,
             clients,
+            history: None,
         };
         let mut plan = match rng.u8(..50) {
             0..6 => plan.with_low_disk(rng),
             6 => Self { opening: Opening::LoweredLimit, ..plan },
             7 => plan.with_dashboard(),
             8 => Self { opening: Opening::Trickle, ..plan.with_low_disk(rng) },
+            9 => Self { opening: Opening::Overflow, ..plan.with_low_disk(rng) },
             _ => plan,
         };
         if plan.opening == Opening::None {
             plan.has_sync_interval = rng.one_in(8);
             let cap_bytes = (plan.max_payload_bytes as u64 + 200) * rng.pick(&[1, 3, 8]);
             plan.settings.max_backlog_bytes = rng.one_in(8).then_some(cap_bytes);
+            if rng.u8(..5) < 2 {
+                plan = plan.with_history(rng);
+            }
+        }
+        if plan.opening == Opening::Overflow || (plan.opening == Opening::Trickle && rng.bool()) {
+            plan.settings.history.push(history::history(&["$bulk", "$aside/0"]));
         }
         plan
     }
@@ -254,6 +272,7 @@ impl Behaviour {
             publish_levels: &LEVELS,
             retains_one_in: 0,
             filters: Vec::new(),
+            reading: None,
             subscribe_levels: &LEVELS,
             resubscribes_one_in: 0,
             stops_reading_one_in: 0,
@@ -295,6 +314,7 @@ impl Behaviour {
             publish_levels: rng.pick(&levels),
             retains_one_in: rng.pick(&[0, 2, 10]),
             filters,
+            reading: None,
             subscribe_levels: rng.pick(&levels),
             resubscribes_one_in: rng.pick(&[0, 6, 30]),
             stops_reading_one_in: rng.pick(&[0, 0, 20]),

@@ -19,10 +19,11 @@ use crate::disk::Cue;
 use crate::machine::Machine;
 use crate::model::Model;
 use crate::network::SharedLink;
+use crate::operator::{self, Operator};
 use crate::plan::{Action, Behaviour, FILTERS, Plan};
 use crate::process::{Failure, Process, StoreResult};
 use crate::report::{Count, Report, note};
-use crate::rules::SplitAt;
+use crate::rules::Rules;
 use crate::socket::Socket;
 
 pub(crate) struct World {
@@ -33,6 +34,7 @@ pub(crate) struct World {
     /// None only during a restart, or if the broker cannot start.
     process: Option<Process>,
     consumers: Consumers,
+    operator: Operator,
     clients: Vec<Client>,
     /// For how many more steps the disk commits nothing.
     stall_steps: u32,
@@ -62,6 +64,7 @@ impl World {
             machine: Machine::new(rng.u64(..), &plan),
             process: None,
             consumers: Consumers::default(),
+            operator: Operator::default(),
             clients: Vec::new(),
             stall_steps: 0,
             stage: Stage::Random,
@@ -103,8 +106,10 @@ impl World {
     }
 
     fn step(&mut self, action: Action) -> Result<(), Interruption> {
-        let listens =
-            matches!(action, Action::ClientReads | Action::NetworkRuns | Action::ConsumerActs);
+        let listens = matches!(
+            action,
+            Action::ClientReads | Action::NetworkRuns | Action::ConsumerActs | Action::OperatorActs
+        );
         let is_held_back = listens && !self.may_listen()?;
         let Self { rng, plan, model, machine, clients, .. } = self;
         let process = self.process.as_mut().ok_or(Stop)?;
@@ -136,6 +141,7 @@ impl World {
                 process.reclaim(report)?;
             }
             Action::ConsumerActs => self.with_consumers(Consumers::act)?,
+            Action::OperatorActs => self.with_operator(Operator::act)?,
             Action::DiskStalls => self.stall_steps = rng.u32(..150),
             Action::Tick => self.pass_time(1..400)?,
             Action::TimeJumps => self.pass_time(1000..40_000)?,
@@ -147,10 +153,11 @@ impl World {
             Action::WallClockAdvances => self.advance_wall_clock()?,
             Action::WallClockIsSet => self.set_wall_clock(),
             Action::RulesChange => {
-                let rules = SplitAt(rng.pick(&FILTERS));
-                note!(report, "the rules now split subscriptions at {}", rules.0);
                 report.count(Count::RuleChanges);
-                process.broker.set_authorizer(Some(Arc::new(rules)));
+                if let Some(history) = plan.history.as_ref().filter(|_| rng.one_in(3)) {
+                    model.toggle_secret(history.secret);
+                }
+                self.change_rules();
             }
             Action::Crash => self.crash()?,
             Action::DiskFault => {
@@ -192,7 +199,7 @@ impl World {
     }
 
     fn add_client(&mut self, behaviour: Behaviour) -> usize {
-        self.clients.push(Client::new(self.model.add_client(behaviour.raises_from()), behaviour));
+        self.clients.push(Client::new(self.model.add_client(&behaviour), behaviour));
         self.clients.len() - 1
     }
 
@@ -225,6 +232,25 @@ impl World {
         let (queues, store) = (process.broker.queues(model.report.now()), &process.store);
         work(consumers, &mut Context { queues, store, plan, rng, model })
             .map_err(Failure::during(Count::StruckReads))
+    }
+
+    fn with_operator<T: Default>(
+        &mut self,
+        work: impl FnOnce(&mut Operator, &mut operator::Context<'_>) -> ReadResult<T>,
+    ) -> StoreResult<T> {
+        let Self { rng, plan, model, process, operator, .. } = self;
+        let (Some(Process { broker, store, .. }), Some(history)) = (process, &plan.history) else {
+            return Ok(T::default());
+        };
+        work(operator, &mut operator::Context { broker, store, plan, history, rng, model })
+            .map_err(Failure::during(Count::StruckReads))
+    }
+
+    fn change_rules(&mut self) {
+        let Some(process) = &mut self.process else { return };
+        let rules = Rules { split_at: self.rng.pick(&FILTERS), forbidden: self.model.forbidden() };
+        note!(self.model.report, "the rules are now {rules:?}");
+        process.broker.set_authorizer(Some(Arc::new(rules)));
     }
 
     fn pass_time(&mut self, range_ms: Range<u64>) -> StoreResult<()> {
@@ -314,6 +340,7 @@ impl World {
         // Stop the disk first, so that dropping the process writes nothing.
         self.machine.end_process(cuts_power);
         (self.process, self.consumers, self.stall_steps) = Default::default();
+        self.operator.lose_work();
     }
 
     /// Starts the broker, retrying after each fault during recovery.
@@ -333,6 +360,9 @@ impl World {
                     let used_bytes = self.machine.disk.inner.used_bytes();
                     note!(self.model.report, "broker starts on {used_bytes} bytes");
                     self.process = Some(process);
+                    if self.model.forbidden().is_some() {
+                        self.change_rules();
+                    }
                     self.measure_disk();
                     return self.check_no_damage();
                 }

@@ -75,7 +75,7 @@ impl Inbox {
         note!(model.report, "{client} <- {label} in {}", Packet::Publish(*publish));
         let (topic, group) = self.address(behaviour, publish);
         if let Some(id) = delivery.packet_id()
-            && let Err(rule) = self.check_id(id, payload, behaviour)
+            && let Err(rule) = self.check_id(id, payload, behaviour, model.skips_for(client))
         {
             return model.report.fail(format!("{client} got {label} with packet id {id}, {rule}"));
         }
@@ -93,7 +93,12 @@ impl Inbox {
             }
         }
         let qos = delivery.qos();
-        model.delivered(client, &Arrival { topic: &topic, payload, qos, retain, dup, group });
+        let offset = publish.properties.iter().find_map(|property| match property {
+            Property::UserProperty("holdfast-offset", digits) => digits.parse().ok(),
+            _ => None,
+        });
+        let arrival = Arrival { topic: &topic, payload, qos, retain, dup, group, offset };
+        model.delivered(client, &arrival);
     }
 
     fn check_id(
@@ -101,6 +106,7 @@ impl Inbox {
         id: PacketId,
         payload: &[u8],
         behaviour: &Behaviour,
+        skips: usize,
     ) -> Result<(), &'static str> {
         let is_other = |known: Option<&Vec<u8>>| known.is_some_and(|known| known != payload);
         let most = behaviour.receive_maximum.filter(|_| behaviour.version == Version::V5);
@@ -109,9 +115,9 @@ impl Inbox {
             Err("which it holds for another message, and so takes this one for a repeat")
         } else if is_other(self.late.get(&id)) {
             Err("which its late PUBACK for another message would retire")
-        // A late PUBACK frees a Receive Maximum slot that the client has not counted.
+        // A late PUBACK or a skip frees a Receive Maximum slot that the client has not counted.
         } else if self.late.is_empty()
-            && most.is_some_and(|most| self.unfinished.len() > most.get().into())
+            && most.is_some_and(|most| self.unfinished.len() > usize::from(most.get()) + skips)
         {
             Err("past its Receive Maximum")
         } else {

@@ -91,6 +91,9 @@ impl Client {
             content: Content { expiry_secs: None, padding, ..self.any_content(plan, rng) },
             delay_secs: if self.is_v5() { rng.pick(&[0, 0, 3, LONGEST_WAIT_SECS]) } else { 0 },
         });
+        if self.behaviour.reading.is_some() {
+            self.position = model.any_position(rng);
+        }
         let keep_alive_secs = self.behaviour.keep_alive_secs;
         let is_limited = rng.one_in(self.behaviour.limits_packets_one_in);
         self.connect(Login { clean_start, expiry_secs, keep_alive_secs, is_limited, will }, model)

@@ -44,6 +44,7 @@ pub(super) struct Message {
     pub(super) source: Source,
     pub(super) content: Content,
     pub(super) sent: Moment,
+    pub(super) sent_ms: u64,
     /// The message takes effect before this moment, or never. `MAX` while that is unknown.
     pub(super) settled: Moment,
     /// The broker has accepted it durably.
@@ -130,6 +131,7 @@ impl Messages {
         self.all.push(Message {
             source,
             sent: now,
+            sent_ms: now_ms,
             settled: Moment::MAX,
             is_acknowledged: false,
             is_refused: false,

@@ -24,6 +24,7 @@ impl World {
             Opening::Crowd => self.crowd(publisher),
             Opening::Flood => self.flood(publisher),
             Opening::LoweredLimit => self.lower_limit(publisher),
+            Opening::Overflow => self.overflow_history(publisher),
             Opening::Trickle => self.trickle_at_every_fill(publisher),
         }
     }

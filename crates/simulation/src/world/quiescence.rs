@@ -6,6 +6,7 @@ use mqtt_codec::QoS;
 use super::{Stage, Stop, World};
 use crate::client::Client;
 use crate::consumer::Consumers;
+use crate::operator::Operator;
 use crate::plan::LONGEST_WAIT_SECS;
 use crate::process::StoreResult;
 use crate::report::{Count, note};
@@ -129,6 +130,9 @@ impl World {
         if self.plan.attempts.is_some() && self.stage == Stage::Quiescence {
             is_busy |= self.with_consumers(Consumers::drain)?;
         }
+        if self.stage == Stage::Quiescence {
+            is_busy |= self.with_operator(Operator::drain)?;
+        }
         self.measure_disk();
         Ok(is_busy)
     }
@@ -172,6 +176,8 @@ impl World {
         if self.has_dispatch_backlog() {
             self.model.report.fail("a dispatcher is left with a backlog".into());
         }
+        self.with_operator(|_, cx| Operator::query_everything(cx))
+            .or_else(|failure| self.check_failure(&failure))?;
         self.model.drained(self.counted_cuts());
         if self.process().broker.stats().messages_inflight > 0 {
             self.model.report.fail("the broker is left with deliveries in flight".into());
@@ -192,6 +198,7 @@ impl World {
         let publisher = self.add_plain_client()?;
         let padding = self.plan.segment_bytes / 4;
         let live_bytes = self.model.retained_bytes(TOPIC_BYTES)
+            + self.model.history_bytes()
             + SESSION_BYTES * self.clients.len() as u64
             + padding;
         let bound_bytes = 2 * live_bytes + 4 * self.plan.segment_bytes;

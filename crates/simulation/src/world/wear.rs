@@ -3,6 +3,7 @@
 use mqtt_codec::QoS;
 
 use super::{Stop, World};
+use crate::chance::Chance;
 use crate::model::Content;
 use crate::plan::BOUND_BYTES;
 use crate::report::{Count, note};
@@ -13,6 +14,12 @@ const RETAINED_TOPICS: usize = 300;
 const FILLER_BYTES: usize = 8000;
 /// More filler messages than fit. This ends the filling of a store that drops its oldest.
 const MAX_FILLERS: usize = 150;
+
+/// How many times the store's size a history is sent.
+const OVERFLOWS: usize = 3;
+
+/// The longest that a publisher may be paused while a history's space is freed.
+const MAX_PAUSE_PERIODS: usize = 5;
 
 const MESSAGES: u64 = 200;
 const PAYLOAD_BYTES: usize = 100;
@@ -42,6 +49,51 @@ impl World {
         }
         self.clients[stalled].stop_misbehaving();
         self.reconnect_and_settle()
+    }
+
+    /// Nothing but a history wants the messages, so none may be refused or left waiting, however
+    /// far the publisher runs ahead of the store's snapshots.
+    pub(super) fn overflow_history(&mut self, publisher: usize) -> Result<(), Stop> {
+        let (mut left_bytes, most_bytes) =
+            (OVERFLOWS * BOUND_BYTES as usize, self.rng.pick(&[2000, FILLER_BYTES, 20_000]));
+        let window = self.plan.settings.receive_maximum.get().min(4);
+        let is_reclaim_slow = !self.rng.one_in(3);
+        while left_bytes > 0 {
+            for _ in 0..self.rng.u16(1..=window) {
+                let padding = self.rng.usize(1..most_bytes);
+                left_bytes = left_bytes.saturating_sub(padding);
+                let content = Content::new("$bulk", QoS::AtLeastOnce, padding);
+                self.clients[publisher].publish(content, &mut self.model);
+            }
+            if is_reclaim_slow {
+                self.commit_without_reclaiming()?;
+            } else {
+                self.settle()?;
+            }
+            for _ in 0..MAX_PAUSE_PERIODS {
+                if !self.clients[publisher].is_finished() {
+                    self.pass_period()?;
+                }
+            }
+            if !self.clients[publisher].is_finished() || self.is_full() {
+                self.model.report.fail("a history leaves a publisher refused or waiting".into());
+                return Err(Stop);
+            }
+        }
+        self.model.report.count(Count::Overflows);
+        (0..10).try_for_each(|_| self.pass_period())?;
+        self.check_wear(publisher)
+    }
+
+    fn commit_without_reclaiming(&mut self) -> Result<(), Stop> {
+        loop {
+            let is_busy = self.run_network();
+            self.commit_all().map(drop).or_else(|failure| self.check_failure(&failure))?;
+            self.measure_disk();
+            if !(is_busy | self.run_network()) {
+                return self.check();
+            }
+        }
     }
 
     fn fill_to(&mut self, publisher: usize, percent: u64) -> Result<(), Stop> {
