@@ -33,8 +33,11 @@ impl Webhook {
 
 impl Sink for Webhook {
     async fn send(&self, batch: &Batch) -> Result<(), SinkError> {
+        if self.format == BodyFormat::Lines {
+            refuse_line_breaks(batch)?;
+        }
         if self.is_batched {
-            let body = if self.format == BodyFormat::Lines { lines(batch)? } else { array(batch) };
+            let body = if self.format == BodyFormat::Lines { lines(batch) } else { array(batch) };
             return self.post(body, batch_key(batch)).await;
         }
         for item in &batch.items {
@@ -59,18 +62,22 @@ fn array(batch: &Batch) -> String {
     body + "]"
 }
 
-fn lines(batch: &Batch) -> Result<String, SinkError> {
+fn lines(batch: &Batch) -> String {
     let mut body = empty_body(batch);
+    for (_, output) in batch.outputs() {
+        body.extend([&*unquoted(output), "\n"]);
+    }
+    body
+}
+
+fn refuse_line_breaks(batch: &Batch) -> Result<(), SinkError> {
     for (index, item) in batch.items.iter().enumerate() {
-        for line in item.outputs.iter().map(|output| unquoted(output)) {
-            if line.contains(['\n', '\r']) {
-                let cause = "an output has a line break, and would count as two lines".into();
-                return Err(SinkError::Refused { cause, item: Some(index) });
-            }
-            body.extend([&*line, "\n"]);
+        if item.outputs.iter().any(|output| unquoted(output).contains(['\n', '\r'])) {
+            let cause = "an output has a line break, and would count as two lines".into();
+            return Err(SinkError::Refused { cause, item: Some(index) });
         }
     }
-    Ok(body)
+    Ok(())
 }
 
 fn empty_body(batch: &Batch) -> String {

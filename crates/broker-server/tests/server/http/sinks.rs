@@ -109,6 +109,16 @@ fn lines_are_unquoted_and_a_message_that_cannot_make_one_is_a_dead_letter_with_t
 }
 
 #[test]
+fn a_payload_cannot_add_a_line_without_batches_either() {
+    let (folder, consumer) = (Folder::new(), Consumer::start());
+    let keys = "format = 'lines'\ntransform = '.payload[]'";
+    let posts = [r#"["never","two\nlines"]"#, r#"["sound"]"#];
+    let mut server = with_backlog(&folder, &posts, &orders(&consumer.url, keys));
+    assert_eq!(accept(consumer.next()), "sound\n");
+    assert!(server.http.letters()[0]["cause"].as_str().unwrap().contains("line break"));
+}
+
+#[test]
 fn more_topics_hang_than_there_are_places_and_a_sound_one_still_goes() {
     let (folder, consumer) = (Folder::new(), Consumer::start());
     let mut server =
