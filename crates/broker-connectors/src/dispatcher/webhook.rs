@@ -1,23 +1,48 @@
 //! The sink for any HTTP service: a request for each output, or one for all those of a batch.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use broker_core::dispatch::Answer;
+use parking_lot::Mutex;
 
 use super::consumer::{Consumer, RequestBody};
-use super::sink::{Batch, Sink, SinkError};
+use super::sink::{Batch, Item, Sink, SinkError};
 use super::{BodyFormat, Dispatcher};
 
 pub(super) struct Webhook {
     consumer: Consumer,
     format: BodyFormat,
     is_batched: bool,
+    /// For each queue with a partly posted message, that message's idempotency key and how many of
+    /// its outputs were accepted. A retry goes on from there.
+    accepted: Mutex<HashMap<u64, (String, usize)>>,
 }
 
 impl Webhook {
     pub(super) fn new(consumer: Consumer, dispatcher: &Dispatcher) -> Self {
-        Self { consumer, format: dispatcher.format, is_batched: dispatcher.batch.is_some() }
+        let (format, is_batched) = (dispatcher.format, dispatcher.batch.is_some());
+        Self { consumer, format, is_batched, accepted: Mutex::default() }
+    }
+
+    async fn post_each(&self, item: &Item, key: String) -> Result<(), SinkError> {
+        let first = match self.accepted.lock().get(&item.queue) {
+            Some((earlier, count)) if *earlier == key => *count,
+            _ => 0,
+        };
+        for (index, output) in item.outputs.iter().enumerate().skip(first) {
+            let body = match self.format {
+                BodyFormat::Lines => unquoted(output).into_owned() + "\n",
+                BodyFormat::Json => output.clone(),
+            };
+            self.post(body, format!("{key}-{index}")).await?;
+            if index + 1 < item.outputs.len() {
+                self.accepted.lock().insert(item.queue, (key.clone(), index + 1));
+            }
+        }
+        self.accepted.lock().remove(&item.queue);
+        Ok(())
     }
 
     async fn post(&self, body: String, idempotency_key: String) -> Result<(), SinkError> {
@@ -41,14 +66,7 @@ impl Sink for Webhook {
             return self.post(body, batch_key(batch)).await;
         }
         for item in &batch.items {
-            let key = batch.idempotency_key(item);
-            for (index, output) in item.outputs.iter().enumerate() {
-                let body = match self.format {
-                    BodyFormat::Lines => unquoted(output).into_owned() + "\n",
-                    BodyFormat::Json => output.clone(),
-                };
-                self.post(body, format!("{key}-{index}")).await?;
-            }
+            self.post_each(item, batch.idempotency_key(item)).await?;
         }
         Ok(())
     }

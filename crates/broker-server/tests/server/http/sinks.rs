@@ -49,6 +49,18 @@ fn a_chat_webhook_gets_a_request_for_each_output() {
 }
 
 #[test]
+fn a_split_message_is_retried_from_the_output_that_failed() {
+    let (folder, consumer) = (Folder::new(), Consumer::start());
+    let configuration = orders(&consumer.url, "transform = '.payload[]'");
+    let _server = with_backlog(&folder, &["[1,2,3]", "[4,5]"], &configuration);
+    assert_eq!(accept(consumer.next()), "1");
+    consumer.next().answer("500 Oops", "");
+    for body in ["2", "3", "4", "5"] {
+        assert_eq!(accept(consumer.next()), body);
+    }
+}
+
+#[test]
 fn a_transform_sees_a_message_exactly_as_a_batch_without_one_sends_it() {
     let (folder, plain, identity) = (Folder::new(), Consumer::start(), Consumer::start());
     let keys = "filters = ['a']\nbatch = 1\n";
