@@ -24,6 +24,9 @@ impl Queues<'_> {
     /// The message records each dispatcher that it has passed, and none of those takes it again. So
     /// a loop is cut, whatever its length. The message precedes the checkpoint of `source` in the
     /// log, so a crash cannot lose it.
+    ///
+    /// A QoS 0 message is never refused for lack of room. It goes to the subscribers that are
+    /// online, so a retry would repeat it.
     pub fn republish(
         &mut self,
         dispatcher: DispatcherId,
@@ -38,12 +41,7 @@ impl Queues<'_> {
         let message = crate::message::Message::plain(topic, payload);
         let message = crate::message::Message { qos, retain, ..message };
         let publisher = Publisher::Dispatcher(&path);
-        // QoS 0 is never refused: it is only counted.
-        let refused_before = self.state.cx.stats.publishes_refused;
         let routed = mqtt::route(self.state, &mut self.scratch.route, message, publisher);
-        if routed.is_err() || self.state.cx.stats.publishes_refused > refused_before {
-            return Err(QueueError::Full);
-        }
-        Ok(())
+        routed.map(drop).map_err(|_| QueueError::Full)
     }
 }

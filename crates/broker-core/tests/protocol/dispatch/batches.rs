@@ -232,6 +232,20 @@ fn a_message_has_its_time_sender_and_properties_even_as_a_replayed_dead_letter()
 }
 
 #[test]
+fn a_qos_0_output_that_finds_no_room_is_not_refused() {
+    let roomy = Rig::new();
+    let consumer = Consumer::start(&roomy);
+    post(&roomy, "t", "1");
+    let (_, source) = consumer.next_turn().unwrap().messages().next().unwrap();
+
+    let rig = Rig::with(|settings| settings.max_total_state_bytes = 0);
+    let (id, topic) = (Consumer::start(&rig).id, Topic::new("copy").unwrap());
+    let retain = |qos| rig.queues(|queues| queues.republish(id, &source, topic, b"1", qos, true));
+    assert!(retain(QoS::AtLeastOnce).is_err());
+    assert_eq!(retain(QoS::AtMostOnce), Ok(()));
+}
+
+#[test]
 fn a_loop_through_two_dispatchers_is_cut_where_it_closes() {
     let rig = Rig::new();
     let start = |name: &str| Consumer::with(&rig, |settings| settings.name = name.into());
