@@ -105,8 +105,9 @@ impl Sink for Local {
         // All are checked first, so that a dead letter has published none of its outputs.
         for part in publishes.chunks(PUBLISHES_PER_LOCK) {
             self.under_lock(|queues| {
-                part.iter().try_for_each(|Publish { item, topic, .. }| {
-                    queues.check_topic(topic.as_topic()).map_err(|cause| refused(*item, cause))
+                part.iter().try_for_each(|Publish { item, topic, payload, qos, .. }| {
+                    let checked = queues.check_output(topic.as_topic(), payload, *qos);
+                    checked.map_err(|cause| refused(*item, cause))
                 })
             })?;
         }

@@ -19,6 +19,22 @@ impl Turn {
 }
 
 impl Queues<'_> {
+    /// Whether a client could publish this message here, and so a dispatcher may.
+    pub fn check_output(
+        &self,
+        topic: Topic<'_>,
+        payload: &[u8],
+        qos: QoS,
+    ) -> Result<(), QueueError> {
+        // The topic's length takes two bytes of a PUBLISH, and so does a packet id.
+        let framing_bytes = if qos == QoS::AtMostOnce { 2 } else { 4 };
+        let packet_bytes = framing_bytes + topic.as_str().len() + payload.len();
+        if packet_bytes > self.state.cx.settings.max_packet_bytes {
+            return Err(QueueError::PacketTooLarge);
+        }
+        self.check_topic(topic)
+    }
+
     /// Stores and publishes a message that `dispatcher` has made from `source`. No ACL applies.
     ///
     /// The message records each dispatcher that it has passed, and none of those takes it again. So
@@ -36,7 +52,7 @@ impl Queues<'_> {
         qos: QoS,
         retain: bool,
     ) -> Result<(), QueueError> {
-        self.check_topic(topic)?;
+        self.check_output(topic, payload, qos)?;
         let path = Origin::extend_path(&source.path, dispatcher).ok_or(QueueError::TooManyHops)?;
         let message = crate::message::Message::plain(topic, payload);
         let message = crate::message::Message { qos, retain, ..message };

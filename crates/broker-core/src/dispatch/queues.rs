@@ -55,6 +55,9 @@ pub enum QueueError {
     /// The topic has a character that subscribers would disconnect for.
     #[error("cannot use the topic: {0}")]
     Text(DisallowedCharacter),
+    /// No client could publish the message, since it is past `max_packet_bytes`.
+    #[error("the message is larger than max_packet_bytes allows")]
+    PacketTooLarge,
     /// The store has no room for the message, or for the copy of a dead letter.
     #[error("storage is full")]
     Full,

@@ -166,6 +166,16 @@ fn outputs_are_published_here_and_a_loop_is_cut() {
 }
 
 #[test]
+fn an_output_past_max_packet_bytes_is_a_dead_letter() {
+    let folder = Folder::new();
+    let grow = local("a", "raw", r#"{topic: "grown", payload: ("x" * .payload)}"#);
+    let mut server = Server::start(&folder, &format!("mqtt.max_packet_bytes = 2000\n{grow}"));
+    server.http.post("raw", 1992);
+    server.http.post("raw", 1991);
+    assert_eq!(server.http.status_at("acknowledged", 1)["dead_letters"], 1);
+}
+
+#[test]
 fn kills_lose_nothing_that_passes_through_a_local_dispatcher() {
     let (folder, consumer) = (Folder::new(), Consumer::start());
     let configuration = local("a", "raw", r#"{topic: "order.new", payload}"#)
