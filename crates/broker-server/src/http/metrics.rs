@@ -190,7 +190,11 @@ impl Collector for Scrape {
             (&dispatcher.name, &dispatcher.backlog)
         })?;
         let states = self.dispatchers.iter().map(|status| {
-            let error = label(status.last_failure.as_deref().unwrap_or_default());
+            // A dead letter's cause may quote its payload, and each new label is a new series.
+            let error = match status.is_last_failure_a_letter {
+                true => "dead letter".into(),
+                false => label(status.last_failure.as_deref().unwrap_or_default()),
+            };
             let (name, state) = (label(&status.name), status.state.into());
             (vec![("dispatcher", name), ("state", state), ("last_failure", error)], &())
         });

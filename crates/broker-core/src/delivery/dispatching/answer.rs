@@ -309,6 +309,7 @@ impl Answered<'_> {
         self.dead_letters.append(&mut cx.journal, name, attached, &record);
         self.schedule.health.note_letter();
         self.status.note_failure(cause.into(), cx);
+        self.status.is_last_failure_a_letter = true;
         true
     }
 

@@ -121,6 +121,8 @@ pub struct DispatcherStatus {
     pub failures: u64,
     /// The cause of the latest failure or dead letter.
     pub last_failure: Option<String>,
+    /// Whether it was a dead letter, whose cause may quote the message.
+    pub is_last_failure_a_letter: bool,
     /// When that was.
     pub last_failure_at: Option<SystemTime>,
     /// Messages that it passed over, because they were made from its own outputs.
@@ -143,6 +145,7 @@ impl DispatcherStatus {
     pub(crate) fn note_failure(&mut self, cause: String, cx: &Context) {
         let now = cx.clock.wall_at(cx.clock.now());
         (self.last_failure, self.last_failure_at) = (Some(cause), Some(now));
+        self.is_last_failure_a_letter = false;
     }
 }
 

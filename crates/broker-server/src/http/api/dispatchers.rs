@@ -72,6 +72,8 @@ pub(in crate::http) struct Dispatcher {
     /// The cause of its latest failure or dead letter.
     #[schema(required)]
     pub last_failure: Option<String>,
+    #[serde(skip)]
+    pub is_last_failure_a_letter: bool,
     /// When that was, in RFC 3339.
     #[schema(required)]
     pub last_failure_at: Option<String>,
@@ -117,6 +119,7 @@ impl Dispatcher {
                 acknowledged: status.acknowledged,
                 failures: status.failures,
                 last_failure: status.last_failure,
+                is_last_failure_a_letter: status.is_last_failure_a_letter,
                 dead_letters: status.dead_letters,
             })
         };

@@ -118,6 +118,7 @@ fn lines_are_unquoted_and_a_message_that_cannot_make_one_is_a_dead_letter_with_t
     assert!(status["state"] == "idle" && status["last_failure_at"].is_string(), "{status}");
     let metrics = server.http.request("GET /metrics", "", "").body;
     assert!(metrics.contains(r#"dispatcher_info{dispatcher="orders",state="idle""#), "{metrics}");
+    assert!(metrics.contains(r#"last_failure="dead letter""#), "{metrics}");
 }
 
 #[test]
