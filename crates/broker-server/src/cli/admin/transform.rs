@@ -59,6 +59,13 @@ pub(in crate::cli) fn run(options: Options) -> Result<()> {
         }
         tried += 1;
         match transform.apply_to_json(&message) {
+            Ok(outputs) if outputs.is_empty() => {
+                let name = name(&message, tried);
+                crate::cli::report(
+                    "note",
+                    format_args!("{name}: no output, so it would be filtered out"),
+                );
+            }
             Ok(outputs) => outputs.iter().try_for_each(|json| writeln!(io::stdout(), "{json}"))?,
             Err(cause) => {
                 failed += 1;

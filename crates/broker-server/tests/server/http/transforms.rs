@@ -142,6 +142,9 @@ fn check_compiles_a_transform_and_the_command_tries_one_on_a_sample() {
     let tried =
         folder.run("transform .topic,.payload[] --topic a/b --payload [1.50,2]").succeeded();
     assert_eq!(tried.stdout, "\"a/b\"\n1.50\n2\n");
+    let silent = folder.run("transform empty --payload 1");
+    assert!(silent.status.success() && silent.stdout.is_empty());
+    assert!(silent.stderr.contains("no output"), "{}", silent.stderr);
     let failed = folder.run("transform .payload.a --payload text");
     assert!(!failed.status.success() && failed.stderr.contains(r#"cannot index "text" with "a""#));
 }
