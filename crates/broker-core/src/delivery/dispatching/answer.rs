@@ -28,6 +28,9 @@ use crate::stats::report_damage;
 /// The topics of a failed batch are retried in this many groups. Each round may cost a timeout.
 const RETRY_GROUPS: usize = 8;
 
+/// A topic's share of a failed batch is divided by this for its retry, for the same reason.
+const RETRY_SHRINK: u32 = 4;
+
 const NO_ROOM: &str = "storage has no room for a dead letter";
 
 /// The outcome of sending a batch.
@@ -123,6 +126,7 @@ impl Answered<'_> {
         let is_taken = matches!(answer, Answer::Ack | Answer::Filtered);
         let (mut undone, mut left_out) = (Vec::new(), Vec::new());
         for part in turn.parts {
+            self.adapt_window(&part, &answer);
             if !self.pass(&part, is_taken) {
                 undone.push(part);
             } else if part.is_left_out {
@@ -145,6 +149,16 @@ impl Answered<'_> {
                 self.retry_later(undone, cause, RETRY_GROUPS);
             }
         }
+    }
+
+    fn adapt_window(&mut self, part: &Part, answer: &Answer) {
+        let (reader, count) = (self.reader(part.queue), part.entries.len() as u32);
+        reader.window = match answer {
+            _ if count == 0 => reader.window,
+            Answer::Failed(_) => (count / RETRY_SHRINK).max(1),
+            Answer::Ack | Answer::Filtered => reader.window.saturating_mul(2),
+            _ => reader.window,
+        };
     }
 
     fn reader(&mut self, queue: QueueId) -> &mut TopicReader {
@@ -204,7 +218,7 @@ impl Answered<'_> {
         let reader = self.reader(queue);
         (reader.nacks, reader.failures) = (0, 0);
         if reader.checkpoint() >= end {
-            (reader.activity, reader.suspects) = (Activity::CaughtUp, 0);
+            (reader.activity, reader.suspects, reader.window) = (Activity::CaughtUp, 0, u32::MAX);
         } else if reader.checkpoint() >= durable {
             self.schedule.push(queue, end.max(needed));
         } else if reader.suspects > 0 {

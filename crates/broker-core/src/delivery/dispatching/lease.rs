@@ -278,7 +278,7 @@ impl Dispatching {
                 is_left_out: false,
                 query,
                 max_messages: match topic.suspects {
-                    0 => batch,
+                    0 => batch.min(topic.window as usize),
                     suspects => (suspects as usize / 2).max(1),
                 },
                 skipped: skipped.unwrap_or_default(),

@@ -36,6 +36,9 @@ pub(crate) struct TopicReader {
     pub(crate) failures: u32,
     /// One of this many next messages has had a batch refused, or zero.
     pub(crate) suspects: u32,
+    /// The most messages of this topic in its next batch. It shrinks when a batch fails, which may
+    /// have been too large to arrive in time, and doubles with each batch that is taken.
+    pub(crate) window: u32,
 }
 
 impl TopicReader {
@@ -135,6 +138,7 @@ impl TopicQueue {
             nacks: 0,
             failures: 0,
             suspects: 0,
+            window: u32::MAX,
         });
     }
 

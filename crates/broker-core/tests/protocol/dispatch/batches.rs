@@ -145,6 +145,24 @@ fn a_topic_that_fails_its_batches_is_soon_alone() {
 }
 
 #[test]
+fn a_batch_that_fails_is_retried_smaller_and_then_grows_again() {
+    let rig = Rig::new();
+    let consumer = batching(&rig, 64, 4);
+    rig.publish_all(numbered("a", 0, 0..200));
+    for (size, delay) in [(64, 1), (16, 2)] {
+        let turns = consumer.answer_all(|_| Answer::Failed("too slow".into()));
+        assert_eq!(turns[0].0, numbers(0..size));
+        rig.advance(secs(delay));
+    }
+    let turns = consumer.answer_all(|_| Answer::Ack);
+    assert_eq!(
+        Vec::from_iter(turns.iter().map(|(sent, _)| sent.len())),
+        [4, 8, 16, 32, 64, 64, 12]
+    );
+    assert_eq!(taken(&turns), numbers(0..200));
+}
+
+#[test]
 fn a_dispatcher_backs_off_and_recovers_as_a_whole() {
     for batch in [1, 100] {
         let rig = Rig::new();
