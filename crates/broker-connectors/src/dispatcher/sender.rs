@@ -107,6 +107,7 @@ impl Sender {
         mut batch: Batch,
         mut rejected: Rejections,
     ) -> Result<Answer, Error> {
+        let mut was_refused = false;
         loop {
             if !rejected.is_empty() {
                 match self.engine.queues(|queues| queues.reject(turn, &rejected))? {
@@ -124,10 +125,16 @@ impl Sender {
             return Ok(match sent {
                 Some(Ok(Ok(()))) => Answer::Ack,
                 Some(Ok(Err(SinkError::Refused { cause, item }))) => {
-                    let Some(bad) = item.and_then(|index| batch.items.get(index)) else {
+                    let Some(index) = item.filter(|index| *index < batch.items.len()) else {
                         return Ok(Answer::Nack(cause));
                     };
-                    rejected = [(bad.message.offset, cause)].into();
+                    let offset = batch.items[index].message.offset;
+                    // Sending all the rest again for each of many bad messages takes quadratic time.
+                    if was_refused {
+                        turn.end_at_refusal(offset);
+                        batch.items.truncate(index + 1);
+                    }
+                    (rejected, was_refused) = ([(offset, cause)].into(), true);
                     continue;
                 }
                 Some(Ok(Err(SinkError::Paused(cause, pause)))) => Answer::Paused(cause, pause),

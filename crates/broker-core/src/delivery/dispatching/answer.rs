@@ -156,6 +156,7 @@ impl Answered<'_> {
         reader.window = match answer {
             _ if count == 0 => reader.window,
             Answer::Failed(_) => (count / RETRY_SHRINK).max(1),
+            _ if part.ends_at_refusal => count,
             Answer::Ack | Answer::Filtered => reader.window.saturating_mul(2),
             _ => reader.window,
         };

@@ -54,6 +54,8 @@ pub(super) struct Part {
     pub(super) entries: SmallVec<[Entry; 1]>,
     /// Whether the batch was full before this topic's first message.
     pub(super) is_left_out: bool,
+    /// Whether the turn was ended at a refused message of this topic.
+    pub(super) ends_at_refusal: bool,
     /// The read of a new page, unless `page` has the next message.
     query: Option<Query>,
     max_messages: usize,
@@ -231,6 +233,20 @@ impl Turn {
         }
     }
 
+    /// Drops the messages after the one at `offset`, which the destination has refused. They wait
+    /// for later turns, in which that message's topic begins with few.
+    pub fn end_at_refusal(&mut self, offset: u64) {
+        let mut count = 0;
+        for part in &mut self.parts {
+            let found = part.sent().position(|entry| entry.offset.get() == offset);
+            if let Some(index) = found {
+                part.ends_at_refusal = true;
+                return self.truncate(count + index + 1);
+            }
+            count += part.sent().count();
+        }
+    }
+
     pub(crate) fn logged(&self) -> impl Iterator<Item = (QueueId, LoggedMessage<'_>)> {
         self.parts.iter().flat_map(|part| {
             part.sent().filter_map(|entry| Some((part.queue, part.message_at(entry.offset)?)))
@@ -276,6 +292,7 @@ impl Dispatching {
                 page: page.unwrap_or_default(),
                 entries: SmallVec::new(),
                 is_left_out: false,
+                ends_at_refusal: false,
                 query,
                 max_messages: match topic.suspects {
                     0 => batch.min(topic.window as usize),

@@ -206,6 +206,32 @@ fn settings_that_do_not_fit_the_destination_are_refused() {
 }
 
 #[test]
+fn many_bad_messages_are_set_aside_without_sending_the_rest_again_for_each() {
+    /// Refuses all but one message. Reports the size of each refused batch, and then `None`.
+    struct Picky(mpsc::Sender<Option<usize>>);
+
+    impl Sink for Picky {
+        async fn send(&self, batch: &Batch) -> Result<(), SinkError> {
+            let item = batch.items.iter().position(|item| item.message.payload != b"1");
+            let _ = self.0.send(item.map(|_| batch.items.len()));
+            item.map_or(Ok(()), |_| Err(SinkError::Refused { cause: "bad".into(), item }))
+        }
+    }
+
+    let (broker, (sender, sizes)) = (embedded::start(MemoryPersistence::new()), mpsc::channel());
+    for content in ["0"; 100].into_iter().chain(["1"]) {
+        broker.post("a", content).unwrap();
+    }
+    let mut dispatcher = Dispatcher::new("picky", "");
+    dispatcher.filters.push("a".into());
+    dispatcher.batch = NonZeroUsize::new(200);
+    broker.add_sink(&dispatcher, Picky(sender)).unwrap();
+    let refused = Vec::from_iter(std::iter::from_fn(|| sizes.recv_timeout(PATIENCE).unwrap()));
+    assert_eq!(refused.len(), 100);
+    assert!(refused.iter().sum::<usize>() < 600, "{refused:?}");
+}
+
+#[test]
 fn a_programs_own_sink_gets_batches_and_may_name_a_bad_message() {
     struct Odd(mpsc::Sender<Vec<Value>>);
 
