@@ -71,7 +71,8 @@ fn load(
         format = "lines"
         transform = '''
           (.topic | split("/")[1]) as $ship | .payload[]
-          | {{measurement: "engine", tags: {{$ship}}, fields: {{rpm}}, time}} | line_protocol'''"#
+          | {{measurement: "engine", tags: {{$ship}}, fields: {{rpm: (.rpm | tonumber)}}, time}}
+          | line_protocol'''"#
     );
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let point = |n| serde_json::json!({"rpm": n, "time": (now - POINTS + n) * 1_000_000_000});
