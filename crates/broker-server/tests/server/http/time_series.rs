@@ -66,7 +66,7 @@ fn load(
         r#"[[dispatcher]]
         name = "metrics"
         url = "{url}"
-        filters = ["ship/+/engine"]
+        filters = ["fleet/+/ship/engine/+"]
         batch = 200
         format = "lines"
         transform = '''
@@ -79,7 +79,7 @@ fn load(
     let post = |server: &mut Server, post: u64| {
         let points =
             Value::from_iter((0..POINTS_PER_POST).map(|n| point(post * POINTS_PER_POST + n)));
-        server.http.post(&format!("ship/{SHIP}/engine"), points);
+        server.http.post(&format!("fleet/{SHIP}/ship/engine/1"), points);
     };
     let mut server = Server::start(folder, &configuration);
     for round in 0..ROUNDS {

@@ -134,6 +134,38 @@ fn no_text_breaks_out_of_the_line_protocol() {
 }
 
 #[test]
+fn the_manuals_transforms_take_what_a_bridge_delivers() {
+    let manual = include_str!("../../../../../docs/dispatchers.md");
+    let programs = Vec::from_iter(
+        manual
+            .split("\ntransform = ")
+            .skip(1)
+            .map(|rest| rest.trim_start_matches('\'').split('\'').next().unwrap()),
+    );
+    let [chat, http, postgres, influx, local] = programs[..] else { panic!("{programs:?}") };
+    let output = |program: &str, topic: &str, payload: &str| {
+        run(
+            program,
+            &format!(r#"{{"time":"1970-01-01T00:00:09Z","topic":"{topic}","payload":{payload}}}"#),
+        )
+    };
+    let alarm = output(chat, "fleet/7/ship/alarm/fire", r#""engine room""#);
+    assert_eq!(alarm.unwrap(), r#"{"text":"ship 7, fire: engine room"}"#);
+    let (topic, timed) = ("fleet/7/ship/engine/1", r#"{"rpm":720,"time":"1970-01-01T00:00:01Z"}"#);
+    for (payload, second) in [(timed, 1), (r#"{"rpm":720}"#, 9)] {
+        let row = format!(
+            r#"{{"time":"1970-01-01T00:00:0{second}Z","ship":"7","engine":"1","rpm":720}}"#
+        );
+        assert_eq!(output(http, topic, payload).unwrap(), row);
+        assert_eq!(output(postgres, topic, payload).unwrap(), row);
+        let point = format!(r#""engine,ship=7,engine=1 rpm=720 {second}000000000""#);
+        assert_eq!(output(influx, topic, payload).unwrap(), point);
+    }
+    assert!(output(influx, topic, r#"{"rpm":"x"}"#).is_err());
+    assert!(output(local, "engine/1", r#"{"rpm":950}"#).unwrap().contains("ship/engine/1"));
+}
+
+#[test]
 fn check_compiles_a_transform_and_the_command_tries_one_on_a_sample() {
     let folder = Folder::with("broker.toml", super::orders("http://a", "transform = '.a | nope'"));
     let fault = [":5: dispatcher.transform", "line 1, column 6", "no filter nope/0"];
