@@ -18,6 +18,10 @@ use super::plan::Plan;
 /// With this many dead letters, no more are made of incoming messages, so that a remote broker
 /// cannot fill the store with messages that nobody asked for.
 const MAX_LETTERS: u64 = 10_000;
+/// What a message in flight may cost beyond its own length: its header and its acknowledgements.
+const FRAMING_BYTES: usize = 32;
+/// A PUBREL and its PUBCOMP.
+const RELEASE_BYTES: usize = 12;
 
 /// Errors from a stopping engine are ignored, since it closes the local connection anyway.
 pub(super) struct EngineIo<'a> {
@@ -62,7 +66,7 @@ impl Io for EngineIo<'_> {
         self.session(|session| session.spare_ids()).unwrap_or_else(any)
     }
 
-    fn admit(&mut self, bytes: usize) -> Admission {
+    fn admit(&mut self, bytes: usize, releasing: usize) -> Admission {
         let (Passage { dialer, trunk, pacer, .. }, bytes) = (self.passage, bytes as u64);
         if trunk.is_some() {
             return Admission::Now;
@@ -70,8 +74,10 @@ impl Io for EngineIo<'_> {
         let allowance =
             dialer.ledger.allowance(dialer.index).filter(|_| !self.plan.lane.over_budget);
         let mut pacer = pacer.lock();
-        // What is in flight may not have been written yet, and so may not have been charged.
-        let in_flight_bytes = pacer.in_flight_bytes() as u64;
+        // What is in flight may not have been written yet, and so may not have been charged. Its
+        // answers are billed whether or not they are read, and for short messages outgrow the margin.
+        let answer_bytes = pacer.in_flight() * FRAMING_BYTES + releasing * RELEASE_BYTES;
+        let in_flight_bytes = (pacer.in_flight_bytes() + answer_bytes) as u64;
         let admission = match allowance {
             Some(left) if left.bytes > 0 && bytes > left.last_bytes => Admission::OverBudget,
             Some(left)

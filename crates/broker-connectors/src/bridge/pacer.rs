@@ -26,6 +26,10 @@ impl Pacer {
         Self { window: Window::shared(), lanes: (0..lanes).map(|_| Share::default()).collect() }
     }
 
+    pub(super) fn in_flight(&self) -> usize {
+        self.window.in_flight
+    }
+
     pub(super) fn in_flight_bytes(&self) -> usize {
         self.window.in_flight_bytes
     }

@@ -24,7 +24,8 @@ pub(crate) trait Io {
     fn spare_ids(&mut self) -> [PacketId; SPARE_IDS];
 
     /// Whether a message of this size may go on the link, which other lanes and a budget limit.
-    fn admit(&mut self, bytes: usize) -> Admission;
+    /// `releasing` is how many QoS 2 messages are between PUBREC and PUBCOMP.
+    fn admit(&mut self, bytes: usize, releasing: usize) -> Admission;
 
     fn note_sent(&mut self, bytes: usize, now: Instant);
 

@@ -325,7 +325,7 @@ impl Io for Recorder {
         std::array::from_fn(|back| id(255 - back as u8))
     }
 
-    fn admit(&mut self, _: usize) -> Admission {
+    fn admit(&mut self, _: usize, _: usize) -> Admission {
         Admission::Now
     }
 

@@ -36,7 +36,7 @@ impl Outbound {
         io: &mut impl Io,
         now: Instant,
     ) -> bool {
-        let admission = io.admit(bytes);
+        let admission = io.admit(bytes, self.releasing);
         let was_over =
             std::mem::replace(&mut self.is_over_budget, admission == Admission::OverBudget);
         if self.is_over_budget {
