@@ -142,6 +142,24 @@ fn only_the_latest_of_each_topic_crosses_and_the_rest_are_counted() {
 }
 
 #[test]
+fn the_latest_may_be_at_qos_0_even_if_the_bridge_keeps_no_other() {
+    for pair in Pair::each(|bridge| {
+        (bridge.lanes, bridge.keep_qos0) = (vec![lane("position")], false);
+        bridge.lanes[0].latest_only = true;
+    }) {
+        let mut office = pair.shore.subscribe("ship/position/bow").unwrap();
+        pair.go_down();
+        publish_numbers(&pair.ship, "ship/position/bow", 0..1);
+        let mut latest = Message::new("ship/position/bow", "1");
+        latest.qos = QoS::AtMostOnce;
+        pair.ship.publish(&latest).unwrap();
+        status(&pair.ship, |now| now.messages_replaced == 1);
+        pair.come_up();
+        assert_eq!(text(&mut office), "1");
+    }
+}
+
+#[test]
 fn a_topic_that_rests_sends_its_latest_when_the_interval_is_over() {
     for pair in Pair::each(|bridge| {
         bridge.lanes = vec![lane("position")];
