@@ -99,6 +99,26 @@ fn the_next_link_takes_over_from_one_whose_budget_is_spent() {
 }
 
 #[test]
+fn a_link_that_is_taken_out_and_put_back_keeps_its_count() {
+    let (shore, address) = serve(MemoryPersistence::new());
+    let [first, second] = [(); 2].map(|()| Proxy::new(Some(address)));
+    let mut bridge = bridge(address);
+    (bridge.url, bridge.links) = (String::new(), vec![link(&first)]);
+    (bridge.budget, bridge.links[0].budget) = (budget(5_000_000), budget(1_000_000));
+    let mut office = shore.subscribe("ship/log").unwrap();
+    let (ship, _) = ship(MemoryPersistence::new(), &bridge);
+    publish_noisy(&ship, "ship/log", 0..100, 200);
+    expect_numbers(&mut office, 0..100);
+    first.cut(None);
+    for links in [vec![link(&second)], bridge.links.clone()] {
+        bridge.links = links;
+        ship.remove_bridge("shore");
+        ship.add_bridge(&bridge).unwrap();
+    }
+    status(&ship, |now| now.links[0].budget.as_ref().is_some_and(|own| own.used_bytes > 15_000));
+}
+
+#[test]
 fn a_kill_forgets_nothing_that_was_spent() {
     let shore = Site::shore(Kind::Holdfast);
     let proxy = Proxy::new(Some(shore.mqtt));
