@@ -62,7 +62,10 @@ pub(super) fn record_settings(session: &mut BridgeSession<'_>, plan: &Plan, clie
     remember(&mut prefixes.remote, &plan.bridge.remote_prefix);
     session.set_prefixes(&prefixes);
     let mut ceded = session.ceded();
-    ceded.retain(|filter| plan.urgent_inbound.contains(filter) && old.client_id == new.client_id);
+    // Copies may still wait under a filter that this lane has lost, so its present ones do not matter.
+    let urgent =
+        Vec::from_iter(plan.mappings[..plan.rank].iter().flat_map(|lane| &lane.remote_filters));
+    ceded.retain(|filter| urgent.contains(&filter) && old.client_id == new.client_id);
     session.set_ceded(&ceded);
 }
 

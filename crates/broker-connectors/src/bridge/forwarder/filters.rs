@@ -149,7 +149,8 @@ impl Filters {
             );
         }
         if self.quiet_rounds == QUIET_ROUNDS && has_more_to_cede(cx) {
-            cx.ceded.clone_from(&cx.plan.urgent_inbound);
+            cx.ceded.retain(|filter| !cx.plan.urgent_inbound.contains(filter));
+            cx.ceded.extend(cx.plan.urgent_inbound.iter().cloned());
             io.cede(&cx.ceded);
         }
         if is_overdue || self.quiet_rounds == QUIET_ROUNDS {

@@ -259,6 +259,21 @@ fn what_waits_ashore_comes_in_after_a_lane_is_added_and_after_it_is_removed() {
 }
 
 #[test]
+fn a_removed_filter_drains_without_repeating_what_an_earlier_lane_brings() {
+    for mut pair in Pair::each(|bridge| bridge.lanes = vec![lane("a")]) {
+        let mut crew = pair.ship.subscribe("orders/#").unwrap();
+        pair.go_down();
+        publish_numbers(&pair.shore, "orders/a/count", 0..10);
+        publish_numbers(&pair.shore, "orders/log", 10..11);
+        pair.bridge.inbound.clear();
+        pair.change_lanes(vec![lane("a")]);
+        pair.come_up();
+        assert_eq!(sorted(&mut crew, 11), Vec::from_iter(0..11));
+        status(&pair.ship, |now| now.lanes.iter().map(|lane| lane.messages_received).eq([10, 1]));
+    }
+}
+
+#[test]
 fn a_large_message_goes_on_where_it_was_cut_in_either_direction() {
     let pair =
         Pair::each(|bridge| bridge.max_bytes_per_second = 200_000.try_into().ok()).next().unwrap();
