@@ -1,12 +1,13 @@
 //! Connects to the remote broker over one link.
 
+use std::collections::HashMap;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use broker_core::Settings;
-use mqtt_client::{Connection, Error, Options};
+use mqtt_client::{Backoff, Connection, Error, Options};
 use mqtt_codec::{DEFAULT_MAX_REMAINING_BYTES, MAX_REMAINING_BYTES, Property, Version};
 use mqtt_trunk::Offer;
 use parking_lot::Mutex;
@@ -27,6 +28,8 @@ const OVERSIZE_FACTOR: usize = 4;
 const SMALL_RECEIVE_MAXIMUM: NonZeroU16 = NonZeroU16::new(12).unwrap();
 /// After a broker has refused a CONNECT with offers in it, none are made for this long.
 const OFFERS_PAUSE: Duration = Duration::from_secs(3600);
+/// Past a budget, the wait after a refusal grows to this many times `max_retry_delay`.
+const SPENT_RETRY_FACTOR: u32 = 120;
 
 /// The version, whether the bridge bit was accepted, and whether the offers were. More is better.
 type Protocol = (Version, bool, bool);
@@ -47,6 +50,36 @@ struct State {
     /// That of the last connection.
     protocol: Option<Protocol>,
     offers_refused_at: Option<Instant>,
+    /// By the rank of the lane, until it next connects.
+    refusals: HashMap<usize, Refusal>,
+}
+
+/// A lane's last refusal while a budget was spent. No budget limits its attempts then, so they are rare.
+struct Refusal {
+    cause: String,
+    at: Instant,
+    delay: Duration,
+    backoff: Backoff,
+}
+
+impl State {
+    fn note_refusal(&mut self, plan: &Plan, cause: String, at: Instant) {
+        let mut backoff = match self.refusals.remove(&plan.rank) {
+            Some(last) => last.backoff,
+            None => {
+                let times = |factor| plan.bridge.max_retry_delay.saturating_mul(factor);
+                Backoff::new(times(2), times(SPENT_RETRY_FACTOR))
+            }
+        };
+        let delay = backoff.next_delay();
+        self.refusals.insert(plan.rank, Refusal { cause, at, delay, backoff });
+    }
+
+    /// The cause of a lane's last refusal, if it is too soon to try again.
+    fn recent_refusal(&self, rank: usize, now: Instant) -> Option<String> {
+        let last = self.refusals.get(&rank)?;
+        (now - last.at < last.delay).then(|| last.cause.clone())
+    }
 }
 
 /// A lane, as those who connect for it see it.
@@ -93,6 +126,10 @@ impl Dialer {
         offer: Option<&Offer>,
         is_exempt: bool,
     ) -> Result<Dialed, String> {
+        let refusal = self.state.lock().recent_refusal(lane.plan.rank, Instant::now());
+        if let Some(cause) = refusal.filter(|_| self.ledger.is_spent(self.index)) {
+            return Err(cause);
+        }
         let options = self.options(lane, offer).await?;
         let unbroken = *lane.unbroken.lock();
         let mut connection = self.open(&options, lane, is_exempt).await?;
@@ -105,6 +142,7 @@ impl Dialer {
         }
         let (protocol, mut state) = (protocol(&connection), self.state.lock());
         state.protocol = Some(protocol);
+        state.refusals.remove(&lane.plan.rank);
         if options.compress && !connection.has_made_offers() {
             state.offers_refused_at = Some(Instant::now());
         }
@@ -195,14 +233,19 @@ impl Dialer {
             Ok(self.meter.wrap(socket, is_exempt))
         };
         Connection::open_with(options, dial).await.map_err(|cause| {
+            let is_spent = self.ledger.is_spent(self.index);
             let mut state = self.state.lock();
             state.has_stale_secrets |= has_reached.load(Relaxed);
             if matches!(cause, Error::Refused(_) | Error::Tls(_)) {
                 *lane.unbroken.lock() = unbroken;
             }
             // The system's authorities may have changed, which no file of the bridge's shows.
-            if matches!(&cause, Error::Tls(mqtt_client::TlsError::Handshake(io)) if io.kind() == std::io::ErrorKind::InvalidData) {
+            let is_untrusted = matches!(&cause, Error::Tls(mqtt_client::TlsError::Handshake(io)) if io.kind() == std::io::ErrorKind::InvalidData);
+            if is_untrusted {
                 state.secrets = None;
+            }
+            if is_spent && (is_untrusted || matches!(cause, Error::Refused(_))) {
+                state.note_refusal(&lane.plan, cause.to_string(), Instant::now());
             }
             cause.to_string()
         })
@@ -242,6 +285,21 @@ fn read_limit_bytes(settings: &Settings) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_lane_that_is_refused_past_its_budget_dials_a_few_dozen_times_a_day() {
+        let mut bridge = crate::bridge::Bridge::new("shore", "tcp://shore");
+        (bridge.outbound, bridge.max_retry_delay) = (vec!["#".into()], Duration::from_secs(30));
+        let plan = bridge.plan(&[]).unwrap().0.remove(0);
+        let (mut state, start, mut attempts) = (State::default(), Instant::now(), 0);
+        for now in (0..24 * 3600).step_by(25).map(|secs| start + Duration::from_secs(secs)) {
+            if state.recent_refusal(plan.rank, now).is_none() {
+                state.note_refusal(&plan, "refused".into(), now);
+                attempts += 1;
+            }
+        }
+        assert!((24..60).contains(&attempts), "{attempts}");
+    }
 
     #[test]
     fn by_default_no_packet_is_too_long_to_read() {
