@@ -74,6 +74,22 @@ pub(super) fn overlap(one: &FilterBuf, other: &FilterBuf) -> bool {
     }
 }
 
+/// Whether every topic that matches `narrow` matches `wide`.
+pub(super) fn covers(wide: &FilterBuf, narrow: &FilterBuf) -> bool {
+    // A wildcard at the start matches no `$` topic [MQTT-4.7.2-1].
+    if narrow.as_str().starts_with('$') && !wide.as_str().starts_with('$') {
+        return false;
+    }
+    let (mut wide, mut narrow) = (wide.as_str().split('/'), narrow.as_str().split('/'));
+    loop {
+        match (wide.next(), narrow.next()) {
+            (None, None) | (Some("#"), _) => return true,
+            (Some(a), Some(b)) if a == b || (a == "+" && b != "#") => {}
+            _ => return false,
+        }
+    }
+}
+
 fn longest_prefix<'a>(name: &str, prefixes: &'a [String]) -> Option<&'a str> {
     let matching = prefixes.iter().map(String::as_str).filter(|prefix| name.starts_with(prefix));
     matching.max_by_key(|prefix| prefix.len())
@@ -121,6 +137,15 @@ mod tests {
         let overlaps = |one, other| overlap(&filter(one).unwrap(), &filter(other).unwrap());
         assert!(overlaps("a/#", "a") && overlaps("a/+/c", "+/b/c") && overlaps("a/b", "#"));
         assert!(!overlaps("a/+", "a") && !overlaps("a/b/#", "a/c/#") && !overlaps("+", "a/b"));
+    }
+
+    #[test]
+    fn a_filter_covers_another_if_it_matches_all_its_topics() {
+        let has = |wide, narrow| covers(&filter(wide).unwrap(), &filter(narrow).unwrap());
+        assert!(has("a/#", "a") && has("a/#", "a/+/#") && has("+/b", "a/b") && has("a/+", "a/+"));
+        assert!(
+            !has("a/+", "a/#") && !has("a/b", "a/+") && !has("a", "a/b") && !has("#", "$SYS/a")
+        );
     }
 
     #[test]

@@ -10,7 +10,7 @@ use broker_core::dispatch::{DEFAULT_LANE, Intake, lane_id};
 use mqtt_client::{Backoff, BrokerUrl, Options};
 use mqtt_codec::{FilterBuf, QoS, Topic, Version};
 
-use super::mapping::{Mapping, overlap};
+use super::mapping::{Mapping, covers, overlap};
 use super::secrets::{check_text, without_query};
 use super::{Bridge, BridgeProtocol, Budget, Lane, Link};
 use crate::dispatcher::check_name;
@@ -94,6 +94,32 @@ impl Bridge {
     pub fn check(&self) -> Result<(), String> {
         let (_, links) = self.plan(&[])?;
         links.iter().try_for_each(|link| self.read_secrets(&link.options.url).map(drop))
+    }
+
+    /// What is allowed but is probably a mistake: each filter of a lane that an earlier lane covers.
+    pub fn warnings(&self) -> Vec<String> {
+        let mapped =
+            |lane: &Lane| Some((lane.name.clone(), Mapping::new(&self.for_lane(lane)).ok()?));
+        let (lanes, mut warnings) =
+            (Vec::from_iter(self.lanes.iter().filter_map(mapped)), Vec::new());
+        for (key, is_out) in [("out", true), ("in", false)] {
+            let filters = Vec::from_iter(lanes.iter().flat_map(|(name, mapping)| {
+                let own = if is_out { &mapping.local_filters } else { &mapping.remote_filters };
+                own.iter().map(move |filter| (name, filter))
+            }));
+            for (name, filter) in &filters {
+                let mut earlier = filters.iter().take_while(|(other, _)| other != name);
+                if let Some((other, _)) = earlier.find(|(_, wide)| covers(wide, filter)) {
+                    warnings.push(format!(
+                        "bridge {:?}: the lane {name:?} gets nothing for its {key} filter {:?}, since \
+                         the earlier lane {other:?} takes it all; put the narrower lane first",
+                        self.name,
+                        filter.as_str(),
+                    ));
+                }
+            }
+        }
+        warnings
     }
 
     pub(super) fn backoff(&self) -> Backoff {

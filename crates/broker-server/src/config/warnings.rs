@@ -13,6 +13,7 @@ impl Config {
         warnings.extend(self.http_warnings());
         warnings.extend(self.cluster_warnings());
         warnings.extend(self.history_warnings());
+        warnings.extend(self.bridges.iter().flat_map(broker_connectors::bridge::Bridge::warnings));
         if self.storage.memory {
             warnings.push("running in memory: nothing will survive a restart".into());
         } else if let Some(interval) = self.storage.log.sync_interval {

@@ -36,6 +36,20 @@ fn check_shows_the_defaults_and_no_secret() {
 }
 
 #[test]
+fn check_warns_of_a_filter_that_an_earlier_lane_covers() {
+    let narrow = "[[bridge.lane]]\nname = 'b'\nout = ['a/b/#']\n";
+    for (lanes, is_covered) in [([LANE, narrow], true), ([narrow, LANE], false)] {
+        let folder = Folder::with("ship.toml", format!("{START}{USUAL}{}", lanes.concat()));
+        let shown = folder.run("check --config ship.toml").succeeded();
+        assert_eq!(
+            shown.stderr.contains("gets nothing for its out filter"),
+            is_covered,
+            "{shown:?}"
+        );
+    }
+}
+
+#[test]
 fn a_table_that_cannot_work_is_refused_with_its_cause() {
     for (keys, cause) in [
         ("out = ['#']".into(), "bridge.url: this key is missing"),
@@ -54,6 +68,10 @@ fn a_table_that_cannot_work_is_refused_with_its_cause() {
         (format!("{USUAL}{LINK}"), "it has both a url and links"),
         (format!("{LANE}{LINK}lanes = ['b']"), "lists the lane \"b\", which does not exist"),
         (format!("out = ['#']\n{LANE}{LINK}lanes = ['a']"), "no link carries the lane \"default\""),
+        (
+            format!("{LANE}over_budget = true\n{LINK}lanes = ['default']"),
+            "no link carries the lane \"a\"",
+        ),
         (format!("{LANE}{LINK}{LINK}"), "two links are called"),
         (format!("{USUAL}remote_prefix = 'fleet/7'"), "write \"fleet/7/\""),
         (format!("{USUAL}remote_prefix = 'fleet/+/'"), "cannot start a topic"),
