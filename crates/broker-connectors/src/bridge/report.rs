@@ -1,4 +1,4 @@
-//! What a site tells the Holdfast at the other end of its bridge: its backlogs, disk and budget.
+//! What a site tells the Holdfast at the other end of its bridge: backlogs, disk, budget, dead letters.
 
 use std::future::pending;
 use std::num::NonZeroU64;
@@ -53,6 +53,8 @@ pub struct Report {
     pub budget: Option<BudgetStatus>,
     /// Its lanes, the most urgent first.
     pub lanes: Vec<LaneReport>,
+    /// The dead letters that its bridge keeps, such as messages that this broker has refused.
+    pub dead_letters: u64,
 }
 
 /// What waits in one of a site's lanes.
@@ -70,7 +72,7 @@ pub struct LaneReport {
 }
 
 /// A report as it is sent, in JSON: arrays, since names would cost more than the figures.
-type Wire = (String, String, Option<(u64, u64)>, Option<WireBudget>, Vec<WireLane>);
+type Wire = (String, String, Option<(u64, u64)>, Option<WireBudget>, Vec<WireLane>, u64);
 /// The budget, whether it is monthly, the bytes used, the seconds to renewal, and whether it is spent.
 type WireBudget = (NonZeroU64, u8, u64, u32, u8);
 type WireLane = (String, u64, u64, Option<u32>);
@@ -94,6 +96,7 @@ impl Report {
             disk,
             budget: applying.min_by_key(left).or_else(|| others.min_by_key(left)),
             lanes: lanes.collect(),
+            dead_letters: status.dead_letters,
         }
     }
 
@@ -112,14 +115,21 @@ impl Report {
             .lanes
             .iter()
             .map(|lane| (lane.name.clone(), lane.messages, lane.bytes, lane.oldest_age.map(secs)));
-        let wire: Wire =
-            (self.bridge.clone(), self.link.clone(), self.disk, budget, lanes.collect());
+        let wire: Wire = (
+            self.bridge.clone(),
+            self.link.clone(),
+            self.disk,
+            budget,
+            lanes.collect(),
+            self.dead_letters,
+        );
         serde_json::to_vec(&wire).expect("it has only text and numbers")
     }
 
     /// None unless it is a report that a bridge could have sent.
     fn decode(bytes: &[u8]) -> Option<Self> {
-        let (bridge, link, disk, budget, lanes): Wire = serde_json::from_slice(bytes).ok()?;
+        let (bridge, link, disk, budget, lanes, dead_letters): Wire =
+            serde_json::from_slice(bytes).ok()?;
         let time = |secs: u32| Duration::from_secs(secs.into());
         let budget =
             budget.map(|(bytes, is_monthly, used_bytes, renews_in, is_spent)| BudgetStatus {
@@ -141,7 +151,7 @@ impl Report {
             bytes,
             oldest_age: age.map(time),
         });
-        Some(Self { bridge, link, disk, budget, lanes: lanes.collect() })
+        Some(Self { bridge, link, disk, budget, lanes: lanes.collect(), dead_letters })
     }
 
     /// Whether the shore would be misled by `last` until the next regular report.
@@ -162,6 +172,7 @@ impl Report {
             || self.lanes.iter().zip(&last.lanes).any(has_moved)
             || spent(self) != spent(last)
             || is_far(room(self), room(last))
+            || is_far(self.dead_letters, last.dead_letters)
     }
 }
 

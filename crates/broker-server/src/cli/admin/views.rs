@@ -272,6 +272,7 @@ pub(super) const SITES: View = View {
         ("DISK ROOM", "disk.room_bytes", Size),
         BUDGET,
         SPENT,
+        ("DEAD", "dead_letters", Number),
     ],
 };
 

@@ -41,6 +41,8 @@ pub(in crate::http) struct Site {
     pub backlog: SiteBacklog,
     /// The most urgent first.
     pub lanes: Vec<SiteLane>,
+    /// The dead letters that its bridge keeps, such as messages that this broker has refused.
+    pub dead_letters: u64,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -104,6 +106,7 @@ impl Site {
             last_heard_seconds_ago: seconds(site.last_heard.elapsed().unwrap_or_default()),
             backlog: SiteBacklog::sum(&report.lanes),
             lanes: lanes.collect(),
+            dead_letters: report.dead_letters,
             bridge: report.bridge,
             link: report.link,
             disk: report.disk.map(|(used_bytes, room_bytes)| SiteDisk { used_bytes, room_bytes }),

@@ -93,7 +93,7 @@ fn every_operation_answers_as_it_is_described() {
     let description = Description::of(&mut busy.server);
     busy.server.publish([super::message("kept", "1").retained()]);
     let mut site = Login::persistent(Version::V5, "ship").open(busy.server.mqtt);
-    let report = json!(["shore", "satellite", [1, 2], [9, 0, 1, 1, 0], [["default", 1, 1, 1]]]);
+    let report = json!(["shore", "satellite", [1, 2], [9, 0, 1, 1, 0], [["default", 1, 1, 1]], 1]);
     site.publish(&Publication::new("$bridge/report", report.to_string(), QoS::AtMostOnce));
     site.ping();
     let letters = busy.server.http.letters();

@@ -96,7 +96,8 @@ fn the_shore_shows_what_waits_aboard_and_remembers_it_through_a_restart() {
 fn a_report_counts_only_for_the_login_that_sends_it_and_one_that_is_no_report_for_none() {
     let shore = Site::shore(Kind::Holdfast);
     let report = |messages: u32| {
-        json!(["shore", "link", null, null, [["default", messages, 0, null]]]).to_string()
+        json!(["shore", "link", null, null, [["default", messages, 0, null]], messages + 10])
+            .to_string()
     };
     let long = "x".repeat(300);
     for (user, payload) in
@@ -112,6 +113,7 @@ fn a_report_counts_only_for_the_login_that_sends_it_and_one_that_is_no_report_fo
         .as_array()
         .unwrap()
         .iter()
-        .map(|site| json!([site["user"], site["backlog"]["messages"]]));
-    assert_eq!(Value::from_iter(rows), json!([["ship-7", 7], ["ship-8", 8]]));
+        .map(|site| json!([site["user"], site["backlog"]["messages"], site["dead_letters"]]));
+    assert_eq!(Value::from_iter(rows), json!([["ship-7", 7, 17], ["ship-8", 8, 18]]));
+    assert!(admin(&shore, "sites").contains("DEAD"));
 }
