@@ -16,6 +16,8 @@ use super::report::{self, Report, Site};
 /// How soon a connection's change of state is published. A large fleet is looked at less often.
 const STATE_POLL: Duration = Duration::from_millis(500);
 const POLL_FOR_EACH_SITE: Duration = Duration::from_millis(1);
+/// The most that the topics and values of all sites take, since any client can report as a site.
+const MAX_SITE_BYTES: usize = 16 << 20;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'/').add(b'+').add(b'#').add(b'%');
 
 type Values = Vec<(String, String)>;
@@ -46,7 +48,7 @@ pub(super) async fn keep_publishing(engine: Engine, running: Weak<Running>) -> R
                     )
                 }));
             }
-            sites.iter().for_each(|site| add_site(&mut values, site));
+            add_sites(&mut values, &sites, MAX_SITE_BYTES);
             // A name that is too long for a topic is left out.
             let values = values.into_iter().filter_map(|(path, value)| {
                 Some((format!("$SYS/broker/{path}").parse::<TopicBuf>().ok()?, value))
@@ -76,6 +78,19 @@ fn states<'a>(own: impl Iterator<Item = (&'a str, bool)>, sites: &'a [Site]) -> 
         Some((format!("connection/{}/state", level(name)), u8::from(state?).to_string()))
     });
     states.collect()
+}
+
+/// Adds as many sites as fit in `room_bytes`. Those with the longest names are left out first.
+fn add_sites(values: &mut Values, sites: &[Site], mut room_bytes: usize) {
+    let mut sites = Vec::from_iter(sites);
+    sites.sort_by_key(|site| site.client_id.len() + site.user.as_ref().map_or(0, String::len));
+    for site in sites {
+        let start = values.len();
+        add_site(values, site);
+        let bytes = values[start..].iter().map(|(path, value)| path.len() + value.len()).sum();
+        let Some(left_bytes) = room_bytes.checked_sub(bytes) else { return values.truncate(start) };
+        room_bytes = left_bytes;
+    }
 }
 
 fn add_site(values: &mut Values, site: &Site) {
@@ -116,4 +131,23 @@ fn add_report(values: &mut Values, path: &str, report: &Report) {
 /// `text` as one level of a topic.
 fn level(text: &str) -> String {
     utf8_percent_encode(text, ESCAPED).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sites_with_the_longest_names_are_left_out_when_there_is_no_room() {
+        let sites = ["a".repeat(200), "seven".into()].map(|client_id| Site {
+            user: None,
+            client_id,
+            is_connected: true,
+            last_heard: std::time::SystemTime::UNIX_EPOCH,
+            report: Report::default(),
+        });
+        let mut values = Values::new();
+        add_sites(&mut values, &sites, 500);
+        assert!(!values.is_empty() && values.iter().all(|(path, _)| path.contains("/seven/")));
+    }
 }
