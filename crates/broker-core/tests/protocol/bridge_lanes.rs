@@ -1,10 +1,12 @@
 //! The sessions of a bridge's lanes, and the reports of other brokers' bridges.
 
 use broker_core::access::{BridgeOptions, Login as Who, Scope};
+use broker_core::admin::BacklogOf;
 use broker_core::dispatch::{Intake, REPORT_TOPIC, bridge_client_id, lane_id};
 use mqtt_codec::QoS;
 
 use crate::harness::*;
+use crate::history::backlogs::skip;
 
 /// Connects with a window of zero, as a lane whose link is down.
 fn connect(rig: &Rig, lane: &str) -> Client {
@@ -88,6 +90,20 @@ fn a_message_that_was_in_flight_is_resent_only_if_it_is_still_the_latest() {
     let lane = latest(&rig, Some(0));
     open(&rig, "position");
     assert_eq!((lane.drain_payloads(), replaced(&rig)), (vec!["only".into(), "fresh".into()], 1));
+}
+
+#[test]
+fn a_message_that_is_skipped_while_it_is_read_is_not_sent() {
+    let rig = Rig::new();
+    let lane = latest(&rig, Some(0));
+    rig.publish_all([qos1("p/bow", "skipped"), qos1("p/stern", "kept")]);
+    rig.hold_fetches();
+    open(&rig, "position");
+    rig.start_fetches();
+    let client_id = bridge_client_id("shore:lane:position");
+    skip(&rig, BacklogOf::Session(client_id.as_str().into()), "skipped");
+    rig.release_fetches();
+    assert_eq!((lane.drain_payloads(), replaced(&rig)), (vec!["kept".into()], 0));
 }
 
 #[test]
