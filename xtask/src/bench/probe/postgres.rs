@@ -110,8 +110,8 @@ struct Database {
 impl Database {
     fn start() -> Result<Self> {
         let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-        let on_path =
-            which::which("initdb").ok().and_then(|path| path.parent().map(Path::to_owned));
+        let initdb = which::which("initdb").ok().and_then(|path| path.canonicalize().ok());
+        let on_path = initdb.and_then(|path| path.parent().map(Path::to_owned));
         let programs = on_path.or(versions.map(|version| version.path().join("bin")).max());
         let programs = programs.context("PostgreSQL's `initdb` is not on PATH")?;
         let (folder, [address]) = (tempfile::tempdir_in("/var/tmp")?, server::free_addresses()?);
