@@ -120,8 +120,9 @@ fn parse_query(filter: &str, from: Option<&str>, to: Option<&str>) -> Reply<Hist
     let mut query = HistoryQuery::new(parse_filter(filter)?);
     query.from = from.map_or(Ok(Position::Earliest), |from| parse_position("from", from))?;
     query.to = to.map(|to| parse_position("to", to)).transpose()?;
+    // A range that begins just after its end is merely empty.
     let is_backwards = match (query.from, query.to) {
-        (Position::Offset(from), Some(Position::Offset(to))) => from > to,
+        (Position::Offset(from), Some(Position::Offset(to))) => from > to.saturating_add(1),
         (Position::Ago(from), Some(Position::Ago(to))) => from < to,
         (Position::Time(from), Some(Position::Time(to))) => {
             from > to + std::time::Duration::from_secs(1)

@@ -31,6 +31,8 @@ fn a_query_takes_a_filter_both_ends_and_the_last_few_across_pages() {
     ] {
         assert_eq!(server.numbers(&format!("messages {arguments}")), numbers, "{arguments}");
     }
+    let backwards = server.ask(&format!("messages ship/# --from {to} --to {offset}"));
+    assert!(backwards.stderr.contains("`from` is after `to`"), "{}", backwards.stderr);
     let at_that_time = server.items(&format!("messages ship/# --from {time} --to {time}"));
     assert!(at_that_time.iter().eq(stored.iter().filter(|item| item["time"] == time)));
 }
